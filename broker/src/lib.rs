@@ -1,0 +1,1 @@
+//! An MQTT broker whose acknowledgement means stored.

@@ -1,0 +1,1 @@
+//! Black-box suites and a benchmark for any MQTT broker.

@@ -1,0 +1,112 @@
+//! What the store asks of a disk: ordered keys in a few families, written in atomic batches.
+
+use std::path::PathBuf;
+
+/// An ordered key-value store. One thread uses it at a time.
+pub trait Disk: Send + Sync {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError>;
+
+    /// Shows `visit` the keys in `from..until`, in order.
+    fn scan(
+        &self,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError>;
+
+    /// Writes all of `batch` or none of it, in order.
+    ///
+    /// After an error it is unknown which of the two happened, and the caller may write the same
+    /// batch again.
+    fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError>;
+
+    /// Whether free space is under the watermark. Cheap enough to ask before every commit.
+    fn is_low_on_space(&self) -> bool;
+
+    /// Starts giving back the space of deleted keys, without waiting. The store calls this when
+    /// it falls idle; it writes nothing if there is little to gain.
+    fn reclaim(&self);
+}
+
+/// A column family. All but `Log` are a checkpoint of `Log`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Family {
+    Log,
+    Meta,
+    Sessions,
+    Inflight,
+    Queues,
+    Messages,
+    Retained,
+    Outbox,
+    Timers,
+}
+
+impl Family {
+    pub const ALL: [Self; 9] = [
+        Self::Log,
+        Self::Meta,
+        Self::Sessions,
+        Self::Inflight,
+        Self::Queues,
+        Self::Messages,
+        Self::Retained,
+        Self::Outbox,
+        Self::Timers,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Log => "log",
+            Self::Meta => "meta",
+            Self::Sessions => "sessions",
+            Self::Inflight => "inflight",
+            Self::Queues => "queues",
+            Self::Messages => "messages",
+            Self::Retained => "retained",
+            Self::Outbox => "outbox",
+            Self::Timers => "timers",
+        }
+    }
+}
+
+/// Where a scan goes after the key that it has just shown.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Scan {
+    Next,
+    /// To the first key at or after this one, which lies ahead.
+    Seek(Vec<u8>),
+    Stop,
+}
+
+/// One change in a batch.
+#[derive(Clone, Debug)]
+pub enum Write {
+    Put { family: Family, key: Vec<u8>, value: Vec<u8> },
+    Delete { family: Family, key: Vec<u8> },
+    DeleteRange { family: Family, from: Vec<u8>, until: Vec<u8> },
+}
+
+/// What a write has survived once it returns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Durability {
+    /// A power cut.
+    #[default]
+    Fsync,
+    /// A crash of the process.
+    Os,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DiskError {
+    /// It may work later: the volume is full, or the device failed a request.
+    #[error("cannot use the data in {}: {cause}", .path.display())]
+    Unavailable { path: PathBuf, cause: String },
+    #[error(
+        "the data in {} is damaged: {cause}. Restore a copy, or run `keelmq repair` to keep what \
+         is still readable",
+        .path.display()
+    )]
+    Damaged { path: PathBuf, cause: String },
+}
