@@ -1,6 +1,12 @@
 //! What the store asks of a disk: ordered keys in a few families, written in atomic batches.
 
+mod data_dir;
+mod simulated;
+
 use std::path::PathBuf;
+
+pub use data_dir::{DataDir, DataDirError};
+pub use simulated::SimulatedDisk;
 
 /// An ordered key-value store. One thread uses it at a time.
 pub trait Disk: Send + Sync {
@@ -109,4 +115,9 @@ pub enum DiskError {
         .path.display()
     )]
     Damaged { path: PathBuf, cause: String },
+}
+
+/// The first key that sorts after `key`.
+fn key_after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
 }
