@@ -1,0 +1,239 @@
+#!/usr/bin/env bash
+# Builds, runs and tests KeelMQ, installing what each of those needs first.
+set -euo pipefail
+
+usage() {
+    cat <<'END'
+Usage: ./x COMMAND [ARGS]
+
+  run [ARGS]     Build the broker and start it; ARGS go to `keelmq run`
+  test [ARGS]    Run the tests; ARGS go to `cargo test`
+  build          Leave all binaries in target/release
+  lint           Run rustfmt, clippy and shellcheck
+  bench [ARGS]   Compare KeelMQ with its peers; ARGS go to `keelmq-bench compare`
+  help           Print this
+
+Missing system packages are installed with apt-get. RocksDB is set up once, in
+${XDG_CACHE_HOME:-~/.cache}/keelmq: prebuilt if micromamba, mamba or conda is on
+PATH, and compiled otherwise. Set ROCKSDB_LIB_DIR to use a library of your own.
+END
+}
+
+# Debian packages, as PACKAGE or PACKAGE:COMMAND. Where COMMAND exists, PACKAGE is not needed.
+build_packages=(g++:c++ libclang-dev)
+test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime)
+lint_packages=(shellcheck:shellcheck)
+bench_packages=(mosquitto:mosquitto)
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/keelmq
+release=$root/target/release
+signature='# Written by ./x. Delete this line to keep your own changes.'
+
+say() { printf 'x: %s\n' "$*" >&2; }
+die() { say "$@"; exit 1; }
+have() { command -v "$1" >/dev/null; }
+
+is_installed() {
+    if [[ $1 == *:* ]] && PATH=$PATH:/usr/sbin have "${1#*:}"; then
+        return 0
+    fi
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "${1%:*}" 2>/dev/null) == installed ]]
+}
+
+install_packages() {
+    local entry missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
+    for entry in "$@"; do
+        is_installed "$entry" || missing+=("${entry%:*}")
+    done
+    ((${#missing[@]})) || return 0
+    if ! have apt-get; then
+        say "assuming that this system has its own version of Debian's ${missing[*]}"
+        return
+    fi
+
+    local by_hand="sudo apt-get update && sudo apt-get install -y ${missing[*]}"
+    say "missing system packages: ${missing[*]}"
+    if ((EUID != 0)); then
+        if ! have sudo || ! { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
+            die "installing them needs root. Run this, then try again:"$'\n'"    $by_hand"
+        fi
+        as_root=(sudo "${as_root[@]}")
+    fi
+    "${as_root[@]}" apt-get update -qq >&2 || say "apt-get update failed; trying its old lists"
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2 ||
+        die "could not install them. Get this to work, then try again:"$'\n'"    $by_hand"
+
+    # Debian starts a service that it has just installed, and this one would take KeelMQ's port.
+    if [[ " ${missing[*]} " == *" mosquitto "* && -d /run/systemd/system ]]; then
+        say "turning off the new Mosquitto service, to leave port 1883 free"
+        "${as_root[@]}" systemctl disable --now mosquitto >&2 || say "it may still be running"
+    fi
+}
+
+has_shared_rocksdb() { [[ -e $1/librocksdb.so || -e $1/librocksdb.dylib ]]; }
+has_rocksdb() { has_shared_rocksdb "$1" || [[ -e $1/librocksdb.a ]]; }
+
+download_rocksdb() {
+    local version=$1 prefix=$2 tool
+    for tool in micromamba mamba conda; do
+        have "$tool" || continue
+        say "fetching RocksDB $version with $tool"
+        rm -rf "$prefix"
+        if "$tool" create --yes --quiet --prefix "$prefix" --override-channels \
+            --channel conda-forge "rocksdb=$version" >&2 && has_shared_rocksdb "$prefix/lib"; then
+            return 0
+        fi
+        say "$tool could not provide it"
+    done
+    return 1
+}
+
+# RocksDB checksums every write, and picks its CRC instructions when it is compiled.
+crc_rustflags() {
+    cpu_has() { grep -qw "$1" /proc/cpuinfo 2>/dev/null; }
+    if cpu_has sse4_2 && cpu_has pclmulqdq; then
+        echo '-Ctarget-feature=+sse4.2,+pclmulqdq'
+    elif [[ $(uname -m) == aarch64 ]] && cpu_has crc32 && cpu_has aes; then
+        echo '-Ctarget-feature=+crc,+aes'
+    fi
+}
+
+# Cargo would compile it again for each profile and for clippy, so keep the archive from one build.
+compile_rocksdb() {
+    local version=$1 prefix=$2 cores
+    cores=$(getconf _NPROCESSORS_ONLN)
+    say "compiling RocksDB $version, once: about $((34 / cores + 1)) minutes on $cores cores"
+    say "(a prebuilt one is used instead where micromamba, mamba or conda can fetch it)"
+    rm -rf "$prefix"
+    mkdir -p "$prefix/lib"
+    (cd "$root" && ROCKSDB_COMPILE=1 CARGO_ENCODED_RUSTFLAGS=$(crc_rustflags) \
+        cargo build --release --package librocksdb-sys --target-dir "$prefix/build")
+    mv "$prefix"/build/release/build/librocksdb-sys-*/out/librocksdb.a "$prefix/lib/"
+    rm -rf "$prefix/build"
+}
+
+# Only a finished library is moved into place, so an interrupted attempt never counts.
+install_rocksdb() {
+    local version=$1 prefix=$2
+    mkdir -p "$cache"
+    {
+        if have flock && ! flock --nonblock 9; then
+            say "waiting for another ./x to set up RocksDB"
+            flock 9
+        fi
+        has_rocksdb "$prefix/lib" && return
+        download_rocksdb "$version" "$prefix.partial" || compile_rocksdb "$version" "$prefix.partial"
+        rm -rf "$prefix"
+        mv "$prefix.partial" "$prefix"
+    } 9>"$cache/lock"
+}
+
+cargo_config() {
+    local lib=${ROCKSDB_LIB_DIR//\\/\\\\}
+    lib=${lib//\"/\\\"}
+    printf '%s\n[env]\nROCKSDB_LIB_DIR = "%s"\n' "$signature" "$lib"
+    if [[ -n ${ROCKSDB_STATIC:-} ]]; then
+        echo 'ROCKSDB_STATIC = "1"'
+        return
+    fi
+    local flags="[\"-C\", \"link-arg=-Wl,-rpath,$lib\"]"
+    printf '\n[build]\nrustdocflags = %s\n' "$flags"
+    # Under [build], these would be dropped for anyone who has [target] flags of their own.
+    printf '\n[target."cfg(unix)"]\nrustflags = %s\n' "$flags"
+}
+
+# Leaves bare cargo and editors using the same library as this script.
+configure_cargo() {
+    local file=$root/.cargo/config.toml rpath="-C link-arg=-Wl,-rpath,$ROCKSDB_LIB_DIR"
+    if [[ -e $file ]] && ! grep -qxF "$signature" "$file"; then
+        file=$root/target/rocksdb.toml
+        cargo_options=(--config "$file")
+        say "leaving your .cargo/config.toml alone; bare cargo needs the settings in $file"
+    fi
+    mkdir -p "${file%/*}"
+    [[ -e $file && $(<"$file") == "$(cargo_config)" ]] || cargo_config >"$file"
+
+    # Cargo ignores the flags in its config files when these variables are set.
+    if [[ -z ${ROCKSDB_STATIC:-} ]]; then
+        [[ -z ${RUSTFLAGS+set} ]] || export RUSTFLAGS="$RUSTFLAGS $rpath"
+        [[ -z ${RUSTDOCFLAGS+set} ]] || export RUSTDOCFLAGS="$RUSTDOCFLAGS $rpath"
+    fi
+}
+
+# Arguments: the packages needed on top of those for building.
+prepare() {
+    PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+    have cargo || die "cargo is not on PATH. Install Rust with rustup, then try again."
+    install_packages "${build_packages[@]}" "$@"
+
+    if [[ -z ${ROCKSDB_LIB_DIR:-} ]]; then
+        local version
+        # The crate's version ends in that of the RocksDB it binds, as in 0.19.0+11.8.1.
+        version=$(sed -n '/^name = "librocksdb-sys"/{n;s/.*+\(.*\)".*/\1/p;}' "$root/Cargo.lock")
+        ROCKSDB_LIB_DIR=$cache/rocksdb-$version/lib
+        has_rocksdb "$ROCKSDB_LIB_DIR" || install_rocksdb "$version" "$cache/rocksdb-$version"
+    fi
+    has_rocksdb "$ROCKSDB_LIB_DIR" || die "ROCKSDB_LIB_DIR: no librocksdb in $ROCKSDB_LIB_DIR"
+    has_shared_rocksdb "$ROCKSDB_LIB_DIR" || export ROCKSDB_STATIC=1
+    export ROCKSDB_LIB_DIR
+    configure_cargo
+}
+
+# In a subshell, so that paths in the arguments of `run` and `bench` stay relative to the caller.
+compile() (
+    cd "$root"
+    cargo "$1" ${cargo_options[@]+"${cargo_options[@]}"} "${@:2}"
+)
+
+build_release() { compile build --release --workspace --target-dir "$root/target" "$@"; }
+
+lint() {
+    cd "$root"
+    cargo fmt --version &>/dev/null || rustup component add rustfmt
+    cargo clippy --version &>/dev/null || rustup component add clippy
+    shellcheck x .ci/run
+    cargo fmt --all --check
+    compile clippy --workspace --all-targets --locked -- -D warnings
+    if [[ -d fuzz ]]; then
+        cargo fmt --manifest-path fuzz/Cargo.toml --check
+        compile clippy --manifest-path fuzz/Cargo.toml --all-targets -- -D warnings
+    fi
+}
+
+main() {
+    local command=${1:-help}
+    shift || true
+    case $command in
+    run)
+        prepare
+        build_release --bin keelmq
+        exec "$release/keelmq" run "$@"
+        ;;
+    test)
+        prepare "${test_packages[@]}"
+        compile test --workspace "$@"
+        ;;
+    build)
+        prepare
+        build_release "$@"
+        ;;
+    lint)
+        prepare "${lint_packages[@]}"
+        lint
+        ;;
+    bench)
+        prepare "${bench_packages[@]}"
+        build_release
+        exec "$release/keelmq-bench" compare --keelmq "$release/keelmq" "$@"
+        ;;
+    help | -h | --help) usage ;;
+    *)
+        say "unknown command: $command"
+        usage >&2
+        exit 2
+        ;;
+    esac
+}
+
+main "$@"
