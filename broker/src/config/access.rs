@@ -1,0 +1,100 @@
+//! `[[listeners]]`, `[auth]` and `[admin]`: the ways in, and who may use them.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use super::Config;
+use super::error::Mistakes;
+use super::reader::Section;
+use super::value;
+
+/// An address that accepts MQTT clients.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Listener {
+    /// Port 0 takes any free port.
+    pub bind: SocketAddr,
+}
+
+impl Listener {
+    pub fn new(bind: SocketAddr) -> Self {
+        Self { bind }
+    }
+
+    pub(super) fn read(section: &Section) -> Option<Self> {
+        Some(Self { bind: section.require("bind", value::address)? })
+    }
+
+    pub(super) fn is_loopback(&self) -> bool {
+        self.bind.ip().to_canonical().is_loopback()
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Auth {
+    /// `None` allows anonymous clients on loopback, and makes any other listener an error.
+    pub allow_anonymous: Option<bool>,
+}
+
+impl Auth {
+    pub(super) fn read(section: &Section) -> Self {
+        Self { allow_anonymous: section.get("allow_anonymous", value::boolean) }
+    }
+}
+
+/// The HTTP listener for health checks and the API.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Admin {
+    pub enabled: bool,
+    pub bind: SocketAddr,
+    /// Holds the bearer token. `None` is `admin.token`, made in the data folder.
+    pub token_file: Option<PathBuf>,
+}
+
+impl Default for Admin {
+    fn default() -> Self {
+        Self { enabled: true, bind: ([127, 0, 0, 1], 9883).into(), token_file: None }
+    }
+}
+
+impl Admin {
+    pub(super) fn read(section: &Section) -> Self {
+        let default = Self::default();
+        Self {
+            enabled: section.get("enabled", value::boolean).unwrap_or(default.enabled),
+            bind: section.get("bind", value::address).unwrap_or(default.bind),
+            token_file: section.path("token_file"),
+        }
+    }
+}
+
+pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
+    if config.listeners.is_empty() {
+        mistakes.add("listeners", "must have at least one entry");
+    }
+    let mut taken = Vec::new();
+    if config.admin.enabled {
+        taken.push(("admin.bind".to_owned(), config.admin.bind));
+    }
+    for (index, listener) in config.listeners.iter().enumerate() {
+        let (key, bind) = (format!("listeners[{index}].bind"), listener.bind);
+        if let Some((owner, other)) = taken.iter().find(|(_, other)| overlap(bind, *other)) {
+            mistakes.add(&key, format!("{bind} is already taken by {owner} ({other})"));
+        }
+        if !config.allows_anonymous(listener) && config.auth.allow_anonymous.is_none() {
+            let advice = "set auth.allow_anonymous = true to let anyone in, or bind to 127.0.0.1";
+            mistakes.add(&key, format!("{bind} is open to the network without a login; {advice}"));
+        }
+        taken.push((key, bind));
+    }
+}
+
+/// Whether the two cannot both be bound.
+fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
+    let same_port = a.port() == b.port() && a.port() != 0;
+    let wildcard =
+        a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
+    same_port && (a == b || wildcard)
+}

@@ -1,0 +1,132 @@
+//! `[limits]`: what one client may cost.
+
+use std::time::Duration;
+
+use bytesize::{GIB, KIB, MIB, PIB};
+
+use super::error::Mistakes;
+use super::reader::Section;
+use super::value::{self, Count, Period, Size};
+
+// Other brokers read 0 as "no limit". Taken literally it would drop data, so it is refused.
+const PACKET_SIZE: Size = Size(32, 256 * MIB);
+const QUEUE_SIZE: Size = Size(1, PIB);
+const QUEUE_MESSAGES: Count = Count(1, 1_000_000_000_000);
+const WINDOW: Count = Count(1, u16::MAX as u64);
+const SEND_BUFFER: Size = Size(KIB, 2 * GIB);
+const CONNECTIONS: Count = Count(1, 100_000_000);
+const SUBSCRIPTIONS: Count = Count(1, 100_000_000);
+const TOPIC_DEPTH: Count = Count(1, u16::MAX as u64);
+const TOPIC_ALIASES: Count = Count(0, u16::MAX as u64);
+const CONNECT_TIMEOUT: Period = Period(Duration::from_millis(1), Duration::from_secs(3600));
+// A hundred years stays under the four-byte interval that MQTT 5 reserves for "never".
+const SESSION_EXPIRY: Period = Period(Duration::from_secs(1), Duration::from_secs(3_155_760_000));
+
+/// Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The largest packet that a client may send. At most 268,435,455 is announced.
+    pub max_packet_size: u32,
+    /// For each session. A message counts its topic, properties and payload.
+    pub max_queue_size: u64,
+    /// For each session. `None` leaves only the size.
+    pub max_queue_messages: Option<u64>,
+    pub queue_overflow: QueueOverflow,
+    /// Caps the unacknowledged messages on their way to one subscriber.
+    pub max_inflight: u16,
+    /// The unacknowledged publishes that an MQTT 5 client may have open.
+    pub receive_maximum: u16,
+    /// Memory for one slow connection. Past it QoS 0 is dropped, and a clean session that is owed
+    /// QoS 1 or 2 is disconnected.
+    pub max_send_buffer: usize,
+    /// `None` is as many as open files allow.
+    pub max_connections: Option<usize>,
+    /// For each session.
+    pub max_subscriptions: usize,
+    /// Levels in a topic or filter.
+    pub max_topic_depth: usize,
+    /// For each connection, in each direction. 0 turns them off.
+    pub max_topic_aliases: u16,
+    /// How long a new connection has to send CONNECT.
+    pub connect_timeout: Duration,
+    /// Caps MQTT 5 session expiry, and applies to MQTT 3 persistent sessions. `None` is no cap.
+    pub max_session_expiry: Option<Duration>,
+}
+
+/// What happens to a message for a queue that is full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum QueueOverflow {
+    /// The oldest messages make room for it.
+    DropOldest,
+    /// It is not queued for that session.
+    DropNewest,
+    /// Its publisher is refused.
+    Reject,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_packet_size: 16 << 20,
+            max_queue_size: 1 << 30,
+            max_queue_messages: None,
+            queue_overflow: QueueOverflow::DropOldest,
+            max_inflight: 1024,
+            receive_maximum: 1024,
+            max_send_buffer: 16 << 20,
+            max_connections: None,
+            max_subscriptions: 10_000,
+            max_topic_depth: 128,
+            max_topic_aliases: 64,
+            connect_timeout: Duration::from_secs(10),
+            max_session_expiry: None,
+        }
+    }
+}
+
+impl Limits {
+    pub(super) fn read(section: &Section) -> Self {
+        let overflow = value::choice(&[
+            ("drop-oldest", QueueOverflow::DropOldest),
+            ("drop-newest", QueueOverflow::DropNewest),
+            ("reject", QueueOverflow::Reject),
+        ]);
+        let mut limits = Self::default();
+        section.set("max_packet_size", PACKET_SIZE.parse(), &mut limits.max_packet_size);
+        section.set("max_queue_size", QUEUE_SIZE.parse(), &mut limits.max_queue_size);
+        section.set("queue_overflow", overflow, &mut limits.queue_overflow);
+        section.set("max_inflight", WINDOW.parse(), &mut limits.max_inflight);
+        section.set("receive_maximum", WINDOW.parse(), &mut limits.receive_maximum);
+        section.set("max_send_buffer", SEND_BUFFER.parse(), &mut limits.max_send_buffer);
+        section.set("max_subscriptions", SUBSCRIPTIONS.parse(), &mut limits.max_subscriptions);
+        section.set("max_topic_depth", TOPIC_DEPTH.parse(), &mut limits.max_topic_depth);
+        section.set("max_topic_aliases", TOPIC_ALIASES.parse(), &mut limits.max_topic_aliases);
+        section.set("connect_timeout", CONNECT_TIMEOUT.parse(), &mut limits.connect_timeout);
+        limits.max_queue_messages = section.get("max_queue_messages", QUEUE_MESSAGES.parse());
+        limits.max_connections = section.get("max_connections", CONNECTIONS.parse());
+        limits.max_session_expiry = section.get("max_session_expiry", SESSION_EXPIRY.parse());
+        limits
+    }
+
+    pub(super) fn check(&self, mistakes: &mut Mistakes) {
+        mistakes.check("limits.max_packet_size", PACKET_SIZE.check(self.max_packet_size));
+        mistakes.check("limits.max_queue_size", QUEUE_SIZE.check(self.max_queue_size));
+        mistakes.check("limits.max_inflight", WINDOW.check(self.max_inflight));
+        mistakes.check("limits.receive_maximum", WINDOW.check(self.receive_maximum));
+        mistakes.check("limits.max_send_buffer", SEND_BUFFER.check(self.max_send_buffer));
+        mistakes.check("limits.max_subscriptions", SUBSCRIPTIONS.check(self.max_subscriptions));
+        mistakes.check("limits.max_topic_depth", TOPIC_DEPTH.check(self.max_topic_depth));
+        mistakes.check("limits.connect_timeout", CONNECT_TIMEOUT.check(self.connect_timeout));
+        if let Some(messages) = self.max_queue_messages {
+            mistakes.check("limits.max_queue_messages", QUEUE_MESSAGES.check(messages));
+        }
+        if let Some(connections) = self.max_connections {
+            mistakes.check("limits.max_connections", CONNECTIONS.check(connections));
+        }
+        if let Some(expiry) = self.max_session_expiry {
+            mistakes.check("limits.max_session_expiry", SESSION_EXPIRY.check(expiry));
+        }
+    }
+}

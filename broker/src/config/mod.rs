@@ -1,0 +1,119 @@
+//! The broker's settings. `docs/configuration.md` describes each key.
+//!
+//! ```
+//! let mut config = keelmq::Config::from_toml("limits.max_packet_size = '1 MiB'")?;
+//! config.node.data_dir = "/var/lib/keelmq".into();
+//! config.validate()?;
+//! # Ok::<(), keelmq::ConfigError>(())
+//! ```
+//!
+//! A new key needs a field, a line in its section's `read`, and a line in `keelmq.example.toml`.
+
+mod access;
+mod error;
+mod limits;
+mod node;
+mod reader;
+mod source;
+mod value;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+pub use access::{Admin, Auth, Listener};
+pub use error::ConfigError;
+pub use limits::{Limits, QueueOverflow};
+pub use node::{Durability, Log, LogFormat, LogLevel, Node, Storage};
+
+use error::Mistakes;
+use reader::{Reader, Section};
+use source::Source;
+
+/// All settings, one field for each section of the file.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    pub node: Node,
+    pub listeners: Vec<Listener>,
+    pub auth: Auth,
+    pub storage: Storage,
+    pub limits: Limits,
+    pub admin: Admin,
+    pub log: Log,
+}
+
+impl Config {
+    /// Reads the file, if there is one, lays the `KEELMQ_SECTION__KEY` environment variables over
+    /// it, and validates the result. Relative paths start at the file's folder.
+    pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
+        let source = file.map_or_else(|| Ok(Source::default()), Source::from_file)?;
+        Self::from_source(source, std::env::vars_os())
+    }
+
+    /// Parses and validates the text of a config file. The environment is not read.
+    pub fn from_toml(text: &str) -> Result<Self, ConfigError> {
+        Self::from_source(Source::parse(text, None)?, [])
+    }
+
+    /// Checks settings that a program has changed, by the same rules as a file's.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        Source::default().locate(self.mistakes())
+    }
+
+    /// Whether a client may connect to this listener without credentials.
+    pub(crate) fn allows_anonymous(&self, listener: &Listener) -> bool {
+        self.auth.allow_anonymous.unwrap_or_else(|| listener.is_loopback())
+    }
+
+    fn from_source(
+        mut source: Source,
+        variables: impl IntoIterator<Item = (OsString, OsString)>,
+    ) -> Result<Self, ConfigError> {
+        source.overlay(variables)?;
+        let reader = Reader::new(&source);
+        let config = Self::read(&reader.root());
+        source.locate(reader.finish())?;
+        source.locate(config.mistakes())?;
+        Ok(config)
+    }
+
+    fn read(root: &Section) -> Self {
+        Self {
+            node: Node::read(&root.section("node")),
+            listeners: root
+                .list("listeners", Listener::read)
+                .unwrap_or_else(|| Self::default().listeners),
+            auth: Auth::read(&root.section("auth")),
+            storage: Storage::read(&root.section("storage")),
+            limits: Limits::read(&root.section("limits")),
+            admin: Admin::read(&root.section("admin")),
+            log: Log::read(&root.section("log")),
+        }
+    }
+
+    fn mistakes(&self) -> Mistakes {
+        let mut mistakes = Mistakes::default();
+        self.node.check(&mut mistakes);
+        access::check(self, &mut mistakes);
+        self.storage.check(&mut mistakes);
+        self.limits.check(&mut mistakes);
+        mistakes
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            node: Node::default(),
+            listeners: vec![Listener::new(([127, 0, 0, 1], 1883).into())],
+            auth: Auth::default(),
+            storage: Storage::default(),
+            limits: Limits::default(),
+            admin: Admin::default(),
+            log: Log::default(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
