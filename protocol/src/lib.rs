@@ -1,1 +1,35 @@
 //! MQTT 3.1, 3.1.1 and 5, without I/O or a clock.
+//!
+//! [`frame_len`] finds where a packet ends, [`Packet::decode`] reads it without copying, and
+//! [`Packet::encode`] writes one. Statement ids in comments are MQTT 5's unless they say otherwise.
+//!
+//! ```
+//! use keelmq_protocol::{Packet, Publish, Version, frame_len, matches};
+//!
+//! let sent = Publish { topic: "hall/temp", payload: b"21.5", ..Publish::default() };
+//! let mut stream = Vec::new();
+//! Packet::Publish(sent.clone()).encode(Version::V5, &mut stream);
+//!
+//! let len = frame_len(&stream)?.expect("the fixed header has arrived");
+//! assert_eq!(Packet::decode(&stream[..len], Version::V5)?, Packet::Publish(sent));
+//! assert!(matches("+/temp", "hall/temp"));
+//! # Ok::<(), keelmq_protocol::Violation>(())
+//! ```
+
+mod field;
+mod frame;
+mod packet;
+mod property;
+mod reason;
+mod topic;
+mod wire;
+
+pub use field::{PacketId, QoS, Version};
+pub use frame::{MAX_PACKET_SIZE, frame_len};
+pub use packet::{
+    Ack, Auth, ConnAck, Connect, Disconnect, Packet, Publish, PublishHead, RetainHandling, SubAck,
+    Subscribe, SubscriptionIds, SubscriptionOptions, UnsubAck, Unsubscribe, Will,
+};
+pub use property::{Properties, Property};
+pub use reason::{Reason, Violation};
+pub use topic::{Filter, TopicTree, depth, matches, validate_topic};

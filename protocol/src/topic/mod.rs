@@ -1,0 +1,137 @@
+//! Topic names, topic filters, and which match which.
+
+mod tree;
+
+use std::fmt;
+
+pub use tree::TopicTree;
+
+use crate::wire::{CONTAINS_NUL, MAX_FIELD_LEN, utf8};
+use crate::{Reason, Violation};
+
+pub(crate) const SHARE_PREFIX: &str = "$share/";
+
+/// A valid topic filter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Filter<'a> {
+    /// The `GROUP` of `$share/GROUP/PATTERN`.
+    pub group: Option<&'a str>,
+    /// What topics are matched against.
+    pub pattern: &'a str,
+}
+
+impl<'a> Filter<'a> {
+    pub fn parse(text: &'a str) -> Result<Self, Violation> {
+        let invalid = |detail| Err(Violation::new(Reason::TopicFilterInvalid, detail));
+        if text.len() > MAX_FIELD_LEN {
+            return invalid("the topic filter is longer than 65,535 bytes"); // [MQTT-4.7.3-3]
+        }
+        if text.contains('\0') {
+            return Err(CONTAINS_NUL); // [MQTT-4.7.3-2]
+        }
+        let (group, pattern) =
+            match text.strip_prefix(SHARE_PREFIX).map(|rest| rest.split_once('/')) {
+                None => (None, text),
+                Some(Some((group, pattern))) if !group.is_empty() && !has_wildcard(group) => {
+                    (Some(group), pattern)
+                }
+                // [MQTT-4.8.2-1], [MQTT-4.8.2-2]
+                Some(_) => {
+                    return invalid(
+                        "a shared subscription is $share/GROUP/FILTER, with no wildcard in GROUP",
+                    );
+                }
+            };
+        if pattern.is_empty() {
+            return invalid("the topic filter is empty"); // [MQTT-4.7.3-1]
+        }
+        let mut levels = pattern.split('/').peekable();
+        while let Some(level) = levels.next() {
+            match level {
+                "#" if levels.peek().is_some() => return invalid("# is not the last level"), // [MQTT-4.7.1-1]
+                "#" | "+" => {}
+                _ if has_wildcard(level) => return invalid("a wildcard is not a whole level"), // [MQTT-4.7.1-2]
+                _ => {}
+            }
+        }
+        Ok(Self { group, pattern })
+    }
+}
+
+impl fmt::Display for Filter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.group {
+            Some(group) => write!(f, "{SHARE_PREFIX}{group}/{}", self.pattern),
+            None => f.write_str(self.pattern),
+        }
+    }
+}
+
+/// Whether a valid [`Filter::pattern`] matches a topic name.
+pub fn matches(pattern: &str, topic: &str) -> bool {
+    if topic.starts_with('$') && pattern.starts_with(['+', '#']) {
+        return false; // [MQTT-4.7.2-1]
+    }
+    let mut names = levels(topic);
+    for level in levels(pattern) {
+        match (level, names.next()) {
+            (b"#", _) => return true,
+            (b"+", Some(_)) => {}
+            (_, Some(name)) if name == level => {}
+            _ => return false,
+        }
+    }
+    names.next().is_none()
+}
+
+/// The number of levels in a topic name or pattern.
+#[inline]
+pub fn depth(topic: &str) -> usize {
+    1 + topic.bytes().filter(|&byte| byte == b'/').count()
+}
+
+/// Checks that messages can be published to `topic`.
+pub fn validate_topic(topic: &str) -> Result<(), Violation> {
+    match topic.len() {
+        0 => Err(Violation::new(Reason::TopicNameInvalid, "the topic is empty")), // [MQTT-4.7.3-1]
+        1..=MAX_FIELD_LEN => decode_topic(topic.as_bytes()).map(drop),
+        _ => Err(Violation::new(Reason::TopicNameInvalid, "the topic is longer than 65,535 bytes")), // [MQTT-4.7.3-3]
+    }
+}
+
+/// Validates the topic of a PUBLISH, which may be empty.
+#[inline]
+pub(crate) fn decode_topic(bytes: &[u8]) -> Result<&str, Violation> {
+    let topic = utf8(bytes)?;
+    if !has_nul_or_wildcard(bytes) {
+        return Ok(topic);
+    }
+    if bytes.contains(&0) {
+        return Err(CONTAINS_NUL); // [MQTT-4.7.3-2]
+    }
+    Err(Violation::new(Reason::TopicNameInvalid, "the topic contains a wildcard")) // [MQTT-3.3.2-2]
+}
+
+/// Looks at eight bytes at a time: most topics are too short for a vectorised loop to start.
+#[inline]
+fn has_nul_or_wildcard(bytes: &[u8]) -> bool {
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    let has_zero = |word: u64| word.wrapping_sub(ONES) & !word & (ONES * 0x80) != 0;
+    let offends = |chunk: &[u8; 8]| {
+        let word = u64::from_ne_bytes(*chunk);
+        // `#` and `+` differ only in the bit 0x08.
+        has_zero(word) | has_zero((word | (ONES * 0x08)) ^ (ONES * u64::from(b'+')))
+    };
+    match bytes.last_chunk() {
+        Some(last) => offends(last) || bytes.as_chunks().0.iter().any(offends),
+        None => bytes.iter().any(|byte| matches!(byte, 0 | b'+' | b'#')),
+    }
+}
+
+pub(crate) fn has_wildcard(text: &str) -> bool {
+    text.bytes().any(|byte| matches!(byte, b'+' | b'#'))
+}
+
+fn levels(topic: &str) -> impl Iterator<Item = &[u8]> {
+    topic.as_bytes().split(|&byte| byte == b'/')
+}

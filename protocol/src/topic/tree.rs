@@ -1,0 +1,294 @@
+//! A trie of patterns, kept in flat arrays so that nothing recurses and a node owns no map.
+
+use std::fmt;
+use std::hash::{BuildHasher, Hasher};
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use slab::Slab;
+use smallvec::SmallVec;
+
+use super::levels;
+
+/// A map from patterns to values that finds all the patterns matching a topic.
+///
+/// Its keys are valid [`Filter::pattern`](super::Filter::pattern)s. Removing one frees its nodes for
+/// the next, so memory follows the largest size that the tree has had.
+///
+/// ```
+/// let mut tree = keelmq_protocol::TopicTree::<Vec<&str>>::default();
+/// tree.get_or_default("hall/+").push("panel");
+/// tree.get_or_default("#").push("archive");
+///
+/// let mut receivers = Vec::<&str>::new();
+/// tree.for_each_match("hall/temp", |names| receivers.extend(names));
+/// assert_eq!(receivers, ["archive", "panel"]);
+/// ```
+pub struct TopicTree<T> {
+    nodes: Arena<Node>,
+    /// Apart from the nodes, since most of those have none.
+    values: Arena<T>,
+    /// Every node that is not a wildcard, by its parent and name.
+    literals: HashTable<Id>,
+    hasher: RandomState,
+}
+
+/// One level of one or more patterns.
+struct Node {
+    name: SmallVec<[u8; 16]>,
+    parent: Id,
+    value: Option<Id>,
+    /// The child `+`.
+    any_level: Option<Id>,
+    /// The child `#`.
+    any_suffix: Option<Id>,
+    literal_count: u32,
+    /// The ids of the literal children, XORed: an only child is found without hashing, even after
+    /// its siblings have gone.
+    literal_xor: u32,
+}
+
+const ROOT: Id = Id(NonZeroU32::MIN);
+
+impl<T> TopicTree<T> {
+    /// The number of patterns.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.values.0.len()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn get(&self, pattern: &str) -> Option<&T> {
+        let value = self.nodes[self.find(pattern)?].value?;
+        Some(&self.values[value])
+    }
+
+    pub fn get_mut(&mut self, pattern: &str) -> Option<&mut T> {
+        let value = self.nodes[self.find(pattern)?].value?;
+        Some(&mut self.values[value])
+    }
+
+    pub fn get_or_default(&mut self, pattern: &str) -> &mut T
+    where
+        T: Default,
+    {
+        let id = levels(pattern)
+            .fold(ROOT, |id, name| self.child(id, name).unwrap_or_else(|| self.attach(id, name)));
+        let value = *self.nodes[id].value.get_or_insert_with(|| self.values.insert(T::default()));
+        &mut self.values[value]
+    }
+
+    pub fn remove(&mut self, pattern: &str) -> Option<T> {
+        let mut id = self.find(pattern)?;
+        let value = self.nodes[id].value.take()?;
+        while id != ROOT && self.nodes[id].is_unused() {
+            id = self.detach(id);
+        }
+        Some(self.values.remove(value))
+    }
+
+    /// Visits the value of each pattern that matches `topic`, once. The order depends only on the
+    /// patterns: where two part, `#` comes first, then the literal, then `+`.
+    #[inline]
+    pub fn for_each_match<'t>(&'t self, topic: &str, mut visit: impl FnMut(&'t T)) {
+        let mut visit = |node: &Node| {
+            if let Some(value) = node.value {
+                visit(&self.values[value]);
+            }
+        };
+        // A place in the walk is a node and the levels left to match below it.
+        let mut place = (ROOT, Some(topic.as_bytes()));
+        let mut untried = SmallVec::<[_; 16]>::new();
+        let mut wildcards = !topic.starts_with('$'); // [MQTT-4.7.2-1]
+        loop {
+            let (id, rest) = place;
+            let node = &self.nodes[id];
+            if wildcards && let Some(suffix) = node.any_suffix {
+                visit(&self.nodes[suffix]);
+            }
+            let next = if let Some(rest) = rest {
+                let (name, rest) = split_level(rest);
+                let (literal, any) =
+                    (self.literal(id, node, name), node.any_level.filter(|_| wildcards));
+                if let (Some(_), Some(any)) = (literal, any) {
+                    untried.push((any, rest));
+                }
+                literal.or(any).map(|child| (child, rest))
+            } else {
+                visit(node);
+                None
+            };
+            let Some(next) = next.or_else(|| untried.pop()) else { return };
+            (place, wildcards) = (next, true);
+        }
+    }
+
+    fn find(&self, pattern: &str) -> Option<Id> {
+        levels(pattern).try_fold(ROOT, |id, name| self.child(id, name))
+    }
+
+    fn child(&self, parent: Id, name: &[u8]) -> Option<Id> {
+        let node = &self.nodes[parent];
+        match name {
+            b"+" => node.any_level,
+            b"#" => node.any_suffix,
+            _ => self.literal(parent, node, name),
+        }
+    }
+
+    #[inline]
+    fn literal(&self, parent: Id, node: &Node, name: &[u8]) -> Option<Id> {
+        let is_it = |&id: &Id| {
+            let child = &self.nodes[id];
+            child.parent == parent && *child.name == *name
+        };
+        match node.literal_count {
+            0 => None,
+            1 => NonZeroU32::new(node.literal_xor).map(Id).filter(is_it),
+            _ => self.literals.find(hash(&self.hasher, parent, name), is_it).copied(),
+        }
+    }
+
+    fn attach(&mut self, parent: Id, name: &[u8]) -> Id {
+        let Self { nodes, literals, hasher, .. } = self;
+        let id = nodes.insert(Node::new(parent, name));
+        let above = &mut nodes[parent];
+        match name {
+            b"+" => above.any_level = Some(id),
+            b"#" => above.any_suffix = Some(id),
+            _ => {
+                above.literal_count += 1;
+                above.literal_xor ^= id.0.get();
+                let rehash = |&id: &Id| hash(hasher, nodes[id].parent, &nodes[id].name);
+                literals.insert_unique(rehash(&id), id, rehash);
+            }
+        }
+        id
+    }
+
+    /// Removes a leaf and returns its parent.
+    fn detach(&mut self, id: Id) -> Id {
+        let Node { parent, name, .. } = self.nodes.remove(id);
+        let above = &mut self.nodes[parent];
+        match &*name {
+            b"+" => above.any_level = None,
+            b"#" => above.any_suffix = None,
+            name => {
+                above.literal_count -= 1;
+                above.literal_xor ^= id.0.get();
+                let entry = self
+                    .literals
+                    .find_entry(hash(&self.hasher, parent, name), |&other| other == id);
+                entry.expect("every literal is in the table").remove();
+            }
+        }
+        parent
+    }
+}
+
+impl<T> Default for TopicTree<T> {
+    fn default() -> Self {
+        let mut nodes = Arena(Slab::new());
+        nodes.insert(Node::new(ROOT, b""));
+        Self {
+            nodes,
+            values: Arena(Slab::new()),
+            literals: HashTable::new(),
+            hasher: RandomState::default(),
+        }
+    }
+}
+
+impl<T> fmt::Debug for TopicTree<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TopicTree")
+            .field("patterns", &self.len())
+            .field("nodes", &self.nodes.0.len())
+            .finish()
+    }
+}
+
+impl Node {
+    fn new(parent: Id, name: &[u8]) -> Self {
+        let name = SmallVec::from_slice(name);
+        Self {
+            name,
+            parent,
+            value: None,
+            any_level: None,
+            any_suffix: None,
+            literal_count: 0,
+            literal_xor: 0,
+        }
+    }
+
+    fn is_unused(&self) -> bool {
+        self.value.is_none()
+            && self.any_level.is_none()
+            && self.any_suffix.is_none()
+            && self.literal_count == 0
+    }
+}
+
+#[inline]
+fn hash(state: &RandomState, parent: Id, name: &[u8]) -> u64 {
+    let mut hasher = state.build_hasher();
+    hasher.write(name);
+    hasher.write_u32(parent.0.get());
+    hasher.finish()
+}
+
+/// The first level, and the others if there are any.
+#[inline]
+fn split_level(levels: &[u8]) -> (&[u8], Option<&[u8]>) {
+    match levels.iter().position(|&byte| byte == b'/') {
+        Some(slash) => (&levels[..slash], Some(&levels[slash + 1..])),
+        None => (levels, None),
+    }
+}
+
+/// A slab whose keys take four bytes, even in an `Option`.
+struct Arena<T>(Slab<T>);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Id(NonZeroU32);
+
+impl Id {
+    #[inline]
+    fn key(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+impl<T> Arena<T> {
+    fn insert(&mut self, item: T) -> Id {
+        let id = u32::try_from(self.0.insert(item) + 1).ok().and_then(NonZeroU32::new);
+        Id(id.expect("a tree has fewer than 2^32 nodes"))
+    }
+
+    fn remove(&mut self, id: Id) -> T {
+        self.0.remove(id.key())
+    }
+}
+
+impl<T> Index<Id> for Arena<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: Id) -> &T {
+        &self.0[id.key()]
+    }
+}
+
+impl<T> IndexMut<Id> for Arena<T> {
+    #[inline]
+    fn index_mut(&mut self, id: Id) -> &mut T {
+        &mut self.0[id.key()]
+    }
+}
