@@ -18,14 +18,17 @@
 
 mod field;
 mod frame;
+mod grant;
 mod packet;
 mod property;
 mod reason;
 mod topic;
+mod window;
 mod wire;
 
 pub use field::{PacketId, QoS, Version};
 pub use frame::{MAX_PACKET_SIZE, frame_len};
+pub use grant::{Grant, Terms};
 pub use packet::{
     Ack, Auth, ConnAck, Connect, Disconnect, Packet, Publish, PublishHead, RetainHandling, SubAck,
     Subscribe, SubscriptionIds, SubscriptionOptions, UnsubAck, Unsubscribe, Will,
@@ -33,3 +36,4 @@ pub use packet::{
 pub use property::{Properties, Property};
 pub use reason::{Reason, Violation};
 pub use topic::{Filter, TopicTree, depth, matches, validate_topic};
+pub use window::{Position, SendWindow, Stage, Transmit};

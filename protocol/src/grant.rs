@@ -1,0 +1,66 @@
+//! How a message reaches one subscriber, given all of that subscriber's matching subscriptions.
+
+use std::num::NonZeroU32;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{QoS, SubscriptionIds, SubscriptionOptions};
+
+/// The QoS, RETAIN flag and subscription ids that one copy of a message is sent with.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    pub qos: QoS,
+    pub retain: bool,
+    pub subscription_ids: SubscriptionIds,
+}
+
+impl Grant {
+    /// Gives each subscriber in `matches` one grant: the highest QoS and every subscription id
+    /// (MQTT-3.3.4-2, MQTT-3.3.4-4). `qos` and `retain` are as published.
+    #[inline]
+    pub fn merge<K: Ord + Copy>(
+        matches: &mut [(K, Terms)],
+        qos: QoS,
+        retain: bool,
+    ) -> impl Iterator<Item = (K, Self)> {
+        matches.sort_unstable_by_key(|(subscriber, _)| *subscriber);
+        matches.chunk_by(|a, b| a.0 == b.0).map(move |same| {
+            let mut grant = same[0].1.grant(qos, retain);
+            for (_, terms) in &same[1..] {
+                let other = terms.grant(qos, retain);
+                grant.qos = grant.qos.max(other.qos);
+                grant.retain |= other.retain;
+                grant.subscription_ids.extend(other.subscription_ids);
+            }
+            (same[0].0, grant)
+        })
+    }
+}
+
+/// What a subscriber asked for with one filter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Terms {
+    pub options: SubscriptionOptions,
+    pub id: Option<NonZeroU32>,
+}
+
+impl Terms {
+    /// The grant for a message published with `qos` and `retain` (MQTT-3.8.4-8, MQTT-3.3.1-12).
+    #[inline]
+    pub fn grant(self, qos: QoS, retain: bool) -> Grant {
+        let mut subscription_ids = SubscriptionIds::new();
+        if let Some(id) = self.id {
+            subscription_ids.push(id.get());
+        }
+        Grant {
+            qos: qos.min(self.options.qos),
+            retain: retain && self.options.retain_as_published,
+            subscription_ids,
+        }
+    }
+
+    /// The grant for a retained message that is sent because the subscription was made.
+    pub fn grant_retained(self, qos: QoS) -> Grant {
+        Grant { retain: true, ..self.grant(qos, true) }
+    }
+}

@@ -1,0 +1,92 @@
+//! What connections ask of the store, and what they hear back.
+
+use keelmq_protocol::{PacketId, Position};
+use tokio::sync::oneshot;
+
+use crate::{
+    Change, Connect, Connected, ConnectionId, Delivery, Message, OtherUser, Progress, Quota,
+    RetainedCursor, RouteChange, SessionReport, Targets, Tenure, Totals,
+};
+
+/// Requests take effect in the order in which they are submitted, and a read sees every request
+/// that was submitted before it.
+#[derive(Debug)]
+pub enum Request {
+    /// Answered once the previous connection's will, if due, is in all its targets.
+    Connect(Box<Connect>, Reply<Result<Connected, OtherUser>>),
+    Change(Tenure, Change, Reply<()>),
+    Publish(Publish),
+    /// A PUBREL, which frees the packet id of a QoS 2 publish.
+    Complete(Tenure, PacketId, Receipt),
+    /// Answered with [`Event::Released`] if it releases anything.
+    Progress(Tenure, ConnectionId, Box<Progress>),
+    ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
+    ReadSession(String, Reply<Option<SessionReport>>),
+    ReadTotals(Reply<Totals>),
+    SetQuota(Quota),
+}
+
+pub type Reply<T> = oneshot::Sender<T>;
+
+#[derive(Debug)]
+pub struct Publish {
+    pub message: Message,
+    pub targets: Targets,
+    /// The packet id to remember, if a persistent session publishes at QoS 2.
+    pub claim: Option<(Tenure, PacketId)>,
+    pub receipt: Receipt,
+}
+
+/// Comes back in an event when its request has been committed or refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receipt {
+    pub connection: ConnectionId,
+    /// Names the acknowledgement that waits for this. Without one, the commit may linger.
+    pub ticket: Option<Ticket>,
+    /// What the request counts against the connection's backpressure.
+    pub bytes: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ticket(pub u32);
+
+#[derive(Debug)]
+pub struct RetainedQuery {
+    pub pattern: Box<str>,
+    pub cursor: RetainedCursor,
+    /// The session that will lease the page.
+    pub reader: Option<Tenure>,
+}
+
+#[derive(Debug)]
+pub struct RetainedPage {
+    pub messages: Vec<Message>,
+    pub next: Option<RetainedCursor>,
+    /// The end of the reader's queue.
+    pub read_at: Position,
+}
+
+#[derive(Debug)]
+pub enum Event {
+    Committed(Receipt),
+    /// A queue is full and the policy is to reject. Nothing of the publish was stored.
+    Rejected(Receipt),
+    Deliver(Delivery),
+    /// This many more PUBRECs are committed, so their PUBRELs may be sent.
+    Released(usize),
+    /// Another connection holds the session, and nothing more may be acknowledged.
+    Deposed,
+}
+
+/// The broker, as the store sees it.
+pub trait Host {
+    fn notify(&mut self, connection: ConnectionId, event: Event);
+
+    fn route(&mut self, change: RouteChange<'_>);
+
+    /// Sends a will to the subscribers that store nothing, and returns where it must be stored.
+    fn publish_will(&mut self, will: &Message) -> Targets;
+
+    /// Ends a run of notifications.
+    fn flush(&mut self);
+}

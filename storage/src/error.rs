@@ -1,0 +1,26 @@
+//! Why the store cannot start or go on.
+
+use std::fmt::Display;
+
+use crate::disk::{DiskError, Family};
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    #[error(
+        "the stored data is damaged: in column family `{family}`, {detail}. Restore a copy, or \
+         run `keelmq repair` to keep what is still readable"
+    )]
+    Inconsistent { family: &'static str, detail: String },
+    #[error("cannot start the commit thread: {0}")]
+    Thread(std::io::Error),
+    #[error("the store has stopped")]
+    Stopped,
+}
+
+impl StoreError {
+    pub(crate) fn inconsistent(family: Family, detail: impl Display) -> Self {
+        Self::Inconsistent { family: family.name(), detail: detail.to_string() }
+    }
+}

@@ -1,0 +1,63 @@
+//! The keys and the value encoding of the stored format.
+//!
+//! Every key but the clock's starts with its shard. Numbers in keys are big-endian, so that keys
+//! sort by them. Values are [postcard], so the order of fields and variants in every type that
+//! derives `Serialize` in this crate is part of the format.
+//!
+//! | Family | Key after the shard | Value |
+//! |---|---|---|
+//! | `log` | index of the entry's last command | time, first index, commands |
+//! | `meta` | | the shard's header |
+//! | `sessions` | session | its record |
+//! | `sessions` | session, filter | a subscription |
+//! | `inflight` | session | queue bounds, received packet ids, drop counts |
+//! | `queues` | session, position | an entry |
+//! | `messages` | body | a message that is large or in several queues |
+//! | `messages` | body, 1 | how many entries refer to it, if several did |
+//! | `retained` | topic, with NUL for `/` | a message |
+//! | `outbox` | number | a parcel |
+//! | `timers` | time, what expires then | |
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::disk::Family;
+use crate::{ShardId, StoreError};
+
+/// In `meta`, past every shard.
+pub(crate) const CLOCK_KEY: &[u8] = b"\xffclock";
+
+pub(crate) fn key(shard: ShardId, numbers: &[u64], rest: &[u8]) -> Vec<u8> {
+    let mut key = Vec::with_capacity(1 + 8 * numbers.len() + rest.len());
+    key.push(shard.0);
+    numbers.iter().for_each(|number| key.extend_from_slice(&number.to_be_bytes()));
+    key.extend_from_slice(rest);
+    key
+}
+
+/// The first key past all of a shard's.
+pub(crate) fn end_of(shard: ShardId) -> Vec<u8> {
+    vec![shard.0 + 1]
+}
+
+/// Splits a key into its first number and the rest.
+pub(crate) fn split_key(family: Family, key: &[u8]) -> Result<(u64, &[u8]), StoreError> {
+    let parts = key.get(1..).and_then(<[u8]>::split_first_chunk);
+    let (number, rest) =
+        parts.ok_or_else(|| StoreError::inconsistent(family, "a key is too short"))?;
+    Ok((u64::from_be_bytes(*number), rest))
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(128);
+    encode_into(value, &mut bytes);
+    bytes
+}
+
+pub(crate) fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
+    postcard::to_io(value, bytes).expect("a Vec takes any write, and every length is known");
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(family: Family, bytes: &[u8]) -> Result<T, StoreError> {
+    postcard::from_bytes(bytes).map_err(|error| StoreError::inconsistent(family, error))
+}

@@ -1,0 +1,92 @@
+//! Writes a shard's state to the column families so that its log can be trimmed, and reads it back.
+
+use std::sync::Arc;
+
+use super::command::Subscription;
+use super::entry::Bodies;
+use super::{Effects, Shard};
+use crate::disk::{Disk, Family, Write};
+use crate::format::{self, decode, encode};
+use crate::ids::SessionId;
+use crate::{ShardId, StoreError, log};
+
+/// How many entries of ended sessions one sweep deletes.
+const ENTRIES_PER_SWEEP: usize = 512;
+
+impl Shard {
+    /// Reads the last checkpoint, and announces its routes.
+    pub(crate) fn load(
+        id: ShardId,
+        disk: Arc<dyn Disk>,
+        effects: &mut impl Effects,
+    ) -> Result<Self, StoreError> {
+        let mut shard = Self::empty(id, disk.clone());
+        let stored = super::Tables::new(id, disk);
+        shard.header = stored.load(Family::Meta, &stored.key(&[], &[]))?.unwrap_or_default();
+        shard.header.outbox.load(&stored)?;
+        stored.scan_all(Family::Sessions, |key, value| {
+            let (id, filter) = format::split_key(Family::Sessions, key)?;
+            if filter.is_empty() {
+                let inflight = stored.load(Family::Inflight, key)?.ok_or_else(|| {
+                    StoreError::inconsistent(Family::Inflight, "a session's queue is missing")
+                })?;
+                shard.insert(SessionId(id), decode(Family::Sessions, value)?, inflight);
+                return Ok(());
+            }
+            let filter = std::str::from_utf8(filter).ok();
+            let filter =
+                filter.filter(|_| shard.sessions.contains_key(&SessionId(id))).ok_or_else(
+                    || StoreError::inconsistent(Family::Sessions, "a subscription has no session"),
+                )?;
+            let (terms, retained) = decode(Family::Sessions, value)?;
+            let subscription = Subscription { filter: filter.into(), terms, retained };
+            shard.add_subscription(SessionId(id), subscription, effects);
+            Ok(())
+        })?;
+        Ok(shard)
+    }
+
+    /// Moves all that has changed to `batch`, which must be written before the shard is used again.
+    pub(crate) fn checkpoint(&mut self, batch: &mut Vec<Write>) {
+        let shard = self.id();
+        self.header.outbox.save(&mut self.tables);
+        self.tables.drain_into(batch);
+
+        let mut dirty = std::mem::take(&mut self.dirty);
+        dirty.sort_unstable();
+        let sessions = dirty.iter().filter_map(|id| self.sessions.get(id));
+        let fresh = sessions.flat_map(|session| session.inflight.queue.fresh());
+        let mut bodies = Bodies::count(shard, &mut self.header.last_body, fresh);
+        let mut expiries = Vec::new();
+        for id in dirty {
+            let Some(session) = self.sessions.get_mut(&id) else { continue };
+            session.dirty = false;
+            expiries.extend(session.inflight.queue.spill(shard, &mut bodies, batch));
+            let (key, value) = (format::key(shard, &[id.0], &[]), encode(&session.inflight));
+            batch.push(Write::Put { family: Family::Inflight, key, value });
+        }
+        expiries.into_iter().for_each(|at| self.note_timer(at));
+
+        let (key, value) = (format::key(shard, &[], &[]), encode(&self.header));
+        batch.push(Write::Put { family: Family::Meta, key, value });
+        batch.push(log::trim(shard, self.header.applied));
+    }
+
+    /// Deletes some of the entries that ended sessions left on disk. Returns whether more remain.
+    ///
+    /// No command can reach those entries, so this needs none.
+    pub(crate) fn sweep(&mut self) -> Result<bool, StoreError> {
+        let Some(queue) = self.header.abandoned.last_mut() else { return Ok(false) };
+        let (mut entries, mut seen) = (Vec::new(), 0);
+        queue.read((queue.head, queue.tail), &self.tables, &mut entries, |_| {
+            seen += 1;
+            seen <= ENTRIES_PER_SWEEP
+        })?;
+        entries.iter().try_for_each(|entry| queue.remove(entry, &mut self.tables))?;
+        match entries.last() {
+            Some(last) if queue.all.len > 0 => queue.head = last.position.next(),
+            _ => drop(self.header.abandoned.pop()),
+        }
+        Ok(!self.header.abandoned.is_empty())
+    }
+}

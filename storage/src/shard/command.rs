@@ -1,0 +1,158 @@
+//! What a shard's log holds. The order of fields and variants is part of the stored format.
+
+use keelmq_protocol::{Grant, PacketId, Position, Terms};
+use serde::{Deserialize, Serialize};
+
+use super::outbox::{Parcel, Stamp};
+use super::retained::RetainedCursor;
+use super::timers::Timer;
+use crate::ids::SessionId;
+use crate::{ConnectionId, DropCause, Message, Tenure};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Command {
+    /// Carries the time of its log entry, which fires the wills and ends the sessions that are due.
+    Tick,
+    /// The node has started, so every connection that it had is gone.
+    Restart,
+    SetQuota(Quota),
+    Connect(Box<Connect>),
+    /// A command from the connection that holds a session.
+    Session(Tenure, SessionCommand),
+    Store(Share),
+    /// A share of a parcel in another shard's outbox.
+    Forward(Stamp, Share),
+    /// The outbox's parcels up to this number are committed in all their targets.
+    Forwarded(u64),
+    /// A publish was refused because these sessions are full.
+    Rejected(Vec<SessionId>),
+    Expire(Vec<Timer>),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum SessionCommand {
+    Change(Change),
+    Progress(Progress),
+    /// A QoS 2 PUBLISH: its packet id and its message commit together.
+    Receive(PacketId, Option<Box<Parcel>>),
+    /// A PUBREL.
+    Complete(PacketId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Connect {
+    pub client_id: String,
+    pub user: Option<String>,
+    /// Whether this connection may resume or wipe a session that another user made.
+    pub may_replace_user: bool,
+    pub connection: ConnectionId,
+    pub clean_start: bool,
+    /// `u32::MAX` is never.
+    pub expiry_secs: u32,
+    pub will: Option<Will>,
+    /// How many deliveries the connection keeps in flight.
+    pub window: u16,
+}
+
+impl Connect {
+    /// Whether a new session made by this CONNECT has anything to store.
+    pub(crate) fn needs_record(&self) -> bool {
+        self.expiry_secs > 0 || self.will.is_some()
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Will {
+    pub message: Message,
+    pub delay_secs: u32,
+    /// Counts from when the will is published.
+    pub expiry_secs: Option<u32>,
+}
+
+/// A change that a connection makes to its session, other than for one message.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Change {
+    Subscribe(Vec<Subscription>),
+    Unsubscribe(Vec<Box<str>>),
+    Lease(Box<Lease>),
+    Disconnect(Disconnect),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Subscription {
+    /// Valid, and with its `$share` prefix if it has one.
+    pub filter: Box<str>,
+    pub terms: Terms,
+    /// Where to go on sending retained messages, if some are still owed.
+    pub retained: Option<RetainedCursor>,
+}
+
+/// Takes a page of retained messages, read from other shards, into a session's delivery sequence.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Lease {
+    pub filter: Box<str>,
+    pub messages: Vec<(Message, Grant)>,
+    pub next: Option<RetainedCursor>,
+    /// The end of the queue when the page was read. A retained update queued since is newer.
+    pub read_at: Position,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Disconnect {
+    /// Replaces the interval of the CONNECT.
+    pub expiry_secs: Option<u32>,
+    pub discard_will: bool,
+    /// Nothing from this position on was sent, where the connection can tell.
+    pub unsent_from: Option<Position>,
+}
+
+/// What a receiver has done with its deliveries since the last report.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    /// Deliveries that ended out of order, or without being delivered.
+    pub ended: Vec<(Position, Option<DropCause>)>,
+    /// QoS 2 deliveries that have had their PUBREC.
+    pub released: Vec<Position>,
+    /// Every delivery before this one has ended.
+    pub ended_before: Position,
+}
+
+/// The part of a publish that one shard stores.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub(crate) message: Message,
+    /// Queue it for the ordinary subscriptions that match.
+    pub(crate) to_subscribers: bool,
+    /// Queue it for these members of shared subscriptions.
+    pub(crate) members: Vec<(SessionId, Grant)>,
+    pub(crate) retain: bool,
+}
+
+/// The limits of each session's queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Quota {
+    pub max_bytes: u64,
+    pub max_messages: u64,
+    pub overflow: Overflow,
+}
+
+impl Quota {
+    /// Whether a queue of `len` messages and `bytes` has room for one more of `size`.
+    pub(crate) fn admits(&self, len: u64, bytes: u64, size: u64) -> bool {
+        len < self.max_messages && bytes + size <= self.max_bytes
+    }
+}
+
+impl Default for Quota {
+    fn default() -> Self {
+        Self { max_bytes: u64::MAX, max_messages: u64::MAX, overflow: Overflow::DropOldest }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Overflow {
+    DropOldest,
+    DropNewest,
+    /// Checked before a message is proposed, so applying it never refuses.
+    Reject,
+}

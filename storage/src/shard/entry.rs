@@ -1,0 +1,121 @@
+//! One message in one queue, and where its body is kept.
+
+use foldhash::HashMap;
+use keelmq_protocol::{Grant, Position, Stage};
+use serde::{Deserialize, Serialize};
+
+use super::Delivery;
+use super::tables::Tables;
+use crate::disk::{Family, Write};
+use crate::format::{self, encode};
+use crate::{Message, ShardId, StoreError, Timestamp};
+
+/// A larger body gets a key of its own, so that dropping its entry does not read it.
+const MAX_INLINE_SIZE: u32 = 2048;
+
+/// Follows a body's id in the key of its reference count.
+pub(super) const REFERENCES: &[u8] = &[1];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub(super) position: Position,
+    pub(super) grant: Grant,
+    /// The receiver has sent PUBREC.
+    pub(super) released: bool,
+    pub(super) size: u32,
+    pub(super) queued_at: Timestamp,
+    pub(super) expires_at: Option<Timestamp>,
+    pub(super) body: Body,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Body {
+    Inline(Message),
+    Apart { id: u64, shared: bool },
+}
+
+impl Entry {
+    pub(super) fn message(&self, tables: &mut Tables) -> Result<Message, StoreError> {
+        let id = match &self.body {
+            Body::Inline(message) => return Ok(message.clone()),
+            Body::Apart { id, .. } => *id,
+        };
+        tables.weight += self.size as usize;
+        let stored = tables.get(Family::Messages, &tables.key(&[id], &[]))?;
+        stored.as_deref().and_then(Message::from_stored).ok_or_else(|| {
+            StoreError::inconsistent(Family::Messages, "a queued message is missing")
+        })
+    }
+
+    pub(super) fn delivery(
+        self,
+        stage: Stage,
+        tables: &mut Tables,
+    ) -> Result<Delivery, StoreError> {
+        let message = self.message(tables)?;
+        Ok(Delivery { position: self.position, stage, grant: self.grant, message })
+    }
+
+    /// Gives up this entry's reference to its body, and deletes the body with the last one.
+    pub(super) fn release_body(&self, tables: &mut Tables) -> Result<(), StoreError> {
+        let Body::Apart { id, shared } = self.body else { return Ok(()) };
+        if shared {
+            let key = tables.key(&[id], REFERENCES);
+            if let Some(references @ 2..) = tables.load::<u64>(Family::Messages, &key)? {
+                tables.put(Family::Messages, key, encode(&(references - 1)));
+                return Ok(());
+            }
+            tables.delete(Family::Messages, key);
+        }
+        tables.delete(Family::Messages, tables.key(&[id], &[]));
+        Ok(())
+    }
+}
+
+/// Writes each body once during a checkpoint, however many queues hold it.
+pub(super) struct Bodies<'a> {
+    shard: ShardId,
+    next_id: &'a mut u64,
+    /// By the address of the message: how many entries hold it, and its id once it is written.
+    seen: HashMap<usize, (u64, Option<u64>)>,
+}
+
+impl<'a> Bodies<'a> {
+    /// `entries` are all those that will be passed to [`Self::place`].
+    pub(super) fn count<'e>(
+        shard: ShardId,
+        next_id: &'a mut u64,
+        entries: impl Iterator<Item = &'e Entry>,
+    ) -> Self {
+        let mut seen: HashMap<usize, (u64, Option<u64>)> = HashMap::default();
+        for entry in entries {
+            if let Body::Inline(message) = &entry.body {
+                seen.entry(message.address()).or_default().0 += 1;
+            }
+        }
+        Self { shard, next_id, seen }
+    }
+
+    /// Moves the body out of `entry` and into `batch` if it is large or shared.
+    pub(super) fn place(&mut self, entry: &mut Entry, batch: &mut Vec<Write>) {
+        let Body::Inline(message) = &entry.body else { return };
+        let Some((references, id)) = self.seen.get_mut(&message.address()) else { return };
+        let shared = *references > 1;
+        if !shared && entry.size <= MAX_INLINE_SIZE {
+            return;
+        }
+        let id = *id.get_or_insert_with(|| {
+            *self.next_id += 1;
+            let mut put = |rest: &[u8], value: Vec<u8>| {
+                let key = format::key(self.shard, &[*self.next_id], rest);
+                batch.push(Write::Put { family: Family::Messages, key, value });
+            };
+            put(&[], message.as_stored().to_vec());
+            if shared {
+                put(REFERENCES, encode(references));
+            }
+            *self.next_id
+        });
+        entry.body = Body::Apart { id, shared };
+    }
+}

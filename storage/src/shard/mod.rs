@@ -1,0 +1,270 @@
+//! The state machine that holds a share of the sessions and retained messages.
+//!
+//! Applying a command reads no clock, random source or hash-map order, so replaying a log gives
+//! the same state and the same packet ids. It may read the shard's own checkpoint, but no result
+//! depends on what is in memory and what is on disk.
+
+mod checkpoint;
+mod command;
+mod effect;
+mod entry;
+mod lifecycle;
+mod outbox;
+mod queue;
+mod report;
+mod retained;
+mod session;
+mod subscriptions;
+mod tables;
+mod timers;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use keelmq_protocol::{Position, Terms, TopicTree};
+use serde::{Deserialize, Serialize};
+
+pub use self::command::{
+    Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Subscription, Will,
+};
+pub(crate) use self::command::{Command, SessionCommand};
+pub(crate) use self::effect::Effects;
+pub use self::effect::{Connected, Delivery, OtherUser, RouteChange};
+use self::entry::Entry;
+pub use self::outbox::Targets;
+pub(crate) use self::outbox::{Outbox, Parcel, Stamp};
+use self::queue::Queue;
+pub use self::report::{SessionReport, Totals};
+pub(crate) use self::retained::Gathered;
+pub use self::retained::RetainedCursor;
+use self::session::{Context, Presence, Session};
+use self::subscriptions::Subscribers;
+use self::tables::Tables;
+pub(crate) use self::timers::TIMERS_PER_COMMAND;
+use crate::disk::Disk;
+use crate::ids::SessionId;
+use crate::{DropCause, Drops, SessionKey, ShardId, StoreError, Tenure, Timestamp};
+
+pub(crate) struct Shard {
+    header: Header,
+    sessions: HashMap<SessionId, Box<Session>>,
+    tables: Tables,
+    /// The sessions that the next checkpoint writes.
+    dirty: Vec<SessionId>,
+
+    // Derived from the above.
+    by_client_id: HashMap<Arc<str>, SessionId>,
+    subscribers: TopicTree<Subscribers>,
+    deadlines: BTreeSet<(Timestamp, SessionId)>,
+    /// No timer runs out before this.
+    first_timer: Option<Timestamp>,
+    totals: Totals,
+
+    // Kept only for their capacity.
+    matches: Vec<(SessionId, Terms)>,
+    entries: Vec<Entry>,
+}
+
+/// The state that belongs to no one session or topic.
+#[derive(Debug, Default, Serialize, Deserialize)]
+struct Header {
+    /// The index of the last command applied.
+    applied: u64,
+    now: Timestamp,
+    quota: Quota,
+    last_session: SessionId,
+    last_body: u64,
+    retained: u64,
+    drops: Drops,
+    outbox: Outbox,
+    /// The queues of ended sessions, until their entries are deleted from disk.
+    abandoned: Vec<Queue>,
+}
+
+impl Shard {
+    fn empty(id: ShardId, disk: Arc<dyn Disk>) -> Self {
+        Self {
+            header: Header::default(),
+            sessions: HashMap::default(),
+            tables: Tables::new(id, disk),
+            dirty: Vec::new(),
+            by_client_id: HashMap::default(),
+            subscribers: TopicTree::default(),
+            deadlines: BTreeSet::new(),
+            first_timer: Some(Timestamp::default()),
+            totals: Totals::default(),
+            matches: Vec::new(),
+            entries: Vec::new(),
+        }
+    }
+
+    /// Begins a log entry by moving the shard's time to `now`.
+    pub(crate) fn advance(&mut self, now: Timestamp, effects: &mut impl Effects) {
+        self.header.now = self.header.now.max(now);
+        self.meet_deadlines(effects);
+    }
+
+    pub(crate) fn apply(
+        &mut self,
+        command: Command,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        self.header.applied += 1;
+        match command {
+            Command::Tick => {}
+            Command::Restart => self.restart(effects)?,
+            Command::SetQuota(quota) => self.header.quota = quota,
+            Command::Connect(connect) => self.connect(*connect, effects)?,
+            Command::Session(tenure, command) => {
+                if self.holder(tenure).is_some() {
+                    self.apply_to_session(tenure.session.id, command, effects)?;
+                }
+            }
+            Command::Store(share) => self.store(share, effects)?,
+            Command::Forward(stamp, share) => {
+                if self.header.outbox.accept(stamp) {
+                    self.store(share, effects)?;
+                }
+            }
+            Command::Forwarded(number) => self.header.outbox.confirm(number, &mut self.tables),
+            Command::Rejected(ids) => ids.into_iter().try_for_each(|id| {
+                self.edit(id, effects, |session, cx| {
+                    session.count_drop(DropCause::Rejected, cx);
+                    Ok(())
+                })
+            })?,
+            Command::Expire(timers) => {
+                timers.into_iter().try_for_each(|timer| self.expire(timer, effects))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn apply_to_session(
+        &mut self,
+        id: SessionId,
+        command: SessionCommand,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        match command {
+            SessionCommand::Progress(progress) => {
+                self.edit(id, effects, |session, cx| session.progress(progress, cx))
+            }
+            SessionCommand::Receive(packet_id, parcel) => {
+                let mut is_new = false;
+                self.edit(id, effects, |session, _| {
+                    is_new = session.inflight.received.insert(packet_id);
+                    Ok(())
+                })?;
+                if let Some(parcel) = parcel.filter(|_| is_new) {
+                    self.header.outbox.post(*parcel);
+                }
+                Ok(())
+            }
+            SessionCommand::Complete(packet_id) => self.edit(id, effects, |session, _| {
+                session.inflight.received.remove(&packet_id);
+                Ok(())
+            }),
+            SessionCommand::Change(Change::Subscribe(subscriptions)) => {
+                subscriptions.into_iter().for_each(|new| self.subscribe(id, new, effects));
+                Ok(())
+            }
+            SessionCommand::Change(Change::Unsubscribe(filters)) => {
+                filters.iter().for_each(|filter| self.unsubscribe(id, filter, effects));
+                Ok(())
+            }
+            SessionCommand::Change(Change::Lease(lease)) => self.lease(id, *lease, effects),
+            SessionCommand::Change(Change::Disconnect(how)) => self.disconnect(id, how, effects),
+        }
+    }
+
+    /// Changes the inflight state of a session, if it still exists.
+    #[inline]
+    fn edit<E: Effects>(
+        &mut self,
+        id: SessionId,
+        effects: &mut E,
+        edit: impl FnOnce(&mut Session, &mut Context<'_, E>) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
+        if !std::mem::replace(&mut session.dirty, true) {
+            self.dirty.push(id);
+        }
+        let mut cx = Context {
+            now: self.header.now,
+            quota: self.header.quota,
+            tables: &mut self.tables,
+            drops: &mut self.header.drops,
+            effects,
+            scratch: &mut self.entries,
+        };
+        self.totals.count_queue(session.inflight.queue.all, -1);
+        edit(session, &mut cx)?;
+        self.totals.count_queue(session.inflight.queue.all, 1);
+        Ok(())
+    }
+
+    /// The session, if `tenure` still holds it.
+    fn holder(&self, tenure: Tenure) -> Option<&Session> {
+        let session = self.sessions.get(&tenure.session.id)?;
+        let is_connected = matches!(session.record.presence, Presence::Connected { .. });
+        (is_connected && session.record.epoch == tenure.epoch).then_some(session)
+    }
+
+    fn find(&self, client_id: &str) -> Option<(SessionId, &Session)> {
+        let id = *self.by_client_id.get(client_id)?;
+        Some((id, self.sessions.get(&id)?))
+    }
+
+    fn key_of(&self, id: SessionId) -> SessionKey {
+        SessionKey { shard: self.id(), id }
+    }
+
+    pub(crate) fn id(&self) -> ShardId {
+        self.tables.shard
+    }
+
+    pub(crate) fn applied(&self) -> u64 {
+        self.header.applied
+    }
+
+    /// How much a checkpoint would gain, in bytes. Zero if nothing has changed since the last.
+    pub(crate) fn weight(&self) -> usize {
+        self.tables.weight
+    }
+
+    pub(crate) fn add_weight(&mut self, bytes: usize) {
+        self.tables.weight += bytes;
+    }
+
+    pub(crate) fn quota(&self) -> Quota {
+        self.header.quota
+    }
+
+    pub(crate) fn outbox(&self) -> &Outbox {
+        &self.header.outbox
+    }
+
+    /// When the next will or session expiry is due.
+    pub(crate) fn deadline(&self) -> Option<Timestamp> {
+        self.deadlines.first().map(|(at, _)| *at)
+    }
+
+    pub(crate) fn knows(&self, client_id: &str) -> bool {
+        self.by_client_id.contains_key(client_id)
+    }
+
+    pub(crate) fn has_connections(&self) -> bool {
+        self.sessions.len() as u64 > self.totals.sessions_away
+    }
+
+    /// Whether the session has entries that wait for room in its window.
+    pub(crate) fn has_waiting(&self, tenure: Tenure) -> bool {
+        self.holder(tenure).is_some_and(|session| session.inflight.queue.has_waiting())
+    }
+
+    pub(crate) fn queue_end(&self, tenure: Tenure) -> Position {
+        self.holder(tenure).map(|session| session.inflight.queue.tail).unwrap_or_default()
+    }
+}

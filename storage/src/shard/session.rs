@@ -1,0 +1,222 @@
+//! One session: what is stored of it, and how its queue feeds its connection.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use keelmq_protocol::{Grant, PacketId, Position, Stage};
+use serde::{Deserialize, Serialize};
+
+use super::command::{Lease, Overflow, Progress, Quota, Subscription, Will};
+use super::entry::Entry;
+use super::queue::{Amount, Queue};
+use super::tables::Tables;
+use super::{Delivery, Effects};
+use crate::ids::Epoch;
+use crate::{ConnectionId, DropCause, Drops, Message, StoreError, Timestamp};
+
+/// A connection holds at most this many bytes of its queue, and one message more.
+const MAX_HANDED_OUT_BYTES: u64 = 512 << 10;
+
+#[derive(Debug)]
+pub(super) struct Session {
+    pub(super) record: Record,
+    /// Sorted by filter.
+    pub(super) subscriptions: Vec<Subscription>,
+    pub(super) inflight: Inflight,
+    /// Whether `inflight` has changed since the last checkpoint.
+    pub(super) dirty: bool,
+}
+
+/// The part of a session that changes when a connection comes or goes.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Record {
+    pub(super) client_id: Arc<str>,
+    pub(super) user: Option<Box<str>>,
+    /// A session that is not persistent is stored only for its will.
+    pub(super) persistent: bool,
+    pub(super) epoch: Epoch,
+    pub(super) expiry_secs: u32,
+    pub(super) will: Option<Box<Will>>,
+    pub(super) presence: Presence,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Presence {
+    Connected { connection: ConnectionId, window: u16 },
+    Away { since: Timestamp },
+}
+
+/// The part of a session that changes with every message.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Inflight {
+    pub(super) queue: Queue,
+    /// The ids of the QoS 2 publishes that await their PUBREL.
+    pub(super) received: BTreeSet<PacketId>,
+    pub(super) drops: Drops,
+}
+
+/// What a session may use of its shard.
+pub(super) struct Context<'a, E> {
+    pub(super) now: Timestamp,
+    pub(super) quota: Quota,
+    pub(super) tables: &'a mut Tables,
+    pub(super) drops: &'a mut Drops,
+    pub(super) effects: &'a mut E,
+    /// Empty between uses.
+    pub(super) scratch: &'a mut Vec<Entry>,
+}
+
+impl Record {
+    pub(super) fn expires_at(&self) -> Option<Timestamp> {
+        let Presence::Away { since } = self.presence else { return None };
+        (self.expiry_secs != u32::MAX).then(|| since.after_secs(self.expiry_secs))
+    }
+
+    pub(super) fn will_at(&self) -> Option<Timestamp> {
+        let Presence::Away { since } = self.presence else { return None };
+        self.will.as_ref().map(|will| since.after_secs(will.delay_secs))
+    }
+
+    /// When something next happens to the session if its client stays away.
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        self.expires_at().into_iter().chain(self.will_at()).min()
+    }
+}
+
+impl Session {
+    pub(super) fn subscription_index(&self, filter: &str) -> Result<usize, usize> {
+        self.subscriptions.binary_search_by(|known| (*known.filter).cmp(filter))
+    }
+
+    pub(super) fn has_room(&self, quota: &Quota, size: u64) -> bool {
+        let Amount { len, bytes } = self.inflight.queue.all;
+        quota.admits(len, bytes, size)
+    }
+
+    pub(super) fn enqueue(
+        &mut self,
+        message: &Message,
+        grant: Grant,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let size = message.parts().size() as u64;
+        if !self.has_room(&cx.quota, size) && !self.make_room(size, cx)? {
+            self.count_drop(DropCause::Overflow, cx);
+            return Ok(());
+        }
+        self.push(message.clone(), grant, cx);
+        self.hand_out(cx)
+    }
+
+    /// Applies the overflow policy, and returns whether the new message is to be queued.
+    fn make_room(
+        &mut self,
+        size: u64,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<bool, StoreError> {
+        let kept = self.inflight.queue.handed_out;
+        match cx.quota.overflow {
+            Overflow::DropOldest if cx.quota.admits(kept.len, kept.bytes, size) => {
+                while !self.has_room(&cx.quota, size) && self.inflight.queue.evict(cx.tables)? {
+                    self.count_drop(DropCause::Overflow, cx);
+                }
+                Ok(true)
+            }
+            Overflow::DropOldest | Overflow::DropNewest => Ok(false),
+            Overflow::Reject => Ok(true),
+        }
+    }
+
+    /// Queues a page of retained messages. It is small, and so exempt from the quota.
+    pub(super) fn lease(
+        &mut self,
+        lease: Lease,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let queue = &self.inflight.queue;
+        let mut since = Vec::new();
+        if !lease.messages.is_empty() {
+            queue.read((lease.read_at, queue.tail), cx.tables, &mut since, |_| true)?;
+        }
+        let mut updated: HashSet<String> = HashSet::default();
+        for entry in since {
+            let message = entry.message(cx.tables)?;
+            updated.extend(message.parts().retain.then(|| message.topic().to_owned()));
+        }
+        for (message, grant) in lease.messages {
+            if !updated.contains(message.topic()) {
+                self.push(message, grant, cx);
+            }
+        }
+        self.hand_out(cx)
+    }
+
+    pub(super) fn progress(
+        &mut self,
+        progress: Progress,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        for position in progress.released {
+            self.inflight.queue.release(position, cx.tables)?;
+        }
+        for (position, cause) in progress.ended {
+            self.remove(position, cause, cx)?;
+        }
+        self.inflight.queue.remove_before(progress.ended_before, cx.tables)?;
+        self.hand_out(cx)
+    }
+
+    pub(super) fn remove(
+        &mut self,
+        position: Position,
+        cause: Option<DropCause>,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let Some(entry) = self.inflight.queue.get(position, cx.tables)? else { return Ok(()) };
+        if let Some(cause) = cause {
+            self.count_drop(cause, cx);
+        }
+        self.inflight.queue.remove(&entry, cx.tables)
+    }
+
+    /// Gives the connection its window and as much again, so that sending seldom waits for the
+    /// commit of an acknowledgement.
+    pub(super) fn hand_out(
+        &mut self,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let Presence::Connected { connection, window } = self.record.presence else {
+            return Ok(());
+        };
+        let len = u64::from(window) + u64::from(window.max(32));
+        let window = Amount { len, bytes: MAX_HANDED_OUT_BYTES };
+        self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
+        for entry in cx.scratch.drain(..) {
+            cx.effects.deliver(connection, entry.delivery(Stage::Unsent, cx.tables)?);
+        }
+        Ok(())
+    }
+
+    /// The deliveries that an earlier connection may have begun (MQTT-4.4.0-1).
+    pub(super) fn begun(&self, tables: &mut Tables) -> Result<Vec<Delivery>, StoreError> {
+        let queue = &self.inflight.queue;
+        let mut entries = Vec::new();
+        queue.read((queue.head, queue.mark), tables, &mut entries, |_| true)?;
+        let resume = |entry: Entry| {
+            let stage = if entry.released { Stage::Released } else { Stage::Published };
+            entry.delivery(stage, tables)
+        };
+        entries.into_iter().map(resume).collect()
+    }
+
+    pub(super) fn count_drop(&mut self, cause: DropCause, cx: &mut Context<'_, impl Effects>) {
+        self.inflight.drops.add(cause, 1);
+        cx.drops.add(cause, 1);
+    }
+
+    fn push(&mut self, message: Message, grant: Grant, cx: &mut Context<'_, impl Effects>) {
+        cx.tables.weight += size_of::<Entry>();
+        self.inflight.queue.push(message, grant, cx.now);
+    }
+}

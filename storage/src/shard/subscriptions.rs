@@ -1,0 +1,193 @@
+//! The subscriptions of a shard's sessions, and which queues a message goes to.
+
+use keelmq_protocol::{Filter, Grant, QoS, Terms};
+use smallvec::SmallVec;
+
+use super::command::{Lease, Share, Subscription};
+use super::{Effects, RouteChange, Shard};
+use crate::disk::Family;
+use crate::format::encode;
+use crate::ids::SessionId;
+use crate::{DropCause, Message, StoreError};
+
+/// The sessions that subscribe to one pattern, other than through a shared subscription.
+#[derive(Debug, Default)]
+pub(super) struct Subscribers {
+    /// Sorted by session.
+    list: SmallVec<[(SessionId, Terms); 1]>,
+    /// How many of them are at QoS 1 or 2. The others only add their subscription ids.
+    storing: u32,
+}
+
+impl Subscribers {
+    fn set(&mut self, id: SessionId, terms: Option<Terms>) {
+        let stores = |terms: Terms| u32::from(terms.options.qos > QoS::AtMostOnce);
+        let index = self.list.partition_point(|(known, _)| *known < id);
+        if self.list.get(index).is_some_and(|(known, _)| *known == id) {
+            self.storing -= stores(self.list.remove(index).1);
+        }
+        if let Some(terms) = terms {
+            self.storing += stores(terms);
+            self.list.insert(index, (id, terms));
+        }
+    }
+}
+
+impl Shard {
+    pub(super) fn store(
+        &mut self,
+        share: Share,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        let message = &share.message;
+        if share.retain {
+            self.retain(message)?;
+        }
+        if share.to_subscribers {
+            let mut matches = std::mem::take(&mut self.matches);
+            for (id, grant) in self.recipients(message, &mut matches) {
+                self.edit(id, effects, |session, cx| session.enqueue(message, grant, cx))?;
+            }
+            self.matches = matches;
+        }
+        for (id, grant) in share.members {
+            if !self.sessions.contains_key(&id) {
+                self.header.drops.add(DropCause::SessionEnded, 1);
+            }
+            self.edit(id, effects, |session, cx| session.enqueue(message, grant, cx))?;
+        }
+        Ok(())
+    }
+
+    /// The sessions that are owed `share` and have no room for it.
+    pub(crate) fn full_sessions(&self, share: &Share) -> Vec<SessionId> {
+        let mut owed: Vec<SessionId> = share.members.iter().map(|(id, _)| *id).collect();
+        if share.to_subscribers {
+            owed.extend(self.recipients(&share.message, &mut Vec::new()).map(|(id, _)| id));
+        }
+        let (quota, size) = (&self.header.quota, share.message.parts().size() as u64);
+        owed.retain(|id| {
+            self.sessions.get(id).is_some_and(|session| !session.has_room(quota, size))
+        });
+        owed
+    }
+
+    /// The sessions that get `message` at QoS 1 or 2. At QoS 0 it does not pass through a queue.
+    fn recipients<'m>(
+        &self,
+        message: &Message,
+        matches: &'m mut Vec<(SessionId, Terms)>,
+    ) -> impl Iterator<Item = (SessionId, Grant)> + use<'m> {
+        let parts = message.parts();
+        let is_publisher =
+            |id: &SessionId| self.sessions[id].record.client_id.as_bytes() == parts.origin;
+        matches.clear();
+        self.subscribers.for_each_match(message.topic(), |subscribers| {
+            // MQTT-3.8.3-3
+            let list = subscribers.list.iter();
+            matches
+                .extend(list.filter(|(id, terms)| !(terms.options.no_local && is_publisher(id))));
+        });
+        Grant::merge(matches, parts.qos, parts.retain)
+            .filter(|(_, grant)| grant.qos > QoS::AtMostOnce)
+    }
+
+    pub(super) fn subscribe(
+        &mut self,
+        id: SessionId,
+        subscription: Subscription,
+        effects: &mut impl Effects,
+    ) {
+        self.save_subscription(id, &subscription);
+        self.add_subscription(id, subscription, effects);
+    }
+
+    /// Takes a subscription into memory, in place of any with the same filter (MQTT-3.8.4-3).
+    pub(super) fn add_subscription(
+        &mut self,
+        id: SessionId,
+        subscription: Subscription,
+        effects: &mut impl Effects,
+    ) {
+        self.index(id, &subscription.filter, Some(subscription.terms), effects);
+        let Some(session) = self.sessions.get_mut(&id) else { return };
+        match session.subscription_index(&subscription.filter) {
+            Ok(index) => session.subscriptions[index] = subscription,
+            Err(index) => {
+                if session.subscriptions.is_empty() {
+                    session.subscriptions.reserve_exact(1);
+                }
+                session.subscriptions.insert(index, subscription);
+                self.totals.subscriptions += 1;
+            }
+        }
+    }
+
+    pub(super) fn unsubscribe(&mut self, id: SessionId, filter: &str, effects: &mut impl Effects) {
+        if let Some(session) = self.sessions.get_mut(&id)
+            && let Ok(index) = session.subscription_index(filter)
+        {
+            session.subscriptions.remove(index);
+            self.forget_subscription(id, filter, effects);
+        }
+    }
+
+    pub(super) fn forget_subscription(
+        &mut self,
+        id: SessionId,
+        filter: &str,
+        effects: &mut impl Effects,
+    ) {
+        self.totals.subscriptions -= 1;
+        self.tables.delete(Family::Sessions, self.tables.key(&[id.0], filter.as_bytes()));
+        self.index(id, filter, None, effects);
+    }
+
+    pub(super) fn lease(
+        &mut self,
+        id: SessionId,
+        lease: Lease,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
+        let Ok(index) = session.subscription_index(&lease.filter) else { return Ok(()) };
+        session.subscriptions[index].retained = lease.next.clone();
+        let subscription = session.subscriptions[index].clone();
+        self.save_subscription(id, &subscription);
+        self.edit(id, effects, |session, cx| session.lease(lease, cx))
+    }
+
+    fn save_subscription(&mut self, id: SessionId, subscription: &Subscription) {
+        let key = self.tables.key(&[id.0], subscription.filter.as_bytes());
+        self.tables.put(
+            Family::Sessions,
+            key,
+            encode(&(subscription.terms, &subscription.retained)),
+        );
+    }
+
+    /// Sets or removes a session's terms in the tree, and announces a change of route.
+    fn index(
+        &mut self,
+        id: SessionId,
+        filter: &str,
+        terms: Option<Terms>,
+        effects: &mut impl Effects,
+    ) {
+        let Ok(Filter { group, pattern }) = Filter::parse(filter) else { return };
+        if let Some(group) = group {
+            effects.route(RouteChange::Member { pattern, group, session: self.key_of(id), terms });
+            return;
+        }
+        let subscribers = self.subscribers.get_or_default(pattern);
+        let was_wanted = subscribers.storing > 0;
+        subscribers.set(id, terms);
+        let wanted = subscribers.storing > 0;
+        if subscribers.list.is_empty() {
+            self.subscribers.remove(pattern);
+        }
+        if wanted != was_wanted {
+            effects.route(RouteChange::Shard { pattern, shard: self.id(), wanted });
+        }
+    }
+}
