@@ -212,7 +212,7 @@ main() {
         ;;
     test)
         prepare "${test_packages[@]}"
-        compile test --workspace "$@"
+        compile test "$@"
         ;;
     build)
         prepare
