@@ -18,6 +18,14 @@ fn a_bom_and_crlf_change_nothing() {
 }
 
 #[test]
+fn a_syntax_error_quotes_nothing_but_a_key() {
+    for text in ["# hunter2\rnode.name = 'a'", "node.name = 'hunter2", "user hunter2 = 1"] {
+        let error = error(text);
+        assert!(error.starts_with("line 1: ") && !error.contains("hunter2"), "{error}");
+    }
+}
+
+#[test]
 fn sizes_are_read_as_people_write_them() {
     for (written, bytes) in [
         ("'10 mb'", 10_000_000),

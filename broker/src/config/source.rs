@@ -125,7 +125,8 @@ impl Source {
     fn syntax_error(&self, text: &str, error: &toml::de::Error) -> ConfigError {
         let line = line_at(text, error.span().map_or(0, |span| span.start));
         let assignment = text.lines().nth(line - 1).and_then(|line| line.split_once('='));
-        let key = assignment.map_or("", |(key, _)| key.trim());
+        let key = assignment.map(|(key, _)| key.trim());
+        let key = key.filter(|key| key.split('.').all(is_bare)).unwrap_or_default();
         let message = format!("not valid TOML: {}", error.message());
         ConfigError::new(Origin::Line(self.file.clone(), line), key, message)
     }
@@ -173,13 +174,16 @@ impl Step {
 
 pub(super) fn key_path(section: &str, key: &str) -> String {
     // Quoted, so that a key with a dot in it cannot pass for the path of another.
-    let bare = !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || "_-".contains(c));
-    let key = if bare { key.into() } else { format!("{key:?}") };
+    let key = if is_bare(key) { key.into() } else { format!("{key:?}") };
     if section.is_empty() { key } else { format!("{section}.{key}") }
 }
 
 pub(super) fn entry_path(list: &str, index: usize) -> String {
     format!("{list}[{index}]")
+}
+
+fn is_bare(key: &str) -> bool {
+    !key.is_empty() && key.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
 }
 
 fn line_at(text: &str, offset: usize) -> usize {

@@ -132,9 +132,13 @@ pub(super) fn address(value: &Value) -> Result<SocketAddr, String> {
 /// The candidate most like `word`, unless all of them are far from it.
 pub(super) fn nearest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
     let word = word.to_lowercase();
-    let scored = candidates.iter().map(|&candidate| (strsim::jaro(&word, candidate), candidate));
+    // Jaro sees a word cut short or run on, and edit distance sees slips in a short one.
+    let score = |candidate| {
+        strsim::jaro(&word, candidate) + strsim::normalized_damerau_levenshtein(&word, candidate)
+    };
+    let scored = candidates.iter().map(|&candidate| (score(candidate), candidate));
     let (score, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
-    (score > 0.7).then_some(best)
+    (score > 1.1).then_some(best)
 }
 
 fn bounded<T: TryFrom<u64>>(number: Option<u64>, min: u64, max: u64) -> Option<T> {
