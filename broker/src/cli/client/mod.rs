@@ -1,0 +1,277 @@
+//! The MQTT connection behind `pub` and `sub`: framing, keepalive, and how it begins and ends.
+
+mod options;
+
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use keelmq::Config;
+use keelmq_protocol::{
+    ConnAck, Connect, Disconnect, MAX_PACKET_SIZE, Packet, QoS, Reason, Version, Violation,
+    frame_len,
+};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep_until, timeout};
+
+pub use options::Options;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+const BUFFER_BYTES: usize = 64 * 1024;
+/// An MQTT 3 broker cannot say how many open publishes it takes. This is Mosquitto's default.
+const V3_WINDOW: u16 = 20;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the config's first listener takes any free port; give its number with -p")]
+    UnknownPort,
+    #[error("cannot connect to {address}: {cause}")]
+    Connect { address: String, cause: io::Error },
+    #[error("the broker does not speak MQTT {0}; choose another version with -V")]
+    Version(Version),
+    #[error("the broker refused {what}: {why}")]
+    Refused { what: String, why: String },
+    #[error("the broker ended the connection: {0}")]
+    Disconnected(String),
+    #[error("the broker closed the connection; its log may say why")]
+    Closed,
+    #[error("the connection was lost: {0}")]
+    Lost(#[from] io::Error),
+    #[error("the broker did not answer a ping within the keepalive")]
+    Silent,
+    #[error("the broker sent something that is not valid MQTT: {0}")]
+    Violation(#[from] Violation),
+    #[error("the broker sent an unexpected {0}")]
+    Unexpected(&'static str),
+    #[error("the message does not fit in the broker's largest packet, of {0} bytes")]
+    TooLarge(usize),
+    #[error("the broker does not support {0}")]
+    Unsupported(&'static str),
+}
+
+impl Error {
+    pub fn refused(what: impl Into<String>, reason: Reason, detail: Option<&str>) -> Self {
+        Self::Refused { what: what.into(), why: explain(reason, detail) }
+    }
+}
+
+/// What the broker said in its CONNACK that it accepts.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub window: u16,
+    pub max_packet_size: usize,
+    pub max_qos: QoS,
+    pub retain: bool,
+}
+
+pub struct Client {
+    pub version: Version,
+    stream: TcpStream,
+    inbox: Vec<u8>,
+    taken: usize,
+    outbox: Vec<u8>,
+    written: usize,
+    keep_alive: Duration,
+    last_write: Instant,
+    open_pings: u32,
+    silent_since_ping: bool,
+}
+
+impl Client {
+    pub async fn connect(
+        config: &Config,
+        options: &Options,
+        persistent: bool,
+    ) -> Result<(Self, Terms), Error> {
+        let address = options.address(config)?;
+        let client_id = options.client_id();
+        let connect = options.connect(&client_id, persistent);
+        let failed = |cause| Error::Connect { address: address.clone(), cause };
+        let attempt = async {
+            let stream = TcpStream::connect(&address).await.map_err(failed)?;
+            Self::handshake(stream, connect).await
+        };
+        timeout(CONNECT_TIMEOUT, attempt).await.map_err(|_| failed(ErrorKind::TimedOut.into()))?
+    }
+
+    async fn handshake(stream: TcpStream, connect: Connect<'_>) -> Result<(Self, Terms), Error> {
+        stream.set_nodelay(true)?;
+        let (version, keep_alive_secs) = (connect.version, connect.keep_alive_secs);
+        let mut client = Self {
+            version,
+            stream,
+            inbox: Vec::new(),
+            taken: 0,
+            outbox: Vec::new(),
+            written: 0,
+            keep_alive: Duration::ZERO,
+            last_write: Instant::now(),
+            open_pings: 0,
+            silent_since_ping: false,
+        };
+        client.send(&Packet::Connect(Box::new(connect)));
+        let frame = client.receive().await?;
+        let connack = match Packet::decode(&frame, version)? {
+            Packet::ConnAck(connack) => connack,
+            other => return Err(Error::Unexpected(other.name())),
+        };
+        let secs = connack.server_keep_alive_secs.unwrap_or(keep_alive_secs); // [MQTT-3.1.2-21]
+        client.keep_alive = Duration::from_secs(secs.into());
+        Ok((client, accept(&connack, version)?))
+    }
+
+    /// Queues a packet. It leaves once the client is next awaited.
+    pub fn send(&mut self, packet: &Packet) {
+        packet.encode(self.version, &mut self.outbox);
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.outbox.len() >= BUFFER_BYTES
+    }
+
+    /// Waits for the next frame. Cancelling it loses nothing.
+    pub async fn receive(&mut self) -> Result<Vec<u8>, Error> {
+        // A slow caller can spend longer than the keepalive on frames that have already arrived.
+        self.ping_if_due();
+        self.write();
+        loop {
+            match self.take_frame()? {
+                Some(frame) => return Ok(frame),
+                None => self.exchange().await?,
+            }
+        }
+    }
+
+    /// The next frame that has arrived whole. PINGRESP and DISCONNECT are dealt with here.
+    pub fn take_frame(&mut self) -> Result<Option<Vec<u8>>, Error> {
+        loop {
+            let rest = &self.inbox[self.taken..];
+            let Some(frame) = frame_len(rest)?.and_then(|len| rest.get(..len)) else {
+                return Ok(None);
+            };
+            self.taken += frame.len();
+            self.silent_since_ping = false;
+            match Packet::decode(frame, self.version)? {
+                Packet::PingResp => self.open_pings = self.open_pings.saturating_sub(1),
+                Packet::Disconnect(Disconnect { reason, reason_string, .. }) => {
+                    return Err(Error::Disconnected(explain(reason, reason_string)));
+                }
+                _ => return Ok(Some(frame.to_vec())),
+            }
+        }
+    }
+
+    /// Waits until bytes can move either way, and moves them. Cancelling it loses nothing.
+    pub async fn exchange(&mut self) -> Result<(), Error> {
+        // A socket that is always ready would otherwise keep timers from firing.
+        tokio::task::yield_now().await;
+        self.ping_if_due();
+        let pings = !self.keep_alive.is_zero();
+        let interest = match self.outbox.is_empty() {
+            true => Interest::READABLE,
+            false => Interest::READABLE | Interest::WRITABLE,
+        };
+        tokio::select! {
+            biased;
+            ready = self.stream.ready(interest) => {
+                ready?;
+            }
+            () = sleep_until(self.last_write + self.keep_alive), if pings => {
+                return if self.silent_since_ping { Err(Error::Silent) } else { Ok(()) };
+            }
+        }
+        self.write();
+        self.read()
+    }
+
+    /// Returns once the broker has read all that was sent and kept the connection, which is the
+    /// only confirmation that QoS 0 can get.
+    pub async fn confirm(&mut self) -> Result<(), Error> {
+        self.ping();
+        while self.open_pings > 0 {
+            self.exchange().await?;
+            if let Some(frame) = self.take_frame()? {
+                return Err(Error::Unexpected(Packet::decode(&frame, self.version)?.name()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Disconnects, and reads until the broker hangs up: closing with bytes unread resets the
+    /// connection, and that can discard the last acknowledgements.
+    pub async fn close(mut self) {
+        self.send(&Packet::Disconnect(Disconnect::default()));
+        self.keep_alive = Duration::ZERO;
+        let drain = async {
+            while self.exchange().await.is_ok() {
+                self.taken = self.inbox.len();
+            }
+        };
+        _ = timeout(CLOSE_TIMEOUT, drain).await;
+    }
+
+    fn ping_if_due(&mut self) {
+        let idle = !self.keep_alive.is_zero() && self.last_write.elapsed() >= self.keep_alive;
+        if idle && !self.silent_since_ping {
+            self.ping();
+        }
+    }
+
+    fn ping(&mut self) {
+        self.send(&Packet::PingReq);
+        self.open_pings += 1;
+        self.silent_since_ping = true;
+        self.last_write = Instant::now();
+    }
+
+    fn write(&mut self) {
+        if self.outbox.is_empty() {
+            return;
+        }
+        match self.stream.try_write(&self.outbox[self.written..]) {
+            Ok(len) => (self.written, self.last_write) = (self.written + len, Instant::now()),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            // Reading fails too, but first yields any DISCONNECT that gives the reason.
+            Err(_) => self.written = self.outbox.len(),
+        }
+        if self.written == self.outbox.len() {
+            self.outbox.clear();
+            self.written = 0;
+        }
+    }
+
+    fn read(&mut self) -> Result<(), Error> {
+        self.inbox.drain(..std::mem::take(&mut self.taken));
+        self.inbox.reserve(BUFFER_BYTES);
+        match self.stream.try_read_buf(&mut self.inbox) {
+            Ok(0) => return Err(Error::Closed),
+            Ok(_) => self.silent_since_ping = false,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) if error.kind() == ErrorKind::ConnectionReset => return Err(Error::Closed),
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}
+
+fn accept(connack: &ConnAck, version: Version) -> Result<Terms, Error> {
+    match connack.reason {
+        Reason::Success => {}
+        Reason::UnsupportedProtocolVersion => return Err(Error::Version(version)),
+        reason => return Err(Error::refused("the connection", reason, connack.reason_string)),
+    }
+    let default_window = if version == Version::V5 { u16::MAX } else { V3_WINDOW };
+    let max_packet_size = connack.maximum_packet_size.map_or(usize::MAX, |size| size as usize);
+    Ok(Terms {
+        window: connack.receive_maximum.unwrap_or(default_window),
+        max_packet_size: max_packet_size.min(MAX_PACKET_SIZE),
+        max_qos: connack.maximum_qos.unwrap_or(QoS::ExactlyOnce),
+        retain: connack.retain_available.unwrap_or(true),
+    })
+}
+
+/// The broker's own words are quoted, so that they cannot drive the terminal.
+fn explain(reason: Reason, detail: Option<&str>) -> String {
+    detail.map_or_else(|| reason.to_string(), |detail| format!("{reason} ({detail:?})"))
+}

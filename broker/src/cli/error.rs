@@ -1,0 +1,41 @@
+//! Why a command failed, and the exit status that says so.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use super::client;
+
+/// The status of `mosquitto_sub` when its `-W` runs out.
+const TIMED_OUT: u8 = 27;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Config(#[from] keelmq::ConfigError),
+    #[error("{key}: {}: {cause}", path.display())]
+    NamedPath { key: &'static str, path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Client(#[from] client::Error),
+    #[error("timed out")]
+    TimedOut,
+    #[error("cannot read {name}: {cause}")]
+    Input { name: String, cause: io::Error },
+    #[error("cannot write to standard output: {0}")]
+    Output(io::Error),
+    #[error("cannot set up I/O: {0}")]
+    Runtime(io::Error),
+}
+
+impl Error {
+    pub fn report(self) -> ExitCode {
+        // A reader such as `head` has what it wanted.
+        if matches!(&self, Self::Output(cause) if cause.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        for line in self.to_string().lines() {
+            _ = writeln!(io::stderr(), "error: {line}");
+        }
+        if matches!(self, Self::TimedOut) { TIMED_OUT.into() } else { ExitCode::FAILURE }
+    }
+}

@@ -1,0 +1,71 @@
+//! The command line: one module for each subcommand.
+
+mod check;
+mod client;
+mod error;
+mod logging;
+mod publish;
+mod subscribe;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use keelmq::Config;
+
+pub use error::Error;
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    /// The config file. Without one, defaults and KEELMQ_SECTION__KEY variables apply
+    #[arg(short, long, global = true, value_name = "FILE", display_order = 100)]
+    config: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Validate the config and the files it names
+    Check,
+    /// Publish a message
+    Pub(publish::Options),
+    /// Subscribe, and print the messages that arrive
+    Sub(subscribe::Options),
+}
+
+impl Cli {
+    pub fn execute(self) -> Result<ExitCode, Error> {
+        let config = Config::load(self.config.as_deref())?;
+        match self.command {
+            Command::Check => check::check(&config)?,
+            Command::Pub(options) => block_on(publish::publish(&config, options))?,
+            Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime, Error> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::Runtime)
+}
+
+fn block_on(command: impl Future<Output = Result<(), Error>>) -> Result<(), Error> {
+    let runtime = runtime()?;
+    let result = runtime.block_on(command);
+    // Dropping it would wait for a read of standard input that may never end.
+    runtime.shutdown_background();
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_flag_has_two_meanings() {
+        super::Cli::command().debug_assert();
+    }
+}
