@@ -1,11 +1,13 @@
 //! What the store asks of a disk: ordered keys in a few families, written in atomic batches.
 
 mod data_dir;
+mod rocks;
 mod simulated;
 
 use std::path::PathBuf;
 
 pub use data_dir::{DataDir, DataDirError};
+pub use rocks::RocksDisk;
 pub use simulated::SimulatedDisk;
 
 /// An ordered key-value store. One thread uses it at a time.
