@@ -26,6 +26,7 @@ const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(3);
 impl<H: Host> Engine<H> {
     pub(super) fn commit(&mut self, time: Reading) -> Result<(), StoreError> {
         (self.batch.due, self.batch.bytes) = (None, 0);
+        self.batch.detoured.clear();
         let mut writes = Vec::new();
         self.checkpoint(time, &mut writes);
         let mut entries = Vec::new();

@@ -10,7 +10,7 @@ mod upkeep;
 use std::sync::Arc;
 use std::time::Duration;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 pub use self::request::{
     Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Ticket,
@@ -71,6 +71,9 @@ struct Batch {
     waiters: Vec<Waiter>,
     /// Answered once what this commit posts to outboxes has been forwarded too.
     thorough_waiters: Vec<Waiter>,
+    /// The client ids with a retained update that this commit only posts to an outbox. What they
+    /// publish after it takes the same way, so that their updates apply in order.
+    detoured: HashSet<Box<[u8]>>,
     /// Proposed after this commit, which holds the forwards that they confirm.
     confirmations: Vec<(ShardId, u64, Haste)>,
 }

@@ -54,11 +54,20 @@ impl<H: Host> Engine<H> {
         }
         let Publish { message, targets, claim, receipt } = publish;
         let haste = if receipt.ticket.is_some() { Haste::Now } else { Haste::Linger };
+        let origin = message.parts().origin;
         if let Some((tenure, packet_id)) = claim {
+            self.batch.detoured.extend(targets.retain.then(|| origin.into()));
             let targets = Some(targets).filter(|targets| !targets.is_empty());
             let parcel =
                 targets.map(|targets| Box::new(Parcel { message, targets: Some(targets) }));
             self.propose_to(tenure, SessionCommand::Receive(packet_id, parcel), haste);
+            self.batch.thorough_waiters.push(Waiter::Receipt(receipt));
+            return;
+        }
+        if self.batch.detoured.contains(origin) && !targets.is_empty() {
+            let shard = ShardId::of(origin, self.lanes.len());
+            let parcel = Box::new(Parcel { message, targets: Some(targets) });
+            self.propose(shard, Command::Post(parcel), haste);
             self.batch.thorough_waiters.push(Waiter::Receipt(receipt));
             return;
         }

@@ -27,6 +27,8 @@ pub(crate) enum Command {
     /// A publish was refused because these sessions are full.
     Rejected(Vec<SessionId>),
     Expire(Vec<Timer>),
+    /// A publish that must not overtake one in this shard's outbox.
+    Post(Box<Parcel>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

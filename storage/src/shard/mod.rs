@@ -127,6 +127,7 @@ impl Shard {
                     self.store(share, effects)?;
                 }
             }
+            Command::Post(parcel) => self.header.outbox.post(*parcel),
             Command::Forwarded(number) => self.header.outbox.confirm(number, &mut self.tables),
             Command::Rejected(ids) => ids.into_iter().try_for_each(|id| {
                 self.edit(id, effects, |session, cx| {
