@@ -83,6 +83,12 @@ impl<H: Host> Engine<H> {
 
     /// Whether a session that is owed `publish` is full. Each such session counts the refusal.
     fn reject(&mut self, publish: &Publish) -> bool {
+        let is_resend =
+            |(tenure, id): (Tenure, _)| self.shard(tenure.session.shard).has_received(tenure, id);
+        // Its first copy was accepted, and a refusal would make the client reuse a taken packet id.
+        if publish.claim.is_some_and(is_resend) {
+            return false;
+        }
         let mut rejected = false;
         for (shard, share) in publish.targets.shares(&publish.message, self.lanes.len()) {
             let full = self.shard(shard).full_sessions(&share);

@@ -22,7 +22,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Position, Terms, TopicTree};
+use keelmq_protocol::{PacketId, Position, Terms, TopicTree};
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{
@@ -263,6 +263,11 @@ impl Shard {
     /// Whether the session has entries that wait for room in its window.
     pub(crate) fn has_waiting(&self, tenure: Tenure) -> bool {
         self.holder(tenure).is_some_and(|session| session.inflight.queue.has_waiting())
+    }
+
+    /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
+    pub(crate) fn has_received(&self, tenure: Tenure, packet_id: PacketId) -> bool {
+        self.holder(tenure).is_some_and(|session| session.inflight.received.contains(&packet_id))
     }
 
     pub(crate) fn queue_end(&self, tenure: Tenure) -> Position {
