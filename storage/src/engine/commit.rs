@@ -53,8 +53,8 @@ impl<H: Host> Engine<H> {
             apply(shard, entry, &*self.disk, self.durability, &mut self.outside)?;
             self.next_checkpoint.get_or_insert(time.now.after(CHECKPOINT_INTERVAL));
         }
-        while let Some((origin, number, haste)) = self.batch.confirmations.pop() {
-            self.propose(origin, Command::Forwarded(number), haste);
+        while let Some((origin, number)) = self.batch.confirmations.pop() {
+            self.propose(origin, Command::Forwarded(number), Haste::Linger);
         }
         self.shard_ids().for_each(|origin| self.forward(origin));
         self.answer_waiters()
@@ -79,7 +79,7 @@ impl<H: Host> Engine<H> {
 
     /// Proposes the new parcels of an outbox to their targets, ahead of any later request.
     pub(super) fn forward(&mut self, origin: ShardId) {
-        let (mut last, mut haste) = (None, Haste::Linger);
+        let mut last = None;
         loop {
             let lane = &mut self.lanes[origin.index()];
             let Some((number, parcel)) = lane.shard.outbox().after(lane.forwarded).next().cloned()
@@ -88,9 +88,13 @@ impl<H: Host> Engine<H> {
             };
             (lane.forwarded, last) = (number, Some(number));
             let targets = parcel.targets.unwrap_or_else(|| {
-                // Routing a will again could pick another member of a shared subscription.
-                haste = Haste::Now;
-                self.outside.host.publish_will(&parcel.message)
+                let targets = self.outside.host.publish_will(&parcel.message);
+                self.propose(
+                    origin,
+                    Command::Routed(number, Box::new(targets.clone())),
+                    Haste::Now,
+                );
+                targets
             });
             for (target, share) in targets.shares(&parcel.message, self.lanes.len()) {
                 let previous = &mut self.lanes[origin.index()].forwarded_to[target.index()];
@@ -99,7 +103,7 @@ impl<H: Host> Engine<H> {
             }
         }
         if let Some(last) = last {
-            self.batch.confirmations.push((origin, last, haste));
+            self.batch.confirmations.push((origin, last));
             self.hurry();
         }
     }

@@ -75,7 +75,7 @@ struct Batch {
     /// publish after it takes the same way, so that their updates apply in order.
     detoured: HashSet<Box<[u8]>>,
     /// Proposed after this commit, which holds the forwards that they confirm.
-    confirmations: Vec<(ShardId, u64, Haste)>,
+    confirmations: Vec<(ShardId, u64)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

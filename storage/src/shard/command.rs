@@ -3,7 +3,7 @@
 use keelmq_protocol::{Grant, PacketId, Position, Terms};
 use serde::{Deserialize, Serialize};
 
-use super::outbox::{Parcel, Stamp};
+use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
 use super::timers::Timer;
 use crate::ids::SessionId;
@@ -29,6 +29,9 @@ pub(crate) enum Command {
     Expire(Vec<Timer>),
     /// A publish that must not overtake one in this shard's outbox.
     Post(Box<Parcel>),
+    /// Where the will with this number went. Routing it again after a crash could pick a second
+    /// member of a shared subscription.
+    Routed(u64, Box<Targets>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

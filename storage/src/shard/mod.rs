@@ -128,6 +128,9 @@ impl Shard {
                 }
             }
             Command::Post(parcel) => self.header.outbox.post(*parcel),
+            Command::Routed(number, targets) => {
+                self.header.outbox.route(number, *targets, &mut self.tables);
+            }
             Command::Forwarded(number) => self.header.outbox.confirm(number, &mut self.tables),
             Command::Rejected(ids) => ids.into_iter().try_for_each(|id| {
                 self.edit(id, effects, |session, cx| {

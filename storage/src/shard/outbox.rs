@@ -30,7 +30,7 @@ pub(crate) struct Outbox {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Parcel {
     pub(crate) message: Message,
-    /// `None` for a will, which is routed when it is forwarded.
+    /// `None` for a will, which is routed when it is first forwarded.
     pub(crate) targets: Option<Targets>,
 }
 
@@ -89,6 +89,17 @@ impl Outbox {
 
     pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, Parcel)> {
         self.parcels.range(self.parcels.partition_point(|(posted, _)| *posted <= number)..)
+    }
+
+    pub(super) fn route(&mut self, number: u64, targets: Targets, tables: &mut Tables) {
+        let Ok(index) = self.parcels.binary_search_by_key(&number, |(posted, _)| *posted) else {
+            return;
+        };
+        let (_, parcel) = &mut self.parcels[index];
+        parcel.targets = Some(targets);
+        if number <= self.saved {
+            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(parcel));
+        }
     }
 
     pub(super) fn confirm(&mut self, up_to: u64, tables: &mut Tables) {
