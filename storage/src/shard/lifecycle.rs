@@ -109,9 +109,12 @@ impl Shard {
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
         if let Some(unsent) = disconnect.unsent_from {
+            let mut first_expiry = None;
             self.edit(id, effects, |session, cx| {
-                session.inflight.queue.pull_back(unsent, cx.tables)
+                first_expiry = session.inflight.queue.pull_back(unsent, cx.tables)?;
+                Ok(())
             })?;
+            first_expiry.into_iter().for_each(|at| self.note_timer(at));
         }
         let since = self.header.now;
         self.edit_record(id, |record| {

@@ -163,18 +163,24 @@ impl Queue {
         Ok(())
     }
 
-    /// Takes back the entries from `unsent` on, which were handed out but never sent.
+    /// Takes back the entries from `unsent` on, which were handed out but never sent. Returns
+    /// when the first of them expires.
     pub(super) fn pull_back(
         &mut self,
         unsent: Position,
-        tables: &Tables,
-    ) -> Result<(), StoreError> {
+        tables: &mut Tables,
+    ) -> Result<Option<Timestamp>, StoreError> {
         let unsent = unsent.clamp(self.head, self.mark);
         let mut entries = Vec::new();
         self.read((unsent, self.mark), tables, &mut entries, |_| true)?;
         entries.iter().for_each(|entry| self.handed_out.subtract(entry));
         self.mark = unsent;
-        Ok(())
+        // A timer that ran out while its entry was handed out has been deleted.
+        let stored = entries.iter().filter(|entry| entry.position < self.spilled);
+        for timer in stored.filter_map(|entry| Timer::of_entry(self.owner, entry)) {
+            tables.put(Family::Timers, timer.key(tables.shard), Vec::new());
+        }
+        Ok(entries.iter().filter_map(|entry| entry.expires_at).min())
     }
 
     /// Records the PUBREC of a handed-out entry.
