@@ -37,8 +37,10 @@ impl<H: Host> Engine<H> {
             }
             Request::ReadTotals(reply) => self.read(Waiter::Totals(reply))?,
             Request::SetQuota(quota) => {
+                // A commit that is due may hold another quota.
+                let is_pending = self.batch.due.is_some();
                 for id in self.shard_ids() {
-                    if self.shard(id).quota() != quota {
+                    if is_pending || self.shard(id).quota() != quota {
                         self.propose(id, Command::SetQuota(quota), Haste::Now);
                     }
                 }
