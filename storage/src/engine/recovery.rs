@@ -72,6 +72,7 @@ fn recover(
             commit::apply(&mut shard, entry, &**disk, settings.durability, effects)?;
         }
     }
+    shard.reset_statistics();
     let forwarded_to = vec![0; settings.shards.into()];
     Ok(Lane { shard, proposals: Proposals::default(), forwarded: 0, forwarded_to })
 }

@@ -53,6 +53,11 @@ impl Totals {
 }
 
 impl Shard {
+    /// Forgets what a replay has counted, which happened before this start.
+    pub(crate) fn reset_statistics(&mut self) {
+        self.totals.expired = 0;
+    }
+
     pub(crate) fn add_totals(&self, sum: &mut Totals) {
         sum.sessions += self.totals.sessions;
         sum.sessions_away += self.totals.sessions_away;
