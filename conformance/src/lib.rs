@@ -2,6 +2,8 @@
 //!
 //! Nothing here shares code with the broker, so that one mistake cannot hide another.
 
+pub mod bench;
 pub mod client;
+pub mod durability;
 pub mod target;
 pub mod wire;

@@ -1,0 +1,180 @@
+//! Connecting, subscribing and cleaning up: all that is said outside the measurement.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::load::Template;
+use super::scenario::{Load, Shape};
+use super::{Error, Progress, Settings};
+use crate::target::{Stream, Target};
+use crate::wire::{self, Connect, Packet, Publish, Reason, Subscribe};
+
+/// Below the shortest listen backlog that is common, Mosquitto's 100.
+const CONCURRENT_CONNECTS: usize = 64;
+const KEEP_ALIVE_SECONDS: u16 = 600;
+const SESSION_EXPIRY_SECONDS: u32 = 3600;
+const MAX_REPLY_BYTES: usize = 64 * 1024;
+
+/// The clients of one run. Their ids and topics are their own, so a broker may be in other use.
+pub struct Clients<'a> {
+    target: &'a Target,
+    pub settings: &'a Settings,
+    pub progress: &'a Progress,
+    site: u16,
+    token: u32,
+}
+
+/// A connection that the broker has accepted, with nothing read ahead.
+pub struct Connection {
+    pub stream: Stream,
+    pub receive_maximum: u16,
+    pub keep_alive: Duration,
+}
+
+impl<'a> Clients<'a> {
+    pub fn new(target: &'a Target, settings: &'a Settings, progress: &'a Progress) -> Self {
+        // Always four digits, so that every run sends packets of the same size.
+        let site = fastrand::u16(1000..10_000);
+        Self { target, settings, progress, site, token: fastrand::u32(..) }
+    }
+
+    pub async fn publishers(&self, count: usize) -> Result<Vec<Connection>, Error> {
+        self.each(0..count, |index| self.connect(self.hello('p', index))).await
+    }
+
+    pub async fn subscribers(&self, load: Load) -> Result<Vec<Connection>, Error> {
+        self.each(0..load.shape.subscribers(), |index| self.subscriber(load, index)).await
+    }
+
+    async fn subscriber(&self, load: Load, index: usize) -> Result<Connection, Error> {
+        let mut hello = self.hello('s', index);
+        if load.persistent {
+            hello = hello.persistent(SESSION_EXPIRY_SECONDS);
+        }
+        let mut connection = self.connect(hello).await?;
+        let filter = match load.shape {
+            Shape::FanIn(_) => self.topic("+"),
+            shape => self.topic(shape.sources(index).start),
+        };
+        let subscribe = Subscribe::new(filter, load.qos).id(1);
+        match self.ask(&mut connection.stream, subscribe.into()).await? {
+            Packet::Suback(suback) if suback.reasons == [load.qos] => Ok(connection),
+            answer => Err(Error::Answer { asked: "SUBSCRIBE", answer: answer.into() }),
+        }
+    }
+
+    /// Shows that each connection is still served.
+    pub async fn ping(&self, connections: &mut [Connection]) -> Result<(), Error> {
+        let ping = async |connection: &mut Connection| match self
+            .ask(&mut connection.stream, Packet::Pingreq)
+            .await?
+        {
+            Packet::Pingresp => Ok(()),
+            answer => Err(Error::Answer { asked: "PINGREQ", answer: answer.into() }),
+        };
+        self.each(connections, ping).await.map(drop)
+    }
+
+    /// Says goodbye as a courtesy to the broker's log. A connection that fails is closed anyway.
+    pub async fn disconnect(&self, streams: impl IntoIterator<Item = Stream>) {
+        let goodbyes = async {
+            for mut stream in streams {
+                let _ = self.send(&mut stream, Packet::Disconnect(Reason::default())).await;
+            }
+        };
+        let _ = tokio::time::timeout(self.settings.timeout, goodbyes).await;
+    }
+
+    /// Ends the subscribers' persistent sessions by replacing each with a clean one.
+    pub async fn end_sessions(&self, subscribers: usize) -> Result<(), Error> {
+        for index in 0..subscribers {
+            let connection = self.connect(self.hello('s', index)).await?;
+            self.disconnect([connection.stream]).await;
+        }
+        Ok(())
+    }
+
+    pub fn template(&self, publisher: usize, qos: u8) -> Template {
+        let publish = Publish::new(self.topic(publisher), vec![b'.'; self.settings.payload]);
+        let packet = Packet::from(publish.qos(qos)).encode(self.settings.mqtt);
+        let payload_at = packet.len() - self.settings.payload;
+        // In MQTT 5, the length of an empty list of properties lies between the id and the payload.
+        let id_at = payload_at - usize::from(self.settings.has_properties()) - 2;
+        Template { packet, id_at: (qos > 0).then_some(id_at), payload_at }
+    }
+
+    fn topic(&self, device: impl std::fmt::Display) -> String {
+        format!("site/{}/dev/{device}/temp", self.site)
+    }
+
+    /// The id keeps to the 23 letters and digits that every broker accepts [MQTT-3.1.3-5].
+    fn hello(&self, role: char, index: usize) -> Connect {
+        let id = format!("bench{:08x}{role}{index}", self.token);
+        Connect {
+            username: self.target.username.clone(),
+            password: self.target.password.clone(),
+            ..Connect::new(self.settings.mqtt, id).keep_alive(KEEP_ALIVE_SECONDS)
+        }
+    }
+
+    async fn connect(&self, hello: Connect) -> Result<Connection, Error> {
+        let opened = self.in_time(self.target.open()).await?;
+        let target = self.target.to_string();
+        let mut stream = opened.map_err(|cause| Error::Unreachable { target, cause })?;
+        let granted = match self.ask(&mut stream, hello.into()).await? {
+            Packet::Connack(connack) if connack.reason == 0 => connack.properties,
+            answer => return Err(Error::Answer { asked: "CONNECT", answer: answer.into() }),
+        };
+        let keep_alive = granted.server_keep_alive().filter(|&seconds| seconds > 0);
+        Ok(Connection {
+            stream,
+            receive_maximum: granted.receive_maximum().unwrap_or(u16::MAX),
+            keep_alive: Duration::from_secs(keep_alive.unwrap_or(KEEP_ALIVE_SECONDS).into()),
+        })
+    }
+
+    async fn ask(&self, stream: &mut Stream, packet: Packet) -> Result<Packet, Error> {
+        let exchange = async {
+            self.send(stream, packet).await?;
+            Ok(Packet::decode_from_server(&read_frame(stream).await?, self.settings.mqtt)?)
+        };
+        self.in_time(exchange).await?
+    }
+
+    async fn send(&self, stream: &mut Stream, packet: Packet) -> std::io::Result<()> {
+        stream.write_all(&packet.encode(self.settings.mqtt)).await?;
+        stream.flush().await
+    }
+
+    async fn in_time<T>(&self, step: impl Future<Output = T>) -> Result<T, Error> {
+        let timeout = self.settings.timeout;
+        tokio::time::timeout(timeout, step).await.map_err(|_| Error::NoAnswer(timeout))
+    }
+
+    async fn each<I, T, F: Future<Output = Result<T, Error>>>(
+        &self,
+        items: impl IntoIterator<Item = I>,
+        step: impl FnMut(I) -> F,
+    ) -> Result<Vec<T>, Error> {
+        let results = stream::iter(items).map(step).buffered(CONCURRENT_CONNECTS);
+        results.map(|result| self.progress.show(0.0).and(result)).try_collect().await
+    }
+}
+
+/// Reads one packet and no further, since the load generator takes the stream over.
+async fn read_frame(stream: &mut Stream) -> Result<Vec<u8>, Error> {
+    let mut frame = Vec::new();
+    loop {
+        let (have, need) = (frame.len(), wire::frame_length(&frame)?.unwrap_or(frame.len() + 1));
+        if have == need {
+            return Ok(frame);
+        }
+        if need > MAX_REPLY_BYTES {
+            return Err(Error::Protocol("an answer of more than 64 KiB"));
+        }
+        frame.resize(need, 0);
+        stream.read_exact(&mut frame[have..]).await?;
+    }
+}

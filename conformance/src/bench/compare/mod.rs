@@ -1,0 +1,200 @@
+//! `keelmq-bench compare`: starts each broker in turn and runs the same scenarios against it.
+
+mod broker;
+mod machine;
+mod table;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fs};
+
+use serde::Serialize;
+
+use self::broker::{Broker, Kind};
+use self::machine::Machine;
+use self::table::Row;
+use super::{Error, Finding, Outcome, Progress, Scenario, Settings, measure, process};
+
+/// Where Debian installs Mosquitto, which is not on every user's `PATH`.
+const SYSTEM_MOSQUITTO: &str = "/usr/sbin/mosquitto";
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The keelmq program
+    #[arg(long, value_name = "PATH")]
+    keelmq: Option<OsString>,
+    /// The flashmq program. Without it, ratios are to Mosquitto
+    #[arg(long, value_name = "PATH")]
+    flashmq: Option<OsString>,
+    /// The mosquitto program [default: the one on PATH or in /usr/sbin]
+    #[arg(long, value_name = "PATH")]
+    mosquitto: Option<OsString>,
+    /// Leave Mosquitto out
+    #[arg(long, conflicts_with = "mosquitto")]
+    no_mosquitto: bool,
+    /// How many times each broker runs each scenario
+    #[arg(long, short, default_value = "3")]
+    rounds: NonZeroUsize,
+    /// Where the brokers' temporary folders go. It must be on a disk
+    #[arg(long, default_value = "target")]
+    dir: PathBuf,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+/// Prints as Markdown.
+#[derive(Serialize)]
+struct Report {
+    machine: Machine,
+    settings: Settings,
+    rounds: NonZeroUsize,
+    brokers: Vec<Broker>,
+    notes: Vec<String>,
+    #[serde(rename = "summary")]
+    rows: Vec<Row>,
+    runs: Vec<Run>,
+}
+
+#[derive(Serialize)]
+struct Run {
+    broker: Kind,
+    round: usize,
+    #[serde(flatten)]
+    outcome: Outcome,
+}
+
+impl Report {
+    fn print(&self) -> io::Result<()> {
+        if self.settings.json {
+            writeln!(io::stdout(), "{}", serde_json::to_string_pretty(self)?)
+        } else {
+            write!(io::stdout(), "{self}")
+        }
+    }
+}
+
+/// Prints the comparison, and says whether every run counts. It pins the calling thread, so it
+/// needs a single-threaded runtime.
+pub async fn run(args: Args) -> Result<bool, Error> {
+    let report = compare(args).await?;
+    report.print().map_err(Error::setup)?;
+    Ok(!report.runs.iter().any(|run| run.outcome.is_failure()))
+}
+
+async fn compare(args: Args) -> Result<Report, Error> {
+    let mut notes = Vec::new();
+    let brokers = brokers(&args, &mut notes).await?;
+    let bench = Bench::prepare(&args.dir, &mut notes)?;
+    let machine = Machine::describe().map_err(Error::setup)?;
+    let Args { settings, rounds, .. } = args;
+    let scenarios = settings.scenarios();
+    // Brokers inherit the limit. A scenario that needs more than there is will say so.
+    process::allow_connections(0)?;
+
+    let progress = Progress::new(rounds.get().saturating_mul(scenarios.len() * brokers.len()))?;
+    let mut runs = Vec::new();
+    for round in 1..=rounds.get() {
+        for &scenario in &scenarios {
+            for broker in &brokers {
+                let title = format!("{round}/{rounds} {scenario:9} {:9}", broker.kind);
+                progress.begin(title.clone());
+                let result = bench.run(broker, scenario, &settings, &progress).await?;
+                progress.show(1.0)?;
+                let outcome = Outcome::new(scenario, result);
+                progress.suspend(|| eprintln!("{title} {}", outcome.finding));
+                runs.push(Run { broker: broker.kind, round, outcome });
+            }
+        }
+    }
+    let row = |scenario| Row::new(scenario, brokers.iter().map(|broker| broker.kind), &runs);
+    let rows = scenarios.into_iter().map(row).collect();
+    Ok(Report { machine, settings, rounds, brokers, notes, rows, runs })
+}
+
+async fn brokers(args: &Args, notes: &mut Vec<String>) -> Result<Vec<Broker>, Error> {
+    let mosquitto = match &args.mosquitto {
+        None if !args.no_mosquitto => {
+            let mut usual = ["mosquitto", SYSTEM_MOSQUITTO].into_iter().map(OsStr::new);
+            let found = usual.find(|program| which::which(program).is_ok());
+            notes.extend(found.is_none().then(|| "Mosquitto is not installed.".to_owned()));
+            found
+        }
+        given => given.as_deref(),
+    };
+    if args.flashmq.is_none() {
+        let instead = if mosquitto.is_some() { ", so ratios are to Mosquitto" } else { "" };
+        notes.push(format!("FlashMQ was not given (--flashmq){instead}."));
+    }
+    if args.keelmq.is_some() {
+        notes.extend(keelmq_overrides().map(|name| format!("{name} was set for KeelMQ.")));
+    }
+    let programs = [args.keelmq.as_deref(), args.flashmq.as_deref(), mosquitto];
+    let mut brokers = Vec::new();
+    for (kind, program) in [Kind::KeelMQ, Kind::FlashMQ, Kind::Mosquitto].into_iter().zip(programs)
+    {
+        if let Some(program) = program {
+            brokers.push(Broker::inspect(kind, program).await?);
+        }
+    }
+    if brokers.is_empty() {
+        return Err(Error::setup("name a broker: --keelmq, --flashmq or --mosquitto"));
+    }
+    Ok(brokers)
+}
+
+/// Variables that KeelMQ inherits and that take it off its defaults, which a report must disclose.
+fn keelmq_overrides() -> impl Iterator<Item = String> {
+    let names = env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.filter(|name| name.starts_with("KEELMQ_") && name.contains("__"))
+}
+
+/// Where brokers and the load run.
+struct Bench {
+    folder: PathBuf,
+    broker_core: usize,
+    load_core: usize,
+}
+
+impl Bench {
+    fn prepare(folder: &Path, notes: &mut Vec<String>) -> Result<Self, Error> {
+        let cores = machine::allowed_cores().map_err(Error::setup)?;
+        let broker_core = cores[0];
+        let apart = cores.iter().find(|&&core| !machine::share_a_core(core, broker_core));
+        let load_core = *apart.or(cores.last()).unwrap_or(&broker_core);
+        notes.push(format!("The broker ran on CPU {broker_core} and the load on CPU {load_core}."));
+        let folder = folder_on_disk(folder).map_err(|error| {
+            Error::Setup(format!("cannot use {} (--dir): {error}", folder.display()))
+        })?;
+        Ok(Self { folder, broker_core, load_core })
+    }
+
+    /// The outer error says that the broker did not start, the inner that it failed under load.
+    async fn run(
+        &self,
+        broker: &Broker,
+        scenario: Scenario,
+        settings: &Settings,
+        progress: &Progress,
+    ) -> Result<Result<Finding, Error>, Error> {
+        let mut running = broker.start(self).await?;
+        let url = format!("mqtt://{}", running.address);
+        let target = url.parse().expect("a socket address makes a valid URL");
+        let result = match measure(&target, scenario, settings, running.pid(), progress).await {
+            Err(error) => Err(running.death(Duration::from_millis(200)).await.unwrap_or(error)),
+            measured => measured,
+        };
+        running.stop().await;
+        Ok(result)
+    }
+}
+
+fn folder_on_disk(folder: &Path) -> io::Result<PathBuf> {
+    fs::create_dir_all(folder)?;
+    if machine::is_in_memory(folder)? {
+        return Err(io::Error::other("it is in memory, where a sync costs nothing"));
+    }
+    folder.canonicalize()
+}

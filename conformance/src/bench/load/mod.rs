@@ -1,0 +1,193 @@
+//! The load generator: one task that serves every connection in passes.
+//!
+//! A pass reads each connection that has data, then writes once to each that has something to say.
+//! Nothing is allocated per message, and the clock is read once per read or write.
+
+mod agenda;
+mod frame;
+mod link;
+mod publisher;
+mod subscriber;
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::task::{Poll, Waker};
+use std::time::{Duration, Instant};
+
+use self::agenda::{Agenda, Woken};
+use self::link::Link;
+use self::publisher::Publisher;
+use self::subscriber::{Format, Subscriber, Tally};
+use super::clients::{Clients, Connection};
+use super::scenario::{Load, Shape};
+use super::{Error, Latency, Loss};
+use crate::target::Stream;
+
+pub use self::publisher::Template;
+
+pub const MIN_PAYLOAD_BYTES: usize = frame::Stamp::BYTES;
+const READ_BYTES: usize = 256 * 1024;
+
+pub struct Generator {
+    shape: Shape,
+    /// The publishers' connections, then the subscribers'.
+    links: Vec<Link>,
+    publishers: Vec<Publisher>,
+    subscribers: Vec<Subscriber>,
+    woken: Woken,
+    agenda: Agenda,
+    /// Publishers whose messages a subscriber has read in this pass.
+    heard: Agenda,
+    buffer: Vec<u8>,
+    tally: Tally,
+    epoch: Instant,
+    publishing: bool,
+}
+
+impl Generator {
+    pub fn new(
+        load: Load,
+        clients: &Clients<'_>,
+        publishers: Vec<Connection>,
+        subscribers: Vec<Connection>,
+    ) -> Self {
+        let Load { shape, qos, window, .. } = load;
+        let (settings, payload_bytes) = (clients.settings, clients.settings.payload);
+        let format = Format { qos, payload_bytes, has_properties: settings.has_properties() };
+        let publisher = |(index, connection): (usize, &Connection)| {
+            let template = clients.template(index, qos);
+            Publisher::new(index as u32, template, window, connection.receive_maximum)
+        };
+        let subscriber = |index| Subscriber::new(format, shape.sources(index));
+        let woken = Woken::default();
+        Self {
+            shape,
+            agenda: Agenda::new(publishers.len() + subscribers.len()),
+            heard: Agenda::new(publishers.len()),
+            publishers: publishers.iter().enumerate().map(publisher).collect(),
+            subscribers: (0..subscribers.len()).map(subscriber).collect(),
+            links: (publishers.into_iter().chain(subscribers).enumerate())
+                .map(|(index, connection)| Link::new(connection.stream, woken.waker(index)))
+                .collect(),
+            woken,
+            buffer: vec![0; READ_BYTES + payload_bytes],
+            tally: Tally::new(),
+            epoch: Instant::now(),
+            publishing: true,
+        }
+    }
+
+    /// Runs passes for `period`, or until [`Self::is_drained`].
+    pub async fn run_for(&mut self, period: Duration) -> Result<(), Error> {
+        let mut timer = pin!(tokio::time::sleep(period));
+        let passes = poll_fn(|context| {
+            self.pass(context.waker())?;
+            if self.is_drained() {
+                return Poll::Ready(Ok(()));
+            }
+            timer.as_mut().poll(context).map(Ok)
+        });
+        // The runtime's budget of operations would cut a pass over many connections short.
+        tokio::task::unconstrained(passes).await
+    }
+
+    fn pass(&mut self, task: &Waker) -> Result<(), Error> {
+        self.woken.take(&mut self.agenda, task);
+        for at in 0..self.agenda.links().len() {
+            self.read(self.agenda.links()[at])?;
+        }
+        self.heard.links().iter().for_each(|&publisher| self.agenda.add(publisher));
+        self.heard.clear();
+        for at in 0..self.agenda.links().len() {
+            self.write(self.agenda.links()[at])?;
+        }
+        self.agenda.clear();
+        Ok(())
+    }
+
+    fn read(&mut self, index: usize) -> Result<(), Error> {
+        let Self { links, publishers, subscribers, buffer, tally, heard, epoch, .. } = self;
+        links[index].read(buffer, |input, out| match index.checked_sub(publishers.len()) {
+            None => publishers[index].receive(input, out),
+            Some(index) => {
+                let heard = |publisher| heard.add(publisher);
+                subscribers[index].receive(input, out, nanos_since(*epoch), tally, heard)
+            }
+        })
+    }
+
+    fn write(&mut self, index: usize) -> Result<(), Error> {
+        let mut held_back = false;
+        if self.publishing && index < self.publishers.len() {
+            let seen = self.seen(index).min().unwrap_or(0);
+            let (publisher, out) = (&mut self.publishers[index], &mut self.links[index].out);
+            let credit = publisher.credit(seen);
+            held_back = credit > 0 && !publisher.publish(credit, nanos_since(self.epoch), out);
+        }
+        let link = &mut self.links[index];
+        link.write()?;
+        if held_back && link.out.is_empty() {
+            link.wake();
+        }
+        Ok(())
+    }
+
+    /// How many of a publisher's messages each of its subscribers has seen.
+    fn seen(&self, publisher: usize) -> impl Iterator<Item = u64> {
+        let audience = &self.subscribers[self.shape.audience(publisher)];
+        audience.iter().map(move |subscriber| subscriber.seen(publisher))
+    }
+
+    /// Keeps alive the connections that otherwise send nothing, such as QoS 0 subscribers.
+    pub fn ping(&mut self) {
+        for link in &mut self.links {
+            link.out.extend(frame::PINGREQ_PACKET);
+            link.wake();
+        }
+    }
+
+    pub fn deliveries(&self) -> u64 {
+        self.tally.deliveries
+    }
+
+    /// Deliveries that are owed for what has been published.
+    pub fn undelivered(&self) -> u64 {
+        let owed = |(index, publisher): (usize, &Publisher)| {
+            self.seen(index).map(|seen| publisher.sent().saturating_sub(seen)).sum::<u64>()
+        };
+        self.publishers.iter().enumerate().map(owed).sum()
+    }
+
+    pub fn unacknowledged(&self) -> u64 {
+        self.publishers.iter().map(Publisher::unacknowledged).sum()
+    }
+
+    pub fn stop_publishing(&mut self) {
+        self.publishing = false;
+    }
+
+    /// Whether publishing has stopped, and all that was published is delivered and acknowledged.
+    pub fn is_drained(&self) -> bool {
+        !self.publishing && self.unacknowledged() == 0 && self.undelivered() == 0
+    }
+
+    /// The latencies since the last call.
+    pub fn take_latency(&mut self) -> Latency {
+        let latency = Latency::of(&self.tally.latency_ns);
+        self.tally.latency_ns.reset();
+        latency
+    }
+
+    /// The loss of the whole run, taking what is still undelivered as lost.
+    pub fn loss(&self) -> Loss {
+        Loss { gaps: self.tally.loss.gaps.saturating_add(self.undelivered()), ..self.tally.loss }
+    }
+
+    pub fn into_streams(self) -> impl Iterator<Item = Stream> {
+        self.links.into_iter().map(Link::into_stream)
+    }
+}
+
+fn nanos_since(epoch: Instant) -> u64 {
+    epoch.elapsed().as_nanos() as u64
+}

@@ -1,0 +1,52 @@
+//! A benchmark for any broker.
+//!
+//! The loop is closed end to end: a publisher has at most a window of messages that are
+//! unacknowledged or not yet seen by every subscriber. Deliveries are counted, never
+//! acknowledgements, and a run with a gap or a repeat in any sequence does not count.
+
+mod clients;
+pub mod compare;
+mod error;
+mod idle;
+mod load;
+mod outcome;
+mod process;
+mod progress;
+mod scenario;
+mod settings;
+pub mod single;
+mod traffic;
+
+pub use self::error::Error;
+
+use self::clients::Clients;
+use self::outcome::{Finding, Latency, Loss, Memory, Outcome, Traffic};
+use self::progress::Progress;
+use self::scenario::Scenario;
+use self::settings::Settings;
+use crate::target::Target;
+
+const NEEDS_PID: &str = "idle reads the broker's memory, so it needs --pid";
+
+/// Runs one scenario once, and leaves no session behind if the broker still answers.
+async fn measure(
+    target: &Target,
+    scenario: Scenario,
+    settings: &Settings,
+    broker_pid: Option<u32>,
+    progress: &Progress,
+) -> Result<Finding, Error> {
+    let clients = Clients::new(target, settings, progress);
+    let Some(mut load) = scenario.load() else {
+        return Ok(match broker_pid {
+            Some(pid) => Finding::Memory(idle::measure(&clients, pid).await?),
+            None => Finding::Skipped { skipped: NEEDS_PID },
+        });
+    };
+    load.window = settings.window.map_or(load.window, u16::from);
+    let traffic = traffic::measure(&clients, load, broker_pid).await;
+    let sessions = if load.persistent { load.shape.subscribers() } else { 0 };
+    let ended = clients.end_sessions(sessions).await;
+    let traffic = traffic?;
+    ended.map(|()| Finding::Traffic(traffic))
+}

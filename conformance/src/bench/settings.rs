@@ -1,0 +1,87 @@
+//! The options of a benchmark. Their defaults are its method.
+
+use std::fmt;
+use std::num::{NonZeroU16, NonZeroUsize};
+use std::time::Duration;
+
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+use serde::{Serialize, Serializer};
+
+use super::Scenario;
+use super::load::MIN_PAYLOAD_BYTES;
+use crate::wire::Version;
+
+const MAX_PAYLOAD_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Serialize, clap::Args)]
+pub struct Settings {
+    /// Scenarios to run, separated by commas [default: all]
+    #[arg(short, long = "scenario", value_name = "NAME", value_delimiter = ',')]
+    #[serde(skip)]
+    scenarios: Vec<Scenario>,
+    /// How long to measure each scenario, after a warm-up
+    #[arg(short, long, default_value = "3s", value_parser = period)]
+    #[serde(rename = "seconds", serialize_with = "seconds")]
+    pub duration: Duration,
+    /// MQTT version
+    #[arg(long, value_name = "VERSION", default_value = "3.1.1")]
+    pub mqtt: Version,
+    /// Payload size, from 20 bytes to 1 MiB
+    #[arg(long, value_name = "BYTES", default_value = "64", value_parser = payload_bytes())]
+    pub payload: usize,
+    /// Messages that a publisher may have unacknowledged or undelivered [default: the scenario's]
+    #[arg(short, long, value_name = "MESSAGES")]
+    pub window: Option<NonZeroU16>,
+    /// Connections of the idle scenario
+    #[arg(long, value_name = "COUNT", default_value = "10000")]
+    pub connections: NonZeroUsize,
+    /// How long the broker may answer or deliver nothing before a run is given up
+    #[arg(long, default_value = "10s", value_parser = period)]
+    #[serde(skip)]
+    pub timeout: Duration,
+    /// Print the results as JSON
+    #[arg(long)]
+    #[serde(skip)]
+    pub json: bool,
+}
+
+impl Settings {
+    /// Those that were chosen, each once, in their usual order.
+    pub(super) fn scenarios(&self) -> Vec<Scenario> {
+        let chosen = |each: &Scenario| self.scenarios.is_empty() || self.names(*each);
+        Scenario::value_variants().iter().copied().filter(chosen).collect()
+    }
+
+    pub(super) fn names(&self, scenario: Scenario) -> bool {
+        self.scenarios.contains(&scenario)
+    }
+
+    pub(super) fn has_properties(&self) -> bool {
+        self.mqtt == Version::V5
+    }
+}
+
+impl fmt::Display for Settings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let version = self.mqtt.to_possible_value().expect("no version is hidden");
+        let (duration, version) = (humantime::format_duration(self.duration), version.get_name());
+        write!(f, "{duration}, MQTT {version}, {}-byte payloads", self.payload)?;
+        self.window.map_or(Ok(()), |window| write!(f, ", window {window}"))
+    }
+}
+
+fn period(text: &str) -> Result<Duration, String> {
+    match humantime::parse_duration(text) {
+        Ok(Duration::ZERO) => Err("it must be longer than zero".to_owned()),
+        parsed => parsed.map_err(|error| error.to_string()),
+    }
+}
+
+fn payload_bytes() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(MIN_PAYLOAD_BYTES as u64..=MAX_PAYLOAD_BYTES)
+}
+
+fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_f64(duration.as_secs_f64())
+}

@@ -1,0 +1,98 @@
+//! `keelmq-bench URL`: runs the scenarios against one broker that is already serving.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+
+use serde::Serialize;
+
+use super::clients::Clients;
+use super::outcome::{figure, median};
+use super::{Error, Outcome, Progress, Scenario, Settings, measure, process};
+use crate::target::{self, Target};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The broker, such as mqtt://127.0.0.1:1883; also mqtts, ws and wss
+    #[arg(required = true)]
+    url: Option<String>,
+    /// The broker's process on this machine, for its CPU share and for the idle scenario
+    #[arg(long)]
+    pid: Option<u32>,
+    /// How many times to run each scenario
+    #[arg(long, short, default_value = "1")]
+    rounds: NonZeroUsize,
+    #[command(flatten)]
+    settings: Settings,
+    #[command(flatten, next_help_heading = "Connection")]
+    connection: target::Options,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    target: String,
+    settings: &'a Settings,
+    rounds: NonZeroUsize,
+    summary: Vec<Summary>,
+    runs: &'a [Outcome],
+}
+
+/// One scenario's headline figure, over the runs that count.
+#[derive(Serialize)]
+struct Summary {
+    scenario: Scenario,
+    counted: usize,
+    median: f64,
+}
+
+impl Summary {
+    fn new(scenario: Scenario, runs: &[Outcome]) -> Option<Self> {
+        let runs = runs.iter().filter(|run| run.scenario == scenario);
+        let headlines: Vec<_> = runs.filter_map(Outcome::headline).collect();
+        Some(Self { scenario, counted: headlines.len(), median: median(headlines)? })
+    }
+}
+
+/// Prints the results, and says whether every run counts.
+pub async fn run(Args { url, pid, rounds, settings, connection }: Args) -> Result<bool, Error> {
+    let target = Target::new(&url.unwrap_or_default(), &connection).map_err(Error::setup)?;
+    match pid {
+        Some(pid) => drop(process::usage(pid)?),
+        None if settings.names(Scenario::Idle) => return Err(Error::setup(super::NEEDS_PID)),
+        None => {}
+    }
+    let scenarios = settings.scenarios();
+    let progress = Progress::new(rounds.get().saturating_mul(scenarios.len()))?;
+    // A wrong address or password is the user's to fix, and no finding about the broker.
+    let probe = Clients::new(&target, &settings, &progress);
+    probe.disconnect(probe.publishers(1).await?.into_iter().map(|each| each.stream)).await;
+
+    let say = |line: String| if settings.json { Ok(()) } else { print(&progress, line) };
+    say(format!("{target}: {settings}"))?;
+    let mut runs = Vec::new();
+    for &scenario in (0..rounds.get()).flat_map(|_| &scenarios) {
+        progress.begin(scenario.to_string());
+        let result = measure(&target, scenario, &settings, pid, &progress).await;
+        progress.show(1.0)?;
+        let outcome = Outcome::new(scenario, result);
+        say(format!("{scenario:9} {}", outcome.finding))?;
+        runs.push(outcome);
+    }
+
+    let summary = scenarios.iter().filter_map(|&each| Summary::new(each, &runs)).collect();
+    if settings.json {
+        let target = target.to_string();
+        let report = Report { target, settings: &settings, rounds, summary, runs: &runs };
+        print(&progress, serde_json::to_string_pretty(&report).map_err(Error::setup)?)?;
+    } else if rounds.get() > 1 {
+        say(String::new())?;
+        for Summary { scenario, counted, median } in summary {
+            say(format!("{scenario:9} {:>9}  median of {counted}", figure(scenario, median)))?;
+        }
+    }
+    Ok(!runs.iter().any(Outcome::is_failure))
+}
+
+fn print(progress: &Progress, line: impl Display) -> Result<(), Error> {
+    progress.suspend(|| writeln!(io::stdout(), "{line}")).map_err(Error::setup)
+}

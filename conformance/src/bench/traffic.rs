@@ -1,0 +1,141 @@
+//! The course of a scenario with traffic: connect, warm up, measure, drain, clean up.
+
+use std::time::{Duration, Instant};
+
+use super::clients::Clients;
+use super::load::Generator;
+use super::scenario::Load;
+use super::{Error, Progress, Settings, Traffic, process};
+
+/// How often the generator is looked in on.
+const TICK: Duration = Duration::from_millis(100);
+const MAX_WARM_UP: Duration = Duration::from_secs(1);
+
+pub async fn measure(
+    clients: &Clients<'_>,
+    load: Load,
+    broker_pid: Option<u32>,
+) -> Result<Traffic, Error> {
+    let (settings, shape) = (clients.settings, load.shape);
+    process::allow_connections(shape.publishers() + shape.subscribers())?;
+    let subscribers = clients.subscribers(load).await?;
+    let publishers = clients.publishers(shape.publishers()).await?;
+    let keep_alive = publishers.iter().chain(&subscribers).map(|each| each.keep_alive).min();
+    let mut run = Run {
+        generator: Generator::new(load, clients, publishers, subscribers),
+        settings,
+        progress: clients.progress,
+        ping_interval: keep_alive.unwrap_or_default() / 2,
+        pinged: Instant::now(),
+        delivered: Instant::now(),
+    };
+    let traffic = run.measure(broker_pid).await?;
+    clients.disconnect(run.generator.into_streams()).await;
+    Ok(traffic)
+}
+
+struct Run<'a> {
+    generator: Generator,
+    settings: &'a Settings,
+    progress: &'a Progress,
+    ping_interval: Duration,
+    pinged: Instant,
+    /// When the count of deliveries last rose.
+    delivered: Instant,
+}
+
+impl Run<'_> {
+    async fn measure(&mut self, broker_pid: Option<u32>) -> Result<Traffic, Error> {
+        let duration = self.settings.duration;
+        self.sustain(MAX_WARM_UP.min(duration / 5), |_| 0.0).await?;
+        self.generator.take_latency();
+        let start = self.sample(broker_pid)?;
+        self.sustain(duration, |elapsed| elapsed.div_duration_f64(duration)).await?;
+        let end = self.sample(broker_pid)?;
+        let latency_us = self.generator.take_latency();
+        self.drain().await?;
+
+        let (elapsed, deliveries) = (end.at - start.at, end.deliveries - start.deliveries);
+        let loss = self.generator.loss();
+        if deliveries == 0 && loss.is_none() {
+            return Err(Error::NothingMeasured(duration));
+        }
+        let share = |from, to: Duration| to.saturating_sub(from).div_duration_f64(elapsed);
+        Ok(Traffic {
+            seconds: elapsed.as_secs_f64(),
+            deliveries,
+            rate: deliveries as f64 / elapsed.as_secs_f64(),
+            latency_us,
+            loss,
+            load_cpu: share(start.load_cpu, end.load_cpu),
+            broker_cpu: start.broker_cpu.zip(end.broker_cpu).map(|(from, to)| share(from, to)),
+        })
+    }
+
+    async fn sustain(
+        &mut self,
+        period: Duration,
+        fraction: impl Fn(Duration) -> f64,
+    ) -> Result<(), Error> {
+        let start = Instant::now();
+        while let Some(left) = period.checked_sub(start.elapsed()) {
+            self.tick(left).await?;
+            self.progress.show(fraction(start.elapsed()))?;
+            if self.is_stalled() {
+                return Err(self.stall());
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for what is on its way. Deliveries that never come are loss, and not an error.
+    async fn drain(&mut self) -> Result<(), Error> {
+        self.generator.stop_publishing();
+        while !self.generator.is_drained() && !self.is_stalled() {
+            self.tick(TICK).await?;
+            self.progress.show(1.0)?;
+        }
+        if self.generator.unacknowledged() > 0 { Err(self.stall()) } else { Ok(()) }
+    }
+
+    async fn tick(&mut self, at_most: Duration) -> Result<(), Error> {
+        if self.pinged.elapsed() >= self.ping_interval {
+            self.generator.ping();
+            self.pinged = Instant::now();
+        }
+        let before = self.generator.deliveries();
+        self.generator.run_for(at_most.min(TICK)).await?;
+        if self.generator.deliveries() > before {
+            self.delivered = Instant::now();
+        }
+        Ok(())
+    }
+
+    fn is_stalled(&self) -> bool {
+        self.delivered.elapsed() >= self.settings.timeout
+    }
+
+    fn stall(&self) -> Error {
+        Error::Stalled {
+            waited: self.settings.timeout,
+            undelivered: self.generator.undelivered(),
+            unacknowledged: self.generator.unacknowledged(),
+        }
+    }
+
+    fn sample(&self, broker_pid: Option<u32>) -> Result<Sample, Error> {
+        Ok(Sample {
+            at: Instant::now(),
+            deliveries: self.generator.deliveries(),
+            load_cpu: process::usage(std::process::id())?.cpu,
+            broker_cpu: broker_pid.map(process::usage).transpose()?.map(|usage| usage.cpu),
+        })
+    }
+}
+
+struct Sample {
+    at: Instant,
+    deliveries: u64,
+    load_cpu: Duration,
+    broker_cpu: Option<Duration>,
+}
