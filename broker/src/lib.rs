@@ -1,5 +1,25 @@
 //! An MQTT broker whose acknowledgement means stored.
+//!
+//! ```no_run
+//! let broker = keelmq::Broker::start(keelmq::Config::default())?;
+//! println!("MQTT on {}", broker.listeners()[0]);
+//! broker.shutdown()?;
+//! # Ok::<(), keelmq::Error>(())
+//! ```
 
+mod admin;
+mod broker;
+mod check;
 pub mod config;
+mod connection;
+mod error;
+mod listener;
+mod node;
+mod outbound;
+mod registry;
+mod routes;
+mod worker;
 
+pub use broker::Broker;
 pub use config::{Config, ConfigError};
+pub use error::Error;

@@ -22,6 +22,7 @@ mod grant;
 mod packet;
 mod property;
 mod reason;
+mod receive;
 mod topic;
 mod window;
 mod wire;
@@ -35,5 +36,6 @@ pub use packet::{
 };
 pub use property::{Properties, Property};
 pub use reason::{Reason, Violation};
+pub use receive::{Answer, AnswerKind, ReceiveWindow, Ticket};
 pub use topic::{Filter, TopicTree, depth, matches, validate_topic};
 pub use window::{Position, SendWindow, Stage, Transmit};

@@ -27,7 +27,7 @@ struct Slot<T> {
     position: Position,
     qos: QoS,
     stage: Stage,
-    /// Given up at the first send: nothing is sent twice on one connection (MQTT-4.4.0-1).
+    /// Given up with its PUBLISH: nothing is sent twice on one connection (MQTT-4.4.0-1).
     item: Option<T>,
 }
 
@@ -84,12 +84,12 @@ impl<T> SendWindow<T> {
                 return None;
             }
             self.sent += 1;
-            let (position, item) = (slot.position, slot.item.take()?);
+            let position = slot.position;
             match slot.stage {
                 Stage::Unsent | Stage::Published => {
                     let dup = slot.stage == Stage::Published;
                     slot.stage = Stage::Published;
-                    return Some(Transmit::Publish { position, dup, item });
+                    return Some(Transmit::Publish { position, dup, item: slot.item.take()? });
                 }
                 Stage::Released => return Some(Transmit::Release(position.packet_id())),
                 Stage::Received => {}

@@ -1,7 +1,6 @@
 //! Why a command failed, and the exit status that says so.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::client;
@@ -13,8 +12,8 @@ const TIMED_OUT: u8 = 27;
 pub enum Error {
     #[error(transparent)]
     Config(#[from] keelmq::ConfigError),
-    #[error("{key}: {}: {cause}", path.display())]
-    NamedPath { key: &'static str, path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Broker(#[from] keelmq::Error),
     #[error(transparent)]
     Client(#[from] client::Error),
     #[error("timed out")]

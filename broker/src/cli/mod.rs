@@ -5,6 +5,7 @@ mod client;
 mod error;
 mod logging;
 mod publish;
+mod run;
 mod subscribe;
 
 use std::path::PathBuf;
@@ -28,6 +29,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run the broker
+    Run,
     /// Validate the config and the files it names
     Check,
     /// Publish a message
@@ -40,6 +43,7 @@ impl Cli {
     pub fn execute(self) -> Result<ExitCode, Error> {
         let config = Config::load(self.config.as_deref())?;
         match self.command {
+            Command::Run => run::run(config)?,
             Command::Check => check::check(&config)?,
             Command::Pub(options) => block_on(publish::publish(&config, options))?,
             Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,

@@ -14,6 +14,7 @@ mod error;
 mod limits;
 mod node;
 mod reader;
+mod secret;
 mod source;
 mod value;
 
@@ -27,6 +28,7 @@ pub use node::{Durability, Log, LogFormat, LogLevel, Node, Storage};
 
 use error::Mistakes;
 use reader::{Reader, Section};
+pub(crate) use secret::read_secret;
 use source::Source;
 
 /// All settings, one field for each section of the file.

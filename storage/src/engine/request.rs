@@ -1,5 +1,6 @@
 //! What connections ask of the store, and what they hear back.
 
+pub use keelmq_protocol::Ticket;
 use keelmq_protocol::{PacketId, Position};
 use tokio::sync::oneshot;
 
@@ -46,9 +47,6 @@ pub struct Receipt {
     /// What the request counts against the connection's backpressure.
     pub bytes: u32,
 }
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Ticket(pub u32);
 
 #[derive(Debug)]
 pub struct RetainedQuery {

@@ -1,0 +1,96 @@
+//! The HTTP listener: open health checks, and an API behind a token.
+
+mod reports;
+mod token;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Path, Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use keelmq_storage::StoreError;
+use serde_json::json;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+pub use self::token::Token;
+use crate::node::Node;
+
+/// More wait in the kernel's backlog, so that they cannot use up the broker's open files.
+const MAX_CONNECTIONS: usize = 64;
+
+/// How long a connection may take over a request's headers, or stay idle.
+const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub async fn serve(socket: TcpListener, node: Arc<Node>, token: Token) {
+    let service = TowerToHyperService::new(router(node, token));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut socket = socket;
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let (stream, _) = axum::serve::Listener::accept(&mut socket).await;
+        let connection = http.serve_connection(TokioIo::new(stream), service.clone());
+        tokio::spawn(async move {
+            _ = connection.await;
+            drop(place);
+        });
+    }
+}
+
+fn router(node: Arc<Node>, token: Token) -> Router {
+    let api = Router::new()
+        .route("/status", get(status))
+        .route("/sessions/{*client_id}", get(session))
+        .fallback(async || failure(StatusCode::NOT_FOUND, "there is no such route"))
+        .layer(middleware::from_fn_with_state(Arc::new(token), authorize));
+    Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .route("/readyz", get(ready))
+        .nest("/api/v1", api)
+        .with_state(node)
+}
+
+async fn authorize(State(token): State<Arc<Token>>, request: Request, next: Next) -> Response {
+    let presented = request.headers().get(header::AUTHORIZATION);
+    if presented.is_some_and(|value| token.is_in(value.as_bytes())) {
+        return next.run(request).await;
+    }
+    let refusal = failure(StatusCode::UNAUTHORIZED, "this needs `Authorization: Bearer TOKEN`");
+    ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response()
+}
+
+/// A broker that is low on space is still ready: its consumers have to reach it.
+async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {
+    match node.store.is_committing() {
+        true => (StatusCode::OK, "ready\n"),
+        false => (StatusCode::SERVICE_UNAVAILABLE, "the disk takes no writes\n"),
+    }
+}
+
+async fn status(State(node): State<Arc<Node>>) -> Response {
+    reports::status(&node).await.map_or_else(unavailable, |status| Json(status).into_response())
+}
+
+async fn session(State(node): State<Arc<Node>>, Path(client_id): Path<String>) -> Response {
+    match reports::session(&node, client_id).await {
+        Ok(Some(session)) => Json(session).into_response(),
+        Ok(None) => failure(StatusCode::NOT_FOUND, "no session has this client id"),
+        Err(error) => unavailable(error),
+    }
+}
+
+fn unavailable(error: StoreError) -> Response {
+    failure(StatusCode::SERVICE_UNAVAILABLE, &error.to_string())
+}
+
+fn failure(status: StatusCode, error: &str) -> Response {
+    (status, Json(json!({ "error": error }))).into_response()
+}

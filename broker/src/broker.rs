@@ -1,0 +1,201 @@
+//! Starts and stops a broker's threads: the commit thread, the workers, and one for the listeners.
+
+use std::net::{SocketAddr, TcpListener};
+use std::num::NonZero;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use keelmq_storage::disk::{self, DataDir, RocksDisk};
+use keelmq_storage::{CommitThread, Settings, Store, StoreError};
+use tokio::runtime::Runtime;
+use tokio::sync::watch;
+
+use crate::config::Durability;
+use crate::error::Cause;
+use crate::listener::{self, Acceptor};
+use crate::node::{self, Node};
+use crate::routes::SharedRoutes;
+use crate::worker::{self, Courier, Mailbox, StoreHost};
+use crate::{Config, Error, admin};
+
+/// A running broker. It has threads of its own, so it works with or without an async runtime.
+///
+/// Dropping it shuts it down.
+pub struct Broker {
+    listeners: Vec<SocketAddr>,
+    admin: Option<SocketAddr>,
+    /// The threads run until this is dropped.
+    running: Option<watch::Sender<()>>,
+    threads: Vec<JoinHandle<()>>,
+    commit_thread: Option<CommitThread>,
+    /// Its sender is dropped when the commit thread ends.
+    committing: watch::Receiver<()>,
+}
+
+impl Broker {
+    /// Recovers the data folder, and returns once every listener accepts connections.
+    pub fn start(config: Config) -> Result<Self, Error> {
+        config.validate()?;
+        let config = Arc::new(config);
+        let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
+        let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
+        let data_dir = dir.path().to_owned();
+        let mut ports = Ports::bind(&config)?;
+        let token = config.admin.enabled.then(|| admin::Token::load(&config)).transpose()?;
+
+        let (alive, committing) = watch::channel(());
+        let (node, commit_thread) = open(dir, &config, move |_| drop(alive))?;
+        let (running, is_running) = watch::channel(());
+        let mut broker = Self {
+            listeners: ports.mqtt.iter().map(|(_, address)| *address).collect(),
+            admin: ports.admin.as_ref().map(|(_, address)| *address),
+            running: Some(running),
+            threads: Vec::new(),
+            commit_thread: Some(commit_thread),
+            committing,
+        };
+        for index in 0..node.mailboxes.len() {
+            let worker = worker::spawn(index, node.clone(), config.clone(), is_running.clone());
+            broker.threads.push(worker.map_err(thread_error)?);
+        }
+        let admin = ports.admin.take().map(|(socket, _)| socket).zip(token);
+        let listening = listen(&node, &config, ports, admin, is_running);
+        broker.threads.push(listening.map_err(thread_error)?);
+        broker.announce(&node, &data_dir);
+        Ok(broker)
+    }
+
+    /// The addresses of the MQTT listeners, in the config's order and with their real ports.
+    pub fn listeners(&self) -> &[SocketAddr] {
+        &self.listeners
+    }
+
+    /// The address of the admin listener, if it is enabled.
+    pub fn admin(&self) -> Option<SocketAddr> {
+        self.admin
+    }
+
+    /// Waits until the broker cannot go on, as when its data is damaged. It then acknowledges
+    /// nothing more, and [`shutdown`](Self::shutdown) returns the cause.
+    pub async fn failed(&self) {
+        _ = self.committing.clone().changed().await;
+    }
+
+    /// Tells MQTT 5 clients why, closes all connections and checkpoints the data. It blocks
+    /// until that is done, and waits at most five seconds for clients.
+    pub fn shutdown(mut self) -> Result<(), Error> {
+        self.stop()
+    }
+
+    fn stop(&mut self) -> Result<(), Error> {
+        let Some(commit_thread) = self.commit_thread.take() else { return Ok(()) };
+        commit_thread.give_up_on_errors();
+        self.running = None;
+        let mut result = Ok(());
+        for thread in self.threads.drain(..) {
+            let name = thread.thread().name().unwrap_or_default().to_owned();
+            result = result.and(thread.join().map_err(|_| Error::new(Cause::Panic(name))));
+        }
+        commit_thread.stop().map_err(Error::new).and(result)
+    }
+
+    fn announce(&self, node: &Node, data_dir: &std::path::Path) {
+        let mqtt = self.listeners.iter().map(|address| ("mqtt", address));
+        for (protocol, address) in mqtt.chain(self.admin.iter().map(|address| ("admin", address))) {
+            tracing::info!(protocol, %address, "listening");
+        }
+        let (version, data_dir) = (env!("CARGO_PKG_VERSION"), &*data_dir.to_string_lossy());
+        tracing::info!(version, node = node.name, data_dir, "ready");
+    }
+}
+
+impl Drop for Broker {
+    fn drop(&mut self) {
+        if let Err(error) = self.stop() {
+            tracing::error!("{error}");
+        }
+    }
+}
+
+/// Bound before the data is recovered, so that a port in use is reported at once.
+struct Ports {
+    mqtt: Vec<(TcpListener, SocketAddr)>,
+    admin: Option<(TcpListener, SocketAddr)>,
+}
+
+impl Ports {
+    fn bind(config: &Config) -> Result<Self, Error> {
+        let bind = |key: String, address: SocketAddr| {
+            let socket = listener::bind(key, address)?;
+            let address = socket.local_addr().unwrap_or(address);
+            Ok::<_, Error>((socket, address))
+        };
+        let listeners = config.listeners.iter().enumerate();
+        let mqtt = listeners.map(|(index, it)| bind(format!("listeners[{index}].bind"), it.bind));
+        let mqtt = mqtt.collect::<Result<_, _>>()?;
+        let admin = config.admin.enabled.then(|| bind("admin.bind".into(), config.admin.bind));
+        Ok(Self { mqtt, admin: admin.transpose()? })
+    }
+}
+
+fn open(
+    dir: DataDir,
+    config: &Config,
+    on_failure: impl FnOnce(&StoreError) + Send + 'static,
+) -> Result<(Arc<Node>, CommitThread), Error> {
+    let (name, started) = (dir.name().to_owned(), Instant::now());
+    let settings = Settings {
+        shards: dir.shards(),
+        durability: match config.storage.durability {
+            Durability::Fsync => disk::Durability::Fsync,
+            Durability::Os => disk::Durability::Os,
+        },
+        quota: node::quota(&config.limits),
+    };
+    let disk = RocksDisk::open(dir, config.storage.min_free_space).map_err(Error::new)?;
+    let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(256);
+    let workers = config.node.workers.unwrap_or_else(cores);
+    let mailboxes: Arc<[Mailbox]> = (0..workers).map(|_| Mailbox::default()).collect();
+    let routes = SharedRoutes::default();
+    let host = StoreHost { routes: routes.clone(), courier: Courier::new(mailboxes.clone()) };
+    let (store, commit_thread) =
+        Store::start(Box::new(disk), settings, host, on_failure).map_err(Error::new)?;
+    let node = Node { name, started, store, routes, registry: Default::default(), mailboxes };
+    Ok((Arc::new(node), commit_thread))
+}
+
+/// Starts the thread that accepts connections and serves the admin API.
+fn listen(
+    node: &Arc<Node>,
+    config: &Config,
+    ports: Ports,
+    admin: Option<(TcpListener, admin::Token)>,
+    mut running: watch::Receiver<()>,
+) -> std::io::Result<JoinHandle<()>> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let spawn_tasks = |runtime: &Runtime| {
+        let _context = runtime.enter();
+        let acceptor = Arc::new(Acceptor::new(node.clone(), &config.limits));
+        for ((socket, _), listener) in ports.mqtt.into_iter().zip(&config.listeners) {
+            let socket = tokio::net::TcpListener::from_std(socket)?;
+            runtime.spawn(acceptor.clone().accept(socket, Arc::new(listener.clone())));
+        }
+        if let Some((socket, token)) = admin {
+            let socket = tokio::net::TcpListener::from_std(socket)?;
+            runtime.spawn(admin::serve(socket, node.clone(), token));
+        }
+        Ok(())
+    };
+    if let Err(error) = spawn_tasks(&runtime) {
+        // A plain drop would panic in the async context of an embedding program.
+        runtime.shutdown_background();
+        return Err(error);
+    }
+    let run = move || runtime.block_on(async { while running.changed().await.is_ok() {} });
+    thread::Builder::new().name("keelmq-listen".into()).spawn(run)
+}
+
+fn thread_error(cause: std::io::Error) -> Error {
+    Error::new(Cause::Thread(cause))
+}

@@ -1,0 +1,38 @@
+//! Finds what would stop a start, while changing nothing and binding nothing.
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{self, Path};
+
+use rustix::fs::{Access, access};
+
+use crate::error::Cause;
+use crate::{Config, Error, admin};
+
+impl Config {
+    /// Like [`validate`](Self::validate), and also tries the files and folders that are named.
+    pub fn check(&self) -> Result<(), Error> {
+        self.validate()?;
+        let (key, path) = ("node.data_dir", self.node.data_dir.clone());
+        check_folder(&path).map_err(|cause| Error::new(Cause::File { key, path, cause }))?;
+        if self.admin.enabled && self.admin.token_file.is_some() {
+            admin::Token::load(self)?;
+        }
+        Ok(())
+    }
+}
+
+/// A folder passes if it can be written to, or made.
+fn check_folder(folder: &Path) -> io::Result<()> {
+    for ancestor in path::absolute(folder)?.ancestors() {
+        match fs::metadata(ancestor) {
+            Ok(found) if found.is_dir() => {
+                return Ok(access(ancestor, Access::WRITE_OK | Access::EXEC_OK)?);
+            }
+            Ok(_) => return Err(ErrorKind::NotADirectory.into()),
+            Err(error) if error.kind() == ErrorKind::NotFound && !ancestor.is_symlink() => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Err(ErrorKind::NotFound.into())
+}

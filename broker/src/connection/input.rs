@@ -1,0 +1,187 @@
+//! What a connected client's packets do.
+
+use foldhash::HashMap;
+use keelmq_protocol::{
+    Ack, Answer, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth, frame_len,
+};
+use keelmq_storage::Parts;
+
+use super::handshake::cap_expiry;
+use super::{End, Errand, Session};
+use crate::outbound::Publication;
+use crate::worker::{Incoming, Worker};
+
+pub const TOO_DEEP: &str = "the topic has more levels than limits.max_topic_depth";
+
+/// The topics that the client has given aliases to.
+pub struct Aliases {
+    max: u16,
+    topics: HashMap<u16, Box<str>>,
+}
+
+/// Splits off the first packet, if all of it has arrived.
+#[inline]
+pub fn next_frame<'a>(input: &mut &'a [u8], max_size: usize) -> Result<Option<&'a [u8]>, End> {
+    match frame_len(input)? {
+        Some(len) if len > max_size => Err(End::too_large(len, max_size)),
+        Some(len) => Ok(input.split_off(..len)),
+        None => Ok(None),
+    }
+}
+
+impl Session {
+    /// Handles the whole packets at the start of `input`, until one calls for an errand.
+    pub(super) fn receive(
+        &mut self,
+        worker: &mut Worker,
+        input: &mut &[u8],
+    ) -> Result<Option<Errand>, End> {
+        loop {
+            let unread = *input;
+            let Some(frame) = next_frame(input, self.max_packet_size)? else { return Ok(None) };
+            match Packet::decode(frame, self.version)? {
+                Packet::Publish(publish) if self.could_overtake(&publish) => {
+                    *input = unread;
+                    return Ok(Some(Errand::Settle));
+                }
+                Packet::Publish(publish) => self.on_publish(worker, &publish)?,
+                Packet::PubRel(ack) => worker.release(self.id, ack.id, self.stored()),
+                packet => match self.on_other(worker, packet)? {
+                    None => continue,
+                    errand => return Ok(errand),
+                },
+            }
+            if worker.is_waiting_for_disk(self.id) {
+                return Ok(Some(Errand::Disk));
+            }
+            if worker.has_had_its_turn() {
+                return Ok(Some(Errand::Yield));
+            }
+        }
+    }
+
+    /// A stored QoS 2 publish takes two commits, and any other takes one.
+    #[inline]
+    fn could_overtake(&self, publish: &Publish<'_>) -> bool {
+        self.has_retained_claim && publish.retain && publish.qos != QoS::ExactlyOnce
+    }
+
+    #[inline]
+    fn on_publish(&mut self, worker: &mut Worker, publish: &Publish<'_>) -> Result<(), End> {
+        let Publish { qos, retain, payload, .. } = *publish;
+        if !publish.subscription_ids.is_empty() {
+            // MQTT-3.3.4-6
+            return Err(Violation::protocol("a client's PUBLISH has a subscription id").into());
+        }
+        let claim = self.stored().zip(publish.id).filter(|_| qos == QoS::ExactlyOnce);
+        self.has_retained_claim |= retain && claim.is_some();
+        let topic = self.aliases.resolve(publish)?;
+        let mut answer = None;
+        if let Some(id) = publish.id {
+            answer = worker.clients.own(self.id).inbound.admit(qos, id)?;
+            if answer.is_none() {
+                worker.send_answers(self.id);
+                return Ok(());
+            }
+        }
+        let publication = Publication::borrowing(Parts {
+            qos,
+            retain,
+            expires_at: (publish.expiry_secs)
+                .map(|secs| worker.node.store.clock().now().after_secs(secs)),
+            topic: topic.as_bytes(),
+            origin: self.client_id.as_bytes(),
+            properties: publish.properties.as_bytes(),
+            payload,
+        });
+        let incoming = Incoming { from: self.id, topic, publication, answer, claim };
+        let outcome = check_depth(topic, worker.config.limits.max_topic_depth)
+            .and_then(|()| publish.properties.check_payload(payload))
+            .and_then(|()| worker.publish(&incoming));
+        outcome.or_else(|refusal| self.refuse(worker, answer, refusal))
+    }
+
+    /// Only an MQTT 5 acknowledgement can say no. Any other refusal ends the connection.
+    #[cold]
+    fn refuse(
+        &self,
+        worker: &mut Worker,
+        answer: Option<Answer>,
+        refusal: Violation,
+    ) -> Result<(), End> {
+        let answer = answer.filter(|_| self.version == Version::V5).ok_or(refusal)?;
+        tracing::debug!(client = &*self.client_id, "refused a publish: {refusal}");
+        let inbound = &mut worker.clients.own(self.id).inbound;
+        let ticket = inbound.defer(answer, None);
+        inbound.refuse(ticket, refusal);
+        worker.send_answers(self.id);
+        Ok(())
+    }
+
+    #[inline]
+    fn on_other(&mut self, worker: &mut Worker, packet: Packet<'_>) -> Result<Option<Errand>, End> {
+        let client = worker.clients.own(self.id);
+        match packet {
+            Packet::PubAck(ack) => client.outbound.on_puback(ack)?,
+            Packet::PubRec(ack) => client.outbound.on_pubrec(ack)?,
+            Packet::PubComp(Ack { id, .. }) => client.outbound.on_pubcomp(id)?,
+            Packet::PingReq => {
+                client.outbound.reply(&Packet::PingResp);
+                // A client pings when it is idle.
+                client.outbound.window.shrink();
+                client.inbound.shrink();
+            }
+            Packet::Subscribe(packet) => return self.on_subscribe(packet).map(Some),
+            Packet::Unsubscribe(packet) => return self.on_unsubscribe(packet).map(Some),
+            Packet::Disconnect(packet) => return Err(self.on_disconnect(worker, packet)),
+            // MQTT-3.1.0-2, MQTT-4.12.1-1
+            other => {
+                let detail = format!("{} was not expected", other.name());
+                return Err(End::dismissed(Reason::ProtocolError, detail));
+            }
+        }
+        Ok(None)
+    }
+
+    fn on_disconnect(&self, worker: &Worker, packet: Disconnect<'_>) -> End {
+        if packet.session_expiry_secs.is_some_and(|secs| secs > 0) && !self.may_outlive {
+            let detail = "DISCONNECT sets a session expiry, though CONNECT had none";
+            return Violation::protocol(detail).into();
+        }
+        let limits = &worker.config.limits;
+        End::Goodbye {
+            // MQTT-3.14.4-3
+            discard_will: packet.reason == Reason::Success,
+            expiry_secs: packet.session_expiry_secs.map(|secs| cap_expiry(secs, limits)),
+        }
+    }
+}
+
+#[inline]
+pub fn check_depth(topic: &str, max_depth: usize) -> Result<(), Violation> {
+    // A topic has at most one level more than it has bytes.
+    if topic.len() >= max_depth && depth(topic) > max_depth {
+        return Err(Violation::new(Reason::TopicNameInvalid, TOO_DEEP));
+    }
+    Ok(())
+}
+
+impl Aliases {
+    pub fn new(max: u16) -> Self {
+        Self { max, topics: HashMap::default() }
+    }
+
+    #[inline]
+    fn resolve<'a>(&'a mut self, publish: &Publish<'a>) -> Result<&'a str, Violation> {
+        let Some(alias) = publish.alias else { return Ok(publish.topic) };
+        if alias > self.max {
+            let detail = "the topic alias is above limits.max_topic_aliases";
+            return Err(Violation::new(Reason::TopicAliasInvalid, detail)); // MQTT-3.3.2-9
+        }
+        if !publish.topic.is_empty() {
+            self.topics.insert(alias, publish.topic.into());
+        }
+        let topic = self.topics.get(&alias).map(|topic| &**topic);
+        topic.ok_or(Violation::protocol("the topic alias has not been given a topic"))
+    }
+}

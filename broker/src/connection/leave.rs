@@ -1,0 +1,77 @@
+//! Ends a connection: lets go of its session, makes way for its successor, and says why.
+
+use std::future::poll_fn;
+use std::task::Poll;
+
+use keelmq_protocol::{self as protocol, Packet, Reason, Version};
+use keelmq_storage::{Change, Disconnect, Request};
+
+use super::{Connection, End, Errand, Session};
+use crate::outbound::Encoder;
+use crate::worker::Worker;
+
+/// How many more buffers are read from a connection that is closed through no fault of its own.
+const LAST_READS: usize = 16;
+
+impl Connection {
+    pub(super) async fn leave(mut self, mut end: End) {
+        if let End::Dismissed(Reason::SessionTakenOver | Reason::ServerShuttingDown, _) = end {
+            end = self.read_last_words().await.unwrap_or(end);
+        }
+        end.log(Some(&self.session.client_id), self.socket.peer);
+        let filters = self.session.subscriptions.keys().map(|filter| (&**filter, None));
+        self.session.route(&self.worker.borrow(), filters);
+        self.settle().await;
+
+        let mut encoder = self.session.vacate(&mut self.worker.borrow_mut(), &end);
+        match &end {
+            End::Lost(_) => {}
+            End::Dismissed(reason, detail) if encoder.version == Version::V5 => {
+                let (reason, reason_string) = (*reason, Some(&**detail));
+                let farewell = protocol::Disconnect { reason, reason_string, ..Default::default() };
+                encoder.packet(&Packet::Disconnect(farewell));
+            }
+            End::Dismissed(..) | End::Goodbye { .. } => {}
+        }
+        self.socket.close(encoder.buffer).await;
+    }
+
+    /// A client that says DISCONNECT and connects again at once may be heard in the other order.
+    /// Its acknowledgements and its DISCONNECT still count.
+    async fn read_last_words(&mut self) -> Option<End> {
+        for _ in 0..LAST_READS {
+            // This lets the runtime learn which sockets are readable.
+            tokio::task::yield_now().await;
+            match poll_fn(|cx| Poll::Ready(self.poll_input(cx))).await {
+                Poll::Ready(Ok(Errand::Subscribe(_) | Errand::Unsubscribe(_))) => {}
+                Poll::Ready(Ok(errand)) => self.run(errand).await.ok()?,
+                Poll::Ready(Err(end)) => return matches!(end, End::Goodbye { .. }).then_some(end),
+                Poll::Pending => break,
+            }
+        }
+        None
+    }
+}
+
+impl Session {
+    /// Hands the session back to the store, ahead of anything that the next connection asks.
+    pub(super) fn vacate(&self, worker: &mut Worker, end: &End) -> Encoder {
+        self.report_progress(worker);
+        if let Some(tenure) = self.tenure {
+            let window = &worker.clients.own(self.id).outbound.window;
+            let unsent_from = self.is_persistent.then(|| window.unsent_from());
+            let disconnect = match *end {
+                End::Goodbye { discard_will, expiry_secs } => {
+                    Disconnect { expiry_secs, discard_will, unsent_from }
+                }
+                _ => Disconnect { unsent_from, ..Disconnect::default() },
+            };
+            drop(
+                worker.ask(|reply| Request::Change(tenure, Change::Disconnect(disconnect), reply)),
+            );
+        }
+        worker.submit_requests();
+        worker.node.registry.release(&self.client_id, self.id);
+        worker.clients.remove(self.id).encoder
+    }
+}

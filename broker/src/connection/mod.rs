@@ -1,0 +1,238 @@
+//! The task that serves one client, from CONNECT to the last byte.
+
+mod end;
+mod handshake;
+mod input;
+mod keep_alive;
+mod leave;
+mod retained;
+mod socket;
+mod subscribe;
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use foldhash::HashMap;
+use keelmq_protocol::{Position, Terms, Version};
+use keelmq_storage::{ConnectionId, Request, RetainedCursor, Tenure};
+
+use self::end::End;
+use self::input::Aliases;
+use self::keep_alive::KeepAlive;
+pub use self::socket::Socket;
+use self::subscribe::{Subscribe, Unsubscribe};
+use crate::config::Listener;
+use crate::routes::Subscriber;
+use crate::worker::{SharedWorker, Worker};
+
+struct Connection {
+    worker: SharedWorker,
+    socket: Socket,
+    session: Session,
+    keep_alive: KeepAlive,
+    _presence: Rc<()>,
+}
+
+/// What only this connection's task knows of its client. The rest is a [`crate::worker::Client`].
+struct Session {
+    id: ConnectionId,
+    client_id: Arc<str>,
+    version: Version,
+    /// A Mosquitto bridge, which cannot state its subscription options in MQTT 3.
+    is_bridge: bool,
+    /// `None` if the store knows nothing of this connection.
+    tenure: Option<Tenure>,
+    /// Whether the store holds the subscriptions, the queue and the packet ids.
+    is_persistent: bool,
+    /// Whether the CONNECT asked for a session that outlives the connection.
+    may_outlive: bool,
+    max_packet_size: usize,
+    aliases: Aliases,
+    subscriptions: HashMap<Box<str>, Terms>,
+    /// The filters that are still owed retained messages.
+    retained: VecDeque<(Box<str>, RetainedCursor)>,
+    /// Where the last page of those ends in the stored queue.
+    leased_until: Position,
+    /// A retained update may still be in the outbox, where a later one could overtake it.
+    has_retained_claim: bool,
+}
+
+/// What a connection has to wait for before it reads on.
+enum Errand {
+    /// The other tasks' turn.
+    Yield,
+    /// Enough of its publishes to be committed.
+    Disk,
+    /// All of them to be committed.
+    Settle,
+    /// This worker to work off its mail.
+    CatchUp(usize),
+    Subscribe(Box<Subscribe>),
+    Unsubscribe(Box<Unsubscribe>),
+    Retained,
+}
+
+pub async fn serve(worker: SharedWorker, socket: Socket, listener: Arc<Listener>) {
+    // What is boxed takes no room in the task of an idle connection.
+    let Some(mut connection) = Box::pin(handshake::accept(worker, socket, listener)).await else {
+        return;
+    };
+    let end = loop {
+        let done = match poll_fn(|cx| connection.poll(cx)).await {
+            Ok(errand) => Box::pin(connection.run(errand)).await,
+            Err(end) => Err(end),
+        };
+        if let Err(end) = done {
+            break end;
+        }
+    };
+    Box::pin(connection.leave(end)).await;
+}
+
+impl Connection {
+    /// Reads and writes until there is an errand to run or the connection ends.
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Errand, End>> {
+        let id = self.session.id;
+        self.worker.borrow_mut().clients.own(id).unpark();
+        if let Some(due) = self.due() {
+            return Poll::Ready(due);
+        }
+        let is_reading = !self.worker.borrow_mut().clients.own(id).outbound.ignores_replies();
+        let input = if is_reading { self.poll_input(cx)? } else { Poll::Pending };
+        self.write(cx);
+        if let Poll::Ready(errand) = input {
+            return Poll::Ready(Ok(errand));
+        }
+        if let Some(due) = self.due() {
+            return Poll::Ready(due);
+        }
+        let mut worker = self.worker.borrow_mut();
+        let client = worker.clients.own(id);
+        if !is_reading && !client.outbound.ignores_replies() {
+            return Poll::Ready(Ok(Errand::Yield));
+        }
+        client.park(cx.waker());
+        self.keep_alive.poll_expired(cx).map(Err)
+    }
+
+    /// What goes before further input.
+    #[inline]
+    fn due(&self) -> Option<Result<Errand, End>> {
+        let mut worker = self.worker.borrow_mut();
+        let client = worker.clients.own(self.session.id);
+        if let Some(dismissal) = client.dismissal {
+            return Some(Err(dismissal.into()));
+        }
+        self.session.is_ready_for_retained(&client.outbound).then_some(Ok(Errand::Retained))
+    }
+
+    fn poll_input(&mut self, cx: &mut Context<'_>) -> Poll<Result<Errand, End>> {
+        let Self { worker, socket, session, keep_alive, .. } = self;
+        socket
+            .poll_input(cx, |input| {
+                Worker::collect_mail(worker);
+                let (worker, before) = (&mut *worker.borrow_mut(), input.len());
+                let stop = session.receive(worker, input).transpose();
+                keep_alive.on_input(before, input.len());
+                let congested = worker.end_turn().map(|behind| Ok(Errand::CatchUp(behind)));
+                match stop {
+                    None | Some(Ok(Errand::Yield)) => congested.or(stop),
+                    _ => stop,
+                }
+            })?
+            .map(|stop| stop.unwrap_or(Ok(Errand::Yield)))
+    }
+
+    /// Writes to the socket, and tells the store what has become of its deliveries.
+    #[inline]
+    fn write(&mut self, cx: &mut Context<'_>) {
+        let worker = &mut *self.worker.borrow_mut();
+        let outbound = &mut worker.clients.own(self.session.id).outbound;
+        outbound.transmit();
+        while let len @ 1.. = self.socket.write(cx, &mut outbound.encoder.buffer) {
+            outbound.on_written(len);
+            if outbound.encoder.buffer.is_empty() {
+                break;
+            }
+        }
+        self.session.report_progress(worker);
+    }
+
+    async fn run(&mut self, errand: Errand) -> Result<(), End> {
+        let id = self.session.id;
+        match errand {
+            Errand::Yield => {
+                tokio::task::yield_now().await;
+                return Ok(());
+            }
+            Errand::Disk => self.wait_until(|worker| !worker.is_waiting_for_disk(id)).await,
+            Errand::Settle => self.settle().await,
+            Errand::CatchUp(behind) => {
+                let caught_up = self.worker.borrow().node.call(behind, |_| ());
+                self.wait(caught_up).await;
+            }
+            Errand::Subscribe(request) => self.subscribe(*request).await?,
+            Errand::Unsubscribe(request) => self.unsubscribe(*request).await?,
+            Errand::Retained => self.send_retained_page().await?,
+        }
+        // The client is not to blame for the time in which it was not read from.
+        self.keep_alive.restart();
+        Ok(())
+    }
+
+    /// Waits until every acknowledgement has been sent, and little else is being stored.
+    async fn settle(&mut self) {
+        let id = self.session.id;
+        self.wait_until(|worker| {
+            worker.clients.own(id).inbound.owed() == 0 && !worker.is_waiting_for_disk(id)
+        })
+        .await;
+        self.session.has_retained_claim = false;
+    }
+
+    /// `condition` is checked whenever something happens to this client.
+    async fn wait_until(&mut self, mut condition: impl FnMut(&mut Worker) -> bool) {
+        let worker = self.worker.clone();
+        let is_met = |_: &mut Context<'_>| match condition(&mut worker.borrow_mut()) {
+            true => Poll::Ready(()),
+            false => Poll::Pending,
+        };
+        self.wait(poll_fn(is_met)).await;
+    }
+
+    /// Goes on writing, but not reading, until `future` is ready.
+    async fn wait<F: Future>(&mut self, future: F) -> F::Output {
+        let mut future: Pin<&mut F> = pin!(future);
+        poll_fn(|cx| {
+            self.write(cx);
+            self.worker.borrow_mut().clients.own(self.session.id).park(cx.waker());
+            future.as_mut().poll(cx)
+        })
+        .await
+    }
+}
+
+impl Session {
+    /// The tenure, if the store holds more of the session than its will.
+    #[inline]
+    fn stored(&self) -> Option<Tenure> {
+        self.tenure.filter(|_| self.is_persistent)
+    }
+
+    fn subscriber(&self) -> Subscriber {
+        Subscriber { connection: self.id, session: self.stored().map(|tenure| tenure.session) }
+    }
+
+    #[inline]
+    fn report_progress(&self, worker: &mut Worker) {
+        if let Some(tenure) = self.tenure
+            && let Some(progress) = worker.clients.own(self.id).outbound.take_progress()
+        {
+            worker.request(Request::Progress(tenure, self.id, progress));
+        }
+    }
+}

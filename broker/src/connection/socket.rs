@@ -1,0 +1,131 @@
+//! A connection's byte stream. It reads into the thread's buffer, and keeps only what is left over.
+
+use std::cell::RefCell;
+use std::future::poll_fn;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use crate::listener::Permit;
+use crate::outbound::SendBuffer;
+
+const READ_BYTES: usize = 64 << 10;
+
+/// How long a closing connection has to take its last packets.
+const LINGER: Duration = Duration::from_secs(2);
+
+thread_local! {
+    static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
+}
+
+pub trait Stream: AsyncRead + AsyncWrite {}
+
+impl<S: AsyncRead + AsyncWrite> Stream for S {}
+
+pub struct Socket {
+    pub peer: SocketAddr,
+    stream: Pin<Box<dyn Stream>>,
+    /// What has arrived and not been consumed.
+    rest: Vec<u8>,
+    /// Whether `rest` may hold whole packets.
+    was_interrupted: bool,
+    _permit: Permit,
+}
+
+impl Socket {
+    pub fn new(stream: impl Stream + 'static, peer: SocketAddr, permit: Permit) -> Self {
+        let stream = Box::pin(stream);
+        Self { peer, stream, rest: Vec::new(), was_interrupted: false, _permit: permit }
+    }
+
+    /// Shows `consume` the bytes that have arrived, if there are any. It moves the start of the
+    /// slice past what it uses, and returns something if it stops before the last whole packet.
+    ///
+    /// The result is `Ready(Ok(None))` if more may have arrived than one turn should take.
+    #[inline]
+    pub fn poll_input<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        consume: impl FnOnce(&mut &[u8]) -> Option<T>,
+    ) -> Poll<io::Result<Option<T>>> {
+        READ_BUFFER.with_borrow_mut(|buffer| {
+            let mut fresh = ReadBuf::new(buffer);
+            let mut read = Poll::Ready(());
+            if !self.was_interrupted {
+                read = self.poll_fill(cx, &mut fresh)?;
+                if fresh.filled().is_empty() {
+                    return Poll::Pending;
+                }
+            }
+            let mut input = fresh.filled();
+            if !self.rest.is_empty() {
+                self.rest.extend_from_slice(input);
+                input = &self.rest;
+            }
+            let before = input.len();
+            let outcome = consume(&mut input);
+            if input.len() < before || self.rest.is_empty() {
+                self.rest = input.to_vec();
+            }
+            self.was_interrupted = outcome.is_some() && !self.rest.is_empty();
+            if outcome.is_some() { Poll::Ready(Ok(outcome)) } else { read.map(|()| Ok(None)) }
+        })
+    }
+
+    /// Reads until the stream has no more or `buffer` is full.
+    #[inline]
+    fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        while buffer.remaining() > 0 {
+            let before = buffer.filled().len();
+            let error = match std::task::ready!(self.stream.as_mut().poll_read(cx, buffer)) {
+                Ok(()) if buffer.filled().len() > before => continue,
+                Ok(()) => io::ErrorKind::UnexpectedEof.into(),
+                Err(error) => error,
+            };
+            // The next read fails too, once the bytes before the end have been consumed.
+            return Poll::Ready(if before == 0 { Err(error) } else { Ok(()) });
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Writes what the stream takes, and returns how many bytes have left the buffer.
+    ///
+    /// An error only discards them. Reading meets it too, but first gets what the client sent
+    /// before it closed, which may be publishes and a DISCONNECT.
+    #[inline]
+    pub fn write(&mut self, cx: &mut Context<'_>, buffer: &mut SendBuffer) -> usize {
+        let before = buffer.len();
+        if let Poll::Ready(Err(_)) = buffer.poll_write(cx, self.stream.as_mut()) {
+            *buffer = SendBuffer::default();
+        }
+        before - buffer.len()
+    }
+
+    /// Sends the last packets and closes. Closing with unread input would reset the connection,
+    /// and the client could lose them.
+    pub async fn close(mut self, mut last: SendBuffer) {
+        self.rest = Vec::new();
+        let close = async {
+            poll_fn(|cx| last.poll_write(cx, self.stream.as_mut())).await?;
+            self.stream.shutdown().await?;
+            loop {
+                let discard = |input: &mut &[u8]| {
+                    *input = &[];
+                    None::<()>
+                };
+                self.was_interrupted = false;
+                poll_fn(|cx| self.poll_input(cx, discard)).await?;
+                tokio::task::yield_now().await;
+            }
+        };
+        let _: Result<io::Result<()>, _> = tokio::time::timeout(LINGER, close).await;
+    }
+}

@@ -1,0 +1,182 @@
+//! SUBSCRIBE and UNSUBSCRIBE. A persistent session's are committed before they are answered.
+
+use keelmq_protocol::{
+    self as protocol, Filter, Packet, PacketId, QoS, Reason, RetainHandling, SubAck,
+    SubscriptionOptions, Terms, UnsubAck, Violation, depth,
+};
+use keelmq_storage::{Change, Request, RetainedCursor, Subscription};
+
+use super::input::TOO_DEEP;
+use super::{Connection, End, Errand, Session};
+use crate::config::Limits;
+use crate::worker::Worker;
+
+pub struct Subscribe {
+    id: PacketId,
+    filters: Vec<(Box<str>, Terms)>,
+}
+
+pub struct Unsubscribe {
+    id: PacketId,
+    filters: Vec<Box<str>>,
+}
+
+impl Connection {
+    pub(super) async fn subscribe(&mut self, request: Subscribe) -> Result<(), End> {
+        let mut suback = SubAck { id: request.id, reasons: Vec::new(), reason_string: None };
+        let mut granted = Vec::new();
+        for (filter, terms) in request.filters {
+            match self.session.grant(&self.worker.borrow(), filter, terms) {
+                Ok(subscription) => {
+                    suback.reasons.push(Reason::granted(terms.options.qos));
+                    granted.push(subscription);
+                }
+                Err(Violation { reason, detail }) => {
+                    suback.reasons.push(reason);
+                    suback.reason_string = Some(detail);
+                }
+            }
+        }
+        if let Some(detail) = suback.reason_string {
+            tracing::warn!(client = &*self.session.client_id, detail, "refused a subscription");
+        }
+        if !granted.is_empty() {
+            self.commit(|| Change::Subscribe(granted.iter().map(to_store).collect())).await?;
+        }
+
+        let worker = &mut *self.worker.borrow_mut();
+        self.session.adopt(worker, granted);
+        let client = worker.clients.own(self.session.id);
+        suback.reason_string.take_if(|_| !client.wants_reason_strings); // MQTT-3.1.2-29
+        client.outbound.reply(&Packet::SubAck(suback));
+        Ok(())
+    }
+
+    pub(super) async fn unsubscribe(&mut self, request: Unsubscribe) -> Result<(), End> {
+        let Unsubscribe { id, mut filters } = request;
+        let mut reasons = Vec::new();
+        filters.retain(|filter| {
+            let existed = self.session.subscriptions.remove(filter).is_some();
+            reasons.push(if existed { Reason::Success } else { Reason::NoSubscriptionExisted });
+            existed
+        });
+        let Session { subscriptions, retained, .. } = &mut self.session;
+        retained.retain(|(filter, _)| subscriptions.contains_key(filter));
+        self.session.route(&self.worker.borrow(), filters.iter().map(|filter| (&**filter, None)));
+        if !filters.is_empty() {
+            self.commit(|| Change::Unsubscribe(filters)).await?;
+        }
+
+        let mut worker = self.worker.borrow_mut();
+        let client = worker.clients.own(self.session.id);
+        client.subscriptions = self.session.subscriptions.len();
+        client.outbound.reply(&Packet::UnsubAck(UnsubAck { id, reasons, reason_string: None }));
+        Ok(())
+    }
+
+    /// Does nothing for a session that is not persistent.
+    pub(super) async fn commit(&mut self, change: impl FnOnce() -> Change) -> Result<(), End> {
+        let Some(tenure) = self.session.stored() else { return Ok(()) };
+        let done = self.worker.borrow_mut().ask(|reply| Request::Change(tenure, change(), reply));
+        Ok(self.wait(done).await?)
+    }
+}
+
+impl Session {
+    pub(super) fn on_subscribe(&self, packet: protocol::Subscribe<'_>) -> Result<Errand, End> {
+        let id = packet.subscription_id.and_then(std::num::NonZero::new);
+        let check = |(filter, mut options): (&str, SubscriptionOptions)| {
+            let is_shared = Filter::parse(filter)?.group.is_some();
+            options.no_local |= self.is_bridge && !is_shared;
+            options.retain_as_published |= self.is_bridge;
+            Ok((filter.into(), Terms { options, id }))
+        };
+        let filters = packet.filters.into_iter().map(check).collect::<Result<_, Violation>>()?;
+        Ok(Errand::Subscribe(Box::new(Subscribe { id: packet.id, filters })))
+    }
+
+    pub(super) fn on_unsubscribe(&self, packet: protocol::Unsubscribe<'_>) -> Result<Errand, End> {
+        let check = |filter: &str| Filter::parse(filter).map(|_| filter.into());
+        let filters = packet.filters.into_iter().map(check).collect::<Result<_, _>>()?;
+        Ok(Errand::Unsubscribe(Box::new(Unsubscribe { id: packet.id, filters })))
+    }
+
+    /// Puts subscriptions that are new or resumed into effect.
+    pub(super) fn adopt(&mut self, worker: &mut Worker, subscriptions: Vec<Subscription>) {
+        self.route(worker, subscriptions.iter().map(|new| (&*new.filter, Some(new.terms))));
+        for Subscription { filter, terms, retained } in subscriptions {
+            self.retained.extend(retained.map(|cursor| (filter.clone(), cursor)));
+            self.subscriptions.insert(filter, terms);
+        }
+        worker.clients.own(self.id).subscriptions = self.subscriptions.len();
+    }
+
+    /// Sets the direct routes to this connection, or removes those whose terms are `None`.
+    pub(super) fn route<'a>(
+        &self,
+        worker: &Worker,
+        changes: impl ExactSizeIterator<Item = (&'a str, Option<Terms>)>,
+    ) {
+        if changes.len() == 0 {
+            return;
+        }
+        let mut routes = worker.node.routes.write();
+        for (filter, terms) in changes {
+            if let Ok(filter) = Filter::parse(filter) {
+                routes.set(filter, self.subscriber(), terms);
+            }
+        }
+    }
+
+    /// Takes up the room for a subscription, and decides whether it gets retained messages.
+    fn grant(
+        &mut self,
+        worker: &Worker,
+        filter: Box<str>,
+        terms: Terms,
+    ) -> Result<Subscription, Violation> {
+        let parsed = Filter::parse(&filter)?;
+        self.check_limits(&filter, parsed.pattern, &worker.config.limits)?;
+        let old = self.subscriptions.insert(filter.clone(), terms);
+        // The store is about to stop queueing for it, and the flow must go on (MQTT-3.8.4-4).
+        if old.is_some() && terms.options.qos == QoS::AtMostOnce {
+            self.route(worker, [(&*filter, Some(terms))].into_iter());
+        }
+        let mut retained = None;
+        if old.is_some()
+            && let Some(index) = self.retained.iter().position(|(owed, _)| *owed == filter)
+        {
+            retained = self.retained.remove(index).map(|(_, cursor)| cursor);
+        }
+        // MQTT-3.3.1-9 to MQTT-3.3.1-11
+        let wants_retained = match terms.options.retain_handling {
+            RetainHandling::Always => true,
+            RetainHandling::IfNew => old.is_none(),
+            RetainHandling::Never => false,
+        };
+        if wants_retained && parsed.group.is_none() {
+            retained = Some(RetainedCursor::default());
+        }
+        Ok(Subscription { filter, terms, retained })
+    }
+
+    fn check_limits(&self, filter: &str, pattern: &str, limits: &Limits) -> Result<(), Violation> {
+        if depth(pattern) > limits.max_topic_depth {
+            return Err(Violation::new(Reason::TopicFilterInvalid, TOO_DEEP));
+        }
+        if self.subscriptions.len() >= limits.max_subscriptions
+            && !self.subscriptions.contains_key(filter)
+        {
+            let detail = "the session has as many subscriptions as limits.max_subscriptions allows";
+            return Err(Violation::new(Reason::QuotaExceeded, detail));
+        }
+        Ok(())
+    }
+}
+
+/// Retained messages at QoS 0 are not owed beyond this connection.
+fn to_store(subscription: &Subscription) -> Subscription {
+    let mut stored = subscription.clone();
+    stored.retained.take_if(|_| stored.terms.options.qos == QoS::AtMostOnce);
+    stored
+}

@@ -1,0 +1,47 @@
+//! Why a broker cannot start or go on.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use keelmq_storage::StoreError;
+use keelmq_storage::disk::{DataDirError, DiskError};
+
+use crate::ConfigError;
+
+/// Why a broker cannot start or go on. Its text tells an operator what to change.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct Error(Box<Cause>);
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Cause {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error(transparent)]
+    DataDir(#[from] DataDirError),
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error("{key}: cannot listen on {address}: {cause}")]
+    Bind { key: String, address: SocketAddr, cause: io::Error },
+    #[error("{key}: {}: {cause}", path.display())]
+    File { key: &'static str, path: PathBuf, cause: io::Error },
+    #[error("cannot start a thread: {0}")]
+    Thread(io::Error),
+    #[error("the thread {0} has panicked")]
+    Panic(String),
+}
+
+impl Error {
+    pub(crate) fn new(cause: impl Into<Cause>) -> Self {
+        Self(Box::new(cause.into()))
+    }
+}
+
+impl From<ConfigError> for Error {
+    fn from(error: ConfigError) -> Self {
+        Self::new(error)
+    }
+}

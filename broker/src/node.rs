@@ -1,0 +1,61 @@
+//! What all the threads of a broker share.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use keelmq_storage::{Overflow, Quota, Store};
+use tokio::sync::oneshot;
+
+use crate::config::{Limits, QueueOverflow};
+use crate::registry::Registry;
+use crate::routes::SharedRoutes;
+use crate::worker::{Mail, Mailbox, Worker};
+
+pub struct Node {
+    pub name: String,
+    pub started: Instant,
+    pub store: Store,
+    pub routes: SharedRoutes,
+    pub registry: Registry,
+    /// One for each worker.
+    pub mailboxes: Arc<[Mailbox]>,
+}
+
+impl Node {
+    /// Runs `call` on a worker, after all the mail that it has now. `None` if it has stopped.
+    pub fn call<T, F>(&self, worker: usize, call: F) -> impl Future<Output = Option<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Worker) -> T + Send + 'static,
+    {
+        let (reply, answer) = oneshot::channel();
+        self.mailboxes[worker]
+            .send(Mail::call(move |worker| _ = reply.send(call(&mut worker.borrow_mut()))));
+        async { answer.await.ok() }
+    }
+
+    /// Runs `call` on each worker in turn.
+    pub async fn call_all<T, F>(&self, call: F) -> Vec<T>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Worker) -> T + Clone + Send + 'static,
+    {
+        let mut answers = Vec::new();
+        for worker in 0..self.mailboxes.len() {
+            answers.extend(self.call(worker, call.clone()).await);
+        }
+        answers
+    }
+}
+
+pub fn quota(limits: &Limits) -> Quota {
+    Quota {
+        max_bytes: limits.max_queue_size,
+        max_messages: limits.max_queue_messages.unwrap_or(u64::MAX),
+        overflow: match limits.queue_overflow {
+            QueueOverflow::DropOldest => Overflow::DropOldest,
+            QueueOverflow::DropNewest => Overflow::DropNewest,
+            QueueOverflow::Reject => Overflow::Reject,
+        },
+    }
+}

@@ -1,0 +1,285 @@
+//! Everything on its way to one client: its send buffer and its QoS 1 and 2 deliveries.
+//!
+//! A persistent session's deliveries are a window onto its stored queue, and what becomes of them
+//! is reported to the store. A clean session's exist only here.
+
+mod buffer;
+mod encoder;
+mod publication;
+
+use std::collections::VecDeque;
+
+use foldhash::HashSet;
+use keelmq_protocol::{
+    Ack, Grant, Packet, PacketId, Position, QoS, Reason, SendWindow, Stage, Transmit, Violation,
+};
+use keelmq_storage::{Clock, Delivery, DropCause, Drops, Message, Progress};
+
+pub use self::buffer::SendBuffer;
+use self::encoder::Attempt;
+pub use self::encoder::Encoder;
+pub use self::publication::Publication;
+
+/// A client that leaves this many bytes of answers unread is not read from either.
+const MAX_UNREAD_REPLY_BYTES: usize = 64 << 10;
+
+pub struct Outbound {
+    pub encoder: Encoder,
+    pub window: SendWindow<(Message, Grant)>,
+    /// Drops that the store does not hear of.
+    pub drops: Drops,
+    clock: Clock,
+    max_bytes: usize,
+    /// The weight of the deliveries that have not been sent.
+    unsent_bytes: usize,
+    unread_reply_bytes: usize,
+    /// Deliveries may arrive before the CONNACK that has to precede them.
+    is_open: bool,
+    ledger: Option<Box<Ledger>>,
+    /// While a page of retained messages is being read: the topics that have had an update since.
+    updated: Option<Box<Updated>>,
+}
+
+/// What the store has yet to hear, or to confirm, about a persistent session's deliveries.
+#[derive(Default)]
+struct Ledger {
+    progress: Progress,
+    has_news: bool,
+    /// Those whose PUBREL waits until their PUBREC is committed.
+    releasing: VecDeque<Position>,
+}
+
+#[derive(Default)]
+pub struct Updated(HashSet<Box<[u8]>>);
+
+/// A clean session is owed a QoS 1 or 2 message for which it has no room.
+pub struct TooSlow;
+
+impl Outbound {
+    pub fn new(encoder: Encoder, window: u16, max_bytes: usize, clock: Clock) -> Self {
+        Self {
+            encoder,
+            window: SendWindow::new(window),
+            drops: Drops::default(),
+            clock,
+            max_bytes,
+            unsent_bytes: 0,
+            unread_reply_bytes: 0,
+            is_open: false,
+            ledger: None,
+            updated: None,
+        }
+    }
+
+    /// Takes over the deliveries that an earlier connection began.
+    pub fn resume(&mut self, persistent: bool, begun: Vec<Delivery>) {
+        self.ledger = persistent.then(Box::default);
+        begun.into_iter().for_each(|delivery| self.deliver(delivery));
+    }
+
+    /// Starts sending deliveries.
+    pub fn open(&mut self) {
+        self.is_open = true;
+        self.transmit();
+    }
+
+    #[inline]
+    pub fn reply(&mut self, packet: &Packet<'_>) {
+        self.unread_reply_bytes += self.encoder.packet(packet);
+    }
+
+    /// Takes a message that no queue holds, if the client is keeping up.
+    #[inline]
+    pub fn offer(&mut self, publication: &Publication<'_>, grant: &Grant) -> Result<(), TooSlow> {
+        if self.backlog_bytes() < self.max_bytes {
+            self.send(publication, grant);
+            return Ok(());
+        }
+        self.drops.add(DropCause::SlowConsumer, 1);
+        if grant.qos == QoS::AtMostOnce { Ok(()) } else { Err(TooSlow) }
+    }
+
+    /// Takes a message that no queue holds.
+    #[inline]
+    pub fn send(&mut self, publication: &Publication<'_>, grant: &Grant) {
+        if grant.qos > QoS::AtMostOnce {
+            let (message, grant) = (publication.message().clone(), grant.clone());
+            let (position, stage) = (self.window.end(), Stage::Unsent);
+            return self.deliver(Delivery { position, stage, grant, message });
+        }
+        self.note_update(publication);
+        if let Err(cause) = self.encoder.publish(publication, grant, None, &self.clock) {
+            self.drops.add(cause, 1);
+        }
+    }
+
+    #[inline]
+    pub fn deliver(&mut self, delivery: Delivery) {
+        let Delivery { position, stage, grant, message } = delivery;
+        let publication = Publication::of(&message);
+        self.note_update(&publication);
+        self.unsent_bytes += publication.weight();
+        self.window.insert(position, grant.qos, stage, (message, grant));
+        self.transmit();
+    }
+
+    /// Encodes the deliveries that the client's window and the buffer have room for.
+    #[inline]
+    pub fn transmit(&mut self) {
+        while self.is_open
+            && self.encoder.buffer.len() < self.max_bytes
+            && let Some(transmit) = self.window.poll_transmit()
+        {
+            let (position, dup, (message, grant)) = match transmit {
+                Transmit::Publish { position, dup, item } => (position, dup, item),
+                Transmit::Release(id) => {
+                    self.reply(&Packet::PubRel(Ack::new(id)));
+                    continue;
+                }
+            };
+            let (publication, id) = (Publication::of(&message), position.packet_id());
+            self.unsent_bytes -= publication.weight();
+            let attempt = Some(Attempt { id, dup });
+            if let Err(cause) = self.encoder.publish(&publication, &grant, attempt, &self.clock) {
+                self.end(position, Some(cause));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn on_puback(&mut self, ack: Ack<'_>) -> Result<(), Violation> {
+        match self.window.find(ack.id) {
+            Some((position, QoS::AtLeastOnce, _)) => self.end(position, refusal(ack)),
+            Some(_) => return Err(Violation::protocol("a PUBACK answers a QoS 2 message")),
+            None => {}
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_pubrec(&mut self, ack: Ack<'_>) -> Result<(), Violation> {
+        match self.window.find(ack.id) {
+            Some((_, QoS::AtLeastOnce, _)) => {
+                return Err(Violation::protocol("a PUBREC answers a QoS 1 message"));
+            }
+            Some((position, ..)) if ack.reason.is_error() => self.end(position, refusal(ack)),
+            Some((_, _, Stage::Received)) => {}
+            Some((position, _, stage)) => match &mut self.ledger {
+                Some(ledger) if stage == Stage::Published => {
+                    ledger.progress.released.push(position);
+                    ledger.releasing.push_back(position);
+                    ledger.has_news = true;
+                    self.window.advance(position, Stage::Received);
+                }
+                _ => self.release(position),
+            },
+            None if ack.reason.is_error() => {}
+            None => {
+                let reason = Reason::PacketIdentifierNotFound;
+                self.reply(&Packet::PubRel(Ack { reason, ..Ack::new(ack.id) }));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn on_pubcomp(&mut self, id: PacketId) -> Result<(), Violation> {
+        match self.window.find(id) {
+            Some((position, _, Stage::Released)) => self.end(position, None),
+            Some(_) => return Err(Violation::protocol("a PUBCOMP answers no PUBREL")),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// The store has committed the next `count` PUBRECs.
+    pub fn on_released(&mut self, count: usize) {
+        for _ in 0..count {
+            let next = self.ledger.as_mut().and_then(|ledger| ledger.releasing.pop_front());
+            next.into_iter().for_each(|position| self.release(position));
+        }
+    }
+
+    pub fn on_written(&mut self, len: usize) {
+        self.unread_reply_bytes = self.unread_reply_bytes.saturating_sub(len);
+        self.transmit();
+    }
+
+    /// What the store has not been told yet.
+    #[inline]
+    pub fn take_progress(&mut self) -> Option<Box<Progress>> {
+        let ledger = self.ledger.as_mut().filter(|ledger| ledger.has_news)?;
+        ledger.has_news = false;
+        let ended_before = self.window.start();
+        Some(Box::new(Progress { ended_before, ..std::mem::take(&mut ledger.progress) }))
+    }
+
+    /// The memory that this client's slowness takes.
+    #[inline]
+    pub fn backlog_bytes(&self) -> usize {
+        self.encoder.buffer.len() + self.unsent_bytes
+    }
+
+    pub fn max_bytes(&self) -> usize {
+        self.max_bytes
+    }
+
+    pub fn is_persistent(&self) -> bool {
+        self.ledger.is_some()
+    }
+
+    #[inline]
+    pub fn ignores_replies(&self) -> bool {
+        self.unread_reply_bytes > MAX_UNREAD_REPLY_BYTES
+    }
+
+    pub fn watch_retained_updates(&mut self) {
+        self.updated = Some(Box::default());
+    }
+
+    pub fn take_retained_updates(&mut self) -> Updated {
+        *self.updated.take().unwrap_or_default()
+    }
+
+    #[inline]
+    fn note_update(&mut self, publication: &Publication<'_>) {
+        if publication.parts.retain
+            && let Some(updated) = &mut self.updated
+        {
+            updated.0.insert(publication.parts.topic.into());
+        }
+    }
+
+    fn release(&mut self, position: Position) {
+        self.window.advance(position, Stage::Released);
+        self.reply(&Packet::PubRel(Ack::new(position.packet_id())));
+    }
+
+    #[inline]
+    fn end(&mut self, position: Position, cause: Option<DropCause>) {
+        let is_first = position == self.window.start();
+        if let Some((message, _)) = self.window.remove(position) {
+            self.unsent_bytes -= Publication::of(&message).weight();
+        }
+        match (&mut self.ledger, cause) {
+            (Some(ledger), _) => {
+                ledger.has_news = true;
+                if cause.is_some() || !is_first {
+                    ledger.progress.ended.push((position, cause));
+                }
+            }
+            (None, Some(cause)) => self.drops.add(cause, 1),
+            (None, None) => {}
+        }
+    }
+}
+
+impl Updated {
+    pub fn contains(&self, topic: &[u8]) -> bool {
+        self.0.contains(topic)
+    }
+}
+
+fn refusal(ack: Ack<'_>) -> Option<DropCause> {
+    ack.reason.is_error().then_some(DropCause::Refused)
+}

@@ -1,0 +1,172 @@
+//! Who gets a message: the connections to send it to, and the shards to store it in.
+//!
+//! A message is stored for a persistent session if it is granted QoS 1 or 2. In every other case
+//! it goes straight to the subscriber's connection.
+
+mod group;
+
+use std::sync::{Arc, PoisonError};
+
+use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
+use keelmq_protocol::{Filter, Grant, QoS, Terms, TopicTree};
+use keelmq_storage::{ConnectionId, RouteChange, SessionKey, ShardSet, Targets};
+use smallvec::SmallVec;
+
+use self::group::Group;
+
+/// Readers on different threads share no cache line.
+#[derive(Clone, Default)]
+pub struct SharedRoutes(Arc<ShardedLock<Routes>>);
+
+#[derive(Default)]
+pub struct Routes {
+    tree: TopicTree<Route>,
+}
+
+/// Everyone who wants one pattern.
+#[derive(Default)]
+struct Route {
+    /// Sorted by connection.
+    connected: SmallVec<[(Key, Terms); 1]>,
+    shards: ShardSet,
+    /// Sorted by name.
+    groups: Vec<Group>,
+}
+
+/// A connection, and whether its session is persistent.
+type Key = (ConnectionId, bool);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Subscriber {
+    pub connection: ConnectionId,
+    /// `None` unless the session is persistent.
+    pub session: Option<SessionKey>,
+}
+
+/// What routing needs to know of a message.
+#[derive(Clone, Copy)]
+pub struct Envelope<'a> {
+    pub topic: &'a str,
+    pub qos: QoS,
+    pub retain: bool,
+    /// `None` if no connection sent it.
+    pub sender: Option<ConnectionId>,
+}
+
+/// The connections that get a message directly. Reused, so that matching allocates nothing.
+#[derive(Default)]
+pub struct Recipients {
+    pub list: Vec<(ConnectionId, Grant)>,
+    overlapping: Vec<(Key, Terms)>,
+}
+
+impl SharedRoutes {
+    #[inline]
+    pub fn read(&self) -> ShardedLockReadGuard<'_, Routes> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn write(&self) -> ShardedLockWriteGuard<'_, Routes> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Routes {
+    /// Replaces `recipients`, and returns where the message must be stored.
+    #[inline]
+    pub fn find(&self, envelope: Envelope<'_>, recipients: &mut Recipients) -> Targets {
+        let Envelope { topic, qos, retain, sender } = envelope;
+        let Recipients { list, overlapping } = recipients;
+        list.clear();
+        let mut targets = Targets { retain, ..Targets::default() };
+        let mut lists = SmallVec::<[&[(Key, Terms)]; 4]>::new();
+        self.tree.for_each_match(topic, |route| {
+            if qos > QoS::AtMostOnce {
+                targets.shards.extend(route.shards);
+            }
+            if !route.connected.is_empty() {
+                lists.push(&route.connected);
+            }
+            for group in &route.groups {
+                group.pick(qos, retain, list, &mut targets);
+            }
+        });
+
+        // MQTT-3.8.3-3
+        let is_wanted = |((connection, _), terms): &&(Key, Terms)| {
+            !(terms.options.no_local && Some(*connection) == sender)
+        };
+        let mut add = |((connection, persistent), grant): (Key, Grant)| {
+            if !persistent || grant.qos == QoS::AtMostOnce {
+                list.push((connection, grant));
+            }
+        };
+        if let [only] = lists[..] {
+            for (key, terms) in only.iter().filter(is_wanted) {
+                add((*key, terms.grant(qos, retain)));
+            }
+        } else {
+            overlapping.clear();
+            overlapping.extend(lists.into_iter().flatten().filter(is_wanted));
+            Grant::merge(overlapping, qos, retain).for_each(add);
+        }
+        targets
+    }
+
+    /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
+    pub fn set(&mut self, filter: Filter<'_>, subscriber: Subscriber, terms: Option<Terms>) {
+        self.edit(filter.pattern, |route| match filter.group {
+            Some(name) => route.edit_group(name, |group| group.set_connected(subscriber, terms)),
+            None => {
+                let key = (subscriber.connection, subscriber.session.is_some());
+                set_sorted(&mut route.connected, key, terms);
+            }
+        });
+    }
+
+    pub fn apply(&mut self, change: RouteChange<'_>) {
+        match change {
+            RouteChange::Shard { pattern, shard, wanted: true } => {
+                self.edit(pattern, |route| route.shards.insert(shard));
+            }
+            RouteChange::Shard { pattern, shard, wanted: false } => {
+                self.edit(pattern, |route| route.shards.remove(shard));
+            }
+            RouteChange::Member { pattern, group, session, terms } => self.edit(pattern, |route| {
+                route.edit_group(group, |group| group.set_stored(session, terms));
+            }),
+        }
+    }
+
+    fn edit(&mut self, pattern: &str, edit: impl FnOnce(&mut Route)) {
+        let route = self.tree.get_or_default(pattern);
+        edit(route);
+        if route.connected.is_empty() && route.shards.is_empty() && route.groups.is_empty() {
+            self.tree.remove(pattern);
+        }
+    }
+}
+
+impl Route {
+    fn edit_group(&mut self, name: &str, edit: impl FnOnce(&mut Group)) {
+        let found = self.groups.binary_search_by(|group| group.name().cmp(name));
+        let index = found.unwrap_or_else(|index| {
+            self.groups.insert(index, Group::new(name));
+            index
+        });
+        edit(&mut self.groups[index]);
+        if self.groups[index].is_empty() {
+            self.groups.remove(index);
+        }
+    }
+}
+
+/// Sets or removes the terms of `key` in a list that is sorted by key.
+fn set_sorted<K: Ord>(list: &mut SmallVec<[(K, Terms); 1]>, key: K, terms: Option<Terms>) {
+    match (list.binary_search_by(|(known, _)| known.cmp(&key)), terms) {
+        (Ok(index), Some(terms)) => list[index].1 = terms,
+        (Ok(index), None) => drop(list.remove(index)),
+        (Err(index), Some(terms)) => list.insert(index, (key, terms)),
+        (Err(_), None) => {}
+    }
+}

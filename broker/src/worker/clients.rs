@@ -1,0 +1,188 @@
+//! The part of each connection that other tasks on its worker can reach.
+
+use std::task::Waker;
+
+use keelmq_protocol::{Grant, Reason, ReceiveWindow, Version, Violation};
+use keelmq_storage::{ConnectionId, DropCause, Drops, Message};
+use slab::Slab;
+use tokio::sync::oneshot;
+
+use crate::outbound::{Outbound, Publication};
+
+const TOO_SLOW: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the client is too slow for the QoS 1 or 2 messages of a clean session \
+     (limits.max_send_buffer)",
+);
+
+pub const TAKEN_OVER: Violation =
+    Violation::new(Reason::SessionTakenOver, "another connection has this client id now");
+
+pub struct Clients {
+    worker: usize,
+    slots: Slab<Client>,
+    generation: u32,
+    /// The drops of connections that have ended.
+    drops: Drops,
+}
+
+pub struct Client {
+    id: ConnectionId,
+    pub outbound: Outbound,
+    pub inbound: ReceiveWindow<Box<Held>>,
+    /// The weight of its publishes that the store has yet to commit.
+    pub storing_bytes: usize,
+    pub subscriptions: usize,
+    /// An MQTT 3 client has been refused a publish, so it may be acknowledged no later one.
+    pub is_muted: bool,
+    pub wants_reason_strings: bool,
+    /// Why the connection has to end.
+    pub dismissal: Option<Violation>,
+    /// Dropped to let the next connection with this client id go on.
+    successor: Option<oneshot::Sender<()>>,
+    /// `None` while the task runs or is due to.
+    waker: Option<Waker>,
+}
+
+/// A message that waits to reach its direct recipients until the store has accepted it.
+pub struct Held {
+    pub message: Message,
+    pub recipients: Vec<(ConnectionId, Grant)>,
+}
+
+/// A connection id is its worker (8 bits), its slot there (28) and a generation (28).
+pub trait Address {
+    fn worker(self) -> usize;
+    fn slot(self) -> usize;
+}
+
+const FIELD_BITS: u32 = 28;
+const FIELD_MASK: u64 = (1 << FIELD_BITS) - 1;
+
+impl Address for ConnectionId {
+    #[inline]
+    fn worker(self) -> usize {
+        (self.0 >> (2 * FIELD_BITS)) as usize
+    }
+
+    #[inline]
+    fn slot(self) -> usize {
+        (self.0 >> FIELD_BITS & FIELD_MASK) as usize
+    }
+}
+
+impl Clients {
+    pub fn new(worker: usize) -> Self {
+        Self { worker, slots: Slab::new(), generation: 0, drops: Drops::default() }
+    }
+
+    pub fn insert(
+        &mut self,
+        outbound: Outbound,
+        inbound: ReceiveWindow<Box<Held>>,
+        wants_reason_strings: bool,
+    ) -> ConnectionId {
+        self.generation = self.generation.wrapping_add(1);
+        let place = (self.worker as u64) << FIELD_BITS | self.slots.vacant_key() as u64;
+        let id = ConnectionId(place << FIELD_BITS | u64::from(self.generation) & FIELD_MASK);
+        self.slots.insert(Client {
+            id,
+            outbound,
+            inbound,
+            storing_bytes: 0,
+            subscriptions: 0,
+            is_muted: false,
+            wants_reason_strings,
+            dismissal: None,
+            successor: None,
+            waker: None,
+        });
+        id
+    }
+
+    /// Also lets its successor go on.
+    pub fn remove(&mut self, id: ConnectionId) -> Outbound {
+        let outbound = self.slots.remove(id.slot()).outbound;
+        self.drops.add_all(&outbound.drops);
+        if !outbound.is_persistent() {
+            self.drops.add(DropCause::SessionEnded, outbound.window.len() as u64);
+        }
+        outbound
+    }
+
+    /// For the connection's own task, which is what removes it.
+    #[inline]
+    pub fn own(&mut self, id: ConnectionId) -> &mut Client {
+        &mut self.slots[id.slot()]
+    }
+
+    /// For everyone else, whose id may have outlived the connection.
+    #[inline]
+    pub fn get(&mut self, id: ConnectionId) -> Option<&mut Client> {
+        self.slots.get_mut(id.slot()).filter(|client| client.id == id)
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
+        self.slots.iter_mut().map(|(_, client)| client)
+    }
+
+    #[inline]
+    pub fn offer(&mut self, to: ConnectionId, publication: &Publication<'_>, grant: &Grant) {
+        let Some(client) = self.get(to) else {
+            return self.drops.add(DropCause::SessionEnded, 1);
+        };
+        if client.outbound.offer(publication, grant).is_err() {
+            client.dismiss(TOO_SLOW);
+        }
+        client.wake();
+    }
+
+    /// Closes a connection, and drops `successor` once it has let go of its session.
+    pub fn evict(&mut self, id: ConnectionId, successor: oneshot::Sender<()>) {
+        if let Some(client) = self.get(id) {
+            client.successor = Some(successor);
+            client.dismiss(TAKEN_OVER);
+        }
+    }
+
+    pub fn count_drop(&mut self, cause: DropCause) {
+        self.drops.add(cause, 1);
+    }
+
+    /// All the drops that the store does not hear of.
+    pub fn drops(&self) -> Drops {
+        let mut drops = self.drops.clone();
+        self.slots.iter().for_each(|(_, client)| drops.add_all(&client.outbound.drops));
+        drops
+    }
+}
+
+impl Client {
+    pub fn dismiss(&mut self, why: Violation) {
+        self.dismissal.get_or_insert(why);
+        self.wake();
+    }
+
+    #[inline]
+    pub fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    /// The task calls this before it waits, and [`Self::unpark`] when it runs again.
+    #[inline]
+    pub fn park(&mut self, waker: &Waker) {
+        self.waker = Some(waker.clone());
+    }
+
+    #[inline]
+    pub fn unpark(&mut self) {
+        self.waker = None;
+    }
+
+    #[inline]
+    pub fn is_v5(&self) -> bool {
+        self.outbound.encoder.version == Version::V5
+    }
+}

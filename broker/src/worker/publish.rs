@@ -1,0 +1,221 @@
+//! The path of a publish: to its direct recipients, to the store, and back as an acknowledgement.
+
+use keelmq_protocol::{Answer, AnswerKind, Grant, PacketId, Reason, Violation};
+use keelmq_storage::{ConnectionId, DropCause, Publish, Receipt, Request, Targets, Tenure};
+
+use super::clients::Held;
+use super::{Address, Mail, Worker};
+use crate::config::QueueOverflow;
+use crate::outbound::Publication;
+use crate::routes::Envelope;
+
+/// A connection is not read from while the store has this much of its publishes to commit.
+const MAX_STORING_BYTES: usize = 512 << 10;
+
+/// Past this sum for a worker, each of its connections stores one publish at a time.
+const MAX_WORKER_STORING_BYTES: usize = 16 << 20;
+
+/// Nor is it read from while this many acknowledgements wait for their turn.
+const MAX_OWED: usize = 4096;
+
+/// A task that has made copies of this weight lets their recipients write before it goes on.
+const MAX_BURST_BYTES: usize = 16 << 20;
+
+const DISK_FULL: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the broker's disk is too full to store the message (storage.min_free_space)",
+);
+
+const QUEUE_FULL: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "a subscriber's queue is full (limits.max_queue_size, limits.max_queue_messages)",
+);
+
+/// A valid PUBLISH from one of this worker's connections.
+pub struct Incoming<'a> {
+    pub from: ConnectionId,
+    pub topic: &'a str,
+    pub publication: Publication<'a>,
+    /// `None` at QoS 0.
+    pub answer: Option<Answer>,
+    /// The packet id to store with it, if a persistent session publishes at QoS 2.
+    pub claim: Option<(Tenure, PacketId)>,
+}
+
+impl Worker {
+    /// An error is a refusal, after which nobody has the message.
+    #[inline]
+    pub fn publish(&mut self, incoming: &Incoming<'_>) -> Result<(), Violation> {
+        let Incoming { from, topic, ref publication, answer, claim } = *incoming;
+        let (qos, retain) = (publication.parts.qos, publication.parts.retain);
+        let envelope = Envelope { topic, qos, retain, sender: Some(from) };
+        if retain {
+            return self.publish_retained(incoming, envelope);
+        }
+        let targets = self.node.routes.read().find(envelope, &mut self.recipients);
+        // With nothing to store, a message still follows those that are held through the store.
+        let must_follow =
+            answer.is_some() && self.may_hold() && self.clients.own(from).inbound.owed() > 0;
+        if !targets.is_empty() || claim.is_some() || must_follow {
+            self.store(incoming, targets)?;
+        } else if let Some(mut answer) = answer {
+            if self.recipients.list.is_empty() && answer.kind == AnswerKind::PubAck {
+                answer.ack.reason = Reason::NoMatchingSubscribers;
+            }
+            self.clients.own(from).inbound.owe(answer);
+            self.send_answers(from);
+        }
+        self.fan_out(publication);
+        Ok(())
+    }
+
+    /// Submits under the lock that a new subscription needs. So a subscriber that is not among
+    /// the recipients reads the retained messages after this update.
+    fn publish_retained(
+        &mut self,
+        incoming: &Incoming<'_>,
+        envelope: Envelope<'_>,
+    ) -> Result<(), Violation> {
+        let shared = self.node.routes.clone();
+        let routes = shared.read();
+        let targets = routes.find(envelope, &mut self.recipients);
+        let stored = self.store(incoming, targets);
+        self.submit_requests();
+        drop(routes);
+        // At QoS 0 nobody is told of a refusal, so those who are listening still get the message.
+        stored.or_else(|refusal| incoming.answer.map_or(Ok(()), |_| Err(refusal)))?;
+        self.fan_out(&incoming.publication);
+        Ok(())
+    }
+
+    fn store(&mut self, incoming: &Incoming<'_>, targets: Targets) -> Result<(), Violation> {
+        let Incoming { from, ref publication, answer, claim, .. } = *incoming;
+        let queues = !targets.shards.is_empty() || !targets.members.is_empty();
+        let takes_space = queues || (targets.retain && !publication.parts.payload.is_empty());
+        if takes_space && self.node.store.is_low_on_space() {
+            self.clients.count_drop(DropCause::DiskFull);
+            return Err(DISK_FULL);
+        }
+        let held = answer.and_then(|_| self.hold(publication));
+        let receipt = self.await_outcome(from, answer, held, publication.weight());
+        let message = publication.message().clone();
+        self.request(Request::Publish(Publish { message, targets, claim, receipt }));
+        Ok(())
+    }
+
+    /// Answers a PUBREL. `tenure` is given if the packet id is stored.
+    #[inline]
+    pub fn release(&mut self, from: ConnectionId, id: PacketId, tenure: Option<Tenure>) {
+        let inbound = &mut self.clients.own(from).inbound;
+        let answer = inbound.release(id);
+        if let Some(tenure) = tenure.filter(|_| answer.ack.reason == Reason::Success) {
+            let receipt = self.await_outcome(from, Some(answer), None, 0);
+            self.request(Request::Complete(tenure, id, receipt));
+        } else {
+            inbound.owe(answer);
+            self.send_answers(from);
+        }
+    }
+
+    /// Whether a connection must wait for the store before it is read from again.
+    #[inline]
+    pub fn is_waiting_for_disk(&mut self, id: ConnectionId) -> bool {
+        let is_busy = self.storing_bytes > MAX_WORKER_STORING_BYTES;
+        let client = self.clients.own(id);
+        client.storing_bytes > if is_busy { 0 } else { MAX_STORING_BYTES }
+            || client.inbound.owed() > MAX_OWED
+    }
+
+    #[inline]
+    pub fn has_had_its_turn(&self) -> bool {
+        self.burst_bytes > MAX_BURST_BYTES
+    }
+
+    #[inline]
+    pub(super) fn on_outcome(&mut self, receipt: Receipt, is_accepted: bool) {
+        self.storing_bytes -= receipt.bytes as usize;
+        let Some(client) = self.clients.get(receipt.connection) else { return };
+        client.storing_bytes -= receipt.bytes as usize;
+        client.wake();
+        match receipt.ticket {
+            Some(ticket) if is_accepted => client.inbound.settle(ticket),
+            Some(ticket) => client.inbound.refuse(ticket, QUEUE_FULL),
+            None => return,
+        }
+        self.send_answers(receipt.connection);
+    }
+
+    /// Sends the acknowledgements whose turn has come, and the messages that were held for them.
+    #[inline]
+    pub fn send_answers(&mut self, id: ConnectionId) {
+        loop {
+            let client = self.clients.own(id);
+            let Some((mut answer, held)) = client.inbound.poll_answer() else { return };
+            if let Some(detail) = answer.ack.reason_string {
+                if !client.is_v5() {
+                    client.is_muted = true;
+                    client.dismiss(Violation::new(answer.ack.reason, detail));
+                }
+                // MQTT-3.1.2-29
+                answer.ack.reason_string.take_if(|_| !client.wants_reason_strings);
+            }
+            if !client.is_muted {
+                client.outbound.reply(&answer.packet());
+            }
+            if let Some(held) = held {
+                self.send_to(&held.recipients, &Publication::of(&held.message));
+            }
+        }
+    }
+
+    #[inline]
+    fn await_outcome(
+        &mut self,
+        connection: ConnectionId,
+        answer: Option<Answer>,
+        held: Option<Box<Held>>,
+        bytes: usize,
+    ) -> Receipt {
+        self.storing_bytes += bytes;
+        let client = self.clients.own(connection);
+        client.storing_bytes += bytes;
+        let ticket = answer.map(|answer| client.inbound.defer(answer, held));
+        Receipt { connection, ticket, bytes: bytes as u32 }
+    }
+
+    /// Whether there are direct recipients for a message that the store could refuse.
+    #[inline]
+    fn may_hold(&self) -> bool {
+        self.config.limits.queue_overflow == QueueOverflow::Reject
+            && !self.recipients.list.is_empty()
+    }
+
+    #[inline]
+    fn hold(&mut self, publication: &Publication<'_>) -> Option<Box<Held>> {
+        self.may_hold().then(|| {
+            let recipients = self.recipients.list.drain(..).collect();
+            Box::new(Held { message: publication.message().clone(), recipients })
+        })
+    }
+
+    #[inline]
+    fn fan_out(&mut self, publication: &Publication<'_>) {
+        let recipients = std::mem::take(&mut self.recipients.list);
+        self.send_to(&recipients, publication);
+        self.recipients.list = recipients;
+    }
+
+    #[inline]
+    fn send_to(&mut self, recipients: &[(ConnectionId, Grant)], publication: &Publication<'_>) {
+        let weight = publication.weight();
+        self.burst_bytes = self.burst_bytes.saturating_add(weight.saturating_mul(recipients.len()));
+        for (to, grant) in recipients {
+            if to.worker() == self.index {
+                self.clients.offer(*to, publication, grant);
+            } else {
+                let mail = Mail::Publish(*to, publication.message().clone(), grant.clone());
+                self.courier.add(*to, mail, weight);
+            }
+        }
+    }
+}
