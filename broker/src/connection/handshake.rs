@@ -144,7 +144,6 @@ impl Stranger {
             subscriptions: Default::default(),
             retained: Default::default(),
             leased_until: Default::default(),
-            has_retained_claim: false,
         }
     }
 

@@ -37,13 +37,8 @@ impl Session {
         input: &mut &[u8],
     ) -> Result<Option<Errand>, End> {
         loop {
-            let unread = *input;
             let Some(frame) = next_frame(input, self.max_packet_size)? else { return Ok(None) };
             match Packet::decode(frame, self.version)? {
-                Packet::Publish(publish) if self.could_overtake(&publish) => {
-                    *input = unread;
-                    return Ok(Some(Errand::Settle));
-                }
                 Packet::Publish(publish) => self.on_publish(worker, &publish)?,
                 Packet::PubRel(ack) => worker.release(self.id, ack.id, self.stored()),
                 packet => match self.on_other(worker, packet)? {
@@ -60,12 +55,6 @@ impl Session {
         }
     }
 
-    /// A stored QoS 2 publish takes two commits, and any other takes one.
-    #[inline]
-    fn could_overtake(&self, publish: &Publish<'_>) -> bool {
-        self.has_retained_claim && publish.retain && publish.qos != QoS::ExactlyOnce
-    }
-
     #[inline]
     fn on_publish(&mut self, worker: &mut Worker, publish: &Publish<'_>) -> Result<(), End> {
         let Publish { qos, retain, payload, .. } = *publish;
@@ -74,7 +63,6 @@ impl Session {
             return Err(Violation::protocol("a client's PUBLISH has a subscription id").into());
         }
         let claim = self.stored().zip(publish.id).filter(|_| qos == QoS::ExactlyOnce);
-        self.has_retained_claim |= retain && claim.is_some();
         let topic = self.aliases.resolve(publish)?;
         let mut answer = None;
         if let Some(id) = publish.id {

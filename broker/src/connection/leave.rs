@@ -21,7 +21,12 @@ impl Connection {
         end.log(Some(&self.session.client_id), self.socket.peer);
         let filters = self.session.subscriptions.keys().map(|filter| (&**filter, None));
         self.session.route(&self.worker.borrow(), filters);
-        self.settle().await;
+        // What it has published is acknowledged, and counts against it, until it is stored.
+        let id = self.session.id;
+        self.wait_until(|worker| {
+            worker.clients.own(id).inbound.owed() == 0 && !worker.is_waiting_for_disk(id)
+        })
+        .await;
 
         let mut encoder = self.session.vacate(&mut self.worker.borrow_mut(), &end);
         match &end {

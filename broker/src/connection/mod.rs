@@ -57,8 +57,6 @@ struct Session {
     retained: VecDeque<(Box<str>, RetainedCursor)>,
     /// Where the last page of those ends in the stored queue.
     leased_until: Position,
-    /// A retained update may still be in the outbox, where a later one could overtake it.
-    has_retained_claim: bool,
 }
 
 /// What a connection has to wait for before it reads on.
@@ -67,8 +65,6 @@ enum Errand {
     Yield,
     /// Enough of its publishes to be committed.
     Disk,
-    /// All of them to be committed.
-    Settle,
     /// This worker to work off its mail.
     CatchUp(usize),
     Subscribe(Box<Subscribe>),
@@ -170,7 +166,6 @@ impl Connection {
                 return Ok(());
             }
             Errand::Disk => self.wait_until(|worker| !worker.is_waiting_for_disk(id)).await,
-            Errand::Settle => self.settle().await,
             Errand::CatchUp(behind) => {
                 let caught_up = self.worker.borrow().node.call(behind, |_| ());
                 self.wait(caught_up).await;
@@ -182,16 +177,6 @@ impl Connection {
         // The client is not to blame for the time in which it was not read from.
         self.keep_alive.restart();
         Ok(())
-    }
-
-    /// Waits until every acknowledgement has been sent, and little else is being stored.
-    async fn settle(&mut self) {
-        let id = self.session.id;
-        self.wait_until(|worker| {
-            worker.clients.own(id).inbound.owed() == 0 && !worker.is_waiting_for_disk(id)
-        })
-        .await;
-        self.session.has_retained_claim = false;
     }
 
     /// `condition` is checked whenever something happens to this client.
