@@ -132,6 +132,13 @@ impl Ports {
             Ok::<_, Error>((socket, address))
         };
         let listeners = config.listeners.iter().enumerate();
+        let is_wrapped =
+            |it: &crate::config::Listener| it.scheme() != "mqtt" || !it.proxies.is_empty();
+        if let Some((index, it)) = listeners.clone().find(|(_, it)| is_wrapped(it)) {
+            let (key, cause) =
+                (format!("listeners[{index}]"), std::io::ErrorKind::Unsupported.into());
+            return Err(Error::new(Cause::Bind { key, address: it.bind, cause }));
+        }
         let mqtt = listeners.map(|(index, it)| bind(format!("listeners[{index}].bind"), it.bind));
         let mqtt = mqtt.collect::<Result<_, _>>()?;
         let admin = config.admin.enabled.then(|| bind("admin.bind".into(), config.admin.bind));

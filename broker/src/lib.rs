@@ -18,6 +18,7 @@ mod node;
 mod outbound;
 mod registry;
 mod routes;
+mod transport;
 mod worker;
 
 pub use broker::Broker;

@@ -1,4 +1,4 @@
-//! `[[listeners]]`, `[auth]` and `[admin]`: the ways in, and who may use them.
+//! `[auth]` and `[admin]`, and what the ways in must agree on.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,28 +7,6 @@ use super::Config;
 use super::error::Mistakes;
 use super::reader::Section;
 use super::value;
-
-/// An address that accepts MQTT clients.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Listener {
-    /// Port 0 takes any free port.
-    pub bind: SocketAddr,
-}
-
-impl Listener {
-    pub fn new(bind: SocketAddr) -> Self {
-        Self { bind }
-    }
-
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        Some(Self { bind: section.require("bind", value::address)? })
-    }
-
-    pub(super) fn is_loopback(&self) -> bool {
-        self.bind.ip().to_canonical().is_loopback()
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
@@ -87,6 +65,7 @@ pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
             let advice = "set auth.allow_anonymous = true to let anyone in, or bind to 127.0.0.1";
             mistakes.add(&key, format!("{bind} is open to the network without a login; {advice}"));
         }
+        listener.check(index, mistakes);
         taken.push((key, bind));
     }
 }

@@ -12,6 +12,7 @@
 mod access;
 mod error;
 mod limits;
+mod listener;
 mod node;
 mod reader;
 mod secret;
@@ -21,9 +22,10 @@ mod value;
 use std::ffi::OsString;
 use std::path::Path;
 
-pub use access::{Admin, Auth, Listener};
+pub use access::{Admin, Auth};
 pub use error::ConfigError;
 pub use limits::{Limits, QueueOverflow};
+pub use listener::{Listener, Network, Tls, Transport};
 pub use node::{Durability, Log, LogFormat, LogLevel, Node, Storage};
 
 use error::Mistakes;

@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
 
 use crate::listener::Permit;
 use crate::outbound::SendBuffer;
+use crate::transport::Certificate;
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -27,7 +28,10 @@ pub trait Stream: AsyncRead + AsyncWrite {}
 impl<S: AsyncRead + AsyncWrite> Stream for S {}
 
 pub struct Socket {
+    /// The client's address: from the PROXY header, where there is one.
     pub peer: SocketAddr,
+    /// Only one that has been verified.
+    pub certificate: Option<Box<Certificate>>,
     stream: Pin<Box<dyn Stream>>,
     /// What has arrived and not been consumed.
     rest: Vec<u8>,
@@ -39,7 +43,8 @@ pub struct Socket {
 impl Socket {
     pub fn new(stream: impl Stream + 'static, peer: SocketAddr, permit: Permit) -> Self {
         let stream = Box::pin(stream);
-        Self { peer, stream, rest: Vec::new(), was_interrupted: false, _permit: permit }
+        let (certificate, rest) = (None, Vec::new());
+        Self { peer, certificate, stream, rest, was_interrupted: false, _permit: permit }
     }
 
     /// Shows `consume` the bytes that have arrived, if there are any. It moves the start of the

@@ -1,0 +1,136 @@
+//! `[[listeners]]`: an address, and what MQTT is wrapped in there.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use ipnet::IpNet;
+use toml::Value;
+
+use super::error::Mistakes;
+use super::reader::Section;
+use super::value::{self, Size};
+
+/// From the smallest record that a TLS client may ask for to the largest that TLS allows.
+const RECORD_SIZE: Size = Size(512, 16 << 10);
+
+/// An address that accepts MQTT clients.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Listener {
+    /// Port 0 takes any free port.
+    pub bind: SocketAddr,
+    pub transport: Transport,
+    pub tls: Option<Tls>,
+    /// If there are any, only they may connect, and each connection starts with a PROXY header.
+    pub proxies: Vec<Network>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    #[default]
+    Tcp,
+    WebSocket,
+}
+
+/// The PEM files of a TLS listener. They are read again when they change.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Tls {
+    /// The listener's certificate, then any intermediates.
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    /// If set, every client must present a certificate that one of these authorities has issued.
+    pub client_ca: Option<PathBuf>,
+    /// Revocation lists for client certificates.
+    pub crl: Option<PathBuf>,
+    /// The largest record that is sent, with its header and authentication tag.
+    pub max_record_size: Option<usize>,
+}
+
+/// One address, or a range such as `10.0.0.0/8`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Network(IpNet);
+
+impl Listener {
+    /// Plain TCP.
+    pub fn new(bind: SocketAddr) -> Self {
+        Self { bind, transport: Transport::Tcp, tls: None, proxies: Vec::new() }
+    }
+
+    /// How a client's URL for this listener starts: `mqtt`, `mqtts`, `ws` or `wss`.
+    pub fn scheme(&self) -> &'static str {
+        match (self.transport, &self.tls) {
+            (Transport::Tcp, None) => "mqtt",
+            (Transport::Tcp, Some(_)) => "mqtts",
+            (Transport::WebSocket, None) => "ws",
+            (Transport::WebSocket, Some(_)) => "wss",
+        }
+    }
+
+    pub(super) fn read(section: &Section) -> Option<Self> {
+        let bind = section.require("bind", value::address);
+        let transports = [("tcp", Transport::Tcp), ("websocket", Transport::WebSocket)];
+        let transport = section.get("transport", value::choice(&transports)).unwrap_or_default();
+        let tls = Tls::read(&section.section("tls"));
+        let proxies = section.get("proxies", networks).unwrap_or_default();
+        Some(Self { bind: bind?, transport, tls, proxies })
+    }
+
+    pub(super) fn check(&self, index: usize, mistakes: &mut Mistakes) {
+        let Some(tls) = &self.tls else { return };
+        let key = |name| format!("listeners[{index}].tls.{name}");
+        if tls.crl.is_some() && tls.client_ca.is_none() {
+            mistakes.add(key("crl"), "revokes client certificates, so it needs client_ca");
+        }
+        if let Some(size) = tls.max_record_size {
+            mistakes.check(&key("max_record_size"), RECORD_SIZE.check(size));
+        }
+    }
+
+    pub(super) fn is_loopback(&self) -> bool {
+        self.bind.ip().to_canonical().is_loopback()
+    }
+}
+
+impl Tls {
+    pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
+        let (cert, key) = (cert.into(), key.into());
+        Self { cert, key, client_ca: None, crl: None, max_record_size: None }
+    }
+
+    fn read(section: &Section) -> Option<Self> {
+        let file = |key| section.require(key, value::path).map(|path| section.resolve(path));
+        let (cert, key) = (file("cert"), file("key"));
+        let (client_ca, crl) = (section.path("client_ca"), section.path("crl"));
+        let max_record_size = section.get("max_record_size", RECORD_SIZE.parse());
+        Some(Self { cert: cert?, key: key?, client_ca, crl, max_record_size })
+    }
+}
+
+impl Network {
+    pub(crate) fn contains(self, address: IpAddr) -> bool {
+        self.0.contains(&address.to_canonical())
+    }
+}
+
+impl std::str::FromStr for Network {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let one = |_| text.parse().map(|address: IpAddr| address.to_canonical().into());
+        text.parse()
+            .or_else(one)
+            .map(Self)
+            .map_err(|_| format!("{text:?} is not an IP address or a range such as \"10.0.0.0/8\""))
+    }
+}
+
+/// A list, or text with commas, since a variable holds nothing else.
+fn networks(value: &Value) -> Result<Vec<Network>, String> {
+    let texts = match value {
+        Value::Array(list) => list.iter().map(value::text).collect::<Result<_, _>>()?,
+        other => vec![value::text(other)?],
+    };
+    texts.iter().flat_map(|text| text.split(',')).map(|text| text.trim().parse()).collect()
+}
