@@ -54,6 +54,8 @@ pub struct Client {
     /// Packets that arrived during a wait for another, oldest first.
     set_aside: VecDeque<Packet>,
     last_id: u16,
+    /// The Maximum Packet Size of our CONNECT, which the broker is held to.
+    max_packet_bytes: usize,
     name: Arc<str>,
     transcript: Transcript,
 }
@@ -98,6 +100,7 @@ impl Client {
             output: Vec::new(),
             set_aside: VecDeque::new(),
             last_id: 0,
+            max_packet_bytes: usize::MAX,
             name: "client".into(),
             transcript: Transcript::default(),
         }
@@ -122,6 +125,11 @@ impl Client {
         if connect.username.is_none() && connect.password.is_none() {
             (connect.username, connect.password) = self.login.clone();
         }
+        if let (Version::V5, Some(limit)) =
+            (connect.version, connect.properties.maximum_packet_size())
+        {
+            self.max_packet_bytes = limit as usize;
+        }
         self.queue(connect);
         match self.next("CONNACK").await? {
             Packet::Connack(connack) => self.connack = connack,
@@ -134,6 +142,21 @@ impl Client {
     pub async fn send(&mut self, packet: impl Into<Packet>) -> Result<()> {
         self.queue(packet);
         self.flush().await
+    }
+
+    /// Sends packets in writes of `size` bytes, whatever their boundaries. Over WebSocket each
+    /// write is a frame.
+    pub async fn send_in_pieces(
+        &mut self,
+        packets: impl IntoIterator<Item = Packet>,
+        size: usize,
+    ) -> Result<()> {
+        packets.into_iter().for_each(|packet| self.queue(packet));
+        for piece in std::mem::take(&mut self.output).chunks(size) {
+            self.output.extend_from_slice(piece);
+            self.flush().await?;
+        }
+        Ok(())
     }
 
     /// Holds a packet until the next flush, send, or receive that has to wait.
@@ -288,6 +311,12 @@ impl Client {
         };
         self.transcript.record(&self.name, "<-", event);
         self.input.advance(length);
+        if length > self.max_packet_bytes {
+            return Err(Malformed(format!(
+                "its {length} bytes exceed our limit of {}",
+                self.max_packet_bytes
+            )));
+        }
         packet.map(Some)
     }
 }

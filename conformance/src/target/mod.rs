@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 use url::{Host, Url};
 
+pub(crate) use websocket::ByteStream;
 pub use websocket::WebSocket;
 
 /// An ordered stream of bytes in both directions. Writes may wait for a flush.
@@ -113,14 +114,21 @@ impl Target {
     pub async fn open(&self) -> io::Result<Stream> {
         if self.transport.is_websocket() {
             let socket = self.open_websocket("mqtt").await?;
-            return Ok(Box::new(websocket::ByteStream::new(socket)));
+            return Ok(Box::new(ByteStream::new(socket)));
         }
         self.open_socket().await
     }
 
     /// Opens a WebSocket, for control over its frames. The server must select one of `subprotocols`.
     pub async fn open_websocket(&self, subprotocols: &str) -> io::Result<WebSocket> {
-        websocket::handshake(&self.to_string(), subprotocols, self.open_socket().await?).await
+        Ok(self.negotiate_websocket(subprotocols).await?.0)
+    }
+
+    /// Like [`Target::open_websocket`], and tells which subprotocol the server selected.
+    pub async fn negotiate_websocket(&self, subprotocols: &str) -> io::Result<(WebSocket, String)> {
+        let query = self.path.find('?').map_or("", |at| &self.path[at..]);
+        let url = format!("{self}{query}");
+        websocket::handshake(&url, subprotocols, self.open_socket().await?).await
     }
 
     /// Opens TCP, and TLS if the scheme has it.
@@ -145,7 +153,7 @@ impl FromStr for Target {
     }
 }
 
-/// The URL, without credentials.
+/// The URL, without credentials or the query, which may hold a token.
 impl fmt::Display for Target {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let scheme = match self.transport {
@@ -154,7 +162,8 @@ impl fmt::Display for Target {
             Transport::Ws => "ws",
             Transport::Wss => "wss",
         };
-        write!(f, "{scheme}://{}:{}{}", self.host, self.port, self.path)
+        let path = self.path.split('?').next().unwrap_or_default();
+        write!(f, "{scheme}://{}:{}{path}", self.host, self.port)
     }
 }
 

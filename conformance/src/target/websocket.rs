@@ -19,11 +19,12 @@ pub type WebSocket = tokio_tungstenite::WebSocketStream<Stream>;
 const READ_BUFFER_BYTES: usize = 8 * 1024;
 const LARGEST_PACKET_BYTES: usize = 268_435_460;
 
+/// Returns the subprotocol that the server selected, too.
 pub(super) async fn handshake(
     url: &str,
     subprotocols: &str,
     socket: Stream,
-) -> io::Result<WebSocket> {
+) -> io::Result<(WebSocket, String)> {
     let mut request = url.into_client_request().map_err(to_io)?;
     request
         .headers_mut()
@@ -32,19 +33,21 @@ pub(super) async fn handshake(
         .read_buffer_size(READ_BUFFER_BYTES)
         .max_frame_size(Some(LARGEST_PACKET_BYTES))
         .max_message_size(Some(LARGEST_PACKET_BYTES));
-    let (socket, _) = tokio_tungstenite::client_async_with_config(request, socket, Some(config))
-        .await
-        .map_err(to_io)?;
-    Ok(socket)
+    let (socket, response) =
+        tokio_tungstenite::client_async_with_config(request, socket, Some(config))
+            .await
+            .map_err(to_io)?;
+    let selected = response.headers().get("Sec-WebSocket-Protocol").map(|name| name.as_bytes());
+    Ok((socket, String::from_utf8_lossy(selected.unwrap_or_default()).into_owned()))
 }
 
-pub(super) struct ByteStream {
+pub(crate) struct ByteStream {
     socket: WebSocket,
     unread: Bytes,
 }
 
 impl ByteStream {
-    pub(super) fn new(socket: WebSocket) -> Self {
+    pub(crate) fn new(socket: WebSocket) -> Self {
         Self { socket, unread: Bytes::new() }
     }
 }

@@ -1,0 +1,73 @@
+//! The client's Receive Maximum.
+
+use crate::suite::case::{Case, Verdict, cases, ensure};
+use crate::suite::{Context, Peer};
+use crate::wire::Property::ReceiveMaximum;
+use crate::wire::{Ack, Packet};
+
+pub(super) fn cases() -> Vec<Case> {
+    cases! {
+        no_more_than_the_receive_maximum_is_in_flight: "3.3.4-9 4.9.0-1 4.9.0-2", "";
+        the_window_stays_the_same_size_as_it_moves: "3.3.4-9 4.9.0-2", "";
+        qos_2_holds_its_place_until_pubcomp: "3.3.4-9 4.9.0-2", "";
+        a_refusing_pubrec_frees_its_place: "4.4.0-2", "";
+        a_full_window_holds_up_only_messages: "3.3.4-10 4.9.0-3", "";
+        a_new_connection_brings_its_own_receive_maximum: "3.3.4-9 4.9.0-1", "";
+    }
+}
+
+/// A subscriber with a window of `size`, for which five messages have been published.
+async fn flooded<'a>(cx: &'a Context<'_>, size: u16, qos: u8) -> Verdict<Peer<'a>> {
+    let peer = cx.subscriber(cx.lasting("a").with(ReceiveMaximum(size)), "t", qos).await?;
+    cx.publish(cx.numbered("t", qos, 5)).await?;
+    Ok(peer)
+}
+
+async fn at_most(size: usize, peer: &mut Peer<'_>) -> Verdict {
+    let count = peer.gather().await?.len();
+    ensure(count <= size, format!("at most {size} unacknowledged messages, but {count} came"))
+}
+
+async fn no_more_than_the_receive_maximum_is_in_flight(cx: &Context<'_>) -> Verdict {
+    at_most(2, &mut flooded(cx, 2, 1).await?).await
+}
+
+async fn the_window_stays_the_same_size_as_it_moves(cx: &Context<'_>) -> Verdict {
+    let mut peer = flooded(cx, 1, 1).await?;
+    peer.expect("0").await?;
+    peer.expect("1").await?;
+    at_most(1, &mut peer).await
+}
+
+async fn qos_2_holds_its_place_until_pubcomp(cx: &Context<'_>) -> Verdict {
+    let mut peer = flooded(cx, 1, 2).await?;
+    let id = peer.expect_unacknowledged("0").await?.id;
+    peer.send(Packet::Pubrec(Ack::new(id))).await?;
+    peer.expect_pubrel(id).await?;
+    peer.expect_nothing().await?;
+    peer.send(Packet::Pubcomp(Ack::new(id))).await?;
+    peer.expect("1").await.map(drop)
+}
+
+async fn a_refusing_pubrec_frees_its_place(cx: &Context<'_>) -> Verdict {
+    let mut peer = flooded(cx, 1, 2).await?;
+    let id = peer.expect_unacknowledged("0").await?.id;
+    peer.send(Packet::Pubrec(Ack::new(id).reason(0x80))).await?;
+    peer.expect("1").await.map(drop)
+}
+
+async fn a_full_window_holds_up_only_messages(cx: &Context<'_>) -> Verdict {
+    let mut peer = flooded(cx, 1, 1).await?;
+    peer.expect_unacknowledged("0").await?;
+    peer.ping().await?;
+    peer.subscribe(cx.topic("other"), 0).await?;
+    peer.unsubscribe(cx.topic("other")).await?;
+    peer.publish(cx.message("other", "hello")).await
+}
+
+async fn a_new_connection_brings_its_own_receive_maximum(cx: &Context<'_>) -> Verdict {
+    let mut peer = flooded(cx, 5, 1).await?;
+    peer.gather().await?;
+    peer.vanish().await?;
+    at_most(1, &mut cx.connect(cx.lasting("a").with(ReceiveMaximum(1))).await?).await
+}
