@@ -1,0 +1,47 @@
+//! KeelMQ passes every case of the conformance suite, with nothing left to leniency.
+
+pub mod harness;
+
+use std::collections::BTreeSet;
+
+use harness::{Broker, PATIENCE};
+use keelmq_conformance::report::Outcome;
+use keelmq_conformance::suite::Suite;
+use keelmq_conformance::target::Target;
+
+/// These test how a broker turns down what it does not support.
+const NOT_APPLICABLE: &[&str] = &[
+    "a refused identifier ends the connection",
+    "a refused login ends the connection",
+    "an identifier is free after a refusing pubrec",
+    "refuses a retained will when it retains nothing",
+    "refuses a will above the maximum qos",
+    "rejects a message above the maximum qos",
+    "rejects a retained message when it retains nothing",
+    "rejects an alias when it allows none",
+];
+
+const WEBSOCKET_ONLY: &[&str] = &[
+    "a text frame ends the connection",
+    "packets need not line up with frames",
+    "the broker selects the subprotocol mqtt",
+];
+
+async fn passes_every_case(target: Target) {
+    let mut skippable = BTreeSet::from_iter(NOT_APPLICABLE.iter().copied());
+    if !target.transport.is_websocket() {
+        skippable.extend(WEBSOCKET_ONLY);
+    }
+    let suite = Suite { strict: true, timeout: PATIENCE / 3, ..Suite::new(vec![target]) };
+    let report = suite.run().await.unwrap();
+    assert_eq!(report.summary.failed, 0, "{report}");
+    let skipped = report.with_outcome(Outcome::Skipped).map(|case| case.name.as_str());
+    assert_eq!(skipped.collect::<BTreeSet<_>>(), skippable, "{report}");
+    assert!(report.cases.iter().all(|case| case.cleaned_up), "{report}");
+}
+
+#[tokio::test]
+async fn every_case_passes_over_tcp() {
+    let broker = Broker::start("").await;
+    passes_every_case(broker.target()).await;
+}
