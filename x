@@ -21,7 +21,8 @@ END
 
 # Debian packages, as PACKAGE or PACKAGE:COMMAND. Where COMMAND exists, PACKAGE is not needed.
 build_packages=(g++:c++ libclang-dev)
-test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime)
+test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime openssl:openssl
+    python3-paho-mqtt node-mqtt)
 lint_packages=(shellcheck:shellcheck)
 bench_packages=(mosquitto:mosquitto)
 

@@ -11,10 +11,11 @@ use keelmq_storage::{CommitThread, Settings, Store, StoreError};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
-use crate::config::Durability;
+use crate::config::{Durability, Listener};
 use crate::error::Cause;
-use crate::listener::{self, Acceptor};
+use crate::listener::Acceptor;
 use crate::node::{self, Node};
+use crate::ports::{self, Ports};
 use crate::routes::SharedRoutes;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
 use crate::{Config, Error, admin};
@@ -41,15 +42,19 @@ impl Broker {
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
         let data_dir = dir.path().to_owned();
-        let mut ports = Ports::bind(&config)?;
+        // Before the data is recovered, so that a port in use is reported at once.
+        let ports = Ports::default().prepare(&config.listeners)?;
+        let admin =
+            config.admin.enabled.then(|| ports::bind("admin.bind".into(), config.admin.bind));
+        let admin = admin.transpose()?;
         let token = config.admin.enabled.then(|| admin::Token::load(&config)).transpose()?;
 
         let (alive, committing) = watch::channel(());
         let (node, commit_thread) = open(dir, &config, move |_| drop(alive))?;
         let (running, is_running) = watch::channel(());
         let mut broker = Self {
-            listeners: ports.mqtt.iter().map(|(_, address)| *address).collect(),
-            admin: ports.admin.as_ref().map(|(_, address)| *address),
+            listeners: ports.iter().map(|port| port.address).collect(),
+            admin: admin.as_ref().and_then(|socket| socket.local_addr().ok()),
             running: Some(running),
             threads: Vec::new(),
             commit_thread: Some(commit_thread),
@@ -59,10 +64,9 @@ impl Broker {
             let worker = worker::spawn(index, node.clone(), config.clone(), is_running.clone());
             broker.threads.push(worker.map_err(thread_error)?);
         }
-        let admin = ports.admin.take().map(|(socket, _)| socket).zip(token);
-        let listening = listen(&node, &config, ports, admin, is_running);
+        let listening = listen(&node, &config, ports, admin.zip(token), is_running);
         broker.threads.push(listening.map_err(thread_error)?);
-        broker.announce(&node, &data_dir);
+        broker.announce(&node, &config, &data_dir);
         Ok(broker)
     }
 
@@ -100,8 +104,8 @@ impl Broker {
         commit_thread.stop().map_err(Error::new).and(result)
     }
 
-    fn announce(&self, node: &Node, data_dir: &std::path::Path) {
-        let mqtt = self.listeners.iter().map(|address| ("mqtt", address));
+    fn announce(&self, node: &Node, config: &Config, data_dir: &std::path::Path) {
+        let mqtt = config.listeners.iter().map(Listener::scheme).zip(&self.listeners);
         for (protocol, address) in mqtt.chain(self.admin.iter().map(|address| ("admin", address))) {
             tracing::info!(protocol, %address, "listening");
         }
@@ -115,34 +119,6 @@ impl Drop for Broker {
         if let Err(error) = self.stop() {
             tracing::error!("{error}");
         }
-    }
-}
-
-/// Bound before the data is recovered, so that a port in use is reported at once.
-struct Ports {
-    mqtt: Vec<(TcpListener, SocketAddr)>,
-    admin: Option<(TcpListener, SocketAddr)>,
-}
-
-impl Ports {
-    fn bind(config: &Config) -> Result<Self, Error> {
-        let bind = |key: String, address: SocketAddr| {
-            let socket = listener::bind(key, address)?;
-            let address = socket.local_addr().unwrap_or(address);
-            Ok::<_, Error>((socket, address))
-        };
-        let listeners = config.listeners.iter().enumerate();
-        let is_wrapped =
-            |it: &crate::config::Listener| it.scheme() != "mqtt" || !it.proxies.is_empty();
-        if let Some((index, it)) = listeners.clone().find(|(_, it)| is_wrapped(it)) {
-            let (key, cause) =
-                (format!("listeners[{index}]"), std::io::ErrorKind::Unsupported.into());
-            return Err(Error::new(Cause::Bind { key, address: it.bind, cause }));
-        }
-        let mqtt = listeners.map(|(index, it)| bind(format!("listeners[{index}].bind"), it.bind));
-        let mqtt = mqtt.collect::<Result<_, _>>()?;
-        let admin = config.admin.enabled.then(|| bind("admin.bind".into(), config.admin.bind));
-        Ok(Self { mqtt, admin: admin.transpose()? })
     }
 }
 
@@ -183,23 +159,25 @@ fn listen(
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let spawn_tasks = |runtime: &Runtime| {
         let _context = runtime.enter();
-        let acceptor = Arc::new(Acceptor::new(node.clone(), &config.limits));
-        for ((socket, _), listener) in ports.mqtt.into_iter().zip(&config.listeners) {
-            let socket = tokio::net::TcpListener::from_std(socket)?;
-            runtime.spawn(acceptor.clone().accept(socket, Arc::new(listener.clone())));
-        }
+        let accepting = Arc::new(Acceptor::new(node.clone(), &config.limits)?).serve(&ports)?;
         if let Some((socket, token)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;
             runtime.spawn(admin::serve(socket, node.clone(), token));
         }
-        Ok(())
+        Ok(accepting)
     };
-    if let Err(error) = spawn_tasks(&runtime) {
-        // A plain drop would panic in the async context of an embedding program.
-        runtime.shutdown_background();
-        return Err(error);
-    }
-    let run = move || runtime.block_on(async { while running.changed().await.is_ok() {} });
+    let accepting = match spawn_tasks(&runtime) {
+        Ok(accepting) => accepting,
+        Err(error) => {
+            // A plain drop would panic in the async context of an embedding program.
+            runtime.shutdown_background();
+            return Err(error);
+        }
+    };
+    let run = move || {
+        runtime.block_on(async { while running.changed().await.is_ok() {} });
+        drop(accepting);
+    };
     thread::Builder::new().name("keelmq-listen".into()).spawn(run)
 }
 

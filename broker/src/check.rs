@@ -7,12 +7,16 @@ use std::path::{self, Path};
 use rustix::fs::{Access, access};
 
 use crate::error::Cause;
+use crate::transport::Endpoint;
 use crate::{Config, Error, admin};
 
 impl Config {
     /// Like [`validate`](Self::validate), and also tries the files and folders that are named.
     pub fn check(&self) -> Result<(), Error> {
         self.validate()?;
+        for (index, listener) in self.listeners.iter().enumerate() {
+            Endpoint::load(index, listener)?;
+        }
         let (key, path) = ("node.data_dir", self.node.data_dir.clone());
         check_folder(&path).map_err(|cause| Error::new(Cause::File { key, path, cause }))?;
         if self.admin.enabled && self.admin.token_file.is_some() {

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use keelmq_storage::StoreError;
 use keelmq_storage::disk::{DataDirError, DiskError};
 
-use crate::ConfigError;
+use crate::{ConfigError, transport};
 
 /// Why a broker cannot start or go on. Its text tells an operator what to change.
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +28,8 @@ pub(crate) enum Cause {
     Bind { key: String, address: SocketAddr, cause: io::Error },
     #[error("{key}: {}: {cause}", path.display())]
     File { key: &'static str, path: PathBuf, cause: io::Error },
+    #[error("listeners[{index}].{cause}")]
+    Tls { index: usize, cause: transport::FileError },
     #[error("cannot start a thread: {0}")]
     Thread(io::Error),
     #[error("the thread {0} has panicked")]

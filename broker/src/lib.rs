@@ -16,6 +16,7 @@ mod error;
 mod listener;
 mod node;
 mod outbound;
+mod ports;
 mod registry;
 mod routes;
 mod transport;

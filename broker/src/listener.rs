@@ -7,23 +7,21 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, getrlimit};
-use socket2::{Domain, Type};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::task::{JoinSet, spawn_local};
 
-use crate::config::{Limits, Listener};
+use crate::config::Limits;
 use crate::connection::{self, Socket};
-use crate::error::{Cause, Error};
 use crate::node::Node;
-use crate::worker::Mail;
+use crate::ports::Ports;
+use crate::transport::{Arrival, Endpoint, Negotiator};
+use crate::worker::{Mail, SharedWorker};
 
 /// Open files that are kept for RocksDB, the runtimes and the admin listener.
 const RESERVED_FILES: usize = 256;
 
 /// Sockets allowed beyond `max_connections`, for handshakes, takeovers and polite refusals.
 const SPARE_SOCKETS: usize = 1024;
-
-/// The kernel lowers this to its own limit.
-const BACKLOG: i32 = 65_535;
 
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 
@@ -33,26 +31,11 @@ pub struct Acceptor {
     max_sockets: usize,
     sockets: Arc<AtomicUsize>,
     next_worker: AtomicUsize,
+    negotiator: Negotiator,
 }
 
 /// Counts one socket for as long as it lives.
 pub struct Permit(Arc<AtomicUsize>);
-
-/// `key` names the setting that `address` comes from.
-pub fn bind(key: String, address: SocketAddr) -> Result<std::net::TcpListener, Error> {
-    let bind = || {
-        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(true)?;
-        }
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
-        Ok(socket.into())
-    };
-    bind().map_err(|cause| Error::new(Cause::Bind { key, address, cause }))
-}
 
 /// The limit on clients: the configured one, or else what open files allow.
 pub fn max_connections(limits: &Limits) -> usize {
@@ -68,20 +51,32 @@ fn max_open_sockets() -> usize {
 }
 
 impl Acceptor {
-    pub fn new(node: Arc<Node>, limits: &Limits) -> Self {
+    pub fn new(node: Arc<Node>, limits: &Limits) -> io::Result<Self> {
         let max_sockets = max_open_sockets().min(max_connections(limits) + SPARE_SOCKETS);
-        Self { node, max_sockets, sockets: Arc::default(), next_worker: AtomicUsize::new(0) }
+        let negotiator = Negotiator::start(node.mailboxes.len())?;
+        let (sockets, next_worker) = Default::default();
+        Ok(Self { node, max_sockets, sockets, next_worker, negotiator })
     }
 
-    pub async fn accept(self: Arc<Self>, socket: TcpListener, listener: Arc<Listener>) {
+    /// Accepts on the current runtime until the tasks are dropped. Connections outlive them.
+    pub fn serve(self: &Arc<Self>, ports: &Ports) -> io::Result<JoinSet<()>> {
+        let mut tasks = JoinSet::new();
+        for port in ports.iter() {
+            tasks.spawn(self.clone().accept(port.register()?, port.endpoint.clone()));
+            tasks.spawn(port.endpoint.clone().watch_files());
+        }
+        Ok(tasks)
+    }
+
+    async fn accept(self: Arc<Self>, socket: TcpListener, endpoint: Arc<Endpoint>) {
         let mut last_warning: Option<Instant> = None;
         loop {
             let accepted = socket.accept().await;
             let backs_off = accepted.is_err();
-            let result = accepted.and_then(|(stream, peer)| self.deal(stream, peer, &listener));
+            let result = accepted.and_then(|(stream, peer)| self.deal(stream, peer, &endpoint));
             let Err(error) = result else { continue };
             if last_warning.is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
-                tracing::warn!(address = %listener.bind, "cannot accept a connection: {error}");
+                tracing::warn!(address = %endpoint.listener.bind, "cannot accept a connection: {error}");
                 last_warning = Some(Instant::now());
             }
             if backs_off && error.kind() != io::ErrorKind::ConnectionAborted {
@@ -91,10 +86,10 @@ impl Acceptor {
     }
 
     fn deal(
-        &self,
+        self: &Arc<Self>,
         stream: TcpStream,
         peer: SocketAddr,
-        listener: &Arc<Listener>,
+        endpoint: &Arc<Endpoint>,
     ) -> io::Result<()> {
         let permit = Permit(self.sockets.clone());
         if self.sockets.fetch_add(1, Ordering::Relaxed) >= self.max_sockets {
@@ -102,17 +97,37 @@ impl Acceptor {
             return Err(io::Error::other(cause));
         }
         stream.set_nodelay(true)?;
-        let (stream, listener) = (stream.into_std()?, listener.clone());
+        let (stream, endpoint, acceptor) = (stream.into_std()?, endpoint.clone(), self.clone());
         let turn = self.next_worker.fetch_add(1, Ordering::Relaxed);
         let mailbox = &self.node.mailboxes[turn % self.node.mailboxes.len()];
         mailbox.send(Mail::call(move |worker| match TcpStream::from_std(stream) {
-            Ok(stream) => {
-                let socket = Socket::new(stream, peer, permit);
-                tokio::task::spawn_local(connection::serve(worker.clone(), socket, listener));
-            }
+            Ok(stream) => acceptor.welcome(worker.clone(), endpoint, stream, peer, permit),
             Err(error) => tracing::warn!(%peer, "cannot serve a connection: {error}"),
         }));
         Ok(())
+    }
+
+    /// Runs on the worker.
+    fn welcome(
+        self: Arc<Self>,
+        worker: SharedWorker,
+        endpoint: Arc<Endpoint>,
+        tcp: TcpStream,
+        peer: SocketAddr,
+        permit: Permit,
+    ) {
+        let (listener, timeout) =
+            (endpoint.listener.clone(), worker.borrow().config.limits.connect_timeout);
+        let serve = move |arrival| {
+            spawn_local(connection::serve(worker, Socket::new(arrival, permit), listener));
+        };
+        if endpoint.is_plain() {
+            return serve(Arrival { stream: Box::pin(tcp), peer, certificate: None });
+        }
+        // A task of its own, so that an idle connection keeps none of a handshake's state.
+        spawn_local(async move {
+            self.negotiator.negotiate(endpoint, tcp, peer, timeout).await.map(serve)
+        });
     }
 }
 

@@ -16,7 +16,7 @@ pub fn check(config: &Config) -> Result<(), Error> {
 fn summarise(config: &Config, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "The config is valid.")?;
     for listener in &config.listeners {
-        writeln!(out, "  mqtt   {}", listener.bind)?;
+        writeln!(out, "  {:6} {}", listener.scheme(), listener.bind)?;
     }
     if config.admin.enabled {
         writeln!(out, "  admin  {}", config.admin.bind)?;

@@ -34,6 +34,12 @@ impl End {
 
     /// Writes the connection's one log line. `client` is `None` until it has sent a valid CONNECT.
     pub fn log(&self, client: Option<&str>, peer: SocketAddr) {
+        if let Self::Lost(error) = self
+            && error.kind() == io::ErrorKind::InvalidData
+        {
+            let detail = error.to_string();
+            return tracing::warn!(client, %peer, detail, "closed: the transport failed");
+        }
         let Self::Dismissed(reason, detail) = self else {
             let cause = if let Self::Lost(error) = self { Some(error.to_string()) } else { None };
             return tracing::debug!(client, %peer, cause, "disconnected");

@@ -4,15 +4,14 @@ use std::cell::RefCell;
 use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
-use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncWriteExt, ReadBuf};
 
 use crate::listener::Permit;
 use crate::outbound::SendBuffer;
-use crate::transport::Certificate;
+use crate::transport::{Arrival, Certificate, Stream};
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -23,16 +22,12 @@ thread_local! {
     static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BYTES].into());
 }
 
-pub trait Stream: AsyncRead + AsyncWrite {}
-
-impl<S: AsyncRead + AsyncWrite> Stream for S {}
-
 pub struct Socket {
     /// The client's address: from the PROXY header, where there is one.
     pub peer: SocketAddr,
     /// Only one that has been verified.
     pub certificate: Option<Box<Certificate>>,
-    stream: Pin<Box<dyn Stream>>,
+    stream: Stream,
     /// What has arrived and not been consumed.
     rest: Vec<u8>,
     /// Whether `rest` may hold whole packets.
@@ -41,9 +36,8 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(stream: impl Stream + 'static, peer: SocketAddr, permit: Permit) -> Self {
-        let stream = Box::pin(stream);
-        let (certificate, rest) = (None, Vec::new());
+    pub fn new(Arrival { stream, peer, certificate }: Arrival, permit: Permit) -> Self {
+        let rest = Vec::new();
         Self { peer, certificate, stream, rest, was_interrupted: false, _permit: permit }
     }
 

@@ -1,5 +1,81 @@
-//! What MQTT is wrapped in: a PROXY header, TLS and WebSocket.
+//! What MQTT is wrapped in: a PROXY header, TLS and WebSocket, from the outside in.
 
-mod certificate;
+mod negotiator;
+mod proxy;
+mod tls;
+mod websocket;
 
-pub use self::certificate::Certificate;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+
+pub use self::negotiator::Negotiator;
+pub use self::tls::{Certificate, FileError};
+use crate::config::{Listener, Transport};
+use crate::error::{Cause, Error};
+
+/// The bytes of MQTT packets. A write that is not taken whole must be offered again.
+pub type Stream = Pin<Box<dyn Duplex>>;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send {}
+
+impl<S: AsyncRead + AsyncWrite + Send> Duplex for S {}
+
+/// A listener's settings, with the files that they name.
+pub struct Endpoint {
+    pub listener: Arc<Listener>,
+    tls: Option<Arc<tls::Server>>,
+}
+
+/// A connection that is ready for its CONNECT.
+pub struct Arrival {
+    pub stream: Stream,
+    pub peer: SocketAddr,
+    pub certificate: Option<Box<Certificate>>,
+}
+
+impl Endpoint {
+    /// `index` is the listener's place in the config.
+    pub fn load(index: usize, listener: &Listener) -> Result<Self, Error> {
+        let tls = listener.tls.as_ref().map(|tls| tls::Server::load(tls, listener.bind));
+        let tls = tls.transpose().map_err(|cause| Error::new(Cause::Tls { index, cause }))?;
+        Ok(Self { listener: Arc::new(listener.clone()), tls: tls.map(Arc::new) })
+    }
+
+    /// Whether the first byte of a connection is already MQTT.
+    pub fn is_plain(&self) -> bool {
+        let Listener { transport, tls, proxies, .. } = &*self.listener;
+        *transport == Transport::Tcp && tls.is_none() && proxies.is_empty()
+    }
+
+    /// Takes up changed certificates for as long as it is polled.
+    pub async fn watch_files(self: Arc<Self>) {
+        if let Some(tls) = &self.tls {
+            tls.watch_files().await;
+        }
+    }
+
+    /// Runs the handshakes. A PROXY header changes `peer`, also if a later step fails.
+    async fn negotiate(&self, mut tcp: TcpStream, peer: &mut SocketAddr) -> io::Result<Arrival> {
+        if !self.listener.proxies.is_empty() {
+            *peer = proxy::accept(&mut tcp, *peer, &self.listener.proxies).await?;
+        }
+        let (mut stream, certificate) = match &self.tls {
+            Some(tls) => tls.accept(tcp).await?,
+            None => (Box::pin(tcp) as Stream, None),
+        };
+        if self.listener.transport == Transport::WebSocket {
+            stream = websocket::accept(stream).await?;
+        }
+        Ok(Arrival { stream, peer: *peer, certificate })
+    }
+}
+
+/// An error of this kind is the peer's fault, and is logged as a warning.
+fn invalid(detail: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, detail.into())
+}

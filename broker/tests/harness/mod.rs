@@ -5,6 +5,7 @@
 
 mod admin;
 mod broker;
+mod certificates;
 mod log;
 mod setup;
 mod usage;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 pub use admin::{Session, Status};
 pub use broker::{Broker, Stop};
+pub use certificates::{Authority, Issued, Key, LOOPBACK_NAMES};
 pub use log::Line;
 pub use setup::Setup;
 pub use usage::{Files, files};

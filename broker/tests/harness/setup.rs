@@ -87,6 +87,15 @@ impl Setup {
         self.config["listeners"][index]["bind"].as_str().unwrap().parse().unwrap()
     }
 
+    /// The URL of the listener at `index`: `mqtt://`, `mqtts://`, `ws://` or `wss://`.
+    pub fn url(&self, index: usize) -> String {
+        let listener = &self.config["listeners"][index];
+        let is_websocket = listener.get("transport").and_then(Value::as_str) == Some("websocket");
+        let scheme = if is_websocket { "ws" } else { "mqtt" };
+        let secure = if listener.get("tls").is_some() { "s" } else { "" };
+        format!("{scheme}{secure}://{}", self.address(index))
+    }
+
     pub fn admin_address(&self) -> SocketAddr {
         self.config["admin"]["bind"].as_str().unwrap().parse().unwrap()
     }

@@ -1,0 +1,70 @@
+//! The sockets of the MQTT listeners. A new set can be prepared while the old one still serves.
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+
+use socket2::{Domain, Type};
+
+use crate::config::Listener;
+use crate::error::{Cause, Error};
+use crate::transport::Endpoint;
+
+/// The kernel lowers this to its own limit.
+const BACKLOG: i32 = 65_535;
+
+/// In the config's order.
+#[derive(Default)]
+pub struct Ports(Vec<Port>);
+
+pub struct Port {
+    /// With the real port, where the config asks for any.
+    pub address: SocketAddr,
+    pub endpoint: Arc<Endpoint>,
+    socket: Arc<TcpListener>,
+}
+
+impl Ports {
+    /// Loads the files of `listeners` and binds them, without changing this set. An address that
+    /// both sets have keeps its socket, so a client that connects meanwhile is not refused.
+    pub fn prepare(&self, listeners: &[Listener]) -> Result<Self, Error> {
+        let mut spare: Vec<_> = self.iter().collect();
+        let prepare = |(index, listener): (usize, &Listener)| {
+            let endpoint = Arc::new(Endpoint::load(index, listener)?);
+            let same = spare.iter().position(|it| it.endpoint.listener.bind == listener.bind);
+            let socket = match same {
+                Some(at) => spare.remove(at).socket.clone(),
+                None => bind(format!("listeners[{index}].bind"), listener.bind)?.into(),
+            };
+            Ok(Port { address: socket.local_addr().unwrap_or(listener.bind), endpoint, socket })
+        };
+        listeners.iter().enumerate().map(prepare).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Port> {
+        self.0.iter()
+    }
+}
+
+impl Port {
+    /// Another handle on the socket, for the current runtime.
+    pub fn register(&self) -> io::Result<tokio::net::TcpListener> {
+        self.socket.try_clone()?.try_into()
+    }
+}
+
+/// `key` names the setting that `address` comes from.
+pub fn bind(key: String, address: SocketAddr) -> Result<TcpListener, Error> {
+    let bind = || {
+        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        socket.set_reuse_address(true)?;
+        if address.is_ipv6() {
+            socket.set_only_v6(true)?;
+        }
+        socket.set_nonblocking(true)?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        Ok(socket.into())
+    };
+    bind().map_err(|cause| Error::new(Cause::Bind { key, address, cause }))
+}

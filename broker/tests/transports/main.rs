@@ -1,0 +1,7 @@
+//! TLS, WebSocket and the PROXY header, against the real binary and other people's clients.
+
+#[path = "../harness/mod.rs"]
+pub mod harness;
+
+mod listeners;
+mod site;

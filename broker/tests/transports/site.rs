@@ -1,0 +1,57 @@
+//! A broker with a listener of each kind, and the authority that has signed its certificate.
+
+use keelmq_conformance::client::{self, Client};
+use keelmq_conformance::target::{Options, Target};
+use keelmq_conformance::wire::{Connect, Version};
+
+use crate::harness::{Authority, Broker, PATIENCE};
+
+/// In the order of the listeners.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scheme {
+    Mqtt,
+    Mqtts,
+    Ws,
+    Wss,
+}
+
+impl Scheme {
+    pub const WRAPPED: [Self; 3] = [Self::Mqtts, Self::Ws, Self::Wss];
+}
+
+pub struct Site {
+    pub broker: Broker,
+    pub authority: Authority,
+}
+
+impl Site {
+    /// `sections` go before the listeners, and `keys` into each of them but the first.
+    pub async fn start(sections: &str, keys: &str) -> Self {
+        let authority = Authority::new("site");
+        let (tls, websocket) = (authority.server().toml(), "transport = 'websocket'\n");
+        let wrapped = [&tls, websocket, &format!("{tls}{websocket}")];
+        let wrapped = wrapped.map(|own| format!("[[listeners]]\n{own}{keys}\n")).concat();
+        let broker = Broker::start(&format!("{sections}\n[[listeners]]\n{wrapped}")).await;
+        Self { broker, authority }
+    }
+
+    pub fn target(&self, scheme: Scheme) -> Target {
+        Target::new(&self.broker.setup.url(scheme as usize), &self.authority.options(None)).unwrap()
+    }
+
+    pub async fn connect(&self, scheme: Scheme, id: &str) -> Client {
+        connect(&self.target(scheme), Connect::new(Version::V5, id)).await.unwrap()
+    }
+}
+
+pub async fn connect(target: &Target, connect: Connect) -> Result<Client, client::Error> {
+    let mut client = Client::connect(target, connect).await?;
+    client.timeout = PATIENCE;
+    Ok(client)
+}
+
+/// Tries the first listener, with no client id.
+pub async fn enter(broker: &Broker, options: &Options) -> Result<Client, client::Error> {
+    let target = Target::new(&broker.setup.url(0), options).unwrap();
+    connect(&target, Connect::new(Version::V5, "")).await
+}
