@@ -166,6 +166,7 @@ fn each_limit_is_accepted_exactly_within_its_range() {
         ("limits.max_topic_depth", 1, 65_535),
         ("limits.max_topic_aliases", 0, 65_535),
         ("limits.connect_timeout", 1, 3600),
+        ("limits.max_keep_alive", 1, 65_535),
         ("limits.max_session_expiry", 1, 3_155_760_000),
     ] {
         for value in [0, 1, min - 1, min, max, max + 1, i64::MAX] {

@@ -8,6 +8,7 @@ use harness::{Broker, PATIENCE};
 use keelmq_conformance::report::Outcome;
 use keelmq_conformance::suite::Suite;
 use keelmq_conformance::target::Target;
+use keelmq_conformance::wire::{Connect, Version};
 
 /// These test how a broker turns down what it does not support.
 const NOT_APPLICABLE: &[&str] = &[
@@ -44,4 +45,21 @@ async fn passes_every_case(target: Target) {
 async fn every_case_passes_over_tcp() {
     let broker = Broker::start("").await;
     passes_every_case(broker.target()).await;
+}
+
+/// The standard leaves Server Keep Alive to the server, so the suite has no case for it.
+#[tokio::test]
+async fn a_capped_keep_alive_is_announced_and_enforced_in_mqtt_5_only() {
+    let broker = Broker::start("limits.max_keep_alive = '2s'").await;
+    let mut old = broker.connect(Connect::new(Version::V311, "old").keep_alive(0)).await;
+    let mut clients = Vec::new();
+    for (asked, imposed) in [(0, Some(2)), (2, None), (3, Some(2)), (u16::MAX, Some(2))] {
+        let client = broker.connect(Connect::new(Version::V5, "").keep_alive(asked)).await;
+        assert_eq!(client.connack.properties.server_keep_alive(), imposed, "asked for {asked}");
+        clients.push(client);
+    }
+    for mut client in clients {
+        assert_eq!(client.expect_closed().await.unwrap().unwrap().code, 0x8D);
+    }
+    old.ping().await.unwrap();
 }

@@ -19,6 +19,7 @@ const SUBSCRIPTIONS: Count = Count(1, 100_000_000);
 const TOPIC_DEPTH: Count = Count(1, u16::MAX as u64);
 const TOPIC_ALIASES: Count = Count(0, u16::MAX as u64);
 const CONNECT_TIMEOUT: Period = Period(Duration::from_millis(1), Duration::from_secs(3600));
+const KEEP_ALIVE: Period = Period(Duration::from_secs(1), Duration::from_secs(u16::MAX as u64));
 // A hundred years stays under the four-byte interval that MQTT 5 reserves for "never".
 const SESSION_EXPIRY: Period = Period(Duration::from_secs(1), Duration::from_secs(3_155_760_000));
 
@@ -50,6 +51,8 @@ pub struct Limits {
     pub max_topic_aliases: u16,
     /// How long a new connection has to send CONNECT.
     pub connect_timeout: Duration,
+    /// Caps the keepalive of MQTT 5 clients, in whole seconds. `None` is no cap.
+    pub max_keep_alive: Option<Duration>,
     /// Caps MQTT 5 session expiry, and applies to MQTT 3 persistent sessions. `None` is no cap.
     pub max_session_expiry: Option<Duration>,
 }
@@ -81,6 +84,7 @@ impl Default for Limits {
             max_topic_depth: 128,
             max_topic_aliases: 64,
             connect_timeout: Duration::from_secs(10),
+            max_keep_alive: None,
             max_session_expiry: None,
         }
     }
@@ -106,6 +110,7 @@ impl Limits {
         section.set("connect_timeout", CONNECT_TIMEOUT.parse(), &mut limits.connect_timeout);
         limits.max_queue_messages = section.get("max_queue_messages", QUEUE_MESSAGES.parse());
         limits.max_connections = section.get("max_connections", CONNECTIONS.parse());
+        limits.max_keep_alive = section.get("max_keep_alive", KEEP_ALIVE.parse());
         limits.max_session_expiry = section.get("max_session_expiry", SESSION_EXPIRY.parse());
         limits
     }
@@ -124,6 +129,9 @@ impl Limits {
         }
         if let Some(connections) = self.max_connections {
             mistakes.check("limits.max_connections", CONNECTIONS.check(connections));
+        }
+        if let Some(keep_alive) = self.max_keep_alive {
+            mistakes.check("limits.max_keep_alive", KEEP_ALIVE.check(keep_alive));
         }
         if let Some(expiry) = self.max_session_expiry {
             mistakes.check("limits.max_session_expiry", SESSION_EXPIRY.check(expiry));

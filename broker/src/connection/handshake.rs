@@ -80,7 +80,8 @@ impl Stranger {
                 return Err(end);
             }
         }
-        Ok((session, KeepAlive::new(connect.keep_alive_secs), presence))
+        let secs = imposed_keep_alive(&connect, &config.limits).unwrap_or(connect.keep_alive_secs);
+        Ok((session, KeepAlive::new(secs), presence))
     }
 
     async fn read_connect(&mut self, socket: &mut Socket, limits: &Limits) -> Result<Vec<u8>, End> {
@@ -233,6 +234,7 @@ impl Session {
         let connack = ConnAck {
             session_present: connected.resumed,
             session_expiry_secs: Some(cap_expiry(requested, limits)).filter(|&it| it != requested),
+            server_keep_alive_secs: imposed_keep_alive(connect, limits),
             receive_maximum: Some(limits.receive_maximum),
             maximum_packet_size: Some(self.max_packet_size as u32),
             assigned_client_id: connect.client_id.is_empty().then_some(&self.client_id),
@@ -254,6 +256,13 @@ impl Session {
         }
         self.adopt(worker, connected.subscriptions);
     }
+}
+
+/// Only MQTT 5 can tell a client to ping more often than it meant to (MQTT-3.1.2-21).
+fn imposed_keep_alive(connect: &protocol::Connect<'_>, limits: &Limits) -> Option<u16> {
+    let max_secs = u16::try_from(limits.max_keep_alive?.as_secs()).ok()?;
+    let is_within = (1..=max_secs).contains(&connect.keep_alive_secs);
+    (connect.version == Version::V5 && !is_within).then_some(max_secs)
 }
 
 fn window(connect: &protocol::Connect<'_>, limits: &Limits) -> u16 {
