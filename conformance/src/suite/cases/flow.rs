@@ -11,14 +11,19 @@ pub(super) fn cases() -> Vec<Case> {
         the_window_stays_the_same_size_as_it_moves: "3.3.4-9 4.9.0-2", "";
         qos_2_holds_its_place_until_pubcomp: "3.3.4-9 4.9.0-2", "";
         a_refusing_pubrec_frees_its_place: "4.4.0-2", "";
+        messages_wait_for_room_in_the_window: "4.5.0-1", "";
         a_full_window_holds_up_only_messages: "3.3.4-10 4.9.0-3", "";
         a_new_connection_brings_its_own_receive_maximum: "3.3.4-9 4.9.0-1", "";
     }
 }
 
+async fn with_window<'a>(cx: &'a Context<'_>, size: u16, qos: u8) -> Verdict<Peer<'a>> {
+    cx.subscriber(cx.lasting("a").with(ReceiveMaximum(size)), "t", qos).await
+}
+
 /// A subscriber with a window of `size`, for which five messages have been published.
 async fn flooded<'a>(cx: &'a Context<'_>, size: u16, qos: u8) -> Verdict<Peer<'a>> {
-    let peer = cx.subscriber(cx.lasting("a").with(ReceiveMaximum(size)), "t", qos).await?;
+    let peer = with_window(cx, size, qos).await?;
     cx.publish(cx.numbered("t", qos, 5)).await?;
     Ok(peer)
 }
@@ -33,9 +38,13 @@ async fn no_more_than_the_receive_maximum_is_in_flight(cx: &Context<'_>) -> Verd
 }
 
 async fn the_window_stays_the_same_size_as_it_moves(cx: &Context<'_>) -> Verdict {
-    let mut peer = flooded(cx, 1, 1).await?;
-    peer.expect("0").await?;
-    peer.expect("1").await?;
+    let mut peer = with_window(cx, 1, 1).await?;
+    for payload in ["first", "second"] {
+        cx.publish([cx.message("t", payload)]).await?;
+        peer.expect(payload).await?;
+        peer.ping().await?;
+    }
+    cx.publish(cx.numbered("t", 1, 5)).await?;
     at_most(1, &mut peer).await
 }
 
@@ -44,16 +53,26 @@ async fn qos_2_holds_its_place_until_pubcomp(cx: &Context<'_>) -> Verdict {
     let id = peer.expect_unacknowledged("0").await?.id;
     peer.send(Packet::Pubrec(Ack::new(id))).await?;
     peer.expect_pubrel(id).await?;
-    peer.expect_nothing().await?;
-    peer.send(Packet::Pubcomp(Ack::new(id))).await?;
-    peer.expect("1").await.map(drop)
+    cx.publish([cx.message("t", "more").qos(2)]).await?;
+    peer.expect_nothing().await
 }
 
 async fn a_refusing_pubrec_frees_its_place(cx: &Context<'_>) -> Verdict {
-    let mut peer = flooded(cx, 1, 2).await?;
-    let id = peer.expect_unacknowledged("0").await?.id;
+    let mut peer = with_window(cx, 1, 2).await?;
+    cx.publish([cx.message("t", "unwanted").qos(2)]).await?;
+    let id = peer.expect_unacknowledged("unwanted").await?.id;
     peer.send(Packet::Pubrec(Ack::new(id).reason(0x80))).await?;
-    peer.expect("1").await.map(drop)
+    peer.ping().await?;
+    cx.publish([cx.message("t", "next").qos(2)]).await?;
+    peer.expect("next").await.map(drop)
+}
+
+/// The other cases pass a broker that drops what does not fit.
+async fn messages_wait_for_room_in_the_window(cx: &Context<'_>) -> Verdict {
+    for qos in 1..=cx.limits.max_qos().max(1) {
+        flooded(cx, 1, qos).await?.expect_only(&["0", "1", "2", "3", "4"]).await?;
+    }
+    Ok(())
 }
 
 async fn a_full_window_holds_up_only_messages(cx: &Context<'_>) -> Verdict {

@@ -55,7 +55,7 @@ pub(super) fn cases() -> Vec<Case> {
         refuses_another_protocol_name: "3.1.2-1", "3.1.2-1";
         refuses_an_unknown_protocol_level: "3.1.2-2", "3.1.2-2";
         refuses_a_wildcard_in_a_will_topic: "4.7.0-1", "4.7.1-1";
-        refuses_a_first_packet_that_is_not_connect: "3.1.0-1", "3.1.0-1";
+        refuses_a_first_packet_that_is_not_connect: "3.1.0-1", "3.1.0-1 4.8.0-1";
         no_disconnect_comes_before_an_accepting_connack: "3.14.0-1", "";
     };
     all.extend(MALFORMED.iter().map(|row| case(row, Duty::Close)));

@@ -85,12 +85,14 @@ async fn a_message_too_large_for_a_client_is_dropped(cx: &Context<'_>) -> Verdic
     let one_short = size(cx, large.clone()) - 1;
     let connect = cx.lasting("a").with(MaximumPacketSize(one_short)).with(ReceiveMaximum(1));
     let (mut peer, mut other) = (cx.subscriber(connect, "t", 1).await?, cx.watch("t", 1).await?);
-    cx.publish([large.clone(), small]).await?;
+    cx.publish([large.clone()]).await?;
     same(
         "the size of another client's message",
         other.receive().await?.payload.len(),
         large.payload.len(),
     )?;
+    peer.expect_nothing().await?;
+    cx.publish([small]).await?;
     peer.expect_only(&["small"]).await?;
     peer.leave().await?;
     cx.resume("a").await?.expect_nothing().await

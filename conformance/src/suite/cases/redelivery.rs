@@ -2,12 +2,13 @@
 
 use crate::suite::Context;
 use crate::suite::case::{Case, Verdict, cases, ensure, same};
-use crate::wire::{Ack, Packet};
+use crate::wire::{Ack, Packet, Publish};
 
 pub(super) fn cases() -> Vec<Case> {
     cases! {
-        qos_1_is_sent_again_until_puback: "3.3.1-1 4.3.2-3 4.4.0-1", "2.3.1-4 3.3.1-1 4.3.2-1 4.4.0-1";
-        qos_2_is_sent_again_until_pubrec: "3.3.1-1 4.3.3-3 4.4.0-1", "2.3.1-4 3.3.1-1 4.3.3-1 4.4.0-1";
+        qos_1_is_sent_again_until_puback: "4.3.2-3 4.4.0-1", "2.3.1-4 4.3.2-1 4.4.0-1";
+        qos_2_is_sent_again_until_pubrec: "4.3.3-3 4.4.0-1", "2.3.1-4 4.3.3-1 4.4.0-1";
+        what_is_sent_again_has_dup_set: "3.3.1-1", "3.3.1-1";
         pubrel_is_sent_again_until_pubcomp: "4.3.3-5 4.3.3-6 4.4.0-1", "4.3.3-1 4.4.0-1";
         messages_are_sent_again_in_order: "4.6.0-5", "4.6.0-1 4.6.0-6";
         a_message_refused_by_puback_is_not_sent_again: "4.4.0-2", "";
@@ -18,24 +19,33 @@ pub(super) fn cases() -> Vec<Case> {
     }
 }
 
-async fn is_sent_again(cx: &Context<'_>, qos: u8) -> Verdict {
+/// Returns the second copy.
+async fn is_sent_again(cx: &Context<'_>, qos: u8) -> Verdict<Publish> {
     let mut peer = cx.subscriber(cx.lasting("a"), "t", qos).await?;
     cx.publish([cx.message("t", "hello").qos(qos)]).await?;
     let first = peer.expect_unacknowledged("hello").await?;
     peer.vanish().await?;
     let mut peer = cx.resume("a").await?;
     let again = peer.expect("hello").await?;
-    same("the identifier, QoS and DUP", (again.id, again.qos, again.dup), (first.id, qos, true))?;
+    same("the identifier and QoS", (again.id, again.qos), (first.id, qos))?;
     peer.leave().await?;
-    cx.resume("a").await?.expect_nothing().await
+    cx.resume("a").await?.expect_nothing().await?;
+    Ok(again)
 }
 
 async fn qos_1_is_sent_again_until_puback(cx: &Context<'_>) -> Verdict {
-    is_sent_again(cx, 1).await
+    is_sent_again(cx, 1).await.map(drop)
 }
 
 async fn qos_2_is_sent_again_until_pubrec(cx: &Context<'_>) -> Verdict {
-    is_sent_again(cx, 2).await
+    is_sent_again(cx, 2).await.map(drop)
+}
+
+async fn what_is_sent_again_has_dup_set(cx: &Context<'_>) -> Verdict {
+    for qos in 1..=cx.limits.max_qos().max(1) {
+        same("DUP", is_sent_again(cx, qos).await?.dup, true)?;
+    }
+    Ok(())
 }
 
 async fn pubrel_is_sent_again_until_pubcomp(cx: &Context<'_>) -> Verdict {

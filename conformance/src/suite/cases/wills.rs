@@ -1,6 +1,6 @@
 //! When a will is published, and as what.
 
-use crate::suite::case::{Case, Verdict, cases, same};
+use crate::suite::case::{Case, Verdict, cases, lenient_unless, same};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::{ContentType, CorrelationData, WillDelay};
 use crate::wire::{Packet, Property, Reason, Will, frame};
@@ -118,9 +118,13 @@ async fn a_will_is_not_delayed_beyond_a_clean_session(cx: &Context<'_>) -> Verdi
     watcher.expect_only(&["gone"]).await
 }
 
+/// Section 3.1.4 expects this in a comment, but the statement lets any new connection cancel a will.
 async fn a_clean_start_cuts_a_will_delay_short(cx: &Context<'_>) -> Verdict {
     let mut watcher = cx.watch("will", 0).await?;
     cx.connect(cx.lasting("a").will(cx.will().with(WillDelay(100)))).await?.vanish().await?;
     let _new = cx.client("a").await?;
-    watcher.expect_only(&["gone"]).await
+    match watcher.receive().await {
+        Err(error) if error.is_timeout() => lenient_unless(false, "the will of the ended session"),
+        will => same("the will", will?.text(), "gone"),
+    }
 }
