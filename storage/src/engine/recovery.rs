@@ -47,6 +47,8 @@ impl<H: Host> Engine<H> {
         for id in engine.shard_ids() {
             if engine.shard(id).has_connections() {
                 engine.propose(id, Command::Restart, Haste::Now);
+            } else if engine.shard(id).deadline().is_some_and(|at| at <= time.now) {
+                engine.propose(id, Command::Tick, Haste::Now);
             }
         }
         // Forwarding delivers, so it waits until no session names a connection of the last run.
