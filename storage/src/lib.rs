@@ -13,6 +13,7 @@ mod ids;
 mod log;
 mod message;
 mod patient;
+mod repair;
 mod shard;
 mod store;
 mod time;
@@ -25,6 +26,7 @@ pub use engine::{
 pub use error::StoreError;
 pub use ids::{ConnectionId, SessionKey, ShardId, ShardSet, Tenure};
 pub use message::{Message, Parts};
+pub use repair::{RepairReport, repair};
 pub use shard::{
     Change, Connect, Connected, Delivery, Disconnect, Lease, OtherUser, Overflow, Progress, Quota,
     RetainedCursor, RouteChange, SessionReport, Subscription, Targets, Totals, Will,

@@ -90,7 +90,7 @@ pub(crate) fn trim(shard: ShardId, index: u64) -> Write {
     }
 }
 
-fn decode(value: &[u8]) -> Option<LogEntry> {
+pub(crate) fn decode(value: &[u8]) -> Option<LogEntry> {
     let (now, rest) = value.split_first_chunk()?;
     let (first_index, mut rest) = rest.split_first_chunk()?;
     let mut commands = Vec::new();

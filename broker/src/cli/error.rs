@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use super::client;
+use super::{client, repair};
 
 /// The status of `mosquitto_sub` when its `-W` runs out.
 const TIMED_OUT: u8 = 27;
@@ -16,6 +16,8 @@ pub enum Error {
     Broker(#[from] keelmq::Error),
     #[error(transparent)]
     Client(#[from] client::Error),
+    #[error(transparent)]
+    Repair(#[from] repair::Error),
     #[error("timed out")]
     TimedOut,
     #[error("cannot read {name}: {cause}")]

@@ -5,6 +5,7 @@ mod client;
 mod error;
 mod logging;
 mod publish;
+mod repair;
 mod run;
 mod subscribe;
 
@@ -33,6 +34,8 @@ enum Command {
     Run,
     /// Validate the config and the files it names
     Check,
+    /// Keep what is readable of damaged data, so that the broker can start
+    Repair,
     /// Publish a message
     Pub(publish::Options),
     /// Subscribe, and print the messages that arrive
@@ -45,6 +48,7 @@ impl Cli {
         match self.command {
             Command::Run => run::run(config)?,
             Command::Check => check::check(&config)?,
+            Command::Repair => repair::repair(&config)?,
             Command::Pub(options) => block_on(publish::publish(&config, options))?,
             Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
         }

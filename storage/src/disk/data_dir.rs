@@ -60,6 +60,11 @@ impl DataDir {
         Ok(Self { path, manifest, _lock: lock })
     }
 
+    /// Whether `path` holds, or may hold, the data of a node.
+    pub fn exists(path: &Path) -> bool {
+        [MANIFEST, DATABASE].iter().any(|name| path.join(name).try_exists().unwrap_or(true))
+    }
+
     /// The absolute path of the folder.
     pub fn path(&self) -> &Path {
         &self.path

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::command::Subscription;
 use super::entry::Bodies;
-use super::{Effects, Shard};
+use super::{Effects, Shard, Tables};
 use crate::disk::{Disk, Family, Write};
 use crate::format::{self, decode, encode};
 use crate::ids::SessionId;
@@ -20,10 +20,13 @@ impl Shard {
         disk: Arc<dyn Disk>,
         effects: &mut impl Effects,
     ) -> Result<Self, StoreError> {
-        let mut shard = Self::empty(id, disk.clone());
-        let stored = super::Tables::new(id, disk);
+        Self::read(&Tables::new(id, disk), effects)
+    }
+
+    pub(super) fn read(stored: &Tables, effects: &mut impl Effects) -> Result<Self, StoreError> {
+        let mut shard = Self::empty(stored.shard, stored.disk.clone());
         shard.header = stored.load(Family::Meta, &stored.key(&[], &[]))?.unwrap_or_default();
-        shard.header.outbox.load(&stored)?;
+        shard.header.outbox.load(stored)?;
         stored.scan_all(Family::Sessions, |key, value| {
             let (id, filter) = format::split_key(Family::Sessions, key)?;
             if filter.is_empty() {

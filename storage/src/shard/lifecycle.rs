@@ -151,7 +151,7 @@ impl Shard {
         }
     }
 
-    fn end(&mut self, id: SessionId, effects: &mut impl Effects) {
+    pub(super) fn end(&mut self, id: SessionId, effects: &mut impl Effects) {
         let Some(session) = self.sessions.remove(&id) else { return };
         let Session { record, subscriptions, inflight: Inflight { mut queue, .. }, .. } = *session;
         self.by_client_id.remove(&record.client_id);
@@ -180,7 +180,11 @@ impl Shard {
     }
 
     /// Changes a record, and keeps what is derived from it in step.
-    fn edit_record<T>(&mut self, id: SessionId, edit: impl FnOnce(&mut Record) -> T) -> Option<T> {
+    pub(super) fn edit_record<T>(
+        &mut self,
+        id: SessionId,
+        edit: impl FnOnce(&mut Record) -> T,
+    ) -> Option<T> {
         let record = &mut self.sessions.get_mut(&id)?.record;
         if let Some(at) = record.deadline() {
             self.deadlines.remove(&(at, id));

@@ -22,7 +22,7 @@ pub(crate) struct Outbox {
     /// The last number that this shard has accepted from each origin, by index.
     pub(super) accepted: Vec<u64>,
     /// The parcels up to this number have been written by a checkpoint.
-    saved: u64,
+    pub(super) saved: u64,
     #[serde(skip)]
     parcels: VecDeque<(u64, Parcel)>,
 }

@@ -100,7 +100,7 @@ impl Shard {
         Ok(next)
     }
 
-    fn retained(&self, topic: &str) -> Result<Option<Message>, StoreError> {
+    pub(super) fn retained(&self, topic: &str) -> Result<Option<Message>, StoreError> {
         let stored = self.tables.get(Family::Retained, &self.retained_key(topic))?;
         stored.as_deref().map(decode).transpose()
     }
@@ -113,7 +113,7 @@ impl Shard {
         }
     }
 
-    fn retained_key(&self, topic: &str) -> Vec<u8> {
+    pub(super) fn retained_key(&self, topic: &str) -> Vec<u8> {
         let mut key = self.tables.key(&[], topic.as_bytes());
         key[1..].iter_mut().filter(|byte| **byte == b'/').for_each(|byte| *byte = SEPARATOR);
         key

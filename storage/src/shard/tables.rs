@@ -18,7 +18,7 @@ const CHANGE_OVERHEAD: usize = 96;
 
 pub(crate) struct Tables {
     pub(super) shard: ShardId,
-    disk: Arc<dyn Disk>,
+    pub(super) disk: Arc<dyn Disk>,
     changes: [Changes; Family::ALL.len()],
     /// Roughly the bytes that the next checkpoint frees from memory or saves a recovery from
     /// reading.

@@ -1,0 +1,45 @@
+//! `keelmq repair`: keeps what is readable of a damaged data folder, and makes that consistent.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use keelmq::Config;
+use keelmq_storage::StoreError;
+use keelmq_storage::disk::{DataDir, DataDirError, DiskError, RocksDisk};
+
+use super::logging;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no KeelMQ data in {}. Name the folder with `node.data_dir`", .0.display())]
+    NoData(PathBuf),
+    #[error(transparent)]
+    Folder(#[from] DataDirError),
+    #[error("the repair failed: {0}")]
+    Files(#[from] DiskError),
+    #[error("the repair failed: {0}")]
+    Records(#[from] StoreError),
+}
+
+pub fn repair(config: &Config) -> Result<(), Error> {
+    logging::init(&config.log);
+    let folder = &config.node.data_dir;
+    // Opening any other folder would make an empty store there, and find it healthy.
+    if !DataDir::exists(folder) {
+        return Err(Error::NoData(folder.clone()));
+    }
+    let dir = DataDir::open(folder, None, config.storage.shards)?;
+    let shards = dir.shards();
+    say(format_args!("Reading all files in {}", dir.path().display()));
+    let (disk, account) = RocksDisk::salvage(dir, config.storage.min_free_space)?;
+    say(format_args!("{account}\n\nChecking sessions, queues and retained messages"));
+    let report = keelmq_storage::repair(Arc::new(disk), shards)?;
+    say(format_args!("{report}\n\nThe broker can start."));
+    Ok(())
+}
+
+/// A reader that has gone must not stop a repair halfway.
+fn say(text: std::fmt::Arguments) {
+    _ = writeln!(io::stdout(), "{text}");
+}

@@ -1,0 +1,135 @@
+//! Applies what is left of a log to a state that may not be the one it was written for.
+//!
+//! Commands name sessions, queue positions and parcels by numbers that earlier commands gave out.
+//! Once something is missing those numbers come out differently, and must not be acted on.
+
+use super::Repaired;
+use super::checkpoint::split;
+use crate::disk::{Family, Scan};
+use crate::ids::SessionId;
+use crate::log::{self, LogEntry};
+use crate::shard::{
+    Command, Connected, Delivery, Effects, OtherUser, RouteChange, SessionCommand, Stamp,
+};
+use crate::{ConnectionId, StoreError, format};
+
+impl Repaired {
+    pub(super) fn replay(&mut self, ids_hold: bool) -> Result<(), StoreError> {
+        let untrimmed = self.count_untrimmed()?;
+        let (entries, last_index) = self.read_log()?;
+        let commands = entries.iter().flat_map(|entry| &entry.commands);
+        let last_named = commands.filter_map(last_session_named).max().unwrap_or_default();
+        let mut renumbered_after = (!ids_hold).then(|| self.skip_ids(last_named));
+        for entry in entries {
+            if entry.first_index > self.shard.applied() + 1 {
+                self.report.logs_with_gaps = 1;
+                self.shard.header.applied = entry.first_index - 1;
+                renumbered_after.get_or_insert_with(|| self.skip_ids(last_named));
+            }
+            let done = self.shard.applied() + 1 - entry.first_index;
+            self.shard.advance(entry.now, &mut Unheard);
+            for command in entry.commands.into_iter().skip(done as usize) {
+                let command = if self.report.is_clean() { command } else { defused(command) };
+                self.shard.apply(command, &mut Unheard)?;
+            }
+        }
+        if self.shard.applied() < last_index {
+            self.report.logs_with_gaps = 1;
+            self.shard.header.applied = last_index;
+        }
+        renumbered_after.into_iter().for_each(|last| self.end_sessions_after(last));
+        // Only now, because they have no bearing on the replay. The checkpoint deletes them.
+        self.report.records_removed += untrimmed;
+        Ok(())
+    }
+
+    /// How many entries from before the checkpoint have come back.
+    fn count_untrimmed(&self) -> Result<u64, StoreError> {
+        let (tables, mut count) = (&self.shard.tables, 0);
+        let until = tables.key(&[self.shard.applied() + 1], &[]);
+        tables.scan(Family::Log, &tables.key(&[0], &[]), &until, |_, _| {
+            count += 1;
+            Ok(Scan::Next)
+        })?;
+        Ok(count)
+    }
+
+    /// The usable entries after the checkpoint, and the index that the log ends at.
+    fn read_log(&mut self) -> Result<(Vec<LogEntry>, u64), StoreError> {
+        let tables = &mut self.shard.tables;
+        let (mut entries, mut unusable, mut last_index) = (Vec::new(), Vec::new(), 0);
+        let from = tables.key(&[self.shard.header.applied + 1], &[]);
+        tables.scan(Family::Log, &from, &format::end_of(tables.shard), |key, value| {
+            last_index = split(key).map_or(last_index, |(index, _)| index);
+            let is_whole = |entry: &LogEntry| {
+                entry.first_index.checked_add(entry.commands.len() as u64) == Some(last_index + 1)
+            };
+            match log::decode(value).filter(is_whole) {
+                Some(entry) => entries.push(entry),
+                None => unusable.push(key.to_vec()),
+            }
+            Ok(Scan::Next)
+        })?;
+        self.report.records_removed += unusable.len() as u64;
+        unusable.into_iter().for_each(|key| tables.delete(Family::Log, key));
+        Ok((entries, last_index))
+    }
+
+    /// Keeps new sessions from taking the commands and messages that were meant for others.
+    fn skip_ids(&mut self, last_named: SessionId) -> SessionId {
+        let last = &mut self.shard.header.last_session;
+        *last = last_named.max(*last);
+        *last
+    }
+
+    /// No subscription has reached these sessions. Their clients subscribe again only if they find
+    /// no session. Nor has a DISCONNECT, so their wills may not be due.
+    fn end_sessions_after(&mut self, last: SessionId) {
+        let mut ids: Vec<_> = self.shard.sessions.keys().copied().filter(|id| *id > last).collect();
+        ids.sort_unstable();
+        for id in ids {
+            let was_persistent = self.shard.edit_record(id, |record| {
+                record.will = None;
+                record.persistent
+            });
+            self.report.sessions_lost += u64::from(was_persistent == Some(true));
+            self.shard.end(id, &mut Unheard);
+        }
+    }
+}
+
+/// The command, less what could hit the wrong message.
+fn defused(command: Command) -> Command {
+    match command {
+        Command::Session(_, SessionCommand::Progress(_))
+        | Command::Expire(_)
+        | Command::Routed(..) => Command::Tick,
+        // The parcel before it will never come.
+        Command::Forward(stamp, share) => Command::Forward(Stamp { after: 0, ..stamp }, share),
+        command => command,
+    }
+}
+
+fn last_session_named(command: &Command) -> Option<SessionId> {
+    match command {
+        Command::Session(tenure, _) => Some(tenure.session.id),
+        Command::Store(share) | Command::Forward(_, share) => {
+            share.members.iter().map(|(id, _)| *id).max()
+        }
+        Command::Rejected(ids) => ids.iter().copied().max(),
+        _ => None,
+    }
+}
+
+/// A repair has no connections and no routes.
+pub(super) struct Unheard;
+
+impl Effects for Unheard {
+    fn deliver(&mut self, _: ConnectionId, _: Delivery) {}
+
+    fn connected(&mut self, _: ConnectionId, _: Result<Connected, OtherUser>) {}
+
+    fn deposed(&mut self, _: ConnectionId) {}
+
+    fn route(&mut self, _: RouteChange<'_>) {}
+}
