@@ -1,0 +1,223 @@
+//! An engine with its disk and its clocks, which can fail and start again.
+
+use std::sync::{Arc, Mutex};
+
+use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, SimulatedDisk, Write};
+use keelmq_storage::{
+    Engine, Message, Quota, Reading, Reply, Request, RetainedCursor, RetainedQuery, SessionReport,
+    Settings, StoreError, Timestamp, Totals,
+};
+use tokio::sync::oneshot;
+
+use crate::routes::Routes;
+
+pub struct Node {
+    pub disk: Arc<FaultyDisk>,
+    pub settings: Settings,
+    pub routes: Routes,
+    /// What the wall clock shows, in milliseconds.
+    pub date: u64,
+    engine: Option<Engine<Routes>>,
+    start: Reading,
+    now: Timestamp,
+    boots: usize,
+}
+
+impl Node {
+    pub fn new(shards: u8, quota: Quota) -> Self {
+        let mut node = Self {
+            disk: Arc::default(),
+            settings: Settings { shards, durability: Durability::Fsync, quota },
+            routes: Routes::default(),
+            date: 1_800_000_000_000,
+            engine: None,
+            start: Reading::default(),
+            now: Timestamp::default(),
+            boots: 0,
+        };
+        node.boot().unwrap();
+        node
+    }
+
+    /// Starts a new engine on whatever the disk holds.
+    pub fn boot(&mut self) -> Result<(), StoreError> {
+        self.boots += 1;
+        (self.engine, self.routes) = (None, Routes::starting_at(self.boots));
+        let (routes, date) = (self.routes.clone(), Timestamp(self.date));
+        let (engine, start) = Engine::open(self.disk.clone(), self.settings, routes, date)?;
+        (self.engine, self.start, self.now) = (Some(engine), start, start.now);
+        Ok(())
+    }
+
+    pub fn kill(&mut self) {
+        self.engine = None;
+    }
+
+    pub fn stop(&mut self) {
+        let time = self.reading();
+        if let Some(engine) = self.engine.take() {
+            self.survive(engine.close(time));
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.engine.is_some()
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    /// Moves the clocks without letting the engine run.
+    pub fn tick(&mut self, millis: u64) {
+        self.now.0 += millis;
+        self.date += millis;
+    }
+
+    /// A request to an engine that has failed is lost.
+    pub fn submit(&mut self, request: Request) {
+        if let Some(engine) = &mut self.engine {
+            engine.submit(request, self.now).unwrap();
+        }
+    }
+
+    pub fn ask<T>(&mut self, request: impl FnOnce(Reply<T>) -> Request) -> oneshot::Receiver<T> {
+        let (reply, answer) = oneshot::channel();
+        self.submit(request(reply));
+        answer
+    }
+
+    /// Makes at most one commit, and returns when the engine wants to run again.
+    pub fn step(&mut self) -> Option<Timestamp> {
+        let time = self.reading();
+        let stepped = self.engine.as_mut()?.step(time);
+        self.survive(stepped)
+    }
+
+    /// Does all that is due now, and returns when more will be.
+    pub fn settle(&mut self) -> Option<Timestamp> {
+        for _ in 0..10_000 {
+            match self.step()? {
+                wake_at if wake_at > self.now => return Some(wake_at),
+                _ => {}
+            }
+        }
+        panic!("the engine never comes to rest");
+    }
+
+    /// Lets time pass, running the engine whenever it asked to be.
+    pub fn pass(&mut self, millis: u64) {
+        let end = Timestamp(self.now.0 + millis);
+        while let Some(wake_at) = self.settle().filter(|_| self.now < end) {
+            self.tick(wake_at.min(end).0 - self.now.0);
+        }
+    }
+
+    /// Steps until `answer` has come, and no further.
+    pub fn wait<T>(&mut self, mut answer: oneshot::Receiver<T>) -> T {
+        for _ in 0..10 {
+            if let Ok(answer) = answer.try_recv() {
+                return answer;
+            }
+            self.step();
+        }
+        panic!("a request was never answered");
+    }
+
+    pub fn call<T>(&mut self, request: impl FnOnce(Reply<T>) -> Request) -> T {
+        let answer = self.ask(request);
+        self.wait(answer)
+    }
+
+    pub fn totals(&mut self) -> Totals {
+        self.call(Request::ReadTotals)
+    }
+
+    pub fn report(&mut self, client_id: &str) -> Option<SessionReport> {
+        self.call(|reply| Request::ReadSession(client_id.into(), reply))
+    }
+
+    /// Every page of the retained messages that match `pattern`.
+    pub fn retained(&mut self, pattern: &str) -> Vec<Message> {
+        let (mut messages, mut next) = (Vec::new(), Some(RetainedCursor::default()));
+        while let Some(cursor) = next {
+            let query = RetainedQuery { pattern: pattern.into(), cursor, reader: None };
+            let page = self.call(|reply| Request::ReadRetained(query.into(), reply));
+            messages.extend(page.messages);
+            next = page.next;
+        }
+        messages
+    }
+
+    /// The families that hold keys, other than the one that always does.
+    pub fn families_in_use(&self) -> Vec<Family> {
+        let in_use = |family: &Family| *family != Family::Meta && self.disk.inner.keys(*family) > 0;
+        Family::ALL.into_iter().filter(in_use).collect()
+    }
+
+    /// As the real clock reads: the wall time never falls behind the start.
+    fn reading(&self) -> Reading {
+        let floor = self.start.wall.after(self.now.since(self.start.now));
+        Reading { now: self.now, wall: floor.max(Timestamp(self.date)) }
+    }
+
+    fn survive<T>(&mut self, result: Result<T, StoreError>) -> Option<T> {
+        match result {
+            Ok(value) => return Some(value),
+            Err(StoreError::Disk(DiskError::Unavailable { .. })) => self.kill(),
+            Err(error) => panic!("{error}"),
+        }
+        None
+    }
+}
+
+/// Fails a write that lies some way ahead, wherever in the engine that falls.
+#[derive(Default)]
+pub struct FaultyDisk {
+    pub inner: SimulatedDisk,
+    fault: Mutex<Option<Fault>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Fault {
+    pub after_writes: u32,
+    /// Whether the failed write is there all the same, though not synced.
+    pub lands: bool,
+}
+
+impl FaultyDisk {
+    pub fn plan(&self, fault: Option<Fault>) {
+        *self.fault.lock().unwrap() = fault;
+    }
+}
+
+impl Disk for FaultyDisk {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
+        self.inner.get(family, key)
+    }
+
+    fn scan(
+        &self,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError> {
+        self.inner.scan(family, from, until, visit)
+    }
+
+    fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError> {
+        let mut planned = self.fault.lock().unwrap();
+        if let Some(fault) = planned.take_if(|fault| fault.after_writes == 0) {
+            self.inner.fail_next_write(fault.lands);
+        }
+        planned.iter_mut().for_each(|fault| fault.after_writes -= 1);
+        self.inner.write(batch, durability)
+    }
+
+    fn is_low_on_space(&self) -> bool {
+        self.inner.is_low_on_space()
+    }
+
+    fn reclaim(&self) {}
+}

@@ -1,0 +1,198 @@
+//! Repair of disks whose keys were lost, cut short or set back to an older value.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use keelmq_storage::disk::{Disk, Durability, Family, Scan, Write};
+use keelmq_storage::{Connect, DropCause, Quota, RepairReport, repair};
+
+use crate::checkers::violations;
+use crate::node::Node;
+use crate::script::*;
+use crate::seeds;
+use crate::world::{World, pick};
+
+type Snapshot = BTreeMap<(Family, Vec<u8>), Vec<u8>>;
+
+#[test]
+fn a_healthy_store_is_left_alone_and_a_damaged_one_works_again() {
+    let mut repairs = 0;
+    for seed in seeds(15) {
+        let mut world = World::new(seed, Durability::Fsync);
+        let mut past = vec![Snapshot::new()];
+        for _ in 0..5 {
+            world.run(200);
+            assert_is_left_alone(&world.node);
+            past.push(snapshot(&world.node));
+        }
+        world.node.kill();
+        for _ in 0..world.rng.usize(1..6) {
+            damage(&world.node, &past, &mut world.rng);
+        }
+        repairs += u32::from(!repaired(&world.node).is_clean());
+        assert_is_left_alone(&world.node);
+
+        world.begin_again();
+        world.run(600);
+        // The other checkers would judge what was delivered before the damage.
+        let mut violations = violations(&world.finish());
+        violations.retain(|(name, _)| ["loss", "totals", "leftovers"].contains(name));
+        assert_eq!(violations, []);
+    }
+    assert!(repairs > 0 || std::env::var("KEELMQ_SEED").is_ok(), "no damage was ever found");
+}
+
+#[test]
+fn a_lost_entry_or_body_is_counted_and_the_rest_arrives_in_order() {
+    for family in [Family::Queues, Family::Messages] {
+        let mut node = Node::new(1, Quota::default());
+        node.absentee("a", "t");
+        let padding = " ".repeat(3000);
+        numbers(0..5).into_iter().for_each(|it| node.publish(parts("t", &(it + &padding))));
+        node.stop();
+        lose(&node, family, 2);
+
+        assert_eq!(repaired(&node).messages_lost, 1);
+        node.boot().unwrap();
+        assert_eq!(count(&node.report("a").unwrap().drops, DropCause::Damaged), 1);
+        assert_eq!(count(&node.totals().drops, DropCause::Damaged), 1);
+        assert_eq!(node.drain("a", 1), ["0", "1", "3", "4"]);
+    }
+}
+
+#[test]
+fn a_queue_is_rebuilt_without_its_bounds_or_its_shards_header() {
+    for family in [Family::Inflight, Family::Meta] {
+        let mut node = Node::new(1, Quota::default());
+        node.absentee("a", "t");
+        numbers(0..5).iter().for_each(|number| node.publish(retained("t", number)));
+        node.stop();
+        lose(&node, family, 0);
+
+        let report = repaired(&node);
+        assert_eq!(report, RepairReport { records_corrected: 1, ..RepairReport::default() });
+        node.boot().unwrap();
+        node.absentee("b", "t");
+        node.publish(parts("t", "5"));
+        assert_eq!(node.drain("a", 1), numbers(0..6));
+        assert_eq!(node.totals().retained, 1);
+    }
+}
+
+#[test]
+fn a_lost_session_and_a_lost_retained_message_are_reported() {
+    let mut node = Node::new(1, Quota::default());
+    node.absentee("a", "#");
+    numbers(0..3).iter().for_each(|topic| node.publish(retained(topic, "x")));
+    node.stop();
+    lose(&node, Family::Sessions, 0);
+    lose(&node, Family::Retained, 0);
+
+    let report = repaired(&node);
+    assert_eq!((report.sessions_lost, report.messages_lost, report.retained_lost), (1, 3, 1));
+    node.boot().unwrap();
+    assert_eq!(count(&node.totals().drops, DropCause::Damaged), 4);
+    assert_eq!(node.families_in_use(), [Family::Retained]);
+}
+
+#[test]
+fn after_a_gap_in_the_log_an_ack_removes_no_other_message() {
+    let mut node = Node::new(1, Quota::default());
+    let peer = node.subscriber(hello("a", 1), "t");
+    node.pass(A_WHILE);
+    node.publish(parts("t", "delivered"));
+    node.settle();
+    node.publish(parts("t", "owed"));
+    node.acknowledge(&peer, 1);
+    node.settle();
+    lose(&node, Family::Log, 0);
+    assert!(node.boot().unwrap_err().to_string().contains("keelmq repair"));
+
+    assert_eq!(repaired(&node).logs_with_gaps, 1);
+    node.boot().unwrap();
+    assert_eq!(node.drain("a", 2), ["owed"]);
+}
+
+#[test]
+fn after_a_gap_in_the_log_no_session_gets_the_subscriptions_of_another() {
+    let mut node = Node::new(1, Quota::default());
+    let insider = node.connect(hello("insider", 1));
+    node.connect(hello("outsider", 2));
+    node.change(&insider, subscription("secret"));
+    lose(&node, Family::Log, 0);
+
+    repaired(&node);
+    node.boot().unwrap();
+    assert_eq!(node.totals().subscriptions, 0);
+}
+
+#[test]
+fn a_shard_that_lost_all_its_keys_does_not_reuse_parcel_numbers() {
+    for shard in 0..2 {
+        let mut node = Node::new(2, Quota::default());
+        let client_ids = numbers(0..8);
+        let publish_all = |node: &mut Node, payload| {
+            for (connection, id) in (1..).zip(&client_ids) {
+                let peer = node.connect(Connect { clean_start: true, ..hello(id, connection) });
+                node.publish_claimed(&peer, retained(&format!("r/{id}"), payload));
+            }
+        };
+        publish_all(&mut node, "old");
+        node.stop();
+        let (from, until) = (vec![shard], vec![shard + 1]);
+        let wipe = |family| Write::DeleteRange { family, from: from.clone(), until: until.clone() };
+        node.disk.inner.write(&Family::ALL.map(wipe), Durability::Fsync).unwrap();
+
+        assert_eq!(repaired(&node).logs_with_gaps, 1);
+        node.boot().unwrap();
+        publish_all(&mut node, "new");
+        assert_eq!(node.retained("#").iter().map(text).collect::<Vec<_>>(), ["new"; 8]);
+    }
+}
+
+fn repaired(node: &Node) -> RepairReport {
+    node.disk.plan(None);
+    repair(node.disk.clone(), node.settings.shards).unwrap()
+}
+
+#[track_caller]
+fn assert_is_left_alone(node: &Node) {
+    let writes = node.disk.inner.writes();
+    assert_eq!(repaired(node), RepairReport::default());
+    assert_eq!(node.disk.inner.writes(), writes);
+}
+
+fn snapshot(node: &Node) -> Snapshot {
+    let mut all = Snapshot::new();
+    for family in Family::ALL {
+        let mut copy = |key: &[u8], value: &[u8]| {
+            all.insert((family, key.into()), value.into());
+            Scan::Next
+        };
+        node.disk.scan(family, &[], &[0xff; 2], &mut copy).unwrap();
+    }
+    all
+}
+
+/// Deletes the key at `index` in `family`.
+fn lose(node: &Node, family: Family, index: usize) {
+    let (family, key) = snapshot(node).into_keys().filter(|it| it.0 == family).nth(index).unwrap();
+    node.disk.inner.write(&[Write::Delete { family, key }], Durability::Fsync).unwrap();
+}
+
+/// Sets a run of one family's keys to what they once were, or cuts their values short.
+fn damage(node: &Node, past: &[Snapshot], rng: &mut Rng) {
+    let (now, then) = (snapshot(node), &past[rng.usize(..past.len() - 1)]);
+    let (family, is_cut) = (pick(rng, Family::ALL), rng.u32(..5) == 0);
+    let mut keys: Vec<_> = now.keys().chain(then.keys()).filter(|it| it.0 == family).collect();
+    keys.sort();
+    let run = keys.iter().skip(rng.usize(..keys.len().max(1))).take(pick(rng, [1, 5, 1000]));
+    let change = |&name: &&(Family, Vec<u8>)| {
+        let cut = now.get(name).map(|value| value[..value.len().min(3)].to_vec());
+        match if is_cut { cut } else { then.get(name).cloned() } {
+            Some(value) => Write::Put { family, key: name.1.clone(), value },
+            None => Write::Delete { family, key: name.1.clone() },
+        }
+    };
+    node.disk.inner.write(&run.map(change).collect::<Vec<_>>(), Durability::Fsync).unwrap();
+}
