@@ -8,6 +8,7 @@ Usage: ./x COMMAND [ARGS]
 
   run [ARGS]     Build the broker and start it; ARGS go to `keelmq run`
   test [ARGS]    Run the tests; ARGS go to `cargo test`
+  soak [ARGS]    Test memory, disk and start-up at full size; needs minutes and 5 GB of disk
   build          Leave all binaries in target/release
   lint           Run rustfmt, clippy and shellcheck
   bench [ARGS]   Compare KeelMQ with its peers; ARGS go to `keelmq-bench compare`
@@ -195,7 +196,7 @@ lint() {
     cargo clippy --version &>/dev/null || rustup component add clippy
     shellcheck x .ci/run
     cargo fmt --all --check
-    compile clippy --workspace --all-targets --locked -- -D warnings
+    compile clippy --workspace --all-targets --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
         cargo fmt --manifest-path fuzz/Cargo.toml --check
         compile clippy --manifest-path fuzz/Cargo.toml --all-targets -- -D warnings
@@ -214,6 +215,10 @@ main() {
     test)
         prepare "${test_packages[@]}"
         compile test "$@"
+        ;;
+    soak)
+        prepare
+        compile test --release --package keelmq --test soak -- --test-threads 1 --nocapture "$@"
         ;;
     build)
         prepare

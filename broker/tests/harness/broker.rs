@@ -39,11 +39,16 @@ impl Broker {
         Self { setup, process: None }
     }
 
-    /// Starts a broker that has stopped, with an empty log, and waits until it is ready.
-    pub async fn resume(&mut self) {
+    /// Starts a broker that has stopped, with an empty log.
+    pub fn spawn(&mut self) {
         assert!(self.process.is_none(), "the broker is still running");
         let log = File::create(self.setup.path(LOG_FILE)).unwrap();
         self.process = Some(self.setup.run_command().stderr(log).spawn().unwrap());
+    }
+
+    /// Like [`Self::spawn`], and waits until it is ready.
+    pub async fn resume(&mut self) {
+        self.spawn();
         eventually("the broker to be ready", async || {
             assert_eq!(self.exit_status(), None, "the broker did not start");
             self.log().iter().any(|line| line.is_ready()).then_some(()).ok_or("no such log line")
@@ -90,7 +95,7 @@ impl Broker {
         client
     }
 
-    fn exit_status(&mut self) -> Option<ExitStatus> {
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
         self.process.as_mut().expect("the broker is stopped").try_wait().unwrap()
     }
 }

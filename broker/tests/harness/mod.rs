@@ -8,6 +8,7 @@ mod broker;
 mod certificates;
 mod log;
 mod setup;
+mod traffic;
 mod usage;
 mod volume;
 
@@ -19,11 +20,14 @@ pub use broker::{Broker, Stop};
 pub use certificates::{Authority, Issued, Key, LOOPBACK_NAMES};
 pub use log::Line;
 pub use setup::Setup;
+pub use traffic::{VERSIONS, expect_numbers, message, messages, number, padded, persistent};
 pub use usage::{Files, files};
 pub use volume::Volume;
 
 /// How long anything may take. Only a failing test waits this long, so it suits a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
+
+pub const MIB: u64 = 1 << 20;
 
 /// Polls until `check` succeeds. Its last error explains a timeout.
 pub async fn eventually<T, E: Debug>(

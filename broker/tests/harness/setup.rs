@@ -114,6 +114,13 @@ impl Setup {
         output.unwrap_or_else(|_| panic!("keelmq {args:?} did not exit")).unwrap()
     }
 
+    /// What `keelmq run` says when it refuses to start, as it must.
+    pub async fn refusal(&self) -> String {
+        let output = self.keelmq(&["run"]).await;
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
     pub(super) fn run_command(&self) -> Command {
         let mut run = command("env");
         run.args(&self.launcher).args([KEELMQ, "run", "-c"]).arg(self.path("keelmq.toml"));

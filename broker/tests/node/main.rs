@@ -2,3 +2,23 @@
 
 #[path = "../harness/mod.rs"]
 pub mod harness;
+#[path = "../soak/workloads.rs"]
+pub mod workloads;
+
+mod admin;
+mod clients;
+mod clock;
+mod crashes;
+mod damage;
+mod delivery;
+mod footprint;
+mod full_disk;
+mod limits;
+mod malformed;
+mod oddities;
+mod process;
+mod quotas;
+mod retained;
+mod sessions;
+mod slow_readers;
+mod wills;

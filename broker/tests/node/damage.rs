@@ -1,0 +1,122 @@
+//! Files that a power cut has torn, or a disk has damaged.
+
+use std::fs;
+use std::path::PathBuf;
+
+use keelmq_conformance::client::Client;
+use keelmq_conformance::wire::{Publish, Version};
+
+use crate::harness::{
+    Broker, Stop, each, eventually, expect_numbers, files, message, messages, number, padded,
+    persistent,
+};
+
+/// The database's largest file with this extension.
+fn largest(broker: &Broker, extension: &str) -> PathBuf {
+    let mut files = files(&broker.setup.data_dir().join("db"));
+    files.retain(|path, _| path.extension().is_some_and(|it| it == extension));
+    files.into_iter().max_by_key(|(_, (bytes, _))| *bytes).expect(extension).0
+}
+
+fn edit(path: &PathBuf, change: impl FnOnce(&mut Vec<u8>)) {
+    let mut bytes = fs::read(path).unwrap();
+    change(&mut bytes);
+    fs::write(path, bytes).unwrap();
+}
+
+/// A broker with 100 messages queued, each in a write of its own.
+async fn with_backlog() -> Broker {
+    let broker = Broker::start("").await;
+    broker.subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
+    let mut writer = broker.client("writer").await;
+    for job in messages("jobs", 1, 0..100) {
+        writer.publish(padded(job, 2000)).await.unwrap();
+    }
+    broker
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Tear {
+    CutShort,
+    Zeroed,
+    RubbishAfter,
+}
+
+#[test]
+fn a_torn_end_of_the_log_costs_at_most_the_last_write() {
+    each([Tear::CutShort, Tear::Zeroed, Tear::RubbishAfter], async |tear| {
+        let mut broker = with_backlog().await;
+        broker.stop(Stop::Kill).await;
+        edit(&largest(&broker, "log"), |log| match (tear, log.len() - 10) {
+            (Tear::CutShort, end) => log.truncate(end),
+            (Tear::Zeroed, end) => log[end..].fill(0),
+            (Tear::RubbishAfter, _) => log.extend(padded(message("", 0, 0), 5000).payload),
+        });
+        broker.resume().await;
+        let kept = broker.session("away").await.unwrap().queued as usize;
+        assert!(kept >= if matches!(tear, Tear::RubbishAfter) { 100 } else { 99 }, "{kept}");
+        broker.publish(messages("jobs", 1, kept..110)).await;
+        broker.restart(Stop::Kill).await;
+        expect_numbers(&mut broker.connect(persistent(Version::V5, "away")).await, 0..110).await;
+    });
+}
+
+fn damage_the_middle(path: &PathBuf) {
+    edit(path, |bytes| {
+        let middle = bytes.len() / 2;
+        bytes[middle..middle + 16].iter_mut().for_each(|byte| *byte ^= 0xFF);
+    });
+}
+
+/// Runs `keelmq repair`, and shows that the broker then serves what is left, intact and in order.
+async fn expect_repair(broker: &mut Broker, at_least: usize) {
+    let repair = broker.setup.keelmq(&["repair"]).await;
+    assert!(repair.status.success(), "{repair:?}");
+    broker.resume().await;
+    broker.publish([Publish::new("jobs", "the end").qos(1)]).await;
+    let mut away = broker.connect(persistent(Version::V5, "away")).await;
+    let mut kept = Vec::new();
+    while let job = away.receive().await.unwrap()
+        && job.payload != b"the end"
+    {
+        assert!(job.payload == padded(message("jobs", 1, number(&job)), 2000).payload);
+        kept.push(number(&job));
+    }
+    assert!(kept.len() >= at_least && kept.is_sorted_by(|a, b| a < b), "{kept:?}");
+}
+
+#[tokio::test]
+async fn damage_inside_the_log_stops_the_start_and_repair_gets_past_it() {
+    let mut broker = with_backlog().await;
+    broker.stop(Stop::Kill).await;
+    let log = largest(&broker, "log");
+    damage_the_middle(&log);
+    let error = broker.setup.refusal().await;
+    let name = log.file_name().unwrap().to_str().unwrap();
+    assert!(error.contains(name) && error.contains("keelmq repair"), "{error}");
+    expect_repair(&mut broker, 30).await;
+}
+
+#[tokio::test]
+async fn damage_to_a_table_is_reported_when_it_is_read_and_repair_gets_past_it() {
+    let mut broker = with_backlog().await;
+    // The stop makes a checkpoint, and the start moves it from the log to tables.
+    broker.restart(Stop::Term).await;
+    broker.stop(Stop::Term).await;
+    let table = largest(&broker, "sst");
+    damage_the_middle(&table);
+    // The start verifies small tables, and a session comes upon the damage in others.
+    broker.spawn();
+    eventually("the broker to stop", async || {
+        if let Ok(mut away) =
+            Client::connect(&broker.target(), persistent(Version::V5, "away")).await
+        {
+            while away.receive().await.is_ok() {}
+        }
+        broker.exit_status().ok_or("it runs")
+    })
+    .await;
+    assert!(!broker.wait().await.success());
+    broker.logged(&[table.file_name().unwrap().to_str().unwrap(), "keelmq repair"]).await;
+    expect_repair(&mut broker, 80).await;
+}

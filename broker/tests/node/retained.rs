@@ -1,0 +1,109 @@
+//! Retained messages: many of them, matching, and expiry.
+
+use std::time::Duration;
+
+use keelmq_conformance::wire::{Connect, Property, Publish, Version};
+use tokio::time::{Instant, sleep, sleep_until};
+
+use crate::harness::{Broker, MIB, Stop, each, eventually, message, number, padded, persistent};
+
+const MANY: usize = 100_000;
+
+fn many_retained(payload_bytes: usize) -> impl Iterator<Item = Publish> {
+    (0..MANY).map(move |it| padded(message(&format!("many/{it}"), 1, it), payload_bytes).retain())
+}
+
+#[tokio::test]
+async fn a_slow_subscriber_gets_100_000_retained_messages_in_flat_memory() {
+    let mut broker = Broker::start("").await;
+    broker.publish(many_retained(1000)).await;
+    broker.restart(Stop::Term).await;
+    let before = broker.rss_bytes();
+    each([Connect::new(Version::V311, "clean"), persistent(Version::V5, "stored")], async |who| {
+        let mut reader = broker.subscriber(who, "#", 1).await;
+        let mut seen = vec![false; MANY];
+        let mut tick = |message: Publish| {
+            assert!(message.retain && !std::mem::replace(&mut seen[number(&message)], true));
+        };
+        // Time in which a broker that does not wait for acks would read everything.
+        for _ in 0..20 {
+            sleep(Duration::from_millis(100)).await;
+            tick(reader.receive().await.unwrap());
+        }
+        reader.receive_each(MANY - 20, tick).await.unwrap();
+    });
+    let growth = broker.peak_rss_bytes() - before;
+    assert!(growth < 80 * MIB, "sending 200 MB took {} MiB", growth / MIB);
+}
+
+#[test]
+fn clearing_a_topic_leaves_those_above_and_below_it() {
+    each(Stop::BOTH, async |stop| {
+        let mut broker = Broker::start("").await;
+        let kept = ["a", "a/b", "a/b/c", "$hidden/a"].map(|topic| Publish::new(topic, "x"));
+        let updates = kept.into_iter().chain([Publish::new("a/b", "")]);
+        broker.publish(updates.map(|update| update.qos(1).retain())).await;
+        let cases: [(&str, &[&str]); 8] = [
+            ("#", &["a", "a/b/c"]),
+            ("+/#", &["a", "a/b/c"]),
+            ("a/b/c/#", &["a/b/c"]),
+            ("a/b/#", &["a/b/c"]),
+            ("+/+/c", &["a/b/c"]),
+            ("+", &["a"]),
+            ("a/+", &[]),
+            ("a/b", &[]),
+        ];
+        for _ in 0..2 {
+            for (filter, expected) in cases {
+                let mut client = broker.subscriber(Connect::new(Version::V5, ""), filter, 1).await;
+                let found = client.receive_many(expected.len()).await.unwrap();
+                let mut topics = Vec::from_iter(found.into_iter().map(|message| message.topic));
+                topics.sort();
+                assert_eq!(topics, expected, "for {filter}");
+                client.subscribe("$hidden/a", 1).await.unwrap();
+                assert_eq!(client.receive().await.unwrap().topic, "$hidden/a", "for {filter}");
+            }
+            assert_eq!(broker.status().await.retained, 3);
+            broker.restart(stop).await;
+        }
+    });
+}
+
+#[test]
+fn the_expiry_of_a_retained_message_runs_on_through_a_restart() {
+    each(Stop::BOTH, async |stop| {
+        let mut broker = Broker::start("").await;
+        let sent = Instant::now();
+        broker.publish([message("brief", 1, 0).retain().with(Property::MessageExpiry(10))]).await;
+        let stored = Instant::now();
+        broker.stop(stop).await;
+        sleep_until(stored + Duration::from_secs(2)).await;
+        broker.resume().await;
+
+        sleep_until(stored + Duration::from_secs(5)).await;
+        let mut early = broker.subscriber(Connect::new(Version::V5, "early"), "brief", 1).await;
+        let left = early.receive().await.unwrap().properties.message_expiry().unwrap();
+        let at_least = 9u64.saturating_sub(sent.elapsed().as_secs());
+        assert!((at_least..=6).contains(&left.into()), "{left} s are left");
+
+        sleep_until(stored + Duration::from_secs(11)).await;
+        let mut late = broker.subscriber(Connect::new(Version::V5, "late"), "brief", 1).await;
+        broker.expect_no_more(&mut late, "brief", 1).await;
+    });
+}
+
+#[tokio::test]
+async fn messages_that_expire_unseen_give_back_their_space() {
+    let broker = Broker::start("").await;
+    broker.subscribe_and_leave(persistent(Version::V5, "away"), "many/#", 1).await;
+    broker.publish([message("many/lasting", 1, 0).retain()]).await;
+    broker.publish(many_retained(200).map(|it| it.with(Property::MessageExpiry(5)))).await;
+    assert!(broker.disk_bytes() > 10 * MIB);
+    eventually("the storage to be freed", async || match broker.disk_bytes() {
+        bytes if bytes < 4 * MIB => Ok(()),
+        bytes => Err(bytes),
+    })
+    .await;
+    broker.status_where(|status| (status.queued, status.retained) == (1, 1)).await;
+    assert_eq!(broker.session("away").await.unwrap().dropped_by_cause["expired"], MANY as u64);
+}
