@@ -1,7 +1,10 @@
 //! What outlives a connection, and what does not.
 
+use tokio::time::sleep;
+
 use crate::suite::Context;
 use crate::suite::case::{Case, Verdict, cases, same, skip_unless};
+use crate::suite::peer::QUIET;
 use crate::wire::Property::{SessionExpiry, SubscriptionId};
 use crate::wire::{Reason, Subscribe};
 
@@ -80,6 +83,8 @@ async fn a_clean_start_can_begin_a_lasting_session(cx: &Context<'_>) -> Verdict 
 async fn disconnect_can_end_a_lasting_session(cx: &Context<'_>) -> Verdict {
     let peer = cx.subscriber(cx.lasting("a"), "t", 1).await?;
     peer.into_client().disconnect_with(Reason::new(0).with(SessionExpiry(0))).await?;
+    // A broker may close first and tidy up a moment later.
+    sleep(QUIET).await;
     cx.connect(cx.lasting("a")).await?.expect_session(false)
 }
 
