@@ -4,7 +4,7 @@ pub mod harness;
 
 use std::collections::BTreeSet;
 
-use harness::{Broker, PATIENCE};
+use harness::{Authority, Broker, PATIENCE, each};
 use keelmq_conformance::report::Outcome;
 use keelmq_conformance::suite::Suite;
 use keelmq_conformance::target::Target;
@@ -37,14 +37,27 @@ async fn passes_every_case(target: Target) {
     let report = suite.run().await.unwrap();
     assert_eq!(report.summary.failed, 0, "{report}");
     let skipped = report.with_outcome(Outcome::Skipped).map(|case| case.name.as_str());
-    assert_eq!(skipped.collect::<BTreeSet<_>>(), skippable, "{report}");
+    let skipped = Vec::from_iter(skipped.filter(|name| !skippable.contains(name)));
+    assert!(skipped.is_empty(), "skipped {skipped:?}\n{report}");
     assert!(report.cases.iter().all(|case| case.cleaned_up), "{report}");
 }
 
-#[tokio::test]
-async fn every_case_passes_over_tcp() {
-    let broker = Broker::start("").await;
-    passes_every_case(broker.target()).await;
+#[test]
+fn every_case_passes_on_every_transport() {
+    let authority = Authority::new("conformance");
+    let (tls, websocket) = (authority.server().toml(), "transport = 'websocket'\n");
+    each(["mqtt", "mqtts", "ws", "wss"], async |scheme| {
+        let keys = match scheme {
+            "mqtt" => "",
+            "mqtts" => &tls,
+            "ws" => websocket,
+            _ => &format!("{tls}{websocket}"),
+        };
+        let broker = Broker::start(&format!("[[listeners]]\n{keys}")).await;
+        let url = broker.setup.url(0);
+        assert!(url.starts_with(&format!("{scheme}:")));
+        passes_every_case(Target::new(&url, &authority.options(None)).unwrap()).await;
+    });
 }
 
 /// The standard leaves Server Keep Alive to the server, so the suite has no case for it.
