@@ -92,7 +92,8 @@ async fn main() -> ExitCode {
 /// Whether nothing failed.
 async fn run(cli: Cli) -> Result<bool, Box<dyn Error>> {
     if cli.list {
-        print(&list(&cli.selection))?;
+        let list = Some(list(&cli.selection)).filter(|list| !list.is_empty());
+        print(&list.ok_or("no statement matches the filters")?)?;
         return Ok(true);
     }
     let targets =

@@ -91,7 +91,8 @@ async fn the_status_is_2_when_the_suite_cannot_run() {
     let unheard = tokio::net::TcpSocket::new_v4().unwrap();
     unheard.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let unheard = format!("mqtt://{}", unheard.local_addr().unwrap());
-    let attempts: [(&[&str], &str); 5] = [
+    let attempts: [(&[&str], &str); 6] = [
+        (&["--list", "--section", "9.9"], "no statement matches"),
         (&["http://127.0.0.1"], "unknown scheme"),
         (&[&unheard], "could not be opened"),
         (&[&closed.url()], "check --username and --password"),

@@ -1,6 +1,7 @@
-//! The client's Receive Maximum.
+//! Receive Maximum, in both directions.
 
-use crate::suite::case::{Case, Verdict, cases, ensure};
+use crate::suite::case::{Case, Verdict, cases, ensure, skip_unless};
+use crate::suite::violation::{Duty, expect_rejection};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::ReceiveMaximum;
 use crate::wire::{Ack, Packet};
@@ -14,8 +15,11 @@ pub(super) fn cases() -> Vec<Case> {
         messages_wait_for_room_in_the_window: "4.5.0-1", "";
         a_full_window_holds_up_only_messages: "3.3.4-10 4.9.0-3", "";
         a_new_connection_brings_its_own_receive_maximum: "3.3.4-9 4.9.0-1", "";
+        rejects_more_messages_than_its_receive_maximum: "3.3.4-7", "";
     }
 }
+
+const MAX_FILLED_WINDOW: u16 = 2048;
 
 async fn with_window<'a>(cx: &'a Context<'_>, size: u16, qos: u8) -> Verdict<Peer<'a>> {
     cx.subscriber(cx.lasting("a").with(ReceiveMaximum(size)), "t", qos).await
@@ -89,4 +93,18 @@ async fn a_new_connection_brings_its_own_receive_maximum(cx: &Context<'_>) -> Ve
     peer.gather().await?;
     peer.vanish().await?;
     at_most(1, &mut cx.connect(cx.lasting("a").with(ReceiveMaximum(1))).await?).await
+}
+
+/// QoS 2 without PUBREL fills the window, however promptly the broker answers.
+async fn rejects_more_messages_than_its_receive_maximum(cx: &Context<'_>) -> Verdict {
+    let mut peer = cx.client("a").await?;
+    let window = peer.connack.properties.receive_maximum().unwrap_or(u16::MAX);
+    skip_unless(window <= MAX_FILLED_WINDOW, "the broker's Receive Maximum is very large")?;
+    let message = cx.message("t", "held").qos(2);
+    cx.admit(&message.clone().into())?;
+    (1..=window).for_each(|id| peer.queue(message.clone().id(id)));
+    for id in 1..=window {
+        skip_unless(peer.expect_pubrec(id).await?.reason < 0x80, "the broker refuses a message")?;
+    }
+    expect_rejection(&mut peer, message.id(window + 1).into(), Duty::CloseIfNoticed).await
 }
