@@ -11,11 +11,13 @@ use keelmq_storage::{CommitThread, Settings, Store, StoreError};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
+use crate::auth::Gate;
 use crate::config::{Durability, Listener};
 use crate::error::Cause;
 use crate::listener::Acceptor;
 use crate::node::{self, Node};
 use crate::ports::{self, Ports};
+use crate::reload::{Listening, Reloadable, Reloaded};
 use crate::routes::SharedRoutes;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
 use crate::{Config, Error, admin};
@@ -26,6 +28,8 @@ use crate::{Config, Error, admin};
 pub struct Broker {
     listeners: Vec<SocketAddr>,
     admin: Option<SocketAddr>,
+    /// `None` while it starts and stops.
+    reloadable: Option<Reloadable>,
     /// The threads run until this is dropped.
     running: Option<watch::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
@@ -39,6 +43,7 @@ impl Broker {
     pub fn start(config: Config) -> Result<Self, Error> {
         config.validate()?;
         let config = Arc::new(config);
+        let gates = watch::Sender::new(Arc::new(Gate::load(config.clone(), None)?));
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
         let data_dir = dir.path().to_owned();
@@ -50,24 +55,39 @@ impl Broker {
         let token = config.admin.enabled.then(|| admin::Token::load(&config)).transpose()?;
 
         let (alive, committing) = watch::channel(());
-        let (node, commit_thread) = open(dir, &config, move |_| drop(alive))?;
+        let (node, commit_thread) = open(dir, gates.subscribe(), move |_| drop(alive))?;
         let (running, is_running) = watch::channel(());
         let mut broker = Self {
             listeners: ports.iter().map(|port| port.address).collect(),
             admin: admin.as_ref().and_then(|socket| socket.local_addr().ok()),
+            reloadable: None,
             running: Some(running),
             threads: Vec::new(),
             commit_thread: Some(commit_thread),
             committing,
         };
         for index in 0..node.mailboxes.len() {
-            let worker = worker::spawn(index, node.clone(), config.clone(), is_running.clone());
+            let worker =
+                worker::spawn(index, node.clone(), gates.borrow().clone(), is_running.clone());
             broker.threads.push(worker.map_err(thread_error)?);
         }
         let listening = listen(&node, &config, ports, admin.zip(token), is_running);
-        broker.threads.push(listening.map_err(thread_error)?);
+        let (listening, thread) = listening.map_err(thread_error)?;
+        broker.threads.push(thread);
         broker.announce(&node, &config, &data_dir);
+        broker.reloadable = Some(Reloadable { node, gates, listening });
         Ok(broker)
+    }
+
+    /// Takes up `config`, and reads the files that it names again. It blocks until that is done.
+    ///
+    /// After an error nothing has changed. Clients that the new config would not admit are
+    /// disconnected.
+    pub fn reload(&mut self, config: Config) -> Result<Reloaded, Error> {
+        let reloadable = self.reloadable.as_mut().expect("a broker that is handed out has started");
+        let reloaded = reloadable.reload(config)?;
+        self.listeners = reloadable.listening.ports.iter().map(|port| port.address).collect();
+        Ok(reloaded)
     }
 
     /// The addresses of the MQTT listeners, in the config's order and with their real ports.
@@ -95,7 +115,7 @@ impl Broker {
     fn stop(&mut self) -> Result<(), Error> {
         let Some(commit_thread) = self.commit_thread.take() else { return Ok(()) };
         commit_thread.give_up_on_errors();
-        self.running = None;
+        (self.reloadable, self.running) = (None, None);
         let mut result = Ok(());
         for thread in self.threads.drain(..) {
             let name = thread.thread().name().unwrap_or_default().to_owned();
@@ -124,9 +144,11 @@ impl Drop for Broker {
 
 fn open(
     dir: DataDir,
-    config: &Config,
+    gates: watch::Receiver<Arc<Gate>>,
     on_failure: impl FnOnce(&StoreError) + Send + 'static,
 ) -> Result<(Arc<Node>, CommitThread), Error> {
+    let gate = gates.borrow().clone();
+    let config = &gate.config;
     let (name, started) = (dir.name().to_owned(), Instant::now());
     let settings = Settings {
         shards: dir.shards(),
@@ -141,7 +163,8 @@ fn open(
     let workers = config.node.workers.unwrap_or_else(cores);
     let mailboxes: Arc<[Mailbox]> = (0..workers).map(|_| Mailbox::default()).collect();
     let routes = SharedRoutes::default();
-    let host = StoreHost { routes: routes.clone(), courier: Courier::new(mailboxes.clone()) };
+    routes.write().set_gate(&gate);
+    let host = StoreHost::new(routes.clone(), Courier::new(mailboxes.clone()), gates);
     let (store, commit_thread) =
         Store::start(Box::new(disk), settings, host, on_failure).map_err(Error::new)?;
     let node = Node { name, started, store, routes, registry: Default::default(), mailboxes };
@@ -155,30 +178,28 @@ fn listen(
     ports: Ports,
     admin: Option<(TcpListener, admin::Token)>,
     mut running: watch::Receiver<()>,
-) -> std::io::Result<JoinHandle<()>> {
+) -> std::io::Result<(Listening, JoinHandle<()>)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let spawn_tasks = |runtime: &Runtime| {
         let _context = runtime.enter();
-        let accepting = Arc::new(Acceptor::new(node.clone(), &config.limits)?).serve(&ports)?;
+        let acceptor = Arc::new(Acceptor::new(node.clone(), &config.limits)?);
+        let accepting = acceptor.serve(ports.register()?);
         if let Some((socket, token)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;
             runtime.spawn(admin::serve(socket, node.clone(), token));
         }
-        Ok(accepting)
+        Ok(Listening { ports, acceptor, accepting, runtime: runtime.handle().clone() })
     };
-    let accepting = match spawn_tasks(&runtime) {
-        Ok(accepting) => accepting,
+    let listening = match spawn_tasks(&runtime) {
+        Ok(listening) => listening,
         Err(error) => {
             // A plain drop would panic in the async context of an embedding program.
             runtime.shutdown_background();
             return Err(error);
         }
     };
-    let run = move || {
-        runtime.block_on(async { while running.changed().await.is_ok() {} });
-        drop(accepting);
-    };
-    thread::Builder::new().name("keelmq-listen".into()).spawn(run)
+    let run = move || runtime.block_on(async { while running.changed().await.is_ok() {} });
+    Ok((listening, thread::Builder::new().name("keelmq-listen".into()).spawn(run)?))
 }
 
 fn thread_error(cause: std::io::Error) -> Error {

@@ -6,6 +6,7 @@ use std::path::{self, Path};
 
 use rustix::fs::{Access, access};
 
+use crate::auth::Gate;
 use crate::error::Cause;
 use crate::transport::Endpoint;
 use crate::{Config, Error, admin};
@@ -14,6 +15,7 @@ impl Config {
     /// Like [`validate`](Self::validate), and also tries the files and folders that are named.
     pub fn check(&self) -> Result<(), Error> {
         self.validate()?;
+        Gate::load(self.clone().into(), None)?;
         for (index, listener) in self.listeners.iter().enumerate() {
             Endpoint::load(index, listener)?;
         }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use keelmq_storage::StoreError;
 use keelmq_storage::disk::{DataDirError, DiskError};
@@ -28,6 +28,10 @@ pub(crate) enum Cause {
     Bind { key: String, address: SocketAddr, cause: io::Error },
     #[error("{key}: {}: {cause}", path.display())]
     File { key: &'static str, path: PathBuf, cause: io::Error },
+    #[error("{}:{number}: {problem}", path.display())]
+    Line { path: PathBuf, number: usize, problem: String },
+    #[error("cannot accept connections: {0}")]
+    Accept(io::Error),
     #[error("listeners[{index}].{cause}")]
     Tls { index: usize, cause: transport::FileError },
     #[error("cannot start a thread: {0}")]
@@ -39,6 +43,11 @@ pub(crate) enum Cause {
 impl Error {
     pub(crate) fn new(cause: impl Into<Cause>) -> Self {
         Self(Box::new(cause.into()))
+    }
+
+    /// The file that the setting `key` names cannot be used.
+    pub(crate) fn file(key: &'static str, path: &Path, cause: io::Error) -> Self {
+        Self::new(Cause::File { key, path: path.into(), cause })
     }
 }
 

@@ -8,6 +8,7 @@
 //! ```
 
 mod admin;
+mod auth;
 mod broker;
 mod check;
 pub mod config;
@@ -17,11 +18,15 @@ mod listener;
 mod node;
 mod outbound;
 mod ports;
+mod rate;
 mod registry;
+mod reload;
 mod routes;
 mod transport;
 mod worker;
 
+pub use auth::{Authenticator, Credentials, PasswordFile, PasswordScheme, Verdict};
 pub use broker::Broker;
 pub use config::{Config, ConfigError};
 pub use error::Error;
+pub use reload::Reloaded;

@@ -13,7 +13,7 @@ use tokio::task::{JoinSet, spawn_local};
 use crate::config::Limits;
 use crate::connection::{self, Socket};
 use crate::node::Node;
-use crate::ports::Ports;
+use crate::ports::Registered;
 use crate::transport::{Arrival, Endpoint, Negotiator};
 use crate::worker::{Mail, SharedWorker};
 
@@ -28,7 +28,7 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
 /// What all the listeners of a broker share.
 pub struct Acceptor {
     node: Arc<Node>,
-    max_sockets: usize,
+    max_sockets: AtomicUsize,
     sockets: Arc<AtomicUsize>,
     next_worker: AtomicUsize,
     negotiator: Negotiator,
@@ -52,20 +52,26 @@ fn max_open_sockets() -> usize {
 
 impl Acceptor {
     pub fn new(node: Arc<Node>, limits: &Limits) -> io::Result<Self> {
-        let max_sockets = max_open_sockets().min(max_connections(limits) + SPARE_SOCKETS);
         let negotiator = Negotiator::start(node.mailboxes.len())?;
-        let (sockets, next_worker) = Default::default();
-        Ok(Self { node, max_sockets, sockets, next_worker, negotiator })
+        let (max_sockets, sockets, next_worker) = Default::default();
+        let acceptor = Self { node, max_sockets, sockets, next_worker, negotiator };
+        acceptor.set_limits(limits);
+        Ok(acceptor)
+    }
+
+    pub fn set_limits(&self, limits: &Limits) {
+        let max_sockets = max_open_sockets().min(max_connections(limits) + SPARE_SOCKETS);
+        self.max_sockets.store(max_sockets, Ordering::Relaxed);
     }
 
     /// Accepts on the current runtime until the tasks are dropped. Connections outlive them.
-    pub fn serve(self: &Arc<Self>, ports: &Ports) -> io::Result<JoinSet<()>> {
+    pub fn serve(self: &Arc<Self>, sockets: Registered) -> JoinSet<()> {
         let mut tasks = JoinSet::new();
-        for port in ports.iter() {
-            tasks.spawn(self.clone().accept(port.register()?, port.endpoint.clone()));
-            tasks.spawn(port.endpoint.clone().watch_files());
+        for (socket, endpoint) in sockets {
+            tasks.spawn(self.clone().accept(socket, endpoint.clone()));
+            tasks.spawn(endpoint.watch_files());
         }
-        Ok(tasks)
+        tasks
     }
 
     async fn accept(self: Arc<Self>, socket: TcpListener, endpoint: Arc<Endpoint>) {
@@ -92,7 +98,8 @@ impl Acceptor {
         endpoint: &Arc<Endpoint>,
     ) -> io::Result<()> {
         let permit = Permit(self.sockets.clone());
-        if self.sockets.fetch_add(1, Ordering::Relaxed) >= self.max_sockets {
+        if self.sockets.fetch_add(1, Ordering::Relaxed) >= self.max_sockets.load(Ordering::Relaxed)
+        {
             let cause = "too many sockets are open (limits.max_connections, or ulimit -n)";
             return Err(io::Error::other(cause));
         }

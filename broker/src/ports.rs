@@ -24,6 +24,8 @@ pub struct Port {
     socket: Arc<TcpListener>,
 }
 
+pub type Registered = Vec<(tokio::net::TcpListener, Arc<Endpoint>)>;
+
 impl Ports {
     /// Loads the files of `listeners` and binds them, without changing this set. An address that
     /// both sets have keeps its socket, so a client that connects meanwhile is not refused.
@@ -44,12 +46,12 @@ impl Ports {
     pub fn iter(&self) -> impl Iterator<Item = &Port> {
         self.0.iter()
     }
-}
 
-impl Port {
-    /// Another handle on the socket, for the current runtime.
-    pub fn register(&self) -> io::Result<tokio::net::TcpListener> {
-        self.socket.try_clone()?.try_into()
+    /// Other handles on the sockets, for the current runtime.
+    pub fn register(&self) -> io::Result<Registered> {
+        let register =
+            |port: &Port| Ok((port.socket.try_clone()?.try_into()?, port.endpoint.clone()));
+        self.iter().map(register).collect()
     }
 }
 

@@ -8,28 +8,42 @@ use keelmq_storage::ConnectionId;
 
 #[derive(Default)]
 pub struct Registry {
-    holders: DashMap<Arc<str>, ConnectionId>,
+    holders: DashMap<Arc<str>, Holder>,
     len: AtomicUsize,
 }
 
-/// The broker has as many clients as it may.
-pub struct Full;
+pub struct Holder {
+    pub connection: ConnectionId,
+    pub user: Option<Arc<str>>,
+}
+
+pub enum Refusal {
+    /// The broker has as many clients as it may.
+    Full,
+    OtherUser,
+}
 
 impl Registry {
-    /// Gives `client_id` to `connection`, and returns the connection that has to make way.
+    /// Gives `client_id` to `holder`, and returns the connection that has to make way.
     /// A takeover needs no room, so a device can always replace its own dead connection.
     pub fn claim(
         &self,
         client_id: Arc<str>,
-        connection: ConnectionId,
+        holder: Holder,
+        may_replace_user: bool,
         limit: usize,
-    ) -> Result<Option<ConnectionId>, Full> {
+    ) -> Result<Option<ConnectionId>, Refusal> {
         match self.holders.entry(client_id) {
-            Entry::Occupied(mut held) => Ok(Some(held.insert(connection))),
+            Entry::Occupied(held) if held.get().user != holder.user && !may_replace_user => {
+                Err(Refusal::OtherUser)
+            }
+            Entry::Occupied(mut held) => Ok(Some(held.insert(holder).connection)),
             Entry::Vacant(free) => {
                 let grow = |len: usize| (len < limit).then_some(len + 1);
-                self.len.try_update(Ordering::Relaxed, Ordering::Relaxed, grow).or(Err(Full))?;
-                free.insert(connection);
+                self.len
+                    .try_update(Ordering::Relaxed, Ordering::Relaxed, grow)
+                    .or(Err(Refusal::Full))?;
+                free.insert(holder);
                 Ok(None)
             }
         }
@@ -37,13 +51,14 @@ impl Registry {
 
     /// Does nothing if another connection has claimed the id since.
     pub fn release(&self, client_id: &str, connection: ConnectionId) {
-        if self.holders.remove_if(client_id, |_, holder| *holder == connection).is_some() {
+        if self.holders.remove_if(client_id, |_, holder| holder.connection == connection).is_some()
+        {
             self.len.fetch_sub(1, Ordering::Relaxed);
         }
     }
 
     pub fn holder(&self, client_id: &str) -> Option<ConnectionId> {
-        self.holders.get(client_id).map(|holder| *holder)
+        self.holders.get(client_id).map(|holder| holder.connection)
     }
 
     pub fn len(&self) -> usize {

@@ -14,7 +14,6 @@ use keelmq_conformance::wire::{Connect, Version};
 const NOT_APPLICABLE: &[&str] = &[
     "a refused identifier ends the connection",
     "a refused login ends the connection",
-    "an identifier is free after a refusing pubrec",
     "refuses a retained will when it retains nothing",
     "refuses a will above the maximum qos",
     "rejects a message above the maximum qos",

@@ -28,8 +28,9 @@ pub use ids::{ConnectionId, SessionKey, ShardId, ShardSet, Tenure};
 pub use message::{Message, Parts};
 pub use repair::{RepairReport, repair};
 pub use shard::{
-    Change, Connect, Connected, Delivery, Disconnect, Lease, OtherUser, Overflow, Progress, Quota,
-    RetainedCursor, RouteChange, SessionReport, Subscription, Targets, Totals, Will,
+    Change, Connect, Connected, Delivery, Disconnect, Identity, Lease, OtherUser, Overflow,
+    Principal, Progress, Quota, RetainedCursor, RouteChange, Scope, SessionReport, Subscription,
+    Targets, Totals, Will,
 };
 pub use store::{CommitThread, Store};
 pub use time::{Clock, Reading, Timestamp};

@@ -1,6 +1,7 @@
 //! Why a command failed, and the exit status that says so.
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use super::{client, repair};
@@ -22,6 +23,8 @@ pub enum Error {
     TimedOut,
     #[error("cannot read {name}: {cause}")]
     Input { name: String, cause: io::Error },
+    #[error("cannot change {}: {cause}", path.display())]
+    Edit { path: PathBuf, cause: io::Error },
     #[error("cannot write to standard output: {0}")]
     Output(io::Error),
     #[error("cannot set up I/O: {0}")]

@@ -7,8 +7,11 @@ use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
 
-/// Call it once. The handle changes the level afterwards.
-pub fn init(log: &Log) -> reload::Handle<LevelFilter, Registry> {
+/// Changes the level afterwards.
+pub struct Level(reload::Handle<LevelFilter, Registry>);
+
+/// Call it once.
+pub fn init(log: &Log) -> Level {
     let (level, handle) = reload::Layer::new(filter(log.level));
     // A failed write would be reported with `eprintln!`, which panics if nobody reads the log.
     let output = fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
@@ -17,7 +20,13 @@ pub fn init(log: &Log) -> reload::Handle<LevelFilter, Registry> {
         LogFormat::Json => output.json().flatten_event(true).with_span_list(false).boxed(),
     };
     tracing_subscriber::registry().with(level).with(output).init();
-    handle
+    Level(handle)
+}
+
+impl Level {
+    pub fn set(&self, level: LogLevel) {
+        _ = self.0.reload(filter(level));
+    }
 }
 
 fn filter(level: LogLevel) -> LevelFilter {

@@ -4,6 +4,7 @@ mod check;
 mod client;
 mod error;
 mod logging;
+mod passwd;
 mod publish;
 mod repair;
 mod run;
@@ -36,6 +37,8 @@ enum Command {
     Check,
     /// Keep what is readable of damaged data, so that the broker can start
     Repair,
+    /// Add a user to a password file, change its password, or remove it
+    Passwd(passwd::Options),
     /// Publish a message
     Pub(publish::Options),
     /// Subscribe, and print the messages that arrive
@@ -46,9 +49,10 @@ impl Cli {
     pub fn execute(self) -> Result<ExitCode, Error> {
         let config = Config::load(self.config.as_deref())?;
         match self.command {
-            Command::Run => run::run(config)?,
+            Command::Run => run::run(config, self.config.as_deref())?,
             Command::Check => check::check(&config)?,
             Command::Repair => repair::repair(&config)?,
+            Command::Passwd(options) => passwd::passwd(options)?,
             Command::Pub(options) => block_on(publish::publish(&config, options))?,
             Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
         }

@@ -1,4 +1,6 @@
-//! `keelmq run`: serves until a signal comes or the store fails.
+//! `keelmq run`: serves until it is told to stop or the store fails, and reloads on SIGHUP.
+
+use std::path::Path;
 
 use keelmq::{Broker, Config};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -6,23 +8,41 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Error, logging, runtime};
 
-pub fn run(config: Config) -> Result<(), Error> {
-    logging::init(&config.log);
+pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
+    let level = logging::init(&config.log);
     raise_open_file_limit();
     let broker = runtime()?.block_on(async {
         // Listening before the start lets a signal that comes during recovery end it cleanly.
         let mut terminate = signal(SignalKind::terminate()).map_err(Error::Runtime)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Runtime)?;
-        let broker = Broker::start(config)?;
-        tokio::select! {
-            _ = terminate.recv() => tracing::info!(signal = "SIGTERM", "shutting down"),
-            _ = interrupt.recv() => tracing::info!(signal = "SIGINT", "shutting down"),
-            () = broker.failed() => {}
+        let mut hang_up = signal(SignalKind::hangup()).map_err(Error::Runtime)?;
+        let mut broker = Broker::start(config)?;
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => break tracing::info!(signal = "SIGTERM", "shutting down"),
+                _ = interrupt.recv() => break tracing::info!(signal = "SIGINT", "shutting down"),
+                () = broker.failed() => break,
+                _ = hang_up.recv() => if let Err(error) = reload(&mut broker, file, &level) {
+                    tracing::error!(cause = error.to_string(), "not reloaded; nothing has changed");
+                }
+            }
         }
         Ok::<_, Error>(broker)
     })?;
     broker.shutdown()?;
     tracing::info!("stopped");
+    Ok(())
+}
+
+fn reload(broker: &mut Broker, file: Option<&Path>, level: &logging::Level) -> Result<(), Error> {
+    let config = Config::load(file)?;
+    let new_level = config.log.level;
+    let reloaded = broker.reload(config)?;
+    level.set(new_level);
+    if !reloaded.needs_restart.is_empty() {
+        tracing::warn!(keys = reloaded.needs_restart.join(", "), "these changes need a restart");
+    }
+    tracing::info!("reloaded the config");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! `[auth]` and `[admin]`, and what the ways in must agree on.
+//! `[admin]`, and what the ways in must agree on.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -7,19 +7,6 @@ use super::Config;
 use super::error::Mistakes;
 use super::reader::Section;
 use super::value;
-
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Auth {
-    /// `None` allows anonymous clients on loopback, and makes any other listener an error.
-    pub allow_anonymous: Option<bool>,
-}
-
-impl Auth {
-    pub(super) fn read(section: &Section) -> Self {
-        Self { allow_anonymous: section.get("allow_anonymous", value::boolean) }
-    }
-}
 
 /// The HTTP listener for health checks and the API.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,10 +47,6 @@ pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
         let (key, bind) = (format!("listeners[{index}].bind"), listener.bind);
         if let Some((owner, other)) = taken.iter().find(|(_, other)| overlap(bind, *other)) {
             mistakes.add(&key, format!("{bind} is already taken by {owner} ({other})"));
-        }
-        if !config.allows_anonymous(listener) && config.auth.allow_anonymous.is_none() {
-            let advice = "set auth.allow_anonymous = true to let anyone in, or bind to 127.0.0.1";
-            mistakes.add(&key, format!("{bind} is open to the network without a login; {advice}"));
         }
         listener.check(index, mistakes);
         taken.push((key, bind));

@@ -18,6 +18,8 @@ const CONNECTIONS: Count = Count(1, 100_000_000);
 const SUBSCRIPTIONS: Count = Count(1, 100_000_000);
 const TOPIC_DEPTH: Count = Count(1, u16::MAX as u64);
 const TOPIC_ALIASES: Count = Count(0, u16::MAX as u64);
+const RATE: Count = Count(1, 1_000_000_000);
+const BYTE_RATE: Size = Size(1, 1024 * GIB);
 const CONNECT_TIMEOUT: Period = Period(Duration::from_millis(1), Duration::from_secs(3600));
 const KEEP_ALIVE: Period = Period(Duration::from_secs(1), Duration::from_secs(u16::MAX as u64));
 // A hundred years stays under the four-byte interval that MQTT 5 reserves for "never".
@@ -53,6 +55,12 @@ pub struct Limits {
     pub connect_timeout: Duration,
     /// Caps the keepalive of MQTT 5 clients, in whole seconds. `None` is no cap.
     pub max_keep_alive: Option<Duration>,
+    /// Publishes a second, for each connection. A faster client is slowed down.
+    pub max_message_rate: Option<u64>,
+    /// The same, in the bytes of those packets.
+    pub max_byte_rate: Option<u64>,
+    /// Connection attempts a second, for each address. The others are refused.
+    pub max_connection_rate: Option<u64>,
     /// Caps MQTT 5 session expiry, and applies to MQTT 3 persistent sessions. `None` is no cap.
     pub max_session_expiry: Option<Duration>,
 }
@@ -85,6 +93,9 @@ impl Default for Limits {
             max_topic_aliases: 64,
             connect_timeout: Duration::from_secs(10),
             max_keep_alive: None,
+            max_message_rate: None,
+            max_byte_rate: None,
+            max_connection_rate: None,
             max_session_expiry: None,
         }
     }
@@ -112,6 +123,9 @@ impl Limits {
         limits.max_connections = section.get("max_connections", CONNECTIONS.parse());
         limits.max_keep_alive = section.get("max_keep_alive", KEEP_ALIVE.parse());
         limits.max_session_expiry = section.get("max_session_expiry", SESSION_EXPIRY.parse());
+        limits.max_message_rate = section.get("max_message_rate", RATE.parse());
+        limits.max_byte_rate = section.get("max_byte_rate", BYTE_RATE.parse());
+        limits.max_connection_rate = section.get("max_connection_rate", RATE.parse());
         limits
     }
 
@@ -129,6 +143,15 @@ impl Limits {
         }
         if let Some(connections) = self.max_connections {
             mistakes.check("limits.max_connections", CONNECTIONS.check(connections));
+        }
+        if let Some(rate) = self.max_message_rate {
+            mistakes.check("limits.max_message_rate", RATE.check(rate));
+        }
+        if let Some(rate) = self.max_byte_rate {
+            mistakes.check("limits.max_byte_rate", BYTE_RATE.check(rate));
+        }
+        if let Some(rate) = self.max_connection_rate {
+            mistakes.check("limits.max_connection_rate", RATE.check(rate));
         }
         if let Some(keep_alive) = self.max_keep_alive {
             mistakes.check("limits.max_keep_alive", KEEP_ALIVE.check(keep_alive));

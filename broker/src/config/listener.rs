@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use ipnet::IpNet;
 use toml::Value;
 
+use super::ListenerAuth;
 use super::error::Mistakes;
 use super::reader::Section;
 use super::value::{self, Size};
@@ -23,6 +24,7 @@ pub struct Listener {
     pub tls: Option<Tls>,
     /// If there are any, only they may connect, and each connection starts with a PROXY header.
     pub proxies: Vec<Network>,
+    pub auth: ListenerAuth,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,7 +57,8 @@ pub struct Network(IpNet);
 impl Listener {
     /// Plain TCP.
     pub fn new(bind: SocketAddr) -> Self {
-        Self { bind, transport: Transport::Tcp, tls: None, proxies: Vec::new() }
+        let (transport, tls, proxies, auth) = Default::default();
+        Self { bind, transport, tls, proxies, auth }
     }
 
     /// How a client's URL for this listener starts: `mqtt`, `mqtts`, `ws` or `wss`.
@@ -74,7 +77,8 @@ impl Listener {
         let transport = section.get("transport", value::choice(&transports)).unwrap_or_default();
         let tls = Tls::read(&section.section("tls"));
         let proxies = section.get("proxies", networks).unwrap_or_default();
-        Some(Self { bind: bind?, transport, tls, proxies })
+        let auth = ListenerAuth::read(&section.section("auth"));
+        Some(Self { bind: bind?, transport, tls, proxies, auth })
     }
 
     pub(super) fn check(&self, index: usize, mistakes: &mut Mistakes) {
@@ -86,6 +90,10 @@ impl Listener {
         if let Some(size) = tls.max_record_size {
             mistakes.check(&key("max_record_size"), RECORD_SIZE.check(size));
         }
+    }
+
+    pub(crate) fn demands_certificate(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
     }
 
     pub(super) fn is_loopback(&self) -> bool {

@@ -10,6 +10,7 @@
 //! A new key needs a field, a line in its section's `read`, and a line in `keelmq.example.toml`.
 
 mod access;
+mod auth;
 mod error;
 mod limits;
 mod listener;
@@ -22,7 +23,8 @@ mod value;
 use std::ffi::OsString;
 use std::path::Path;
 
-pub use access::{Admin, Auth};
+pub use access::Admin;
+pub use auth::{Auth, HttpAuth, Jwt, ListenerAuth, Method};
 pub use error::ConfigError;
 pub use limits::{Limits, QueueOverflow};
 pub use listener::{Listener, Network, Tls, Transport};
@@ -64,11 +66,6 @@ impl Config {
         Source::default().locate(self.mistakes())
     }
 
-    /// Whether a client may connect to this listener without credentials.
-    pub(crate) fn allows_anonymous(&self, listener: &Listener) -> bool {
-        self.auth.allow_anonymous.unwrap_or_else(|| listener.is_loopback())
-    }
-
     fn from_source(
         mut source: Source,
         variables: impl IntoIterator<Item = (OsString, OsString)>,
@@ -99,6 +96,7 @@ impl Config {
         let mut mistakes = Mistakes::default();
         self.node.check(&mut mistakes);
         access::check(self, &mut mistakes);
+        auth::check(self, &mut mistakes);
         self.storage.check(&mut mistakes);
         self.limits.check(&mut mistakes);
         mistakes

@@ -66,6 +66,10 @@ impl<'a> Section<'_, 'a> {
         parsed.map_err(|message| self.reader.mistakes.borrow_mut().add(path, message)).ok()
     }
 
+    pub fn is_present(&self) -> bool {
+        self.table.is_some()
+    }
+
     /// Overwrites a default if the key is there.
     pub fn set<T>(
         &self,

@@ -114,7 +114,10 @@ fn anonymous_clients_are_allowed_on_loopback_or_by_choice() {
         ("0.0.0.0:1", None, false),
         ("0.0.0.0:1", Some(true), true),
     ] {
-        let config = Config { auth: Auth { allow_anonymous: setting }, ..Config::default() };
+        let config = Config {
+            auth: Auth { allow_anonymous: setting, ..Auth::default() },
+            ..Config::default()
+        };
         let listener = Listener::new(bind.parse().unwrap());
         assert_eq!(config.allows_anonymous(&listener), allowed, "{bind} {setting:?}");
     }

@@ -7,13 +7,15 @@ use std::sync::Arc;
 use keelmq_protocol::{
     self as protocol, ConnAck, MAX_PACKET_SIZE, Packet, Reason, ReceiveWindow, Version, Violation,
 };
-use keelmq_storage::{Connect, Connected, Message, Parts, Request, Will};
+use keelmq_storage::{Connect, Connected, DropCause, Message, Parts, Request, Will};
 use tokio::sync::oneshot;
 
-use super::input::{Aliases, check_depth, next_frame};
-use super::{Connection, End, KeepAlive, Session, Socket};
+use super::input::{Aliases, check_depth, may_publish, next_frame};
+use super::{Connection, End, Expiry, KeepAlive, Session, Socket, authenticate};
+use crate::auth::{Gate, Login, SCRAM};
 use crate::config::{Limits, Listener};
 use crate::outbound::{Encoder, Outbound};
+use crate::registry::{Holder, Refusal};
 use crate::worker::{Address, SharedWorker, Worker};
 use crate::{Config, listener};
 
@@ -54,10 +56,14 @@ impl Stranger {
         &mut self,
         worker: &SharedWorker,
         socket: &mut Socket,
-        listener: &Listener,
+        listener: &Arc<Listener>,
     ) -> Result<(Session, KeepAlive, Rc<()>), End> {
-        let config = worker.borrow().config.clone();
-        let frame = self.read_connect(socket, &config.limits).await?;
+        let gate = worker.borrow().gate.clone();
+        let is_within_rate = gate.attempts.as_ref().is_none_or(|it| it.allow(socket.peer.ip()));
+        let frame = self.read_connect(socket, &gate.config.limits).await?;
+        // A reload may have come while the client kept silent.
+        let gate = worker.borrow().gate.clone();
+        let config = gate.config.clone();
         let Packet::Connect(connect) = Packet::decode(&frame, Version::V5)? else {
             return Err(NOT_CONNECT.into());
         };
@@ -68,13 +74,29 @@ impl Stranger {
             id => id.into(),
         };
         self.client_id = Some(client_id.clone());
-        check(&connect, &config, listener)?;
+        if !is_within_rate {
+            return Err(TOO_OFTEN.into());
+        }
+        check_will(&connect, &config.limits)?;
+        let (admission, last_word) = if connect.auth_method.is_some() {
+            let encoder = Encoder::new(Version::V5, self.max_packet_size, 0);
+            let exchange = authenticate::by_exchange(&gate, socket, listener, &connect, encoder);
+            exchange.await.map(|(admission, last_word)| (admission, Some(last_word)))?
+        } else {
+            (authenticate::by_password(&gate, socket, listener, &connect, &client_id).await?, None)
+        };
         let presence = worker.borrow().presence.clone();
         let presence = presence.ok_or(Violation::new(Reason::ServerUnavailable, STOPPING))?;
 
-        let mut session = self.enter(&mut worker.borrow_mut(), &connect, client_id);
-        match take_session(worker, &session, &connect, &config.limits).await {
-            Ok(connected) => session.begin(&mut worker.borrow_mut(), &connect, connected, &config),
+        let lifetime = admission.lifetime;
+        let login = worker.borrow().gate.admit(client_id, listener.clone(), admission)?;
+        let mut session = self.enter(&mut worker.borrow_mut(), &connect, login);
+        session._expiry = lifetime.map(|it| Expiry::start(worker.clone(), session.id, it));
+        match take_session(worker, &session, &connect, &gate).await {
+            Ok(connected) => {
+                let last_word = last_word.as_deref();
+                session.begin(&mut worker.borrow_mut(), &connect, connected, &config, last_word);
+            }
             Err(end) => {
                 session.vacate(&mut worker.borrow_mut(), &end);
                 return Err(end);
@@ -117,23 +139,20 @@ impl Stranger {
     }
 
     /// Gives the client a place on this worker, where the store's events can find it.
-    fn enter(
-        &self,
-        worker: &mut Worker,
-        connect: &protocol::Connect<'_>,
-        client_id: Arc<str>,
-    ) -> Session {
+    fn enter(&self, worker: &mut Worker, connect: &protocol::Connect<'_>, login: Login) -> Session {
         let (limits, version) = (&worker.config.limits, connect.version);
         let aliases = connect.topic_alias_maximum.unwrap_or(0).min(limits.max_topic_aliases);
         let encoder = Encoder::new(version, self.max_packet_size, aliases);
         let clock = *worker.node.store.clock();
-        let outbound =
+        let mut outbound =
             Outbound::new(encoder, window(connect, limits), limits.max_send_buffer, clock);
+        outbound.rights = worker.gate.rights(&login.principal);
+        let client_id = login.principal.client_id.clone();
         let inbound =
             ReceiveWindow::new((version == Version::V5).then_some(limits.receive_maximum));
         let wants_reason_strings = connect.request_problem_information != Some(false);
         Session {
-            id: worker.clients.insert(outbound, inbound, wants_reason_strings),
+            id: worker.clients.insert(login, outbound, inbound, wants_reason_strings),
             client_id,
             version,
             is_bridge: connect.bridge,
@@ -145,6 +164,10 @@ impl Stranger {
             subscriptions: Default::default(),
             retained: Default::default(),
             leased_until: Default::default(),
+            throttle: None,
+            challenge: None,
+            was_denied: false,
+            _expiry: None,
         }
     }
 
@@ -169,17 +192,18 @@ impl Stranger {
 
 const NOT_CONNECT: Violation = Violation::protocol("the first packet is not a CONNECT");
 const STOPPING: &str = "the broker is shutting down";
+const OTHER_USER: Violation = Violation::new(
+    Reason::NotAuthorized,
+    "the client id belongs to another user's session (auth.allow_takeover_across_users)",
+);
+const TOO_OFTEN: Violation = Violation::new(
+    Reason::ConnectionRateExceeded,
+    "this address connects more often than limits.max_connection_rate allows",
+);
 
-fn check(connect: &protocol::Connect<'_>, config: &Config, listener: &Listener) -> Result<(), End> {
-    if connect.auth_method.is_some() {
-        let detail = "no authentication method is offered"; // MQTT-4.12.0-1
-        return Err(End::dismissed(Reason::BadAuthenticationMethod, detail));
-    }
-    if !config.allows_anonymous(listener) {
-        return Err(End::dismissed(Reason::NotAuthorized, "auth.allow_anonymous is false"));
-    }
+fn check_will(connect: &protocol::Connect<'_>, limits: &Limits) -> Result<(), End> {
     if let Some(will) = &connect.will {
-        check_depth(will.topic, config.limits.max_topic_depth)?;
+        check_depth(will.topic, limits.max_topic_depth)?;
         will.properties.check_payload(will.payload)?;
     }
     Ok(())
@@ -190,14 +214,28 @@ async fn take_session(
     worker: &SharedWorker,
     session: &Session,
     connect: &protocol::Connect<'_>,
-    limits: &Limits,
+    gate: &Gate,
 ) -> Result<Connected, End> {
-    let node = worker.borrow().node.clone();
+    let (node, limits) = (worker.borrow().node.clone(), &gate.config.limits);
+    let identity = worker.borrow().clients.login(session.id).principal.identity.clone();
+    let may_replace_user = gate.config.auth.allow_takeover_across_users;
+    if gate.has_users() && !may_replace_user {
+        // The store has the last word, but meanwhile a claim would shut out the session's owner.
+        let client_id = session.client_id.to_string();
+        let stored = worker.borrow_mut().ask(|reply| Request::ReadSession(client_id, reply));
+        if stored.await?.is_some_and(|stored| stored.user.as_deref() != identity.user.as_deref()) {
+            return Err(OTHER_USER.into());
+        }
+    }
     let limit = listener::max_connections(limits);
-    let claimed = node.registry.claim(session.client_id.clone(), session.id, limit);
-    let previous = claimed.map_err(|_| {
-        let detail = format!("there are {limit} connections already (limits.max_connections)");
-        End::dismissed(Reason::QuotaExceeded, detail)
+    let holder = Holder { connection: session.id, user: identity.user.clone() };
+    let claimed = node.registry.claim(session.client_id.clone(), holder, may_replace_user, limit);
+    let previous = claimed.map_err(|refusal| match refusal {
+        Refusal::OtherUser => OTHER_USER.into(),
+        Refusal::Full => {
+            let detail = format!("there are {limit} connections already (limits.max_connections)");
+            End::dismissed(Reason::QuotaExceeded, detail)
+        }
     })?;
     if let Some(previous) = previous {
         // MQTT-3.1.4-3
@@ -207,20 +245,33 @@ async fn take_session(
     }
     let request = Box::new(Connect {
         client_id: session.client_id.to_string(),
-        user: None,
-        may_replace_user: true,
+        identity,
+        may_replace_user,
         connection: session.id,
         clean_start: connect.clean_start,
         expiry_secs: cap_expiry(requested_expiry(connect), limits),
-        will: connect.will.as_ref().map(|will| to_store(will, &session.client_id)),
+        will: connect
+            .will
+            .as_ref()
+            .and_then(|will| session.accept_will(&mut worker.borrow_mut(), will)),
         window: window(connect, limits),
     });
     let connected = worker.borrow_mut().ask(|reply| Request::Connect(request, reply));
-    let detail = "the client id belongs to another user's session";
-    connected.await?.map_err(|_| End::dismissed(Reason::NotAuthorized, detail))
+    connected.await?.map_err(|_| OTHER_USER.into())
 }
 
 impl Session {
+    /// As in Mosquitto, a forbidden will does not keep its client out.
+    fn accept_will(&self, worker: &mut Worker, will: &protocol::Will<'_>) -> Option<Will> {
+        if may_publish(worker.clients.own(self.id), will.topic) {
+            return Some(to_store(will, &self.client_id));
+        }
+        let (client, topic) = (&*self.client_id, will.topic);
+        tracing::warn!(client, topic, "dropped a will: not authorized");
+        worker.clients.count_drop(DropCause::NotAuthorized);
+        None
+    }
+
     /// Sends CONNACK, and takes up what the store has kept of the session.
     fn begin(
         &mut self,
@@ -228,6 +279,7 @@ impl Session {
         connect: &protocol::Connect<'_>,
         connected: Connected,
         config: &Config,
+        last_word: Option<&str>,
     ) {
         (self.tenure, self.is_persistent) = (connected.tenure, connected.persistent);
         let (limits, requested) = (&config.limits, requested_expiry(connect));
@@ -239,6 +291,8 @@ impl Session {
             maximum_packet_size: Some(self.max_packet_size as u32),
             assigned_client_id: connect.client_id.is_empty().then_some(&self.client_id),
             topic_alias_maximum: Some(limits.max_topic_aliases).filter(|&max| max > 0),
+            auth_method: last_word.and(Some(SCRAM)), // MQTT-4.12.0-5
+            auth_data: last_word.map(str::as_bytes),
             ..ConnAck::default()
         };
         let client = worker.clients.own(self.id);

@@ -4,14 +4,18 @@ use foldhash::HashMap;
 use keelmq_protocol::{
     Ack, Answer, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth, frame_len,
 };
-use keelmq_storage::Parts;
+use keelmq_storage::{DropCause, Parts};
 
 use super::handshake::cap_expiry;
 use super::{End, Errand, Session};
+use crate::auth::{Access, is_reserved};
 use crate::outbound::Publication;
-use crate::worker::{Incoming, Worker};
+use crate::worker::{Client, Incoming, Worker};
 
 pub const TOO_DEEP: &str = "the topic has more levels than limits.max_topic_depth";
+
+const FORBIDDEN_TOPIC: Violation =
+    Violation::new(Reason::NotAuthorized, "the client may not publish to this topic");
 
 /// The topics that the client has given aliases to.
 pub struct Aliases {
@@ -39,7 +43,12 @@ impl Session {
         loop {
             let Some(frame) = next_frame(input, self.max_packet_size)? else { return Ok(None) };
             match Packet::decode(frame, self.version)? {
-                Packet::Publish(publish) => self.on_publish(worker, &publish)?,
+                Packet::Publish(publish) => {
+                    self.on_publish(worker, &publish)?;
+                    if let Some(pause) = self.charge(worker, frame.len()) {
+                        return Ok(Some(pause));
+                    }
+                }
                 Packet::PubRel(ack) => worker.release(self.id, ack.id, self.stored()),
                 packet => match self.on_other(worker, packet)? {
                     None => continue,
@@ -72,6 +81,17 @@ impl Session {
                 return Ok(());
             }
         }
+        if !may_publish(worker.clients.own(self.id), topic) {
+            if !std::mem::replace(&mut self.was_denied, true) {
+                tracing::warn!(
+                    client = &*self.client_id,
+                    topic,
+                    "dropped a publish: not authorized"
+                );
+            }
+            self.deny(worker, answer);
+            return Ok(());
+        }
         let publication = Publication::borrowing(Parts {
             qos,
             retain,
@@ -87,6 +107,29 @@ impl Session {
             .and_then(|()| publish.properties.check_payload(payload))
             .and_then(|()| worker.publish(&incoming));
         outcome.or_else(|refusal| self.refuse(worker, answer, refusal))
+    }
+
+    /// Counts a publish against the rate limits.
+    #[inline]
+    fn charge(&mut self, worker: &Worker, bytes: usize) -> Option<Errand> {
+        let limits = &worker.config.limits;
+        limits.max_message_rate.or(limits.max_byte_rate)?;
+        let until = self.throttle.get_or_insert_default().charge(bytes, limits)?;
+        Some(Errand::Pause(until.into()))
+    }
+
+    /// As in Mosquitto, the connection stays, and an MQTT 3 client is acknowledged as usual.
+    #[cold]
+    fn deny(&self, worker: &mut Worker, answer: Option<Answer>) {
+        worker.clients.count_drop(DropCause::NotAuthorized);
+        let Some(answer) = answer else { return };
+        let inbound = &mut worker.clients.own(self.id).inbound;
+        let ticket = inbound.defer(answer, None);
+        match self.version {
+            Version::V5 => inbound.refuse(ticket, FORBIDDEN_TOPIC),
+            Version::V31 | Version::V311 => inbound.settle(ticket),
+        }
+        worker.send_answers(self.id);
     }
 
     /// Only an MQTT 5 acknowledgement can say no. Any other refusal ends the connection.
@@ -122,7 +165,8 @@ impl Session {
             Packet::Subscribe(packet) => return self.on_subscribe(packet).map(Some),
             Packet::Unsubscribe(packet) => return self.on_unsubscribe(packet).map(Some),
             Packet::Disconnect(packet) => return Err(self.on_disconnect(worker, packet)),
-            // MQTT-3.1.0-2, MQTT-4.12.1-1
+            Packet::Auth(packet) => self.on_auth(worker, &packet)?,
+            // MQTT-3.1.0-2
             other => {
                 let detail = format!("{} was not expected", other.name());
                 return Err(End::dismissed(Reason::ProtocolError, detail));
@@ -143,6 +187,12 @@ impl Session {
             expiry_secs: packet.session_expiry_secs.map(|secs| cap_expiry(secs, limits)),
         }
     }
+}
+
+#[inline]
+pub fn may_publish(client: &Client, topic: &str) -> bool {
+    let rights = client.outbound.rights.as_ref();
+    !is_reserved(topic) && rights.is_none_or(|rights| rights.allow(Access::Write, topic))
 }
 
 #[inline]

@@ -1,6 +1,8 @@
 //! The task that serves one client, from CONNECT to the last byte.
 
+mod authenticate;
 mod end;
+mod expiry;
 mod handshake;
 mod input;
 mod keep_alive;
@@ -19,13 +21,17 @@ use std::task::{Context, Poll};
 use foldhash::HashMap;
 use keelmq_protocol::{Position, Terms, Version};
 use keelmq_storage::{ConnectionId, Request, RetainedCursor, Tenure};
+use tokio::time::{Instant, sleep_until};
 
 use self::end::End;
+use self::expiry::Expiry;
 use self::input::Aliases;
 use self::keep_alive::KeepAlive;
 pub use self::socket::Socket;
 use self::subscribe::{Subscribe, Unsubscribe};
+use crate::auth::Challenge;
 use crate::config::Listener;
+use crate::rate::Throttle;
 use crate::routes::Subscriber;
 use crate::worker::{SharedWorker, Worker};
 
@@ -57,6 +63,13 @@ struct Session {
     retained: VecDeque<(Box<str>, RetainedCursor)>,
     /// Where the last page of those ends in the stored queue.
     leased_until: Position,
+    /// `None` until it publishes under a rate limit.
+    throttle: Option<Box<Throttle>>,
+    /// A re-authentication that is under way.
+    challenge: Option<Box<Challenge>>,
+    /// Only the first publish that is not authorized gets a warning.
+    was_denied: bool,
+    _expiry: Option<Expiry>,
 }
 
 /// What a connection has to wait for before it reads on.
@@ -67,6 +80,8 @@ enum Errand {
     Disk,
     /// This worker to work off its mail.
     CatchUp(usize),
+    /// The time at which it is within its rate limits again.
+    Pause(Box<Instant>),
     Subscribe(Box<Subscribe>),
     Unsubscribe(Box<Unsubscribe>),
     Retained,
@@ -170,6 +185,7 @@ impl Connection {
                 let caught_up = self.worker.borrow().node.call(behind, |_| ());
                 self.wait(caught_up).await;
             }
+            Errand::Pause(until) => self.pause(*until).await,
             Errand::Subscribe(request) => self.subscribe(*request).await?,
             Errand::Unsubscribe(request) => self.unsubscribe(*request).await?,
             Errand::Retained => self.send_retained_page().await?,
@@ -177,6 +193,15 @@ impl Connection {
         // The client is not to blame for the time in which it was not read from.
         self.keep_alive.restart();
         Ok(())
+    }
+
+    /// A dismissal cuts it short.
+    async fn pause(&mut self, until: Instant) {
+        let id = self.session.id;
+        tokio::select! {
+            () = sleep_until(until) => {}
+            () = self.wait_until(|worker| worker.clients.own(id).dismissal.is_some()) => {}
+        }
     }
 
     /// `condition` is checked whenever something happens to this client.

@@ -35,11 +35,14 @@ impl Connection {
         let mut leased = Vec::new();
         for message in messages {
             let grant = terms.grant_retained(message.parts().qos);
+            let mut worker = self.worker.borrow_mut();
+            let outbound = &mut worker.clients.own(self.session.id).outbound;
+            if !outbound.passes_acl(&Publication::of(&message)) {
+                continue;
+            }
             if reader.is_some() && grant.qos > QoS::AtMostOnce {
                 leased.push((message, grant));
             } else {
-                let mut worker = self.worker.borrow_mut();
-                let outbound = &mut worker.clients.own(self.session.id).outbound;
                 outbound.send(&Publication::of(&message), &grant);
             }
         }

@@ -26,7 +26,7 @@ impl Connection {
         let mut suback = SubAck { id: request.id, reasons: Vec::new(), reason_string: None };
         let mut granted = Vec::new();
         for (filter, terms) in request.filters {
-            match self.session.grant(&self.worker.borrow(), filter, terms) {
+            match self.session.grant(&mut self.worker.borrow_mut(), filter, terms) {
                 Ok(subscription) => {
                     suback.reasons.push(Reason::granted(terms.options.qos));
                     granted.push(subscription);
@@ -120,10 +120,11 @@ impl Session {
         if changes.len() == 0 {
             return;
         }
+        let who = &worker.clients.login(self.id).principal;
         let mut routes = worker.node.routes.write();
         for (filter, terms) in changes {
             if let Ok(filter) = Filter::parse(filter) {
-                routes.set(filter, self.subscriber(), terms);
+                routes.set(filter, self.subscriber(), who, terms);
             }
         }
     }
@@ -131,12 +132,19 @@ impl Session {
     /// Takes up the room for a subscription, and decides whether it gets retained messages.
     fn grant(
         &mut self,
-        worker: &Worker,
+        worker: &mut Worker,
         filter: Box<str>,
         terms: Terms,
     ) -> Result<Subscription, Violation> {
         let parsed = Filter::parse(&filter)?;
         self.check_limits(&filter, parsed.pattern, &worker.config.limits)?;
+        if worker.config.auth.check_subscriptions
+            && let Some(rights) = &worker.clients.own(self.id).outbound.rights
+            && !rights.allow_some_of(parsed.pattern)
+        {
+            let detail = "the client may read no topic that the filter matches";
+            return Err(Violation::new(Reason::NotAuthorized, detail));
+        }
         let old = self.subscriptions.insert(filter.clone(), terms);
         // The store is about to stop queueing for it, and the flow must go on (MQTT-3.8.4-4).
         if old.is_some() && terms.options.qos == QoS::AtMostOnce {

@@ -19,6 +19,7 @@ pub use self::buffer::SendBuffer;
 use self::encoder::Attempt;
 pub use self::encoder::Encoder;
 pub use self::publication::Publication;
+use crate::auth::{Access, Rights};
 
 /// A client that leaves this many bytes of answers unread is not read from either.
 const MAX_UNREAD_REPLY_BYTES: usize = 64 << 10;
@@ -28,6 +29,8 @@ pub struct Outbound {
     pub window: SendWindow<(Message, Grant)>,
     /// Drops that the store does not hear of.
     pub drops: Drops,
+    /// `None` if the client may use every topic.
+    pub rights: Option<Box<Rights>>,
     clock: Clock,
     max_bytes: usize,
     /// The weight of the deliveries that have not been sent.
@@ -61,6 +64,7 @@ impl Outbound {
             encoder,
             window: SendWindow::new(window),
             drops: Drops::default(),
+            rights: None,
             clock,
             max_bytes,
             unsent_bytes: 0,
@@ -91,6 +95,9 @@ impl Outbound {
     /// Takes a message that no queue holds, if the client is keeping up.
     #[inline]
     pub fn offer(&mut self, publication: &Publication<'_>, grant: &Grant) -> Result<(), TooSlow> {
+        if !self.passes_acl(publication) {
+            return Ok(());
+        }
         if self.backlog_bytes() < self.max_bytes {
             self.send(publication, grant);
             return Ok(());
@@ -99,7 +106,17 @@ impl Outbound {
         if grant.qos == QoS::AtMostOnce { Ok(()) } else { Err(TooSlow) }
     }
 
-    /// Takes a message that no queue holds.
+    /// Whether the client may read a message. If not, it counts as dropped.
+    #[inline]
+    pub fn passes_acl(&mut self, publication: &Publication<'_>) -> bool {
+        let passes = self.may_read(publication);
+        if !passes {
+            self.drops.add(DropCause::NotAuthorized, 1);
+        }
+        passes
+    }
+
+    /// Takes a message that no queue holds, and that has passed the ACL.
     #[inline]
     pub fn send(&mut self, publication: &Publication<'_>, grant: &Grant) {
         if grant.qos > QoS::AtMostOnce {
@@ -139,6 +156,15 @@ impl Outbound {
             };
             let (publication, id) = (Publication::of(&message), position.packet_id());
             self.unsent_bytes -= publication.weight();
+            // Its rights may have shrunk since this was queued.
+            if !self.may_read(&publication) {
+                // It may have had the first copy, and would then hold on to the packet id.
+                if dup && grant.qos == QoS::ExactlyOnce {
+                    self.reply(&Packet::PubRel(Ack::new(id)));
+                }
+                self.end(position, Some(DropCause::NotAuthorized));
+                continue;
+            }
             let attempt = Some(Attempt { id, dup });
             if let Err(cause) = self.encoder.publish(&publication, &grant, attempt, &self.clock) {
                 self.end(position, Some(cause));
@@ -239,6 +265,11 @@ impl Outbound {
 
     pub fn take_retained_updates(&mut self) -> Updated {
         *self.updated.take().unwrap_or_default()
+    }
+
+    #[inline]
+    fn may_read(&self, publication: &Publication<'_>) -> bool {
+        self.rights.as_ref().is_none_or(|rights| rights.allow(Access::Read, publication.topic()))
     }
 
     #[inline]

@@ -3,18 +3,24 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use keelmq_protocol::{Grant, QoS, Terms};
-use keelmq_storage::{ConnectionId, SessionKey, Targets};
+use keelmq_storage::{ConnectionId, Principal, SessionKey, Targets};
 use smallvec::SmallVec;
 
-use super::{Subscriber, set_sorted};
+use super::{Envelope, Subscriber, set_sorted};
+use crate::auth::{Access, Gate};
 
 pub struct Group {
     name: Box<str>,
-    connected: SmallVec<[(Subscriber, Terms); 1]>,
+    connected: SmallVec<[(Subscriber, Seat); 1]>,
     /// The persistent members at QoS 1 or 2, connected or not.
-    stored: SmallVec<[(SessionKey, Terms); 1]>,
+    stored: SmallVec<[(SessionKey, Seat); 1]>,
     turn: AtomicUsize,
 }
+
+type Seat = (Terms, Principal);
+
+/// No member may read the message.
+pub struct Barred;
 
 impl Group {
     pub fn new(name: &str) -> Self {
@@ -30,36 +36,54 @@ impl Group {
         self.connected.is_empty() && self.stored.is_empty()
     }
 
-    pub fn set_connected(&mut self, member: Subscriber, terms: Option<Terms>) {
-        set_sorted(&mut self.connected, member, terms);
+    pub fn set_connected(&mut self, member: Subscriber, seat: Option<Seat>) {
+        set_sorted(&mut self.connected, member, seat);
     }
 
-    pub fn set_stored(&mut self, member: SessionKey, terms: Option<Terms>) {
-        let terms = terms.filter(|terms| terms.options.qos > QoS::AtMostOnce);
-        set_sorted(&mut self.stored, member, terms);
+    pub fn set_stored(&mut self, member: SessionKey, seat: Option<Seat>) {
+        let seat = seat.filter(|(terms, _)| terms.options.qos > QoS::AtMostOnce);
+        set_sorted(&mut self.stored, member, seat);
     }
 
     /// Gives a message to the next connected member, or if there is none to an absent one.
+    /// A member that may not read it is passed over, so that joining cannot deprive the others.
     pub fn pick(
         &self,
-        qos: QoS,
-        retain: bool,
+        Envelope { topic, qos, retain, .. }: Envelope<'_>,
+        gate: Option<&Gate>,
         direct: &mut Vec<(ConnectionId, Grant)>,
         targets: &mut Targets,
-    ) {
+    ) -> Result<(), Barred> {
         let turn = self.turn.fetch_add(1, Ordering::Relaxed);
-        if let Some(index) = turn.checked_rem(self.connected.len()) {
-            let (Subscriber { connection, session }, terms) = self.connected[index];
+        let may_read = |who: &Principal| {
+            gate.is_none_or(|gate| gate.allows(&who.client_id, &who.identity, Access::Read, topic))
+        };
+        let stored = if qos > QoS::AtMostOnce { &self.stored[..] } else { &[] };
+        if let Some((Subscriber { connection, session }, terms)) =
+            next(&self.connected, turn, may_read)
+        {
             let grant = terms.grant(qos, retain);
             match session.filter(|_| grant.qos > QoS::AtMostOnce) {
                 Some(session) => targets.members.push((session, grant)),
                 None => direct.push((connection, grant)),
             }
-        } else if let Some(index) = turn.checked_rem(self.stored.len())
-            && qos > QoS::AtMostOnce
-        {
-            let (session, terms) = self.stored[index];
+        } else if let Some((session, terms)) = next(stored, turn, may_read) {
             targets.members.push((session, terms.grant(qos, retain)));
+        } else if !self.connected.is_empty() || !stored.is_empty() {
+            return Err(Barred);
         }
+        Ok(())
     }
+}
+
+/// The first member from `turn` on that `may_read`.
+#[inline]
+fn next<K: Copy>(
+    members: &[(K, Seat)],
+    turn: usize,
+    may_read: impl Fn(&Principal) -> bool,
+) -> Option<(K, Terms)> {
+    let (before, after) = members.split_at(turn.checked_rem(members.len())?);
+    let (key, (terms, _)) = after.iter().chain(before).find(|(_, (_, who))| may_read(who))?;
+    Some((*key, *terms))
 }

@@ -9,10 +9,11 @@ use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use keelmq_protocol::{Filter, Grant, QoS, Terms, TopicTree};
-use keelmq_storage::{ConnectionId, RouteChange, SessionKey, ShardSet, Targets};
+use keelmq_storage::{ConnectionId, Principal, RouteChange, SessionKey, ShardSet, Targets};
 use smallvec::SmallVec;
 
 use self::group::Group;
+use crate::auth::Gate;
 
 /// Readers on different threads share no cache line.
 #[derive(Clone, Default)]
@@ -21,6 +22,8 @@ pub struct SharedRoutes(Arc<ShardedLock<Routes>>);
 #[derive(Default)]
 pub struct Routes {
     tree: TopicTree<Route>,
+    /// `None` if everyone may read everything.
+    gate: Option<Arc<Gate>>,
 }
 
 /// Everyone who wants one pattern.
@@ -57,6 +60,8 @@ pub struct Envelope<'a> {
 #[derive(Default)]
 pub struct Recipients {
     pub list: Vec<(ConnectionId, Grant)>,
+    /// The shared subscriptions that have no member who may read it.
+    pub barred: u64,
     overlapping: Vec<(Key, Terms)>,
 }
 
@@ -76,8 +81,9 @@ impl Routes {
     #[inline]
     pub fn find(&self, envelope: Envelope<'_>, recipients: &mut Recipients) -> Targets {
         let Envelope { topic, qos, retain, sender } = envelope;
-        let Recipients { list, overlapping } = recipients;
+        let Recipients { list, barred, overlapping } = recipients;
         list.clear();
+        *barred = 0;
         let mut targets = Targets { retain, ..Targets::default() };
         let mut lists = SmallVec::<[&[(Key, Terms)]; 4]>::new();
         self.tree.for_each_match(topic, |route| {
@@ -88,7 +94,9 @@ impl Routes {
                 lists.push(&route.connected);
             }
             for group in &route.groups {
-                group.pick(qos, retain, list, &mut targets);
+                *barred += u64::from(
+                    group.pick(envelope, self.gate.as_deref(), list, &mut targets).is_err(),
+                );
             }
         });
 
@@ -114,14 +122,27 @@ impl Routes {
     }
 
     /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
-    pub fn set(&mut self, filter: Filter<'_>, subscriber: Subscriber, terms: Option<Terms>) {
+    pub fn set(
+        &mut self,
+        filter: Filter<'_>,
+        subscriber: Subscriber,
+        who: &Principal,
+        terms: Option<Terms>,
+    ) {
         self.edit(filter.pattern, |route| match filter.group {
-            Some(name) => route.edit_group(name, |group| group.set_connected(subscriber, terms)),
+            Some(name) => {
+                let seat = terms.map(|terms| (terms, who.clone()));
+                route.edit_group(name, |group| group.set_connected(subscriber, seat));
+            }
             None => {
                 let key = (subscriber.connection, subscriber.session.is_some());
                 set_sorted(&mut route.connected, key, terms);
             }
         });
+    }
+
+    pub fn set_gate(&mut self, gate: &Arc<Gate>) {
+        self.gate = gate.restricts_topics().then(|| gate.clone());
     }
 
     pub fn apply(&mut self, change: RouteChange<'_>) {
@@ -132,8 +153,8 @@ impl Routes {
             RouteChange::Shard { pattern, shard, wanted: false } => {
                 self.edit(pattern, |route| route.shards.remove(shard));
             }
-            RouteChange::Member { pattern, group, session, terms } => self.edit(pattern, |route| {
-                route.edit_group(group, |group| group.set_stored(session, terms));
+            RouteChange::Member { pattern, group, session, seat } => self.edit(pattern, |route| {
+                route.edit_group(group, |group| group.set_stored(session, seat));
             }),
         }
     }
@@ -162,7 +183,7 @@ impl Route {
 }
 
 /// Sets or removes the terms of `key` in a list that is sorted by key.
-fn set_sorted<K: Ord>(list: &mut SmallVec<[(K, Terms); 1]>, key: K, terms: Option<Terms>) {
+fn set_sorted<K: Ord, T>(list: &mut SmallVec<[(K, T); 1]>, key: K, terms: Option<T>) {
     match (list.binary_search_by(|(known, _)| known.cmp(&key)), terms) {
         (Ok(index), Some(terms)) => list[index].1 = terms,
         (Ok(index), None) => drop(list.remove(index)),

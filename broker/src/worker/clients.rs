@@ -7,7 +7,9 @@ use keelmq_storage::{ConnectionId, DropCause, Drops, Message};
 use slab::Slab;
 use tokio::sync::oneshot;
 
+use crate::auth::Login;
 use crate::outbound::{Outbound, Publication};
+use crate::routes::Recipients;
 
 const TOO_SLOW: Violation = Violation::new(
     Reason::QuotaExceeded,
@@ -28,6 +30,7 @@ pub struct Clients {
 
 pub struct Client {
     id: ConnectionId,
+    pub login: Login,
     pub outbound: Outbound,
     pub inbound: ReceiveWindow<Box<Held>>,
     /// The weight of its publishes that the store has yet to commit.
@@ -78,6 +81,7 @@ impl Clients {
 
     pub fn insert(
         &mut self,
+        login: Login,
         outbound: Outbound,
         inbound: ReceiveWindow<Box<Held>>,
         wants_reason_strings: bool,
@@ -87,6 +91,7 @@ impl Clients {
         let id = ConnectionId(place << FIELD_BITS | u64::from(self.generation) & FIELD_MASK);
         self.slots.insert(Client {
             id,
+            login,
             outbound,
             inbound,
             storing_bytes: 0,
@@ -122,6 +127,11 @@ impl Clients {
         self.slots.get_mut(id.slot()).filter(|client| client.id == id)
     }
 
+    /// Like [`Self::own`].
+    pub fn login(&self, id: ConnectionId) -> &Login {
+        &self.slots[id.slot()].login
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
         self.slots.iter_mut().map(|(_, client)| client)
     }
@@ -147,6 +157,13 @@ impl Clients {
 
     pub fn count_drop(&mut self, cause: DropCause) {
         self.drops.add(cause, 1);
+    }
+
+    #[inline]
+    pub fn count_barred(&mut self, recipients: &Recipients) {
+        if recipients.barred > 0 {
+            self.drops.add(DropCause::NotAuthorized, recipients.barred);
+        }
     }
 
     /// All the drops that the store does not hear of.

@@ -1,13 +1,37 @@
 //! Carries what the commit thread has to say to the workers.
 
-use keelmq_storage::{ConnectionId, Event, Host, Message, RouteChange, Targets};
+use std::sync::Arc;
+
+use keelmq_storage::{
+    ConnectionId, DropCause, Event, Host, Identity, Message, Principal, RouteChange, Targets,
+};
+use tokio::sync::watch;
 
 use super::{Courier, Mail};
+use crate::auth::{Access, Gate};
 use crate::routes::{Envelope, Recipients, SharedRoutes};
 
 pub struct StoreHost {
-    pub routes: SharedRoutes,
-    pub courier: Courier,
+    routes: SharedRoutes,
+    courier: Courier,
+    gates: watch::Receiver<Arc<Gate>>,
+    /// The last of `gates` that was seen, which is read without a lock.
+    gate: Arc<Gate>,
+}
+
+impl StoreHost {
+    pub fn new(routes: SharedRoutes, courier: Courier, gates: watch::Receiver<Arc<Gate>>) -> Self {
+        let gate = gates.borrow().clone();
+        Self { routes, courier, gates, gate }
+    }
+
+    #[inline]
+    fn latest_gate(&mut self) -> &Gate {
+        if self.gates.has_changed().unwrap_or(false) {
+            self.gate = self.gates.borrow_and_update().clone();
+        }
+        &self.gate
+    }
 }
 
 impl Host for StoreHost {
@@ -32,6 +56,28 @@ impl Host for StoreHost {
         // overtake its own will.
         self.flush();
         targets
+    }
+
+    fn allows_will(&mut self, author: &Principal, topic: &str) -> bool {
+        let Principal { client_id, identity } = author;
+        let is_allowed = self.latest_gate().allows(client_id, identity, Access::Write, topic);
+        if !is_allowed {
+            tracing::warn!(client = &**client_id, topic, "dropped a will: not authorized");
+            let count =
+                Mail::call(|it| it.borrow_mut().clients.count_drop(DropCause::NotAuthorized));
+            // The first worker keeps the count.
+            self.courier.add(ConnectionId(0), count, 0);
+        }
+        is_allowed
+    }
+
+    #[inline]
+    fn restricts_reading(&mut self) -> bool {
+        self.latest_gate().restricts_topics()
+    }
+
+    fn may_read(&self, client_id: &str, identity: &Identity, topic: &str) -> bool {
+        self.gate.allows(client_id, identity, Access::Read, topic)
     }
 
     fn flush(&mut self) {

@@ -23,6 +23,7 @@ pub use self::mail::{Courier, Mail, Mailbox};
 pub use self::publish::Incoming;
 pub use self::thread::spawn;
 use crate::Config;
+use crate::auth::Gate;
 use crate::node::Node;
 use crate::outbound::Publication;
 use crate::routes::Recipients;
@@ -34,6 +35,7 @@ pub struct Worker {
     index: usize,
     pub node: Arc<Node>,
     pub config: Arc<Config>,
+    pub gate: Arc<Gate>,
     pub clients: Clients,
     /// Each connection that has to be told of a shutdown holds a clone. `None` once that began.
     pub presence: Option<Rc<()>>,
@@ -51,12 +53,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    fn new(index: usize, node: Arc<Node>, config: Arc<Config>) -> Self {
+    fn new(index: usize, node: Arc<Node>, gate: Arc<Gate>) -> Self {
         Self {
             index,
             courier: Courier::new(node.mailboxes.clone()),
             node,
-            config,
+            config: gate.config.clone(),
+            gate,
             clients: Clients::new(index),
             presence: Some(Rc::default()),
             requests: Vec::new(),
@@ -66,6 +69,17 @@ impl Worker {
             recipients: Recipients::default(),
             mails: Vec::new(),
         }
+    }
+
+    /// Takes up a new config, and holds every client to it.
+    pub fn reload(&mut self, gate: Arc<Gate>) {
+        for client in self.clients.iter_mut() {
+            match gate.review(&client.login) {
+                Ok(()) => client.outbound.rights = gate.rights(&client.login.principal),
+                Err(why) => client.dismiss(why),
+            }
+        }
+        (self.config, self.gate) = (gate.config.clone(), gate);
     }
 
     /// Submits `request` once the tasks that are ready have had their turn.

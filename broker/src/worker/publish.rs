@@ -53,6 +53,7 @@ impl Worker {
             return self.publish_retained(incoming, envelope);
         }
         let targets = self.node.routes.read().find(envelope, &mut self.recipients);
+        self.clients.count_barred(&self.recipients);
         // With nothing to store, a message still follows those that are held through the store.
         let must_follow =
             answer.is_some() && self.may_hold() && self.clients.own(from).inbound.owed() > 0;
@@ -79,6 +80,7 @@ impl Worker {
         let shared = self.node.routes.clone();
         let routes = shared.read();
         let targets = routes.find(envelope, &mut self.recipients);
+        self.clients.count_barred(&self.recipients);
         let stored = self.store(incoming, targets);
         self.submit_requests();
         drop(routes);

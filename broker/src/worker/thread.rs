@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_local;
 
 use super::{SharedWorker, Worker};
-use crate::Config;
+use crate::auth::Gate;
 use crate::node::Node;
 
 /// How long a shutdown waits for connections to end, whatever the disk and the clients do.
@@ -26,7 +26,7 @@ const SHUTTING_DOWN: Violation =
 pub fn spawn(
     index: usize,
     node: Arc<Node>,
-    config: Arc<Config>,
+    gate: Arc<Gate>,
     running: watch::Receiver<()>,
 ) -> io::Result<JoinHandle<()>> {
     let (started, start) = std::sync::mpsc::channel();
@@ -35,7 +35,7 @@ pub fn spawn(
             match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
                 Ok(runtime) => {
                     drop(started);
-                    runtime.block_on(run(Worker::new(index, node, config), running));
+                    runtime.block_on(run(Worker::new(index, node, gate), running));
                 }
                 Err(error) => _ = started.send(error),
             }

@@ -7,7 +7,7 @@ use crate::disk::{Disk, Durability, Family, Write};
 use crate::format::{CLOCK_KEY, encode};
 use crate::log::LogEntry;
 use crate::shard::{Command, Effects, Shard, Stamp};
-use crate::{Host, Reading, ShardId, StoreError};
+use crate::{Host, Reading, ShardId, StoreError, Targets};
 
 /// A shard is checkpointed at this weight. Most messages are acknowledged well before, and so
 /// never get a key of their own.
@@ -88,7 +88,9 @@ impl<H: Host> Engine<H> {
             };
             (lane.forwarded, last) = (number, Some(number));
             let targets = parcel.targets.unwrap_or_else(|| {
-                let targets = self.outside.host.publish_will(&parcel.message);
+                let (host, will) = (&mut self.outside.host, &parcel.message);
+                let is_allowed = parcel.author.is_none_or(|it| host.allows_will(&it, will.topic()));
+                let targets = if is_allowed { host.publish_will(will) } else { Targets::default() };
                 self.propose(
                     origin,
                     Command::Routed(number, Box::new(targets.clone())),
@@ -99,6 +101,7 @@ impl<H: Host> Engine<H> {
             for (target, share) in targets.shares(&parcel.message, self.lanes.len()) {
                 let previous = &mut self.lanes[origin.index()].forwarded_to[target.index()];
                 let stamp = Stamp { origin, number, after: std::mem::replace(previous, number) };
+                let share = self.screen(target, share);
                 self.propose(target, Command::Forward(stamp, share), Haste::Now);
             }
         }

@@ -5,8 +5,8 @@ use keelmq_protocol::{PacketId, Position};
 use tokio::sync::oneshot;
 
 use crate::{
-    Change, Connect, Connected, ConnectionId, Delivery, Message, OtherUser, Progress, Quota,
-    RetainedCursor, RouteChange, SessionReport, Targets, Tenure, Totals,
+    Change, Connect, Connected, ConnectionId, Delivery, Identity, Message, OtherUser, Principal,
+    Progress, Quota, RetainedCursor, RouteChange, SessionReport, Targets, Tenure, Totals,
 };
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
@@ -84,6 +84,21 @@ pub trait Host {
 
     /// Sends a will to the subscribers that store nothing, and returns where it must be stored.
     fn publish_will(&mut self, will: &Message) -> Targets;
+
+    /// Asked before [`Self::publish_will`].
+    fn allows_will(&mut self, _author: &Principal, _topic: &str) -> bool {
+        true
+    }
+
+    /// Whether there is any need to ask [`Self::may_read`].
+    fn restricts_reading(&mut self) -> bool {
+        false
+    }
+
+    /// Whether a message for this topic may be queued for this session.
+    fn may_read(&self, _client_id: &str, _identity: &Identity, _topic: &str) -> bool {
+        true
+    }
 
     /// Ends a run of notifications.
     fn flush(&mut self);

@@ -1,7 +1,7 @@
 //! Turns requests into commands, and answers them when their time has come.
 
 use super::{ConnectReply, Engine, Haste, Waiter};
-use crate::shard::{Command, Gathered, Parcel, SessionCommand};
+use crate::shard::{Command, Gathered, Parcel, SessionCommand, Share};
 use crate::{
     Connect, Connected, Event, Host, Overflow, Publish, Request, RetainedCursor, RetainedPage,
     RetainedQuery, ShardId, StoreError, Tenure, Timestamp, Totals,
@@ -60,20 +60,19 @@ impl<H: Host> Engine<H> {
         if let Some((tenure, packet_id)) = claim {
             self.batch.detoured.extend(targets.retain.then(|| origin.into()));
             let targets = Some(targets).filter(|targets| !targets.is_empty());
-            let parcel =
-                targets.map(|targets| Box::new(Parcel { message, targets: Some(targets) }));
+            let parcel = targets.map(|targets| Parcel::routed(message, targets));
             self.propose_to(tenure, SessionCommand::Receive(packet_id, parcel), haste);
             self.batch.thorough_waiters.push(Waiter::Receipt(receipt));
             return;
         }
         if self.batch.detoured.contains(origin) && !targets.is_empty() {
             let shard = ShardId::of(origin, self.lanes.len());
-            let parcel = Box::new(Parcel { message, targets: Some(targets) });
-            self.propose(shard, Command::Post(parcel), haste);
+            self.propose(shard, Command::Post(Parcel::routed(message, targets)), haste);
             self.batch.thorough_waiters.push(Waiter::Receipt(receipt));
             return;
         }
         for (shard, share) in targets.shares(&message, self.lanes.len()) {
+            let share = self.screen(shard, share);
             self.propose(shard, Command::Store(share), haste);
         }
         if targets.is_empty() {
@@ -81,6 +80,19 @@ impl<H: Host> Engine<H> {
         } else {
             self.batch.waiters.push(Waiter::Receipt(receipt));
         }
+    }
+
+    /// Keeps `share` out of the queues of the sessions that may not read it.
+    #[inline]
+    pub(super) fn screen(&mut self, shard: ShardId, mut share: Share) -> Share {
+        let host = &mut self.outside.host;
+        if share.to_subscribers && host.restricts_reading() {
+            let message = share.message.clone();
+            let topic = message.topic();
+            let shard = &mut self.lanes[shard.index()].shard;
+            shard.screen(&mut share, |id, identity| host.may_read(id, identity, topic));
+        }
+        share
     }
 
     /// Whether a session that is owed `publish` is full. Each such session counts the refusal.
@@ -93,6 +105,7 @@ impl<H: Host> Engine<H> {
         }
         let mut rejected = false;
         for (shard, share) in publish.targets.shares(&publish.message, self.lanes.len()) {
+            let share = self.screen(shard, share);
             let full = self.shard(shard).full_sessions(&share);
             if !full.is_empty() {
                 self.propose(shard, Command::Rejected(full), Haste::Linger);

@@ -7,7 +7,7 @@ use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
 use super::timers::Timer;
 use crate::ids::SessionId;
-use crate::{ConnectionId, DropCause, Message, Tenure};
+use crate::{ConnectionId, DropCause, Identity, Message, Tenure};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
@@ -47,7 +47,7 @@ pub(crate) enum SessionCommand {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Connect {
     pub client_id: String,
-    pub user: Option<String>,
+    pub identity: Identity,
     /// Whether this connection may resume or wipe a session that another user made.
     pub may_replace_user: bool,
     pub connection: ConnectionId,
@@ -128,6 +128,8 @@ pub(crate) struct Share {
     pub(crate) message: Message,
     /// Queue it for the ordinary subscriptions that match.
     pub(crate) to_subscribers: bool,
+    /// But not for these sessions, which may not read its topic. Sorted.
+    pub(crate) barred: Vec<SessionId>,
     /// Queue it for these members of shared subscriptions.
     pub(crate) members: Vec<(SessionId, Grant)>,
     pub(crate) retain: bool,

@@ -3,7 +3,7 @@
 use keelmq_protocol::{Grant, PacketId, Position, Stage, Terms};
 
 use super::Subscription;
-use crate::{ConnectionId, Message, SessionKey, ShardId, Tenure};
+use crate::{ConnectionId, Message, Principal, SessionKey, ShardId, Tenure};
 
 pub(crate) trait Effects {
     fn deliver(&mut self, connection: ConnectionId, delivery: Delivery);
@@ -49,6 +49,11 @@ pub struct OtherUser;
 pub enum RouteChange<'a> {
     /// A shard has gained its first, or lost its last, QoS 1 or 2 subscription to a pattern.
     Shard { pattern: &'a str, shard: ShardId, wanted: bool },
-    /// A persistent session has joined a shared subscription, or has left it if `terms` is `None`.
-    Member { pattern: &'a str, group: &'a str, session: SessionKey, terms: Option<Terms> },
+    /// A persistent session has joined a shared subscription, or has left it if `seat` is `None`.
+    Member {
+        pattern: &'a str,
+        group: &'a str,
+        session: SessionKey,
+        seat: Option<(Terms, Principal)>,
+    },
 }

@@ -10,7 +10,7 @@ use super::{Connected, Effects, OtherUser, Shard};
 use crate::disk::Family;
 use crate::format::encode;
 use crate::ids::{Epoch, SessionId};
-use crate::{DropCause, Message, Parts, StoreError, Tenure};
+use crate::{DropCause, Message, Parts, Principal, StoreError, Tenure};
 
 impl Shard {
     pub(super) fn connect(
@@ -19,9 +19,7 @@ impl Shard {
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
         if let Some((id, session)) = self.find(&connect.client_id) {
-            if session.record.user.as_deref() != connect.user.as_deref()
-                && !connect.may_replace_user
-            {
+            if session.record.identity.user != connect.identity.user && !connect.may_replace_user {
                 effects.connected(connect.connection, Err(OtherUser));
                 return Ok(());
             }
@@ -51,7 +49,7 @@ impl Shard {
         let id = self.header.last_session;
         let record = Record {
             client_id: Arc::from(&*connect.client_id),
-            user: None,
+            identity: connect.identity.clone(),
             persistent: connect.expiry_secs > 0,
             epoch: Epoch::default(),
             expiry_secs: u32::MAX,
@@ -79,14 +77,18 @@ impl Shard {
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
         let Connect { connection, window, .. } = connect;
+        let is_changed = self.sessions[&id].record.identity != connect.identity;
         self.edit_record(id, |record| {
-            record.user = connect.user.map(Box::from);
+            record.identity = connect.identity;
             record.epoch.0 += 1;
             record.expiry_secs = connect.expiry_secs;
             // This also cancels a will that is waiting out its delay (MQTT-3.1.3-9).
             record.will = connect.will.map(Box::new);
             record.presence = Presence::Connected { connection, window };
         });
+        if is_changed {
+            self.announce_again(id, effects);
+        }
         let key = self.key_of(id);
         self.edit(id, effects, |session, cx| {
             let connected = Connected {
@@ -146,7 +148,7 @@ impl Shard {
                 self.totals.expired += u64::from(self.sessions[&id].record.expiry_secs > 0);
                 self.end(id, effects);
             } else if let Some(will) = self.edit_record(id, |record| record.will.take()).flatten() {
-                self.publish_will(*will);
+                self.publish_will(*will, self.sessions[&id].record.principal());
             }
         }
     }
@@ -168,15 +170,16 @@ impl Shard {
             self.header.abandoned.push(queue);
         }
         // MQTT-3.1.2-8
+        let author = record.principal();
         if let Some(will) = record.will {
-            self.publish_will(*will);
+            self.publish_will(*will, author);
         }
     }
 
-    fn publish_will(&mut self, will: Will) {
+    fn publish_will(&mut self, will: Will, author: Principal) {
         let expires_at = will.expiry_secs.map(|secs| self.header.now.after_secs(secs));
         let message = Message::new(Parts { expires_at, ..will.message.parts() });
-        self.header.outbox.post(Parcel { message, targets: None });
+        self.header.outbox.post(Parcel { message, targets: None, author: Some(author) });
     }
 
     /// Changes a record, and keeps what is derived from it in step.

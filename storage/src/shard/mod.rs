@@ -8,6 +8,7 @@ mod checkpoint;
 mod command;
 mod effect;
 mod entry;
+mod identity;
 mod lifecycle;
 mod outbox;
 mod queue;
@@ -29,10 +30,11 @@ use serde::{Deserialize, Serialize};
 pub use self::command::{
     Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Subscription, Will,
 };
-pub(crate) use self::command::{Command, SessionCommand};
+pub(crate) use self::command::{Command, SessionCommand, Share};
 pub(crate) use self::effect::Effects;
 pub use self::effect::{Connected, Delivery, OtherUser, RouteChange};
 use self::entry::Entry;
+pub use self::identity::{Identity, Principal, Scope};
 pub use self::outbox::Targets;
 pub(crate) use self::outbox::{Outbox, Parcel, Stamp};
 use self::queue::Queue;

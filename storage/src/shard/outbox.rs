@@ -13,7 +13,7 @@ use super::command::Share;
 use super::tables::Tables;
 use crate::disk::Family;
 use crate::format::{self, encode};
-use crate::{Message, SessionKey, ShardId, ShardSet, StoreError};
+use crate::{Message, Principal, SessionKey, ShardId, ShardSet, StoreError};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outbox {
@@ -32,6 +32,14 @@ pub(crate) struct Parcel {
     pub(crate) message: Message,
     /// `None` for a will, which is routed when it is first forwarded.
     pub(crate) targets: Option<Targets>,
+    /// Whose will it is.
+    pub(crate) author: Option<Principal>,
+}
+
+impl Parcel {
+    pub(crate) fn routed(message: Message, targets: Targets) -> Box<Self> {
+        Box::new(Self { message, targets: Some(targets), author: None })
+    }
 }
 
 /// Places a share in the stream from one shard to another.
@@ -73,6 +81,7 @@ impl Targets {
             let share = Share {
                 message: message.clone(),
                 to_subscribers: self.shards.contains(shard),
+                barred: Vec::new(),
                 members: members.map(|(member, grant)| (member.id, grant.clone())).collect(),
                 retain: retainer == Some(shard),
             };

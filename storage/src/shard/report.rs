@@ -80,7 +80,7 @@ impl Shard {
         let queue = &session.inflight.queue;
         let oldest = queue.first(queue.head, &self.tables)?;
         Ok(Some(SessionReport {
-            user: session.record.user.as_deref().map(String::from),
+            user: session.record.identity.user.as_deref().map(String::from),
             connected: matches!(session.record.presence, Presence::Connected { .. }),
             subscriptions: session.subscriptions.len(),
             queued: queue.all.len,

@@ -13,7 +13,7 @@ use super::queue::{Amount, Queue};
 use super::tables::Tables;
 use super::{Delivery, Effects};
 use crate::ids::Epoch;
-use crate::{ConnectionId, DropCause, Drops, Message, StoreError, Timestamp};
+use crate::{ConnectionId, DropCause, Drops, Identity, Message, Principal, StoreError, Timestamp};
 
 /// A connection holds at most this many bytes of its queue, and one message more.
 const MAX_HANDED_OUT_BYTES: u64 = 512 << 10;
@@ -32,7 +32,7 @@ pub(super) struct Session {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Record {
     pub(super) client_id: Arc<str>,
-    pub(super) user: Option<Box<str>>,
+    pub(super) identity: Identity,
     /// A session that is not persistent is stored only for its will.
     pub(super) persistent: bool,
     pub(super) epoch: Epoch,
@@ -68,6 +68,10 @@ pub(super) struct Context<'a, E> {
 }
 
 impl Record {
+    pub(super) fn principal(&self) -> Principal {
+        Principal { client_id: self.client_id.clone(), identity: self.identity.clone() }
+    }
+
     pub(super) fn expires_at(&self) -> Option<Timestamp> {
         let Presence::Away { since } = self.presence else { return None };
         (self.expiry_secs != u32::MAX).then(|| since.after_secs(self.expiry_secs))

@@ -8,7 +8,7 @@ use super::{Effects, RouteChange, Shard};
 use crate::disk::Family;
 use crate::format::encode;
 use crate::ids::SessionId;
-use crate::{DropCause, Message, StoreError};
+use crate::{DropCause, Identity, Message, StoreError};
 
 /// The sessions that subscribe to one pattern, other than through a shared subscription.
 #[derive(Debug, Default)]
@@ -46,7 +46,13 @@ impl Shard {
         if share.to_subscribers {
             let mut matches = std::mem::take(&mut self.matches);
             for (id, grant) in self.recipients(message, &mut matches) {
-                self.edit(id, effects, |session, cx| session.enqueue(message, grant, cx))?;
+                self.edit(id, effects, |session, cx| {
+                    if share.barred.binary_search(&id).is_err() {
+                        return session.enqueue(message, grant, cx);
+                    }
+                    session.count_drop(DropCause::NotAuthorized, cx);
+                    Ok(())
+                })?;
             }
             self.matches = matches;
         }
@@ -59,11 +65,27 @@ impl Shard {
         Ok(())
     }
 
+    /// Notes in `share` which of its recipients fail `may_read`. This is not part of applying it:
+    /// the verdicts go into the log, so that a replay needs no ACL.
+    pub(crate) fn screen(&mut self, share: &mut Share, may_read: impl Fn(&str, &Identity) -> bool) {
+        let mut matches = std::mem::take(&mut self.matches);
+        let is_barred = |id: &SessionId| {
+            let record = &self.sessions[id].record;
+            !may_read(&record.client_id, &record.identity)
+        };
+        let recipients = self.recipients(&share.message, &mut matches).map(|(id, _)| id);
+        share.barred = recipients.filter(is_barred).collect();
+        share.barred.sort_unstable();
+        self.matches = matches;
+    }
+
     /// The sessions that are owed `share` and have no room for it.
     pub(crate) fn full_sessions(&self, share: &Share) -> Vec<SessionId> {
         let mut owed: Vec<SessionId> = share.members.iter().map(|(id, _)| *id).collect();
         if share.to_subscribers {
-            owed.extend(self.recipients(&share.message, &mut Vec::new()).map(|(id, _)| id));
+            let mut matches = Vec::new();
+            let recipients = self.recipients(&share.message, &mut matches).map(|(id, _)| id);
+            owed.extend(recipients.filter(|id| share.barred.binary_search(id).is_err()));
         }
         let (quota, size) = (&self.header.quota, share.message.parts().size() as u64);
         owed.retain(|id| {
@@ -123,6 +145,13 @@ impl Shard {
         }
     }
 
+    /// The routes of shared subscriptions carry the session's identity, and it has a new one.
+    pub(super) fn announce_again(&mut self, id: SessionId, effects: &mut impl Effects) {
+        for Subscription { filter, terms, .. } in self.sessions[&id].subscriptions.clone() {
+            self.index(id, &filter, Some(terms), effects);
+        }
+    }
+
     pub(super) fn unsubscribe(&mut self, id: SessionId, filter: &str, effects: &mut impl Effects) {
         if let Some(session) = self.sessions.get_mut(&id)
             && let Ok(index) = session.subscription_index(filter)
@@ -176,7 +205,8 @@ impl Shard {
     ) {
         let Ok(Filter { group, pattern }) = Filter::parse(filter) else { return };
         if let Some(group) = group {
-            effects.route(RouteChange::Member { pattern, group, session: self.key_of(id), terms });
+            let seat = terms.zip(self.sessions.get(&id).map(|session| session.record.principal()));
+            effects.route(RouteChange::Member { pattern, group, session: self.key_of(id), seat });
             return;
         }
         let subscribers = self.subscribers.get_or_default(pattern);

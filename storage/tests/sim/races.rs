@@ -3,8 +3,8 @@
 use keelmq_protocol::{PacketId, Position, QoS, Stage, Terms};
 use keelmq_storage::disk::Family;
 use keelmq_storage::{
-    Change, Connect, ConnectionId, Disconnect, Event, Lease, OtherUser, Overflow, Progress, Quota,
-    Request, RetainedCursor, RetainedQuery,
+    Change, Connect, ConnectionId, Disconnect, Event, Identity, Lease, OtherUser, Overflow,
+    Progress, Quota, Request, RetainedCursor, RetainedQuery,
 };
 
 use crate::node::Node;
@@ -48,8 +48,9 @@ fn of_two_connects_in_one_commit_the_later_wins() {
 #[test]
 fn a_connect_of_another_user_takes_nothing_over() {
     let mut node = node();
-    let owner = node.connect(Connect { user: Some("ann".into()), ..hello("a", 1) });
-    let intruder = Connect { user: Some("bob".into()), ..clean("a", 2) };
+    let user = |name: &str| Identity { user: Some(name.into()), scope: None };
+    let owner = node.connect(Connect { identity: user("ann"), ..hello("a", 1) });
+    let intruder = Connect { identity: user("bob"), ..clean("a", 2) };
     let answer = node.call(|reply| Request::Connect(intruder.into(), reply));
     assert_eq!(answer.unwrap_err(), OtherUser);
     assert!(node.events(owner.id).is_empty() && node.report("a").unwrap().connected);

@@ -76,9 +76,9 @@ impl Host for Routes {
                     if wanted { state.shards.insert(route) } else { state.shards.remove(&route) };
                 assert!(changed, "the route of {pattern} to {shard:?} was announced twice");
             }
-            RouteChange::Member { pattern, group, session, terms } => {
+            RouteChange::Member { pattern, group, session, seat } => {
                 let members = state.groups.entry((group.into(), pattern.into())).or_default();
-                match terms {
+                match seat.map(|(terms, _)| terms) {
                     Some(terms) => members.insert(session, terms),
                     None => members.remove(&session),
                 };

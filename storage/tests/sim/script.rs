@@ -31,7 +31,7 @@ impl Peer {
 pub fn hello(client_id: &str, connection: u64) -> Connect {
     Connect {
         client_id: client_id.into(),
-        user: None,
+        identity: Default::default(),
         may_replace_user: false,
         connection: ConnectionId(connection),
         clean_start: false,

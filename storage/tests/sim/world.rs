@@ -204,7 +204,7 @@ impl World {
         let expiry_secs = self.clients[index].expiry_secs;
         Connect {
             client_id: client_id(index),
-            user: None,
+            identity: Default::default(),
             may_replace_user: false,
             connection: ConnectionId(self.history.connections.len() as u64),
             clean_start: expiry_secs == 0,

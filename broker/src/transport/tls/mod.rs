@@ -112,7 +112,7 @@ impl Credentials {
     }
 }
 
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
     Arc::new(ring::default_provider())
 }

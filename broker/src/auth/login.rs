@@ -1,0 +1,183 @@
+//! Who a client has turned out to be, and whether that still holds after a reload.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelmq_protocol::{Reason, Violation};
+use keelmq_storage::{Identity, Principal, Scope};
+
+use super::fingerprint::Fingerprint;
+use super::jwt::Token;
+use super::passwords::Account;
+use super::{Challenge, Credentials, Gate, Verdict, WRONG_PASSWORD};
+use crate::config::{Listener, Method};
+
+pub const NO_SUCH_METHOD: Violation = Violation::new(
+    Reason::BadAuthenticationMethod,
+    "this listener does not offer that authentication method",
+);
+
+const NOT_ANONYMOUS: Violation =
+    refusal("this listener needs a login (auth.allow_anonymous is false)");
+
+pub struct Login {
+    /// A user name that nothing has verified is not kept.
+    pub principal: Principal,
+    pub proof: Proof,
+    pub listener: Arc<Listener>,
+}
+
+pub enum Proof {
+    Anonymous,
+    Password(Arc<Account>),
+    Scram(Arc<Account>),
+    /// With the key that has signed it.
+    Token(Arc<Fingerprint>),
+    Http,
+    /// The embedding program vouches for it.
+    Program,
+}
+
+/// The outcome of a check.
+pub struct Admission {
+    identity: Identity,
+    proof: Proof,
+    /// How long the connection may last.
+    pub lifetime: Option<Duration>,
+}
+
+impl Gate {
+    /// Checks what a CONNECT presents. The first method that knows the client decides.
+    pub async fn authenticate(
+        &self,
+        listener: &Listener,
+        credentials: Credentials,
+    ) -> Result<Admission, Violation> {
+        let listener = self.current(listener)?;
+        if let Some(authenticator) = &self.config.auth.authenticator {
+            let verdict = authenticator.ask(credentials.clone());
+            match tokio::time::timeout(self.config.limits.connect_timeout, verdict).await {
+                Ok(Verdict::Accept { user }) => {
+                    return Ok(Admission::of(user.into(), Proof::Program));
+                }
+                Ok(Verdict::Refuse) => return Err(WRONG_PASSWORD),
+                Ok(Verdict::Pass) => {}
+                Err(_) => {
+                    let detail = "the login was not checked within limits.connect_timeout";
+                    return Err(Violation::new(Reason::ServerUnavailable, detail));
+                }
+            }
+        }
+        let offers = |method| self.config.offers(listener, method);
+        if let Some(tokens) = self.tokens.as_ref().filter(|_| offers(Method::Jwt))
+            && let Some(token) = credentials.password.as_ref().and_then(|it| tokens.verify(it))
+        {
+            let Token { identity, signed_by, lifetime } = token?;
+            let proof = Proof::Token(signed_by);
+            return Ok(Admission { identity, proof, lifetime: Some(lifetime) });
+        }
+        let checks_names = self.config.has_method(listener);
+        match credentials.username.as_deref().filter(|user| checks_names && !user.is_empty()) {
+            Some(user) => self.check_password(listener, user, &credentials).await,
+            None => {
+                let (identity, proof) = (Identity::default(), Proof::Anonymous);
+                Ok(Admission { identity, proof, lifetime: None })
+            }
+        }
+    }
+
+    /// Answers the first message of a SCRAM exchange.
+    pub fn challenge(
+        &self,
+        listener: &Listener,
+        message: &[u8],
+    ) -> Result<(Challenge, String), Violation> {
+        let passwords = self.passwords(self.current(listener)?, Method::Scram);
+        Challenge::begin(passwords.ok_or(NO_SUCH_METHOD)?, message)
+    }
+
+    /// Lets a client in, unless this gate, which may be newer than the check, has objections.
+    pub fn admit(
+        &self,
+        client_id: Arc<str>,
+        listener: Arc<Listener>,
+        Admission { mut identity, proof, .. }: Admission,
+    ) -> Result<Login, Violation> {
+        identity.scope = identity.scope.or(self.scope(self.current(&listener)?).cloned());
+        let login = Login { principal: Principal { client_id, identity }, proof, listener };
+        self.review(&login).map(|()| login)
+    }
+
+    /// Whether a client may stay, and if not, what to tell it.
+    pub fn review(&self, login: &Login) -> Result<(), Violation> {
+        let (listener, scope) = (self.current(&login.listener)?, &login.principal.identity.scope);
+        if listener.demands_certificate() && !login.listener.demands_certificate() {
+            return Err(refusal("this listener needs a client certificate now"));
+        }
+        let withdrawn = refusal("this listener no longer takes that way of logging in");
+        let check_account = |account: &Account, method| match self
+            .passwords(listener, method)
+            .ok_or(withdrawn)?
+            .get(&account.user)
+        {
+            None => Err(refusal("the user has been deleted")),
+            Some(now) if now.hash != account.hash => Err(refusal("the password has changed")),
+            Some(_) => Ok(()),
+        };
+        match &login.proof {
+            Proof::Anonymous if !self.config.allows_anonymous(listener) => Err(NOT_ANONYMOUS),
+            Proof::Password(account) => check_account(account, Method::Password),
+            Proof::Scram(account) => check_account(account, Method::Scram),
+            Proof::Token(_) if !self.config.offers(listener, Method::Jwt) => Err(withdrawn),
+            Proof::Token(key) if !self.tokens.as_ref().is_some_and(|it| it.trusts(key)) => {
+                Err(refusal("the key that has signed the token is no longer trusted"))
+            }
+            Proof::Http if !self.config.offers(listener, Method::Http) => Err(withdrawn),
+            _ => Ok(()),
+        }?;
+        // The stored identity names the file, and only a CONNECT can change that.
+        let has_claims = matches!(scope.as_deref(), Some(Scope::Topics { .. }));
+        if !has_claims && scope.as_ref() != self.scope(listener) {
+            let detail = "the listener has another ACL file now; connect again";
+            return Err(Violation::new(Reason::ServerBusy, detail));
+        }
+        Ok(())
+    }
+
+    async fn check_password(
+        &self,
+        listener: &Listener,
+        user: &str,
+        credentials: &Credentials,
+    ) -> Result<Admission, Violation> {
+        let (passwords, password) =
+            (self.passwords(listener, Method::Password), &credentials.password);
+        if let Some(account) = passwords.and_then(|passwords| passwords.get(user)) {
+            let is_right = account.accepts(password.as_ref().ok_or(WRONG_PASSWORD)?).await;
+            let admission = Admission::of(account.user.clone(), Proof::Password(account.clone()));
+            return is_right.then_some(admission).ok_or(WRONG_PASSWORD);
+        }
+        if let Some(endpoint) = &self.endpoint
+            && self.config.offers(listener, Method::Http)
+        {
+            return endpoint
+                .check(credentials)
+                .await
+                .map(|()| Admission::of(user.into(), Proof::Http));
+        }
+        if let Some((passwords, password)) = passwords.zip(password.as_ref()) {
+            passwords.feign_check(password).await;
+        }
+        Err(WRONG_PASSWORD)
+    }
+}
+
+impl Admission {
+    pub fn of(user: Arc<str>, proof: Proof) -> Self {
+        Self { identity: Identity { user: Some(user), scope: None }, proof, lifetime: None }
+    }
+}
+
+const fn refusal(detail: &'static str) -> Violation {
+    Violation::new(Reason::NotAuthorized, detail)
+}

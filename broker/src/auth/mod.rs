@@ -1,0 +1,158 @@
+//! Who may connect, and what they may do.
+
+mod acl;
+mod authenticator;
+mod fingerprint;
+mod hash;
+mod http;
+mod jwt;
+mod lines;
+mod login;
+mod password_file;
+mod passwords;
+mod rights;
+mod rule;
+mod scram;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use keelmq_protocol::{Reason, Violation};
+use keelmq_storage::{Identity, Principal, Scope};
+
+use self::acl::Acl;
+pub use self::authenticator::{Authenticator, Credentials, Verdict};
+use self::http::Endpoint;
+use self::jwt::Tokens;
+pub use self::login::{Admission, Login, NO_SUCH_METHOD, Proof};
+pub use self::password_file::{PasswordFile, PasswordScheme};
+use self::passwords::Passwords;
+pub use self::rights::{Rights, is_reserved};
+use self::rights::{Rules, claims_allow};
+pub use self::rule::Access;
+use self::rule::Names;
+pub use self::scram::{Challenge, SCRAM};
+use crate::config::{Listener, Method};
+use crate::rate::Attempts;
+use crate::{Config, Error};
+
+const WRONG_PASSWORD: Violation =
+    Violation::new(Reason::BadUserNameOrPassword, "the user name or the password is wrong");
+
+/// All that the config and its files say about access. A reload replaces it whole.
+pub struct Gate {
+    pub config: Arc<Config>,
+    /// `None` if they are not limited.
+    pub attempts: Option<Attempts>,
+    password_files: HashMap<PathBuf, Passwords>,
+    tokens: Option<Tokens>,
+    endpoint: Option<Endpoint>,
+    acl: Option<Acl>,
+    listener_acls: Vec<ListenerAcl>,
+}
+
+struct ListenerAcl {
+    path: PathBuf,
+    /// How a stored identity names it.
+    scope: Arc<Scope>,
+    acl: Acl,
+}
+
+impl Gate {
+    /// Reads the files that a valid `config` names, and changes nothing.
+    pub fn load(config: Arc<Config>, previous: Option<&Self>) -> Result<Self, Error> {
+        let (auth, mut password_files) = (&config.auth, HashMap::default());
+        let of_listeners = config.listeners.iter().map(|listener| &listener.auth);
+        let paths = of_listeners.clone().flat_map(|auth| &auth.password_file);
+        for path in auth.password_file.iter().chain(paths) {
+            let previous = previous.and_then(|gate| gate.password_files.get(path));
+            let parse = |bytes: &[u8]| Passwords::parse(bytes, previous);
+            password_files.insert(path.clone(), lines::load("auth.password_file", path, parse)?);
+        }
+        let load_acl = |path: &PathBuf| lines::load("auth.acl_file", path, Acl::parse);
+        let listener_acls = of_listeners.flat_map(|auth| &auth.acl_file).map(|path| {
+            let name = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+            let scope = Arc::new(Scope::AclFile(name.to_string_lossy().into()));
+            Ok(ListenerAcl { path: path.clone(), scope, acl: load_acl(path)? })
+        });
+        Ok(Self {
+            attempts: config.limits.max_connection_rate.map(Attempts::new),
+            password_files,
+            tokens: auth.jwt.as_ref().map(Tokens::load).transpose()?,
+            endpoint: auth.http.as_ref().map(Endpoint::load).transpose()?,
+            acl: auth.acl_file.as_ref().map(load_acl).transpose()?,
+            listener_acls: listener_acls.collect::<Result<_, Error>>()?,
+            config,
+        })
+    }
+
+    /// Whether any client can have a user name.
+    pub fn has_users(&self) -> bool {
+        let has_users = |it: &Listener| self.config.has_login(it) || it.demands_certificate();
+        self.config.listeners.iter().any(has_users)
+    }
+
+    /// Whether any client can lack the right to a topic.
+    pub fn restricts_topics(&self) -> bool {
+        self.acl.is_some() || !self.listener_acls.is_empty() || self.tokens.is_some()
+    }
+
+    /// `None` if it may use every topic.
+    pub fn rights(&self, principal: &Principal) -> Option<Box<Rights>> {
+        let Identity { user, scope } = &principal.identity;
+        if let Some(scope) = scope.as_ref().filter(|it| matches!(***it, Scope::Topics { .. })) {
+            return Some(Box::new(Rights::Claims(scope.clone())));
+        }
+        let acl = self.acl_of(scope.as_deref())?;
+        let (own, patterns) = (acl.block(user.as_deref()).clone(), acl.patterns.clone());
+        Some(Box::new(Rights::Acl { own, patterns, principal: principal.clone() }))
+    }
+
+    /// Judges a session by its stored identity, as [`Self::rights`] would.
+    pub fn allows(
+        &self,
+        client_id: &str,
+        identity: &Identity,
+        access: Access,
+        topic: &str,
+    ) -> bool {
+        let (user, scope) = (identity.user.as_deref(), identity.scope.as_deref());
+        if let Some(scope @ Scope::Topics { .. }) = scope {
+            return claims_allow(scope, access, topic);
+        }
+        self.acl_of(scope).is_none_or(|acl| {
+            let names = Names { client_id, user };
+            Rules { own: acl.block(user), patterns: &acl.patterns, names }.allow(access, topic)
+        })
+    }
+
+    /// A stored session may name a file that is no longer in use. Nothing is kept from its queue
+    /// then, and the ACL of its next connection decides what is delivered.
+    fn acl_of(&self, scope: Option<&Scope>) -> Option<&Acl> {
+        let Some(scope) = scope else { return self.acl.as_ref() };
+        self.listener_acls.iter().find(|it| *it.scope == *scope).map(|it| &it.acl)
+    }
+
+    fn scope(&self, listener: &Listener) -> Option<&Arc<Scope>> {
+        let path = listener.auth.acl_file.as_ref()?;
+        self.listener_acls.iter().find(|it| it.path == *path).map(|it| &it.scope)
+    }
+
+    /// `None` unless the listener offers `method`.
+    fn passwords(&self, listener: &Listener, method: Method) -> Option<&Passwords> {
+        let path = self.config.password_file(listener)?;
+        self.password_files.get(path).filter(|_| self.config.offers(listener, method))
+    }
+
+    /// What this config says of the listener that a client came through.
+    fn current<'a>(&'a self, listener: &'a Listener) -> Result<&'a Listener, Violation> {
+        let mut same_bind = self.config.listeners.iter().filter(|it| it.bind == listener.bind);
+        // Several listeners may ask for port 0 of one address.
+        if same_bind.clone().any(|it| it == listener) {
+            return Ok(listener);
+        }
+        let only = same_bind.next().filter(|_| same_bind.next().is_none());
+        only.ok_or(Violation::new(Reason::ServerShuttingDown, "the listener has been removed"))
+    }
+}

@@ -1,0 +1,174 @@
+//! One line of an ACL, and which topics it covers.
+
+use std::cell::RefCell;
+
+use keelmq_protocol::{Filter, Violation, matches};
+
+thread_local! {
+    static EXPANSION: RefCell<String> = const { RefCell::new(String::new()) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Permission {
+    Read,
+    Write,
+    ReadWrite,
+    Deny,
+}
+
+pub struct Rule {
+    pub permission: Permission,
+    /// The levels before the first wildcard or placeholder. Comparing them rules out most topics.
+    head: Box<str>,
+    /// The other levels, with the slash before them.
+    tail: Box<str>,
+    has_placeholder: bool,
+}
+
+/// What `%c` and `%u` stand for.
+#[derive(Clone, Copy)]
+pub struct Names<'a> {
+    pub client_id: &'a str,
+    pub user: Option<&'a str>,
+}
+
+impl Rule {
+    /// Only in a template do `%c` and `%u` have a meaning.
+    pub fn new(permission: Permission, filter: &str, is_template: bool) -> Result<Self, Violation> {
+        // Rights are to topics, so `$share/` is no prefix here, and must not be parsed as one.
+        Filter::parse(&filter[usize::from(filter.starts_with("$share/"))..])?;
+        let has_placeholder = is_template && (filter.contains("%c") || filter.contains("%u"));
+        let varies = |c| matches!(c, '+' | '#') || (c == '%' && has_placeholder);
+        let end =
+            filter.find(varies).map_or(filter.len(), |at| filter[..at].rfind('/').unwrap_or(0));
+        let (head, tail) = filter.split_at(end);
+        Ok(Self { permission, head: head.into(), tail: tail.into(), has_placeholder })
+    }
+
+    /// Whether it has a say on this access, as a denial has on both.
+    #[inline]
+    pub fn concerns(&self, access: Access) -> bool {
+        !matches!(
+            (self.permission, access),
+            (Permission::Read, Access::Write) | (Permission::Write, Access::Read)
+        )
+    }
+
+    #[inline]
+    pub fn covers(&self, topic: &str, names: Names<'_>) -> bool {
+        let Some(rest) = topic.strip_prefix(&*self.head) else { return false };
+        match &*self.tail {
+            "" => rest.is_empty(),
+            "/#" => rest.is_empty() || rest.starts_with('/'),
+            tail if !self.has_placeholder => matches(tail, rest),
+            _ => EXPANSION.with_borrow_mut(|tail| {
+                tail.clear();
+                self.expand_tail(names, tail).is_some() && matches(tail, rest)
+            }),
+        }
+    }
+
+    /// `None` if it has `%u` and there is no user.
+    pub fn filter(&self, names: Names<'_>) -> Option<String> {
+        let mut filter = self.head.to_string();
+        self.expand_tail(names, &mut filter).map(|()| filter)
+    }
+
+    fn expand_tail(&self, names: Names<'_>, out: &mut String) -> Option<()> {
+        let mut rest = &*self.tail;
+        while self.has_placeholder
+            && let Some(at) = rest.bytes().position(|byte| byte == b'%')
+        {
+            let (text, len) = match rest.as_bytes().get(at + 1) {
+                Some(b'c') => (names.client_id, 2),
+                Some(b'u') => (names.user?, 2),
+                _ => ("%", 1),
+            };
+            out.extend([&rest[..at], text]);
+            rest = &rest[at + len..];
+        }
+        out.push_str(rest);
+        Some(())
+    }
+}
+
+impl Names<'_> {
+    /// A wildcard in a name would widen the patterns that it is put into.
+    pub fn fit_patterns(self) -> bool {
+        let is_plain = |name: &str| !name.bytes().any(|byte| matches!(byte, b'+' | b'#'));
+        is_plain(self.client_id) && self.user.is_none_or(is_plain)
+    }
+}
+
+/// The pattern for the topics that both patterns match, if there are any.
+pub fn intersection(a: &str, b: &str) -> Option<String> {
+    let hides = |a: &str, b: &str| a.starts_with(['+', '#']) && b.starts_with('$');
+    if hides(a, b) || hides(b, a) {
+        return None; // MQTT-4.7.2-1
+    }
+    let (mut a, mut b, mut levels) = (a.split('/'), b.split('/'), Vec::new());
+    loop {
+        match (a.next(), b.next()) {
+            (None, None) => {}
+            (Some("#"), other) => levels.extend(other.into_iter().chain(b)),
+            (other, Some("#")) => levels.extend(other.into_iter().chain(a)),
+            (Some(left), Some(right)) if left == right || left == "+" || right == "+" => {
+                levels.push(if left == "+" { right } else { left });
+                continue;
+            }
+            _ => return None,
+        }
+        return Some(levels.join("/"));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Every sequence of up to three of `levels`.
+    fn paths(levels: &[&str]) -> Vec<String> {
+        let mut all = Vec::from_iter(levels.iter().map(|level| level.to_string()));
+        for shorter in 0..levels.len() * (1 + levels.len()) {
+            let stem = all[shorter].clone();
+            all.extend(levels.iter().map(|level| format!("{stem}/{level}")));
+        }
+        all.retain(|path| Filter::parse(path).is_ok());
+        all
+    }
+
+    #[test]
+    fn a_rule_covers_what_its_expanded_filter_matches() {
+        let names = Names { client_id: "a/b", user: Some("$u") };
+        for template in paths(&["a", "", "+", "#", "%c", "%u", "a%c", "%"]) {
+            let rule = Rule::new(Permission::Read, &template, true).unwrap();
+            let filter = template.replace("%c", "a/b").replace("%u", "$u");
+            assert_eq!(rule.filter(names).unwrap(), filter);
+            for topic in paths(&["a", "aa", "b", "", "$u", "%"]) {
+                assert_eq!(
+                    rule.covers(&topic, names),
+                    matches(&filter, &topic),
+                    "{template} {topic}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn an_intersection_matches_what_both_patterns_match() {
+        let (patterns, topics) = (paths(&["a", "$b", "+", "#"]), paths(&["a", "$b", "c"]));
+        for (a, b) in patterns.iter().flat_map(|a| patterns.iter().map(move |b| (a, b))) {
+            let both = intersection(a, b);
+            for topic in &topics {
+                let found = both.as_ref().is_some_and(|both| matches(both, topic));
+                assert_eq!(found, matches(a, topic) && matches(b, topic), "{a} {b} {topic}");
+            }
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! Changes the config of a running broker. All that can fail is done before anything changes.
+
+use std::sync::{Arc, mpsc};
+
+use keelmq_storage::Request;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::auth::Gate;
+use crate::error::Cause;
+use crate::listener::Acceptor;
+use crate::node::{self, Node};
+use crate::ports::Ports;
+use crate::worker::Mail;
+use crate::{Config, Error};
+
+/// The outcome of [`Broker::reload`](crate::Broker::reload).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Reloaded {
+    /// The keys that have changed, but keep their old value until the broker is restarted.
+    pub needs_restart: Vec<&'static str>,
+}
+
+/// What a reload replaces.
+pub struct Reloadable {
+    pub node: Arc<Node>,
+    /// The commit thread listens to this.
+    pub gates: watch::Sender<Arc<Gate>>,
+    pub listening: Listening,
+}
+
+pub struct Listening {
+    pub ports: Ports,
+    pub acceptor: Arc<Acceptor>,
+    pub accepting: JoinSet<()>,
+    /// That of the thread which accepts.
+    pub runtime: Handle,
+}
+
+impl Reloadable {
+    pub fn reload(&mut self, mut config: Config) -> Result<Reloaded, Error> {
+        config.validate()?;
+        let old = self.gates.borrow().clone();
+        let needs_restart = keep_fixed_keys(&old.config, &mut config);
+        let config = Arc::new(config);
+        let gate = Arc::new(Gate::load(config.clone(), Some(&old))?);
+        let ports = self.listening.ports.prepare(&config.listeners)?;
+        let runtime = self.listening.runtime.clone();
+        let _context = runtime.enter();
+        let sockets = ports.register().map_err(|cause| Error::new(Cause::Accept(cause)))?;
+
+        self.install(gate);
+        let Listening { ports: known, acceptor, accepting, .. } = &mut self.listening;
+        acceptor.set_limits(&config.limits);
+        *accepting = acceptor.serve(sockets);
+        for new in ports.iter().filter(|new| known.iter().all(|it| it.address != new.address)) {
+            let (protocol, address) = (new.endpoint.listener.scheme(), new.address);
+            tracing::info!(protocol, %address, "listening");
+        }
+        *known = ports;
+        Ok(Reloaded { needs_restart })
+    }
+
+    /// Returns once every worker has held its clients to `gate`.
+    fn install(&self, gate: Arc<Gate>) {
+        // The store goes first, to judge the wills of the clients that are about to be dismissed.
+        self.gates.send_replace(gate.clone());
+        self.node.routes.write().set_gate(&gate);
+        self.node.store.submit(&mut vec![Request::SetQuota(node::quota(&gate.config.limits))]);
+        let (busy, all_done) = mpsc::channel::<()>();
+        for mailbox in self.node.mailboxes.iter() {
+            let (gate, busy) = (gate.clone(), busy.clone());
+            mailbox.send(Mail::call(move |worker| {
+                worker.borrow_mut().reload(gate);
+                drop(busy);
+            }));
+        }
+        drop(busy);
+        _ = all_done.recv();
+    }
+}
+
+/// Puts back the values that cannot change while the broker runs, and names those that differed.
+fn keep_fixed_keys(running: &Config, new: &mut Config) -> Vec<&'static str> {
+    let mut changed = Vec::new();
+    macro_rules! keep {
+        ($($section:ident.$key:ident),*) => {$(
+            if new.$section.$key != running.$section.$key {
+                new.$section.$key.clone_from(&running.$section.$key);
+                changed.push(concat!(stringify!($section), ".", stringify!($key)));
+            }
+        )*};
+    }
+    keep!(node.name, node.data_dir, node.workers);
+    keep!(storage.durability, storage.shards, storage.min_free_space);
+    keep!(admin.enabled, admin.bind, admin.token_file, log.format);
+    changed
+}
