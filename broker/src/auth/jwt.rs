@@ -20,6 +20,9 @@ use crate::config::{Jwt, read_secret};
 /// RFC 7518, section 3.2.
 const MIN_SECRET_BYTES: usize = 32;
 
+/// Three thousand years from now, which a timer can still count to.
+const LAST_EXPIRY_SECS: f64 = 1e11;
+
 pub struct Tokens {
     settings: Jwt,
     keys: Vec<Key>,
@@ -117,8 +120,7 @@ impl Tokens {
             }
         };
         let expiry = claims.get("exp").and_then(Value::as_f64).unwrap_or_default();
-        let expiry =
-            Duration::try_from_secs_f64(expiry).unwrap_or_default().saturating_add(*leeway);
+        let expiry = Duration::from_secs_f64(expiry.clamp(0.0, LAST_EXPIRY_SECS)) + *leeway;
         let lifetime = expiry.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
         if lifetime.is_zero() {
             return Err(refusal("the token has expired"));

@@ -1,0 +1,137 @@
+use base64::prelude::{BASE64_STANDARD, Engine};
+use keelmq_conformance::client::Client;
+use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Reason, Version};
+use ring::{digest, hmac, pbkdf2};
+
+use crate::harness::{Broker, PATIENCE};
+use crate::site::*;
+
+const METHOD: &str = "SCRAM-SHA-256";
+const CONTINUE: u8 = 0x18;
+const AGAIN: u8 = 0x19;
+
+async fn start() -> Broker {
+    let setup = setup(USERS_AND_ACL, "pattern %u");
+    for name in ["eve", "a,b=c"] {
+        assert!(passwd(&setup, &[name, "--scram"], &password(name)).status.success());
+    }
+    setup.start().await
+}
+
+fn first(name: &str) -> String {
+    format!("n,,n={},r=nonce", name.replace('=', "=3D").replace(',', "=2C"))
+}
+
+fn connect(method: &str, data: &str) -> Connect {
+    anonymous("").with(Property::AuthMethod(method.into())).with(Property::AuthData(data.into()))
+}
+
+fn auth(code: u8, data: &str) -> Packet {
+    let method = Property::AuthMethod(METHOD.into());
+    Packet::Auth(Reason::new(code).with(method).with(Property::AuthData(data.into())))
+}
+
+fn data(packet: &Packet) -> String {
+    let properties = packet.properties().unwrap();
+    assert_eq!(properties.auth_method().as_deref(), Some(METHOD), "{packet}");
+    String::from_utf8(properties.auth_data().unwrap()).unwrap()
+}
+
+/// The client's last message, and what a server that knows the password answers.
+fn prove(name: &str, password: &str, challenge: &Packet) -> (String, String) {
+    assert!(matches!(challenge, Packet::Auth(reason) if reason.code == CONTINUE), "{challenge}");
+    let challenge = data(challenge);
+    let fields = Vec::from_iter(challenge.split(',').map(|field| &field[2..]));
+    let (salt, mut salted) = (BASE64_STANDARD.decode(fields[1]).unwrap(), [0; 32]);
+    let (sha256, iterations) = (pbkdf2::PBKDF2_HMAC_SHA256, fields[2].parse().unwrap());
+    pbkdf2::derive(sha256, iterations, &salt, password.as_bytes(), &mut salted);
+    let sign = |key: &[u8], text: &str| {
+        hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), text.as_bytes()).as_ref().to_vec()
+    };
+    let (client_key, body) = (sign(&salted, "Client Key"), format!("c=biws,r={}", fields[0]));
+    let all = format!("{},{challenge},{body}", &first(name)[3..]);
+    let signature = sign(digest::digest(&digest::SHA256, &client_key).as_ref(), &all);
+    let proof = Vec::from_iter(client_key.iter().zip(signature).map(|(a, b)| a ^ b));
+    let theirs = BASE64_STANDARD.encode(sign(&sign(&salted, "Server Key"), &all));
+    (format!("{body},p={}", BASE64_STANDARD.encode(proof)), format!("v={theirs}"))
+}
+
+async fn begin(broker: &Broker, name: &str) -> (Client, Packet) {
+    let mut client = Client::open(&broker.target(), Version::V5).await.unwrap();
+    client.timeout = PATIENCE;
+    client.send(connect(METHOD, &first(name))).await.unwrap();
+    let challenge = client.recv().await.unwrap();
+    (client, challenge)
+}
+
+/// Returns the code of the broker's last packet. With a success it must have proved itself too.
+async fn finish(client: &mut Client, (proof, expected): (String, String)) -> u8 {
+    client.send(auth(CONTINUE, &proof)).await.unwrap();
+    let answer = client.recv().await.unwrap();
+    let code = match &answer {
+        Packet::Connack(connack) => connack.reason,
+        Packet::Auth(reason) | Packet::Disconnect(reason) => reason.code,
+        other => panic!("{other}"),
+    };
+    assert!(code != 0 || data(&answer) == expected, "{answer}");
+    code
+}
+
+#[tokio::test]
+async fn both_sides_prove_that_they_know_the_password() {
+    let broker = start().await;
+    for name in ["eve", "a,b=c"] {
+        let (mut client, challenge) = begin(&broker, name).await;
+        let proof = prove(name, &password(name), &challenge);
+        assert_eq!(finish(&mut client, proof.clone()).await, 0);
+        client.publish(Publish::new(name, "").qos(1)).await.unwrap();
+        let denied = client.try_publish(Publish::new("other", "").qos(1)).await;
+        assert_eq!(denied.unwrap(), NOT_AUTHORIZED);
+        let (mut repeater, _) = begin(&broker, name).await;
+        assert_eq!(finish(&mut repeater, proof).await, NOT_AUTHORIZED);
+    }
+    // Neither a stranger nor a user with another kind of hash stands out before the end.
+    for (name, password) in [("eve", "wrong"), ("nobody", "x"), ("ann", &password("ann"))] {
+        let (mut client, challenge) = begin(&broker, name).await;
+        assert_eq!(finish(&mut client, prove(name, password, &challenge)).await, WRONG_PASSWORD);
+    }
+}
+
+#[tokio::test]
+async fn a_client_authenticates_again_while_its_messages_flow() {
+    let broker = start().await;
+    for (name, secret, expected) in [
+        ("eve", password("eve"), 0),
+        ("eve", "wrong".into(), NOT_AUTHORIZED),
+        ("a,b=c", password("a,b=c"), NOT_AUTHORIZED),
+    ] {
+        let (mut client, challenge) = begin(&broker, "eve").await;
+        assert_eq!(finish(&mut client, prove("eve", &password("eve"), &challenge)).await, 0);
+        client.send(auth(AGAIN, &first(name))).await.unwrap();
+        let challenge = client.recv().await.unwrap();
+        client.publish(Publish::new("eve", "").qos(1)).await.unwrap();
+        assert_eq!(finish(&mut client, prove(name, &secret, &challenge)).await, expected);
+        assert_eq!(client.ping().await.is_ok(), expected == 0);
+    }
+}
+
+#[tokio::test]
+async fn an_exchange_out_of_order_is_refused() {
+    let broker = start().await;
+    assert_eq!(code(&broker, connect("SCRAM-SHA-1", &first("eve"))).await, 0x8C);
+    assert_eq!(code(&Broker::start("").await, connect(METHOD, &first("eve"))).await, 0x8C);
+    let long = first("eve") + &"x".repeat(65_500);
+    for data in
+        ["", "n,,", "p=tls-unique,,n=eve,r=x", "n,a=root,n=eve,r=x", "n,,m=x,n=eve,r=x", &long]
+    {
+        assert_eq!(code(&broker, connect(METHOD, data)).await, NOT_AUTHORIZED);
+    }
+    for packet in [Publish::new("eve", "").into(), auth(AGAIN, "")] {
+        let (mut client, _) = begin(&broker, "eve").await;
+        client.send(packet).await.unwrap();
+        assert!(matches!(client.recv().await.unwrap(), Packet::Connack(it) if it.reason == 0x82));
+    }
+    let mut plain = broker.connect(user("eve", "")).await;
+    plain.send(auth(AGAIN, &first("eve"))).await.unwrap();
+    assert_eq!(farewell(&mut plain).await.0, 0x82);
+}
