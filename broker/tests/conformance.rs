@@ -4,7 +4,8 @@ pub mod harness;
 
 use std::collections::BTreeSet;
 
-use harness::{Authority, Broker, PATIENCE, each};
+use harness::{Authority, Broker, PATIENCE, Setup, each};
+use keelmq::{PasswordFile, PasswordScheme};
 use keelmq_conformance::report::Outcome;
 use keelmq_conformance::suite::Suite;
 use keelmq_conformance::target::Target;
@@ -36,8 +37,7 @@ async fn passes_every_case(target: Target) {
     let report = suite.run().await.unwrap();
     assert_eq!(report.summary.failed, 0, "{report}");
     let skipped = report.with_outcome(Outcome::Skipped).map(|case| case.name.as_str());
-    let skipped = Vec::from_iter(skipped.filter(|name| !skippable.contains(name)));
-    assert!(skipped.is_empty(), "skipped {skipped:?}\n{report}");
+    assert_eq!(skipped.collect::<BTreeSet<_>>(), skippable, "{report}");
     assert!(report.cases.iter().all(|case| case.cleaned_up), "{report}");
 }
 
@@ -57,6 +57,18 @@ fn every_case_passes_on_every_transport() {
         assert!(url.starts_with(&format!("{scheme}:")));
         passes_every_case(Target::new(&url, &authority.options(None)).unwrap()).await;
     });
+}
+
+#[tokio::test]
+async fn the_cases_that_need_other_settings_pass_with_them() {
+    let setup = Setup::new("auth.password_file = 'passwd'\nlimits.max_topic_aliases = 0");
+    PasswordFile::new(setup.path("passwd")).set("user", b"secret", PasswordScheme::Scram).unwrap();
+    let broker = setup.start().await;
+    let target = broker.setup.url(0).replace("//", "//user:secret@").parse().unwrap();
+    let mut suite = Suite { strict: true, timeout: PATIENCE, ..Suite::new(vec![target]) };
+    suite.selection.names = vec!["a refused login".into(), "when it allows none".into()];
+    let report = suite.run().await.unwrap();
+    assert_eq!((report.summary.passed, report.cases.len()), (3, 3), "{report}");
 }
 
 /// The standard leaves Server Keep Alive to the server, so the suite has no case for it.
