@@ -3,5 +3,10 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod clients;
 mod listeners;
+mod proxy;
+mod renewal;
 mod site;
+mod tls;
+mod websocket;

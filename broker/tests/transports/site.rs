@@ -1,10 +1,12 @@
 //! A broker with a listener of each kind, and the authority that has signed its certificate.
 
+use std::process::Output;
+
 use keelmq_conformance::client::{self, Client};
 use keelmq_conformance::target::{Options, Target};
 use keelmq_conformance::wire::{Connect, Version};
 
-use crate::harness::{Authority, Broker, PATIENCE};
+use crate::harness::{Authority, Broker, PATIENCE, Setup, command};
 
 /// In the order of the listeners.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,4 +56,22 @@ pub async fn connect(target: &Target, connect: Connect) -> Result<Client, client
 pub async fn enter(broker: &Broker, options: &Options) -> Result<Client, client::Error> {
     let target = Target::new(&broker.setup.url(0), options).unwrap();
     connect(&target, Connect::new(Version::V5, "")).await
+}
+
+/// A broker whose one listener wants a certificate from `authority`, and has further `keys`.
+pub fn mutual(authority: &Authority, keys: &str) -> Setup {
+    let server = authority.server().toml();
+    let setup = Setup::new(&format!("[[listeners]]\n{server}tls.client_ca = 'ca.pem'\n{keys}"));
+    setup.write("ca.pem", std::fs::read(authority.cert()).unwrap());
+    setup
+}
+
+/// Runs a program to its end. `words` are split at spaces, and `more` are not.
+pub async fn run(program: &str, words: &str, more: &[&str]) -> Output {
+    let mut process = tokio::process::Command::from(command(program));
+    process.args(words.split_whitespace()).args(more).kill_on_drop(true);
+    // Where Debian keeps its modules, for a Node.js that is not Debian's.
+    let output = process.env("NODE_PATH", "/usr/share/nodejs").output();
+    let output = tokio::time::timeout(PATIENCE, output).await;
+    output.unwrap_or_else(|_| panic!("{program} {words} did not exit")).unwrap()
 }

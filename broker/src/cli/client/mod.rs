@@ -1,8 +1,13 @@
 //! The MQTT connection behind `pub` and `sub`: framing, keepalive, and how it begins and ends.
 
 mod options;
+mod tls;
 
+use std::future::poll_fn;
 use std::io::{self, ErrorKind};
+use std::path::PathBuf;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use keelmq::Config;
@@ -10,8 +15,9 @@ use keelmq_protocol::{
     ConnAck, Connect, Disconnect, MAX_PACKET_SIZE, Packet, QoS, Reason, Version, Violation,
     frame_len,
 };
-use tokio::io::Interest;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, sleep_until, timeout};
 
 pub use options::Options;
@@ -24,8 +30,10 @@ const V3_WINDOW: u16 = 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the config's first listener takes any free port; give its number with -p")]
+    #[error("the config's listener takes any free port; give its number with -p")]
     UnknownPort,
+    #[error("cannot use {}: {cause}", path.display())]
+    File { path: PathBuf, cause: String },
     #[error("cannot connect to {address}: {cause}")]
     Connect { address: String, cause: io::Error },
     #[error("the broker does not speak MQTT {0}; choose another version with -V")]
@@ -65,9 +73,13 @@ pub struct Terms {
     pub retain: bool,
 }
 
+trait Stream: AsyncRead + AsyncWrite {}
+
+impl<S: AsyncRead + AsyncWrite> Stream for S {}
+
 pub struct Client {
     pub version: Version,
-    stream: TcpStream,
+    stream: Pin<Box<dyn Stream>>,
     inbox: Vec<u8>,
     taken: usize,
     outbox: Vec<u8>,
@@ -87,16 +99,24 @@ impl Client {
         let address = options.address(config)?;
         let client_id = options.client_id();
         let connect = options.connect(&client_id, persistent);
-        let failed = |cause| Error::Connect { address: address.clone(), cause };
+        let connector = address.is_tls.then(|| options.tls.connector()).transpose()?;
+        let failed = |cause| Error::Connect { address: address.to_string(), cause };
         let attempt = async {
-            let stream = TcpStream::connect(&address).await.map_err(failed)?;
+            let tcp = TcpStream::connect((&*address.host, address.port)).await.map_err(failed)?;
+            tcp.set_nodelay(true)?;
+            let stream: Pin<Box<dyn Stream>> = match connector {
+                Some(it) => Box::pin(tls::connect(it, &address.host, tcp).await.map_err(failed)?),
+                None => Box::pin(tcp),
+            };
             Self::handshake(stream, connect).await
         };
         timeout(CONNECT_TIMEOUT, attempt).await.map_err(|_| failed(ErrorKind::TimedOut.into()))?
     }
 
-    async fn handshake(stream: TcpStream, connect: Connect<'_>) -> Result<(Self, Terms), Error> {
-        stream.set_nodelay(true)?;
+    async fn handshake(
+        stream: Pin<Box<dyn Stream>>,
+        connect: Connect<'_>,
+    ) -> Result<(Self, Terms), Error> {
         let (version, keep_alive_secs) = (connect.version, connect.keep_alive_secs);
         let mut client = Self {
             version,
@@ -134,7 +154,7 @@ impl Client {
     pub async fn receive(&mut self) -> Result<Vec<u8>, Error> {
         // A slow caller can spend longer than the keepalive on frames that have already arrived.
         self.ping_if_due();
-        self.write();
+        unconstrained(poll_fn(|cx| Poll::Ready(self.write(cx)))).await;
         loop {
             match self.take_frame()? {
                 Some(frame) => return Ok(frame),
@@ -168,21 +188,18 @@ impl Client {
         tokio::task::yield_now().await;
         self.ping_if_due();
         let pings = !self.keep_alive.is_zero();
-        let interest = match self.outbox.is_empty() {
-            true => Interest::READABLE,
-            false => Interest::READABLE | Interest::WRITABLE,
-        };
+        let next_ping = self.last_write + self.keep_alive;
+        let moved = poll_fn(|cx| match (self.write(cx), self.poll_read(cx)) {
+            (true, Poll::Pending) => Poll::Ready(Ok(())),
+            (_, read) => read,
+        });
         tokio::select! {
             biased;
-            ready = self.stream.ready(interest) => {
-                ready?;
-            }
-            () = sleep_until(self.last_write + self.keep_alive), if pings => {
-                return if self.silent_since_ping { Err(Error::Silent) } else { Ok(()) };
+            moved = moved => moved,
+            () = sleep_until(next_ping), if pings => {
+                if self.silent_since_ping { Err(Error::Silent) } else { Ok(()) }
             }
         }
-        self.write();
-        self.read()
     }
 
     /// Returns once the broker has read all that was sent and kept the connection, which is the
@@ -225,33 +242,44 @@ impl Client {
         self.last_write = Instant::now();
     }
 
-    fn write(&mut self) {
-        if self.outbox.is_empty() {
-            return;
+    /// Returns whether the outbox has shrunk.
+    fn write(&mut self, cx: &mut Context<'_>) -> bool {
+        let unwritten = &self.outbox[self.written..];
+        if unwritten.is_empty() {
+            // TLS may still hold the end of the last write.
+            _ = self.stream.as_mut().poll_flush(cx);
+            return false;
         }
-        match self.stream.try_write(&self.outbox[self.written..]) {
-            Ok(len) => (self.written, self.last_write) = (self.written + len, Instant::now()),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+        match self.stream.as_mut().poll_write(cx, unwritten) {
+            Poll::Ready(Ok(len)) => {
+                (self.written, self.last_write) = (self.written + len, Instant::now());
+            }
             // Reading fails too, but first yields any DISCONNECT that gives the reason.
-            Err(_) => self.written = self.outbox.len(),
+            Poll::Ready(Err(_)) => self.written = self.outbox.len(),
+            Poll::Pending => return false,
         }
         if self.written == self.outbox.len() {
             self.outbox.clear();
             self.written = 0;
         }
+        true
     }
 
-    fn read(&mut self) -> Result<(), Error> {
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         self.inbox.drain(..std::mem::take(&mut self.taken));
         self.inbox.reserve(BUFFER_BYTES);
-        match self.stream.try_read_buf(&mut self.inbox) {
-            Ok(0) => return Err(Error::Closed),
-            Ok(_) => self.silent_since_ping = false,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) if error.kind() == ErrorKind::ConnectionReset => return Err(Error::Closed),
-            Err(error) => return Err(error.into()),
-        }
-        Ok(())
+        let read = ready!(pin!(self.stream.read_buf(&mut self.inbox)).poll(cx));
+        Poll::Ready(match read {
+            Ok(0) => Err(Error::Closed),
+            Ok(_) => {
+                self.silent_since_ping = false;
+                Ok(())
+            }
+            Err(error) => Err(match error.kind() {
+                ErrorKind::ConnectionReset | ErrorKind::UnexpectedEof => Error::Closed,
+                _ => error.into(),
+            }),
+        })
     }
 }
 

@@ -1,24 +1,28 @@
 //! The flags that `pub` and `sub` share. They are spelled as in Mosquitto's clients.
 
+use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use clap::{ArgAction, Args};
 use keelmq::Config;
+use keelmq::config::{Listener, Transport};
 use keelmq_protocol::{Connect, QoS, Version};
 
-use super::Error;
+use super::{Error, tls};
 
 const NEVER_EXPIRES: u32 = u32::MAX;
+const MQTT_PORT: u16 = 1883;
+const TLS_PORT: u16 = 8883;
 
 #[derive(Args)]
 #[group(id = "connection")]
 pub struct Options {
-    /// The broker's host [default: that of the config's first listener]
+    /// The broker's host [default: that of the config's first listener that fits]
     #[arg(short, long)]
     host: Option<String>,
 
-    /// The broker's port [default: that of the config's first listener]
+    /// The broker's port [default: that of the same listener, or else 1883, or 8883 with TLS]
     #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
 
@@ -51,17 +55,33 @@ pub struct Options {
     /// Print help
     #[arg(long, action = ArgAction::Help, display_order = 101)]
     help: (),
+
+    #[command(flatten)]
+    pub(super) tls: tls::Options,
+}
+
+pub(super) struct Address {
+    pub host: String,
+    pub port: u16,
+    pub is_tls: bool,
 }
 
 impl Options {
-    pub(super) fn address(&self, config: &Config) -> Result<String, Error> {
-        let listener = config.listeners[0].bind;
-        let port = self.port.unwrap_or(listener.port());
-        let host = self.host.clone().unwrap_or_else(|| reachable(listener.ip()).to_string());
-        match host.parse::<Ipv6Addr>() {
-            _ if port == 0 => Err(Error::UnknownPort),
-            Ok(ip) => Ok(format!("[{ip}]:{port}")),
-            Err(_) => Ok(format!("{host}:{port}")),
+    pub(super) fn address(&self, config: &Config) -> Result<Address, Error> {
+        let is_tls = self.tls.is_given() || self.port == Some(TLS_PORT);
+        let fits = |it: &&Listener| {
+            it.transport == Transport::Tcp && it.proxies.is_empty() && it.tls.is_some() == is_tls
+        };
+        let usual = (Ipv4Addr::LOCALHOST, if is_tls { TLS_PORT } else { MQTT_PORT }).into();
+        let bind = config.listeners.iter().find(fits).map_or(usual, |listener| listener.bind);
+        let host = self.host.clone().unwrap_or_else(|| match reachable(bind.ip()) {
+            // A certificate is likelier to have the name.
+            IpAddr::V4(Ipv4Addr::LOCALHOST) if is_tls => "localhost".into(),
+            ip => ip.to_string(),
+        });
+        match self.port.unwrap_or(bind.port()) {
+            0 => Err(Error::UnknownPort),
+            port => Ok(Address { host: host.trim_matches(['[', ']']).into(), port, is_tls }),
         }
     }
 
@@ -81,6 +101,13 @@ impl Options {
             password: self.password.as_deref().map(str::as_bytes),
             ..Connect::default()
         }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port, .. } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
     }
 }
 

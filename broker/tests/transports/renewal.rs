@@ -1,0 +1,84 @@
+//! Certificates, authorities and revocation lists that change under a running broker.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::Path;
+
+use keelmq_conformance::target::{Options, Target};
+use keelmq_conformance::wire::{Connect, Version};
+
+use crate::harness::{Authority, Broker, Setup, eventually};
+use crate::site::{connect, enter, mutual};
+
+fn link(setup: &Setup, name: &str, target: &Path) {
+    symlink(target, setup.path("link")).unwrap();
+    fs::rename(setup.path("link"), setup.path(name)).unwrap();
+}
+
+async fn gets_in(broker: &Broker, options: &Options) {
+    eventually("the new files to count", async || enter(broker, options).await).await;
+}
+
+#[tokio::test]
+async fn a_renewal_is_picked_up_and_a_mismatched_pair_keeps_the_old_one() {
+    // The authority that a client has to trust shows which certificate is served.
+    let (old, new) = (Authority::new("old"), Authority::new("new"));
+    let (first, second) = (old.server(), new.server());
+    let setup = Setup::new("[[listeners]]\ntls = { cert = 'cert.pem', key = 'key.pem' }");
+    link(&setup, "cert.pem", &first.cert);
+    link(&setup, "key.pem", &first.key);
+    let broker = setup.start().await;
+    let mut established = enter(&broker, &old.options(None)).await.unwrap();
+
+    link(&broker.setup, "cert.pem", &second.cert);
+    broker.logged(&["WARN", "keeping the old", "not the key of"]).await;
+    enter(&broker, &old.options(None)).await.unwrap();
+
+    link(&broker.setup, "key.pem", &second.key);
+    gets_in(&broker, &new.options(None)).await;
+    assert!(enter(&broker, &old.options(None)).await.is_err());
+    established.ping().await.unwrap();
+
+    // Written over in place, this time.
+    fs::write(&second.cert, fs::read(&first.cert).unwrap()).unwrap();
+    fs::write(&second.key, fs::read(&first.key).unwrap()).unwrap();
+    gets_in(&broker, &old.options(None)).await;
+}
+
+#[tokio::test]
+async fn after_a_swap_of_the_client_ca_only_its_certificates_get_in() {
+    let (old, new) = (Authority::new("old"), Authority::new("new"));
+    let (veteran, recruit) = (old.client("veteran"), new.client("recruit"));
+    let broker = mutual(&old, "").start().await;
+    // One target throughout, so that it would resume its session if it could.
+    let target = Target::new(&broker.setup.url(0), &old.options(Some(&veteran))).unwrap();
+    let mut established = connect(&target, Connect::new(Version::V5, "a")).await.unwrap();
+    assert!(enter(&broker, &old.options(Some(&recruit))).await.is_err());
+
+    broker.setup.write("ca.pem", fs::read(new.cert()).unwrap());
+    gets_in(&broker, &old.options(Some(&recruit))).await;
+    assert!(connect(&target, Connect::new(Version::V5, "b")).await.is_err());
+    established.ping().await.unwrap();
+}
+
+#[tokio::test]
+async fn a_revocation_counts_even_while_the_listeners_own_pair_is_broken() {
+    let authority = Authority::new("site");
+    let (lost, kept) = (authority.client("lost"), authority.client("kept"));
+    let setup = mutual(&authority, "tls.crl = 'crl.pem'");
+    setup.write("crl.pem", authority.crl(&[]));
+    let broker = setup.start().await;
+    enter(&broker, &authority.options(Some(&lost))).await.unwrap();
+
+    fs::remove_file(authority.path("2.key")).unwrap();
+    broker.logged(&["WARN", "keeping the old", "tls.key"]).await;
+    broker.setup.write("crl.pem", authority.crl(&[&lost]));
+    broker.logged(&["reloaded", "crl"]).await;
+    assert!(enter(&broker, &authority.options(Some(&lost))).await.is_err());
+    enter(&broker, &authority.options(Some(&kept))).await.unwrap();
+
+    broker.setup.write("crl.pem", "");
+    broker.logged(&["WARN", "keeping the old", "tls.crl"]).await;
+    assert!(enter(&broker, &authority.options(Some(&lost))).await.is_err());
+    assert_eq!(broker.lines_with(&["keeping the old", "tls.key"]).len(), 1);
+}
