@@ -19,6 +19,7 @@ use crate::node::{self, Node};
 use crate::ports::{self, Ports};
 use crate::reload::{Listening, Reloadable, Reloaded};
 use crate::routes::SharedRoutes;
+use crate::stats::sys;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
 use crate::{Config, Error, admin};
 
@@ -71,6 +72,7 @@ impl Broker {
                 worker::spawn(index, node.clone(), gates.borrow().clone(), is_running.clone());
             broker.threads.push(worker.map_err(thread_error)?);
         }
+        sys::start(&node, config.node.sys_interval);
         let listening = listen(&node, &config, ports, admin.zip(token), is_running);
         let (listening, thread) = listening.map_err(thread_error)?;
         broker.threads.push(thread);
@@ -167,7 +169,8 @@ fn open(
     let host = StoreHost::new(routes.clone(), Courier::new(mailboxes.clone()), gates);
     let (store, commit_thread) =
         Store::start(Box::new(disk), settings, host, on_failure).map_err(Error::new)?;
-    let node = Node { name, started, store, routes, registry: Default::default(), mailboxes };
+    let (registry, sys) = Default::default();
+    let node = Node { name, started, store, routes, registry, sys, mailboxes };
     Ok((Arc::new(node), commit_thread))
 }
 

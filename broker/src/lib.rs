@@ -22,6 +22,7 @@ mod rate;
 mod registry;
 mod reload;
 mod routes;
+mod stats;
 mod transport;
 mod worker;
 

@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use crate::config::{Limits, QueueOverflow};
 use crate::registry::Registry;
 use crate::routes::SharedRoutes;
+use crate::stats::sys;
 use crate::worker::{Mail, Mailbox, Worker};
 
 pub struct Node {
@@ -17,6 +18,7 @@ pub struct Node {
     pub store: Store,
     pub routes: SharedRoutes,
     pub registry: Registry,
+    pub sys: sys::Board,
     /// One for each worker.
     pub mailboxes: Arc<[Mailbox]>,
 }

@@ -10,6 +10,7 @@ use keelmq_storage::ConnectionId;
 pub struct Registry {
     holders: DashMap<Arc<str>, Holder>,
     len: AtomicUsize,
+    peak: AtomicUsize,
 }
 
 pub struct Holder {
@@ -40,9 +41,8 @@ impl Registry {
             Entry::Occupied(mut held) => Ok(Some(held.insert(holder).connection)),
             Entry::Vacant(free) => {
                 let grow = |len: usize| (len < limit).then_some(len + 1);
-                self.len
-                    .try_update(Ordering::Relaxed, Ordering::Relaxed, grow)
-                    .or(Err(Refusal::Full))?;
+                let before = self.len.try_update(Ordering::Relaxed, Ordering::Relaxed, grow);
+                self.peak.fetch_max(before.or(Err(Refusal::Full))? + 1, Ordering::Relaxed);
                 free.insert(holder);
                 Ok(None)
             }
@@ -59,6 +59,11 @@ impl Registry {
 
     pub fn holder(&self, client_id: &str) -> Option<ConnectionId> {
         self.holders.get(client_id).map(|holder| holder.connection)
+    }
+
+    /// The most clients that there have been at once.
+    pub fn peak(&self) -> usize {
+        self.peak.load(Ordering::Relaxed)
     }
 
     pub fn len(&self) -> usize {

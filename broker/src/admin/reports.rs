@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_storage::{Drops, Request, SessionReport, StoreError, Totals};
+use keelmq_storage::{Drops, Request, SessionReport, StoreError};
 use serde::Serialize;
 
 use crate::node::Node;
+use crate::stats::Snapshot;
 use crate::worker::{Address, Client, Worker};
 
 #[derive(Serialize)]
@@ -46,13 +47,7 @@ struct Dropped {
 }
 
 pub async fn status(node: &Node) -> Result<Status, StoreError> {
-    let workers = node.call_all(unstored_totals).await;
-    let mut totals = node.store.call(Request::ReadTotals).await?;
-    for unstored in workers {
-        totals.sessions += unstored.sessions;
-        totals.subscriptions += unstored.subscriptions;
-        totals.drops.add_all(&unstored.drops);
-    }
+    let Snapshot { totals, .. } = Snapshot::take(node).await?;
     Ok(Status {
         node: node.name.clone(),
         version: env!("CARGO_PKG_VERSION"),
@@ -110,16 +105,6 @@ fn live_report(client: &Client) -> SessionReport {
         drops: outbound.drops.clone(),
         ..SessionReport::default()
     }
-}
-
-fn unstored_totals(worker: &mut Worker) -> Totals {
-    worker.submit_requests();
-    let mut totals = Totals { drops: worker.clients.drops(), ..Totals::default() };
-    for client in worker.clients.iter_mut().filter(|client| !client.outbound.is_persistent()) {
-        totals.sessions += 1;
-        totals.subscriptions += client.subscriptions as u64;
-    }
-    totals
 }
 
 impl From<&Drops> for Dropped {

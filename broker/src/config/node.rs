@@ -1,14 +1,16 @@
 //! `[node]`, `[storage]` and `[log]`: the process, and what it writes.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use bytesize::PIB;
 
 use super::error::Mistakes;
 use super::reader::Section;
-use super::value::{self, Count, Size};
+use super::value::{self, Count, Period, Size};
 
 const WORKERS: Count = Count(1, 256);
+const SYS_INTERVAL: Period = Period(Duration::ZERO, Duration::from_secs(86_400));
 const SHARDS: Count = Count(1, 64);
 const FREE_SPACE: Size = Size(0, PIB);
 
@@ -20,11 +22,14 @@ pub struct Node {
     pub data_dir: PathBuf,
     /// Threads that serve connections. `None` is one for each available core.
     pub workers: Option<usize>,
+    /// How often the `$SYS/broker` topics are updated. Zero turns them off.
+    pub sys_interval: Duration,
 }
 
 impl Default for Node {
     fn default() -> Self {
-        Self { name: None, data_dir: "data".into(), workers: None }
+        let sys_interval = Duration::from_secs(10);
+        Self { name: None, data_dir: "data".into(), workers: None, sys_interval }
     }
 }
 
@@ -35,6 +40,8 @@ impl Node {
             name: section.get("name", value::text),
             data_dir: section.path("data_dir").unwrap_or_else(default_dir),
             workers: section.get("workers", WORKERS.parse()),
+            sys_interval: (section.get("sys_interval", SYS_INTERVAL.parse()))
+                .unwrap_or(Self::default().sys_interval),
         }
     }
 
@@ -50,6 +57,7 @@ impl Node {
         if self.data_dir.as_os_str().is_empty() {
             mistakes.add("node.data_dir", "must not be empty");
         }
+        mistakes.check("node.sys_interval", SYS_INTERVAL.check(self.sys_interval));
         if let Some(workers) = self.workers {
             mistakes.check("node.workers", WORKERS.check(workers));
         }

@@ -10,6 +10,7 @@ use super::handshake::cap_expiry;
 use super::{End, Errand, Session};
 use crate::auth::{Access, is_reserved};
 use crate::outbound::Publication;
+use crate::stats::Counter;
 use crate::worker::{Client, Incoming, Worker};
 
 pub const TOO_DEEP: &str = "the topic has more levels than limits.max_topic_depth";
@@ -28,7 +29,7 @@ pub struct Aliases {
 pub fn next_frame<'a>(input: &mut &'a [u8], max_size: usize) -> Result<Option<&'a [u8]>, End> {
     match frame_len(input)? {
         Some(len) if len > max_size => Err(End::too_large(len, max_size)),
-        Some(len) => Ok(input.split_off(..len)),
+        Some(len) => Ok(input.split_off(..len).inspect(|_| Counter::PacketsReceived.add(1))),
         None => Ok(None),
     }
 }
@@ -66,6 +67,7 @@ impl Session {
 
     #[inline]
     fn on_publish(&mut self, worker: &mut Worker, publish: &Publish<'_>) -> Result<(), End> {
+        Counter::PublishesReceived.add(1);
         let Publish { qos, retain, payload, .. } = *publish;
         if !publish.subscription_ids.is_empty() {
             // MQTT-3.3.4-6

@@ -1,7 +1,7 @@
 //! Sends a new subscription its retained messages, a page at a time as the client takes them.
 
 use keelmq_protocol::{Position, QoS};
-use keelmq_storage::{Change, Lease, Request, RetainedPage, RetainedQuery};
+use keelmq_storage::{Change, Lease, Request, RetainedCursor, RetainedPage, RetainedQuery};
 
 use super::{Connection, End, Session};
 use crate::outbound::{Outbound, Publication};
@@ -59,10 +59,14 @@ impl Connection {
     /// Leaves out the topics whose next value has reached the client while the page was read.
     async fn read_retained(&mut self, query: RetainedQuery) -> Result<RetainedPage, End> {
         let id = self.session.id;
+        let first_of = (query.cursor == RetainedCursor::default()).then(|| query.pattern.clone());
         self.worker.borrow_mut().clients.own(id).outbound.watch_retained_updates();
         let page =
             self.worker.borrow_mut().ask(|reply| Request::ReadRetained(Box::new(query), reply));
         let mut page = self.wait(page).await?;
+        if let Some(pattern) = first_of {
+            page.messages.extend(self.worker.borrow().node.sys.matching(&pattern));
+        }
         let updated = self.worker.borrow_mut().clients.own(id).outbound.take_retained_updates();
         page.messages.retain(|message| !updated.contains(message.parts().topic));
         Ok(page)

@@ -11,6 +11,7 @@ use tokio::io::{AsyncWriteExt, ReadBuf};
 
 use crate::listener::Permit;
 use crate::outbound::SendBuffer;
+use crate::stats::Counter;
 use crate::transport::{Arrival, Certificate, Stream};
 
 const READ_BYTES: usize = 64 << 10;
@@ -37,6 +38,7 @@ pub struct Socket {
 
 impl Socket {
     pub fn new(Arrival { stream, peer, certificate }: Arrival, permit: Permit) -> Self {
+        Counter::Connections.add(1);
         let rest = Vec::new();
         Self { peer, certificate, stream, rest, was_interrupted: false, _permit: permit }
     }
@@ -59,6 +61,7 @@ impl Socket {
                 if fresh.filled().is_empty() {
                     return Poll::Pending;
                 }
+                Counter::BytesReceived.add(fresh.filled().len());
             }
             let mut input = fresh.filled();
             if !self.rest.is_empty() {

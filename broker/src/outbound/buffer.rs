@@ -9,6 +9,8 @@ use keelmq_storage::Message;
 use smallvec::SmallVec;
 use tokio::io::AsyncWrite;
 
+use crate::stats::Counter;
+
 /// Copied bytes are kept in pieces of about this size, so that a backlog is freed as it is sent.
 const PIECE_BYTES: usize = 64 << 10;
 
@@ -46,6 +48,7 @@ impl SendBuffer {
     /// Where to append the next packet.
     #[inline]
     pub fn next_packet(&mut self) -> &mut Vec<u8> {
+        Counter::PacketsSent.add(1);
         if self.tail.len() >= PIECE_BYTES {
             self.seal();
         }
@@ -97,6 +100,7 @@ impl SendBuffer {
     }
 
     fn advance(&mut self, len: usize) {
+        Counter::BytesSent.add(len);
         self.sent += len;
         while let Some(piece) = self.sealed.pop_front_if(|piece| piece.bytes().len() <= self.sent) {
             self.sent -= piece.bytes().len();

@@ -5,6 +5,7 @@ use keelmq_protocol::{Grant, Packet, PacketId, PublishHead, Version};
 use keelmq_storage::{Clock, DropCause};
 
 use super::{Publication, SendBuffer};
+use crate::stats::Counter;
 
 /// A payload of this size is shared among its subscribers rather than copied to each.
 const SHARED_PAYLOAD_BYTES: usize = 16 << 10;
@@ -79,6 +80,7 @@ impl Encoder {
             self.use_alias(&mut head);
         }
         let out = self.buffer.next_packet();
+        Counter::PublishesSent.add(1);
         head.encode(self.version, out);
         if parts.payload.len() < SHARED_PAYLOAD_BYTES {
             out.extend_from_slice(parts.payload);

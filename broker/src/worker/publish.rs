@@ -1,7 +1,9 @@
 //! The path of a publish: to its direct recipients, to the store, and back as an acknowledgement.
 
-use keelmq_protocol::{Answer, AnswerKind, Grant, PacketId, Reason, Violation};
-use keelmq_storage::{ConnectionId, DropCause, Publish, Receipt, Request, Targets, Tenure};
+use keelmq_protocol::{Answer, AnswerKind, Grant, PacketId, QoS, Reason, Violation};
+use keelmq_storage::{
+    ConnectionId, DropCause, Message, Publish, Receipt, Request, Targets, Tenure,
+};
 
 use super::clients::Held;
 use super::{Address, Mail, Worker};
@@ -68,6 +70,14 @@ impl Worker {
         }
         self.fan_out(publication);
         Ok(())
+    }
+
+    /// Sends a message of the broker's own to those who are listening, and stores nothing.
+    pub fn announce(&mut self, topic: &str, message: &Message) {
+        let envelope = Envelope { topic, qos: QoS::AtMostOnce, retain: true, sender: None };
+        self.node.routes.read().find(envelope, &mut self.recipients);
+        self.fan_out(&Publication::of(message));
+        self.end_turn();
     }
 
     /// Submits under the lock that a new subscription needs. So a subscriber that is not among

@@ -1,0 +1,7 @@
+//! What a Mosquitto user brings: its `$SYS` topics, its bridges and its config file.
+
+#[path = "../harness/mod.rs"]
+pub mod harness;
+
+mod bridge;
+mod sys;
