@@ -36,7 +36,7 @@ pub(super) fn cases() -> Vec<Case> {
     for &(filter, v5, v311, matching, others) in MATCHES {
         let script = async move |cx: &Context| matches(cx, filter, matching, others).await;
         all.push(Case::new(
-            format!("the filter {filter} matches what it should"),
+            format!("the filter {} matches what it should", filter.escape_default()),
             v5,
             v311,
             script,
