@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::{client, repair};
+use super::{client, import, repair};
 
 /// The status of `mosquitto_sub` when its `-W` runs out.
 const TIMED_OUT: u8 = 27;
@@ -17,6 +17,8 @@ pub enum Error {
     Broker(#[from] keelmq::Error),
     #[error(transparent)]
     Client(#[from] client::Error),
+    #[error(transparent)]
+    Import(#[from] import::Error),
     #[error(transparent)]
     Repair(#[from] repair::Error),
     #[error("timed out")]

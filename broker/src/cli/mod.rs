@@ -3,6 +3,7 @@
 mod check;
 mod client;
 mod error;
+mod import;
 mod logging;
 mod passwd;
 mod publish;
@@ -39,6 +40,8 @@ enum Command {
     Repair,
     /// Add a user to a password file, change its password, or remove it
     Passwd(passwd::Options),
+    /// Print the equivalent of a mosquitto.conf, and name what does not carry over
+    Import(import::Options),
     /// Publish a message
     Pub(publish::Options),
     /// Subscribe, and print the messages that arrive
@@ -53,6 +56,7 @@ impl Cli {
             Command::Check => check::check(&config)?,
             Command::Repair => repair::repair(&config)?,
             Command::Passwd(options) => passwd::passwd(options)?,
+            Command::Import(options) => import::import(options)?,
             Command::Pub(options) => block_on(publish::publish(&config, options))?,
             Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
         }

@@ -4,4 +4,5 @@
 pub mod harness;
 
 mod bridge;
+mod import;
 mod sys;

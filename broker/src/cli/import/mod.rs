@@ -1,0 +1,40 @@
+//! `keelmq import`: a `mosquitto.conf` as TOML, with a note on all that does not carry over.
+
+mod convert;
+mod directive;
+mod draft;
+mod listener;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use clap::Args;
+use keelmq::{Config, ConfigError};
+
+use self::directive::Place;
+
+#[derive(Args)]
+pub struct Options {
+    /// Mosquitto's config file. Relative paths in it start at the working folder, as they do there
+    file: PathBuf,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {}: {cause}", path.display())]
+    File { path: PathBuf, cause: io::Error },
+    #[error("{0}: {1}")]
+    Line(Place, String),
+    #[error("the result would not be a valid config:\n{0}")]
+    Invalid(#[from] ConfigError),
+}
+
+pub fn import(options: Options) -> Result<(), super::Error> {
+    let draft = convert::convert(&directive::read(&options.file)?)?;
+    let text = draft.to_string();
+    Config::from_toml(&text).map_err(Error::Invalid)?;
+    for note in draft.notes.lines() {
+        _ = writeln!(io::stderr(), "{note}");
+    }
+    io::stdout().write_all(text.as_bytes()).map_err(super::Error::Output)
+}

@@ -1,0 +1,234 @@
+//! `keelmq import`.
+
+use std::fs;
+use std::time::Duration;
+
+use keelmq::Config;
+use keelmq::config::{LogLevel, QueueOverflow};
+use keelmq_conformance::client::Client;
+use keelmq_conformance::target::Target;
+use keelmq_conformance::wire::{Connect, Publish, Version};
+
+use crate::harness::{Authority, Setup, command};
+
+struct Imported {
+    toml: String,
+    notes: String,
+    config: Config,
+}
+
+/// Runs in the setup's folder. An error is what the command has said.
+fn try_import(setup: &Setup, conf: impl AsRef<[u8]>) -> Result<Imported, String> {
+    setup.write("m.conf", conf);
+    let mut keelmq = command(env!("CARGO_BIN_EXE_keelmq"));
+    let output = keelmq.args(["import", "m.conf"]).current_dir(setup.path("")).output().unwrap();
+    let [toml, notes] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+    if !output.status.success() {
+        assert_eq!((output.status.code(), &*toml), (Some(1), ""));
+        return Err(notes);
+    }
+    Ok(Imported { config: Config::from_toml(&toml).unwrap(), toml, notes })
+}
+
+fn import(conf: &str) -> Imported {
+    try_import(&Setup::new(""), conf).unwrap()
+}
+
+impl Imported {
+    fn urls(&self) -> Vec<String> {
+        self.config.listeners.iter().map(|it| format!("{}://{}", it.scheme(), it.bind)).collect()
+    }
+
+    /// The directives that the notes name.
+    fn named(&self) -> Vec<&str> {
+        self.notes.lines().map(|note| note.split(": ").nth(1).unwrap()).collect()
+    }
+}
+
+#[tokio::test]
+async fn a_whole_site_moves_in_with_its_files() {
+    let (setup, authority) = (Setup::new("[[listeners]]\n[[listeners]]"), Authority::new("site"));
+    let mut passwd = command("mosquitto_passwd");
+    passwd.args(["-c", "-b"]).arg(setup.path("my passwords")).args(["ada", "secret"]);
+    assert!(passwd.status().unwrap().success());
+    setup.write("acl", "pattern readwrite of/%u/%c\n");
+    setup.write("crl.pem", authority.crl(&[]));
+    let (server, ports) = (authority.server(), [0, 1].map(|index| setup.address(index).port()));
+    fs::create_dir(setup.path("conf.d")).unwrap();
+    setup.write("conf.d/a.conf", format!("listener {} localhost\nprotocol websockets", ports[0]));
+    setup.write("conf.d/B.conf", format!("listener {} 127.0.0.1 # devices", ports[1]));
+    let tls = format!(
+        "cafile {}\ncertfile {}\nkeyfile {}\ncrlfile crl.pem\nrequire_certificate true\n\
+         use_identity_as_username true\nuse_username_as_clientid true\ntls_version tlsv1.2",
+        authority.cert().display(),
+        server.cert.display(),
+        server.key.display()
+    );
+    setup.write("conf.d/b.conf", tls);
+    setup.write("conf.d/b.conf.old", "listener 1");
+    let conf = "persistence true\npassword_file my passwords\nacl_file acl\ninclude_dir conf.d\n";
+    let imported = try_import(&setup, conf).unwrap();
+    assert_eq!(imported.notes, "");
+
+    setup.write("keelmq.toml", &imported.toml);
+    assert!(setup.keelmq(&["check"]).await.status.success());
+    let mut setup = setup;
+    setup.configure(&imported.toml);
+    let broker = setup.start().await;
+    let options = authority.options(Some(&authority.client("pump")));
+    let [web, devices] = [0, 1].map(|it| Target::new(&broker.setup.url(it), &options).unwrap());
+    let hello = || Connect::new(Version::V5, "id");
+    assert!(Client::connect(&web, hello()).await.is_err());
+    let ada = Client::connect(&web, hello().login("ada", "secret")).await.unwrap();
+    let pump = Client::connect(&devices, hello()).await.unwrap();
+    for (mut client, own) in [(ada, "of/ada/id"), (pump, "of/pump/pump")] {
+        assert!(client.try_publish(Publish::new(own, "m").qos(1)).await.unwrap() < 0x80);
+        assert_eq!(client.try_publish(Publish::new("other", "m").qos(1)).await.unwrap(), 0x87);
+    }
+}
+
+#[test]
+fn listeners_keep_their_addresses_and_their_defaults() {
+    let cases = [
+        ("", "mqtt://127.0.0.1:1883", true),
+        ("allow_anonymous false", "mqtt://127.0.0.1:1883", false),
+        ("listener 1884", "mqtt://0.0.0.0:1884 mqtt://[::]:1884", false),
+        ("listener 1884\nsocket_domain ipv6\nallow_anonymous true", "mqtt://[::]:1884", true),
+        (
+            "port 1885\nbind_address ::1\nlistener 9 10.0.0.1",
+            "mqtt://[::1]:1885 mqtt://10.0.0.1:9",
+            false,
+        ),
+        ("listener 0 /run/m.sock\nlistener 80 ::\nprotocol websockets", "ws://[::]:80", false),
+    ];
+    for (conf, urls, allows_anonymous) in cases {
+        let imported = import(conf);
+        assert_eq!(imported.urls().join(" "), urls);
+        assert_eq!(imported.config.auth.allow_anonymous, Some(allows_anonymous), "{conf}");
+    }
+}
+
+#[test]
+fn logins_stay_with_their_listener_only_where_mosquitto_keeps_them_there() {
+    let conf =
+        "listener 1 ::1\nallow_anonymous true\nlistener 2 ::1\npassword_file /p\nacl_file /a";
+    let Config { auth, listeners, .. } = import(conf).config;
+    assert_eq!((auth.allow_anonymous, auth.password_file), (Some(true), Some("/p".into())));
+    assert!(listeners.iter().all(|it| it.auth == Default::default()));
+
+    let Config { auth, listeners, .. } =
+        import(&format!("per_listener_settings true\n{conf}")).config;
+    let [open, closed] = [0, 1].map(|index| listeners[index].auth.clone());
+    assert_eq!(
+        (auth.allow_anonymous, auth.password_file, auth.acl_file),
+        (Some(false), None, None)
+    );
+    assert_eq!((open.allow_anonymous, open.password_file), (Some(true), None));
+    assert_eq!((closed.allow_anonymous, closed.acl_file), (None, Some("/a".into())));
+}
+
+#[test]
+fn limits_keep_their_meaning() {
+    let imported = import(
+        "listener 1\nmax_connections 50\nmax_topic_alias 0\nmessage_size_limit 1000\n\
+         max_packet_size 9000\nmax_queued_messages 500\nmax_queued_bytes 0\nmax_keepalive 300\n\
+         max_inflight_messages 0\npersistent_client_expiration 2m\nsys_interval 0\n\
+         log_type warning\nlog_type error",
+    );
+    assert_eq!(imported.named(), ["message_size_limit"]);
+    let Config { limits, node, log, .. } = imported.config;
+    assert_eq!((limits.max_connections, limits.max_topic_aliases), (Some(50), 0));
+    assert_eq!((limits.max_packet_size, limits.max_inflight), (5096, 65_535));
+    assert_eq!((limits.max_queue_messages, limits.max_queue_size), (Some(500), 1 << 50));
+    assert_eq!(limits.queue_overflow, QueueOverflow::DropNewest);
+    assert_eq!(limits.max_keep_alive, Some(Duration::from_secs(300)));
+    assert_eq!(limits.max_session_expiry, Some(Duration::from_secs(60 * 86_400)));
+    assert_eq!((node.sys_interval, log.level), (Duration::ZERO, LogLevel::Warn));
+}
+
+#[test]
+fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
+    let lines = [
+        "ciphers HIGH",
+        "pid_file /run/m.pid",
+        "log_dest file /var/log/m.log",
+        "persistence false",
+        "max_packet_size 5",
+        "max_qos 1",
+        "no_such_thing 1",
+        "connection hub",
+        "address hub.test:1883",
+        "remote_password hunter2",
+        "topic # both",
+        "auth_opt_dbPassword hunter2",
+    ];
+    let imported = import(&format!("{}\nlistener 1", lines.join("\n")));
+    assert_eq!(imported.notes.lines().count(), lines.len());
+    for (number, (note, line)) in (1..).zip(imported.notes.lines().zip(lines)) {
+        let name = line.split(' ').next().unwrap();
+        assert!(
+            note.starts_with(&format!("m.conf:{number}: {name}: not carried over: ")),
+            "{note}"
+        );
+        assert!(imported.toml.contains(note));
+    }
+    assert!(!imported.toml.contains("hunter2"));
+}
+
+#[test]
+fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
+    let guards = [
+        "bind_interface eth1",
+        "mount_point tenant/",
+        "psk_hint site",
+        "plugin /lib/auth.so",
+        "use_username_as_clientid true",
+        "use_subject_as_username true",
+        "require_certificate true",
+        "certfile /c\nkeyfile /k\ncapath /ca\nrequire_certificate true",
+    ];
+    for guard in guards {
+        let open =
+            "per_listener_settings true\nlistener 1 ::1\nlistener 2 ::\nallow_anonymous true";
+        let imported = import(&format!("{open}\n{guard}"));
+        assert_eq!(imported.urls(), ["mqtt://[::1]:1"], "{guard}");
+        assert!(
+            imported.toml.contains("#bind = \"[::]:2\"") && imported.notes.contains("commented")
+        );
+    }
+    let Config { auth, listeners, .. } =
+        import("listener 1\nallow_anonymous true\nplugin /p.so").config;
+    assert_eq!((listeners, auth.allow_anonymous), (Config::default().listeners, Some(false)));
+}
+
+#[test]
+fn a_file_reads_the_same_however_it_was_saved() {
+    let (setup, clean) = (Setup::new(""), "listener 1 ::1\npassword_file /p\nmax_keepalive 9\n");
+    let expected = try_import(&setup, clean).unwrap().toml;
+    let variants = [
+        format!("\u{feff}{}", clean.replace('\n', "\r\n")).into_bytes(),
+        clean.replace(' ', "\t ").replace('\n', " \n\n  ").into_bytes(),
+        [b"  # K\xfcche\n", clean.trim().as_bytes()].concat(),
+    ];
+    for variant in variants {
+        assert_eq!(try_import(&setup, variant).unwrap().toml, expected);
+    }
+}
+
+#[test]
+fn a_bad_line_is_named_and_nothing_is_printed() {
+    let cases: [(&[u8], _); 8] = [
+        (b"\nallow_anonymous yes", "m.conf:2: allow_anonymous: must be true or false"),
+        (b"listener 70000", "m.conf:1: listener: must be a whole number"),
+        (b"password_file", "m.conf:1: password_file: must be a path"),
+        (b"listener 1\ncertfile /c", "m.conf:2: certfile: certfile and keyfile must both"),
+        (b"include_dir /no/such", "m.conf:1: include_dir: cannot read /no/such"),
+        (b"ada:$7$101$c2FsdA==$aGFzaA==", "m.conf:1: expected a directive"),
+        (b"\xff\xfel\0i\0", "m.conf:1: this is not UTF-8"),
+        (b"listener 1\nlistener 1", "already taken"),
+    ];
+    for (conf, message) in cases {
+        let said = try_import(&Setup::new(""), conf).err().expect(message);
+        assert!(said.contains(message), "{said}");
+    }
+}
