@@ -34,6 +34,8 @@ pub enum Proof {
     /// With the key that has signed it.
     Token(Arc<Fingerprint>),
     Http,
+    /// A name in the certificate that TLS has verified.
+    Certificate,
     /// The embedding program vouches for it.
     Program,
 }
@@ -113,6 +115,11 @@ impl Gate {
         let (listener, scope) = (self.current(&login.listener)?, &login.principal.identity.scope);
         if listener.demands_certificate() && !login.listener.demands_certificate() {
             return Err(refusal("this listener needs a client certificate now"));
+        }
+        let names = |it: &Listener| (it.user_from(), it.client_id_from());
+        if names(listener) != names(&login.listener) {
+            let detail = "the listener takes other names from a certificate now; connect again";
+            return Err(Violation::new(Reason::ServerBusy, detail));
         }
         let withdrawn = refusal("this listener no longer takes that way of logging in");
         let check_account = |account: &Account, method| match self

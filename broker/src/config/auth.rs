@@ -39,7 +39,7 @@ pub struct Auth {
     pub allow_takeover_across_users: bool,
     pub jwt: Option<Jwt>,
     pub http: Option<HttpAuth>,
-    /// An embedding program's own check, which is asked first on every listener.
+    /// An embedding program's own check, which is asked first unless a certificate names the user.
     pub authenticator: Option<Authenticator>,
 }
 

@@ -46,8 +46,21 @@ pub struct Tls {
     pub client_ca: Option<PathBuf>,
     /// Revocation lists for client certificates.
     pub crl: Option<PathBuf>,
+    /// Makes this name of a client's certificate its user name. Nothing else is then checked.
+    pub user_from: Option<CertificateName>,
+    /// Makes this name its client id, whatever it asks for.
+    pub client_id_from: Option<CertificateName>,
     /// The largest record that is sent, with its header and authentication tag.
     pub max_record_size: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum CertificateName {
+    /// The subject's common name.
+    Common,
+    /// The first DNS name, URI or email address among the subject's alternative names.
+    Alternative,
 }
 
 /// One address, or a range such as `10.0.0.0/8`.
@@ -84,8 +97,15 @@ impl Listener {
     pub(super) fn check(&self, index: usize, mistakes: &mut Mistakes) {
         let Some(tls) = &self.tls else { return };
         let key = |name| format!("listeners[{index}].tls.{name}");
-        if tls.crl.is_some() && tls.client_ca.is_none() {
-            mistakes.add(key("crl"), "revokes client certificates, so it needs client_ca");
+        let about_clients = [
+            ("crl", tls.crl.is_some()),
+            ("user_from", tls.user_from.is_some()),
+            ("client_id_from", tls.client_id_from.is_some()),
+        ];
+        for (name, is_set) in about_clients {
+            if is_set && tls.client_ca.is_none() {
+                mistakes.add(key(name), "is about client certificates, so it needs client_ca");
+            }
         }
         if let Some(size) = tls.max_record_size {
             mistakes.check(&key("max_record_size"), RECORD_SIZE.check(size));
@@ -96,6 +116,14 @@ impl Listener {
         self.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some())
     }
 
+    pub(crate) fn user_from(&self) -> Option<CertificateName> {
+        self.tls.as_ref()?.user_from
+    }
+
+    pub(crate) fn client_id_from(&self) -> Option<CertificateName> {
+        self.tls.as_ref()?.client_id_from
+    }
+
     pub(super) fn is_loopback(&self) -> bool {
         self.bind.ip().to_canonical().is_loopback()
     }
@@ -104,7 +132,8 @@ impl Listener {
 impl Tls {
     pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
         let (cert, key) = (cert.into(), key.into());
-        Self { cert, key, client_ca: None, crl: None, max_record_size: None }
+        let (client_ca, crl, user_from, client_id_from, max_record_size) = Default::default();
+        Self { cert, key, client_ca, crl, user_from, client_id_from, max_record_size }
     }
 
     fn read(section: &Section) -> Option<Self> {
@@ -112,7 +141,11 @@ impl Tls {
         let (cert, key) = (file("cert"), file("key"));
         let (client_ca, crl) = (section.path("client_ca"), section.path("crl"));
         let max_record_size = section.get("max_record_size", RECORD_SIZE.parse());
-        Some(Self { cert: cert?, key: key?, client_ca, crl, max_record_size })
+        let names = [("cn", CertificateName::Common), ("san", CertificateName::Alternative)];
+        let [user_from, client_id_from] =
+            ["user_from", "client_id_from"].map(|key| section.get(key, value::choice(&names)));
+        let (cert, key) = (cert?, key?);
+        Some(Self { cert, key, client_ca, crl, user_from, client_id_from, max_record_size })
     }
 }
 

@@ -27,7 +27,7 @@ pub use access::Admin;
 pub use auth::{Auth, HttpAuth, Jwt, ListenerAuth, Method};
 pub use error::ConfigError;
 pub use limits::{Limits, QueueOverflow};
-pub use listener::{Listener, Network, Tls, Transport};
+pub use listener::{CertificateName, Listener, Network, Tls, Transport};
 pub use node::{Durability, Log, LogFormat, LogLevel, Node, Storage};
 
 use error::Mistakes;

@@ -8,12 +8,36 @@ use keelmq_protocol::{Auth, Connect, Packet, Reason, Version, Violation};
 use super::input::next_frame;
 use super::{End, Session, Socket};
 use crate::auth::{Admission, Credentials, Gate, NO_SUCH_METHOD, Proof, SCRAM};
-use crate::config::Listener;
+use crate::config::{CertificateName, Listener};
 use crate::outbound::Encoder;
 use crate::worker::Worker;
 
 /// No SCRAM message comes near this.
 const MAX_AUTH_BYTES: usize = 64 << 10;
+
+/// The name in the client's certificate that a listener has asked for, if it has.
+pub fn certified(
+    socket: &Socket,
+    which: Option<CertificateName>,
+) -> Result<Option<&str>, Violation> {
+    let Some(which) = which else { return Ok(None) };
+    let detail = match which {
+        CertificateName::Common => "the client's certificate has no common name",
+        CertificateName::Alternative => {
+            "the client's certificate has no DNS name, URI or email address"
+        }
+    };
+    let name = socket.certificate.as_ref().and_then(|certificate| certificate.name(which));
+    name.map(Some).ok_or(Violation::new(Reason::NotAuthorized, detail))
+}
+
+/// Any name and password in the CONNECT are ignored.
+pub fn by_certificate(user: &str, connect: &Connect<'_>) -> Result<Admission, Violation> {
+    match connect.auth_method {
+        Some(_) => Err(NO_SUCH_METHOD), // MQTT-4.12.0-1
+        None => Ok(Admission::of(user.into(), Proof::Certificate)),
+    }
+}
 
 /// Checks a name and password, or a token. It gives up if the client does, which spares the hash.
 pub async fn by_password(

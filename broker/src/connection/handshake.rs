@@ -69,7 +69,8 @@ impl Stranger {
         };
         self.max_packet_size = (connect.maximum_packet_size)
             .map_or(MAX_PACKET_SIZE, |size| MAX_PACKET_SIZE.min(size as usize));
-        let client_id = match connect.client_id {
+        let certified_id = authenticate::certified(socket, listener.client_id_from())?;
+        let client_id = match certified_id.unwrap_or(connect.client_id) {
             "" => assign_client_id()?,
             id => id.into(),
         };
@@ -78,7 +79,10 @@ impl Stranger {
             return Err(TOO_OFTEN.into());
         }
         check_will(&connect, &config.limits)?;
-        let (admission, last_word) = if connect.auth_method.is_some() {
+        let certified_user = authenticate::certified(socket, listener.user_from())?;
+        let (admission, last_word) = if let Some(user) = certified_user {
+            (authenticate::by_certificate(user, &connect)?, None)
+        } else if connect.auth_method.is_some() {
             let encoder = Encoder::new(Version::V5, self.max_packet_size, 0);
             let exchange = authenticate::by_exchange(&gate, socket, listener, &connect, encoder);
             exchange.await.map(|(admission, last_word)| (admission, Some(last_word)))?

@@ -4,6 +4,7 @@
 pub mod harness;
 
 mod clients;
+mod identity;
 mod listeners;
 mod proxy;
 mod renewal;

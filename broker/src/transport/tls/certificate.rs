@@ -4,31 +4,40 @@ use x509_cert::der::{self, Decode};
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
+use crate::config::CertificateName;
+
 /// The names in a client certificate that has been verified.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Certificate {
-    pub common_name: Option<String>,
-    /// DNS names, URIs and email addresses, in the certificate's order.
-    pub alt_names: Vec<String>,
+    common_name: Option<String>,
+    /// The first DNS name, URI or email address.
+    alt_name: Option<String>,
 }
 
 impl Certificate {
+    pub fn name(&self, which: CertificateName) -> Option<&str> {
+        match which {
+            CertificateName::Common => self.common_name.as_deref(),
+            CertificateName::Alternative => self.alt_name.as_deref(),
+        }
+    }
+
     /// Leaves out a name that MQTT could not carry, or that cannot be decoded.
     pub(super) fn parse(bytes: &[u8]) -> der::Result<Self> {
         let certificate = x509_cert::Certificate::from_der(bytes)?;
         let fields = certificate.tbs_certificate();
         let common_name = fields.subject().common_name().ok().flatten();
         let alt_names = fields.get_extension::<SubjectAltName>().ok().flatten();
-        let alt_names = alt_names.into_iter().flat_map(|(_, names)| names.0);
-        let alt_names = alt_names.filter_map(|name| match name {
+        let mut alt_names = alt_names.into_iter().flat_map(|(_, names)| names.0);
+        let alt_name = alt_names.find_map(|name| match name {
             GeneralName::DnsName(name)
             | GeneralName::UniformResourceIdentifier(name)
-            | GeneralName::Rfc822Name(name) => usable(name.as_str()),
+            | GeneralName::Rfc822Name(name) => Some(name),
             _ => None,
         });
         Ok(Self {
             common_name: common_name.and_then(|name| usable(&name.value())),
-            alt_names: alt_names.collect(),
+            alt_name: alt_name.and_then(|name| usable(name.as_str())),
         })
     }
 }
