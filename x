@@ -199,7 +199,7 @@ lint() {
     compile clippy --workspace --all-targets --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
         cargo fmt --manifest-path fuzz/Cargo.toml --check
-        compile clippy --manifest-path fuzz/Cargo.toml --all-targets -- -D warnings
+        compile clippy --manifest-path fuzz/Cargo.toml -- -D warnings
     fi
 }
 

@@ -9,6 +9,7 @@ use crate::wire::{Connect, Packet, Property, Subscribe, Unsubscribe, Will};
 
 /// A name, the statements of MQTT 5 and of 3.1.1, and the bytes or the packet that takes them.
 type Row<T> = (&'static str, &'static str, &'static str, T);
+type Marked = fn(&Context) -> Packet;
 
 const FAULTS: [Row<&[u8; 3]>; 3] = [
     ("overlong UTF-8", "1.5.4-1", "1.5.3-1", b"\xE0\x81\x81"),
@@ -17,7 +18,7 @@ const FAULTS: [Row<&[u8; 3]>; 3] = [
 ];
 
 #[rustfmt::skip]
-const FIELDS: [Row<fn(&Context) -> Packet>; 10] = [
+const FIELDS: [Row<Marked>; 10] = [
     ("a client identifier", "3.1.3-4", "3.1.3-4", |cx| cx.clean(MARK).into()),
     ("a will topic", "3.1.3-11", "3.1.3-10", |cx| cx.clean("a").will(Will::new(cx.topic(MARK), "gone")).into()),
     ("a user name", "3.1.3-12", "3.1.3-11", |cx| Connect { username: Some(MARK.into()), ..cx.clean("a") }.into()),
