@@ -1,12 +1,26 @@
-//! No config file makes its reader panic. What is accepted is valid, and a refusal says something.
+//! The input is read as a config file, and imported as a `mosquitto.conf`.
 
 #![no_main]
 #![allow(dead_code, unused_imports)]
+
+extern crate self as keelmq;
 
 #[path = "../../broker/src/auth/authenticator.rs"]
 mod authenticator;
 #[path = "../../broker/src/config/mod.rs"]
 mod config;
+#[path = "../../broker/src/cli/import/convert.rs"]
+mod convert;
+#[path = "../../broker/src/cli/import/directive.rs"]
+mod directive;
+#[path = "../../broker/src/cli/import/draft.rs"]
+mod draft;
+#[path = "../../broker/src/cli/import/listener.rs"]
+mod listener;
+
+use std::path::PathBuf;
+use std::sync::LazyLock;
+use std::{fs, io};
 
 use authenticator::Authenticator;
 use config::Config;
@@ -18,6 +32,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         return;
     };
     check(text);
+    check_import(text);
     // Most mutations are not TOML, so the input is also tried as the value of a real key.
     let (section, key) = keys().cycle().nth(choice.into()).expect("the example has keys");
     check(&format!("{section}\n{key} = '''{text}'''"));
@@ -26,7 +41,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
 
 /// Each key of the example with its section's header, those that are commented out included.
 fn keys() -> impl Iterator<Item = &'static (&'static str, &'static str)> + Clone {
-    static KEYS: std::sync::LazyLock<Vec<(&str, &str)>> = std::sync::LazyLock::new(|| {
+    static KEYS: LazyLock<Vec<(&str, &str)>> = LazyLock::new(|| {
         let (mut section, mut keys) = ("", Vec::new());
         for line in EXAMPLE.lines().map(|line| line.trim_start_matches('#')) {
             match line.split_once(" = ") {
@@ -40,9 +55,34 @@ fn keys() -> impl Iterator<Item = &'static (&'static str, &'static str)> + Clone
     KEYS.iter()
 }
 
+/// What is accepted is valid, and a refusal says something.
 fn check(text: &str) {
     match Config::from_toml(text) {
         Ok(config) => assert_eq!(config.validate(), Ok(())),
         Err(error) => assert!(!error.to_string().trim().is_empty()),
     }
+}
+
+/// No text of the input escapes from a string or a comment of the result.
+fn check_import(text: &str) {
+    // It would read whatever folder the input names.
+    if text.contains("include_dir") {
+        return;
+    }
+    let file = std::env::temp_dir().join(format!("keelmq-fuzz-{}.conf", std::process::id()));
+    fs::write(&file, text).unwrap();
+    let draft = directive::read(&file).and_then(|directives| convert::convert(&directives));
+    fs::remove_file(&file).unwrap();
+    let Ok(draft) = draft else { return };
+    let result = draft.to_string();
+    let table: toml::Table = result.parse().unwrap_or_else(|error| panic!("{error}\n{result}"));
+    let listeners = table.get("listeners").and_then(toml::Value::as_array).map_or(0, Vec::len);
+    assert_eq!(listeners, draft.listeners.iter().filter(|(_, is_held)| !is_held).count());
+    check(&result);
+}
+
+/// What the importer's modules take from their parent.
+pub enum Error {
+    File { path: PathBuf, cause: io::Error },
+    Line(directive::Place, String),
 }
