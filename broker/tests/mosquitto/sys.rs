@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Connect, Packet, Publish, Subscribe, Version};
 
-use crate::harness::{Broker, Stop, eventually, files};
+use crate::harness::{Broker, Setup, Stop, eventually, files};
 
 const QUICK: &str = "node.sys_interval = '20ms'\nnode.workers = 3";
 
@@ -146,6 +146,18 @@ async fn nothing_of_them_is_written_even_for_a_persistent_subscriber() {
     .await;
     let status = broker.status().await;
     assert_eq!((status.queued, status.retained), (0, 0));
+}
+
+#[tokio::test]
+async fn the_acl_decides_who_reads_them() {
+    let setup = Setup::new(&format!("{QUICK}\nauth.acl_file = 'acl'"));
+    setup.write("acl", "topic #\ntopic read $SYS/broker/messages/sent");
+    let broker = setup.start().await;
+    let mut watcher = connect(&broker, "watcher").await;
+    watcher.subscribe("$SYS/#", 0).await.unwrap();
+    for message in watcher.receive_many(5).await.unwrap() {
+        assert_eq!(message.topic, "$SYS/broker/messages/sent");
+    }
 }
 
 #[tokio::test]

@@ -110,6 +110,8 @@ async fn insecure_excuses_the_wrong_name_but_not_the_wrong_authority() {
     assert!(complaint(publish(&authority, &[]).await).contains("not valid for name \"localhost\""));
     printed(publish(&authority, &["--insecure"]).await);
     assert!(complaint(publish(&stranger, &["--insecure"]).await).contains("issuer is not trusted"));
+    let plain = broker.setup.keelmq(&["pub", "-t", "t", "-m", "m"]).await;
+    assert!(complaint(plain).contains("no plain TCP listener"));
     let missing = ["--cert", "missing.pem", "--key", "missing.key"];
     assert!(complaint(publish(&authority, &missing).await).contains("cannot use missing.pem"));
 }

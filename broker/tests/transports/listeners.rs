@@ -42,6 +42,27 @@ fn a_subscriber_that_reads_late_gets_its_whole_backlog() {
 }
 
 #[tokio::test]
+async fn an_idle_connection_keeps_no_buffer_from_its_traffic() {
+    let site = Site::start("node.workers = 1", "").await;
+    let (target, mut clients) = (site.target(Scheme::Wss), Vec::new());
+    let mut grow = async |count| {
+        for _ in 0..count {
+            let id = clients.len().to_string();
+            let mut client = connect(&target, Connect::new(Version::V5, &id)).await.unwrap();
+            client.subscribe(&id, 0).await.unwrap();
+            client.publish(Publish::new(&id, vec![1; 40_000])).await.unwrap();
+            client.receive().await.unwrap();
+            clients.push(client);
+        }
+        site.broker.memory_bytes("RssAnon")
+    };
+    // The allocator takes memory in large steps, so the margin is wide. One kept buffer exceeds it.
+    let (before, after) = (grow(50).await, grow(400).await);
+    let each = after.saturating_sub(before) / 400;
+    assert!(each < 32 << 10, "{each} bytes for each connection");
+}
+
+#[tokio::test]
 async fn a_shutdown_tells_every_client_and_waits_for_no_handshake() {
     let mut site = Site::start("limits.connect_timeout = '1h'", "").await;
     let mut clients = Vec::new();

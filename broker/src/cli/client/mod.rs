@@ -32,6 +32,8 @@ const V3_WINDOW: u16 = 20;
 pub enum Error {
     #[error("the config's listener takes any free port; give its number with -p")]
     UnknownPort,
+    #[error("the config has no plain TCP listener; give --cafile for TLS, or -h and -p")]
+    NoPlainListener,
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
     #[error("cannot connect to {address}: {cause}")]

@@ -73,7 +73,11 @@ impl Options {
             it.transport == Transport::Tcp && it.proxies.is_empty() && it.tls.is_some() == is_tls
         };
         let usual = (Ipv4Addr::LOCALHOST, if is_tls { TLS_PORT } else { MQTT_PORT }).into();
-        let bind = config.listeners.iter().find(fits).map_or(usual, |listener| listener.bind);
+        let bind = match config.listeners.iter().find(fits) {
+            Some(listener) => listener.bind,
+            None if is_tls || self.host.is_some() || self.port.is_some() => usual,
+            None => return Err(Error::NoPlainListener),
+        };
         let host = self.host.clone().unwrap_or_else(|| match reachable(bind.ip()) {
             // A certificate is likelier to have the name.
             IpAddr::V4(Ipv4Addr::LOCALHOST) if is_tls => "localhost".into(),

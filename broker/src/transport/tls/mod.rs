@@ -56,8 +56,6 @@ impl Server {
     }
 
     pub async fn accept(&self, tcp: TcpStream) -> io::Result<(Stream, Option<Box<Certificate>>)> {
-        // Wait for the client first, so that it cannot hold on to what was trusted earlier.
-        tcp.readable().await?;
         let acceptor = TlsAcceptor::from(self.config.borrow().clone());
         let stream = acceptor.accept(tcp).await.map_err(explain)?;
         let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
