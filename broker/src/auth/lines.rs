@@ -12,6 +12,9 @@ pub fn load<T>(
     parse: impl FnOnce(&[u8]) -> Result<T, BadLine>,
 ) -> Result<T, Error> {
     let bytes = std::fs::read(path).map_err(|cause| Error::file(key, path, cause))?;
+    if split(&bytes).all(|line| content(line) == Ok(None)) {
+        tracing::warn!(file = ?path, "{key} has no entries, so it allows nothing");
+    }
     parse(&bytes).map_err(|bad| bad.in_file(path))
 }
 
@@ -31,7 +34,12 @@ impl BadLine {
 pub fn each(bytes: &[u8], mut read: impl FnMut(&str) -> Result<(), String>) -> Result<(), BadLine> {
     split(bytes).zip(1..).try_for_each(|(line, number)| {
         let result = content(line).and_then(|line| line.map_or(Ok(()), &mut read));
-        result.map_err(|problem| BadLine { number, problem })
+        result.map_err(|mut problem| {
+            if String::from_utf8_lossy(line).contains('\u{a0}') {
+                problem += "; the line has a no-break space";
+            }
+            BadLine { number, problem }
+        })
     })
 }
 

@@ -120,6 +120,7 @@ async fn a_bad_line_is_named_and_no_password_is_quoted() {
         ("passwd", "a\0n\0n\0", "passwd:3: this is not UTF-8"),
         ("acl", "ann:hunter2", "acl:3: a line starts with \"user\""),
         ("acl", "user", "acl:3: \"user\" needs a name"),
+        ("acl", "user\u{a0}ann", "; the line has a no-break space"),
         ("acl", "topic", "acl:3: the topic filter is missing"),
         ("acl", "topic raed a", "acl:3: \"raed\" is not read, write"),
         ("acl", "pattern read a/#/b", "acl:3: \"a/#/b\": # is not the last level"),

@@ -53,6 +53,15 @@ async fn a_new_acl_applies_to_those_who_are_connected_and_to_those_who_are_away(
 }
 
 #[tokio::test]
+async fn a_file_that_has_come_out_empty_allows_nothing_and_gets_a_warning() {
+    let mut broker = setup(USERS, "").start().await;
+    broker.setup.write("passwd", "# exported\n");
+    reload(&mut broker).await;
+    broker.logged(&["WARN", "auth.password_file has no entries"]).await;
+    assert_eq!(code(&broker, user("ann", "")).await, WRONG_PASSWORD);
+}
+
+#[tokio::test]
 async fn a_bad_config_changes_nothing_and_says_why() {
     let mut broker = setup(USERS, "topic raed a").start().await;
     let mut ann = broker.connect(user("ann", "")).await;

@@ -1,9 +1,10 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use keelmq_conformance::client::Client;
+use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Reason, Version};
 use ring::{digest, hmac, pbkdf2};
 
-use crate::harness::{Broker, PATIENCE};
+use crate::harness::{Authority, Broker, PATIENCE};
 use crate::site::*;
 
 const METHOD: &str = "SCRAM-SHA-256";
@@ -56,8 +57,8 @@ fn prove(name: &str, password: &str, challenge: &Packet) -> (String, String) {
     (format!("{body},p={}", BASE64_STANDARD.encode(proof)), format!("v={theirs}"))
 }
 
-async fn begin(broker: &Broker, name: &str) -> (Client, Packet) {
-    let mut client = Client::open(&broker.target(), Version::V5).await.unwrap();
+async fn begin(target: &Target, name: &str) -> (Client, Packet) {
+    let mut client = Client::open(target, Version::V5).await.unwrap();
     client.timeout = PATIENCE;
     client.send(connect(METHOD, &first(name))).await.unwrap();
     let challenge = client.recv().await.unwrap();
@@ -81,20 +82,32 @@ async fn finish(client: &mut Client, (proof, expected): (String, String)) -> u8 
 async fn both_sides_prove_that_they_know_the_password() {
     let broker = start().await;
     for name in ["eve", "a,b=c"] {
-        let (mut client, challenge) = begin(&broker, name).await;
+        let (mut client, challenge) = begin(&broker.target(), name).await;
         let proof = prove(name, &password(name), &challenge);
         assert_eq!(finish(&mut client, proof.clone()).await, 0);
         client.publish(Publish::new(name, "").qos(1)).await.unwrap();
         let denied = client.try_publish(Publish::new("other", "").qos(1)).await;
         assert_eq!(denied.unwrap(), NOT_AUTHORIZED);
-        let (mut repeater, _) = begin(&broker, name).await;
+        let (mut repeater, _) = begin(&broker.target(), name).await;
         assert_eq!(finish(&mut repeater, proof).await, NOT_AUTHORIZED);
     }
     // Neither a stranger nor a user with another kind of hash stands out before the end.
     for (name, password) in [("eve", "wrong"), ("nobody", "x"), ("ann", &password("ann"))] {
-        let (mut client, challenge) = begin(&broker, name).await;
+        let (mut client, challenge) = begin(&broker.target(), name).await;
         assert_eq!(finish(&mut client, prove(name, password, &challenge)).await, WRONG_PASSWORD);
     }
+}
+
+#[tokio::test]
+async fn the_exchange_also_runs_over_a_secure_websocket() {
+    let authority = Authority::new("site");
+    let tls = authority.server().toml();
+    let setup = setup(&format!("{USERS}[[listeners]]\ntransport = 'websocket'\n{tls}"), "");
+    assert!(passwd(&setup, &["eve", "--scram"], "x").status.success());
+    let target = Target::new(&setup.url(0), &authority.options(None)).unwrap();
+    let _broker = setup.start().await;
+    let (mut client, challenge) = begin(&target, "eve").await;
+    assert_eq!(finish(&mut client, prove("eve", "x", &challenge)).await, 0);
 }
 
 #[tokio::test]
@@ -105,7 +118,7 @@ async fn a_client_authenticates_again_while_its_messages_flow() {
         ("eve", "wrong".into(), NOT_AUTHORIZED),
         ("a,b=c", password("a,b=c"), NOT_AUTHORIZED),
     ] {
-        let (mut client, challenge) = begin(&broker, "eve").await;
+        let (mut client, challenge) = begin(&broker.target(), "eve").await;
         assert_eq!(finish(&mut client, prove("eve", &password("eve"), &challenge)).await, 0);
         client.send(auth(AGAIN, &first(name))).await.unwrap();
         let challenge = client.recv().await.unwrap();
@@ -127,7 +140,7 @@ async fn an_exchange_out_of_order_is_refused() {
         assert_eq!(code(&broker, connect(METHOD, data)).await, NOT_AUTHORIZED);
     }
     for packet in [Publish::new("eve", "").into(), auth(AGAIN, "")] {
-        let (mut client, _) = begin(&broker, "eve").await;
+        let (mut client, _) = begin(&broker.target(), "eve").await;
         client.send(packet).await.unwrap();
         assert!(matches!(client.recv().await.unwrap(), Packet::Connack(it) if it.reason == 0x82));
     }
