@@ -29,7 +29,7 @@ pub use self::login::{Admission, Login, NO_SUCH_METHOD, Proof};
 pub use self::password_file::{PasswordFile, PasswordScheme};
 use self::passwords::Passwords;
 pub use self::rights::{Rights, is_reserved};
-use self::rights::{Rules, claims_allow};
+use self::rights::{Rules, Source, claims_allow};
 pub use self::rule::Access;
 use self::rule::Names;
 pub use self::scram::{Challenge, SCRAM};
@@ -102,11 +102,11 @@ impl Gate {
     pub fn rights(&self, principal: &Principal) -> Option<Box<Rights>> {
         let Identity { user, scope } = &principal.identity;
         if let Some(scope) = scope.as_ref().filter(|it| matches!(***it, Scope::Topics { .. })) {
-            return Some(Box::new(Rights::Claims(scope.clone())));
+            return Some(Rights::new(Source::Claims(scope.clone())));
         }
         let acl = self.acl_of(scope.as_deref())?;
         let (own, patterns) = (acl.block(user.as_deref()).clone(), acl.patterns.clone());
-        Some(Box::new(Rights::Acl { own, patterns, principal: principal.clone() }))
+        Some(Rights::new(Source::Acl { own, patterns, principal: principal.clone() }))
     }
 
     /// Judges a session by its stored identity, as [`Self::rights`] would.

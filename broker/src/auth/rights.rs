@@ -7,8 +7,17 @@ use keelmq_storage::{Principal, Scope};
 
 use super::rule::{Access, Names, Permission, Rule, intersection};
 
+/// A longer topic is not remembered, which bounds what a connection holds.
+const MAX_REMEMBERED_BYTES: usize = 256;
+
 /// The rights of one connection, which are looked up once.
-pub enum Rights {
+pub struct Rights {
+    source: Source,
+    /// For each access, the topic that was last allowed. A device mostly keeps to one.
+    last: [Vec<u8>; 2],
+}
+
+pub enum Source {
     Claims(Arc<Scope>),
     Acl { own: Arc<[Rule]>, patterns: Arc<[Rule]>, principal: Principal },
 }
@@ -21,25 +30,40 @@ pub struct Rules<'a> {
 }
 
 impl Rights {
-    pub fn allow(&self, access: Access, topic: &str) -> bool {
-        match self {
-            Self::Claims(scope) => claims_allow(scope, access, topic),
-            Self::Acl { own, patterns, principal } => {
-                Rules { own, patterns, names: names(principal) }.allow(access, topic)
-            }
-        }
+    pub(super) fn new(source: Source) -> Box<Self> {
+        Box::new(Self { source, last: Default::default() })
+    }
+
+    /// `topic` is valid, and so is not empty.
+    #[inline]
+    pub fn allow(&mut self, access: Access, topic: &[u8]) -> bool {
+        self.last[access as usize] == topic || self.judge(access, topic)
     }
 
     /// Whether a subscription to `pattern` could receive anything.
     pub fn allow_some_of(&self, pattern: &str) -> bool {
-        match self {
-            Self::Claims(scope) => {
+        match &self.source {
+            Source::Claims(scope) => {
                 claimed(scope, Access::Read).iter().any(|it| intersection(it, pattern).is_some())
             }
-            Self::Acl { own, patterns, principal } => {
+            Source::Acl { own, patterns, principal } => {
                 Rules { own, patterns, names: names(principal) }.allow_some_of(pattern)
             }
         }
+    }
+
+    #[inline(never)]
+    fn judge(&mut self, access: Access, bytes: &[u8]) -> bool {
+        let is_allowed = str::from_utf8(bytes).is_ok_and(|topic| match &self.source {
+            Source::Claims(scope) => claims_allow(scope, access, topic),
+            Source::Acl { own, patterns, principal } => {
+                Rules { own, patterns, names: names(principal) }.allow(access, topic)
+            }
+        });
+        if is_allowed && bytes.len() <= MAX_REMEMBERED_BYTES {
+            bytes.clone_into(&mut self.last[access as usize]);
+        }
+        is_allowed
     }
 }
 

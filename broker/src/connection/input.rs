@@ -192,9 +192,9 @@ impl Session {
 }
 
 #[inline]
-pub fn may_publish(client: &Client, topic: &str) -> bool {
-    let rights = client.outbound.rights.as_ref();
-    !is_reserved(topic) && rights.is_none_or(|rights| rights.allow(Access::Write, topic))
+pub fn may_publish(client: &mut Client, topic: &str) -> bool {
+    let rights = client.outbound.rights.as_mut();
+    !is_reserved(topic) && rights.is_none_or(|rights| rights.allow(Access::Write, topic.as_bytes()))
 }
 
 #[inline]

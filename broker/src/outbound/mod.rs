@@ -268,8 +268,8 @@ impl Outbound {
     }
 
     #[inline]
-    fn may_read(&self, publication: &Publication<'_>) -> bool {
-        self.rights.as_ref().is_none_or(|rights| rights.allow(Access::Read, publication.topic()))
+    fn may_read(&mut self, publication: &Publication<'_>) -> bool {
+        self.rights.as_mut().is_none_or(|it| it.allow(Access::Read, publication.parts.topic))
     }
 
     #[inline]

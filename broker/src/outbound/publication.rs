@@ -26,11 +26,6 @@ impl<'a> Publication<'a> {
         self.existing.unwrap_or_else(|| self.copy.get_or_init(|| Message::new(self.parts)))
     }
 
-    #[inline]
-    pub fn topic(&self) -> &'a str {
-        str::from_utf8(self.parts.topic).unwrap_or_default()
-    }
-
     /// Roughly the memory that it takes while it waits somewhere.
     #[inline]
     pub fn weight(&self) -> usize {

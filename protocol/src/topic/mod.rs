@@ -72,16 +72,17 @@ pub fn matches(pattern: &str, topic: &str) -> bool {
     if topic.starts_with('$') && pattern.starts_with(['+', '#']) {
         return false; // [MQTT-4.7.2-1]
     }
-    let mut names = levels(topic);
-    for level in levels(pattern) {
-        match (level, names.next()) {
-            (b"#", _) => return true,
-            (b"+", Some(_)) => {}
-            (_, Some(name)) if name == level => {}
-            _ => return false,
-        }
+    // A wildcard is always a whole level, so there is no need to split either into levels.
+    let (pattern, mut rest) = (pattern.as_bytes(), topic.as_bytes());
+    for (at, &byte) in pattern.iter().enumerate() {
+        rest = match (byte, rest) {
+            (b'#', _) => return true,
+            (b'+', _) => &rest[rest.iter().position(|&it| it == b'/').unwrap_or(rest.len())..],
+            (_, [first, rest @ ..]) if *first == byte => rest,
+            _ => return rest.is_empty() && pattern[at..] == *b"/#",
+        };
     }
-    names.next().is_none()
+    rest.is_empty()
 }
 
 /// The number of levels in a topic name or pattern.
