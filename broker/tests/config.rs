@@ -97,7 +97,11 @@ fn an_unknown_key_gets_the_nearest_valid_one() {
         ("[limits]\nmax-inflight = 1", "line 2: limits.max-inflight", "limits.max_inflight"),
         ("[Node]\nname = 'a'", "line 1: Node", "node"),
         ("[[listener]]\nbind = 'a'", "line 1: listener", "listeners"),
-        ("allow_anonymous = true", "line 1: allow_anonymous", "auth.allow_anonymous"),
+        (
+            "allow_anonymous = true",
+            "line 1: allow_anonymous",
+            "auth.allow_anonymous or listeners[0].auth.allow_anonymous",
+        ),
         ("[storage]\ndata_dir = 'a'", "line 2: storage.data_dir", "node.data_dir"),
         ("bind = 'a'", "line 1: bind", "admin.bind or listeners[0].bind"),
         ("'node.name' = 'a'", "line 1: \"node.name\"", "node"),
