@@ -81,13 +81,13 @@ pub async fn by_exchange(
     }
     let (challenge, answer) = gate.challenge(listener, connect.auth_data.unwrap_or_default())?;
     encoder.packet(&step(Reason::ContinueAuthentication, &answer));
-    let mut take = |input: &mut &[u8]| {
+    let take = |input: &mut &[u8]| {
         next_frame(input, MAX_AUTH_BYTES).map(|frame| frame.map(Vec::from)).transpose()
     };
     let read = poll_fn(|cx| {
         socket.write(cx, &mut encoder.buffer);
         loop {
-            if let Some(frame) = std::task::ready!(socket.poll_input(cx, &mut take))? {
+            if let Some(frame) = std::task::ready!(socket.poll_input(cx, take))? {
                 return Poll::Ready(frame);
             }
         }
