@@ -7,7 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use keelmq_storage::disk::{self, DataDir, RocksDisk};
-use keelmq_storage::{CommitThread, Settings, Store, StoreError};
+use keelmq_storage::{CommitThread, Engine, Settings, Store, StoreError};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
@@ -167,8 +167,9 @@ fn open(
     let routes = SharedRoutes::default();
     routes.write().set_gate(&gate);
     let host = StoreHost::new(routes.clone(), Courier::new(mailboxes.clone()), gates);
+    let open = |disk, wall| Engine::open(disk, settings, host, wall);
     let (store, commit_thread) =
-        Store::start(Box::new(disk), settings, host, on_failure).map_err(Error::new)?;
+        Store::start(Box::new(disk), open, on_failure).map_err(Error::new)?;
     let (registry, sys) = Default::default();
     let node = Node { name, started, store, routes, registry, sys, mailboxes };
     Ok((Arc::new(node), commit_thread))

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use keelmq_protocol::QoS;
 use keelmq_storage::disk::{DataDir, Durability, RocksDisk};
 use keelmq_storage::{
-    ConnectionId, DropCause, Engine, Event, Host, Message, Parts, Publish, Quota, Reading, Receipt,
+    ConnectionId, DropCause, Engine, Machine, Event, Host, Message, Parts, Publish, Quota, Reading, Receipt,
     Request, RouteChange, Settings, Targets, Timestamp,
 };
 
@@ -58,7 +58,7 @@ fn fill(folder: &Path) {
         let publish = Publish { message, targets, claim: None, receipt };
         engine.submit(Request::Publish(publish), time.now).unwrap();
     }
-    engine.close(time).unwrap();
+    engine.stop(time).unwrap();
     drop(start(folder));
 }
 

@@ -32,7 +32,7 @@ struct Slot<T> {
 }
 
 /// How far the handshake of a delivery has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Stage {
     Unsent,
     /// A PUBLISH may have reached the peer.

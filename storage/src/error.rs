@@ -13,6 +13,16 @@ pub enum StoreError {
          run `keelmq repair` to keep what is still readable"
     )]
     Inconsistent { family: &'static str, detail: String },
+    #[error(
+        "the data folder belongs to a node of a cluster, and may hold only some of the shards. \
+         Restore the [cluster] section, or set `node.data_dir` to another folder"
+    )]
+    Clustered,
+    #[error(
+        "the data folder belongs to a node of a cluster, and a repair would make it differ from the \
+         other copies. Delete it and start the node again, which then fetches them"
+    )]
+    RepairOfCopy,
     #[error("cannot start the commit thread: {0}")]
     Thread(std::io::Error),
     #[error("the store has stopped")]
@@ -20,7 +30,7 @@ pub enum StoreError {
 }
 
 impl StoreError {
-    pub(crate) fn inconsistent(family: Family, detail: impl Display) -> Self {
+    pub fn inconsistent(family: Family, detail: impl Display) -> Self {
         Self::Inconsistent { family: family.name(), detail: detail.to_string() }
     }
 }

@@ -1,13 +1,14 @@
 //! The keys and the value encoding of the stored format.
 //!
-//! Every key but the clock's starts with its shard. Numbers in keys are big-endian, so that keys
+//! Every key but the node's own starts with its shard. Numbers in keys are big-endian, so that keys
 //! sort by them. Values are [postcard], so the order of fields and variants in every type that
 //! derives `Serialize` in this crate is part of the format.
 //!
 //! | Family | Key after the shard | Value |
 //! |---|---|---|
-//! | `log` | index of the entry's last command | time, first index, commands |
+//! | `log` | index | an entry, as in [`crate::log`] |
 //! | `meta` | | the shard's header |
+//! | `meta` | 1 | in a cluster, the state of its replication |
 //! | `sessions` | session | its record |
 //! | `sessions` | session, filter | a subscription |
 //! | `inflight` | session | queue bounds, received packet ids, drop counts |
@@ -26,6 +27,9 @@ use crate::{ShardId, StoreError};
 
 /// In `meta`, past every shard.
 pub(crate) const CLOCK_KEY: &[u8] = b"\xffclock";
+
+/// In `meta`, if the node belongs to a cluster.
+pub const CLUSTER_KEY: &[u8] = b"\xffcluster";
 
 pub(crate) fn key(shard: ShardId, numbers: &[u64], rest: &[u8]) -> Vec<u8> {
     let mut key = Vec::with_capacity(1 + 8 * numbers.len() + rest.len());

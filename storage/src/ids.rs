@@ -3,8 +3,10 @@
 use serde::{Deserialize, Serialize};
 
 /// One of the fixed number of state machines that the stored state is split into.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct ShardId(pub(crate) u8);
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct ShardId(pub u8);
 
 impl ShardId {
     /// The shard of a client id or a retained topic. The hash is part of the stored format.
@@ -12,7 +14,11 @@ impl ShardId {
         Self((xxhash_rust::xxh3::xxh3_64(name) % shards as u64) as u8)
     }
 
-    pub(crate) fn index(self) -> usize {
+    pub fn all(count: u8) -> impl Iterator<Item = Self> + Clone {
+        (0..count).map(Self)
+    }
+
+    pub fn index(self) -> usize {
         usize::from(self.0)
     }
 }
@@ -42,7 +48,7 @@ impl ShardSet {
         self.0 == 0
     }
 
-    pub(crate) fn iter(mut self) -> impl Iterator<Item = ShardId> {
+    pub fn iter(mut self) -> impl Iterator<Item = ShardId> {
         std::iter::from_fn(move || {
             let first = (!self.is_empty()).then(|| ShardId(self.0.trailing_zeros() as u8))?;
             self.remove(first);
@@ -51,14 +57,20 @@ impl ShardSet {
     }
 }
 
+impl FromIterator<ShardId> for ShardSet {
+    fn from_iter<I: IntoIterator<Item = ShardId>>(shards: I) -> Self {
+        Self(shards.into_iter().fold(0, |bits, shard| bits | 1 << shard.0))
+    }
+}
+
 /// A session within its shard. Never reused: a clean start makes a new one.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-pub(crate) struct SessionId(pub(crate) u64);
+pub struct SessionId(pub(crate) u64);
 
 /// A stored session.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct SessionKey {
     pub(crate) shard: ShardId,
     pub(crate) id: SessionId,
@@ -73,8 +85,41 @@ pub(crate) struct Epoch(pub(crate) u64);
 pub struct Tenure {
     pub session: SessionKey,
     pub(crate) epoch: Epoch,
+    pub connection: ConnectionId,
 }
 
 /// Where the events of a connection go. The store does not look inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId(pub u64);
+
+/// A node, for as long as it holds one lease. Its connections and its batches end with it.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct Origin(pub u64);
+
+impl Origin {
+    /// A node that is in no cluster.
+    pub const ALONE: Self = Self(0);
+}
+
+/// The origins that hold a lease. Each is numbered with the version that first listed it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Members {
+    pub version: u64,
+    pub live: Vec<Origin>,
+}
+
+impl Members {
+    /// An origin that is newer than this list has not ended.
+    pub fn has_ended(&self, origin: Origin) -> bool {
+        origin.0 <= self.version && !self.live.contains(&origin)
+    }
+}
+
+/// A connection, anywhere in a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Holder {
+    pub(crate) origin: Origin,
+    pub(crate) connection: ConnectionId,
+}

@@ -1,36 +1,46 @@
 //! Everything that KeelMQ stores: the shard state machines, their logs and the commit thread.
 //!
-//! A [`Request`] becomes commands in the logs of the shards it concerns. The [`Engine`] writes
-//! those in one synced batch, applies them in memory and only then answers. Now and then a
-//! checkpoint moves a shard's state to the other column families and trims its log.
+//! A node's [`Desk`] turns each [`Request`] into commands for the shards it concerns. Once these are
+//! committed to a shard's log, its [`Replica`] applies them, and only then is the request answered.
+//! Now and then a checkpoint moves a shard's state to the other column families.
+//!
+//! The [`Engine`] joins the two for a node that is alone. A cluster puts a network between them.
 
+mod committer;
+mod desk;
 pub mod disk;
 mod drops;
 mod engine;
 mod error;
 mod format;
 mod ids;
-mod log;
+pub mod log;
 mod message;
 mod patient;
 mod repair;
+mod replica;
+mod request;
 mod shard;
 mod store;
 mod time;
 
+pub use committer::Committer;
+pub use desk::{Desk, Errand, Part, QueryId, Reader};
 pub use drops::{DropCause, Drops};
-pub use engine::{
-    Engine, Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Settings,
-    Ticket,
-};
+pub use engine::{Engine, Settings};
 pub use error::StoreError;
-pub use ids::{ConnectionId, SessionKey, ShardId, ShardSet, Tenure};
+pub use format::CLUSTER_KEY;
+pub use ids::{ConnectionId, Members, Origin, SessionKey, ShardId, ShardSet, Tenure};
 pub use message::{Message, Parts};
 pub use repair::{RepairReport, repair};
+pub use replica::{Answer, Audience, Chore, CopyError, Notice, Piece, Query, Replica, wipe};
+pub use request::{
+    Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Ticket,
+};
 pub use shard::{
     Change, Connect, Connected, Delivery, Disconnect, Identity, Lease, OtherUser, Overflow,
-    Principal, Progress, Quota, RetainedCursor, RouteChange, Scope, SessionReport, Subscription,
-    Targets, Totals, Will,
+    Principal, Progress, Quota, Relay, RetainedCursor, RouteChange, Scope, SessionReport,
+    Subscription, Targets, Totals, Will,
 };
-pub use store::{CommitThread, Store};
+pub use store::{CommitThread, Machine, Store};
 pub use time::{Clock, Reading, Timestamp};

@@ -10,7 +10,21 @@ use tokio::sync::oneshot;
 
 use crate::disk::Disk;
 use crate::patient::PatientDisk;
-use crate::{Clock, Engine, Host, Reply, Request, Settings, StoreError, time};
+use crate::{Clock, Reading, Reply, Request, StoreError, Timestamp, time};
+
+/// What the commit thread runs: an [`crate::Engine`], or a node of a cluster.
+///
+/// After an error it must be dropped: nothing that it had not answered is known to be stored.
+pub trait Machine {
+    /// Takes a request. [`Self::step`] follows a run of these.
+    fn submit(&mut self, request: Request, now: Timestamp) -> Result<(), StoreError>;
+
+    /// Does what is due at `time`, and returns when to call again if nothing wakes it first.
+    fn step(&mut self, time: Reading) -> Result<Timestamp, StoreError>;
+
+    /// Winds down, and returns whether that is done. If not, it is called again after a step.
+    fn stop(&mut self, time: Reading) -> Result<bool, StoreError>;
+}
 
 /// A handle for submitting requests from any thread.
 #[derive(Clone)]
@@ -35,16 +49,17 @@ struct Shared {
 }
 
 impl Store {
-    /// Recovers the stored state and starts the thread, which calls `on_failure` if it has to stop.
-    pub fn start(
+    /// Starts the thread, which calls `on_failure` if it has to stop.
+    ///
+    /// `open` recovers the stored state. It is given the date, and returns where the clock resumes.
+    pub fn start<M: Machine + Send + 'static>(
         disk: Box<dyn Disk>,
-        settings: Settings,
-        host: impl Host + Send + 'static,
+        open: impl FnOnce(Arc<dyn Disk>, Timestamp) -> Result<(M, Reading), StoreError>,
         on_failure: impl FnOnce(&StoreError) + Send + 'static,
     ) -> Result<(Self, CommitThread), StoreError> {
         let disk = Arc::new(PatientDisk::new(disk));
         let started = Instant::now();
-        let (engine, time) = Engine::open(disk.clone(), settings, host, time::wall())?;
+        let (machine, time) = open(disk.clone(), time::wall())?;
         disk.keep_trying();
         let clock = Clock::starting_at(started, time);
         let shared = Arc::new(Shared {
@@ -54,9 +69,9 @@ impl Store {
             stopping: false.into(),
             stopped: false.into(),
         });
-        let inner = shared.clone();
+        let (inner, inner_clock) = (shared.clone(), clock.clone());
         let commit = move || {
-            let result = run(engine, &inner, clock).inspect_err(on_failure);
+            let result = run(machine, &inner, &inner_clock).inspect_err(on_failure);
             inner.stopped.store(true, Ordering::SeqCst);
             inner.requests().clear();
             result
@@ -89,6 +104,11 @@ impl Store {
         let (reply, answer) = oneshot::channel();
         self.submit(&mut vec![request(reply)]);
         answer.await.map_err(|_| StoreError::Stopped)
+    }
+
+    /// Makes the machine take a step, for something other than a request.
+    pub fn wake(&self) {
+        self.thread.unpark();
     }
 
     pub fn clock(&self) -> &Clock {
@@ -127,17 +147,17 @@ impl Shared {
     }
 }
 
-fn run(mut engine: Engine<impl Host>, shared: &Shared, clock: Clock) -> Result<(), StoreError> {
+fn run(mut machine: impl Machine, shared: &Shared, clock: &Clock) -> Result<(), StoreError> {
     let mut requests = Vec::new();
     loop {
         let stopping = shared.stopping.load(Ordering::SeqCst);
         std::mem::swap(&mut *shared.requests(), &mut requests);
         let time = clock.read();
-        requests.drain(..).try_for_each(|request| engine.submit(request, time.now))?;
-        if stopping {
-            return engine.close(time);
+        requests.drain(..).try_for_each(|request| machine.submit(request, time.now))?;
+        if stopping && machine.stop(time)? {
+            return Ok(());
         }
-        let wake_at = engine.step(time)?;
+        let wake_at = machine.step(time)?;
         shared.low_on_space.store(shared.disk.is_low_on_space(), Ordering::Relaxed);
         if wake_at > time.now {
             thread::park_timeout(wake_at.since(clock.now()));

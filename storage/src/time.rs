@@ -3,6 +3,8 @@
 //! While the broker runs, it follows the monotonic clock. The wall clock serves only to measure
 //! how long the broker was down.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -45,29 +47,43 @@ impl Reading {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Clock {
+/// Clones show the same time.
+#[derive(Clone, Debug)]
+pub struct Clock(Arc<Dial>);
+
+#[derive(Debug)]
+struct Dial {
     started: Instant,
-    start: Reading,
+    /// The broker's time and the wall time at `started`.
+    start: AtomicU64,
+    start_wall: Timestamp,
 }
 
 impl Clock {
     pub(crate) fn starting_at(started: Instant, start: Reading) -> Self {
-        Self { started, start }
+        Self(Arc::new(Dial { started, start: start.now.0.into(), start_wall: start.wall }))
     }
 
     pub fn now(&self) -> Timestamp {
-        self.start.now.after(self.started.elapsed())
+        Timestamp(self.0.start.load(Ordering::Relaxed)).after(self.uptime())
+    }
+
+    /// The monotonic time since the store started, which nothing sets.
+    #[inline]
+    pub fn uptime(&self) -> Duration {
+        self.0.started.elapsed()
+    }
+
+    /// Puts the clock in step with a cluster's.
+    pub fn set(&self, now: Timestamp) {
+        let start = now.0.saturating_sub(self.uptime().as_millis() as u64);
+        self.0.start.store(start, Ordering::Relaxed);
     }
 
     /// The wall time never falls behind the start, or setting the date right again would later
     /// pass for downtime.
     pub(crate) fn read(&self) -> Reading {
-        let elapsed = self.started.elapsed();
-        Reading {
-            now: self.start.now.after(elapsed),
-            wall: wall().max(self.start.wall.after(elapsed)),
-        }
+        Reading { now: self.now(), wall: wall().max(self.0.start_wall.after(self.uptime())) }
     }
 }
 

@@ -147,7 +147,7 @@ impl Stranger {
         let (limits, version) = (&worker.config.limits, connect.version);
         let aliases = connect.topic_alias_maximum.unwrap_or(0).min(limits.max_topic_aliases);
         let encoder = Encoder::new(version, self.max_packet_size, aliases);
-        let clock = *worker.node.store.clock();
+        let clock = worker.node.store.clock().clone();
         let mut outbound =
             Outbound::new(encoder, window(connect, limits), limits.max_send_buffer, clock);
         outbound.rights = worker.gate.rights(&login.principal);

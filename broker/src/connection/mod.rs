@@ -242,7 +242,7 @@ impl Session {
         if let Some(tenure) = self.tenure
             && let Some(progress) = worker.clients.own(self.id).outbound.take_progress()
         {
-            worker.request(Request::Progress(tenure, self.id, progress));
+            worker.request(Request::Progress(tenure, progress));
         }
     }
 }

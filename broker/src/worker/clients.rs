@@ -20,6 +20,9 @@ const TOO_SLOW: Violation = Violation::new(
 pub const TAKEN_OVER: Violation =
     Violation::new(Reason::SessionTakenOver, "another connection has this client id now");
 
+const CUT_OFF: Violation =
+    Violation::new(Reason::ServerUnavailable, "this node has lost touch with its cluster");
+
 pub struct Clients {
     worker: usize,
     slots: Slab<Client>,
@@ -175,6 +178,12 @@ impl Clients {
 }
 
 impl Client {
+    /// What it has under way may or may not be stored, so none of that is acknowledged.
+    pub fn cut_off(&mut self) {
+        self.is_muted = true;
+        self.dismiss(CUT_OFF);
+    }
+
     pub fn dismiss(&mut self, why: Violation) {
         self.dismissal.get_or_insert(why);
         self.wake();

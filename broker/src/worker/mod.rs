@@ -144,6 +144,11 @@ impl Worker {
         match (event, self.clients.get(to)) {
             (Event::Committed(receipt), _) => self.on_outcome(receipt, true),
             (Event::Rejected(receipt), _) => self.on_outcome(receipt, false),
+            (Event::Abandoned(receipt), client) => {
+                client.into_iter().for_each(Client::cut_off);
+                self.on_outcome(receipt, false);
+            }
+            (Event::Evicted, Some(client)) => client.dismiss(TAKEN_OVER),
             (Event::Deliver(delivery), Some(client)) => {
                 client.outbound.deliver(delivery);
                 client.wake();

@@ -6,11 +6,13 @@ mod simulated;
 
 use std::path::PathBuf;
 
+use serde::{Deserialize, Serialize};
+
 pub use data_dir::{DataDir, DataDirError};
 pub use rocks::RocksDisk;
 pub use simulated::SimulatedDisk;
 
-/// An ordered key-value store. One thread uses it at a time.
+/// An ordered key-value store.
 pub trait Disk: Send + Sync {
     fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError>;
 
@@ -38,7 +40,7 @@ pub trait Disk: Send + Sync {
 }
 
 /// A column family. All but `Log` are a checkpoint of `Log`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Family {
     Log,
     Meta,
@@ -89,11 +91,34 @@ pub enum Scan {
 }
 
 /// One change in a batch.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Write {
-    Put { family: Family, key: Vec<u8>, value: Vec<u8> },
-    Delete { family: Family, key: Vec<u8> },
-    DeleteRange { family: Family, from: Vec<u8>, until: Vec<u8> },
+    Put {
+        family: Family,
+        #[serde(with = "serde_bytes")]
+        key: Vec<u8>,
+        #[serde(with = "serde_bytes")]
+        value: Vec<u8>,
+    },
+    Delete {
+        family: Family,
+        key: Vec<u8>,
+    },
+    DeleteRange {
+        family: Family,
+        from: Vec<u8>,
+        until: Vec<u8>,
+    },
+}
+
+impl Write {
+    pub(crate) fn size(&self) -> usize {
+        match self {
+            Self::Put { key, value, .. } => key.len() + value.len(),
+            Self::Delete { key, .. } => key.len(),
+            Self::DeleteRange { from, until, .. } => from.len() + until.len(),
+        }
+    }
 }
 
 /// What a write has survived once it returns.

@@ -4,29 +4,26 @@ use std::sync::Arc;
 
 use super::command::Subscription;
 use super::entry::Bodies;
-use super::{Effects, Shard, Tables};
+use super::{Shard, Tables, Unheard};
 use crate::disk::{Disk, Family, Write};
 use crate::format::{self, decode, encode};
 use crate::ids::SessionId;
-use crate::{ShardId, StoreError, log};
+use crate::{ShardId, StoreError};
 
 /// How many entries of ended sessions one sweep deletes.
 const ENTRIES_PER_SWEEP: usize = 512;
 
 impl Shard {
-    /// Reads the last checkpoint, and announces its routes.
-    pub(crate) fn load(
-        id: ShardId,
-        disk: Arc<dyn Disk>,
-        effects: &mut impl Effects,
-    ) -> Result<Self, StoreError> {
-        Self::read(&Tables::new(id, disk), effects)
+    /// Reads the last checkpoint.
+    pub(crate) fn load(id: ShardId, disk: Arc<dyn Disk>) -> Result<Self, StoreError> {
+        Self::read(&Tables::new(id, disk))
     }
 
-    pub(super) fn read(stored: &Tables, effects: &mut impl Effects) -> Result<Self, StoreError> {
+    pub(super) fn read(stored: &Tables) -> Result<Self, StoreError> {
         let mut shard = Self::empty(stored.shard, stored.disk.clone());
         shard.header = stored.load(Family::Meta, &stored.key(&[], &[]))?.unwrap_or_default();
         shard.header.outbox.load(stored)?;
+        let route_version = shard.header.route_version;
         stored.scan_all(Family::Sessions, |key, value| {
             let (id, filter) = format::split_key(Family::Sessions, key)?;
             if filter.is_empty() {
@@ -43,9 +40,10 @@ impl Shard {
                 )?;
             let (terms, retained) = decode(Family::Sessions, value)?;
             let subscription = Subscription { filter: filter.into(), terms, retained };
-            shard.add_subscription(SessionId(id), subscription, effects);
+            shard.add_subscription(SessionId(id), subscription, &mut Unheard);
             Ok(())
         })?;
+        shard.header.route_version = route_version;
         Ok(shard)
     }
 
@@ -72,7 +70,6 @@ impl Shard {
 
         let (key, value) = (format::key(shard, &[], &[]), encode(&self.header));
         batch.push(Write::Put { family: Family::Meta, key, value });
-        batch.push(log::trim(shard, self.header.applied));
     }
 
     /// Deletes some of the entries that ended sessions left on disk. Returns whether more remain.

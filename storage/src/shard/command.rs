@@ -7,12 +7,13 @@ use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
 use super::timers::Timer;
 use crate::ids::SessionId;
-use crate::{ConnectionId, DropCause, Identity, Message, Tenure};
+use crate::{ConnectionId, DropCause, Identity, Members, Message, Origin, Tenure};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
-    /// Carries the time of its log entry, which fires the wills and ends the sessions that are due.
-    Tick,
+    /// Removes these messages, which have expired. Like any command it also brings the time of its
+    /// log entry, which fires the wills and ends the sessions that are due.
+    Tick(Vec<Timer>),
     /// The node has started, so every connection that it had is gone.
     Restart,
     SetQuota(Quota),
@@ -26,12 +27,46 @@ pub(crate) enum Command {
     Forwarded(u64),
     /// A publish was refused because these sessions are full.
     Rejected(Vec<SessionId>),
-    Expire(Vec<Timer>),
-    /// A publish that must not overtake one in this shard's outbox.
+    /// A retained update that must not overtake, or be overtaken by, this shard's outbox.
     Post(Box<Parcel>),
-    /// Where the will with this number went. Routing it again after a crash could pick a second
-    /// member of a shared subscription.
+    /// Where the will with this number goes.
     Routed(u64, Box<Targets>),
+    /// Begins an origin's batch with this number. Unless that is its next, the batch is skipped.
+    From(Origin, u64),
+    /// Ends the connections of the origins that are not among these, and their batches.
+    Members(Box<Members>),
+}
+
+impl Command {
+    /// Roughly its encoded length.
+    #[inline]
+    pub(crate) fn weight(&self) -> usize {
+        let of = |message: &Message| message.as_stored().len();
+        let content = match self {
+            Self::Store(share) | Self::Forward(_, share) => of(&share.message),
+            Self::Post(parcel) | Self::Session(_, SessionCommand::Receive(_, Some(parcel))) => {
+                of(&parcel.message)
+            }
+            Self::Connect(connect) => {
+                connect.client_id.len() + connect.will.as_ref().map_or(0, |will| of(&will.message))
+            }
+            Self::Session(_, SessionCommand::Change(change)) => match change {
+                Change::Subscribe(list) => list.iter().map(|it| it.filter.len() + 8).sum(),
+                Change::Unsubscribe(filters) => filters.iter().map(|it| it.len() + 1).sum(),
+                Change::Lease(lease) => lease.messages.iter().map(|(it, _)| of(it) + 8).sum(),
+                Change::Disconnect(_) => 0,
+            },
+            _ => 0,
+        };
+        content + 24
+    }
+
+    pub(crate) fn share(&mut self) -> Option<&mut Share> {
+        match self {
+            Self::Store(share) | Self::Forward(_, share) => Some(share),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -44,7 +79,7 @@ pub(crate) enum SessionCommand {
     Complete(PacketId),
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Connect {
     pub client_id: String,
     pub identity: Identity,
@@ -123,8 +158,8 @@ pub struct Progress {
 }
 
 /// The part of a publish that one shard stores.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Share {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Share {
     pub(crate) message: Message,
     /// Queue it for the ordinary subscriptions that match.
     pub(crate) to_subscribers: bool,

@@ -2,23 +2,47 @@
 
 use keelmq_protocol::{Grant, PacketId, Position, Stage, Terms};
 
-use super::Subscription;
-use crate::{ConnectionId, Message, Principal, SessionKey, ShardId, Tenure};
+use serde::{Deserialize, Serialize};
 
+use super::Subscription;
+use crate::ids::Holder;
+use crate::{Message, Origin, Principal, SessionKey, ShardId, Tenure};
+
+/// Only a leader's effects go anywhere.
 pub(crate) trait Effects {
-    fn deliver(&mut self, connection: ConnectionId, delivery: Delivery);
+    /// An origin's next batch has begun.
+    fn accepted(&mut self, _origin: Origin, _batch: u64) {}
+
+    fn deliver(&mut self, _to: Holder, _delivery: Delivery) {}
 
     /// The answer to a `Connect`.
-    fn connected(&mut self, connection: ConnectionId, outcome: Result<Connected, OtherUser>);
+    fn connected(&mut self, _to: Holder, _welcome: Welcome) {}
+
+    /// A `Connect` has had no answer, since a connection on another node holds the session.
+    fn contested(&mut self, _holder: Holder, _by: Holder) {}
+
+    /// A connection no longer holds its session.
+    fn vacated(&mut self, _holder: Holder) {}
 
     /// Another connection has taken this one's session.
-    fn deposed(&mut self, connection: ConnectionId);
+    fn deposed(&mut self, _holder: Holder) {}
 
-    fn route(&mut self, change: RouteChange<'_>);
+    fn route(&mut self, _change: RouteChange<'_>) {}
+}
+
+pub(crate) struct Unheard;
+
+impl Effects for Unheard {}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub(crate) result: Result<Connected, OtherUser>,
+    /// Whether the outbox still holds something of this client's previous connection.
+    pub(crate) awaits_will: bool,
 }
 
 /// A queue entry on its way to the session's connection.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub position: Position,
     pub stage: Stage,
@@ -26,7 +50,7 @@ pub struct Delivery {
     pub message: Message,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Connected {
     /// `None` if nothing is stored for this connection.
     pub tenure: Option<Tenure>,
@@ -41,7 +65,7 @@ pub struct Connected {
 }
 
 /// The client id belongs to a session of another user.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OtherUser;
 
 /// A change in where stored messages have to go.

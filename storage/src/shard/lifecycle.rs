@@ -6,11 +6,11 @@ use super::command::{Connect, Disconnect, Will};
 use super::outbox::Parcel;
 use super::queue::Queue;
 use super::session::{Inflight, Presence, Record, Session};
-use super::{Connected, Effects, OtherUser, Shard};
+use super::{Connected, Effects, OtherUser, Shard, Welcome};
 use crate::disk::Family;
 use crate::format::encode;
-use crate::ids::{Epoch, SessionId};
-use crate::{DropCause, Message, Parts, Principal, StoreError, Tenure};
+use crate::ids::{Epoch, Holder, SessionId};
+use crate::{DropCause, Message, Origin, Parts, Principal, StoreError, Tenure};
 
 impl Shard {
     pub(super) fn connect(
@@ -18,30 +18,45 @@ impl Shard {
         connect: Connect,
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
+        let holder = Holder { origin: self.header.origins.current, connection: connect.connection };
         if let Some((id, session)) = self.find(&connect.client_id) {
             if session.record.identity.user != connect.identity.user && !connect.may_replace_user {
-                effects.connected(connect.connection, Err(OtherUser));
+                effects.connected(holder, Welcome { result: Err(OtherUser), awaits_will: false });
                 return Ok(());
             }
-            if let Presence::Connected { connection, .. } = session.record.presence {
-                effects.deposed(connection);
-                self.disconnect(id, Disconnect::default(), effects)?;
+            match session.record.holder() {
+                // The first answer was lost with a leader.
+                Some(old) if old == holder => return self.welcome(id, holder, effects),
+                // Its node closes it first, so that the id never has two live connections.
+                Some(old) if old.origin != holder.origin => {
+                    effects.contested(old, holder);
+                    return Ok(());
+                }
+                Some(old) => {
+                    effects.deposed(old);
+                    self.disconnect(id, Disconnect::default(), effects)?;
+                }
+                None => {}
             }
             if connect.clean_start {
                 self.end(id, effects);
             }
         }
-        match self.find(&connect.client_id) {
-            Some((id, _)) => self.attach(id, connect, true, effects),
-            None if connect.needs_record() => {
-                let id = self.create(&connect);
-                self.attach(id, connect, false, effects)
+        let id = match self.find(&connect.client_id) {
+            Some((id, _)) => id,
+            // In a cluster, the record is how the next node finds the connection to close.
+            None if connect.needs_record() || holder.origin != Origin::ALONE => {
+                self.create(&connect)
             }
             None => {
-                effects.connected(connect.connection, Ok(Connected::default()));
-                Ok(())
+                let awaits_will = self.header.outbox.has_parcel_of(&connect.client_id);
+                effects
+                    .connected(holder, Welcome { result: Ok(Connected::default()), awaits_will });
+                return Ok(());
             }
-        }
+        };
+        self.attach(id, connect, holder, effects);
+        self.welcome(id, holder, effects)
     }
 
     fn create(&mut self, connect: &Connect) -> SessionId {
@@ -73,10 +88,9 @@ impl Shard {
         &mut self,
         id: SessionId,
         connect: Connect,
-        resumed: bool,
+        holder: Holder,
         effects: &mut impl Effects,
-    ) -> Result<(), StoreError> {
-        let Connect { connection, window, .. } = connect;
+    ) {
         let is_changed = self.sessions[&id].record.identity != connect.identity;
         self.edit_record(id, |record| {
             record.identity = connect.identity;
@@ -84,22 +98,32 @@ impl Shard {
             record.expiry_secs = connect.expiry_secs;
             // This also cancels a will that is waiting out its delay (MQTT-3.1.3-9).
             record.will = connect.will.map(Box::new);
-            record.presence = Presence::Connected { connection, window };
+            record.presence = Presence::Connected { holder, window: connect.window };
         });
         if is_changed {
             self.announce_again(id, effects);
         }
+    }
+
+    fn welcome(
+        &mut self,
+        id: SessionId,
+        holder: Holder,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
         let key = self.key_of(id);
+        let awaits_will = self.header.outbox.has_parcel_of(&self.sessions[&id].record.client_id);
         self.edit(id, effects, |session, cx| {
+            let epoch = session.record.epoch;
             let connected = Connected {
-                tenure: Some(Tenure { session: key, epoch: session.record.epoch }),
+                tenure: Some(Tenure { session: key, epoch, connection: holder.connection }),
                 persistent: session.record.persistent,
-                resumed,
+                resumed: epoch.0 > 1,
                 subscriptions: session.subscriptions.clone(),
                 received: session.inflight.received.iter().copied().collect(),
                 begun: session.begun(cx.tables)?,
             };
-            cx.effects.connected(connection, Ok(connected));
+            cx.effects.connected(holder, Welcome { result: Ok(connected), awaits_will });
             session.hand_out(cx)
         })
     }
@@ -120,6 +144,7 @@ impl Shard {
         }
         let since = self.header.now;
         self.edit_record(id, |record| {
+            record.holder().into_iter().for_each(|holder| effects.vacated(holder));
             record.presence = Presence::Away { since };
             record.expiry_secs = disconnect.expiry_secs.unwrap_or(record.expiry_secs);
             record.will.take_if(|_| disconnect.discard_will);
@@ -128,12 +153,16 @@ impl Shard {
         Ok(())
     }
 
-    /// When the node went down is unknown, so its clients count as away from now.
-    pub(super) fn restart(&mut self, effects: &mut impl Effects) -> Result<(), StoreError> {
-        let is_connected =
-            |session: &Session| !matches!(session.record.presence, Presence::Away { .. });
-        let connected = self.sessions.iter().filter(|(_, session)| is_connected(session));
-        let mut ids: Vec<SessionId> = connected.map(|(id, _)| *id).collect();
+    /// When a node went down is unknown, so its clients count as away from now.
+    pub(super) fn disconnect_where(
+        &mut self,
+        is_gone: impl Fn(Origin) -> bool,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        let is_cut_off =
+            |session: &Session| session.record.holder().is_some_and(|it| is_gone(it.origin));
+        let cut_off = self.sessions.iter().filter(|(_, session)| is_cut_off(session));
+        let mut ids: Vec<SessionId> = cut_off.map(|(id, _)| *id).collect();
         ids.sort_unstable();
         ids.into_iter().try_for_each(|id| self.disconnect(id, Disconnect::default(), effects))
     }

@@ -10,6 +10,7 @@ mod effect;
 mod entry;
 mod identity;
 mod lifecycle;
+mod origins;
 mod outbox;
 mod queue;
 mod repair;
@@ -24,24 +25,25 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{PacketId, Position, Terms, TopicTree};
+use keelmq_protocol::{PacketId, Position, Stage, Terms, TopicTree};
 use serde::{Deserialize, Serialize};
 
 pub use self::command::{
     Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Subscription, Will,
 };
 pub(crate) use self::command::{Command, SessionCommand, Share};
-pub(crate) use self::effect::Effects;
 pub use self::effect::{Connected, Delivery, OtherUser, RouteChange};
+pub(crate) use self::effect::{Effects, Unheard, Welcome};
 use self::entry::Entry;
 pub use self::identity::{Identity, Principal, Scope};
-pub use self::outbox::Targets;
+use self::origins::Origins;
 pub(crate) use self::outbox::{Outbox, Parcel, Stamp};
+pub use self::outbox::{Relay, Targets};
 use self::queue::Queue;
 pub(crate) use self::repair::Repaired;
 pub use self::report::{SessionReport, Totals};
-pub(crate) use self::retained::Gathered;
 pub use self::retained::RetainedCursor;
+pub(crate) use self::retained::{Gathered, Spent};
 use self::session::{Context, Presence, Session};
 use self::subscriptions::Subscribers;
 use self::tables::Tables;
@@ -73,8 +75,12 @@ pub(crate) struct Shard {
 /// The state that belongs to no one session or topic.
 #[derive(Debug, Default, Serialize, Deserialize)]
 struct Header {
-    /// The index of the last command applied.
+    /// The index of the last entry that is wholly applied, and how many commands of the next are.
     applied: u64,
+    begun: usize,
+    origins: Origins,
+    /// How many changes of route it has announced.
+    route_version: u64,
     now: Timestamp,
     quota: Quota,
     last_session: SessionId,
@@ -103,10 +109,17 @@ impl Shard {
         }
     }
 
-    /// Begins a log entry by moving the shard's time to `now`.
-    pub(crate) fn advance(&mut self, now: Timestamp, effects: &mut impl Effects) {
+    /// Moves the shard's time to `now`. Returns how many of the entry's commands were applied
+    /// before a checkpoint in the middle of it.
+    pub(crate) fn begin_entry(&mut self, now: Timestamp, effects: &mut impl Effects) -> usize {
         self.header.now = self.header.now.max(now);
         self.meet_deadlines(effects);
+        self.header.begun
+    }
+
+    pub(crate) fn end_entry(&mut self, stored_len: usize) {
+        (self.header.applied, self.header.begun) = (self.header.applied + 1, 0);
+        self.tables.weight += stored_len;
     }
 
     pub(crate) fn apply(
@@ -114,10 +127,12 @@ impl Shard {
         command: Command,
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
-        self.header.applied += 1;
+        self.header.begun += 1;
         match command {
-            Command::Tick => {}
-            Command::Restart => self.restart(effects)?,
+            Command::From(origin, batch) => self.header.origins.begin(origin, batch, effects),
+            _ if self.header.origins.is_skipping() => {}
+            Command::Members(members) => self.set_members(*members, effects)?,
+            Command::Restart => self.disconnect_where(|_| true, effects)?,
             Command::SetQuota(quota) => self.header.quota = quota,
             Command::Connect(connect) => self.connect(*connect, effects)?,
             Command::Session(tenure, command) => {
@@ -142,7 +157,7 @@ impl Shard {
                     Ok(())
                 })
             })?,
-            Command::Expire(timers) => {
+            Command::Tick(timers) => {
                 timers.into_iter().try_for_each(|timer| self.expire(timer, effects))?;
             }
         }
@@ -242,8 +257,12 @@ impl Shard {
         self.tables.weight
     }
 
-    pub(crate) fn add_weight(&mut self, bytes: usize) {
-        self.tables.weight += bytes;
+    pub(crate) fn route_version(&self) -> u64 {
+        self.header.route_version
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.sessions.is_empty() && self.header.retained == 0 && self.outbox().is_empty()
     }
 
     pub(crate) fn quota(&self) -> Quota {
@@ -275,6 +294,19 @@ impl Shard {
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
     pub(crate) fn has_received(&self, tenure: Tenure, packet_id: PacketId) -> bool {
         self.holder(tenure).is_some_and(|session| session.inflight.received.contains(&packet_id))
+    }
+
+    /// The deliveries from `from` on that `tenure` has been given. `None` if it holds no session.
+    pub(crate) fn handed_out(
+        &mut self,
+        tenure: Tenure,
+        from: Position,
+    ) -> Result<Option<Vec<Delivery>>, StoreError> {
+        if self.holder(tenure).is_none() {
+            return Ok(None);
+        }
+        let session = &self.sessions[&tenure.session.id];
+        session.handed_out(from, |_| Stage::Unsent, &mut self.tables).map(Some)
     }
 
     pub(crate) fn queue_end(&self, tenure: Tenure) -> Position {

@@ -13,7 +13,7 @@ use super::command::Share;
 use super::tables::Tables;
 use crate::disk::Family;
 use crate::format::{self, encode};
-use crate::{Message, Principal, SessionKey, ShardId, ShardSet, StoreError};
+use crate::{ConnectionId, Message, Origin, Principal, SessionKey, ShardId, ShardSet, StoreError};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outbox {
@@ -60,11 +60,23 @@ pub struct Targets {
     pub members: Vec<(SessionKey, Grant)>,
     /// Whether it updates its topic's retained message.
     pub retain: bool,
+    /// The other nodes that have connections to send it to.
+    pub relays: Vec<Relay>,
+}
+
+/// What one node's connections get of a message, without a queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Relay {
+    pub to: Origin,
+    /// Whether it is for the ordinary subscriptions that match.
+    pub to_subscribers: bool,
+    /// The members picked for shared subscriptions.
+    pub members: Vec<(ConnectionId, Grant)>,
 }
 
 impl Targets {
     pub fn is_empty(&self) -> bool {
-        self.shards.is_empty() && self.members.is_empty() && !self.retain
+        self.shards.is_empty() && self.members.is_empty() && !self.retain && self.relays.is_empty()
     }
 
     pub(crate) fn shares(
@@ -96,6 +108,23 @@ impl Outbox {
         self.parcels.push_back((self.last, parcel));
     }
 
+    pub(crate) fn last(&self) -> u64 {
+        self.last
+    }
+
+    /// The log says that the parcels up to this one are in all their targets.
+    pub(crate) fn confirmed(&self) -> u64 {
+        self.parcels.front().map_or(self.last, |(number, _)| number - 1)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.parcels.is_empty()
+    }
+
+    pub(super) fn has_parcel_of(&self, client_id: &str) -> bool {
+        self.parcels.iter().rev().any(|(_, it)| it.message.parts().origin == client_id.as_bytes())
+    }
+
     pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, Parcel)> {
         self.parcels.range(self.parcels.partition_point(|(posted, _)| *posted <= number)..)
     }
@@ -105,7 +134,8 @@ impl Outbox {
             return;
         };
         let (_, parcel) = &mut self.parcels[index];
-        parcel.targets = Some(targets);
+        // A leader that has been replaced may route it too, and the first in the log counts.
+        parcel.targets.get_or_insert(targets);
         if number <= self.saved {
             tables.put(Family::Outbox, tables.key(&[number], &[]), encode(parcel));
         }

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Shard;
 use super::queue::Amount;
 use super::session::{Presence, Record};
 use crate::{Drops, StoreError, Timestamp};
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SessionReport {
     pub user: Option<String>,
     pub connected: bool,
@@ -22,7 +24,7 @@ pub struct SessionReport {
 }
 
 /// Sums over persistent sessions.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Totals {
     pub sessions: u64,
     pub sessions_away: u64,
@@ -36,6 +38,17 @@ pub struct Totals {
 }
 
 impl Totals {
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.sessions += other.sessions;
+        self.sessions_away += other.sessions_away;
+        self.expired += other.expired;
+        self.subscriptions += other.subscriptions;
+        self.queued += other.queued;
+        self.queued_bytes += other.queued_bytes;
+        self.retained += other.retained;
+        self.drops.add_all(&other.drops);
+    }
+
     /// Adds a record to the sums if `sign` is 1, and takes it out if `sign` is -1.
     pub(super) fn count_record(&mut self, record: &Record, sign: i64) {
         if record.persistent {
@@ -58,15 +71,8 @@ impl Shard {
         self.totals.expired = 0;
     }
 
-    pub(crate) fn add_totals(&self, sum: &mut Totals) {
-        sum.sessions += self.totals.sessions;
-        sum.sessions_away += self.totals.sessions_away;
-        sum.expired += self.totals.expired;
-        sum.subscriptions += self.totals.subscriptions;
-        sum.queued += self.totals.queued;
-        sum.queued_bytes += self.totals.queued_bytes;
-        sum.retained += self.header.retained;
-        sum.drops.add_all(&self.header.drops);
+    pub(crate) fn totals(&self) -> Totals {
+        Totals { retained: self.header.retained, drops: self.header.drops.clone(), ..self.totals }
     }
 
     /// `None` unless `client_id` has a persistent session.

@@ -20,16 +20,23 @@ pub struct RetainedCursor {
 }
 
 /// Retained messages being collected for one subscriber, within bounds on memory and time.
-#[derive(Debug, Default)]
-pub(crate) struct Gathered {
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Gathered {
     pub(crate) messages: Vec<Message>,
+    pub(crate) spent: Spent,
+}
+
+/// How much of a page is used up, by all shards.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Spent {
+    messages: usize,
     bytes: usize,
     keys_seen: usize,
 }
 
-impl Gathered {
-    fn is_full(&self) -> bool {
-        self.messages.len() >= 256 || self.bytes >= 256 << 10 || self.keys_seen >= 2048
+impl Spent {
+    pub(crate) fn is_full(self) -> bool {
+        self.messages >= 256 || self.bytes >= 256 << 10 || self.keys_seen >= 2048
     }
 }
 
@@ -82,17 +89,18 @@ impl Shard {
             _ => [&first[..], &[SEPARATOR + 1]].concat(),
         };
         self.tables.scan(Family::Retained, from.max(&first), &until, |key, value| {
-            if page.is_full() {
+            if page.spent.is_full() {
                 next = Some(key.into());
                 return Ok(Scan::Stop);
             }
-            page.keys_seen += 1;
+            page.spent.keys_seen += 1;
             if let Some(skip) = skip(pattern, key) {
                 return Ok(skip);
             }
             let message = decode(value)?;
             if !message.parts().has_expired(now) {
-                page.bytes += value.len();
+                page.spent.bytes += value.len();
+                page.spent.messages += 1;
                 page.messages.push(message);
             }
             Ok(Scan::Next)

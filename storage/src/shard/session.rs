@@ -12,8 +12,8 @@ use super::entry::Entry;
 use super::queue::{Amount, Queue};
 use super::tables::Tables;
 use super::{Delivery, Effects};
-use crate::ids::Epoch;
-use crate::{ConnectionId, DropCause, Drops, Identity, Message, Principal, StoreError, Timestamp};
+use crate::ids::{Epoch, Holder};
+use crate::{DropCause, Drops, Identity, Message, Principal, StoreError, Timestamp};
 
 /// A connection holds at most this many bytes of its queue, and one message more.
 const MAX_HANDED_OUT_BYTES: u64 = 512 << 10;
@@ -43,7 +43,7 @@ pub(super) struct Record {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) enum Presence {
-    Connected { connection: ConnectionId, window: u16 },
+    Connected { holder: Holder, window: u16 },
     Away { since: Timestamp },
 }
 
@@ -70,6 +70,11 @@ pub(super) struct Context<'a, E> {
 impl Record {
     pub(super) fn principal(&self) -> Principal {
         Principal { client_id: self.client_id.clone(), identity: self.identity.clone() }
+    }
+
+    pub(super) fn holder(&self) -> Option<Holder> {
+        let Presence::Connected { holder, .. } = self.presence else { return None };
+        Some(holder)
     }
 
     pub(super) fn expires_at(&self) -> Option<Timestamp> {
@@ -190,28 +195,37 @@ impl Session {
         &mut self,
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
-        let Presence::Connected { connection, window } = self.record.presence else {
+        let Presence::Connected { holder, window } = self.record.presence else {
             return Ok(());
         };
         let len = u64::from(window) + u64::from(window.max(32));
         let window = Amount { len, bytes: MAX_HANDED_OUT_BYTES };
         self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
         for entry in cx.scratch.drain(..) {
-            cx.effects.deliver(connection, entry.delivery(Stage::Unsent, cx.tables)?);
+            cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);
         }
         Ok(())
     }
 
     /// The deliveries that an earlier connection may have begun (MQTT-4.4.0-1).
     pub(super) fn begun(&self, tables: &mut Tables) -> Result<Vec<Delivery>, StoreError> {
-        let queue = &self.inflight.queue;
-        let mut entries = Vec::new();
-        queue.read((queue.head, queue.mark), tables, &mut entries, |_| true)?;
-        let resume = |entry: Entry| {
-            let stage = if entry.released { Stage::Released } else { Stage::Published };
+        let stage = |entry: &Entry| if entry.released { Stage::Released } else { Stage::Published };
+        self.handed_out(Position::default(), stage, tables)
+    }
+
+    pub(super) fn handed_out(
+        &self,
+        from: Position,
+        stage: impl Fn(&Entry) -> Stage,
+        tables: &mut Tables,
+    ) -> Result<Vec<Delivery>, StoreError> {
+        let (queue, mut entries) = (&self.inflight.queue, Vec::new());
+        queue.read((queue.head.max(from), queue.mark), tables, &mut entries, |_| true)?;
+        let delivery = |entry: Entry| {
+            let stage = stage(&entry);
             entry.delivery(stage, tables)
         };
-        entries.into_iter().map(resume).collect()
+        entries.into_iter().map(delivery).collect()
     }
 
     pub(super) fn count_drop(&mut self, cause: DropCause, cx: &mut Context<'_, impl Effects>) {

@@ -8,7 +8,7 @@ use super::{Effects, RouteChange, Shard};
 use crate::disk::Family;
 use crate::format::encode;
 use crate::ids::SessionId;
-use crate::{DropCause, Identity, Message, StoreError};
+use crate::{DropCause, Host, Message, StoreError};
 
 /// The sessions that subscribe to one pattern, other than through a shared subscription.
 #[derive(Debug, Default)]
@@ -65,13 +65,17 @@ impl Shard {
         Ok(())
     }
 
-    /// Notes in `share` which of its recipients fail `may_read`. This is not part of applying it:
+    /// Notes in `share` which of its recipients may not read it. This is not part of applying it:
     /// the verdicts go into the log, so that a replay needs no ACL.
-    pub(crate) fn screen(&mut self, share: &mut Share, may_read: impl Fn(&str, &Identity) -> bool) {
+    pub(crate) fn screen(&mut self, share: &mut Share, host: &impl Host) {
+        if !share.to_subscribers {
+            return;
+        }
+        let topic = share.message.topic();
         let mut matches = std::mem::take(&mut self.matches);
         let is_barred = |id: &SessionId| {
             let record = &self.sessions[id].record;
-            !may_read(&record.client_id, &record.identity)
+            !host.may_read(&record.client_id, &record.identity, topic)
         };
         let recipients = self.recipients(&share.message, &mut matches).map(|(id, _)| id);
         share.barred = recipients.filter(is_barred).collect();
@@ -195,6 +199,34 @@ impl Shard {
         );
     }
 
+    pub(crate) fn routes(&self, mut visit: impl FnMut(RouteChange<'_>)) {
+        let stores = |(_, terms): &&(SessionId, Terms)| terms.options.qos > QoS::AtMostOnce;
+        let first_storing =
+            |pattern| Some(self.subscribers.get(pattern)?.list.iter().find(stores)?.0);
+        for (id, session) in &self.sessions {
+            for Subscription { filter, terms, .. } in &session.subscriptions {
+                match Filter::parse(filter) {
+                    Ok(Filter { group: Some(group), pattern }) => {
+                        let seat = Some((*terms, session.record.principal()));
+                        visit(RouteChange::Member {
+                            pattern,
+                            group,
+                            session: self.key_of(*id),
+                            seat,
+                        });
+                    }
+                    Ok(Filter { pattern, .. })
+                        if terms.options.qos > QoS::AtMostOnce
+                            && first_storing(pattern) == Some(*id) =>
+                    {
+                        visit(RouteChange::Shard { pattern, shard: self.id(), wanted: true });
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
     /// Sets or removes a session's terms in the tree, and announces a change of route.
     fn index(
         &mut self,
@@ -206,6 +238,7 @@ impl Shard {
         let Ok(Filter { group, pattern }) = Filter::parse(filter) else { return };
         if let Some(group) = group {
             let seat = terms.zip(self.sessions.get(&id).map(|session| session.record.principal()));
+            self.header.route_version += 1;
             effects.route(RouteChange::Member { pattern, group, session: self.key_of(id), seat });
             return;
         }
@@ -217,6 +250,7 @@ impl Shard {
             self.subscribers.remove(pattern);
         }
         if wanted != was_wanted {
+            self.header.route_version += 1;
             effects.route(RouteChange::Shard { pattern, shard: self.id(), wanted });
         }
     }

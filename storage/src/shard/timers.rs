@@ -1,7 +1,7 @@
 //! Expires stored messages that nobody looks at.
 //!
 //! The index of expiry times is on disk, and lists a queue entry only once a checkpoint has
-//! written it. So it merely suggests an `Expire` command, which names what it removes.
+//! written it. So it merely suggests a `Tick` command, which names what it removes.
 
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};

@@ -357,8 +357,7 @@ impl Link {
 
     fn report_progress(&mut self, cx: &mut Context) {
         if let (Some(tenure), Some(progress)) = (self.tenure, self.progress.take()) {
-            let connection = ConnectionId(self.id as u64);
-            cx.node.submit(Request::Progress(tenure, connection, progress.into()));
+            cx.node.submit(Request::Progress(tenure, progress.into()));
         }
     }
 

@@ -4,8 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, SimulatedDisk, Write};
 use keelmq_storage::{
-    Engine, Message, Quota, Reading, Reply, Request, RetainedCursor, RetainedQuery, SessionReport,
-    Settings, StoreError, Timestamp, Totals,
+    Engine, Machine, Message, Quota, Reading, Reply, Request, RetainedCursor, RetainedQuery,
+    SessionReport, Settings, StoreError, Timestamp, Totals,
 };
 use tokio::sync::oneshot;
 
@@ -55,8 +55,8 @@ impl Node {
 
     pub fn stop(&mut self) {
         let time = self.reading();
-        if let Some(engine) = self.engine.take() {
-            self.survive(engine.close(time));
+        if let Some(mut engine) = self.engine.take() {
+            self.survive(engine.stop(time));
         }
     }
 

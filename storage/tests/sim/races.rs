@@ -124,7 +124,7 @@ fn a_released_delivery_resumes_with_its_pubrel() {
         node.publish_claimed(&peer, parts("t", "exact"));
         node.pass(wait);
         let progress = Progress { released: vec![Position(0)], ..Progress::default() };
-        node.submit(Request::Progress(peer.tenure(), peer.id, progress.into()));
+        node.submit(Request::Progress(peer.tenure(), progress.into()));
         node.step();
         assert!(matches!(node.events(peer.id)[..], [Event::Deliver(_), Event::Released(1)]));
         node.lose_power();

@@ -128,7 +128,7 @@ impl Node {
     /// Submits the end of every delivery before `position`.
     pub fn acknowledge(&mut self, peer: &Peer, position: u64) {
         let progress = Progress { ended_before: Position(position), ..Progress::default() };
-        self.submit(Request::Progress(peer.tenure(), peer.id, progress.into()));
+        self.submit(Request::Progress(peer.tenure(), progress.into()));
     }
 
     /// The events so far. The engine does not run.

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use self::checkpoint::Mender;
 use super::Shard;
 use crate::disk::{Disk, Write};
-use crate::{RepairReport, ShardId, StoreError, Timestamp};
+use crate::{RepairReport, ShardId, StoreError, Timestamp, log};
 
 /// A consistent shard that has not been written back.
 pub(crate) struct Repaired {
@@ -20,7 +20,7 @@ pub(crate) struct Repaired {
 impl Repaired {
     pub(crate) fn load(id: ShardId, disk: Arc<dyn Disk>) -> Result<Self, StoreError> {
         let (tables, report, ids_hold) = Mender::mend(id, disk)?;
-        let mut shard = Shard::read(&tables, &mut replay::Unheard)?;
+        let mut shard = Shard::read(&tables)?;
         shard.tables = tables;
         let mut repaired = Self { shard, report };
         repaired.replay(ids_hold)?;
@@ -61,6 +61,7 @@ impl Repaired {
         if !self.report.is_clean() {
             self.forget_received();
             self.shard.checkpoint(batch);
+            batch.push(log::trim(self.shard.id(), self.shard.applied()));
         }
         self.report
     }

@@ -7,40 +7,41 @@ use super::Repaired;
 use super::checkpoint::split;
 use crate::disk::{Family, Scan};
 use crate::ids::SessionId;
-use crate::log::{self, LogEntry};
-use crate::shard::{
-    Command, Connected, Delivery, Effects, OtherUser, RouteChange, SessionCommand, Stamp,
-};
-use crate::{ConnectionId, StoreError, format};
+use crate::log::LogEntry;
+use crate::shard::{Command, SessionCommand, Stamp, Unheard};
+use crate::{StoreError, format};
 
 impl Repaired {
     pub(super) fn replay(&mut self, ids_hold: bool) -> Result<(), StoreError> {
         let untrimmed = self.count_untrimmed()?;
         let (entries, last_index) = self.read_log()?;
-        let commands = entries.iter().flat_map(|entry| &entry.commands);
+        let commands = entries.iter().flat_map(|(_, entry)| &entry.commands);
         let last_named = commands.filter_map(last_session_named).max().unwrap_or_default();
         let mut renumbered_after = (!ids_hold).then(|| self.skip_ids(last_named));
-        for entry in entries {
-            if entry.first_index > self.shard.applied() + 1 {
-                self.report.logs_with_gaps = 1;
-                self.shard.header.applied = entry.first_index - 1;
+        for (index, entry) in entries {
+            if index > self.shard.applied() + 1 {
+                self.skip_to(index - 1);
                 renumbered_after.get_or_insert_with(|| self.skip_ids(last_named));
             }
-            let done = self.shard.applied() + 1 - entry.first_index;
-            self.shard.advance(entry.now, &mut Unheard);
-            for command in entry.commands.into_iter().skip(done as usize) {
+            let done = self.shard.begin_entry(entry.now, &mut Unheard);
+            for command in entry.commands.into_iter().skip(done) {
                 let command = if self.report.is_clean() { command } else { defused(command) };
                 self.shard.apply(command, &mut Unheard)?;
             }
+            self.shard.end_entry(entry.stored_len);
         }
         if self.shard.applied() < last_index {
-            self.report.logs_with_gaps = 1;
-            self.shard.header.applied = last_index;
+            self.skip_to(last_index);
         }
         renumbered_after.into_iter().for_each(|last| self.end_sessions_after(last));
         // Only now, because they have no bearing on the replay. The checkpoint deletes them.
         self.report.records_removed += untrimmed;
         Ok(())
+    }
+
+    fn skip_to(&mut self, index: u64) {
+        self.report.logs_with_gaps = 1;
+        (self.shard.header.applied, self.shard.header.begun) = (index, 0);
     }
 
     /// How many entries from before the checkpoint have come back.
@@ -55,17 +56,15 @@ impl Repaired {
     }
 
     /// The usable entries after the checkpoint, and the index that the log ends at.
-    fn read_log(&mut self) -> Result<(Vec<LogEntry>, u64), StoreError> {
+    fn read_log(&mut self) -> Result<(Vec<(u64, LogEntry)>, u64), StoreError> {
         let tables = &mut self.shard.tables;
         let (mut entries, mut unusable, mut last_index) = (Vec::new(), Vec::new(), 0);
         let from = tables.key(&[self.shard.header.applied + 1], &[]);
         tables.scan(Family::Log, &from, &format::end_of(tables.shard), |key, value| {
             last_index = split(key).map_or(last_index, |(index, _)| index);
-            let is_whole = |entry: &LogEntry| {
-                entry.first_index.checked_add(entry.commands.len() as u64) == Some(last_index + 1)
-            };
-            match log::decode(value).filter(is_whole) {
-                Some(entry) => entries.push(entry),
+            match split(key).zip(LogEntry::decode(value).ok().filter(|it| !it.commands.is_empty()))
+            {
+                Some(((index, _), entry)) => entries.push((index, entry)),
                 None => unusable.push(key.to_vec()),
             }
             Ok(Scan::Next)
@@ -102,8 +101,8 @@ impl Repaired {
 fn defused(command: Command) -> Command {
     match command {
         Command::Session(_, SessionCommand::Progress(_))
-        | Command::Expire(_)
-        | Command::Routed(..) => Command::Tick,
+        | Command::Tick(_)
+        | Command::Routed(..) => Command::Tick(Vec::new()),
         // The parcel before it will never come.
         Command::Forward(stamp, share) => Command::Forward(Stamp { after: 0, ..stamp }, share),
         command => command,
@@ -119,17 +118,4 @@ fn last_session_named(command: &Command) -> Option<SessionId> {
         Command::Rejected(ids) => ids.iter().copied().max(),
         _ => None,
     }
-}
-
-/// A repair has no connections and no routes.
-pub(super) struct Unheard;
-
-impl Effects for Unheard {
-    fn deliver(&mut self, _: ConnectionId, _: Delivery) {}
-
-    fn connected(&mut self, _: ConnectionId, _: Result<Connected, OtherUser>) {}
-
-    fn deposed(&mut self, _: ConnectionId) {}
-
-    fn route(&mut self, _: RouteChange<'_>) {}
 }

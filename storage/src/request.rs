@@ -20,11 +20,22 @@ pub enum Request {
     /// A PUBREL, which frees the packet id of a QoS 2 publish.
     Complete(Tenure, PacketId, Receipt),
     /// Answered with [`Event::Released`] if it releases anything.
-    Progress(Tenure, ConnectionId, Box<Progress>),
+    Progress(Tenure, Box<Progress>),
+    /// Answered once every node that holds a lease has the routes that this one has made so far.
+    Announce(Option<Reply<()>>),
     ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
     ReadSession(String, Reply<Option<SessionReport>>),
     ReadTotals(Reply<Totals>),
     SetQuota(Quota),
+}
+
+impl Request {
+    /// Drops the request with its reply, and gives back its receipt.
+    pub fn abandon(self, host: &mut impl Host) {
+        if let Self::Publish(Publish { receipt, .. }) | Self::Complete(.., receipt) = self {
+            host.notify(receipt.connection, Event::Abandoned(receipt));
+        }
+    }
 }
 
 pub type Reply<T> = oneshot::Sender<T>;
@@ -69,9 +80,13 @@ pub enum Event {
     Committed(Receipt),
     /// A queue is full and the policy is to reject. Nothing of the publish was stored.
     Rejected(Receipt),
+    /// The node has lost its lease, and will never learn whether this was stored.
+    Abandoned(Receipt),
     Deliver(Delivery),
     /// This many more PUBRECs are committed, so their PUBRELs may be sent.
     Released(usize),
+    /// A connection on another node waits for this one to hand its session back.
+    Evicted,
     /// Another connection holds the session, and nothing more may be acknowledged.
     Deposed,
 }

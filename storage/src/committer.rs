@@ -1,0 +1,139 @@
+//! Writes commits, and decides when shards are checkpointed and when the disk is tidied.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::disk::{Disk, Durability, Family, Write};
+use crate::format::{CLOCK_KEY, decode, encode};
+use crate::{Reading, Replica, ShardSet, StoreError, Timestamp};
+
+/// A shard is checkpointed at this weight. Most messages are acknowledged well before, and so
+/// never get a key of their own.
+const SHARD_CHECKPOINT_WEIGHT: usize = 2 << 20;
+
+/// Past this sum over all shards, the heaviest are checkpointed.
+const TOTAL_CHECKPOINT_WEIGHT: usize = 12 << 20;
+
+/// No change waits longer than this for its checkpoint.
+const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(3);
+
+const ROUND_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Committer {
+    disk: Arc<dyn Disk>,
+    durability: Durability,
+    /// The time of the last commit, or of the start.
+    last_commit: Reading,
+    next_round: Timestamp,
+    /// When all shards are checkpointed, however little has changed.
+    next_checkpoint: Option<Timestamp>,
+    is_due: bool,
+}
+
+impl Committer {
+    /// `wall` is the date in milliseconds. The returned reading is where the broker's clock resumes.
+    pub fn open(
+        disk: Arc<dyn Disk>,
+        durability: Durability,
+        wall: Timestamp,
+    ) -> Result<(Self, Reading), StoreError> {
+        let stored = disk.get(Family::Meta, CLOCK_KEY)?;
+        let stored = stored.map(|value| decode::<Reading>(Family::Meta, &value)).transpose()?;
+        let time = stored.unwrap_or_default().resume(wall);
+        let (last_commit, next_round) = (time, time.now);
+        Ok((
+            Self {
+                disk,
+                durability,
+                last_commit,
+                next_round,
+                next_checkpoint: None,
+                is_due: false,
+            },
+            time,
+        ))
+    }
+
+    /// Does the work that no request asks for, about once a second. Returns whether it did.
+    pub fn run_round<'a>(
+        &mut self,
+        time: Reading,
+        replicas: impl Iterator<Item = &'a mut Replica>,
+    ) -> Result<bool, StoreError> {
+        let now = time.now;
+        // A cluster may set the clock back.
+        if now < self.next_round && self.next_round <= now.after(ROUND_INTERVAL) {
+            return Ok(false);
+        }
+        // Each round does a bounded share, and the next follows at once while there is more.
+        let (mut more, mut changed) = (false, false);
+        for replica in replicas {
+            more |= replica.sweep()?;
+            changed |= replica.shard().weight() > 0;
+        }
+        self.next_round = if more { now } else { now.after(ROUND_INTERVAL) };
+        let is_low = self.disk.is_low_on_space();
+        let is_waiting = |at| now < at && at <= now.after(CHECKPOINT_INTERVAL);
+        if changed && (is_low || !self.next_checkpoint.is_some_and(is_waiting)) {
+            self.checkpoint_all();
+        }
+        // Unless a step of the wall clock is stored, the next start takes it for downtime.
+        self.is_due |= more || time.has_stepped_since(self.last_commit);
+        if !more && (is_low || now.since(self.last_commit.now) >= ROUND_INTERVAL / 2) {
+            self.disk.reclaim();
+        }
+        Ok(true)
+    }
+
+    pub fn next_round(&self) -> Timestamp {
+        self.next_round
+    }
+
+    /// Whether there has to be a commit even if no log has a new entry.
+    pub fn is_due(&self) -> bool {
+        self.is_due
+    }
+
+    /// Makes the next commit checkpoint every shard that has changed.
+    pub fn checkpoint_all(&mut self) {
+        (self.next_checkpoint, self.is_due) = (Some(Timestamp::default()), true);
+    }
+
+    /// The shards whose checkpoints are to share the next commit's sync.
+    pub fn due_checkpoints<'a>(
+        &mut self,
+        now: Timestamp,
+        replicas: impl Iterator<Item = &'a Replica> + Clone,
+    ) -> ShardSet {
+        let all = self.next_checkpoint.take_if(|at| *at <= now).is_some();
+        let mut total: usize = replicas.clone().map(|replica| replica.shard().weight()).sum();
+        let mut due = ShardSet::default();
+        loop {
+            let left = replicas.clone().filter(|replica| !due.contains(replica.id()));
+            let Some((weight, id)) = left.map(|it| (it.shard().weight(), it.id())).max() else {
+                return due;
+            };
+            let is_heavy = weight >= SHARD_CHECKPOINT_WEIGHT || total >= TOTAL_CHECKPOINT_WEIGHT;
+            if !is_heavy && !(all && total > 0) {
+                return due;
+            }
+            due.insert(id);
+            total -= weight;
+        }
+    }
+
+    /// Writes one synced batch, with the time.
+    pub fn commit(&mut self, mut writes: Vec<Write>, time: Reading) -> Result<(), StoreError> {
+        if writes.iter().any(|it| matches!(it, Write::Put { family: Family::Log, .. })) {
+            self.next_checkpoint.get_or_insert(time.now.after(CHECKPOINT_INTERVAL));
+        }
+        writes.push(Write::Put {
+            family: Family::Meta,
+            key: CLOCK_KEY.into(),
+            value: encode(&time),
+        });
+        self.disk.write(&writes, self.durability)?;
+        (self.last_commit, self.is_due) = (time, false);
+        Ok(())
+    }
+}

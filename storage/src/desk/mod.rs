@@ -1,0 +1,316 @@
+//! A node's side of the store: turns its connections' requests into batches of commands for the
+//! shards, and answers each request once the shards have done their part.
+//!
+//! The desk does not know where a shard is. Its owner carries [`Batch`]es and [`Errand`]s away and
+//! brings [`Notice`]s back, within one process or across a cluster.
+
+mod admission;
+mod connect;
+mod publish;
+mod read;
+mod wait;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use self::admission::Line;
+use self::connect::Connecting;
+pub use self::connect::Reader;
+pub use self::read::QueryId;
+use self::read::Question;
+pub use self::wait::Part;
+pub(crate) use self::wait::Waiter;
+use self::wait::{Join, Milestone};
+use crate::log::Batch;
+use crate::replica::Chore;
+use crate::shard::{Command, SessionCommand};
+use crate::{
+    Change, ConnectionId, Event, Host, Members, Message, Notice, Origin, Quota, Relay, Request,
+    ShardId, Tenure, Timestamp,
+};
+
+/// How long a commit that nobody waits for may gather company.
+const LINGER: Duration = Duration::from_millis(500);
+
+/// In a cluster the desk cannot see whether a queue waits for an acknowledgement.
+const CLUSTER_LINGER: Duration = Duration::from_millis(2);
+
+/// Commands of this weight go out at once, whoever waits.
+const MAX_LINGERING_BYTES: usize = 128 << 10;
+
+/// A batch takes no further command at this weight.
+const MAX_BATCH_BYTES: usize = 1 << 20;
+
+pub struct Desk {
+    origin: Origin,
+    now: Timestamp,
+    quota: Quota,
+    lanes: Vec<Lane>,
+    /// The batches that have not been taken.
+    sealed: Vec<Batch>,
+    /// When the commands in the lanes must go out. `None` while there are none.
+    due: Option<Timestamp>,
+    lingering_bytes: usize,
+    errands: VecDeque<Errand>,
+    joins: Slab<Join>,
+    line: Line,
+    connecting: BTreeMap<ConnectionId, Connecting>,
+    /// Only in a cluster, where a shard's next leader has to be told.
+    readers: HashMap<ConnectionId, Reader>,
+    questions: BTreeMap<QueryId, Question>,
+    last_question: QueryId,
+    /// The client ids with a retained update in an outbox, and the batch that posted it.
+    detours: HashMap<Box<[u8]>, (ShardId, u64)>,
+}
+
+/// The way to one shard. Its batches are numbered from 1.
+#[derive(Default)]
+struct Lane {
+    commands: Vec<Command>,
+    bytes: usize,
+    sealed: u64,
+    applied: Milestone,
+    /// Applied, and what that posted to the outbox is in all its targets.
+    settled: Milestone,
+    /// The last batch with a retained update.
+    last_retained: u64,
+}
+
+/// What the desk asks of its owner, other than to carry batches.
+#[derive(Debug)]
+pub enum Errand {
+    /// Put [`Desk::query`] to the shard's leader.
+    Ask(ShardId, QueryId),
+    /// Tell this shard's replica that what it proposed is done.
+    Done(ShardId, Chore),
+    /// Bring a message to the connections of a node.
+    Relay(Message, Relay, Part),
+    /// See that all nodes hold the routes that this one has made.
+    Announce(Option<Part>),
+    /// Call [`Desk::flush_retained`] on all other nodes.
+    FlushPeers(Part),
+    /// The answer to [`Desk::flush_retained`].
+    Flushed(u64),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Haste {
+    Now,
+    Linger,
+}
+
+impl Desk {
+    pub fn new(origin: Origin, shards: u8, quota: Quota) -> Self {
+        Self {
+            origin,
+            now: Timestamp::default(),
+            quota,
+            lanes: (0..shards).map(|_| Lane::default()).collect(),
+            sealed: Vec::new(),
+            due: None,
+            lingering_bytes: 0,
+            errands: VecDeque::new(),
+            joins: Slab::new(),
+            line: Line::default(),
+            connecting: BTreeMap::new(),
+            readers: HashMap::default(),
+            questions: BTreeMap::new(),
+            last_question: QueryId::default(),
+            detours: HashMap::default(),
+        }
+    }
+
+    #[inline]
+    pub fn set_time(&mut self, now: Timestamp) {
+        self.now = now;
+    }
+
+    #[inline]
+    pub fn submit(&mut self, request: Request, host: &mut impl Host) {
+        if self.must_stand_in_line(&request) {
+            self.stand_in_line(request, host);
+        } else {
+            self.carry_out(request, host);
+        }
+    }
+
+    #[inline]
+    fn carry_out(&mut self, request: Request, host: &mut impl Host) {
+        match request {
+            Request::Publish(publish) => self.publish(publish, host),
+            Request::Complete(tenure, packet_id, receipt) => {
+                self.propose_for(
+                    tenure,
+                    SessionCommand::Complete(packet_id),
+                    Waiter::Receipt(receipt),
+                );
+            }
+            Request::Progress(tenure, progress) => {
+                let (released, command) =
+                    (progress.released.len(), SessionCommand::Progress(*progress));
+                if released > 0 {
+                    self.propose_for(
+                        tenure,
+                        command,
+                        Waiter::Released(tenure.connection, released),
+                    );
+                } else {
+                    self.propose(
+                        tenure.session.shard,
+                        Command::Session(tenure, command),
+                        Haste::Linger,
+                    );
+                }
+            }
+            Request::Connect(connect, reply) => self.connect(connect, reply),
+            Request::Change(tenure, change, reply) => {
+                if let Change::Disconnect(_) = change {
+                    self.readers.remove(&tenure.connection);
+                }
+                self.propose_for(tenure, SessionCommand::Change(change), Waiter::Done(reply));
+            }
+            Request::Announce(reply) => {
+                let part = reply.map(|reply| self.begin(Waiter::Done(reply)));
+                self.errands.push_back(Errand::Announce(part));
+            }
+            Request::ReadRetained(query, reply) => self.read_retained(*query, reply, host),
+            Request::ReadSession(client_id, reply) => self.read_session(client_id, reply, host),
+            Request::ReadTotals(reply) => self.read_totals(reply, host),
+            Request::SetQuota(quota) => self.quota = quota,
+        }
+    }
+
+    /// Takes what a shard's leader has to say.
+    #[inline]
+    pub fn hear(&mut self, shard: ShardId, notice: Notice, host: &mut impl Host) {
+        match notice {
+            Notice::Deliver(connection, delivery) => self.deliver(connection, delivery, host),
+            Notice::Connected(connection, welcome) => self.on_connected(connection, *welcome, host),
+            Notice::Retry(connection) => self.connect_again(connection),
+            Notice::Evict(connection) => host.notify(connection, Event::Evicted),
+            Notice::Deposed(connection) => host.notify(connection, Event::Deposed),
+            Notice::Resumed(applied) => {
+                self.on_applied(shard, applied, host);
+                self.on_resumed(shard, applied);
+            }
+            Notice::Applied(batch) => self.on_applied(shard, batch, host),
+            Notice::Settled(batch) => self.on_settled(shard, batch, host),
+            Notice::Answer(id, answer) => self.on_answer(id, *answer, host),
+        }
+    }
+
+    /// Tells every shard which origins are left. From here on they take nothing from the others.
+    pub fn fence(&mut self, members: &Members) {
+        for shard in self.shard_ids() {
+            self.propose(shard, Command::Members(Box::new(members.clone())), Haste::Now);
+        }
+    }
+
+    /// When [`Self::take_batches`] has to be called.
+    #[inline]
+    pub fn due(&self) -> Option<Timestamp> {
+        self.due
+    }
+
+    pub fn take_batches(&mut self) -> Vec<Batch> {
+        (self.due, self.lingering_bytes) = (None, 0);
+        self.shard_ids().for_each(|shard| self.seal(shard));
+        std::mem::take(&mut self.sealed)
+    }
+
+    #[inline]
+    pub fn take_errand(&mut self) -> Option<Errand> {
+        self.errands.pop_front()
+    }
+
+    /// Whether all that was proposed has been applied, and every request is answered.
+    pub fn is_idle(&self) -> bool {
+        self.joins.is_empty() && self.lanes.iter().all(|it| it.applied.batch == it.latest())
+    }
+
+    /// The last batch that has a command for `shard`, sealed or not.
+    pub fn latest_batch(&self, shard: ShardId) -> u64 {
+        self.lanes[shard.index()].latest()
+    }
+
+    pub fn applied_batch(&self, shard: ShardId) -> u64 {
+        self.lanes[shard.index()].applied.batch
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    pub fn quota(&self) -> Quota {
+        self.quota
+    }
+
+    #[inline]
+    pub(crate) fn propose(&mut self, shard: ShardId, command: Command, haste: Haste) {
+        if self.lanes[shard.index()].bytes >= MAX_BATCH_BYTES {
+            self.seal(shard);
+        }
+        let (lane, weight) = (&mut self.lanes[shard.index()], command.weight());
+        lane.commands.push(command);
+        lane.bytes += weight;
+        self.lingering_bytes += weight;
+        if haste == Haste::Now || self.lingering_bytes >= MAX_LINGERING_BYTES {
+            self.hurry();
+        } else if self.due.is_none() {
+            self.due = Some(self.now.after(if self.is_alone() { LINGER } else { CLUSTER_LINGER }));
+        }
+    }
+
+    /// Proposes a command of a session, and answers `waiter` once it is applied.
+    #[inline]
+    fn propose_for(&mut self, tenure: Tenure, command: SessionCommand, waiter: Waiter) {
+        self.propose_then(tenure.session.shard, Command::Session(tenure, command), waiter);
+    }
+
+    #[inline]
+    pub(crate) fn propose_then(&mut self, shard: ShardId, command: Command, waiter: Waiter) {
+        self.propose(shard, command, Haste::Now);
+        let (part, lane) = (self.begin(waiter), &mut self.lanes[shard.index()]);
+        lane.applied.expect(lane.latest(), part);
+    }
+
+    #[inline]
+    pub(crate) fn hurry(&mut self) {
+        self.due = Some(Timestamp::default());
+    }
+
+    fn seal(&mut self, shard: ShardId) {
+        let lane = &mut self.lanes[shard.index()];
+        if !lane.commands.is_empty() {
+            lane.sealed += 1;
+            // The next batch is likely to be about as long.
+            let next = Vec::with_capacity(lane.commands.len().min(1024));
+            let (commands, bytes) = (std::mem::replace(&mut lane.commands, next), lane.bytes);
+            self.sealed.push(Batch { shard, number: lane.sealed, commands, bytes });
+            lane.bytes = 0;
+        }
+    }
+
+    #[inline]
+    fn is_alone(&self) -> bool {
+        self.origin == Origin::ALONE
+    }
+
+    pub(crate) fn shard_of(&self, name: &[u8]) -> ShardId {
+        ShardId::of(name, self.lanes.len())
+    }
+
+    fn shard_ids(&self) -> impl Iterator<Item = ShardId> + use<> {
+        ShardId::all(self.lanes.len() as u8)
+    }
+}
+
+impl Lane {
+    #[inline]
+    fn latest(&self) -> u64 {
+        self.sealed + u64::from(!self.commands.is_empty())
+    }
+}

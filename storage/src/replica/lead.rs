@@ -1,0 +1,234 @@
+//! What only a shard's leader does: it tells the desks what has happened, forwards the outbox, and
+//! proposes what is due by the clock. None of this is stored, so the next leader starts afresh.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::{Audience, Notice, Replica};
+use crate::desk::{Haste, Waiter};
+use crate::ids::Holder;
+use crate::shard::{Command, Effects, Outbox, Parcel, Stamp, TIMERS_PER_COMMAND, Welcome};
+use crate::{
+    Delivery, Desk, Host, Origin, Quota, Reader, RouteChange, StoreError, Targets, Timestamp,
+};
+
+#[derive(Default)]
+pub(super) struct Lead {
+    /// The batches of the entry that is being applied.
+    accepted: Vec<(Origin, u64)>,
+    /// Applied batches, after the last parcel that each of them waits for.
+    unsettled: VecDeque<(u64, Origin, u64)>,
+    /// The connections that wait for a session, by the connection that holds it.
+    waiting: BTreeMap<Holder, Vec<Holder>>,
+    /// The last will that has been routed, and the last parcel that has been forwarded.
+    routed: u64,
+    forwarded: u64,
+    /// The last parcel forwarded to each shard, by index.
+    forwarded_to: Vec<u64>,
+    /// The runs of parcels that are on their way, and whether they have arrived.
+    under_way: VecDeque<(Chore, bool)>,
+    /// The parcels up to this one are in all their targets.
+    confirmed: u64,
+    /// Whether a command for the clock is on its way.
+    is_ticking: bool,
+    has_more_timers: bool,
+    proposed_quota: Option<Quota>,
+}
+
+/// Something that a leader has proposed and waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Chore {
+    Tick,
+    Forward { after: u64, last: u64 },
+}
+
+impl Replica {
+    /// Begins to lead. All that earlier leaders committed must have been applied.
+    pub fn lead(&mut self) {
+        self.lead = Some(Lead::default());
+    }
+
+    pub fn resign(&mut self) {
+        self.lead = None;
+    }
+
+    /// Takes up the connections of a desk where the previous leader left off.
+    pub fn resume(
+        &mut self,
+        origin: Origin,
+        readers: Vec<Reader>,
+        audience: &mut impl Audience,
+    ) -> Result<(), StoreError> {
+        let Some(lead) = &mut self.lead else { return Ok(()) };
+        let applied = self.shard.last_batch(origin);
+        audience.tell(origin, Notice::Resumed(applied));
+        for Reader { tenure, next } in readers {
+            let Some(deliveries) = self.shard.handed_out(tenure, next)? else {
+                audience.tell(origin, Notice::Deposed(tenure.connection));
+                continue;
+            };
+            for delivery in deliveries {
+                audience.tell(origin, Notice::Deliver(tenure.connection, delivery));
+            }
+        }
+        lead.accepted.push((origin, applied));
+        lead.acknowledge(self.shard.outbox(), audience);
+        Ok(())
+    }
+
+    /// Proposes the quota, the wills and the expiries that are due. `is_round` about once a second.
+    pub fn keep_time(
+        &mut self,
+        desk: &mut Desk,
+        now: Timestamp,
+        is_round: bool,
+    ) -> Result<(), StoreError> {
+        let (Some(lead), id) = (&mut self.lead, self.shard.id()) else { return Ok(()) };
+        if desk.quota() != lead.proposed_quota.unwrap_or(self.shard.quota()) {
+            lead.proposed_quota = Some(desk.quota());
+            desk.propose(id, Command::SetQuota(desk.quota()), Haste::Now);
+        }
+        lead.has_more_timers |= is_round;
+        if lead.is_ticking {
+            return Ok(());
+        }
+        let mut due = Vec::new();
+        if lead.has_more_timers {
+            due = self.shard.due_timers(now)?;
+            lead.has_more_timers = due.len() == TIMERS_PER_COMMAND;
+        }
+        if !due.is_empty() || self.shard.deadline().is_some_and(|at| at <= now) {
+            lead.is_ticking = true;
+            desk.propose_then(id, Command::Tick(due), Waiter::Chore(id, Chore::Tick));
+        }
+        Ok(())
+    }
+
+    /// When [`Self::keep_time`] has to be called, apart from its rounds.
+    pub fn deadline(&self) -> Option<Timestamp> {
+        self.lead.as_ref().filter(|lead| !lead.is_ticking).and_then(|_| self.shard.deadline())
+    }
+
+    /// The latest roster that any desk has told the shard of. Its parcels may name those origins.
+    pub fn roster_version(&self) -> u64 {
+        self.shard.members().version
+    }
+
+    /// Proposes the new parcels of the outbox to their targets.
+    pub fn forward(&mut self, desk: &mut Desk, host: &mut impl Host) {
+        let (Some(lead), origin) = (&mut self.lead, self.shard.id()) else { return };
+        let outbox = self.shard.outbox();
+        if outbox.last() <= lead.forwarded {
+            return;
+        }
+        // A will goes on only once its targets are in the log. Otherwise the next leader could
+        // pick a second member of a shared subscription.
+        for (number, will) in outbox.after(lead.routed).filter(|(_, it)| it.targets.is_none()) {
+            let targets = Box::new(route_will(will, host));
+            desk.propose(origin, Command::Routed(*number, targets), Haste::Now);
+        }
+        lead.routed = outbox.last();
+
+        let ready = || outbox.after(lead.forwarded).take_while(|(_, it)| it.targets.is_some());
+        let Some((last, _)) = ready().last() else { return };
+        let chore = Chore::Forward { after: lead.forwarded, last: *last };
+        let part = desk.begin(Waiter::Chore(origin, chore));
+        for (number, Parcel { message, targets, .. }) in ready() {
+            desk.forward(message, targets.clone().unwrap_or_default(), part, |target| {
+                if lead.forwarded_to.len() <= target.index() {
+                    lead.forwarded_to.resize(target.index() + 1, 0);
+                }
+                let after = std::mem::replace(&mut lead.forwarded_to[target.index()], *number);
+                Stamp { origin, number: *number, after }
+            });
+        }
+        lead.forwarded = *last;
+        lead.under_way.push_back((chore, false));
+        desk.finish(part, host);
+    }
+
+    /// Takes an [`crate::Errand::Done`]. Returns what the desks are to be told.
+    pub fn on_done(&mut self, chore: Chore, desk: &mut Desk) -> Vec<(Origin, Notice)> {
+        let Some(lead) = &mut self.lead else { return Vec::new() };
+        lead.is_ticking &= chore != Chore::Tick;
+        if let Some((_, has_arrived)) = lead.under_way.iter_mut().find(|(it, _)| *it == chore) {
+            *has_arrived = true;
+        }
+        let before = lead.confirmed;
+        while let Some((Chore::Forward { last, .. }, _)) =
+            lead.under_way.pop_front_if(|(_, has_arrived)| *has_arrived)
+        {
+            lead.confirmed = last;
+        }
+        if lead.confirmed > before {
+            desk.propose(self.shard.id(), Command::Forwarded(lead.confirmed), Haste::Linger);
+        }
+        let confirmed = lead.confirmed.max(self.shard.outbox().confirmed());
+        let settled = std::iter::from_fn(|| lead.unsettled.pop_front_if(|it| it.0 <= confirmed));
+        settled.map(|(_, origin, batch)| (origin, Notice::Settled(batch))).collect()
+    }
+}
+
+fn route_will(will: &Parcel, host: &mut impl Host) -> Targets {
+    let Parcel { message, author, .. } = will;
+    let is_allowed = author.as_ref().is_none_or(|it| host.allows_will(it, message.topic()));
+    if is_allowed { host.publish_will(message) } else { Targets::default() }
+}
+
+impl Lead {
+    /// Answers the batches that have just been applied.
+    pub(super) fn acknowledge(&mut self, outbox: &Outbox, audience: &mut impl Audience) {
+        // The previous leader's last confirmation may arrive in this one's time.
+        let confirmed = self.confirmed.max(outbox.confirmed());
+        while let Some((_, origin, batch)) = self.unsettled.pop_front_if(|it| it.0 <= confirmed) {
+            audience.tell(origin, Notice::Settled(batch));
+        }
+        for (origin, batch) in self.accepted.drain(..) {
+            if outbox.last() <= confirmed {
+                audience.tell(origin, Notice::Settled(batch));
+            } else {
+                audience.tell(origin, Notice::Applied(batch));
+                self.unsettled.push_back((outbox.last(), origin, batch));
+            }
+        }
+    }
+}
+
+/// Turns the effects of a leader's commands into notices.
+pub(super) struct Voice<'a, A> {
+    pub(super) lead: &'a mut Lead,
+    pub(super) audience: &'a mut A,
+}
+
+impl<A: Audience> Effects for Voice<'_, A> {
+    fn accepted(&mut self, origin: Origin, batch: u64) {
+        self.lead.accepted.push((origin, batch));
+    }
+
+    #[inline]
+    fn deliver(&mut self, to: Holder, delivery: Delivery) {
+        self.audience.tell(to.origin, Notice::Deliver(to.connection, delivery));
+    }
+
+    fn connected(&mut self, to: Holder, welcome: Welcome) {
+        self.audience.tell(to.origin, Notice::Connected(to.connection, Box::new(welcome)));
+    }
+
+    fn contested(&mut self, holder: Holder, by: Holder) {
+        self.lead.waiting.entry(holder).or_default().push(by);
+        self.audience.tell(holder.origin, Notice::Evict(holder.connection));
+    }
+
+    fn vacated(&mut self, holder: Holder) {
+        for next in self.lead.waiting.remove(&holder).unwrap_or_default() {
+            self.audience.tell(next.origin, Notice::Retry(next.connection));
+        }
+    }
+
+    fn deposed(&mut self, holder: Holder) {
+        self.audience.tell(holder.origin, Notice::Deposed(holder.connection));
+    }
+
+    fn route(&mut self, change: RouteChange<'_>) {
+        self.audience.route(change);
+    }
+}

@@ -1,0 +1,67 @@
+//! Questions to a shard.
+
+use keelmq_protocol::{PacketId, Position};
+use serde::{Deserialize, Serialize};
+
+use super::Replica;
+use crate::ids::SessionId;
+use crate::shard::{Gathered, Share, Spent};
+use crate::{Host, SessionReport, StoreError, Tenure, Timestamp, Totals};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Session(String),
+    Totals,
+    /// A pattern, the key to start at, and how much of the page is used up.
+    Retained(Box<str>, Box<[u8]>, Spent),
+    QueueEnd(Tenure),
+    /// Which sessions are owed this and have no room for it.
+    Full(Box<Share>),
+    /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
+    Received(Tenure, PacketId),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Session(Option<SessionReport>),
+    Totals(Totals),
+    /// With the key to go on from, if the page has filled up.
+    Retained(Gathered, Option<Box<[u8]>>),
+    QueueEnd(Position),
+    Full(Vec<SessionId>),
+    Received(bool),
+}
+
+impl Query {
+    pub(crate) fn full(share: Share) -> Self {
+        Self::Full(Box::new(share))
+    }
+}
+
+impl Replica {
+    pub fn answer(
+        &mut self,
+        query: Query,
+        now: Timestamp,
+        host: &mut impl Host,
+    ) -> Result<Answer, StoreError> {
+        let shard = &mut self.shard;
+        Ok(match query {
+            Query::Session(client_id) => Answer::Session(shard.report(&client_id, now)?),
+            Query::Totals => Answer::Totals(shard.totals()),
+            Query::Retained(pattern, from, spent) => {
+                let mut page = Gathered { messages: Vec::new(), spent };
+                let rest = shard.gather_retained(&pattern, &from, now, &mut page)?;
+                Answer::Retained(page, rest)
+            }
+            Query::QueueEnd(tenure) => Answer::QueueEnd(shard.queue_end(tenure)),
+            Query::Full(mut share) => {
+                if host.restricts_reading() {
+                    shard.screen(&mut share, host);
+                }
+                Answer::Full(shard.full_sessions(&share))
+            }
+            Query::Received(tenure, id) => Answer::Received(shard.has_received(tenure, id)),
+        })
+    }
+}
