@@ -1,6 +1,7 @@
 //! A volume that fills up: no false ack, consumers drain, and recovery needs nobody.
 
 use keelmq_conformance::wire::{Connect, Publish, Version};
+use rustix::process::Signal;
 
 use crate::harness::{
     Broker, MIB, Stop, Volume, each, eventually, expect_numbers, message, messages, padded, pairs,
@@ -58,7 +59,10 @@ fn consumers_drain_a_volume_that_another_file_has_filled_even_after_a_restart() 
         let volume = Volume::new(64 * MIB);
         let mut broker = start_on(&volume).await;
         broker.publish((0..100).map(|number| job(qos, number))).await;
+        // Otherwise the file could take the reserve too, as soon as the broker gives that up.
+        broker.signal(Signal::STOP);
         volume.fill();
+        broker.signal(Signal::CONT);
         let stored = publish_until_refused(&broker, qos, 100).await;
         if let Some(stop) = stop {
             broker.restart(stop).await;

@@ -173,6 +173,20 @@ fn a_log_too_large_to_flush_does_not_prevent_a_restart() {
     });
 }
 
+/// This leaves what a kill in the middle of a flush does: a full log, and a newer one.
+#[test]
+fn a_flush_that_never_finished_does_not_prevent_a_restart() {
+    on_volume(32, |folder| {
+        let disk = open(folder);
+        commit(&disk, &[put(1, 10 * MIB as usize)], Durability::Fsync);
+        let filler = File::options().write(true).open(fill(folder)).unwrap();
+        filler.set_len(filler.metadata().unwrap().len() - MIB).unwrap();
+        (2..10).for_each(|number| _ = commit(&disk, &[put(number, 10)], Durability::Fsync));
+        drop(disk);
+        assert_eq!(messages(&open(folder)), Vec::from_iter(1..10));
+    });
+}
+
 #[test]
 fn a_first_start_on_a_full_volume_works_once_there_is_room() {
     on_volume(32, |folder| {

@@ -39,7 +39,6 @@ impl Database {
         let no_logs = path.join("no-logs");
         std::fs::create_dir_all(&no_logs).map_err(io_failure(path))?;
         options.set_wal_dir(no_logs);
-        options.set_track_and_verify_wals_in_manifest(false);
         let families = options::families(sizes);
         let opened = DB::open_cf_descriptors_read_only(&options, path, families, false);
         opened.map(|rocks| Self { rocks, sizes }).map_err(open_failure(path))

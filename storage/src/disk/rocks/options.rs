@@ -46,7 +46,8 @@ pub fn database(sizes: Sizes) -> Options {
     let mut options = with(options, "allow_fallocate=false");
     // Recovery has already cut a torn end off the log, so any fault that is left is damage.
     options.set_wal_recovery_mode(DBRecoveryMode::AbsoluteConsistency);
-    options.set_track_and_verify_wals_in_manifest(true);
+    // `track_and_verify_wals_in_manifest` stays off. If the manifest lists a log, RocksDB 11.8
+    // follows a null pointer when recovery opens the tables without their logs.
     options.set_max_total_wal_size(sizes.flush_at_bytes() as u64);
     // Small entries take more room in memory than in the log.
     options.set_db_write_buffer_size((sizes.flush_at_bytes() * 3 / 2).max(8 << 20));
