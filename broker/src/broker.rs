@@ -6,8 +6,9 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
+use keelmq_cluster::ClusterThreads;
 use keelmq_storage::disk::{self, DataDir, RocksDisk};
-use keelmq_storage::{CommitThread, Engine, Settings, Store, StoreError};
+use keelmq_storage::{CommitThread, Engine, Settings, Store};
 use tokio::runtime::Runtime;
 use tokio::sync::watch;
 
@@ -17,11 +18,12 @@ use crate::error::Cause;
 use crate::listener::Acceptor;
 use crate::node::{self, Node};
 use crate::ports::{self, Ports};
+use crate::registry::Registry;
 use crate::reload::{Listening, Reloadable, Reloaded};
 use crate::routes::SharedRoutes;
 use crate::stats::sys;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
-use crate::{Config, Error, admin};
+use crate::{Config, Error, admin, cluster};
 
 /// A running broker. It has threads of its own, so it works with or without an async runtime.
 ///
@@ -34,13 +36,19 @@ pub struct Broker {
     /// The threads run until this is dropped.
     running: Option<watch::Sender<()>>,
     threads: Vec<JoinHandle<()>>,
-    commit_thread: Option<CommitThread>,
-    /// Its sender is dropped when the commit thread ends.
-    committing: watch::Receiver<()>,
+    storing: Option<Storing>,
+    /// It changes when the broker cannot go on.
+    failure: watch::Receiver<()>,
+}
+
+enum Storing {
+    Alone(CommitThread),
+    Clustered(ClusterThreads),
 }
 
 impl Broker {
-    /// Recovers the data folder, and returns once every listener accepts connections.
+    /// Recovers the data folder, and returns once every listener accepts connections. A node of a
+    /// cluster refuses clients until it has found the others.
     pub fn start(config: Config) -> Result<Self, Error> {
         config.validate()?;
         let config = Arc::new(config);
@@ -55,8 +63,8 @@ impl Broker {
         let admin = admin.transpose()?;
         let token = config.admin.enabled.then(|| admin::Token::load(&config)).transpose()?;
 
-        let (alive, committing) = watch::channel(());
-        let (node, commit_thread) = open(dir, gates.subscribe(), move |_| drop(alive))?;
+        let (fail, failure) = watch::channel(());
+        let (node, storing) = open(dir, gates.subscribe(), move || fail.send_replace(()))?;
         let (running, is_running) = watch::channel(());
         let mut broker = Self {
             listeners: ports.iter().map(|port| port.address).collect(),
@@ -64,8 +72,8 @@ impl Broker {
             reloadable: None,
             running: Some(running),
             threads: Vec::new(),
-            commit_thread: Some(commit_thread),
-            committing,
+            storing: Some(storing),
+            failure,
         };
         for index in 0..node.mailboxes.len() {
             let worker =
@@ -105,7 +113,7 @@ impl Broker {
     /// Waits until the broker cannot go on, as when its data is damaged. It then acknowledges
     /// nothing more, and [`shutdown`](Self::shutdown) returns the cause.
     pub async fn failed(&self) {
-        _ = self.committing.clone().changed().await;
+        _ = self.failure.clone().changed().await;
     }
 
     /// Tells MQTT 5 clients why, closes all connections and checkpoints the data. It blocks
@@ -115,15 +123,19 @@ impl Broker {
     }
 
     fn stop(&mut self) -> Result<(), Error> {
-        let Some(commit_thread) = self.commit_thread.take() else { return Ok(()) };
-        commit_thread.give_up_on_errors();
+        let Some(storing) = self.storing.take() else { return Ok(()) };
+        let (Storing::Alone(commit) | Storing::Clustered(ClusterThreads { commit, .. })) = &storing;
+        commit.give_up_on_errors();
         (self.reloadable, self.running) = (None, None);
         let mut result = Ok(());
         for thread in self.threads.drain(..) {
             let name = thread.thread().name().unwrap_or_default().to_owned();
             result = result.and(thread.join().map_err(|_| Error::new(Cause::Panic(name))));
         }
-        commit_thread.stop().map_err(Error::new).and(result)
+        match storing {
+            Storing::Alone(thread) => thread.stop().map_err(Error::new).and(result),
+            Storing::Clustered(threads) => threads.stop().map_err(Error::new).and(result),
+        }
     }
 
     fn announce(&self, node: &Node, config: &Config, data_dir: &std::path::Path) {
@@ -147,8 +159,8 @@ impl Drop for Broker {
 fn open(
     dir: DataDir,
     gates: watch::Receiver<Arc<Gate>>,
-    on_failure: impl FnOnce(&StoreError) + Send + 'static,
-) -> Result<(Arc<Node>, CommitThread), Error> {
+    on_failure: impl FnOnce() + Clone + Send + 'static,
+) -> Result<(Arc<Node>, Storing), Error> {
     let gate = gates.borrow().clone();
     let config = &gate.config;
     let (name, started) = (dir.name().to_owned(), Instant::now());
@@ -167,12 +179,27 @@ fn open(
     let routes = SharedRoutes::default();
     routes.write().set_gate(&gate);
     let host = StoreHost::new(routes.clone(), Courier::new(mailboxes.clone()), gates);
-    let open = |disk, wall| Engine::open(disk, settings, host, wall);
-    let (store, commit_thread) =
-        Store::start(Box::new(disk), open, on_failure).map_err(Error::new)?;
-    let (registry, sys) = Default::default();
-    let node = Node { name, started, store, routes, registry, sys, mailboxes };
-    Ok((Arc::new(node), commit_thread))
+    let (disk, registry) = (Box::new(disk), Arc::<Registry>::default());
+    let (store, cluster, storing) = if let Some(cluster) = &config.cluster {
+        let (stored, served) = ((name.clone(), disk as _, settings), (host, registry.clone()));
+        let (store, cluster, threads) = cluster::join(cluster, stored, served, on_failure)?;
+        (store, Some(cluster), Storing::Clustered(threads))
+    } else {
+        let open = |disk, wall, _| Engine::open(disk, settings, host, wall);
+        let (store, thread) = Store::start(disk, open, |_| on_failure()).map_err(Error::new)?;
+        (store, None, Storing::Alone(thread))
+    };
+    let node = Node {
+        name,
+        started,
+        store,
+        routes,
+        registry,
+        cluster,
+        sys: Default::default(),
+        mailboxes,
+    };
+    Ok((Arc::new(node), storing))
 }
 
 /// Starts the thread that accepts connections and serves the admin API.
@@ -188,6 +215,9 @@ fn listen(
         let _context = runtime.enter();
         let acceptor = Arc::new(Acceptor::new(node.clone(), &config.limits)?);
         let accepting = acceptor.serve(ports.register()?);
+        if let Some(cluster) = &config.cluster {
+            runtime.spawn(cluster::send_clients_away(node.clone(), cluster.drain_rate));
+        }
         if let Some((socket, token)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;
             runtime.spawn(admin::serve(socket, node.clone(), token));

@@ -9,7 +9,7 @@ use rustix::fs::{Access, access};
 use crate::auth::Gate;
 use crate::error::Cause;
 use crate::transport::Endpoint;
-use crate::{Config, Error, admin};
+use crate::{Config, Error, admin, cluster};
 
 impl Config {
     /// Like [`validate`](Self::validate), and also tries the files and folders that are named.
@@ -19,6 +19,7 @@ impl Config {
         for (index, listener) in self.listeners.iter().enumerate() {
             Endpoint::load(index, listener)?;
         }
+        self.cluster.as_ref().map(cluster::read_cluster_secret).transpose()?;
         let (key, path) = ("node.data_dir", self.node.data_dir.clone());
         check_folder(&path).map_err(|cause| Error::new(Cause::File { key, path, cause }))?;
         if self.admin.enabled && self.admin.token_file.is_some() {

@@ -24,6 +24,8 @@ pub(crate) enum Cause {
     Disk(#[from] DiskError),
     #[error(transparent)]
     Store(#[from] StoreError),
+    #[error(transparent)]
+    Cluster(#[from] keelmq_cluster::ClusterError),
     #[error("{key}: cannot listen on {address}: {cause}")]
     Bind { key: String, address: SocketAddr, cause: io::Error },
     #[error("{key}: {}: {cause}", path.display())]

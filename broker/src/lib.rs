@@ -11,6 +11,7 @@ mod admin;
 mod auth;
 mod broker;
 mod check;
+mod cluster;
 pub mod config;
 mod connection;
 mod error;

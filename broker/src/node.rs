@@ -6,6 +6,7 @@ use std::time::Instant;
 use keelmq_storage::{Overflow, Quota, Store};
 use tokio::sync::oneshot;
 
+use crate::cluster::Membership;
 use crate::config::{Limits, QueueOverflow};
 use crate::registry::Registry;
 use crate::routes::SharedRoutes;
@@ -17,13 +18,27 @@ pub struct Node {
     pub started: Instant,
     pub store: Store,
     pub routes: SharedRoutes,
-    pub registry: Registry,
+    pub registry: Arc<Registry>,
+    /// `None` for a node that is alone.
+    pub cluster: Option<Membership>,
     pub sys: sys::Board,
     /// One for each worker.
     pub mailboxes: Arc<[Mailbox]>,
 }
 
 impl Node {
+    /// Whether a packet that has arrived may be acted on. Without a lease the routes may be stale.
+    #[inline]
+    pub fn is_leased(&self) -> bool {
+        self.cluster.as_ref().is_none_or(|it| it.service.is_leased(self.store.clock()))
+    }
+
+    pub async fn leased(&self) {
+        if let Some(cluster) = &self.cluster {
+            cluster.service.until(|service| service.is_leased(self.store.clock())).await;
+        }
+    }
+
     /// Runs `call` on a worker, after all the mail that it has now. `None` if it has stopped.
     pub fn call<T, F>(&self, worker: usize, call: F) -> impl Future<Output = Option<T>> + use<T, F>
     where

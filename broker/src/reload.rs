@@ -96,5 +96,9 @@ fn keep_fixed_keys(running: &Config, new: &mut Config) -> Vec<&'static str> {
     keep!(node.name, node.data_dir, node.workers, node.sys_interval);
     keep!(storage.durability, storage.shards, storage.min_free_space);
     keep!(admin.enabled, admin.bind, admin.token_file, log.format);
+    if new.cluster != running.cluster {
+        new.cluster.clone_from(&running.cluster);
+        changed.push("cluster");
+    }
     changed
 }

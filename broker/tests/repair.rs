@@ -8,8 +8,8 @@ use std::sync::Arc;
 use keelmq_protocol::QoS;
 use keelmq_storage::disk::{DataDir, Durability, RocksDisk};
 use keelmq_storage::{
-    ConnectionId, DropCause, Engine, Machine, Event, Host, Message, Parts, Publish, Quota, Reading, Receipt,
-    Request, RouteChange, Settings, Targets, Timestamp,
+    ConnectionId, DropCause, Engine, Event, Host, Machine, Message, Parts, Publish, Quota, Reading,
+    Receipt, Request, RouteChange, Settings, Targets, Timestamp,
 };
 
 const SHARDS: u8 = 16;
@@ -59,6 +59,7 @@ fn fill(folder: &Path) {
         engine.submit(Request::Publish(publish), time.now).unwrap();
     }
     engine.stop(time).unwrap();
+    drop(engine);
     drop(start(folder));
 }
 

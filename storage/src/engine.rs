@@ -125,12 +125,10 @@ impl<H: Host> Engine<H> {
                     }
                 }
                 // There are no other nodes.
-                Errand::Relay(.., part)
-                | Errand::Announce(Some(part))
-                | Errand::FlushPeers(part) => {
+                Errand::Relay(.., part) | Errand::Announce(part) | Errand::FlushPeers(part) => {
                     desk.finish(part, host);
                 }
-                Errand::Announce(None) | Errand::Flushed(_) => {}
+                Errand::Flushed(_) => {}
             }
         }
         Ok(())

@@ -25,7 +25,7 @@ pub enum StoreError {
     RepairOfCopy,
     #[error("cannot start the commit thread: {0}")]
     Thread(std::io::Error),
-    #[error("the store has stopped")]
+    #[error("the store has stopped, or cannot reach a shard")]
     Stopped,
 }
 

@@ -22,7 +22,7 @@ pub enum Request {
     /// Answered with [`Event::Released`] if it releases anything.
     Progress(Tenure, Box<Progress>),
     /// Answered once every node that holds a lease has the routes that this one has made so far.
-    Announce(Option<Reply<()>>),
+    Announce(Reply<()>),
     ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
     ReadSession(String, Reply<Option<SessionReport>>),
     ReadTotals(Reply<Totals>),

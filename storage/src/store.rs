@@ -51,15 +51,16 @@ struct Shared {
 impl Store {
     /// Starts the thread, which calls `on_failure` if it has to stop.
     ///
-    /// `open` recovers the stored state. It is given the date, and returns where the clock resumes.
+    /// `open` recovers the stored state. It is given the date and the start of the clock's uptime,
+    /// and returns where the clock resumes.
     pub fn start<M: Machine + Send + 'static>(
         disk: Box<dyn Disk>,
-        open: impl FnOnce(Arc<dyn Disk>, Timestamp) -> Result<(M, Reading), StoreError>,
+        open: impl FnOnce(Arc<dyn Disk>, Timestamp, Instant) -> Result<(M, Reading), StoreError>,
         on_failure: impl FnOnce(&StoreError) + Send + 'static,
     ) -> Result<(Self, CommitThread), StoreError> {
         let disk = Arc::new(PatientDisk::new(disk));
         let started = Instant::now();
-        let (machine, time) = open(disk.clone(), time::wall())?;
+        let (machine, time) = open(disk.clone(), time::wall(), started)?;
         disk.keep_trying();
         let clock = Clock::starting_at(started, time);
         let shared = Arc::new(Shared {
@@ -106,9 +107,9 @@ impl Store {
         answer.await.map_err(|_| StoreError::Stopped)
     }
 
-    /// Makes the machine take a step, for something other than a request.
-    pub fn wake(&self) {
-        self.thread.unpark();
+    /// Unparking this makes the machine take a step, for something other than a request.
+    pub fn waker(&self) -> Thread {
+        self.thread.clone()
     }
 
     pub fn clock(&self) -> &Clock {

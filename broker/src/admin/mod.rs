@@ -1,5 +1,6 @@
 //! The HTTP listener: open health checks, and an API behind a token.
 
+mod cluster;
 mod reports;
 mod token;
 
@@ -10,7 +11,7 @@ use axum::extract::{Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
@@ -49,6 +50,9 @@ fn router(node: Arc<Node>, token: Token) -> Router {
     let api = Router::new()
         .route("/status", get(status))
         .route("/sessions/{*client_id}", get(session))
+        .route("/cluster", get(cluster::status))
+        .route("/cluster/nodes/{name}/drain", post(cluster::drain))
+        .route("/cluster/nodes/{name}/remove", post(cluster::remove))
         .fallback(async || failure(StatusCode::NOT_FOUND, "there is no such route"))
         .layer(middleware::from_fn_with_state(Arc::new(token), authorize));
     Router::new()
@@ -68,10 +72,16 @@ async fn authorize(State(token): State<Arc<Token>>, request: Request, next: Next
 }
 
 /// A broker that is low on space is still ready: its consumers have to reach it.
-async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, &'static str) {
-    match node.store.is_committing() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "the disk takes no writes\n"),
+async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
+    let mut problem = (!node.store.is_committing()).then(|| "the disk takes no writes".into());
+    if let Some(cluster) = node.cluster.as_ref().filter(|_| problem.is_none()) {
+        let status = cluster.handle.status().await;
+        problem = status.map_or_else(|| Some("the node has stopped".into()), |it| it.problem);
+        problem = problem.or_else(|| (!node.is_leased()).then(|| "it has no lease".into()));
+    }
+    match problem {
+        Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, problem + "\n"),
+        None => (StatusCode::OK, "ready\n".into()),
     }
 }
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::{client, import, repair};
+use super::{api, client, import, repair};
 
 /// The status of `mosquitto_sub` when its `-W` runs out.
 const TIMED_OUT: u8 = 27;
@@ -21,6 +21,8 @@ pub enum Error {
     Import(#[from] import::Error),
     #[error(transparent)]
     Repair(#[from] repair::Error),
+    #[error(transparent)]
+    Api(#[from] api::Error),
     #[error("timed out")]
     TimedOut,
     #[error("cannot read {name}: {cause}")]

@@ -1,7 +1,9 @@
 //! The command line: one module for each subcommand.
 
+mod api;
 mod check;
 mod client;
+mod cluster;
 mod error;
 mod import;
 mod logging;
@@ -42,6 +44,9 @@ enum Command {
     Passwd(passwd::Options),
     /// Print the equivalent of a mosquitto.conf, and name what does not carry over
     Import(import::Options),
+    /// Show the cluster, or take a node out of it
+    #[command(subcommand)]
+    Cluster(cluster::Command),
     /// Publish a message
     Pub(publish::Options),
     /// Subscribe, and print the messages that arrive
@@ -57,6 +62,7 @@ impl Cli {
             Command::Repair => repair::repair(&config)?,
             Command::Passwd(options) => passwd::passwd(options)?,
             Command::Import(options) => import::import(options)?,
+            Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,
             Command::Pub(options) => block_on(publish::publish(&config, options))?,
             Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
         }

@@ -11,6 +11,7 @@
 
 mod access;
 mod auth;
+mod cluster;
 mod error;
 mod limits;
 mod listener;
@@ -25,6 +26,7 @@ use std::path::Path;
 
 pub use access::Admin;
 pub use auth::{Auth, HttpAuth, Jwt, ListenerAuth, Method};
+pub use cluster::Cluster;
 pub use error::ConfigError;
 pub use limits::{Limits, QueueOverflow};
 pub use listener::{CertificateName, Listener, Network, Tls, Transport};
@@ -46,6 +48,8 @@ pub struct Config {
     pub limits: Limits,
     pub admin: Admin,
     pub log: Log,
+    /// `None` for a node that is alone.
+    pub cluster: Option<Cluster>,
 }
 
 impl Config {
@@ -89,6 +93,7 @@ impl Config {
             limits: Limits::read(&root.section("limits")),
             admin: Admin::read(&root.section("admin")),
             log: Log::read(&root.section("log")),
+            cluster: Cluster::read(&root.section("cluster")),
         }
     }
 
@@ -99,6 +104,7 @@ impl Config {
         auth::check(self, &mut mistakes);
         self.storage.check(&mut mistakes);
         self.limits.check(&mut mistakes);
+        self.cluster.iter().for_each(|cluster| cluster.check(&mut mistakes));
         mistakes
     }
 }
@@ -113,6 +119,7 @@ impl Default for Config {
             limits: Limits::default(),
             admin: Admin::default(),
             log: Log::default(),
+            cluster: None,
         }
     }
 }

@@ -14,7 +14,11 @@ fn load(text: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
 
 /// The setting on a line of the example, where it is commented out as `#key = value`.
 fn commented_setting(line: &str) -> Option<&str> {
-    line.strip_prefix('#').filter(|rest| rest.starts_with(char::is_alphabetic))
+    line.strip_prefix('#').filter(|rest| rest.starts_with(|c: char| c.is_alphabetic() || c == '['))
+}
+
+fn uncommented(text: &str) -> String {
+    Vec::from_iter(text.lines().map(|line| commented_setting(line).unwrap_or(line))).join("\n")
 }
 
 #[test]
@@ -24,7 +28,9 @@ fn the_example_shows_the_defaults() {
 
 #[test]
 fn each_commented_setting_in_the_example_works() {
-    let settings: Vec<_> = EXAMPLE.lines().filter_map(commented_setting).collect();
+    let (alone, cluster) = EXAMPLE.split_at(EXAMPLE.find("#[cluster]").unwrap());
+    assert!(Config::from_toml(&uncommented(cluster)).unwrap().cluster.is_some());
+    let settings: Vec<_> = alone.lines().filter_map(commented_setting).collect();
     assert!(!settings.is_empty());
     for setting in settings {
         let text = EXAMPLE.replace(&format!("#{setting}"), setting);
@@ -34,9 +40,7 @@ fn each_commented_setting_in_the_example_works() {
 
 #[test]
 fn the_example_and_the_manual_have_every_key() {
-    let lines: Vec<_> =
-        EXAMPLE.lines().map(|line| commented_setting(line).unwrap_or(line)).collect();
-    let source = Source::parse(&lines.join("\n"), None).unwrap();
+    let source = Source::parse(&uncommented(EXAMPLE), None).unwrap();
     let reader = Reader::new(&source);
     Config::read(&reader.root());
 

@@ -47,7 +47,7 @@ impl End {
         let (code, detail) = (format_args!("0x{:02X}", reason.code()), &**detail);
         match reason {
             Reason::ServerShuttingDown => tracing::debug!(client, %peer, "closed: {reason}"),
-            Reason::SessionTakenOver | Reason::KeepAliveTimeout => {
+            Reason::SessionTakenOver | Reason::KeepAliveTimeout | Reason::UseAnotherServer => {
                 tracing::info!(client, %peer, %code, "closed: {reason}");
             }
             _ => tracing::warn!(client, %peer, %code, detail, "closed: {reason}"),
@@ -68,9 +68,9 @@ impl From<io::Error> for End {
     }
 }
 
-/// The store drops its replies when it stops.
+/// The store drops its replies when it stops, and in a cluster when it cannot reach a shard.
 impl From<RecvError> for End {
     fn from(_: RecvError) -> Self {
-        Self::dismissed(Reason::ServerShuttingDown, "the store has stopped")
+        Self::dismissed(Reason::ServerShuttingDown, "the store cannot be reached")
     }
 }

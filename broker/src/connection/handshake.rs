@@ -14,9 +14,10 @@ use super::input::{Aliases, check_depth, may_publish, next_frame};
 use super::{Connection, End, Expiry, KeepAlive, Session, Socket, authenticate};
 use crate::auth::{Gate, Login, SCRAM};
 use crate::config::{Limits, Listener};
+use crate::node::Node;
 use crate::outbound::{Encoder, Outbound};
 use crate::registry::{Holder, Refusal};
-use crate::worker::{Address, SharedWorker, Worker};
+use crate::worker::{Address, DRAINING, SharedWorker, Worker};
 use crate::{Config, listener};
 
 /// A stranger may make the broker hold this much. Five fields of the largest size fit easily.
@@ -92,6 +93,8 @@ impl Stranger {
         let presence = worker.borrow().presence.clone();
         let presence = presence.ok_or(Violation::new(Reason::ServerUnavailable, STOPPING))?;
 
+        check_service(&worker.borrow().node)?;
+
         let lifetime = admission.lifetime;
         let login = worker.borrow().gate.admit(client_id, listener.clone(), admission)?;
         let mut session = self.enter(&mut worker.borrow_mut(), &connect, login);
@@ -105,6 +108,11 @@ impl Stranger {
                 session.vacate(&mut worker.borrow_mut(), &end);
                 return Err(end);
             }
+        }
+        if !session.subscriptions.is_empty() {
+            // If this fails the node has lost its lease, and the client has been dismissed.
+            let announced = worker.borrow_mut().announce_routes();
+            _ = announced.await;
         }
         let secs = imposed_keep_alive(&connect, &config.limits).unwrap_or(connect.keep_alive_secs);
         Ok((session, KeepAlive::new(secs), presence))
@@ -204,6 +212,14 @@ const TOO_OFTEN: Violation = Violation::new(
     Reason::ConnectionRateExceeded,
     "this address connects more often than limits.max_connection_rate allows",
 );
+
+fn check_service(node: &Node) -> Result<(), Violation> {
+    if node.cluster.as_ref().is_some_and(|cluster| cluster.service.is_draining()) {
+        return Err(DRAINING);
+    }
+    let detail = "this node is not in touch with its cluster";
+    node.is_leased().then_some(()).ok_or(Violation::new(Reason::ServerUnavailable, detail))
+}
 
 fn check_will(connect: &protocol::Connect<'_>, limits: &Limits) -> Result<(), End> {
     if let Some(will) = &connect.will {

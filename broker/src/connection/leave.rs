@@ -2,25 +2,36 @@
 
 use std::future::poll_fn;
 use std::task::Poll;
+use std::time::Duration;
 
 use keelmq_protocol::{self as protocol, Packet, Reason, Version};
 use keelmq_storage::{Change, Disconnect, Request};
 
 use super::{Connection, End, Errand, Session};
 use crate::outbound::Encoder;
-use crate::worker::Worker;
+use crate::worker::{DRAINING, Worker};
 
 /// How many more buffers are read from a connection that is closed through no fault of its own.
 const LAST_READS: usize = 16;
 
+/// How long a client that is sent to another node has for its last acknowledgements.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+
 impl Connection {
     pub(super) async fn leave(mut self, mut end: End) {
+        if matches!(&end, End::Dismissed(_, detail) if detail == DRAINING.detail) {
+            let finished = tokio::time::timeout(HANDOVER_TIMEOUT, self.finish_deliveries()).await;
+            end = finished.ok().and_then(Result::err).unwrap_or(end);
+        }
         if let End::Dismissed(Reason::SessionTakenOver | Reason::ServerShuttingDown, _) = end {
             end = self.read_last_words().await.unwrap_or(end);
         }
         end.log(Some(&self.session.client_id), self.socket.peer);
         let filters = self.session.subscriptions.keys().map(|filter| (&**filter, None));
         self.session.route(&self.worker.borrow(), filters);
+        if !self.session.subscriptions.is_empty() {
+            drop(self.worker.borrow_mut().announce_routes());
+        }
         // What it has published is acknowledged, and counts against it, until it is stored.
         let id = self.session.id;
         self.wait_until(|worker| {
@@ -39,6 +50,23 @@ impl Connection {
             End::Dismissed(..) | End::Goodbye { .. } => {}
         }
         self.socket.close(encoder.buffer).await;
+    }
+
+    /// Serves the client until it has acknowledged what it was sent, so that the next node repeats
+    /// nothing.
+    async fn finish_deliveries(&mut self) -> Result<(), End> {
+        let (id, worker) = (self.session.id, self.worker.clone());
+        worker.borrow_mut().clients.own(id).outbound.close();
+        worker.borrow_mut().clients.own(id).dismissal.take_if(|why| *why == DRAINING);
+        let is_done = || worker.borrow_mut().clients.own(id).outbound.window.in_flight() == 0;
+        loop {
+            let next = poll_fn(|cx| match self.poll(cx) {
+                Poll::Pending | Poll::Ready(Ok(_)) if is_done() => Poll::Ready(None),
+                other => other.map(Some),
+            });
+            let Some(errand) = next.await else { return Ok(()) };
+            self.run(errand?).await?;
+        }
     }
 
     /// A client that says DISCONNECT and connects again at once may be heard in the other order.

@@ -78,6 +78,8 @@ enum Errand {
     Yield,
     /// Enough of its publishes to be committed.
     Disk,
+    /// This node to have its lease again.
+    Lease,
     /// This worker to work off its mail.
     CatchUp(usize),
     /// The time at which it is within its rate limits again.
@@ -147,6 +149,9 @@ impl Connection {
             .poll_input(cx, |input| {
                 Worker::collect_mail(worker);
                 let (worker, before) = (&mut *worker.borrow_mut(), input.len());
+                if !worker.node.is_leased() {
+                    return Some(Ok(Errand::Lease));
+                }
                 let stop = session.receive(worker, input).transpose();
                 keep_alive.on_input(before, input.len());
                 let congested = worker.end_turn().map(|behind| Ok(Errand::CatchUp(behind)));
@@ -185,7 +190,11 @@ impl Connection {
                 let caught_up = self.worker.borrow().node.call(behind, |_| ());
                 self.wait(caught_up).await;
             }
-            Errand::Pause(until) => self.pause(*until).await,
+            Errand::Lease => {
+                let node = self.worker.borrow().node.clone();
+                self.pause(node.leased()).await;
+            }
+            Errand::Pause(until) => self.pause(sleep_until(*until)).await,
             Errand::Subscribe(request) => self.subscribe(*request).await?,
             Errand::Unsubscribe(request) => self.unsubscribe(*request).await?,
             Errand::Retained => self.send_retained_page().await?,
@@ -196,10 +205,10 @@ impl Connection {
     }
 
     /// A dismissal cuts it short.
-    async fn pause(&mut self, until: Instant) {
+    async fn pause(&mut self, until: impl Future<Output = ()>) {
         let id = self.session.id;
         tokio::select! {
-            () = sleep_until(until) => {}
+            () = until => {}
             () = self.wait_until(|worker| worker.clients.own(id).dismissal.is_some()) => {}
         }
     }
@@ -234,7 +243,11 @@ impl Session {
     }
 
     fn subscriber(&self) -> Subscriber {
-        Subscriber { connection: self.id, session: self.stored().map(|tenure| tenure.session) }
+        Subscriber {
+            node: None,
+            connection: self.id,
+            session: self.stored().map(|tenure| tenure.session),
+        }
     }
 
     #[inline]

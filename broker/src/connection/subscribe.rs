@@ -44,8 +44,10 @@ impl Connection {
             self.commit(|| Change::Subscribe(granted.iter().map(to_store).collect())).await?;
         }
 
+        self.session.adopt(&mut self.worker.borrow_mut(), granted);
+        self.announce().await?;
+
         let worker = &mut *self.worker.borrow_mut();
-        self.session.adopt(worker, granted);
         let client = worker.clients.own(self.session.id);
         suback.reason_string.take_if(|_| !client.wants_reason_strings); // MQTT-3.1.2-29
         client.outbound.reply(&Packet::SubAck(suback));
@@ -65,6 +67,7 @@ impl Connection {
         self.session.route(&self.worker.borrow(), filters.iter().map(|filter| (&**filter, None)));
         if !filters.is_empty() {
             self.commit(|| Change::Unsubscribe(filters)).await?;
+            self.announce().await?;
         }
 
         let mut worker = self.worker.borrow_mut();
@@ -72,6 +75,11 @@ impl Connection {
         client.subscriptions = self.session.subscriptions.len();
         client.outbound.reply(&Packet::UnsubAck(UnsubAck { id, reasons, reason_string: None }));
         Ok(())
+    }
+
+    async fn announce(&mut self) -> Result<(), End> {
+        let announced = self.worker.borrow_mut().announce_routes();
+        Ok(self.wait(announced).await?)
     }
 
     /// Does nothing for a session that is not persistent.

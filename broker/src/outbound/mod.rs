@@ -87,6 +87,15 @@ impl Outbound {
         self.transmit();
     }
 
+    /// Begins no further delivery.
+    pub fn close(&mut self) {
+        self.is_open = false;
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.is_open
+    }
+
     #[inline]
     pub fn reply(&mut self, packet: &Packet<'_>) {
         self.unread_reply_bytes += self.encoder.packet(packet);

@@ -59,13 +59,14 @@ impl Group {
             gate.is_none_or(|gate| gate.allows(&who.client_id, &who.identity, Access::Read, topic))
         };
         let stored = if qos > QoS::AtMostOnce { &self.stored[..] } else { &[] };
-        if let Some((Subscriber { connection, session }, terms)) =
+        if let Some((Subscriber { node, connection, session }, terms)) =
             next(&self.connected, turn, may_read)
         {
             let grant = terms.grant(qos, retain);
-            match session.filter(|_| grant.qos > QoS::AtMostOnce) {
-                Some(session) => targets.members.push((session, grant)),
-                None => direct.push((connection, grant)),
+            match (session.filter(|_| grant.qos > QoS::AtMostOnce), node) {
+                (Some(session), _) => targets.members.push((session, grant)),
+                (None, Some(node)) => targets.relay_to(node).members.push((connection, grant)),
+                (None, None) => direct.push((connection, grant)),
             }
         } else if let Some((session, terms)) = next(stored, turn, may_read) {
             targets.members.push((session, terms.grant(qos, retain)));

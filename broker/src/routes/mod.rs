@@ -1,15 +1,19 @@
-//! Who gets a message: the connections to send it to, and the shards to store it in.
+//! Who gets a message: the connections and nodes to send it to, and the shards to store it in.
 //!
 //! A message is stored for a persistent session if it is granted QoS 1 or 2. In every other case
 //! it goes straight to the subscriber's connection.
 
 mod group;
+mod remote;
 
 use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
+use keelmq_cluster::RouteUpdate;
 use keelmq_protocol::{Filter, Grant, QoS, Terms, TopicTree};
-use keelmq_storage::{ConnectionId, Principal, RouteChange, SessionKey, ShardSet, Targets};
+use keelmq_storage::{
+    ConnectionId, Message, Origin, Principal, RouteChange, SessionKey, ShardSet, Targets,
+};
 use smallvec::SmallVec;
 
 use self::group::Group;
@@ -24,6 +28,8 @@ pub struct Routes {
     tree: TopicTree<Route>,
     /// `None` if everyone may read everything.
     gate: Option<Arc<Gate>>,
+    /// In a cluster, the changes that the other nodes have yet to be told of.
+    updates: Option<Vec<RouteUpdate>>,
 }
 
 /// Everyone who wants one pattern.
@@ -31,16 +37,25 @@ pub struct Routes {
 struct Route {
     /// Sorted by connection.
     connected: SmallVec<[(Key, Terms); 1]>,
+    /// How many of those take messages at QoS 1 or 2 directly, rather than from a queue.
+    taking_all: u32,
     shards: ShardSet,
+    /// The other nodes with such connections, and whether any of those takes all messages.
+    nodes: Vec<(Origin, bool)>,
     /// Sorted by name.
     groups: Vec<Group>,
 }
+
+/// The connections of each pattern that matches a topic.
+type Lists<'a> = SmallVec<[&'a [(Key, Terms)]; 4]>;
 
 /// A connection, and whether its session is persistent.
 type Key = (ConnectionId, bool);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Subscriber {
+    /// `None` on this node.
+    pub node: Option<Origin>,
     pub connection: ConnectionId,
     /// `None` unless the session is persistent.
     pub session: Option<SessionKey>,
@@ -54,6 +69,14 @@ pub struct Envelope<'a> {
     pub retain: bool,
     /// `None` if no connection sent it.
     pub sender: Option<ConnectionId>,
+}
+
+impl<'a> Envelope<'a> {
+    /// For a message that none of this node's connections has sent.
+    pub fn of(message: &'a Message) -> Self {
+        let parts = message.parts();
+        Self { topic: message.topic(), qos: parts.qos, retain: parts.retain, sender: None }
+    }
 }
 
 /// The connections that get a message directly. Reused, so that matching allocates nothing.
@@ -80,12 +103,11 @@ impl Routes {
     /// Replaces `recipients`, and returns where the message must be stored.
     #[inline]
     pub fn find(&self, envelope: Envelope<'_>, recipients: &mut Recipients) -> Targets {
-        let Envelope { topic, qos, retain, sender } = envelope;
-        let Recipients { list, barred, overlapping } = recipients;
-        list.clear();
-        *barred = 0;
+        let Envelope { topic, qos, retain, .. } = envelope;
+        recipients.list.clear();
+        recipients.barred = 0;
         let mut targets = Targets { retain, ..Targets::default() };
-        let mut lists = SmallVec::<[&[(Key, Terms)]; 4]>::new();
+        let mut lists = Lists::new();
         self.tree.for_each_match(topic, |route| {
             if qos > QoS::AtMostOnce {
                 targets.shards.extend(route.shards);
@@ -93,31 +115,16 @@ impl Routes {
             if !route.connected.is_empty() {
                 lists.push(&route.connected);
             }
+            for (node, _) in route.nodes.iter().filter(|(_, all)| *all || qos == QoS::AtMostOnce) {
+                targets.relay_to(*node).to_subscribers = true;
+            }
             for group in &route.groups {
-                *barred += u64::from(
-                    group.pick(envelope, self.gate.as_deref(), list, &mut targets).is_err(),
-                );
+                let picked =
+                    group.pick(envelope, self.gate.as_deref(), &mut recipients.list, &mut targets);
+                recipients.barred += u64::from(picked.is_err());
             }
         });
-
-        // MQTT-3.8.3-3
-        let is_wanted = |((connection, _), terms): &&(Key, Terms)| {
-            !(terms.options.no_local && Some(*connection) == sender)
-        };
-        let mut add = |((connection, persistent), grant): (Key, Grant)| {
-            if !persistent || grant.qos == QoS::AtMostOnce {
-                list.push((connection, grant));
-            }
-        };
-        if let [only] = lists[..] {
-            for (key, terms) in only.iter().filter(is_wanted) {
-                add((*key, terms.grant(qos, retain)));
-            }
-        } else {
-            overlapping.clear();
-            overlapping.extend(lists.into_iter().flatten().filter(is_wanted));
-            Grant::merge(overlapping, qos, retain).for_each(add);
-        }
+        recipients.add(envelope, lists);
         targets
     }
 
@@ -129,16 +136,26 @@ impl Routes {
         who: &Principal,
         terms: Option<Terms>,
     ) {
-        self.edit(filter.pattern, |route| match filter.group {
-            Some(name) => {
-                let seat = terms.map(|terms| (terms, who.clone()));
-                route.edit_group(name, |group| group.set_connected(subscriber, seat));
-            }
-            None => {
-                let key = (subscriber.connection, subscriber.session.is_some());
-                set_sorted(&mut route.connected, key, terms);
-            }
+        let Filter { group, pattern } = filter;
+        if let Some(name) = group {
+            let seat = terms.map(|terms| (terms, who.clone()));
+            self.record_member(pattern, name, subscriber, seat.as_ref());
+            return self.edit(pattern, |route| {
+                route.edit_group(name, |it| it.set_connected(subscriber, seat))
+            });
+        }
+        let key = (subscriber.connection, subscriber.session.is_some());
+        let (before, after) = self.edit(pattern, |route| {
+            let before = route.demand();
+            let takes_all =
+                |terms: Terms| u32::from(!key.1 || terms.options.qos == QoS::AtMostOnce);
+            route.taking_all += terms.map_or(0, takes_all);
+            route.taking_all -= set_sorted(&mut route.connected, key, terms).map_or(0, takes_all);
+            (before, route.demand())
         });
+        if before != after {
+            self.record_demand(pattern, after);
+        }
     }
 
     pub fn set_gate(&mut self, gate: &Arc<Gate>) {
@@ -159,11 +176,39 @@ impl Routes {
         }
     }
 
-    fn edit(&mut self, pattern: &str, edit: impl FnOnce(&mut Route)) {
+    fn edit<T>(&mut self, pattern: &str, edit: impl FnOnce(&mut Route) -> T) -> T {
         let route = self.tree.get_or_default(pattern);
-        edit(route);
-        if route.connected.is_empty() && route.shards.is_empty() && route.groups.is_empty() {
+        let result = edit(route);
+        let Route { connected, shards, nodes, groups, .. } = route;
+        if connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty() {
             self.tree.remove(pattern);
+        }
+        result
+    }
+}
+
+impl Recipients {
+    /// Adds the connections in `lists` that get the message directly, once each.
+    #[inline]
+    fn add(&mut self, Envelope { qos, retain, sender, .. }: Envelope<'_>, lists: Lists<'_>) {
+        let Self { list, overlapping, .. } = self;
+        // MQTT-3.8.3-3
+        let is_wanted = |((connection, _), terms): &&(Key, Terms)| {
+            !(terms.options.no_local && Some(*connection) == sender)
+        };
+        let mut add = |((connection, persistent), grant): (Key, Grant)| {
+            if !persistent || grant.qos == QoS::AtMostOnce {
+                list.push((connection, grant));
+            }
+        };
+        if let [only] = lists[..] {
+            for (key, terms) in only.iter().filter(is_wanted) {
+                add((*key, terms.grant(qos, retain)));
+            }
+        } else {
+            overlapping.clear();
+            overlapping.extend(lists.into_iter().flatten().filter(is_wanted));
+            Grant::merge(overlapping, qos, retain).for_each(add);
         }
     }
 }
@@ -182,12 +227,13 @@ impl Route {
     }
 }
 
-/// Sets or removes the terms of `key` in a list that is sorted by key.
-fn set_sorted<K: Ord, T>(list: &mut SmallVec<[(K, T); 1]>, key: K, terms: Option<T>) {
+/// Sets or removes the terms of `key` in a list that is sorted by key, and returns the old ones.
+fn set_sorted<K: Ord, T>(list: &mut SmallVec<[(K, T); 1]>, key: K, terms: Option<T>) -> Option<T> {
     match (list.binary_search_by(|(known, _)| known.cmp(&key)), terms) {
-        (Ok(index), Some(terms)) => list[index].1 = terms,
-        (Ok(index), None) => drop(list.remove(index)),
+        (Ok(index), Some(terms)) => return Some(std::mem::replace(&mut list[index].1, terms)),
+        (Ok(index), None) => return Some(list.remove(index).1),
         (Err(index), Some(terms)) => list.insert(index, (key, terms)),
         (Err(_), None) => {}
     }
+    None
 }

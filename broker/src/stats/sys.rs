@@ -59,7 +59,12 @@ pub fn start(node: &Arc<Node>, interval: Duration) {
 async fn publish(worker: SharedWorker, interval: Duration) {
     let node = worker.borrow().node.clone();
     let (mut loads, mut sampled) = (LOADS.map(|_| Load::default()), Instant::now());
-    while let Ok(snapshot) = Snapshot::take(&node).await {
+    loop {
+        // A node of a cluster cannot always reach the shards.
+        let Ok(snapshot) = Snapshot::take(&node).await else {
+            tokio::time::sleep(interval.min(Duration::from_secs(1))).await;
+            continue;
+        };
         let elapsed = std::mem::replace(&mut sampled, Instant::now()).elapsed();
         let mut values = values(&node, &snapshot);
         for ((name, counter), load) in LOADS.into_iter().zip(&mut loads) {

@@ -21,7 +21,10 @@ pub const TAKEN_OVER: Violation =
     Violation::new(Reason::SessionTakenOver, "another connection has this client id now");
 
 const CUT_OFF: Violation =
-    Violation::new(Reason::ServerUnavailable, "this node has lost touch with its cluster");
+    Violation::new(Reason::UseAnotherServer, "this node has lost touch with its cluster");
+
+pub const DRAINING: Violation =
+    Violation::new(Reason::UseAnotherServer, "this node is being drained");
 
 pub struct Clients {
     worker: usize,
@@ -156,6 +159,12 @@ impl Clients {
             client.successor = Some(successor);
             client.dismiss(TAKEN_OVER);
         }
+    }
+
+    /// Tells up to `limit` clients to use another node, and returns how many that were.
+    pub fn send_away(&mut self, limit: usize) -> usize {
+        let staying = self.iter_mut().filter(|it| it.dismissal.is_none() && it.outbound.is_open());
+        staying.take(limit).map(|client| client.dismiss(DRAINING)).count()
     }
 
     pub fn count_drop(&mut self, cause: DropCause) {

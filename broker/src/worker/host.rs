@@ -12,8 +12,8 @@ use crate::auth::{Access, Gate};
 use crate::routes::{Envelope, Recipients, SharedRoutes};
 
 pub struct StoreHost {
-    routes: SharedRoutes,
-    courier: Courier,
+    pub routes: SharedRoutes,
+    pub courier: Courier,
     gates: watch::Receiver<Arc<Gate>>,
     /// The last of `gates` that was seen, which is read without a lock.
     gate: Arc<Gate>,
@@ -45,10 +45,8 @@ impl Host for StoreHost {
     }
 
     fn publish_will(&mut self, will: &Message) -> Targets {
-        let (parts, mut recipients) = (will.parts(), Recipients::default());
-        let envelope =
-            Envelope { topic: will.topic(), qos: parts.qos, retain: parts.retain, sender: None };
-        let targets = self.routes.read().find(envelope, &mut recipients);
+        let mut recipients = Recipients::default();
+        let targets = self.routes.read().find(Envelope::of(will), &mut recipients);
         for (connection, grant) in recipients.list {
             self.courier.add(connection, Mail::Publish(connection, will.clone(), grant), 0);
         }

@@ -116,6 +116,11 @@ impl Courier {
         batch.bytes += bytes;
     }
 
+    pub fn add_to_all(&mut self, mail: impl Fn() -> Mail) {
+        self.batches.iter_mut().for_each(|batch| batch.mails.push(mail()));
+        self.addressed = (0..self.batches.len()).collect();
+    }
+
     /// Posts what has been gathered, and returns a worker that is far behind if there is one.
     #[inline]
     pub fn post(&mut self) -> Option<usize> {

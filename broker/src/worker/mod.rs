@@ -15,9 +15,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use keelmq_storage::{ConnectionId, Event, Reply, Request};
+use tokio::sync::oneshot::error::RecvError;
 use tokio::sync::{Notify, oneshot};
 
-pub use self::clients::{Address, Client, Clients, TAKEN_OVER};
+pub use self::clients::{Address, Client, Clients, DRAINING, TAKEN_OVER};
 pub use self::host::StoreHost;
 pub use self::mail::{Courier, Mail, Mailbox};
 pub use self::publish::Incoming;
@@ -96,6 +97,13 @@ impl Worker {
         let (reply, answer) = oneshot::channel();
         self.request(request(reply));
         answer
+    }
+
+    /// In a cluster, waits until every node that holds a lease has this one's routes.
+    pub fn announce_routes(&mut self) -> impl Future<Output = Result<(), RecvError>> + use<> {
+        let is_clustered = self.node.cluster.is_some();
+        let answer = is_clustered.then(|| self.ask(Request::Announce));
+        async { if let Some(answer) = answer { answer.await } else { Ok(()) } }
     }
 
     pub fn submit_requests(&mut self) {

@@ -49,6 +49,10 @@ impl Broker {
     /// Like [`Self::spawn`], and waits until it is ready.
     pub async fn resume(&mut self) {
         self.spawn();
+        self.until_listening().await;
+    }
+
+    pub async fn until_listening(&mut self) {
         eventually("the broker to be ready", async || {
             assert_eq!(self.exit_status(), None, "the broker did not start");
             self.log().iter().any(|line| line.is_ready()).then_some(()).ok_or("no such log line")
@@ -77,6 +81,10 @@ impl Broker {
         let status = eventually("an exit", async || self.exit_status().ok_or("it runs")).await;
         self.process = None;
         status
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.process.is_some()
     }
 
     pub fn pid(&self) -> u32 {

@@ -6,6 +6,7 @@
 mod admin;
 mod broker;
 mod certificates;
+mod cluster;
 mod log;
 mod setup;
 mod traffic;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 pub use admin::{Session, Status};
 pub use broker::{Broker, Stop};
 pub use certificates::{Authority, Issued, Key, LOOPBACK_NAMES};
+pub use cluster::{Cluster, ClusterStatus};
 pub use log::Line;
 pub use setup::Setup;
 pub use traffic::{VERSIONS, expect_numbers, message, messages, number, padded, persistent};

@@ -60,11 +60,8 @@ impl Desk {
 
     pub(super) fn connect_again(&mut self, connection: ConnectionId) {
         let Some(mut connecting) = self.connecting.remove(&connection) else { return };
-        if connecting.batch <= self.applied_batch(connecting.shard) {
-            let command = Command::Connect(connecting.connect.clone());
-            self.propose(connecting.shard, command, Haste::Now);
-            connecting.batch = self.latest_batch(connecting.shard);
-        }
+        self.propose(connecting.shard, Command::Connect(connecting.connect.clone()), Haste::Now);
+        connecting.batch = self.latest_batch(connecting.shard);
         self.connecting.insert(connection, connecting);
     }
 

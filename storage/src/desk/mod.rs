@@ -29,7 +29,7 @@ use crate::replica::Chore;
 use crate::shard::{Command, SessionCommand};
 use crate::{
     Change, ConnectionId, Event, Host, Members, Message, Notice, Origin, Quota, Relay, Request,
-    ShardId, Tenure, Timestamp,
+    ShardId, ShardSet, Tenure, Timestamp,
 };
 
 /// How long a commit that nobody waits for may gather company.
@@ -89,7 +89,7 @@ pub enum Errand {
     /// Bring a message to the connections of a node.
     Relay(Message, Relay, Part),
     /// See that all nodes hold the routes that this one has made.
-    Announce(Option<Part>),
+    Announce(Part),
     /// Call [`Desk::flush_retained`] on all other nodes.
     FlushPeers(Part),
     /// The answer to [`Desk::flush_retained`].
@@ -173,7 +173,7 @@ impl Desk {
                 self.propose_for(tenure, SessionCommand::Change(change), Waiter::Done(reply));
             }
             Request::Announce(reply) => {
-                let part = reply.map(|reply| self.begin(Waiter::Done(reply)));
+                let part = self.begin(Waiter::Done(reply));
                 self.errands.push_back(Errand::Announce(part));
             }
             Request::ReadRetained(query, reply) => self.read_retained(*query, reply, host),
@@ -238,6 +238,20 @@ impl Desk {
 
     pub fn applied_batch(&self, shard: ShardId) -> u64 {
         self.lanes[shard.index()].applied.batch
+    }
+
+    /// The shards without which `request` has no answer, if it can be given up without harm.
+    pub fn needed_by(&self, request: &Request) -> ShardSet {
+        let name = match request {
+            Request::Connect(connect, _) => &*connect.client_id,
+            Request::ReadSession(client_id, _) => client_id,
+            Request::ReadRetained(query, _) if read::is_literal(&query.pattern) => &query.pattern,
+            Request::ReadRetained(..) | Request::ReadTotals(_) => {
+                return self.shard_ids().collect();
+            }
+            _ => return ShardSet::default(),
+        };
+        [self.shard_of(name.as_bytes())].into_iter().collect()
     }
 
     pub fn origin(&self) -> Origin {

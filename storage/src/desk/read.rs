@@ -182,6 +182,6 @@ impl Scan {
     }
 }
 
-fn is_literal(pattern: &str) -> bool {
+pub(super) fn is_literal(pattern: &str) -> bool {
     !pattern.contains(['+', '#'])
 }

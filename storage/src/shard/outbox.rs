@@ -79,6 +79,15 @@ impl Targets {
         self.shards.is_empty() && self.members.is_empty() && !self.retain && self.relays.is_empty()
     }
 
+    /// One node gets one relay, whatever it is wanted for there.
+    pub fn relay_to(&mut self, to: Origin) -> &mut Relay {
+        let index = self.relays.iter().position(|relay| relay.to == to).unwrap_or_else(|| {
+            self.relays.push(Relay { to, to_subscribers: false, members: Vec::new() });
+            self.relays.len() - 1
+        });
+        &mut self.relays[index]
+    }
+
     pub(crate) fn shares(
         &self,
         message: &Message,
@@ -122,7 +131,10 @@ impl Outbox {
     }
 
     pub(super) fn has_parcel_of(&self, client_id: &str) -> bool {
-        self.parcels.iter().rev().any(|(_, it)| it.message.parts().origin == client_id.as_bytes())
+        self.parcels.iter().rev().any(|(_, parcel)| match &parcel.author {
+            Some(author) => *author.client_id == *client_id,
+            None => parcel.message.parts().origin == client_id.as_bytes(),
+        })
     }
 
     pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, Parcel)> {

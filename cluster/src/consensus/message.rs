@@ -1,0 +1,122 @@
+//! Raft's messages and entries in our own encoding. The protobuf parser that `raft` comes with has
+//! an advisory, and is never given bytes from the network or the disk.
+
+use bytes::Bytes;
+use raft::eraftpb::{self, ConfChange, ConfChangeType, Entry, EntryType, MessageType};
+use serde::{Deserialize, Serialize};
+
+use crate::{NodeId, Urgency, frame};
+
+/// The first byte of an entry that changes the group's members.
+const CHANGE: u8 = 1;
+
+const KINDS: [MessageType; 9] = [
+    MessageType::MsgAppend,
+    MessageType::MsgAppendResponse,
+    MessageType::MsgHeartbeat,
+    MessageType::MsgHeartbeatResponse,
+    MessageType::MsgRequestPreVote,
+    MessageType::MsgRequestPreVoteResponse,
+    MessageType::MsgRequestVote,
+    MessageType::MsgRequestVoteResponse,
+    MessageType::MsgTimeoutNow,
+];
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct RaftMessage {
+    /// An index into [`KINDS`].
+    kind: u8,
+    term: u64,
+    log_term: u64,
+    index: u64,
+    /// Those after `index`, each with its term.
+    entries: Vec<(u64, Bytes)>,
+    commit: u64,
+    commit_term: u64,
+    reject: bool,
+    reject_hint: u64,
+    context: Bytes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Change {
+    Voter(NodeId),
+    Learner(NodeId),
+    Remove(NodeId),
+}
+
+impl RaftMessage {
+    pub(super) fn new(message: eraftpb::Message) -> Option<Self> {
+        Some(Self {
+            kind: KINDS.iter().position(|kind| *kind == message.msg_type)? as u8,
+            term: message.term,
+            log_term: message.log_term,
+            index: message.index,
+            entries: message.entries.iter().map(|entry| (entry.term, value_of(entry))).collect(),
+            commit: message.commit,
+            commit_term: message.commit_term,
+            reject: message.reject,
+            reject_hint: message.reject_hint,
+            context: message.context,
+        })
+    }
+
+    pub(super) fn open(self, from: NodeId, to: NodeId) -> Option<eraftpb::Message> {
+        let entries = (self.index + 1..).zip(self.entries);
+        Some(eraftpb::Message {
+            msg_type: *KINDS.get(usize::from(self.kind))?,
+            from: from.0,
+            to: to.0,
+            term: self.term,
+            log_term: self.log_term,
+            index: self.index,
+            entries: entries.map(|(index, (term, value))| entry(index, term, value)).collect(),
+            commit: self.commit,
+            commit_term: self.commit_term,
+            reject: self.reject,
+            reject_hint: self.reject_hint,
+            context: self.context,
+            ..eraftpb::Message::default()
+        })
+    }
+
+    pub(crate) fn urgency(&self) -> Urgency {
+        match KINDS[usize::from(self.kind)] {
+            MessageType::MsgAppend => Urgency::Bulk,
+            _ => Urgency::Urgent,
+        }
+    }
+}
+
+/// What is stored and sent of an entry. A change lies in the context, which `raft` does not parse.
+pub(super) fn value_of(entry: &Entry) -> Bytes {
+    if entry.context.is_empty() { entry.data.clone() } else { entry.context.clone() }
+}
+
+pub(super) fn entry(index: u64, term: u64, value: Bytes) -> Entry {
+    let entry = Entry { index, term, ..Entry::default() };
+    match value.first() {
+        Some(&CHANGE) => Entry { entry_type: EntryType::EntryConfChange, context: value, ..entry },
+        _ => Entry { data: value, ..entry },
+    }
+}
+
+impl Change {
+    pub(super) fn of(entry: &Entry) -> Option<Self> {
+        let (&CHANGE, change) = entry.context.split_first()? else { return None };
+        postcard::from_bytes(change).ok()
+    }
+
+    pub(super) fn value(self) -> Vec<u8> {
+        frame::encode(&(CHANGE, self))
+    }
+
+    pub(super) fn for_raft(self) -> ConfChange {
+        let (change_type, NodeId(node_id)) = match self {
+            Self::Voter(node) => (ConfChangeType::AddNode, node),
+            Self::Learner(node) => (ConfChangeType::AddLearnerNode, node),
+            Self::Remove(node) => (ConfChangeType::RemoveNode, node),
+        };
+        ConfChange { change_type, node_id, ..ConfChange::default() }
+    }
+}

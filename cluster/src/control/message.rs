@@ -1,0 +1,121 @@
+//! What the control planes say to each other.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use keelmq_storage::{Origin, ShardId, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::consensus::{Point, RaftMessage, Seats};
+use crate::roster::{Roster, Run};
+use crate::{Address, ClusterId, NodeId, Uptime};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    /// To a seed, with the address that it was sent to. The answer repeats that.
+    Hello(Address, Card),
+    Welcome(Address, Card),
+    /// To any member, which passes it to the chair.
+    Join(Card),
+    Accepted,
+    Refused(String),
+
+    Gossip(Bytes),
+    Raft(RaftMessage),
+    /// The council's state, for a member whose log is too short.
+    Copy {
+        term: u64,
+        point: Point,
+        seats: Seats,
+        roster: Roster,
+    },
+    Copied(u64),
+
+    /// To all members. For the chair it is also the request for a lease.
+    Report(Report),
+    Grant {
+        origin: Origin,
+        asked_at: Uptime,
+        time: Timestamp,
+    },
+    /// The roster no longer has this node.
+    Farewell,
+
+    Order(u64, Order),
+    Decision(u64, Result<(), String>),
+}
+
+/// How a node introduces itself.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Card {
+    pub(super) id: NodeId,
+    pub(super) name: String,
+    pub(super) address: Address,
+    pub(super) shards: u8,
+    pub(super) past: Past,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Past {
+    Empty,
+    /// It holds the data of a node that was alone.
+    Alone,
+    Member(ClusterId),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Report {
+    pub(super) run: Run,
+    pub(super) sent_at: Uptime,
+    /// The cluster's time, if the node has learnt it.
+    pub(super) time: Option<Timestamp>,
+    pub(super) roster_version: u64,
+    pub(super) name: String,
+    pub(super) address: Address,
+    pub(super) lease_length: Duration,
+    pub(super) replicas: u8,
+    /// The nodes whose reports reach it.
+    pub(super) hears: Vec<NodeId>,
+    pub(super) health: Health,
+}
+
+/// What the data plane tells the control plane.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Health {
+    pub(crate) intent: Intent,
+    pub(crate) is_serving: bool,
+    /// It is draining, and has no connection, request or copy left.
+    pub(crate) is_drained: bool,
+    pub(crate) connections: u64,
+    pub(crate) leads: Vec<Leading>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Intent {
+    #[default]
+    Serve,
+    /// It is handing over its shards.
+    Stop,
+    /// It needs its lease no more.
+    Stopped,
+}
+
+/// A shard, as its leader sees it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Leading {
+    pub(crate) shard: ShardId,
+    pub(crate) applied: Point,
+    /// `None` just after they have changed.
+    pub(crate) seats: Option<Seats>,
+    /// How many entries each node lacks, or `None` if it waits for a copy.
+    pub(crate) lags: Vec<(NodeId, Option<u64>)>,
+    /// How much of the copy that is under way has been sent.
+    pub(crate) copied_bytes: u64,
+}
+
+/// What an operator can ask for, by a node's name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Order {
+    Drain(String),
+    Remove(String),
+}

@@ -1,0 +1,54 @@
+//! The latest word from each member.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::message::Report;
+use crate::roster::Roster;
+use crate::{NodeId, Uptime};
+
+pub(super) struct Reports {
+    /// With when each arrived.
+    by_node: BTreeMap<NodeId, (Uptime, Report)>,
+    timeout: Duration,
+}
+
+impl Reports {
+    pub(super) fn new(timeout: Duration) -> Self {
+        Self { by_node: BTreeMap::new(), timeout }
+    }
+
+    /// Returns whether it is newer than the last.
+    pub(super) fn insert(&mut self, node: NodeId, report: Report, now: Uptime) -> bool {
+        let is_new =
+            self.latest(node).is_none_or(|it| (it.run, it.sent_at) <= (report.run, report.sent_at));
+        if is_new {
+            self.by_node.insert(node, (now, report));
+        }
+        is_new
+    }
+
+    pub(super) fn keep_members(&mut self, roster: &Roster) {
+        self.by_node.retain(|node, _| roster.members.contains_key(node));
+    }
+
+    pub(super) fn latest(&self, node: NodeId) -> Option<&Report> {
+        self.by_node.get(&node).map(|(_, report)| report)
+    }
+
+    /// The reports that have not timed out.
+    pub(super) fn current(&self, now: Uptime) -> impl Iterator<Item = (NodeId, &Report)> {
+        let current = self.by_node.iter().filter(move |(_, (at, _))| now <= *at + self.timeout);
+        current.map(|(node, (_, report))| (*node, report))
+    }
+
+    /// A node that dies stops being fresh well before the others say that they miss it.
+    pub(super) fn is_fresh(&self, node: NodeId, now: Uptime) -> bool {
+        self.by_node.get(&node).is_some_and(|(at, _)| now <= *at + self.timeout / 2)
+    }
+
+    pub(super) fn are_linked(&self, a: NodeId, b: NodeId) -> bool {
+        let hears = |node, other| self.latest(node).is_some_and(|it| it.hears.contains(&other));
+        hears(a, b) && hears(b, a)
+    }
+}

@@ -1,0 +1,194 @@
+//! The cluster as this node sees it, for an operator.
+
+use super::Control;
+use super::message::Leading;
+use crate::roster::{Placement, Roster, Standing};
+use crate::{ClusterId, Network, NodeId, Uptime};
+
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    /// `None` while the node looks for a cluster.
+    pub cluster: Option<ClusterId>,
+    pub has_left: bool,
+    /// Why this node cannot serve every guarantee, if it cannot.
+    pub problem: Option<String>,
+    pub replicas: u8,
+    /// How many more nodes can fail, whichever they are, without stopping any shard.
+    pub tolerated_failures: usize,
+    pub nodes: Vec<NodeStatus>,
+    pub shards: Vec<ShardStatus>,
+}
+
+#[derive(Clone, Debug)]
+pub struct NodeStatus {
+    pub name: String,
+    pub address: String,
+    pub standing: Standing,
+    /// By gossip.
+    pub is_up: bool,
+    pub is_serving: bool,
+    pub is_voter: bool,
+    pub connections: u64,
+    pub copies: usize,
+    pub leads: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct ShardStatus {
+    pub leader: Option<String>,
+    pub copies: Vec<CopyStatus>,
+    /// Whether its copies or its leader are not where they belong yet.
+    pub is_moving: bool,
+    pub copied_bytes: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct CopyStatus {
+    pub node: String,
+    pub is_voter: bool,
+    /// In log entries. `None` while it is being made, or if the shard has no leader.
+    pub lag: Option<u64>,
+}
+
+impl<N: Network> Control<N> {
+    pub fn status(&self, now: Uptime) -> Status {
+        let cluster = self.membership.map(|it| it.cluster);
+        let has_left = self.membership.is_some_and(|it| it.has_left);
+        let Some(roster) = self.council.roster.as_deref().filter(|_| !has_left) else {
+            let why =
+                if has_left { Some("it has left the cluster") } else { self.waiting.as_deref() };
+            let problem = Some(why.unwrap_or("it is joining the cluster").into());
+            return Status { cluster, has_left, problem, ..Status::default() };
+        };
+        let leaders: Vec<_> =
+            (0..roster.shards.len()).map(|shard| self.leader_of(shard, now)).collect();
+        let leads = |id| leaders.iter().flatten().filter(|(leader, _)| *leader == id).count();
+        let mut nodes: Vec<_> = roster
+            .members
+            .keys()
+            .map(|id| self.node_status(roster, *id, leads(*id), now))
+            .collect();
+        nodes.sort_by(|a, b| a.name.cmp(&b.name));
+        let shards = roster
+            .shards
+            .iter()
+            .zip(&leaders)
+            .map(|(it, leader)| shard_status(roster, it, *leader));
+
+        let spare = |voters: &[NodeId], has_copy: &dyn Fn(NodeId) -> bool| {
+            let sound = voters.iter().filter(|id| roster.lease(**id).is_some() && has_copy(**id));
+            sound.count().saturating_sub(voters.len() / 2 + 1)
+        };
+        let by_shard = roster.shards.iter().zip(&leaders).map(|(placement, leader)| {
+            spare(&placement.seats.voters, &|id| leader.and_then(|(_, it)| lag(it, id)).is_some())
+        });
+        Status {
+            cluster,
+            has_left,
+            problem: self.problem(roster, leaders.iter().filter(|it| it.is_none()).count(), now),
+            replicas: roster.replicas,
+            tolerated_failures: by_shard
+                .fold(spare(&self.council.group.seats().voters, &|_| true), usize::min),
+            nodes,
+            shards: shards.collect(),
+        }
+    }
+
+    fn problem(&self, roster: &Roster, leaderless: usize, now: Uptime) -> Option<String> {
+        Some(if self.holding.lease().is_none_or(|(_, end)| end < now) {
+            "it has no lease: it cannot reach a majority, or a node that has one".into()
+        } else if !roster.is_formed {
+            "the cluster is forming".into()
+        } else if roster.standing(self.id) == Some(Standing::Draining) {
+            "it is being drained".into()
+        } else if leaderless > 0 {
+            format!("{leaderless} shards have no leader")
+        } else if !self.health.1.is_serving {
+            "it is fetching routes".into()
+        } else {
+            return None;
+        })
+    }
+
+    /// Of those that claim to lead a shard, the one in the latest term.
+    fn leader_of(&self, shard: usize, now: Uptime) -> Option<(NodeId, &Leading)> {
+        let claims = self.reports.current(now).flat_map(|(node, report)| {
+            report
+                .health
+                .leads
+                .iter()
+                .filter(|it| it.shard.index() == shard)
+                .map(move |it| (node, it))
+        });
+        claims.max_by_key(|(_, leading)| leading.applied.term)
+    }
+
+    fn node_status(&self, roster: &Roster, id: NodeId, leads: usize, now: Uptime) -> NodeStatus {
+        let member = &roster.members[&id];
+        let health =
+            self.reports.current(now).find(|(node, _)| *node == id).map(|(_, it)| &it.health);
+        NodeStatus {
+            name: member.name.clone(),
+            address: member.address.to_string(),
+            standing: member.standing,
+            is_up: health.is_some() || self.gossip.peers().any(|peer| peer.id == id),
+            is_serving: member.lease.is_some() && health.is_some_and(|it| it.is_serving),
+            is_voter: self.council.group.seats().voters.contains(&id),
+            connections: health.map_or(0, |it| it.connections),
+            copies: roster.shards.iter().filter(|it| it.seats.contains(id)).count(),
+            leads,
+        }
+    }
+}
+
+fn shard_status(
+    roster: &Roster,
+    placement: &Placement,
+    leader: Option<(NodeId, &Leading)>,
+) -> ShardStatus {
+    let name = |id: &NodeId| roster.members.get(id).map(|it| it.name.clone()).unwrap_or_default();
+    let copy = |id: &NodeId| CopyStatus {
+        node: name(id),
+        is_voter: placement.seats.voters.contains(id),
+        lag: leader.and_then(|(_, leading)| lag(leading, *id)),
+    };
+    let mut copies: Vec<_> =
+        placement.seats.voters.iter().chain(&placement.seats.learners).map(copy).collect();
+    copies.sort_by(|a, b| a.node.cmp(&b.node));
+    let heir = placement.wanted.iter().copied().find(|id| roster.may_lead(*id));
+    ShardStatus {
+        leader: leader.map(|(id, _)| name(&id)),
+        copies,
+        is_moving: !placement.is_settled() || leader.map(|(id, _)| id) != heir,
+        copied_bytes: leader.map_or(0, |(_, leading)| leading.copied_bytes),
+    }
+}
+
+fn lag(leading: &Leading, node: NodeId) -> Option<u64> {
+    leading.lags.iter().find(|(id, _)| *id == node)?.1
+}
+
+pub(super) fn log_changes(before: &Roster, after: &Roster) {
+    for (_, gone) in before.members.iter().filter(|(id, _)| !after.members.contains_key(id)) {
+        tracing::info!(node = gone.name, "a node has left the cluster");
+    }
+    for (id, member) in &after.members {
+        let node = &member.name;
+        match (before.lease(*id), member.lease) {
+            (Some(lease), None) if lease.is_ending => tracing::info!(node, "a node has stopped"),
+            (Some(_), None) => tracing::warn!(node, "a node has lost its lease"),
+            (old, Some(new)) if old.is_none_or(|old| old.origin != new.origin) => {
+                tracing::info!(node, address = &*member.address, "a node has been given a lease");
+            }
+            _ => {}
+        }
+        match member.standing {
+            standing if before.standing(*id) == Some(standing) => {}
+            Standing::Active => {}
+            Standing::Draining => tracing::info!(node, "a node is being drained"),
+            Standing::Absent | Standing::Removed => {
+                tracing::warn!(node, "a node's copies are being replaced")
+            }
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Waits until every other node has done something, or has lost its lease.
+//!
+//! All the requests of one step share a round. A node that gets its lease later is not asked: it
+//! fetches everyone's routes before it serves.
+
+use std::collections::BTreeMap;
+
+use keelmq_storage::{Origin, Part};
+
+use super::letter::Letter;
+use super::post::Post;
+use super::routes::{Digest, RouteTable};
+
+#[derive(Default)]
+pub(super) struct Rounds {
+    /// What waits for the next round of each kind.
+    pub(super) to_confirm: Vec<Part>,
+    pub(super) to_flush: Vec<Part>,
+    /// By number: who has yet to answer, and what waits for that.
+    under_way: BTreeMap<u64, (Vec<Origin>, Vec<Part>)>,
+    last: u64,
+    /// The rounds of others, which wait for this node's routes or for its desk.
+    owed_confirms: Vec<(Origin, u64, Digest)>,
+    owed_flushes: BTreeMap<u64, (Origin, u64)>,
+}
+
+impl Rounds {
+    /// Begins the rounds that can begin, and answers those that can be answered.
+    pub(super) fn advance(&mut self, routes: &RouteTable, post: &mut Post) {
+        // The route that is to be confirmed may be one that this node has only heard of.
+        if !self.to_confirm.is_empty() && routes.is_current() {
+            let (parts, digest) =
+                (std::mem::take(&mut self.to_confirm), routes.digest(post.origin));
+            self.begin(parts, |number| Letter::Confirm(number, digest), post);
+        }
+        if !self.to_flush.is_empty() {
+            let parts = std::mem::take(&mut self.to_flush);
+            self.begin(parts, Letter::Flush, post);
+        }
+        for (asker, number, _) in self.owed_confirms.extract_if(.., |owed| routes.holds(&owed.2)) {
+            post.send(asker, Letter::Done(number));
+        }
+        let complete = self.under_way.extract_if(.., |_, (awaited, _)| awaited.is_empty());
+        post.finished.extend(complete.flat_map(|(_, (_, parts))| parts));
+    }
+
+    fn begin(&mut self, parts: Vec<Part>, letter: impl FnOnce(u64) -> Letter, post: &mut Post) {
+        self.last += 1;
+        post.send_to_peers(&letter(self.last));
+        self.under_way.insert(self.last, (post.peers().collect(), parts));
+    }
+
+    pub(super) fn on_done(&mut self, from: Origin, number: u64) {
+        if let Some((awaited, _)) = self.under_way.get_mut(&number) {
+            awaited.retain(|origin| *origin != from);
+        }
+    }
+
+    pub(super) fn owe_confirm(&mut self, asker: Origin, number: u64, digest: Digest) {
+        self.owed_confirms.push((asker, number, digest));
+    }
+
+    /// Returns the token to pass to [`Self::on_flushed`].
+    pub(super) fn owe_flush(&mut self, asker: Origin, number: u64) -> u64 {
+        self.last += 1;
+        self.owed_flushes.insert(self.last, (asker, number));
+        self.last
+    }
+
+    pub(super) fn on_flushed(&mut self, token: u64, post: &mut Post) {
+        if let Some((asker, number)) = self.owed_flushes.remove(&token) {
+            post.send(asker, Letter::Done(number));
+        }
+    }
+
+    pub(super) fn forget(&mut self, gone: Origin) {
+        self.under_way.values_mut().for_each(|(awaited, _)| awaited.retain(|it| *it != gone));
+        self.owed_confirms.retain(|(asker, ..)| *asker != gone);
+    }
+}

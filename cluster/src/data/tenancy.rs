@@ -1,0 +1,216 @@
+//! All that lasts for one lease: the desk, its lanes to the shards, and the channels to the peers.
+
+use std::collections::BTreeSet;
+
+use keelmq_storage::{Audience, Desk, Errand, Origin, Quota, Request, ShardId, StoreError};
+
+use super::Host;
+use super::lane::Lane;
+use super::letter::{self, Letter};
+use super::post::Post;
+use super::rounds::Rounds;
+use super::routes::{RouteNews, RouteTable};
+use super::shard::Shard;
+use crate::roster::Roster;
+
+pub(super) struct Tenancy {
+    pub(super) desk: Desk,
+    pub(super) post: Post,
+    lanes: Vec<Lane>,
+    rounds: Rounds,
+    /// The peers that have not sent their first digest.
+    strangers: BTreeSet<Origin>,
+    /// The batch that told each shard of the latest members.
+    fences: Vec<u64>,
+    /// Set once the routes are complete. They then stay so, since every SUBACK waits for this node.
+    pub(super) is_serving: bool,
+}
+
+/// The parts of a node that outlast a lease.
+pub(super) struct Lasting<'a, H> {
+    pub(super) shards: &'a mut [Shard],
+    pub(super) routes: &'a mut RouteTable,
+    pub(super) host: &'a mut H,
+}
+
+impl Tenancy {
+    pub(super) fn new(origin: Origin, shards: u8, quota: Quota) -> Self {
+        Self {
+            desk: Desk::new(origin, shards, quota),
+            post: Post::new(origin),
+            lanes: ShardId::all(shards).map(Lane::new).collect(),
+            rounds: Rounds::default(),
+            strangers: BTreeSet::new(),
+            fences: Vec::new(),
+            is_serving: false,
+        }
+    }
+
+    /// Opens and closes channels to match the leases in `roster`.
+    pub(super) fn follow(&mut self, roster: &Roster, node: &mut Lasting<'_, impl Host>) {
+        let (members, origin) = (roster.origins(), self.post.origin);
+        let gone: Vec<Origin> = self.post.peers().filter(|peer| members.has_ended(*peer)).collect();
+        let is_new = |peer: Origin| peer != origin && self.post.node_of(peer).is_none();
+        let new: Vec<_> = roster.leases().filter(|(_, lease)| is_new(lease.origin)).collect();
+        if gone.is_empty() && new.is_empty() && !self.fences.is_empty() {
+            return;
+        }
+        gone.into_iter().for_each(|peer| self.forget(peer, node));
+        for (id, lease) in new {
+            self.post.open(lease.origin, id);
+            self.strangers.insert(lease.origin);
+            self.post
+                .send(lease.origin, Letter::Routes(RouteNews::Digest(node.routes.digest(origin))));
+            for shard in node.shards.iter() {
+                let leads =
+                    shard.office.iter().map(|office| Letter::Leads(shard.id(), office.term));
+                leads.for_each(|letter| self.post.send(lease.origin, letter));
+            }
+        }
+        self.desk.fence(&members);
+        self.fences = node.shards.iter().map(|shard| self.desk.latest_batch(shard.id())).collect();
+    }
+
+    fn forget(&mut self, gone: Origin, node: &mut Lasting<'_, impl Host>) {
+        self.post.close(gone);
+        self.rounds.forget(gone);
+        self.strangers.remove(&gone);
+        self.lanes.iter_mut().for_each(|lane| lane.forget(gone));
+        node.routes.forget(gone, node.host);
+        for shard in node.shards.iter_mut() {
+            shard.office.iter_mut().for_each(|office| office.forget(gone));
+            shard.forget_copies_with(gone);
+        }
+    }
+
+    /// Nothing that is under way will be answered, so all connections have to go.
+    pub(super) fn end(mut self, node: &mut Lasting<'_, impl Host>) {
+        node.host.cut_off();
+        Vec::from_iter(self.post.peers()).into_iter().for_each(|peer| self.forget(peer, node));
+        node.routes.forget(self.post.origin, node.host);
+        node.shards.iter_mut().for_each(Shard::resign);
+        self.desk.abandon(node.host);
+    }
+
+    /// Whether this node holds every route that any SUBACK has promised.
+    ///
+    /// A peer that had not seen this lease did not wait for it. Its first digest covers those
+    /// routes. If it died before, they are in the shards, which tell of them before the fence.
+    pub(super) fn has_all_routes(&self, routes: &RouteTable) -> bool {
+        let is_applied =
+            |(shard, fence): (u8, &u64)| self.desk.applied_batch(ShardId(shard)) >= *fence;
+        self.strangers.is_empty() && (0..).zip(&self.fences).all(is_applied) && routes.is_current()
+    }
+
+    /// Handles letters and errands until there are none.
+    pub(super) fn work(&mut self, node: &mut Lasting<'_, impl Host>) -> Result<(), StoreError> {
+        loop {
+            while let Some((from, letter)) = self.post.next_letter() {
+                self.read(from, letter, node)?;
+            }
+            for part in self.post.finished.drain(..) {
+                self.desk.finish(part, node.host);
+            }
+            let mut had_errands = false;
+            while let Some(errand) = self.desk.take_errand() {
+                self.run(errand, node);
+                had_errands = true;
+            }
+            node.routes.pull(&mut self.post);
+            self.rounds.advance(node.routes, &mut self.post);
+            if !had_errands && !self.post.has_work() {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Clients that keep trying to reach a shard that is down must not pile up here.
+    #[inline]
+    pub(super) fn can_take(&self, request: &Request) -> bool {
+        let is_down = |shard: ShardId| self.lanes[shard.index()].is_down();
+        self.is_serving && !self.desk.needed_by(request).iter().any(is_down)
+    }
+
+    pub(super) fn tick(&mut self) {
+        self.post.tick();
+        self.lanes.iter_mut().for_each(Lane::tick);
+    }
+
+    pub(super) fn send_batches(&mut self) {
+        for batch in self.desk.take_batches() {
+            self.lanes[batch.shard.index()].send_batch(&batch, &mut self.post);
+        }
+    }
+
+    #[inline]
+    fn read(
+        &mut self,
+        from: Origin,
+        letter: Letter,
+        node: &mut Lasting<'_, impl Host>,
+    ) -> Result<(), StoreError> {
+        let Self { desk, post, lanes, rounds, .. } = self;
+        match letter {
+            Letter::Leads(shard, term) => lanes[shard.index()].follow(from, term, desk, post),
+            Letter::ToLeader(shard, term, errand) => {
+                let Shard { office, replica, .. } = &mut node.shards[shard.index()];
+                if let Some(office) = office.as_mut().filter(|office| office.term == term) {
+                    office.hear(from, errand, replica, post)?;
+                }
+            }
+            Letter::FromLeader(shard, term, notice) => {
+                if lanes[shard.index()].accept(from, term, &notice) {
+                    desk.hear(shard, notice, node.host);
+                }
+            }
+            Letter::Relay(message, relay) => node.host.deliver(&message, relay),
+            Letter::Routes(news) => {
+                // A peer's first letter is its digest.
+                self.strangers.remove(&from);
+                node.routes.hear(from, news, post, node.host);
+            }
+            Letter::Confirm(number, digest) => {
+                node.routes.hear_digest(from, &digest);
+                rounds.owe_confirm(from, number, digest);
+            }
+            Letter::Flush(number) => desk.flush_retained(rounds.owe_flush(from, number), node.host),
+            Letter::Done(number) => rounds.on_done(from, number),
+            Letter::Copy(shard, number, step) => {
+                node.shards[shard.index()].hear_of_copy(from, number, step, post)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn run(&mut self, errand: Errand, node: &mut Lasting<'_, impl Host>) {
+        let Self { desk, post, lanes, rounds, .. } = self;
+        match errand {
+            Errand::Ask(shard, id) => {
+                let ask = desk.query(id).map(|query| letter::Errand::Ask(id, query.clone()));
+                ask.into_iter().for_each(|ask| lanes[shard.index()].send(ask, post));
+            }
+            Errand::Done(shard, chore) => {
+                let Shard { office, replica, .. } = &mut node.shards[shard.index()];
+                for (origin, notice) in replica.on_done(chore, desk) {
+                    if let Some(office) = office {
+                        office.crier(post).tell(origin, notice);
+                    }
+                }
+            }
+            Errand::Relay(message, relay, part) if relay.to == post.origin => {
+                node.host.deliver(&message, relay);
+                post.finished.push(part);
+            }
+            Errand::Relay(message, relay, part) => {
+                post.send_awaited(relay.to, Letter::Relay(message, relay), Some(part));
+            }
+            Errand::Announce(part) => {
+                node.routes.publish_own(node.host.take_route_updates(), Some(post));
+                rounds.to_confirm.push(part);
+            }
+            Errand::FlushPeers(part) => rounds.to_flush.push(part),
+            Errand::Flushed(token) => rounds.on_flushed(token, post),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! What nodes send each other: a byte that names the plane, an envelope, and then items.
+//!
+//! The network may lose frames, and frames of different urgency overtake each other.
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, ClusterId, NodeId};
+
+pub trait Network {
+    fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>);
+}
+
+/// Each has a connection of its own, so that a heartbeat never waits behind messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Urgency {
+    Urgent,
+    Bulk,
+}
+
+/// Which half of a node a frame is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Plane {
+    Control = 0,
+    Data = 1,
+}
+
+impl Plane {
+    pub fn of(frame: &[u8]) -> Option<Self> {
+        [Self::Control, Self::Data].into_iter().find(|plane| frame.first() == Some(&(*plane as u8)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Envelope {
+    /// `None` until the sender belongs to one.
+    pub(crate) cluster: Option<ClusterId>,
+    pub(crate) from: NodeId,
+    /// `None` for whoever has the address. It may have passed to another node.
+    pub(crate) to: Option<NodeId>,
+}
+
+impl Envelope {
+    /// A frame with no items yet.
+    pub(crate) fn begin(self, plane: Plane) -> Vec<u8> {
+        let mut frame = vec![plane as u8];
+        append(&self, &mut frame);
+        frame
+    }
+
+    /// Splits a frame into its envelope and its items.
+    pub(crate) fn open(frame: &[u8]) -> Option<(Self, &[u8])> {
+        postcard::take_from_bytes(frame.get(1..)?).ok()
+    }
+}
+
+pub(crate) fn append(item: &impl Serialize, bytes: &mut Vec<u8>) {
+    postcard::to_io(item, bytes).expect("a Vec takes any write, and every length is known");
+}
+
+pub(crate) fn encode(item: &impl Serialize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    append(item, &mut bytes);
+    bytes
+}
+
+/// The items up to the first that cannot be decoded.
+pub(crate) fn items<T: DeserializeOwned>(mut bytes: &[u8]) -> impl Iterator<Item = T> {
+    std::iter::from_fn(move || {
+        if bytes.is_empty() {
+            return None;
+        }
+        let taken = postcard::take_from_bytes(bytes);
+        let (item, rest) = taken.inspect_err(|error| tracing::error!(%error, "bad frame")).ok()?;
+        bytes = rest;
+        Some(item)
+    })
+}

@@ -1,0 +1,41 @@
+//! The few values that the cluster keeps in the store's `meta` family, beside the shards' headers.
+//!
+//! | Key | Value |
+//! |---|---|
+//! | shard, 1 | the state of its Raft group; the council's is under [`COUNCIL`] |
+//! | [`NODE_KEY`] | the node's id, and how often it has started |
+//! | [`CLUSTER_KEY`] | the cluster's id, and whether the node has left it |
+//! | [`ROSTER_KEY`] | the roster, as of the council's last applied entry |
+//!
+//! Values are postcard, so the order of their fields is part of the stored format.
+
+pub(crate) use keelmq_storage::CLUSTER_KEY;
+use keelmq_storage::disk::{Disk, Family, Write};
+use keelmq_storage::{ShardId, StoreError};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::frame;
+
+pub(crate) const COUNCIL: ShardId = ShardId(0xFE);
+pub(crate) const NODE_KEY: &[u8] = b"\xffnode";
+pub(crate) const ROSTER_KEY: &[u8] = b"\xffroster";
+
+pub(crate) fn group_key(shard: ShardId) -> [u8; 2] {
+    [shard.0, 1]
+}
+
+pub(crate) fn load<T: DeserializeOwned>(
+    disk: &dyn Disk,
+    key: &[u8],
+) -> Result<Option<T>, StoreError> {
+    disk.get(Family::Meta, key)?.map(|value| decode(&value)).transpose()
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, StoreError> {
+    postcard::from_bytes(value).map_err(|error| StoreError::inconsistent(Family::Meta, error))
+}
+
+pub(crate) fn put(key: &[u8], value: &impl Serialize) -> Write {
+    Write::Put { family: Family::Meta, key: key.into(), value: frame::encode(value) }
+}
