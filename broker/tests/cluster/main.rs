@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod bench;
 mod drain;
 mod failover;
 mod forming;

@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::load::Template;
 use super::scenario::{Load, Shape};
-use super::{Error, Progress, Settings};
+use super::{Error, Progress, Settings, Subject};
 use crate::target::{Stream, Target};
 use crate::wire::{self, Connect, Packet, Publish, Reason, Subscribe};
 
@@ -19,7 +19,7 @@ const MAX_REPLY_BYTES: usize = 64 * 1024;
 
 /// The clients of one run. Their ids and topics are their own, so a broker may be in other use.
 pub struct Clients<'a> {
-    target: &'a Target,
+    subject: &'a Subject,
     pub settings: &'a Settings,
     pub progress: &'a Progress,
     site: u16,
@@ -34,14 +34,15 @@ pub struct Connection {
 }
 
 impl<'a> Clients<'a> {
-    pub fn new(target: &'a Target, settings: &'a Settings, progress: &'a Progress) -> Self {
+    pub fn new(subject: &'a Subject, settings: &'a Settings, progress: &'a Progress) -> Self {
         // Always four digits, so that every run sends packets of the same size.
         let site = fastrand::u16(1000..10_000);
-        Self { target, settings, progress, site, token: fastrand::u32(..) }
+        Self { subject, settings, progress, site, token: fastrand::u32(..) }
     }
 
     pub async fn publishers(&self, count: usize) -> Result<Vec<Connection>, Error> {
-        self.each(0..count, |index| self.connect(self.hello('p', index))).await
+        let target = &self.subject.publish_at;
+        self.each(0..count, |index| self.connect(target, self.hello('p', index))).await
     }
 
     pub async fn subscribers(&self, load: Load) -> Result<Vec<Connection>, Error> {
@@ -53,7 +54,7 @@ impl<'a> Clients<'a> {
         if load.persistent {
             hello = hello.persistent(SESSION_EXPIRY_SECONDS);
         }
-        let mut connection = self.connect(hello).await?;
+        let mut connection = self.connect(&self.subject.subscribe_at, hello).await?;
         let filter = match load.shape {
             Shape::FanIn(_) => self.topic("+"),
             shape => self.topic(shape.sources(index).start),
@@ -90,7 +91,8 @@ impl<'a> Clients<'a> {
     /// Ends the subscribers' persistent sessions by replacing each with a clean one.
     pub async fn end_sessions(&self, subscribers: usize) -> Result<(), Error> {
         for index in 0..subscribers {
-            let connection = self.connect(self.hello('s', index)).await?;
+            let connection =
+                self.connect(&self.subject.subscribe_at, self.hello('s', index)).await?;
             self.disconnect([connection.stream]).await;
         }
         Ok(())
@@ -112,16 +114,14 @@ impl<'a> Clients<'a> {
     /// The id keeps to the 23 letters and digits that every broker accepts [MQTT-3.1.3-5].
     fn hello(&self, role: char, index: usize) -> Connect {
         let id = format!("bench{:08x}{role}{index}", self.token);
-        Connect {
-            username: self.target.username.clone(),
-            password: self.target.password.clone(),
-            ..Connect::new(self.settings.mqtt, id).keep_alive(KEEP_ALIVE_SECONDS)
-        }
+        Connect::new(self.settings.mqtt, id).keep_alive(KEEP_ALIVE_SECONDS)
     }
 
-    async fn connect(&self, hello: Connect) -> Result<Connection, Error> {
-        let opened = self.in_time(self.target.open()).await?;
-        let target = self.target.to_string();
+    async fn connect(&self, target: &Target, hello: Connect) -> Result<Connection, Error> {
+        let (username, password) = (target.username.clone(), target.password.clone());
+        let hello = Connect { username, password, ..hello };
+        let opened = self.in_time(target.open()).await?;
+        let target = target.to_string();
         let mut stream = opened.map_err(|cause| Error::Unreachable { target, cause })?;
         let granted = match self.ask(&mut stream, hello.into()).await? {
             Packet::Connack(connack) if connack.reason == 0 => connack.properties,

@@ -9,15 +9,15 @@ use super::{Error, Memory, process};
 /// Time for the broker to finish what the connections set off.
 const SETTLE: Duration = Duration::from_millis(500);
 
-pub async fn measure(clients: &Clients<'_>, broker_pid: u32) -> Result<Memory, Error> {
+pub async fn measure(clients: &Clients<'_>, pids: &[u32]) -> Result<Memory, Error> {
     let count = clients.settings.connections.get();
     process::allow_connections(count)?;
     let load = Load { shape: Shape::Pairs(count), qos: 0, window: 0, persistent: false };
 
-    let before = process::usage(broker_pid)?.resident_bytes;
+    let before = process::usage(pids)?.resident_bytes;
     let mut connections = clients.subscribers(load).await?;
     tokio::time::sleep(SETTLE).await;
-    let after = process::usage(broker_pid)?.resident_bytes;
+    let after = process::usage(pids)?.resident_bytes;
 
     // A broker that had dropped connections would look frugal.
     clients.ping(&mut connections).await?;

@@ -28,23 +28,30 @@ use crate::target::Target;
 
 const NEEDS_PID: &str = "idle reads the broker's memory, so it needs --pid";
 
+/// What is measured: one broker, or the nodes of a cluster.
+struct Subject {
+    publish_at: Target,
+    subscribe_at: Target,
+    /// Its processes on this machine, if they are known. What they use is summed.
+    pids: Vec<u32>,
+}
+
 /// Runs one scenario once, and leaves no session behind if the broker still answers.
 async fn measure(
-    target: &Target,
+    subject: &Subject,
     scenario: Scenario,
     settings: &Settings,
-    broker_pid: Option<u32>,
     progress: &Progress,
 ) -> Result<Finding, Error> {
-    let clients = Clients::new(target, settings, progress);
+    let clients = Clients::new(subject, settings, progress);
     let Some(mut load) = scenario.load() else {
-        return Ok(match broker_pid {
-            Some(pid) => Finding::Memory(idle::measure(&clients, pid).await?),
-            None => Finding::Skipped { skipped: NEEDS_PID },
+        return Ok(match &subject.pids[..] {
+            [] => Finding::Skipped { skipped: NEEDS_PID },
+            pids => Finding::Memory(idle::measure(&clients, pids).await?),
         });
     };
     load.window = settings.window.map_or(load.window, u16::from);
-    let traffic = traffic::measure(&clients, load, broker_pid).await;
+    let traffic = traffic::measure(&clients, load, &subject.pids).await;
     let sessions = if load.persistent { load.shape.subscribers() } else { 0 };
     let ended = clients.end_sessions(sessions).await;
     let traffic = traffic?;

@@ -6,23 +6,26 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::Error;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Usage {
     /// User and system time of all threads.
     pub cpu: Duration,
     pub resident_bytes: u64,
 }
 
-pub fn usage(pid: u32) -> Result<Usage, Error> {
-    let id = Pid::from_u32(pid);
+/// The sum over these processes.
+pub fn usage(pids: &[u32]) -> Result<Usage, Error> {
     let wanted = ProcessRefreshKind::nothing().without_tasks().with_cpu().with_memory();
     let mut system = System::new().map_err(Error::setup)?;
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
-    let process = system.process(id).ok_or(Error::NoProcess(pid))?;
-    Ok(Usage {
-        cpu: Duration::from_millis(process.accumulated_cpu_time()),
-        resident_bytes: process.memory(),
-    })
+    let mut sum = Usage::default();
+    for &pid in pids {
+        let id = Pid::from_u32(pid);
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
+        let process = system.process(id).ok_or(Error::NoProcess(pid))?;
+        sum.cpu += Duration::from_millis(process.accumulated_cpu_time());
+        sum.resident_bytes += process.memory();
+    }
+    Ok(sum)
 }
 
 /// Raises this process's limit on open files, which the brokers that it starts inherit.

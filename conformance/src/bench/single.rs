@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::clients::Clients;
 use super::outcome::{figure, median};
-use super::{Error, Outcome, Progress, Scenario, Settings, measure, process};
+use super::{Error, Outcome, Progress, Scenario, Settings, Subject, measure, process};
 use crate::target::{self, Target};
 
 #[derive(Debug, clap::Args)]
@@ -16,9 +16,12 @@ pub struct Args {
     /// The broker, such as mqtt://127.0.0.1:1883; also mqtts, ws and wss
     #[arg(required = true)]
     url: Option<String>,
-    /// The broker's process on this machine, for its CPU share and for the idle scenario
-    #[arg(long)]
-    pid: Option<u32>,
+    /// Another node of its cluster, for the subscribers to connect to
+    #[arg(long, value_name = "URL")]
+    subscribe_at: Option<String>,
+    /// The broker's process on this machine, for its CPU share and for the idle scenario. Repeat it for each node
+    #[arg(long = "pid", value_name = "PID")]
+    pids: Vec<u32>,
     /// How many times to run each scenario
     #[arg(long, short, default_value = "1")]
     rounds: NonZeroUsize,
@@ -31,6 +34,7 @@ pub struct Args {
 #[derive(Serialize)]
 struct Report<'a> {
     target: String,
+    subscribe_at: String,
     settings: &'a Settings,
     rounds: NonZeroUsize,
     summary: Vec<Summary>,
@@ -53,26 +57,40 @@ impl Summary {
     }
 }
 
-/// Prints the results, and says whether every run counts.
-pub async fn run(Args { url, pid, rounds, settings, connection }: Args) -> Result<bool, Error> {
-    let target = Target::new(&url.unwrap_or_default(), &connection).map_err(Error::setup)?;
-    match pid {
-        Some(pid) => drop(process::usage(pid)?),
-        None if settings.names(Scenario::Idle) => return Err(Error::setup(super::NEEDS_PID)),
-        None => {}
+impl Args {
+    fn subject(&self) -> Result<Subject, Error> {
+        let target = |url| Target::new(url, &self.connection).map_err(Error::setup);
+        let url = self.url.as_deref().unwrap_or_default();
+        if self.pids.is_empty() && self.settings.names(Scenario::Idle) {
+            return Err(Error::setup(super::NEEDS_PID));
+        }
+        process::usage(&self.pids)?;
+        Ok(Subject {
+            publish_at: target(url)?,
+            subscribe_at: target(self.subscribe_at.as_deref().unwrap_or(url))?,
+            pids: self.pids.clone(),
+        })
     }
+}
+
+/// Prints the results, and says whether every run counts.
+pub async fn run(args: Args) -> Result<bool, Error> {
+    let (subject, Args { rounds, settings, .. }) = (args.subject()?, args);
     let scenarios = settings.scenarios();
     let progress = Progress::new(rounds.get().saturating_mul(scenarios.len()))?;
     // A wrong address or password is the user's to fix, and no finding about the broker.
-    let probe = Clients::new(&target, &settings, &progress);
+    let probe = Clients::new(&subject, &settings, &progress);
     probe.disconnect(probe.publishers(1).await?.into_iter().map(|each| each.stream)).await;
 
     let say = |line: String| if settings.json { Ok(()) } else { print(&progress, line) };
-    say(format!("{target}: {settings}"))?;
+    let [target, subscribe_at] =
+        [&subject.publish_at, &subject.subscribe_at].map(Target::to_string);
+    let across = if subscribe_at == target { String::new() } else { format!(" to {subscribe_at}") };
+    say(format!("{target}{across}: {settings}"))?;
     let mut runs = Vec::new();
     for &scenario in (0..rounds.get()).flat_map(|_| &scenarios) {
         progress.begin(scenario.to_string());
-        let result = measure(&target, scenario, &settings, pid, &progress).await;
+        let result = measure(&subject, scenario, &settings, &progress).await;
         progress.show(1.0)?;
         let outcome = Outcome::new(scenario, result);
         say(format!("{scenario:9} {}", outcome.finding))?;
@@ -81,8 +99,8 @@ pub async fn run(Args { url, pid, rounds, settings, connection }: Args) -> Resul
 
     let summary = scenarios.iter().filter_map(|&each| Summary::new(each, &runs)).collect();
     if settings.json {
-        let target = target.to_string();
-        let report = Report { target, settings: &settings, rounds, summary, runs: &runs };
+        let report =
+            Report { target, subscribe_at, settings: &settings, rounds, summary, runs: &runs };
         print(&progress, serde_json::to_string_pretty(&report).map_err(Error::setup)?)?;
     } else if rounds.get() > 1 {
         say(String::new())?;

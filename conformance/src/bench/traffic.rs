@@ -11,11 +11,7 @@ use super::{Error, Progress, Settings, Traffic, process};
 const TICK: Duration = Duration::from_millis(100);
 const MAX_WARM_UP: Duration = Duration::from_secs(1);
 
-pub async fn measure(
-    clients: &Clients<'_>,
-    load: Load,
-    broker_pid: Option<u32>,
-) -> Result<Traffic, Error> {
+pub async fn measure(clients: &Clients<'_>, load: Load, pids: &[u32]) -> Result<Traffic, Error> {
     let (settings, shape) = (clients.settings, load.shape);
     process::allow_connections(shape.publishers() + shape.subscribers())?;
     let subscribers = clients.subscribers(load).await?;
@@ -29,7 +25,7 @@ pub async fn measure(
         pinged: Instant::now(),
         delivered: Instant::now(),
     };
-    let traffic = run.measure(broker_pid).await?;
+    let traffic = run.measure(pids).await?;
     clients.disconnect(run.generator.into_streams()).await;
     Ok(traffic)
 }
@@ -45,13 +41,13 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn measure(&mut self, broker_pid: Option<u32>) -> Result<Traffic, Error> {
+    async fn measure(&mut self, pids: &[u32]) -> Result<Traffic, Error> {
         let duration = self.settings.duration;
         self.sustain(MAX_WARM_UP.min(duration / 5), |_| 0.0).await?;
         self.generator.take_latency();
-        let start = self.sample(broker_pid)?;
+        let start = self.sample(pids)?;
         self.sustain(duration, |elapsed| elapsed.div_duration_f64(duration)).await?;
-        let end = self.sample(broker_pid)?;
+        let end = self.sample(pids)?;
         let latency_us = self.generator.take_latency();
         self.drain().await?;
 
@@ -123,12 +119,12 @@ impl Run<'_> {
         }
     }
 
-    fn sample(&self, broker_pid: Option<u32>) -> Result<Sample, Error> {
+    fn sample(&self, pids: &[u32]) -> Result<Sample, Error> {
         Ok(Sample {
             at: Instant::now(),
             deliveries: self.generator.deliveries(),
-            load_cpu: process::usage(std::process::id())?.cpu,
-            broker_cpu: broker_pid.map(process::usage).transpose()?.map(|usage| usage.cpu),
+            load_cpu: process::usage(&[std::process::id()])?.cpu,
+            broker_cpu: if pids.is_empty() { None } else { Some(process::usage(pids)?.cpu) },
         })
     }
 }

@@ -84,6 +84,16 @@ fn other_versions_and_packets_larger_than_a_read_arrive_whole() {
 }
 
 #[test]
+fn subscribers_can_be_sent_to_another_node() {
+    let [broker, stranger] = [(); 2].map(|()| Mosquitto::start(""));
+    let across = |url: String| {
+        bench(&format!("{} --subscribe-at {url} -s ping -w 8 -d 500ms --timeout 3s", broker.url()))
+    };
+    across(proxy::start(broker.address, |_, _| Fate::Pass)).says(0, "no loss");
+    across(stranger.url()).says(1, "8 gaps");
+}
+
+#[test]
 fn a_gap_and_a_repeat_are_counted_and_the_run_is_not() {
     let broker = Mosquitto::start("");
     let url = proxy::start(broker.address, |kind, count| match (kind, count) {

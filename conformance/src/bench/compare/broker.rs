@@ -18,8 +18,9 @@ use tokio::time::{sleep, timeout};
 use super::Bench;
 use super::machine::pin_thread;
 use crate::bench::Error;
+use crate::target::Target;
 
-const START_TIMEOUT: Duration = Duration::from_secs(20);
+pub const START_TIMEOUT: Duration = Duration::from_secs(20);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const LOG_FILE: &str = "broker.log";
 
@@ -28,19 +29,32 @@ pub enum Kind {
     KeelMQ,
     FlashMQ,
     Mosquitto,
+    /// Three KeelMQ nodes with one copy of each shard.
+    OneReplica,
+    ThreeReplicas,
 }
 
 impl Kind {
+    /// `None` for a single process.
+    pub fn replicas(self) -> Option<u8> {
+        match self {
+            Self::OneReplica => Some(1),
+            Self::ThreeReplicas => Some(3),
+            Self::KeelMQ | Self::FlashMQ | Self::Mosquitto => None,
+        }
+    }
+
+    fn is_keelmq(self) -> bool {
+        !matches!(self, Self::FlashMQ | Self::Mosquitto)
+    }
+
     /// KeelMQ keeps its defaults. The peers drop nothing, log nothing per client and store nothing.
     fn config(self, port: u16, admin_port: u16) -> String {
         match self {
-            Self::KeelMQ => format!(
-                "[node]\n\
-                 data_dir = \"data\"\n\
-                 [[listeners]]\n\
-                 bind = \"127.0.0.1:{port}\"\n\
-                 [admin]\n\
-                 bind = \"127.0.0.1:{admin_port}\"\n"
+            Self::KeelMQ | Self::OneReplica | Self::ThreeReplicas => format!(
+                "listeners = [{{ bind = \"127.0.0.1:{port}\" }}]\n\
+                 admin.bind = \"127.0.0.1:{admin_port}\"\n\
+                 node.data_dir = \"data\"\n"
             ),
             Self::FlashMQ => format!(
                 "thread_count 1\n\
@@ -71,13 +85,17 @@ impl Kind {
     }
 
     fn config_file(self) -> &'static str {
-        if self == Self::KeelMQ { "keelmq.toml" } else { "broker.conf" }
+        if self.is_keelmq() { "keelmq.toml" } else { "broker.conf" }
     }
 }
 
 impl fmt::Display for Kind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}"))
+        match self {
+            Self::OneReplica => f.pad("1 replica"),
+            Self::ThreeReplicas => f.pad("3 replicas"),
+            name => f.pad(&format!("{name:?}")),
+        }
     }
 }
 
@@ -87,7 +105,7 @@ pub struct Broker {
     pub kind: Kind,
     pub version: String,
     #[serde(skip)]
-    program: PathBuf,
+    pub program: PathBuf,
 }
 
 impl Broker {
@@ -107,9 +125,16 @@ impl Broker {
         Ok(Self { kind, version: version.unwrap_or("(version unknown)").to_owned(), program })
     }
 
+    pub fn title(&self) -> String {
+        match self.kind.replicas() {
+            Some(_) => self.kind.to_string(),
+            None => format!("{} {}", self.kind, self.version),
+        }
+    }
+
     /// Starts a new process with an empty folder, and waits until it listens.
-    pub(super) async fn start(&self, bench: &Bench) -> Result<Running, Error> {
-        let mut running = self.spawn(bench).map_err(|error| {
+    pub(super) async fn start(&self, bench: &Bench, more_config: &str) -> Result<Running, Error> {
+        let mut running = self.spawn(bench, more_config).map_err(|error| {
             Error::Setup(format!("cannot start {}: {error}", self.program.display()))
         })?;
         let start = Instant::now();
@@ -128,21 +153,21 @@ impl Broker {
         Ok(running)
     }
 
-    fn spawn(&self, bench: &Bench) -> io::Result<Running> {
+    fn spawn(&self, bench: &Bench, more_config: &str) -> io::Result<Running> {
         let folder = TempDir::with_prefix_in("keelmq-bench-", &bench.folder)?;
         let (address, admin) = free_addresses()?;
         let config = folder.path().join(self.kind.config_file());
-        fs::write(&config, self.kind.config(address.port(), admin.port()))?;
+        fs::write(&config, self.kind.config(address.port(), admin.port()) + more_config)?;
         let log = File::create(folder.path().join(LOG_FILE))?;
 
         let mut command = Command::new(&self.program);
-        command.args((self.kind == Kind::KeelMQ).then_some("run")).arg("-c").arg(config);
+        command.args(self.kind.is_keelmq().then_some("run")).arg("-c").arg(&config);
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
         // A broker sizes its thread pools as it starts, so it must be born on its core.
         pin_thread(bench.broker_core)?;
         let child = command.spawn();
         pin_thread(bench.load_core)?;
-        Ok(Running { child: child?, address, folder })
+        Ok(Running { child: child?, address, config, folder })
     }
 }
 
@@ -156,13 +181,18 @@ fn free_addresses() -> io::Result<(SocketAddr, SocketAddr)> {
 /// A broker's process and folder. Dropping it kills the one and removes the other.
 pub struct Running {
     child: Child,
-    pub address: SocketAddr,
+    address: SocketAddr,
+    pub config: PathBuf,
     folder: TempDir,
 }
 
 impl Running {
     pub fn pid(&self) -> Option<u32> {
         self.child.id()
+    }
+
+    pub fn target(&self) -> Target {
+        format!("mqtt://{}", self.address).parse().expect("a socket address makes a valid URL")
     }
 
     /// Why the process ended, if it does so within `wait`.
@@ -180,7 +210,7 @@ impl Running {
         }
     }
 
-    fn log_tail(&self) -> String {
+    pub fn log_tail(&self) -> String {
         last_lines(&self.folder.path().join(LOG_FILE))
     }
 }

@@ -1,6 +1,7 @@
 //! `keelmq-bench compare`: starts each broker in turn and runs the same scenarios against it.
 
 mod broker;
+mod cluster;
 mod machine;
 mod table;
 
@@ -11,12 +12,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fs};
 
+use futures_util::future::join_all;
 use serde::Serialize;
 
-use self::broker::{Broker, Kind};
+use self::broker::{Broker, Kind, Running};
 use self::machine::Machine;
 use self::table::Row;
-use super::{Error, Finding, Outcome, Progress, Scenario, Settings, measure, process};
+use super::{Error, Finding, Outcome, Progress, Scenario, Settings, Subject, measure, process};
 
 /// Where Debian installs Mosquitto, which is not on every user's `PATH`.
 const SYSTEM_MOSQUITTO: &str = "/usr/sbin/mosquitto";
@@ -35,6 +37,9 @@ pub struct Args {
     /// Leave Mosquitto out
     #[arg(long, conflicts_with = "mosquitto")]
     no_mosquitto: bool,
+    /// Instead of the peers, run three KeelMQ nodes, with publishers on one and subscribers on another
+    #[arg(long, requires = "keelmq", conflicts_with_all = ["flashmq", "mosquitto"])]
+    cluster: bool,
     /// How many times each broker runs each scenario
     #[arg(long, short, default_value = "3")]
     rounds: NonZeroUsize,
@@ -86,7 +91,13 @@ pub async fn run(args: Args) -> Result<bool, Error> {
 
 async fn compare(args: Args) -> Result<Report, Error> {
     let mut notes = Vec::new();
-    let brokers = brokers(&args, &mut notes).await?;
+    if args.keelmq.is_some() {
+        notes.extend(keelmq_overrides().map(|name| format!("{name} was set for KeelMQ.")));
+    }
+    let brokers = match args.keelmq.as_deref().filter(|_| args.cluster) {
+        Some(program) => cluster::layouts(program, &mut notes).await?,
+        None => brokers(&args, &mut notes).await?,
+    };
     let bench = Bench::prepare(&args.dir, &mut notes)?;
     let machine = Machine::describe().map_err(Error::setup)?;
     let Args { settings, rounds, .. } = args;
@@ -99,7 +110,7 @@ async fn compare(args: Args) -> Result<Report, Error> {
     for round in 1..=rounds.get() {
         for &scenario in &scenarios {
             for broker in &brokers {
-                let title = format!("{round}/{rounds} {scenario:9} {:9}", broker.kind);
+                let title = format!("{round}/{rounds} {scenario:9} {:10}", broker.kind);
                 progress.begin(title.clone());
                 let result = bench.run(broker, scenario, &settings, &progress).await?;
                 progress.show(1.0)?;
@@ -127,9 +138,6 @@ async fn brokers(args: &Args, notes: &mut Vec<String>) -> Result<Vec<Broker>, Er
     if args.flashmq.is_none() {
         let instead = if mosquitto.is_some() { ", so ratios are to Mosquitto" } else { "" };
         notes.push(format!("FlashMQ was not given (--flashmq){instead}."));
-    }
-    if args.keelmq.is_some() {
-        notes.extend(keelmq_overrides().map(|name| format!("{name} was set for KeelMQ.")));
     }
     let programs = [args.keelmq.as_deref(), args.flashmq.as_deref(), mosquitto];
     let mut brokers = Vec::new();
@@ -179,14 +187,24 @@ impl Bench {
         settings: &Settings,
         progress: &Progress,
     ) -> Result<Result<Finding, Error>, Error> {
-        let mut running = broker.start(self).await?;
-        let url = format!("mqtt://{}", running.address);
-        let target = url.parse().expect("a socket address makes a valid URL");
-        let result = match measure(&target, scenario, settings, running.pid(), progress).await {
-            Err(error) => Err(running.death(Duration::from_millis(200)).await.unwrap_or(error)),
-            measured => measured,
+        let mut nodes = match broker.kind.replicas() {
+            Some(replicas) => cluster::start(broker, replicas, self).await?,
+            None => vec![broker.start(self, "").await?],
         };
-        running.stop().await;
+        let subject = Subject {
+            publish_at: nodes[0].target(),
+            subscribe_at: nodes[nodes.len() - 1].target(),
+            pids: nodes.iter().filter_map(Running::pid).collect(),
+        };
+        let mut result = measure(&subject, scenario, settings, progress).await;
+        for node in &mut nodes {
+            if result.is_err()
+                && let Some(death) = node.death(Duration::from_millis(200)).await
+            {
+                result = Err(death);
+            }
+        }
+        join_all(nodes.into_iter().map(Running::stop)).await;
         Ok(result)
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::broker::Kind;
+use super::broker::{Broker, Kind};
 use super::{Report, Run};
 use crate::bench::outcome::{figure, latency, median, percent};
 use crate::bench::{Finding, Scenario, Traffic};
@@ -52,7 +52,7 @@ impl fmt::Display for Report {
 impl Report {
     fn summary(&self) -> Vec<Vec<String>> {
         let mut head = vec!["Scenario".to_owned()];
-        head.extend(self.brokers.iter().map(|each| format!("{} {}", each.kind, each.version)));
+        head.extend(self.brokers.iter().map(Broker::title));
         if let [first, second, ..] = &self.brokers[..] {
             head.push(format!("{} ÷ {}", first.kind, second.kind));
         }
