@@ -333,6 +333,7 @@ impl<N: Network> Control<N> {
         }
         let term = self.council.group.lead();
         if self.chair.as_ref().map(|chair| chair.term) != term {
+            term.inspect(|term| tracing::info!(term, "this node now grants the leases"));
             self.chair = term.map(|term| Chair::new(self.id, term, &roster, now.uptime));
         } else if let Some((chair, token)) = self.chair.as_mut().zip(confirmed) {
             let time = self.holding.time(now);
