@@ -16,6 +16,9 @@ use crate::Timestamp;
 pub struct Message(Arc<[u8]>);
 
 const HEADER_LEN: usize = 18;
+/// Each message holds its publisher's client id. Left uncounted, a long one would let tiny
+/// messages take many times their quota, and their window's share of memory.
+const FREE_ORIGIN_BYTES: usize = 256;
 const EXPIRY: std::ops::Range<usize> = 2..10;
 
 /// The parts of a message, borrowed from a packet or from a [`Message`].
@@ -36,7 +39,8 @@ impl Parts<'_> {
     /// What the message counts against a quota.
     #[inline]
     pub fn size(&self) -> usize {
-        self.topic.len() + self.properties.len() + self.payload.len()
+        let long_origin = self.origin.len().saturating_sub(FREE_ORIGIN_BYTES);
+        self.topic.len() + self.properties.len() + self.payload.len() + long_origin
     }
 
     #[inline]
@@ -48,7 +52,8 @@ impl Parts<'_> {
 impl Message {
     /// The topic and the client id are UTF-8 of at most 65,535 bytes, as on the wire.
     pub fn new(parts: Parts<'_>) -> Self {
-        let len = HEADER_LEN + parts.origin.len() + parts.size();
+        let fields = [parts.topic, parts.origin, parts.properties, parts.payload];
+        let len = HEADER_LEN + fields.iter().map(|field| field.len()).sum::<usize>();
         let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, len).collect();
         let (header, mut rest) = Arc::make_mut(&mut bytes).split_at_mut(HEADER_LEN);
         header[0] = parts.qos as u8;
@@ -57,7 +62,7 @@ impl Message {
         header[10..12].copy_from_slice(&(parts.topic.len() as u16).to_le_bytes());
         header[12..14].copy_from_slice(&(parts.origin.len() as u16).to_le_bytes());
         header[14..18].copy_from_slice(&(parts.properties.len() as u32).to_le_bytes());
-        for part in [parts.topic, parts.origin, parts.properties, parts.payload] {
+        for part in fields {
             let (field, after) = rest.split_at_mut(part.len());
             field.copy_from_slice(part);
             rest = after;

@@ -79,3 +79,12 @@ fn the_smallest_queues_hold_one_message_or_none() {
         assert_eq!((away.queued, away.dropped), (held, 3 - held));
     });
 }
+
+#[tokio::test]
+async fn a_long_client_id_counts_in_each_message_that_holds_it() {
+    let broker = start("drop-newest", "max_queue_size = 25_000").await;
+    let mut writer = broker.client(&"w".repeat(10_256)).await;
+    writer.publish_all(messages("full", 1, 0..5)).await.unwrap();
+    let away = broker.session("away").await.unwrap();
+    assert_eq!((away.queued, away.queued_bytes, away.dropped), (2, 20_020, 3));
+}
