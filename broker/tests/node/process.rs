@@ -113,3 +113,9 @@ async fn sigterm_keeps_the_acks_that_it_has_read() {
     broker.restart(Stop::Term).await;
     assert_eq!(broker.session("reader").await.unwrap().queued, 0);
 }
+
+#[tokio::test]
+async fn the_debug_log_is_not_buried_under_the_options_of_rocksdb() {
+    let broker = Broker::start("log.level = 'debug'").await;
+    assert!(broker.log().len() < 50, "{:#?}", broker.log());
+}

@@ -61,8 +61,14 @@ pub fn database(sizes: Sizes) -> Options {
     options.set_stats_dump_period_sec(0);
     options.set_stats_persist_period_sec(0);
     // In place of a LOG file. What matters to the operator comes back as a `DiskError`.
-    options.set_info_logger(InfoLogger::new_callback_logger(LogLevel::Warn, |_, line| {
-        tracing::debug!(target: "rocksdb", "{line}");
+    options.set_info_logger(InfoLogger::new_callback_logger(LogLevel::Warn, |level, line| {
+        match level {
+            // Hundreds of lines at each start, which list every option.
+            LogLevel::Header | LogLevel::Info => {
+                tracing::trace!(target: "rocksdb", "{}", line.trim_end())
+            }
+            _ => tracing::debug!(target: "rocksdb", "{}", line.trim_end()),
+        }
     }));
     options
 }
