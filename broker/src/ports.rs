@@ -4,7 +4,7 @@ use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
-use socket2::{Domain, Type};
+use socket2::{Domain, SockRef, Type};
 
 use crate::config::Listener;
 use crate::error::{Cause, Error};
@@ -36,7 +36,7 @@ impl Ports {
             let same = spare.iter().position(|it| it.endpoint.listener.bind == listener.bind);
             let socket = match same {
                 Some(at) => spare.remove(at).socket.clone(),
-                None => bind(format!("listeners[{index}].bind"), listener.bind)?.into(),
+                None => self.bind_beside(format!("listeners[{index}].bind"), listener.bind)?.into(),
             };
             Ok(Port { address: socket.local_addr().unwrap_or(listener.bind), endpoint, socket })
         };
@@ -53,20 +53,35 @@ impl Ports {
             |port: &Port| Ok((port.socket.try_clone()?.try_into()?, port.endpoint.clone()));
         self.iter().map(register).collect()
     }
+
+    /// A port may move between one address and all, whose sockets overlap until the old one closes.
+    fn bind_beside(&self, key: String, address: SocketAddr) -> Result<TcpListener, Error> {
+        // Where the kernel has picked a port, that listener may stay.
+        let is_old =
+            |it: &&Port| address.port() != 0 && it.endpoint.listener.bind.port() == address.port();
+        let old: Vec<_> = self.iter().filter(is_old).map(|it| SockRef::from(&*it.socket)).collect();
+        let share = |is_on| old.iter().try_for_each(|socket| socket.set_reuse_port(is_on));
+        let bound = share(true).and_then(|()| listen(address, !old.is_empty()));
+        share(false).and(bound).map_err(|cause| Error::new(Cause::Bind { key, address, cause }))
+    }
 }
 
 /// `key` names the setting that `address` comes from.
 pub fn bind(key: String, address: SocketAddr) -> Result<TcpListener, Error> {
-    let bind = || {
-        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        socket.set_reuse_address(true)?;
-        if address.is_ipv6() {
-            socket.set_only_v6(true)?;
-        }
-        socket.set_nonblocking(true)?;
-        socket.bind(&address.into())?;
-        socket.listen(BACKLOG)?;
-        Ok(socket.into())
-    };
-    bind().map_err(|cause| Error::new(Cause::Bind { key, address, cause }))
+    Ports::default().bind_beside(key, address)
+}
+
+fn listen(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
+    let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.set_nonblocking(true)?;
+    socket.set_reuse_port(shares_port)?;
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    // Left on, it would let another process take a share of the clients.
+    socket.set_reuse_port(false)?;
+    Ok(socket.into())
 }

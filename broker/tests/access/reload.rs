@@ -125,6 +125,23 @@ async fn listeners_open_and_close_while_those_that_stay_keep_their_clients() {
 }
 
 #[tokio::test]
+async fn a_port_moves_between_one_address_and_all() {
+    let mut broker = setup(USERS, "").start().await;
+    let (port, local) = (broker.setup.address(0).port(), broker.target());
+    let other: Target = format!("mqtt://127.0.0.2:{port}").parse().unwrap();
+    for (host, takes_other) in [("0.0.0.0", true), ("127.0.0.1", false), ("0.0.0.0", true)] {
+        broker.setup.configure(&format!("{USERS}[[listeners]]\nbind = '{host}:{port}'"));
+        reload(&mut broker).await;
+        eventually("the old socket to close", async || {
+            let is_open = Client::open(&other, Version::V5).await.is_ok();
+            (is_open == takes_other).then_some(()).ok_or("it has not")
+        })
+        .await;
+        eventually("the new socket", async || Client::connect(&local, user("ann", "")).await).await;
+    }
+}
+
+#[tokio::test]
 async fn a_listener_takes_up_another_certificate_and_then_demands_one() {
     let (old, new) = (Authority::new("old"), Authority::new("new"));
     let mut broker = Broker::start(&format!("[[listeners]]\n{}", old.server().toml())).await;
