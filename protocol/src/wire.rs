@@ -1,9 +1,12 @@
 //! MQTT's data types as bytes: integers, strings and binary data.
 
-use crate::{MAX_PACKET_SIZE, PacketId, Violation};
+use crate::{MAX_PACKET_SIZE, PacketId, Reason, Violation};
 
 /// The most bytes that a string or a binary field can hold.
 pub(crate) const MAX_FIELD_LEN: usize = u16::MAX as usize;
+
+/// A filter takes four bytes to send, and locks and a log record to act on.
+const MAX_LIST_LEN: u32 = 65_535;
 
 pub(crate) const CONTAINS_NUL: Violation = Violation::malformed("a string contains U+0000");
 const TRUNCATED: Violation = Violation::malformed("the packet ends in the middle of a field");
@@ -96,6 +99,10 @@ impl<'a> Reader<'a> {
         while !ahead.is_empty() {
             read(&mut ahead)?;
             count += 1;
+            if count > MAX_LIST_LEN {
+                let detail = "the packet has more than 65,535 topic filters";
+                return Err(Violation::new(Reason::QuotaExceeded, detail));
+            }
         }
         let mut items = Vec::with_capacity(nonzero(count, if_empty)? as usize);
         while !self.is_empty() {

@@ -174,11 +174,13 @@ impl Stranger {
             max_packet_size: MAX_PACKET_SIZE.min(limits.max_packet_size as usize),
             aliases: Aliases::new(limits.max_topic_aliases),
             subscriptions: Default::default(),
+            filter_bytes: 0,
             retained: Default::default(),
             leased_until: Default::default(),
             throttle: None,
             challenge: None,
             was_denied: false,
+            was_refused: false,
             _expiry: None,
         }
     }

@@ -11,7 +11,6 @@ mod retained;
 mod socket;
 mod subscribe;
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::rc::Rc;
@@ -20,13 +19,14 @@ use std::task::{Context, Poll};
 
 use foldhash::HashMap;
 use keelmq_protocol::{Position, Terms, Version};
-use keelmq_storage::{ConnectionId, Request, RetainedCursor, Tenure};
+use keelmq_storage::{ConnectionId, Request, Tenure};
 use tokio::time::{Instant, sleep_until};
 
 use self::end::End;
 use self::expiry::Expiry;
 use self::input::Aliases;
 use self::keep_alive::KeepAlive;
+use self::retained::Owed;
 pub use self::socket::Socket;
 use self::subscribe::{Subscribe, Unsubscribe};
 use crate::auth::Challenge;
@@ -59,9 +59,10 @@ struct Session {
     max_packet_size: usize,
     aliases: Aliases,
     subscriptions: HashMap<Box<str>, Terms>,
-    /// The filters that are still owed retained messages.
-    retained: VecDeque<(Box<str>, RetainedCursor)>,
-    /// Where the last page of those ends in the stored queue.
+    /// The length of all their filters.
+    filter_bytes: usize,
+    retained: Owed,
+    /// Where the last page of retained messages ends in the stored queue.
     leased_until: Position,
     /// `None` until it publishes under a rate limit.
     throttle: Option<Box<Throttle>>,
@@ -69,6 +70,8 @@ struct Session {
     challenge: Option<Box<Challenge>>,
     /// Only the first publish that is not authorized gets a warning.
     was_denied: bool,
+    /// Likewise for subscriptions that are refused.
+    was_refused: bool,
     _expiry: Option<Expiry>,
 }
 
@@ -116,6 +119,7 @@ impl Connection {
         }
         let is_reading = !self.worker.borrow_mut().clients.own(id).outbound.ignores_replies();
         let input = if is_reading { self.poll_input(cx)? } else { Poll::Pending };
+        self.session.retained.on_input();
         self.write(cx);
         if let Poll::Ready(errand) = input {
             return Poll::Ready(Ok(errand));

@@ -1,5 +1,8 @@
 //! Sends a new subscription its retained messages, a page at a time as the client takes them.
 
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
 use keelmq_protocol::{Position, QoS};
 use keelmq_storage::{Change, Lease, Request, RetainedCursor, RetainedPage, RetainedQuery};
 
@@ -9,11 +12,23 @@ use crate::outbound::{Outbound, Publication};
 /// The next page is read once the client's backlog is under this.
 const LOW_WATER_BYTES: usize = 128 << 10;
 
+/// Up to this many pages go before further input. A client that has gone is not noticed meanwhile.
+const MAX_PAGES_IN_A_ROW: u8 = 16;
+
+/// The filters that are still owed retained messages: each once, in the order of subscribing.
+#[derive(Default)]
+pub struct Owed {
+    order: VecDeque<Box<str>>,
+    cursors: HashMap<Box<str>, RetainedCursor>,
+    pages_since_input: u8,
+}
+
 impl Session {
     #[inline]
     pub(super) fn is_ready_for_retained(&self, outbound: &Outbound) -> bool {
         // A lease that has not reached the window yet is backlog too, though it lies on disk.
-        !self.retained.is_empty()
+        !self.retained.order.is_empty()
+            && self.retained.pages_since_input < MAX_PAGES_IN_A_ROW
             && outbound.backlog_bytes() < LOW_WATER_BYTES.min(outbound.max_bytes() / 2)
             && (outbound.window.end() >= self.leased_until || outbound.window.is_empty())
     }
@@ -21,16 +36,12 @@ impl Session {
 
 impl Connection {
     pub(super) async fn send_retained_page(&mut self) -> Result<(), End> {
-        let Some((filter, cursor)) = self.session.retained.pop_front() else { return Ok(()) };
+        let Some((filter, cursor)) = self.session.retained.first() else { return Ok(()) };
         let Some(&terms) = self.session.subscriptions.get(&filter) else { return Ok(()) };
         let reader = self.session.stored().filter(|_| terms.options.qos > QoS::AtMostOnce);
         let query = RetainedQuery { pattern: filter.clone(), cursor, reader };
         let RetainedPage { messages, next, read_at } = self.read_retained(query).await?;
-        match &next {
-            Some(cursor) => self.session.retained.push_front((filter.clone(), cursor.clone())),
-            None if self.session.retained.is_empty() => self.session.retained.shrink_to_fit(),
-            None => {}
-        }
+        self.session.retained.advance_first(next.clone());
 
         let mut leased = Vec::new();
         for message in messages {
@@ -70,5 +81,47 @@ impl Connection {
         let updated = self.worker.borrow_mut().clients.own(id).outbound.take_retained_updates();
         page.messages.retain(|message| !updated.contains(message.parts().topic));
         Ok(page)
+    }
+}
+
+impl Owed {
+    pub fn get(&self, filter: &str) -> Option<&RetainedCursor> {
+        self.cursors.get(filter)
+    }
+
+    pub fn set(&mut self, filter: &str, cursor: RetainedCursor) {
+        if self.cursors.insert(filter.into(), cursor).is_none() {
+            self.order.push_back(filter.into());
+        }
+    }
+
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.order.retain(|filter| is_kept(filter));
+        self.cursors.retain(|filter, _| is_kept(filter));
+    }
+
+    /// The client's input has had its turn.
+    #[inline]
+    pub fn on_input(&mut self) {
+        self.pages_since_input = 0;
+    }
+
+    fn first(&self) -> Option<(Box<str>, RetainedCursor)> {
+        let filter = self.order.front()?;
+        Some((filter.clone(), self.cursors[filter].clone()))
+    }
+
+    /// `None` after the last page.
+    fn advance_first(&mut self, next: Option<RetainedCursor>) {
+        let Some(filter) = self.order.pop_front() else { return };
+        self.pages_since_input += 1;
+        match next {
+            Some(cursor) => {
+                self.cursors.insert(filter.clone(), cursor);
+                self.order.push_front(filter);
+            }
+            None if self.order.is_empty() => *self = Self::default(),
+            None => _ = self.cursors.remove(&filter),
+        }
     }
 }

@@ -11,6 +11,11 @@ use super::{Connection, End, Errand, Session};
 use crate::config::Limits;
 use crate::worker::Worker;
 
+/// The filters of a session may take this much for each subscription that it is allowed,
+const MEAN_FILTER_BYTES: usize = 1 << 10;
+/// and this much in any case.
+const MIN_FILTER_BUDGET_BYTES: usize = 1 << 20;
+
 pub struct Subscribe {
     id: PacketId,
     filters: Vec<(Box<str>, Terms)>,
@@ -23,6 +28,8 @@ pub struct Unsubscribe {
 
 impl Connection {
     pub(super) async fn subscribe(&mut self, request: Subscribe) -> Result<(), End> {
+        // For a clean session nothing below waits, so a flood of these would keep the worker.
+        tokio::task::yield_now().await;
         let mut suback = SubAck { id: request.id, reasons: Vec::new(), reason_string: None };
         let mut granted = Vec::new();
         for (filter, terms) in request.filters {
@@ -37,7 +44,9 @@ impl Connection {
                 }
             }
         }
-        if let Some(detail) = suback.reason_string {
+        if let Some(detail) = suback.reason_string
+            && !std::mem::replace(&mut self.session.was_refused, true)
+        {
             tracing::warn!(client = &*self.session.client_id, detail, "refused a subscription");
         }
         if !granted.is_empty() {
@@ -55,6 +64,7 @@ impl Connection {
     }
 
     pub(super) async fn unsubscribe(&mut self, request: Unsubscribe) -> Result<(), End> {
+        tokio::task::yield_now().await;
         let Unsubscribe { id, mut filters } = request;
         let mut reasons = Vec::new();
         filters.retain(|filter| {
@@ -62,8 +72,9 @@ impl Connection {
             reasons.push(if existed { Reason::Success } else { Reason::NoSubscriptionExisted });
             existed
         });
-        let Session { subscriptions, retained, .. } = &mut self.session;
-        retained.retain(|(filter, _)| subscriptions.contains_key(filter));
+        let Session { subscriptions, filter_bytes, retained, .. } = &mut self.session;
+        *filter_bytes -= filters.iter().map(|filter| filter.len()).sum::<usize>();
+        retained.retain(|filter| subscriptions.contains_key(filter));
         self.session.route(&self.worker.borrow(), filters.iter().map(|filter| (&**filter, None)));
         if !filters.is_empty() {
             self.commit(|| Change::Unsubscribe(filters)).await?;
@@ -113,8 +124,8 @@ impl Session {
     pub(super) fn adopt(&mut self, worker: &mut Worker, subscriptions: Vec<Subscription>) {
         self.route(worker, subscriptions.iter().map(|new| (&*new.filter, Some(new.terms))));
         for Subscription { filter, terms, retained } in subscriptions {
-            self.retained.extend(retained.map(|cursor| (filter.clone(), cursor)));
-            self.subscriptions.insert(filter, terms);
+            retained.into_iter().for_each(|cursor| self.retained.set(&filter, cursor));
+            self.insert(filter, terms);
         }
         worker.clients.own(self.id).subscriptions = self.subscriptions.len();
     }
@@ -153,17 +164,12 @@ impl Session {
             let detail = "the client may read no topic that the filter matches";
             return Err(Violation::new(Reason::NotAuthorized, detail));
         }
-        let old = self.subscriptions.insert(filter.clone(), terms);
+        let old = self.insert(filter.clone(), terms);
         // The store is about to stop queueing for it, and the flow must go on (MQTT-3.8.4-4).
         if old.is_some() && terms.options.qos == QoS::AtMostOnce {
             self.route(worker, [(&*filter, Some(terms))].into_iter());
         }
-        let mut retained = None;
-        if old.is_some()
-            && let Some(index) = self.retained.iter().position(|(owed, _)| *owed == filter)
-        {
-            retained = self.retained.remove(index).map(|(_, cursor)| cursor);
-        }
+        let mut retained = self.retained.get(&filter).cloned();
         // MQTT-3.3.1-9 to MQTT-3.3.1-11
         let wants_retained = match terms.options.retain_handling {
             RetainHandling::Always => true,
@@ -176,13 +182,27 @@ impl Session {
         Ok(Subscription { filter, terms, retained })
     }
 
+    /// Returns the terms that the filter had.
+    fn insert(&mut self, filter: Box<str>, terms: Terms) -> Option<Terms> {
+        let len = filter.len();
+        let old = self.subscriptions.insert(filter, terms);
+        self.filter_bytes += if old.is_none() { len } else { 0 };
+        old
+    }
+
     fn check_limits(&self, filter: &str, pattern: &str, limits: &Limits) -> Result<(), Violation> {
         if depth(pattern) > limits.max_topic_depth {
             return Err(Violation::new(Reason::TopicFilterInvalid, TOO_DEEP));
         }
-        if self.subscriptions.len() >= limits.max_subscriptions
-            && !self.subscriptions.contains_key(filter)
-        {
+        if self.subscriptions.contains_key(filter) {
+            return Ok(());
+        }
+        let budget = limits.max_subscriptions.saturating_mul(MEAN_FILTER_BYTES);
+        if self.filter_bytes + filter.len() > budget.max(MIN_FILTER_BUDGET_BYTES) {
+            let detail = "the session's filters exceed 1 KiB times limits.max_subscriptions";
+            return Err(Violation::new(Reason::QuotaExceeded, detail));
+        }
+        if self.subscriptions.len() >= limits.max_subscriptions {
             let detail = "the session has as many subscriptions as limits.max_subscriptions allows";
             return Err(Violation::new(Reason::QuotaExceeded, detail));
         }

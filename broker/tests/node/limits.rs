@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use keelmq_conformance::client::Client;
-use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Subscribe, Version, Will};
+use keelmq_conformance::wire::{
+    Connect, Packet, Property, Publish, Subscribe, Unsubscribe, Version, Will,
+};
 
 use crate::harness::{
     Broker, MIB, Setup, VERSIONS, each, eventually, expect_numbers, message, messages, padded,
@@ -126,6 +128,44 @@ async fn subscriptions_are_counted_for_each_session() {
         client.unsubscribe("a").await.unwrap();
         client.subscribe("b", 1).await.unwrap();
         broker.expect_no_more(&mut client, "b", 1).await;
+    }
+}
+
+#[tokio::test]
+async fn long_filters_use_up_a_session_s_room_and_only_the_first_refusal_is_logged() {
+    let broker = start("max_subscriptions = 2000").await;
+    let long = |n: usize| format!("{n:064000}");
+    let mut client = broker.connect(persistent(Version::V5, "a")).await;
+    for n in (0..32).chain(0..1) {
+        client.subscribe(long(n), 0).await.unwrap();
+    }
+    client = broker.connect(persistent(Version::V5, "a")).await;
+    for n in 32..35 {
+        let refused = client.subscribe_with(Subscribe::new(long(n), 0)).await.unwrap();
+        assert_eq!(refused.reasons, [0x97]);
+    }
+    assert_eq!(broker.lines_with(&["refused a subscription", "max_subscriptions"]).len(), 1);
+    client.unsubscribe(long(0)).await.unwrap();
+    client.subscribe(long(32), 0).await.unwrap();
+}
+
+#[tokio::test]
+async fn one_packet_holds_at_most_65_535_filters_and_their_repeats_are_owed_once() {
+    let broker = start("").await;
+    broker.publish(["a", "b"].map(|topic| message(topic, 1, 0).retain())).await;
+    let repeats = |count| (1..count).fold(Subscribe::new("a", 0), |packet, _| packet.and("a", 0));
+    let mut client = broker.client("a").await;
+    let suback = client.subscribe_with(repeats(65_534).and("b", 0)).await.unwrap();
+    assert_eq!(suback.reasons, [0; 65_535]);
+    for topic in ["a", "b"] {
+        assert_eq!(client.receive().await.unwrap().topic, topic);
+    }
+
+    let leave = (0..65_535).fold(Unsubscribe::new("a"), |packet, _| packet.and("a"));
+    for packet in [Packet::from(repeats(65_536).id(1)), leave.id(1).into()] {
+        let mut client = broker.client("b").await;
+        client.send(packet).await.unwrap();
+        expect_cut_off(&mut client, 0x97).await;
     }
 }
 

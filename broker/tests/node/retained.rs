@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use keelmq_conformance::wire::{Connect, Property, Publish, Version};
+use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Subscribe, Version};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::harness::{Broker, MIB, Stop, each, eventually, message, number, padded, persistent};
@@ -106,4 +106,25 @@ async fn messages_that_expire_unseen_give_back_their_space() {
     .await;
     broker.status_where(|status| (status.queued, status.retained) == (1, 1)).await;
     assert_eq!(broker.session("away").await.unwrap().dropped_by_cause["expired"], MANY as u64);
+}
+
+#[tokio::test]
+async fn a_client_is_heard_between_the_pages_of_its_retained_messages() {
+    let broker = Broker::start("").await;
+    broker.publish((0..200).map(|n| message(&n.to_string(), 1, n).retain())).await;
+    let mut client = broker.client("a").await;
+    let filters = (1..200).fold(Subscribe::new("0", 0), |all, n| all.and(n.to_string(), 0));
+    client.queue(filters.id(1));
+    client.send(Packet::Pingreq).await.unwrap();
+
+    let (mut numbers, mut before_pong) = (Vec::new(), None);
+    while numbers.len() < 200 {
+        match client.recv().await.unwrap() {
+            Packet::Publish(message) => numbers.push(number(&message)),
+            Packet::Pingresp => before_pong = Some(numbers.len()),
+            _ => {}
+        }
+    }
+    assert!(numbers.into_iter().eq(0..200));
+    assert_eq!(before_pong, Some(16));
 }
