@@ -125,6 +125,7 @@ impl Acceptor {
     ) {
         let (listener, timeout) =
             (endpoint.listener.clone(), worker.borrow().config.limits.connect_timeout);
+        let attempts = worker.borrow().gate.attempts.clone();
         let serve = move |arrival| {
             spawn_local(connection::serve(worker, Socket::new(arrival, permit), listener));
         };
@@ -133,7 +134,7 @@ impl Acceptor {
         }
         // A task of its own, so that an idle connection keeps none of a handshake's state.
         spawn_local(async move {
-            self.negotiator.negotiate(endpoint, tcp, peer, timeout).await.map(serve)
+            self.negotiator.negotiate(endpoint, tcp, peer, attempts, timeout).await.map(serve)
         });
     }
 }

@@ -5,9 +5,15 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use foldhash::HashMap;
+use keelmq_protocol::{Reason, Violation};
 use tokio::time::Instant;
 
 use crate::config::Limits;
+
+pub const TOO_OFTEN: Violation = Violation::new(
+    Reason::ConnectionRateExceeded,
+    "this address connects more often than limits.max_connection_rate allows",
+);
 
 const BURST: Duration = Duration::from_secs(1);
 

@@ -11,6 +11,7 @@ use super::jwt::Token;
 use super::passwords::Account;
 use super::{Challenge, Credentials, Gate, Verdict, WRONG_PASSWORD};
 use crate::config::{Listener, Method};
+use crate::transport::Certificate;
 
 pub const NO_SUCH_METHOD: Violation = Violation::new(
     Reason::BadAuthenticationMethod,
@@ -25,6 +26,7 @@ pub struct Login {
     pub principal: Principal,
     pub proof: Proof,
     pub listener: Arc<Listener>,
+    certificate: Option<Box<Certificate>>,
 }
 
 pub enum Proof {
@@ -103,10 +105,12 @@ impl Gate {
         &self,
         client_id: Arc<str>,
         listener: Arc<Listener>,
+        certificate: Option<Box<Certificate>>,
         Admission { mut identity, proof, .. }: Admission,
     ) -> Result<Login, Violation> {
         identity.scope = identity.scope.or(self.scope(self.current(&listener)?).cloned());
-        let login = Login { principal: Principal { client_id, identity }, proof, listener };
+        let login =
+            Login { principal: Principal { client_id, identity }, proof, listener, certificate };
         self.review(&login).map(|()| login)
     }
 
@@ -115,6 +119,9 @@ impl Gate {
         let (listener, scope) = (self.current(&login.listener)?, &login.principal.identity.scope);
         if listener.demands_certificate() && !login.listener.demands_certificate() {
             return Err(refusal("this listener needs a client certificate now"));
+        }
+        if login.certificate.as_ref().is_some_and(|it| self.is_revoked(listener, it)) {
+            return Err(refusal("the client's certificate is revoked (tls.crl)"));
         }
         let names = |it: &Listener| (it.user_from(), it.client_id_from());
         if names(listener) != names(&login.listener) {

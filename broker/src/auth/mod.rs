@@ -33,8 +33,9 @@ use self::rights::{Rules, Source, claims_allow};
 pub use self::rule::Access;
 use self::rule::Names;
 pub use self::scram::{Challenge, SCRAM};
-use crate::config::{Listener, Method};
+use crate::config::{Listener, Method, Tls};
 use crate::rate::Attempts;
+use crate::transport::{Certificate, Revoked};
 use crate::{Config, Error};
 
 const WRONG_PASSWORD: Violation =
@@ -44,8 +45,9 @@ const WRONG_PASSWORD: Violation =
 pub struct Gate {
     pub config: Arc<Config>,
     /// `None` if they are not limited.
-    pub attempts: Option<Attempts>,
+    pub attempts: Option<Arc<Attempts>>,
     password_files: HashMap<PathBuf, Passwords>,
+    crl_files: HashMap<PathBuf, Revoked>,
     tokens: Option<Tokens>,
     endpoint: Option<Endpoint>,
     acl: Option<Acl>,
@@ -70,6 +72,12 @@ impl Gate {
             let parse = |bytes: &[u8]| Passwords::parse(bytes, previous);
             password_files.insert(path.clone(), lines::load("auth.password_file", path, parse)?);
         }
+        let mut crl_files = HashMap::default();
+        for (index, listener) in config.listeners.iter().enumerate() {
+            if let Some(tls @ Tls { crl: Some(path), .. }) = &listener.tls {
+                crl_files.insert(path.clone(), Revoked::load(index, tls)?);
+            }
+        }
         let load_acl = |path: &PathBuf| lines::load("auth.acl_file", path, Acl::parse);
         let listener_acls = of_listeners.flat_map(|auth| &auth.acl_file).map(|path| {
             let name = std::path::absolute(path).unwrap_or_else(|_| path.clone());
@@ -77,8 +85,9 @@ impl Gate {
             Ok(ListenerAcl { path: path.clone(), scope, acl: load_acl(path)? })
         });
         Ok(Self {
-            attempts: config.limits.max_connection_rate.map(Attempts::new),
+            attempts: config.limits.max_connection_rate.map(|rate| Attempts::new(rate).into()),
             password_files,
+            crl_files,
             tokens: auth.jwt.as_ref().map(Tokens::load).transpose()?,
             endpoint: auth.http.as_ref().map(Endpoint::load).transpose()?,
             acl: auth.acl_file.as_ref().map(load_acl).transpose()?,
@@ -143,6 +152,11 @@ impl Gate {
     fn passwords(&self, listener: &Listener, method: Method) -> Option<&Passwords> {
         let path = self.config.password_file(listener)?;
         self.password_files.get(path).filter(|_| self.config.offers(listener, method))
+    }
+
+    fn is_revoked(&self, listener: &Listener, certificate: &Certificate) -> bool {
+        let path = listener.tls.as_ref().and_then(|tls| tls.crl.as_ref());
+        path.and_then(|path| self.crl_files.get(path)).is_some_and(|it| it.includes(certificate))
     }
 
     /// What this config says of the listener that a client came through.

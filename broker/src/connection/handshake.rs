@@ -16,6 +16,7 @@ use crate::auth::{Gate, Login, SCRAM};
 use crate::config::{Limits, Listener};
 use crate::node::Node;
 use crate::outbound::{Encoder, Outbound};
+use crate::rate::TOO_OFTEN;
 use crate::registry::{Holder, Refusal};
 use crate::worker::{Address, DRAINING, SharedWorker, Worker};
 use crate::{Config, listener};
@@ -60,7 +61,9 @@ impl Stranger {
         listener: &Arc<Listener>,
     ) -> Result<(Session, KeepAlive, Rc<()>), End> {
         let gate = worker.borrow().gate.clone();
-        let is_within_rate = gate.attempts.as_ref().is_none_or(|it| it.allow(socket.peer.ip()));
+        // A TLS listener has counted the attempt before its handshake.
+        let attempts = gate.attempts.as_ref().filter(|_| listener.tls.is_none());
+        let is_within_rate = attempts.is_none_or(|it| it.allow(socket.peer.ip()));
         let frame = self.read_connect(socket, &gate.config.limits).await?;
         // A reload may have come while the client kept silent.
         let gate = worker.borrow().gate.clone();
@@ -95,8 +98,9 @@ impl Stranger {
 
         check_service(&worker.borrow().node)?;
 
-        let lifetime = admission.lifetime;
-        let login = worker.borrow().gate.admit(client_id, listener.clone(), admission)?;
+        let (lifetime, certificate) = (admission.lifetime, socket.certificate.take());
+        let login =
+            worker.borrow().gate.admit(client_id, listener.clone(), certificate, admission)?;
         let mut session = self.enter(&mut worker.borrow_mut(), &connect, login);
         session._expiry = lifetime.map(|it| Expiry::start(worker.clone(), session.id, it));
         match take_session(worker, &session, &connect, &gate).await {
@@ -209,10 +213,6 @@ const STOPPING: &str = "the broker is shutting down";
 const OTHER_USER: Violation = Violation::new(
     Reason::NotAuthorized,
     "the client id belongs to another user's session (auth.allow_takeover_across_users)",
-);
-const TOO_OFTEN: Violation = Violation::new(
-    Reason::ConnectionRateExceeded,
-    "this address connects more often than limits.max_connection_rate allows",
 );
 
 fn check_service(node: &Node) -> Result<(), Violation> {

@@ -14,9 +14,10 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
 pub use self::negotiator::Negotiator;
-pub use self::tls::{Certificate, FileError, provider};
+pub use self::tls::{Certificate, FileError, Revoked, provider};
 use crate::config::{Listener, Transport};
 use crate::error::{Cause, Error};
+use crate::rate::{Attempts, TOO_OFTEN};
 
 /// The bytes of MQTT packets. A write that is not taken whole must be offered again.
 pub type Stream = Pin<Box<dyn Duplex>>;
@@ -60,11 +61,20 @@ impl Endpoint {
     }
 
     /// Runs the handshakes. A PROXY header changes `peer`, also if a later step fails.
-    async fn negotiate(&self, mut tcp: TcpStream, peer: &mut SocketAddr) -> io::Result<Arrival> {
+    async fn negotiate(
+        &self,
+        mut tcp: TcpStream,
+        peer: &mut SocketAddr,
+        attempts: Option<&Attempts>,
+    ) -> io::Result<Arrival> {
         if !self.listener.proxies.is_empty() {
             *peer = proxy::accept(&mut tcp, *peer, &self.listener.proxies).await?;
         }
         let (mut stream, certificate) = match &self.tls {
+            // A CONNACK could say why, but the handshake is the cost that the limit is to spare.
+            Some(_) if attempts.is_some_and(|it| !it.allow(peer.ip())) => {
+                return Err(invalid(TOO_OFTEN.detail));
+            }
             Some(tls) => tls.accept(tcp).await?,
             None => (Box::pin(tcp) as Stream, None),
         };

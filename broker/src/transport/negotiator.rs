@@ -12,6 +12,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::time::{Instant, sleep_until};
 
 use super::{Arrival, Endpoint, invalid};
+use crate::rate::Attempts;
 
 pub struct Negotiator {
     handle: Handle,
@@ -34,6 +35,7 @@ impl Negotiator {
         endpoint: Arc<Endpoint>,
         tcp: TcpStream,
         mut peer: SocketAddr,
+        attempts: Option<Arc<Attempts>>,
         timeout: Duration,
     ) -> Option<Arrival> {
         let deadline = Instant::now() + timeout;
@@ -44,7 +46,7 @@ impl Negotiator {
                 () = sleep_until(deadline) => {
                     Err(invalid("it has not finished within limits.connect_timeout"))
                 }
-                outcome = endpoint.negotiate(tcp, &mut peer) => outcome,
+                outcome = endpoint.negotiate(tcp, &mut peer, attempts.as_deref()) => outcome,
             };
             outcome.inspect_err(|error| log(error, peer)).ok()
         });

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use keelmq_conformance::client::Client;
+use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::{Connect, Publish, Version};
 
-use crate::harness::{Broker, each, eventually};
+use crate::harness::{Authority, Broker, each, eventually};
 use crate::site::*;
 
 #[test]
@@ -52,9 +54,28 @@ async fn an_address_that_connects_too_often_is_refused_for_a_while() {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.2:0".parse().unwrap()).unwrap();
     let stream = socket.connect(broker.setup.address(0)).await.unwrap();
-    let mut neighbour = keelmq_conformance::client::Client::over(Box::new(stream), Version::V5);
+    let mut neighbour = Client::over(Box::new(stream), Version::V5);
     assert_eq!(neighbour.handshake(anonymous("")).await.unwrap().reason, 0);
     let is_let_in =
         async || (code(&broker, anonymous("")).await == 0).then_some(()).ok_or("refused");
     eventually("the next turn", is_let_in).await;
+}
+
+#[tokio::test]
+async fn an_address_that_connects_too_often_gets_no_tls_handshake() {
+    let authority = Authority::new("site");
+    let listener = format!("[[listeners]]\n{}", authority.server().toml());
+    let broker = Broker::start(&format!("limits.max_connection_rate = 1\n{listener}")).await;
+    let target = Target::new(&broker.setup.url(0), &authority.options(None)).unwrap();
+    let is_shut_out = async || match Client::open(&target, Version::V5).await {
+        Ok(mut client) => {
+            // An attempt counts once, so no CONNECT is refused after its handshake.
+            assert_eq!(client.handshake(anonymous("")).await.unwrap().reason, 0);
+            Err("it has shaken hands")
+        }
+        Err(_) => Ok(()),
+    };
+    eventually("a refusal", is_shut_out).await;
+    broker.logged(&["the handshake failed", "limits.max_connection_rate"]).await;
+    eventually("the next turn", async || Client::connect(&target, anonymous("")).await).await;
 }

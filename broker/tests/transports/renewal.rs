@@ -4,8 +4,10 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::Path;
 
+use keelmq_conformance::client::Client;
 use keelmq_conformance::target::{Options, Target};
 use keelmq_conformance::wire::{Connect, Version};
+use rustix::process::Signal;
 
 use crate::harness::{Authority, Broker, Setup, eventually};
 use crate::site::{connect, enter, mutual};
@@ -81,4 +83,26 @@ async fn a_revocation_counts_even_while_the_listeners_own_pair_is_broken() {
     broker.logged(&["WARN", "keeping the old", "tls.crl"]).await;
     assert!(enter(&broker, &authority.options(Some(&lost))).await.is_err());
     assert_eq!(broker.lines_with(&["keeping the old", "tls.key"]).len(), 1);
+}
+
+#[tokio::test]
+async fn a_reload_disconnects_a_revoked_client_and_one_that_has_only_shaken_hands() {
+    let authority = Authority::new("site");
+    let (lost, kept) = (authority.client("lost"), authority.client("kept"));
+    let setup = mutual(&authority, "tls.crl = 'crl.pem'\n[limits]\nconnect_timeout = '1h'");
+    setup.write("crl.pem", authority.crl(&[]));
+    let mut broker = setup.start().await;
+    let thief = Target::new(&broker.setup.url(0), &authority.options(Some(&lost))).unwrap();
+    let mut lurking = Client::open(&thief, Version::V5).await.unwrap();
+    let mut connected = connect(&thief, Connect::new(Version::V5, "a")).await.unwrap();
+    let mut honest = enter(&broker, &authority.options(Some(&kept))).await.unwrap();
+
+    broker.setup.write("crl.pem", authority.crl(&[&lost]));
+    broker.signal(Signal::HUP);
+    let farewell = connected.expect_closed().await.unwrap().unwrap();
+    assert_eq!(farewell.code, 0x87);
+    assert!(farewell.properties.reason_string().unwrap().contains("revoked"));
+    broker.logged(&["reloaded the config"]).await;
+    assert_eq!(lurking.handshake(Connect::new(Version::V5, "b")).await.unwrap().reason, 0x87);
+    honest.ping().await.unwrap();
 }

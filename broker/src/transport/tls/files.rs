@@ -4,12 +4,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use tokio_rustls::rustls::RootCertStore;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use tokio_rustls::rustls::pki_types::{
+    CertificateDer, CertificateRevocationListDer, PrivateKeyDer,
+};
+use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
-use tokio_rustls::rustls::server::{VerifierBuilderError, WebPkiClientVerifier};
 use tokio_rustls::rustls::sign::CertifiedKey;
-use tokio_rustls::rustls::{CertRevocationListError, RootCertStore};
+use webpki::{CertRevocationList, OwnedCertRevocationList};
 use x509_cert::der::{self, Decode, Encode};
 
 use super::provider;
@@ -52,18 +55,28 @@ pub fn client_verifier(settings: &Tls) -> Result<Arc<dyn ClientCertVerifier>, Fi
     }
     let lists = crl.map(|crl| crl.sections("revocation list")).transpose()?.unwrap_or_default();
     let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-    builder.with_crls(lists).build().map_err(|error| match (error, crl) {
-        (VerifierBuilderError::InvalidCrl(fault), Some(crl)) => crl.error(match fault {
-            CertRevocationListError::UnsupportedCrlVersion
-            | CertRevocationListError::ParseError => {
-                "a list is damaged or not of version 2, which OpenSSL writes if its config sets \
-                 crlnumber"
-                    .into()
-            }
-            other => format!("a list cannot be used: {other:?}"),
-        }),
-        (error, _) => ca.error(error.to_string()),
+    builder.with_crls(lists).build().map_err(|error| {
+        revocation_lists(settings).err().unwrap_or_else(|| ca.error(error.to_string()))
     })
+}
+
+pub fn revocation_lists(settings: &Tls) -> Result<Vec<CertRevocationList<'static>>, FileError> {
+    let Some(crl) = settings.crl.as_deref().map(|it| File("crl", it)) else { return Ok(vec![]) };
+    let parse = |list: CertificateRevocationListDer| match OwnedCertRevocationList::from_der(&list)
+    {
+        Ok(list) => Ok(list.into()),
+        Err(
+            webpki::Error::UnsupportedCrlVersion
+            | webpki::Error::BadDer
+            | webpki::Error::BadDerTime
+            | webpki::Error::TrailingData(_),
+        ) => Err(crl.error(
+            "a list is damaged or not of version 2, which OpenSSL writes if its config sets \
+             crlnumber",
+        )),
+        Err(other) => Err(crl.error(format!("a list cannot be used: {other:?}"))),
+    };
+    crl.sections("revocation list")?.into_iter().map(parse).collect()
 }
 
 fn public_key(certificate: &[u8]) -> der::Result<Vec<u8>> {

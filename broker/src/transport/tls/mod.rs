@@ -2,6 +2,7 @@
 
 mod certificate;
 mod files;
+mod revoked;
 mod watched;
 
 use std::io;
@@ -20,6 +21,7 @@ use tokio_rustls::rustls::{CertificateError, Error, ServerConfig};
 
 pub use self::certificate::Certificate;
 pub use self::files::FileError;
+pub use self::revoked::Revoked;
 use self::watched::Watched;
 use super::{Stream, invalid};
 use crate::config::Tls;
@@ -58,9 +60,8 @@ impl Server {
     pub async fn accept(&self, tcp: TcpStream) -> io::Result<(Stream, Option<Box<Certificate>>)> {
         let acceptor = TlsAcceptor::from(self.config.borrow().clone());
         let stream = acceptor.accept(tcp).await.map_err(explain)?;
-        let leaf = stream.get_ref().1.peer_certificates().and_then(<[_]>::first);
-        let certificate = leaf.map(|leaf| Certificate::parse(leaf).unwrap_or_default().into());
-        Ok((Box::pin(stream), certificate))
+        let certificate = stream.get_ref().1.peer_certificates().and_then(Certificate::of);
+        Ok((Box::pin(stream), certificate.map(Box::new)))
     }
 
     /// Polls, since that also sees a swapped symlink anywhere in a path, and network file systems.
