@@ -18,6 +18,8 @@ pub enum ClusterError {
          `node.data_dir`"
     )]
     HasLeft,
+    #[error("a recovery needs data folders that all belong to one cluster")]
+    NotOneCluster,
     #[error("cannot start the cluster's links: {0}")]
     Start(std::io::Error),
 }

@@ -21,6 +21,7 @@ mod net;
 mod node;
 mod placement;
 mod record;
+mod recovery;
 mod roster;
 mod settings;
 
@@ -33,5 +34,6 @@ pub use error::ClusterError;
 pub use frame::{Network, Plane, Urgency};
 pub use ids::{Address, ClusterId, NodeId, Uptime};
 pub use node::{Access, Cluster, ClusterThreads};
+pub use recovery::{Fate, Recovery};
 pub use roster::Standing;
 pub use settings::Settings;

@@ -3,8 +3,8 @@
 //! | Key | Value |
 //! |---|---|
 //! | shard, 1 | the state of its Raft group; the council's is under [`COUNCIL`] |
-//! | [`NODE_KEY`] | the node's id, and how often it has started |
-//! | [`CLUSTER_KEY`] | the cluster's id, and whether the node has left it |
+//! | [`NODE_KEY`] | its [`Identity`] |
+//! | [`CLUSTER_KEY`] | its [`Membership`] |
 //! | [`ROSTER_KEY`] | the roster, as of the council's last applied entry |
 //!
 //! Values are postcard, so the order of their fields is part of the stored format.
@@ -12,14 +12,26 @@
 pub(crate) use keelmq_storage::CLUSTER_KEY;
 use keelmq_storage::disk::{Disk, Family, Write};
 use keelmq_storage::{ShardId, StoreError};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
-use crate::frame;
+use crate::{ClusterId, NodeId, frame};
 
 pub(crate) const COUNCIL: ShardId = ShardId(0xFE);
 pub(crate) const NODE_KEY: &[u8] = b"\xffnode";
 pub(crate) const ROSTER_KEY: &[u8] = b"\xffroster";
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Identity {
+    pub(crate) id: NodeId,
+    pub(crate) starts: u32,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Membership {
+    pub(crate) cluster: ClusterId,
+    pub(crate) has_left: bool,
+}
 
 pub(crate) fn group_key(shard: ShardId) -> [u8; 2] {
     [shard.0, 1]

@@ -114,7 +114,7 @@ impl Committer {
                 return due;
             };
             let is_heavy = weight >= SHARD_CHECKPOINT_WEIGHT || total >= TOTAL_CHECKPOINT_WEIGHT;
-            if !is_heavy && !(all && total > 0) {
+            if !(is_heavy || (all && total > 0)) {
                 return due;
             }
             due.insert(id);

@@ -18,11 +18,6 @@ pub enum StoreError {
          Restore the [cluster] section, or set `node.data_dir` to another folder"
     )]
     Clustered,
-    #[error(
-        "the data folder belongs to a node of a cluster, and a repair would make it differ from the \
-         other copies. Delete it and start the node again, which then fetches them"
-    )]
-    RepairOfCopy,
     #[error("cannot start the commit thread: {0}")]
     Thread(std::io::Error),
     #[error("the store has stopped, or cannot reach a shard")]

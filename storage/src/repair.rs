@@ -6,16 +6,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::disk::{Disk, Durability, Family, Write};
-use crate::format::{CLOCK_KEY, CLUSTER_KEY, decode, encode};
+use crate::format::{CLOCK_KEY, decode, encode};
 use crate::shard::Repaired;
 use crate::{Reading, ShardId, StoreError, time};
 
 /// Repairs the store in one atomic write, or writes nothing if it is consistent. No engine may be
 /// using `disk`.
 pub fn repair(disk: Arc<dyn Disk>, shards: u8) -> Result<RepairReport, StoreError> {
-    if disk.get(Family::Meta, CLUSTER_KEY)?.is_some() {
-        return Err(StoreError::RepairOfCopy);
-    }
     let shards = ShardId::all(shards).map(|id| Repaired::load(id, disk.clone()));
     let mut shards: Vec<Repaired> = shards.collect::<Result<_, _>>()?;
     Repaired::reconcile(&mut shards);

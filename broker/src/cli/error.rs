@@ -23,6 +23,10 @@ pub enum Error {
     Repair(#[from] repair::Error),
     #[error(transparent)]
     Api(#[from] api::Error),
+    #[error(transparent)]
+    Cluster(#[from] keelmq_cluster::ClusterError),
+    #[error("nothing has been changed. If the other nodes are gone for good, add --yes")]
+    Unconfirmed,
     #[error("timed out")]
     TimedOut,
     #[error("cannot read {name}: {cause}")]

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use keelmq::Config;
-use keelmq_storage::StoreError;
-use keelmq_storage::disk::{DataDir, DataDirError, DiskError, RocksDisk};
+use keelmq_storage::disk::{DataDir, DataDirError, Disk, DiskError, Family, RocksDisk};
+use keelmq_storage::{CLUSTER_KEY, StoreError};
 
 use super::logging;
 
@@ -14,9 +14,14 @@ use super::logging;
 pub enum Error {
     #[error("there is no KeelMQ data in {}. Name the folder with `node.data_dir`", .0.display())]
     NoData(PathBuf),
+    #[error(
+        "the data folder belongs to a node of a cluster, and a repair would make it differ from the \
+         other copies. Delete it and start the node again, which then fetches them"
+    )]
+    Clustered,
     #[error(transparent)]
     Folder(#[from] DataDirError),
-    #[error("the repair failed: {0}")]
+    #[error(transparent)]
     Files(#[from] DiskError),
     #[error("the repair failed: {0}")]
     Records(#[from] StoreError),
@@ -29,10 +34,16 @@ pub fn repair(config: &Config) -> Result<(), Error> {
     if !DataDir::exists(folder) {
         return Err(Error::NoData(folder.clone()));
     }
+    if config.cluster.is_some() {
+        return Err(Error::Clustered);
+    }
     let dir = DataDir::open(folder, None, config.storage.shards)?;
     let shards = dir.shards();
     say(format_args!("Reading all files in {}", dir.path().display()));
     let (disk, account) = RocksDisk::salvage(dir, config.storage.min_free_space)?;
+    if disk.get(Family::Meta, CLUSTER_KEY)?.is_some() {
+        return Err(Error::Clustered);
+    }
     say(format_args!("{account}\n\nChecking sessions, queues and retained messages"));
     let report = keelmq_storage::repair(Arc::new(disk), shards)?;
     say(format_args!("{report}\n\nThe broker can start."));

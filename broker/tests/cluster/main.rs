@@ -7,6 +7,7 @@ mod bench;
 mod drain;
 mod failover;
 mod forming;
+mod recovery;
 mod routes;
 mod sessions;
 

@@ -39,7 +39,7 @@ pub(crate) struct State {
     pub(super) vote: u64,
     pub(super) commit: u64,
     pub(crate) applied: u64,
-    pub(super) seats: Seats,
+    pub(crate) seats: Seats,
     /// The entry before the first. Its index is zero only if the node has no copy.
     pub(super) base: Point,
     /// The first entry of each term after the base.
@@ -83,6 +83,10 @@ impl State {
 
     pub(crate) fn is_blank(&self) -> bool {
         self.base.index == 0
+    }
+
+    pub(crate) fn end(&self) -> Point {
+        Point { term: self.terms.last().unwrap_or(&self.base).term, index: self.last }
     }
 
     pub(super) fn term_of(&self, index: u64) -> Option<u64> {

@@ -184,7 +184,7 @@ impl Chair {
             (Order::Remove(_), shards) => {
                 return Err(format!(
                     "{shards} shards have no majority without the data folder of {name:?}, and \
-                     are unavailable until it is back"
+                     are unavailable until it is back. If it is gone for good, see `keelmq cluster recover`"
                 ));
             }
         };

@@ -18,7 +18,6 @@ use std::sync::Arc;
 
 use keelmq_storage::disk::{Disk, Durability};
 use keelmq_storage::{Origin, StoreError, Timestamp};
-use serde::{Deserialize, Serialize};
 
 use self::chair::Chair;
 use self::council::Council;
@@ -33,7 +32,7 @@ use self::reports::Reports;
 pub use self::status::{CopyStatus, NodeStatus, ShardStatus, Status};
 use crate::consensus::{Goal, Point, Seats};
 use crate::frame::{self, Envelope, Plane};
-use crate::record::{self, CLUSTER_KEY, NODE_KEY};
+use crate::record::{self, CLUSTER_KEY, Identity, Membership, NODE_KEY};
 use crate::roster::{Member, Placement, Roster, Standing};
 use crate::{Address, ClusterError, ClusterId, Network, NodeId, Settings, Uptime, Urgency};
 
@@ -88,18 +87,6 @@ pub struct View {
     pub(crate) addresses: BTreeMap<NodeId, Address>,
     /// This node's origin, and when its lease runs out unless it is renewed.
     pub(crate) lease: Option<(Origin, Uptime)>,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Identity {
-    id: NodeId,
-    starts: u32,
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Membership {
-    cluster: ClusterId,
-    has_left: bool,
 }
 
 /// The id of the node that `disk` belongs to. It is made from `seed` if there is none yet.

@@ -123,8 +123,8 @@ impl Desk {
         }
     }
 
-    pub(super) fn read_on(&mut self, read: Box<Read>, host: &mut impl Host) {
-        match *read {
+    pub(super) fn read_on(&mut self, read: Read, host: &mut impl Host) {
+        match read {
             Read::Ask(shards, query, part) => {
                 shards.iter().for_each(|shard| self.ask(shard, query.clone(), part));
                 self.finish(part, host);

@@ -128,7 +128,7 @@ impl Desk {
             Waiter::Released(connection, count) => host.notify(connection, Event::Released(count)),
             Waiter::Done(reply) => _ = reply.send(()),
             Waiter::Connect(outcome) => self.welcome(*outcome),
-            Waiter::Read(read) => self.read_on(read, host),
+            Waiter::Read(read) => self.read_on(*read, host),
             Waiter::Verdict(verdict) => self.on_verdict(*verdict, host),
             Waiter::Chore(shard, chore) => self.errands.push_back(Errand::Done(shard, chore)),
             Waiter::Flushed(token) => self.errands.push_back(Errand::Flushed(token)),

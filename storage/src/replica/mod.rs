@@ -107,6 +107,14 @@ impl Replica {
         }
     }
 
+    /// Forgets the cluster's nodes and their connections, and checkpoints.
+    pub fn leave_cluster(&mut self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
+        self.shard.forget_origins()?;
+        self.shard.forget_received();
+        self.checkpoint(writes);
+        Ok(())
+    }
+
     /// Notes in a batch which sessions may not read its messages, before it enters the log.
     pub fn screen(&mut self, batch: &mut Batch, host: &mut impl Host) {
         if host.restricts_reading() {

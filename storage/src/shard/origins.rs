@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Shard};
+use super::{Effects, Shard, Unheard};
 use crate::{Members, Origin, StoreError};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -57,6 +57,11 @@ impl Shard {
             self.disconnect_where(|origin| members.has_ended(origin), effects)?;
         }
         Ok(())
+    }
+
+    pub(crate) fn forget_origins(&mut self) -> Result<(), StoreError> {
+        self.header.origins = Origins::default();
+        self.disconnect_where(|_| true, &mut Unheard)
     }
 
     pub(crate) fn members(&self) -> &Members {

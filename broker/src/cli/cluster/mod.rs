@@ -1,5 +1,6 @@
 //! `keelmq cluster`: shows the cluster, and takes nodes out of it.
 
+mod recover;
 mod status;
 
 use std::io::{self, Write};
@@ -33,21 +34,26 @@ pub enum Command {
     Drain { node: String },
     /// Give up on a node that is down, and make its copies anew
     Remove { node: String },
+    /// Make one store of the stopped nodes that are left, after a majority is lost for good
+    Recover(recover::Options),
 }
 
 pub async fn cluster(config: &Config, command: Command) -> Result<(), Error> {
-    let api = Api::new(config)?;
+    let api = || Api::new(config);
     let text = match command {
-        Command::Status { json: true } => format!("{:#}", api.call(Method::GET, "cluster").await?),
-        Command::Status { json: false } => Status::fetch(&api).await?.to_string(),
+        Command::Recover(options) => return recover::recover(config, &options),
+        Command::Status { json: true } => {
+            format!("{:#}", api()?.call(Method::GET, "cluster").await?)
+        }
+        Command::Status { json: false } => Status::fetch(&api()?).await?.to_string(),
         Command::Drain { node } => {
-            see_off(&api, &node, "drain").await?;
+            see_off(&api()?, &node, "drain").await?;
             format!(
                 "{node} holds nothing and has left the cluster. Stop it, and delete its data folder."
             )
         }
         Command::Remove { node } => {
-            see_off(&api, &node, "remove").await?;
+            see_off(&api()?, &node, "remove").await?;
             format!("{node} is no longer in the cluster.")
         }
     };

@@ -59,19 +59,21 @@ impl Repaired {
     /// Adds a checkpoint to `batch` if anything was wrong.
     pub(crate) fn finish(mut self, batch: &mut Vec<Write>) -> RepairReport {
         if !self.report.is_clean() {
-            self.forget_received();
+            self.shard.forget_received();
             self.shard.checkpoint(batch);
             batch.push(log::trim(self.shard.id(), self.shard.applied()));
         }
         self.report
     }
+}
 
+impl Shard {
     /// A packet id whose PUBREL was lost would swallow the next QoS 2 message that uses it.
-    fn forget_received(&mut self) {
-        for (id, session) in &mut self.shard.sessions {
+    pub(crate) fn forget_received(&mut self) {
+        for (id, session) in &mut self.sessions {
             session.inflight.received.clear();
             if !std::mem::replace(&mut session.dirty, true) {
-                self.shard.dirty.push(*id);
+                self.dirty.push(*id);
             }
         }
     }
