@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::Broker;
 
@@ -36,6 +36,16 @@ impl Broker {
     /// The highest RSS since the process started.
     pub fn peak_rss_bytes(&self) -> u64 {
         self.memory_bytes("VmHWM")
+    }
+
+    /// The time that all its threads have spent on a core.
+    pub fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+        let stats =
+            threads.filter_map(|it| fs::read_to_string(it.ok()?.path().join("schedstat")).ok());
+        Duration::from_nanos(
+            stats.map(|it| it.split(' ').next().unwrap().parse::<u64>().unwrap()).sum(),
+        )
     }
 
     /// A size from `/proc/PID/status`.

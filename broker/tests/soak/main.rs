@@ -2,6 +2,8 @@
 
 #[path = "../harness/mod.rs"]
 pub mod harness;
+
+mod cluster;
 mod workloads;
 
 use std::time::Duration;

@@ -128,22 +128,26 @@ pub enum Visit {
 
 /// Clients that each come once, under a random id, and subscribe to a filter of their own.
 pub async fn client_churn(count: usize, id_bytes: usize, kinds: &[Visit]) -> Trend {
-    const AT_ONCE: usize = 20;
+    churn_on(&[Broker::start("").await], count, id_bytes, kinds).await
+}
+
+/// The trend is that of the first broker.
+pub async fn churn_on(brokers: &[Broker], count: usize, id_bytes: usize, kinds: &[Visit]) -> Trend {
+    const AT_ONCE: usize = 100;
     let seed = fastrand::u64(..);
     println!("seed {seed}");
     let mut seeds = fastrand::Rng::with_seed(seed);
-    let broker = Broker::start("").await;
     let mut trend = Trend::default();
     for _ in 0..ROUNDS {
         each([(); AT_ONCE].map(|()| seeds.u64(..)), async |seed| {
             let mut random = fastrand::Rng::with_seed(seed);
             for _ in 0..count / ROUNDS / AT_ONCE {
                 let id: String = (0..id_bytes).map(|_| random.alphanumeric()).collect();
-                visit(&broker, &id, *random.choice(kinds).unwrap()).await;
+                visit(random.choice(brokers).unwrap(), &id, *random.choice(kinds).unwrap()).await;
             }
         });
-        broker.status_where(|it| it.connections + it.sessions + it.subscriptions == 0).await;
-        trend.sample(&broker);
+        brokers[0].status_where(|it| it.connections + it.sessions + it.subscriptions == 0).await;
+        trend.sample(&brokers[0]);
     }
     trend
 }
