@@ -11,7 +11,11 @@ Usage: ./x COMMAND [ARGS]
   soak [ARGS]    Test memory, disk and start-up at full size; needs minutes and 5 GB of disk
   build          Leave all binaries in target/release
   lint           Run rustfmt, clippy and shellcheck
-  bench [ARGS]   Compare KeelMQ with its peers; ARGS go to `keelmq-bench compare`
+  bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
+                 ARGS go to `keelmq-bench compare`
+  image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
+  faults [ARGS]  Check that the Compose cluster loses nothing through 100 faults; needs that
+                 image and 15 minutes. ARGS go to `keelmq-conformance durability`
   help           Print this
 
 Missing system packages are installed with apt-get. RocksDB is set up once, in
@@ -194,7 +198,7 @@ lint() {
     cd "$root"
     cargo fmt --version &>/dev/null || rustup component add rustfmt
     cargo clippy --version &>/dev/null || rustup component add clippy
-    shellcheck x .ci/run
+    shellcheck x .ci/run docker/faults/run
     cargo fmt --all --check
     compile clippy --workspace --all-targets --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
@@ -232,6 +236,16 @@ main() {
         prepare "${bench_packages[@]}"
         build_release
         exec "$release/keelmq-bench" compare --keelmq "$release/keelmq" "$@"
+        ;;
+    image)
+        have docker || die "docker is not on PATH"
+        exec docker build --tag keelmq --file "$root/docker/Dockerfile" "$@" "$root"
+        ;;
+    faults)
+        have docker || die "docker is not on PATH"
+        prepare
+        build_release --bin keelmq-conformance
+        exec "$root/docker/faults/run" check "$release/keelmq-conformance" "$@"
         ;;
     help | -h | --help) usage ;;
     *)

@@ -12,6 +12,8 @@ use crate::target::{self, Target};
 
 #[derive(Debug, clap::Args)]
 #[group(id = "durability")]
+// So that a script can give defaults, and its caller other values.
+#[command(args_override_self = true)]
 pub struct Args {
     /// The broker, or each node of a cluster
     #[arg(required = true, value_name = "URL")]
