@@ -16,7 +16,7 @@ use crate::ids::{Epoch, Holder};
 use crate::{DropCause, Drops, Identity, Message, Principal, StoreError, Timestamp};
 
 /// A connection holds at most this many bytes of its queue, and one message more.
-const MAX_HANDED_OUT_BYTES: u64 = 512 << 10;
+const MAX_HANDED_OUT_BYTES: u64 = 192 << 10;
 
 #[derive(Debug)]
 pub(super) struct Session {
