@@ -15,7 +15,7 @@ Usage: ./x COMMAND [ARGS]
                  ARGS go to `keelmq-bench compare`
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
   faults [ARGS]  Check that the Compose cluster loses nothing through 100 faults; needs that
-                 image and 15 minutes. ARGS go to `keelmq-conformance durability`
+                 image and 20 minutes. ARGS go to `keelmq-conformance durability`
   help           Print this
 
 Missing system packages are installed with apt-get. RocksDB is set up once, in
