@@ -10,7 +10,6 @@ use keelmq_storage::disk::Disk;
 use keelmq_storage::{CommitThread, Machine, Reading, Request, Store, StoreError, Timestamp};
 use tokio::sync::oneshot;
 
-use crate::control::Intent;
 use crate::net::{self, Arrival, Links};
 use crate::{
     ClusterError, Control, Data, Health, Host, Moment, Order, Plane, Seeds, Settings, Status,
@@ -275,8 +274,7 @@ impl ControlPlane {
                 self.control.order(token, order);
             }
             Event::Stop => {
-                let health = Health { intent: Intent::Stopped, ..Health::default() };
-                self.exchange.lock().health = Some((now.uptime, health));
+                self.exchange.lock().health = Some((now.uptime, Health::stopped()));
             }
         }
         Ok(())

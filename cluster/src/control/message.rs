@@ -90,6 +90,13 @@ pub struct Health {
     pub(crate) leads: Vec<Leading>,
 }
 
+impl Health {
+    /// The last word of a data plane that has stopped.
+    pub fn stopped() -> Self {
+        Self { intent: Intent::Stopped, ..Self::default() }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Intent {
     #[default]

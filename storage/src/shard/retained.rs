@@ -22,7 +22,7 @@ pub struct RetainedCursor {
 /// Retained messages being collected for one subscriber, within bounds on memory and time.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Gathered {
-    pub(crate) messages: Vec<Message>,
+    pub messages: Vec<Message>,
     pub(crate) spent: Spent,
 }
 

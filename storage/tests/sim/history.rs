@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_protocol::{Grant, PacketId, Terms};
+use keelmq_protocol::{PacketId, Terms};
 use keelmq_storage::disk::Family;
 use keelmq_storage::{Message, Quota, SessionKey, SessionReport, Timestamp, Totals, Will};
 
-/// The subscription id of the shared subscription, which tells its copies from the others.
-pub const SHARED: u32 = 99;
+pub use crate::arrival::{Arrival, Received, SHARED};
 
 /// Orders all that happens. It indexes [`History::times`].
 pub type Moment = usize;
@@ -82,24 +81,6 @@ pub struct Update<K, V> {
     pub acked: Option<Moment>,
 }
 
-/// A PUBLISH or PUBREL that reached a client. No run is long enough to reuse a packet id.
-#[derive(Clone)]
-pub struct Arrival {
-    pub session: SessionKey,
-    pub packet_id: PacketId,
-    /// `None` is a PUBREL.
-    pub publish: Option<Received>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Received {
-    pub message: Message,
-    pub grant: Grant,
-    pub dup: bool,
-    /// Whether the client passed it to its application rather than take it for a QoS 2 resend.
-    pub handed_over: bool,
-}
-
 #[derive(Clone)]
 pub struct Audit {
     pub at: Moment,
@@ -141,16 +122,5 @@ impl History {
 impl Connection {
     pub fn session(&self) -> Option<SessionKey> {
         self.accepted.as_ref()?.session
-    }
-}
-
-impl Received {
-    pub fn is_shared(&self) -> bool {
-        self.grant.subscription_ids.contains(&SHARED)
-    }
-
-    /// No subscription asks for Retain As Published, so only a lease sets the flag.
-    pub fn is_leased(&self) -> bool {
-        self.grant.retain
     }
 }

@@ -1,9 +1,9 @@
 //! The engine on a simulated disk, with a simulated clock and model clients.
-//!
-//! `KEELMQ_SEED` picks the first seed and `KEELMQ_SEEDS` how many are run.
 
+mod arrival;
 mod checkers;
 mod client;
+mod faulty_disk;
 mod guarantees;
 mod history;
 mod label;
@@ -16,12 +16,7 @@ mod repair;
 mod retained;
 mod routes;
 mod script;
+mod seeds;
 mod world;
 
-/// The seeds to run. Each is printed, so a failure's output ends with its own.
-fn seeds(default_count: u64) -> impl Iterator<Item = u64> {
-    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
-    let first = number("KEELMQ_SEED");
-    let count = number("KEELMQ_SEEDS").unwrap_or(if first.is_some() { 1 } else { default_count });
-    (first.unwrap_or(0)..).take(count as usize).inspect(|seed| println!("KEELMQ_SEED={seed}"))
-}
+use seeds::seeds;

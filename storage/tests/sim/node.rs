@@ -1,14 +1,15 @@
 //! An engine with its disk and its clocks, which can fail and start again.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, SimulatedDisk, Write};
+use keelmq_storage::disk::{DiskError, Durability, Family};
 use keelmq_storage::{
     Engine, Machine, Message, Quota, Reading, Reply, Request, RetainedCursor, RetainedQuery,
     SessionReport, Settings, StoreError, Timestamp, Totals,
 };
 use tokio::sync::oneshot;
 
+use crate::faulty_disk::FaultyDisk;
 use crate::routes::Routes;
 
 pub struct Node {
@@ -169,55 +170,4 @@ impl Node {
         }
         None
     }
-}
-
-/// Fails a write that lies some way ahead, wherever in the engine that falls.
-#[derive(Default)]
-pub struct FaultyDisk {
-    pub inner: SimulatedDisk,
-    fault: Mutex<Option<Fault>>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Fault {
-    pub after_writes: u32,
-    /// Whether the failed write is there all the same, though not synced.
-    pub lands: bool,
-}
-
-impl FaultyDisk {
-    pub fn plan(&self, fault: Option<Fault>) {
-        *self.fault.lock().unwrap() = fault;
-    }
-}
-
-impl Disk for FaultyDisk {
-    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
-        self.inner.get(family, key)
-    }
-
-    fn scan(
-        &self,
-        family: Family,
-        from: &[u8],
-        until: &[u8],
-        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
-    ) -> Result<(), DiskError> {
-        self.inner.scan(family, from, until, visit)
-    }
-
-    fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError> {
-        let mut planned = self.fault.lock().unwrap();
-        if let Some(fault) = planned.take_if(|fault| fault.after_writes == 0) {
-            self.inner.fail_next_write(fault.lands);
-        }
-        planned.iter_mut().for_each(|fault| fault.after_writes -= 1);
-        self.inner.write(batch, durability)
-    }
-
-    fn is_low_on_space(&self) -> bool {
-        self.inner.is_low_on_space()
-    }
-
-    fn reclaim(&self) {}
 }

@@ -6,7 +6,8 @@ use keelmq_storage::{
     Change, Connect, Disconnect, DropCause, Event, Overflow, Parts, Quota, Request,
 };
 
-use crate::node::{Fault, Node};
+use crate::faulty_disk::Fault;
+use crate::node::Node;
 use crate::script::*;
 
 #[test]

@@ -11,7 +11,8 @@ use crate::client::{Client, PACKET_IDS, client_id};
 use crate::history::{Audit, History, SHARED};
 use crate::label::{Draft, Label};
 use crate::link::{Context, Link, Up};
-use crate::node::{Fault, Node};
+use crate::faulty_disk::Fault;
+use crate::node::Node;
 
 const NEVER: u32 = u32::MAX;
 

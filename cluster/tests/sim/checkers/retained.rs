@@ -1,0 +1,48 @@
+//! One client's retained updates apply in order, and no subscriber is left with an old value.
+
+use std::collections::BTreeMap;
+
+use keelmq_protocol::{QoS, matches};
+
+use super::Verdict;
+use super::loss::standing;
+use crate::history::{History, Moment};
+use crate::label::Label;
+
+pub fn updates_apply_in_order(history: &History) -> Verdict {
+    let retained = history.audits.iter().flat_map(|audit| &audit.retained);
+    let held: BTreeMap<_, _> = retained.map(|it| (it.topic(), Label::of(it))).collect();
+    for (first, _) in history.acknowledged().iter().filter(|it| it.0.message.parts().retain) {
+        let (topic, label) = (first.message.topic(), Label::of(&first.message));
+        let found = held.get(topic);
+        let is_later = found.is_some_and(|found| *found >= label || history.is_stray(*found));
+        ensure!(is_later, "{topic} holds {found:?}, not {label:?}");
+    }
+    Ok(())
+}
+
+/// It gets an acknowledged update live or reads it, and reads no older value afterwards.
+pub fn a_subscription_ends_up_with_the_last_value(history: &History) -> Verdict {
+    let acknowledged = history.acknowledged();
+    let retained = history.audits.iter().flat_map(|audit| &audit.retained);
+    for value in retained.filter(|it| it.parts().qos > QoS::AtMostOnce) {
+        let (topic, last) = (value.topic(), Label::of(value).message);
+        if acknowledged.iter().all(|(first, _)| Label::of(&first.message).message != last) {
+            continue;
+        }
+        let standing = standing(history).into_iter().filter(|it| it.until == Moment::MAX);
+        for id in standing.filter(|it| matches(&it.change.filter, topic)).map(|it| it.change.connection) {
+            let connection = &history.connections[id];
+            let queued = history.received().filter(|it| Some(it.0) == connection.session && !it.2.is_shared());
+            let queued = queued.map(|(.., it)| (&it.message, it.is_leased()));
+            let direct = connection.direct.iter().filter(|_| connection.session.is_none());
+            let seen = queued.chain(direct.map(|it| (&it.message, it.is_retained)));
+            let seen = seen.filter(|(message, _)| message.topic() == topic);
+            let seen = Vec::from_iter(seen.map(|(message, is_read)| (Label::of(message).message, is_read)));
+            let is_current = seen.iter().rfind(|it| it.0 == last || it.1).is_some_and(|it| it.0 == last);
+            let is_over = connection.session.is_none() && history.has_ended(connection);
+            ensure!(is_current || is_over, "connection {id} saw {seen:?} of {topic}, which holds {last}");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,176 @@
+//! All that can go wrong, and the operator who restarts, drains and replaces nodes meanwhile.
+
+use std::collections::BTreeMap;
+
+use keelmq_cluster::Order;
+
+use crate::faulty_disk::Fault;
+use crate::network::Trouble;
+use crate::node::Thread;
+use crate::world::World;
+use crate::{MILLISECOND, SECOND, Time, pick};
+
+const MAX_NODES: usize = 7;
+
+#[derive(Default)]
+pub struct Faults {
+    /// How many there have been of each kind.
+    pub counts: BTreeMap<&'static str, u64>,
+    restarts: BTreeMap<usize, Time>,
+    /// A disk is lost and its copies are not yet made anew, so no second one may be lost.
+    is_degraded: bool,
+    next_round: Time,
+}
+
+impl Faults {
+    pub fn strike(&mut self, world: &mut World) {
+        let nodes: Vec<usize> = world.in_service().collect();
+        let node = nodes[world.rng.usize(..nodes.len())];
+        let kind = match world.rng.u32(..100) {
+            0..35 => trouble_links(world, node, &nodes),
+            35..80 => trouble_node(world, node, &nodes),
+            _ => match self.change_members(world, node, &nodes) {
+                Some(kind) => kind,
+                None => return,
+            },
+        };
+        tracing::warn!(node, ms = world.now() / MILLISECOND, "FAULT: {kind}");
+        *self.counts.entry(kind).or_default() += 1;
+    }
+
+    /// Only once the cluster has formed.
+    fn change_members(&mut self, world: &mut World, node: usize, nodes: &[usize]) -> Option<&'static str> {
+        let may_lose = world.layout.replicas == 3 && !self.is_degraded;
+        let has_room = world.nodes.len() < MAX_NODES;
+        if world.history.connections.is_empty() {
+            return None;
+        }
+        Some(match world.rng.u32(..10) {
+            0..4 => {
+                let via = nodes[world.rng.usize(..nodes.len())];
+                world.order(via, Order::Drain(node.to_string()));
+                "drain"
+            }
+            4..6 if has_room => {
+                world.add_node();
+                "join"
+            }
+            6..9 if may_lose => {
+                world.wipe(node);
+                self.is_degraded = true;
+                "wipe"
+            }
+            9 if may_lose && has_room => {
+                world.nodes[node].kill();
+                (world.nodes[node].is_retired, self.is_degraded) = (true, true);
+                world.add_node();
+                "loss"
+            }
+            _ => return None,
+        })
+    }
+
+    /// Starts the nodes that have been down for a while, and sees off those that are gone.
+    pub fn operate(&mut self, world: &mut World) {
+        for node in Vec::from_iter(world.in_service().filter(|it| !world.nodes[*it].is_up())) {
+            let at = *self.restarts.entry(node).or_insert_with(|| world.now() + a_while(world));
+            if at <= world.now() {
+                self.restarts.remove(&node);
+                let keep = pick(&mut world.rng, [0, 0, 1, 2, usize::MAX]);
+                world.cut_power(node, keep);
+                world.boot(node);
+            }
+        }
+        if world.now() < self.next_round {
+            return;
+        }
+        self.next_round = world.now() + SECOND / 2;
+        self.is_degraded = self.is_degraded && !world.is_healthy();
+        for node in Vec::from_iter(world.in_service()) {
+            let status = world.status(node);
+            let is_lost = |name: &String| world.nodes[name.parse::<usize>().unwrap()].is_retired;
+            let lost = status.nodes.into_iter().map(|it| it.name).find(is_lost);
+            lost.into_iter().for_each(|name| world.order(node, Order::Remove(name)));
+            if status.has_left {
+                world.nodes[node].kill();
+                world.nodes[node].is_retired = true;
+            }
+        }
+    }
+
+    pub fn end(&mut self, world: &mut World) {
+        world.network.heal();
+        self.restarts.values_mut().for_each(|at| *at = 0);
+        for node in &mut world.nodes {
+            node.disk.plan(None);
+            node.disk.inner.set_low_on_space(false);
+            node.hold(&Thread::ALL, 0);
+        }
+    }
+}
+
+fn trouble_links(world: &mut World, node: usize, nodes: &[usize]) -> &'static str {
+    let until = world.now() + a_while(world);
+    let rng = &mut world.rng;
+    let (period, percent, delay) = (rng.u64(SECOND / 20..SECOND), rng.u8(5..60), rng.u64(1000..3 * SECOND));
+    let (trouble, kind) = match rng.u32(..9) {
+        0..4 => (Trouble::Cut, "cut"),
+        4 => (Trouble::Flapping(period), "flapping"),
+        5 => (Trouble::Lossy(percent), "loss of frames"),
+        6 => (Trouble::Choked, "choked link"),
+        _ => (Trouble::Slow(delay), "delay"),
+    };
+    // One link, one node, or two nodes against the rest.
+    let other = nodes[rng.usize(..nodes.len())];
+    let (near, far) = match rng.u32(..4) {
+        0 => (vec![node], vec![other]),
+        1 => (vec![node, other], nodes.to_vec()),
+        _ => (vec![node], nodes.to_vec()),
+    };
+    let (out, back) = pick(rng, [(true, true), (true, true), (true, false), (false, true)]);
+    for (&a, &b) in near.iter().flat_map(|a| far.iter().filter(|b| !near.contains(b)).map(move |b| (a, b))) {
+        let ways = [out.then_some((a, b)), back.then_some((b, a))].into_iter().flatten();
+        ways.for_each(|(from, to)| world.network.trouble(from, to, trouble, until));
+    }
+    kind
+}
+
+fn trouble_node(world: &mut World, index: usize, nodes: &[usize]) -> &'static str {
+    let until = world.now() + a_while(world);
+    let (node, rng) = (&mut world.nodes[index], &mut world.rng);
+    match rng.u32(..20) {
+        0..3 => node.kill(),
+        // The process dies in the middle of a step, with some of its frames sent.
+        3..8 => node.disk.plan(Some(Fault { after_writes: rng.u32(..6), lands: rng.bool() })),
+        8 => {
+            for node in nodes.iter().map(|node| &world.nodes[*node]) {
+                node.disk.plan(Some(Fault { after_writes: rng.u32(..2), lands: rng.bool() }));
+            }
+            return "blackout";
+        }
+        9..12 => {
+            node.terminate();
+            return "SIGTERM";
+        }
+        12..15 => {
+            node.hold(&Thread::ALL, until);
+            return "pause";
+        }
+        15..18 => {
+            node.hold(&[pick(rng, Thread::ALL)], until);
+            return "hung thread";
+        }
+        // The log is then cut short, so a node that is behind needs a copy.
+        _ => {
+            nodes.iter().for_each(|it| world.nodes[*it].disk.inner.set_low_on_space(rng.bool()));
+            return "low space";
+        }
+    }
+    "crash"
+}
+
+/// Shorter than an election, about a lease, or longer than the grace period.
+fn a_while(world: &mut World) -> Time {
+    let most = pick(&mut world.rng, [300, 2000, 2000, 4000, 9000]);
+    world.rng.u64(most / 3..most) * MILLISECOND
+}

@@ -1,0 +1,82 @@
+//! Random runs, judged by the checkers, and proof that those can fail.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::checkers::violations;
+use crate::faults::Faults;
+use crate::seeds::seeds;
+use crate::workload::Workload;
+use crate::world::{Layout, World};
+use crate::{MILLISECOND, SECOND, pick};
+
+fn layout(seed: u64) -> Layout {
+    let rng = &mut Rng::with_seed(!seed);
+    let (nodes, replicas) = pick(rng, [(3, 3), (3, 3), (3, 3), (4, 3), (5, 3), (2, 1), (3, 1)]);
+    Layout {
+        shards: pick(rng, [1, 2, 3, 4]),
+        replace_after: Duration::from_secs(pick(rng, [3, 600])),
+        drift: pick(rng, [0, 45]),
+        ..Layout::of(nodes, replicas)
+    }
+}
+
+fn simulate(seed: u64, layout: Layout) -> (World, Faults) {
+    let (mut world, mut faults) = (World::new(seed, layout), Faults::default());
+    let steps_per_fault = pick(&mut world.rng, [15, 30, 60]);
+    let mut run = |world: &mut World, steps, workload: Option<&Workload>| {
+        for _ in 0..steps {
+            workload.iter().for_each(|workload| workload.act(world));
+            if world.rng.u32(..steps_per_fault) == 0 {
+                faults.strike(world);
+            }
+            faults.operate(world);
+            let pause = pick(&mut world.rng, [0, 1, 5, 30, 120]);
+            world.run_for(pause * MILLISECOND);
+        }
+        faults.end(world);
+        let healed = world.run_until(60 * SECOND, |world| {
+            faults.operate(world);
+            world.is_healthy()
+        });
+        healed.unwrap_or_else(|| world.give_up("the cluster does not recover"));
+    };
+    let steps_while_forming = pick(&mut world.rng, [0, 0, 0, 0, 100]);
+    run(&mut world, steps_while_forming, None);
+    let workload = Workload::begin(&mut world);
+    run(&mut world, 450, Some(&workload));
+    world.finish();
+    (world, faults)
+}
+
+#[test]
+fn the_guarantees_hold_through_crashes_partitions_and_changes_of_members() {
+    let (mut failed, mut totals) = (Vec::new(), BTreeMap::<_, u64>::new());
+    for seed in seeds(16) {
+        let judged = catch_unwind(AssertUnwindSafe(|| {
+            let (world, faults) = simulate(seed, layout(seed));
+            assert_eq!(violations(&world.history), [], "{:?}", world.layout);
+            let acknowledged = world.history.acknowledged().len() as u64;
+            let sums = [("seeds", 1), ("seconds", world.now() / SECOND), ("acknowledged", acknowledged)];
+            for (name, count) in faults.counts.into_iter().chain(sums) {
+                *totals.entry(name).or_default() += count;
+            }
+        }));
+        failed.extend(judged.err().map(|_| seed));
+    }
+    println!("{totals:?}");
+    assert!(failed.is_empty(), "these seeds fail: {failed:?}");
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    let replay = |seed| {
+        let (world, faults) = simulate(seed, layout(seed));
+        (world.fingerprint, world.now(), world.network.frames, world.history.arrivals.len(), faults.counts)
+    };
+    let runs = BTreeSet::from([1, 2, 1, 2].map(replay));
+    assert_eq!(runs.len(), 2, "{runs:?}");
+}

@@ -1,0 +1,85 @@
+//! The links between the nodes. Each keeps its frames in order, as TCP does, unless it loses them.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use fastrand::Rng;
+use keelmq_cluster::{Address, Urgency};
+
+use crate::Time;
+
+/// What a node has sent since the network last looked, with the index of each receiver.
+#[derive(Clone, Default)]
+pub struct Wire(Rc<RefCell<Vec<(usize, Urgency, Vec<u8>)>>>);
+
+impl keelmq_cluster::Network for Wire {
+    fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>) {
+        self.0.borrow_mut().push((to.parse().expect("an address is an index"), urgency, frame));
+    }
+}
+
+/// What is wrong with one direction of a link.
+#[derive(Clone, Copy, Debug)]
+pub enum Trouble {
+    Cut,
+    /// Cut in every other period of this length.
+    Flapping(Time),
+    /// Loses this many frames in a hundred.
+    Lossy(u8),
+    /// Holds each frame for up to this long.
+    Slow(Time),
+    /// Only the connection for messages is cut, and heartbeats pass.
+    Choked,
+}
+
+#[derive(Default)]
+pub struct Network {
+    pub wire: Wire,
+    /// The longest that a sound link takes.
+    pub latency: Time,
+    /// By sender and receiver, with when each ends.
+    troubles: BTreeMap<(usize, usize), (Trouble, Time)>,
+    last_arrivals: BTreeMap<(usize, usize, Urgency), Time>,
+    /// By when they arrive, and then by the order of sending.
+    in_flight: BTreeMap<(Time, u64), (usize, Vec<u8>)>,
+    pub frames: u64,
+}
+
+impl Network {
+    pub fn trouble(&mut self, from: usize, to: usize, trouble: Trouble, until: Time) {
+        self.troubles.insert((from, to), (trouble, until));
+    }
+
+    pub fn heal(&mut self) {
+        self.troubles.clear();
+    }
+
+    /// Takes what the node `from` has put on the wire.
+    pub fn carry(&mut self, from: usize, now: Time, rng: &mut Rng) {
+        for (to, urgency, frame) in self.wire.0.borrow_mut().drain(..) {
+            let trouble = self.troubles.get(&(from, to)).filter(|(_, until)| now < *until);
+            let delay = match trouble.map(|(trouble, _)| *trouble) {
+                Some(Trouble::Cut) => continue,
+                Some(Trouble::Choked) if urgency == Urgency::Bulk => continue,
+                Some(Trouble::Flapping(period)) if (now / period).is_multiple_of(2) => continue,
+                Some(Trouble::Lossy(percent)) if rng.u8(..100) < percent => continue,
+                Some(Trouble::Slow(most)) => rng.u64(1..most),
+                _ => rng.u64(self.latency / 2..=self.latency),
+            };
+            let arrival = self.last_arrivals.entry((from, to, urgency)).or_default();
+            *arrival = (*arrival).max(now + delay);
+            self.frames += 1;
+            self.in_flight.insert((*arrival, self.frames), (to, frame));
+        }
+    }
+
+    pub fn next_arrival(&self) -> Time {
+        self.in_flight.first_key_value().map_or(Time::MAX, |((at, _), _)| *at)
+    }
+
+    /// The next frame, with its receiver.
+    pub fn pop(&mut self) -> Option<(usize, Vec<u8>)> {
+        self.in_flight.pop_first().map(|(_, arrival)| arrival)
+    }
+}

@@ -1,0 +1,92 @@
+//! A node's routing table, as plain as can be.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keelmq_cluster::{Demand, Route, RouteUpdate};
+use keelmq_protocol::{QoS, Terms, matches};
+use keelmq_storage::{ConnectionId, Message, Origin, RouteChange, SessionKey, ShardId, Targets};
+
+#[derive(Default)]
+pub struct Routes {
+    shards: BTreeSet<(Box<str>, ShardId)>,
+    /// The one shared subscription, which matches every topic.
+    members: BTreeMap<SessionKey, Terms>,
+    turn: usize,
+    nodes: BTreeMap<(Box<str>, Origin), Demand>,
+    /// With whether the connection takes all messages directly, rather than from a queue.
+    connections: BTreeMap<(Box<str>, ConnectionId), bool>,
+    pub updates: Vec<RouteUpdate>,
+}
+
+impl Routes {
+    pub fn targets(&mut self, message: &Message) -> Targets {
+        let (parts, wanted) = (message.parts(), |pattern| matches(pattern, message.topic()));
+        let mut targets = Targets { retain: parts.retain, ..Targets::default() };
+        let is_stored = parts.qos > QoS::AtMostOnce;
+        for ((pattern, origin), demand) in &self.nodes {
+            if wanted(pattern) && (*demand == Demand::All || !is_stored) {
+                targets.relay_to(*origin).to_subscribers = true;
+            }
+        }
+        if is_stored {
+            targets.shards = self.shards.iter().filter(|it| wanted(&it.0)).map(|it| it.1).collect();
+            self.turn += 1;
+            let member = self.members.iter().nth(self.turn % self.members.len().max(1));
+            targets.members.extend(member.map(|(key, terms)| (*key, terms.grant(parts.qos, false))));
+        }
+        targets
+    }
+
+    /// This node's connections that get `message` without a queue.
+    pub fn recipients(&self, message: &Message) -> BTreeSet<ConnectionId> {
+        let is_stored = message.parts().qos > QoS::AtMostOnce;
+        let direct = self.connections.iter().filter(|(_, takes_all)| **takes_all || !is_stored);
+        direct.filter(|(key, _)| matches(&key.0, message.topic())).map(|(key, _)| key.1).collect()
+    }
+
+    pub fn apply(&mut self, change: RouteChange<'_>) {
+        match change {
+            RouteChange::Shard { pattern, shard, wanted: true } => {
+                self.shards.insert((pattern.into(), shard));
+            }
+            RouteChange::Shard { pattern, shard, wanted: false } => {
+                self.shards.remove(&(pattern.into(), shard));
+            }
+            RouteChange::Member { session, seat, .. } => {
+                set(&mut self.members, session, seat.map(|(terms, _)| terms));
+            }
+        }
+    }
+
+    pub fn set_remote(&mut self, origin: Origin, route: &Route, demand: Option<&Demand>) {
+        set(&mut self.nodes, (route.pattern.clone(), origin), demand.cloned());
+    }
+
+    /// `None` removes the route.
+    pub fn set_own(&mut self, pattern: &str, connection: ConnectionId, takes_all: Option<bool>) {
+        let before = self.demand(pattern);
+        set(&mut self.connections, (pattern.into(), connection), takes_all);
+        let after = self.demand(pattern);
+        if before != after {
+            self.updates.push((Route { pattern: pattern.into(), member: None }, after));
+        }
+    }
+
+    /// The routes to shards, which all nodes have to agree on.
+    pub fn stored(&self) -> String {
+        format!("{:?} {:?}", self.shards, self.members.keys())
+    }
+
+    fn demand(&self, pattern: &str) -> Option<Demand> {
+        let own = self.connections.iter().filter(|(key, _)| *key.0 == *pattern);
+        let takes_all = own.map(|(_, takes_all)| *takes_all).max()?;
+        Some(if takes_all { Demand::All } else { Demand::AtMostOnce })
+    }
+}
+
+fn set<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, value: Option<V>) {
+    match value {
+        Some(value) => map.insert(key, value),
+        None => map.remove(&key),
+    };
+}

@@ -1,0 +1,36 @@
+//! What a persistent session's client receives.
+
+use keelmq_protocol::{Grant, PacketId};
+use keelmq_storage::{Message, SessionKey};
+
+/// The subscription id of the shared subscription, which tells its copies from the others.
+pub const SHARED: u32 = 99;
+
+/// A PUBLISH or PUBREL that reached a client. No run is long enough to reuse a packet id.
+#[derive(Clone)]
+pub struct Arrival {
+    pub session: SessionKey,
+    pub packet_id: PacketId,
+    /// `None` is a PUBREL.
+    pub publish: Option<Received>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Received {
+    pub message: Message,
+    pub grant: Grant,
+    pub dup: bool,
+    /// Whether the client passed it to its application rather than take it for a QoS 2 resend.
+    pub handed_over: bool,
+}
+
+impl Received {
+    pub fn is_shared(&self) -> bool {
+        self.grant.subscription_ids.contains(&SHARED)
+    }
+
+    /// No subscription asks for Retain As Published, so only a lease sets the flag.
+    pub fn is_leased(&self) -> bool {
+        self.grant.retain
+    }
+}
