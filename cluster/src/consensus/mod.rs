@@ -167,7 +167,7 @@ impl Group {
 
     /// Whether [`Self::propose`] would be heard.
     pub(crate) fn takes_proposals(&self) -> bool {
-        self.raft.raft.state == StateRole::Leader && self.raft.raft.lead_transferee.is_none()
+        self.is_elected() && self.raft.raft.lead_transferee.is_none()
     }
 
     /// An entry must not start with the byte 1.
@@ -254,8 +254,11 @@ impl Group {
 
     /// The term in which this node leads, once it has applied all that came before.
     pub(crate) fn lead(&self) -> Option<u64> {
-        let is_leader = self.raft.raft.state == StateRole::Leader;
-        Some(self.term()).filter(|term| is_leader && self.applied().term == *term)
+        Some(self.term()).filter(|term| self.is_elected() && self.applied().term == *term)
+    }
+
+    fn is_elected(&self) -> bool {
+        self.raft.raft.state == StateRole::Leader
     }
 
     pub(crate) fn leader(&self) -> Option<NodeId> {

@@ -83,19 +83,20 @@ impl Group {
         self.heard.get(&node).is_some_and(|tick| self.ticks - tick <= RESPONSIVE_TICKS)
     }
 
-    /// The peers that need entries from before the start of the log.
+    /// The peers that need entries from before the start of the log. A new leader cannot wait with
+    /// these until it has committed, for its majority may be among them.
     pub(crate) fn in_need_of_copy(&self) -> impl Iterator<Item = NodeId> {
         let base = self.state().base.index;
         let behind =
             self.raft.raft.prs().iter().filter(move |(_, progress)| progress.next_idx <= base);
         behind
             .map(|(id, _)| NodeId(*id))
-            .filter(|node| self.lead().is_some() && self.is_responsive(*node))
+            .filter(|node| self.is_elected() && self.is_responsive(*node))
     }
 
     /// Sends a peer entries from after `index`, where it says that it stands.
     pub(crate) fn go_on_from(&mut self, node: NodeId, index: u64) {
-        let is_leader = self.lead().is_some();
+        let is_leader = self.is_elected();
         if let Some(progress) = self.raft.raft.mut_prs().get_mut(node.0).filter(|_| is_leader) {
             progress.become_probe();
             (progress.matched, progress.next_idx) = (progress.matched.min(index), index + 1);

@@ -229,8 +229,8 @@ impl<N: Network> Control<N> {
             let mut heirs = self.heirs(&roster);
             heirs.retain(|heir| voters.contains(heir));
             self.council.group.steer(&Goal { voters: &voters, learners: &learners, heirs: &heirs });
-            self.out.extend(self.council.copy());
         }
+        self.out.extend(self.council.copy());
         Ok(())
     }
 

@@ -37,11 +37,13 @@ impl Incoming {
 impl Shard {
     /// Offers a copy to a peer that needs one. `number` must be new.
     pub(super) fn offer_copy(&mut self, number: u64, post: &mut Post) {
-        let Some(office) = self.office.as_ref().filter(|_| self.outgoing.is_none()) else { return };
+        if self.outgoing.is_some() {
+            return;
+        }
         let Some(to) = self.group.in_need_of_copy().find_map(|node| post.origin_of(node)) else {
             return;
         };
-        let offer = CopyStep::Offer(office.term, self.group.applied());
+        let offer = CopyStep::Offer(self.group.term(), self.group.applied());
         post.send(to, Letter::Copy(self.id(), number, offer));
         self.outgoing =
             Some(Outgoing { to, number, credit: 0, is_sent: false, pause: None, sent_bytes: 0 });

@@ -104,6 +104,7 @@ impl Shard {
     /// Writes `writes`, and takes up whatever the disk then holds.
     pub(super) fn reload(&mut self, writes: &[Write]) -> Result<(), StoreError> {
         self.resign();
+        self.stop_copying();
         self.disk.write(writes, Durability::Fsync)?;
         self.replica = Replica::load(self.id(), self.disk.clone(), self.durability)?;
         (self.retention, self.incoming) = (Retention::starting_at(self.replica.applied()), None);
@@ -165,11 +166,11 @@ impl Shard {
         self.office = Some(Office::take(&mut self.replica, term, self.last_token, post));
     }
 
+    /// A copy that is under way goes on, since all that it holds is committed.
     pub(super) fn resign(&mut self) {
         if let Some(office) = self.office.take() {
             self.last_token = office.leave(&mut self.replica);
         }
-        self.stop_copying();
     }
 
     pub(super) fn checkpoint(&mut self, writes: &mut Vec<Write>) {

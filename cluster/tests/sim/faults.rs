@@ -98,6 +98,7 @@ impl Faults {
         }
     }
 
+    /// Ends all faults, and waits until the cluster has recovered.
     pub fn end(&mut self, world: &mut World) {
         world.network.heal();
         self.restarts.values_mut().for_each(|at| *at = 0);
@@ -106,6 +107,12 @@ impl Faults {
             node.disk.inner.set_low_on_space(false);
             node.hold(&Thread::ALL, 0);
         }
+        // An order to drain may still be on its way.
+        let calm_at = world.network.last_arrival().max(world.now()) + SECOND / 4;
+        world.wait("the cluster does not recover", |world| {
+            self.operate(world);
+            world.now() > calm_at && world.is_healthy()
+        });
     }
 }
 

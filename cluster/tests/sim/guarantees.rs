@@ -38,11 +38,6 @@ fn simulate(seed: u64, layout: Layout) -> (World, Faults) {
             world.run_for(pause * MILLISECOND);
         }
         faults.end(world);
-        let healed = world.run_until(60 * SECOND, |world| {
-            faults.operate(world);
-            world.is_healthy()
-        });
-        healed.unwrap_or_else(|| world.give_up("the cluster does not recover"));
     };
     let steps_while_forming = pick(&mut world.rng, [0, 0, 0, 0, 100]);
     run(&mut world, steps_while_forming, None);

@@ -225,7 +225,7 @@ impl Link {
     fn take_session(&mut self, connect: Box<Connect>, rivals: &mut [&mut Link], cx: &mut Context) -> Errand {
         let mut earlier: Vec<_> = rivals.iter_mut().filter(|rival| rival.id < self.id).collect();
         earlier.iter_mut().for_each(|rival| rival.is_dismissed = true);
-        if !earlier.iter().all(|rival| self.is_hasty && rival.tenure.is_some()) {
+        if !earlier.iter().all(|it| self.is_hasty && it.tenure.is_some() && it.inbound.owed() == 0) {
             return Errand::Predecessor(connect);
         }
         let answer = cx.ask(|reply| Request::Connect(connect, reply));

@@ -9,6 +9,7 @@ mod broker;
 mod checkers;
 mod client;
 mod copies;
+mod failover;
 mod faults;
 #[path = "../../../storage/tests/sim/faulty_disk.rs"]
 mod faulty_disk;
@@ -20,7 +21,9 @@ mod link;
 mod network;
 mod node;
 mod progress;
+mod races;
 mod routes;
+mod script;
 #[path = "../../../storage/tests/sim/seeds.rs"]
 mod seeds;
 mod workload;

@@ -78,6 +78,10 @@ impl Network {
         self.in_flight.first_key_value().map_or(Time::MAX, |((at, _), _)| *at)
     }
 
+    pub fn last_arrival(&self) -> Time {
+        self.in_flight.last_key_value().map_or(0, |((at, _), _)| *at)
+    }
+
     /// The next frame, with its receiver.
     pub fn pop(&mut self) -> Option<(usize, Vec<u8>)> {
         self.in_flight.pop_first().map(|(_, arrival)| arrival)

@@ -123,6 +123,10 @@ impl Node {
         self.process.is_some()
     }
 
+    pub fn is_running(&self) -> bool {
+        self.process.as_ref().is_some_and(|process| process.phase == Phase::Running)
+    }
+
     pub fn hold(&mut self, threads: &[Thread], until: Time) {
         if let Some(process) = &mut self.process {
             threads.iter().for_each(|thread| process.held_until[*thread as usize] = until);

@@ -146,8 +146,9 @@ impl World {
     pub fn is_healthy(&self) -> bool {
         let count = self.in_service().count();
         let copies = count.min(self.layout.replicas.into());
-        self.in_service().map(|node| self.status(node)).all(|status| {
-            status.problem.is_none()
+        self.in_service().all(|node| {
+            let status = self.status(node);
+            self.nodes[node].is_running() && status.problem.is_none()
                 && status.nodes.len() == count
                 && status.nodes.iter().all(|it| it.is_serving && it.standing == Standing::Active)
                 && status.nodes.iter().filter(|it| it.is_voter).count() == count.min(3)
