@@ -53,7 +53,8 @@ impl Client {
 
     /// Whether it is connected, and all that it has sent is answered.
     pub fn is_idle(&self) -> bool {
-        let is_answered = |line: &Line| line.subacks_owed == 0 && line.socket.up.borrow().is_empty();
+        let is_answered =
+            |line: &Line| line.subacks_owed == 0 && line.socket.up.borrow().is_empty();
         self.is_accepted() && self.unacked.is_empty() && self.line.iter().all(is_answered)
     }
 

@@ -40,7 +40,8 @@ impl World {
     }
 
     fn read_copy(&self, node: usize, shard: ShardId) -> Contents {
-        let mut replica = Replica::load(shard, self.nodes[node].disk.clone(), Durability::Os).unwrap();
+        let mut replica =
+            Replica::load(shard, self.nodes[node].disk.clone(), Durability::Os).unwrap();
         replica.replay(u64::MAX).unwrap();
         let (applied, route_version) = (replica.applied(), replica.route_version());
         let mut ask = |query| replica.answer(query, Timestamp(0), &mut Broker::default()).unwrap();
@@ -48,7 +49,9 @@ impl World {
         let sessions = reports.map(|report| format!("{report:?}")).collect();
         let (mut retained, mut next) = (Vec::new(), Some(Box::default()));
         while let Some(from) = next.take() {
-            if let Answer::Retained(page, rest) = ask(Query::Retained("#".into(), from, Default::default())) {
+            if let Answer::Retained(page, rest) =
+                ask(Query::Retained("#".into(), from, Default::default()))
+            {
                 retained.extend(page.messages);
                 next = rest;
             }

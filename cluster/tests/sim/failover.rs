@@ -13,7 +13,8 @@ use crate::{MILLISECOND, SECOND, Time};
 fn lose_node(seed: u64) -> (Time, Time) {
     let mut world = World::formed(seed, Layout::of(3, 3));
     let [victim, near, far] = [0, 1, 2].map(|offset| (seed as usize + offset) % 3);
-    let (publisher, subscriber) = (world.client_under(victim, near), world.client_under(victim, far));
+    let (publisher, subscriber) =
+        (world.client_under(victim, near), world.client_under(victim, far));
     // Its route holds up every acknowledgement until the victim's lease is struck.
     let device = world.add_client(false);
     let will = Some((world.draft("will", QoS::AtLeastOnce), 0));
@@ -49,7 +50,10 @@ fn after_the_loss_of_a_node_acknowledgements_flow_within_3_s_and_wills_fire_with
     wills.sort_unstable();
     let at = |times: &[Time], percent: usize| times[(times.len() - 1) * percent / 100];
     for (name, times) in [("acknowledgement", &acks), ("will", &wills)] {
-        println!("{name}: {:?} ms at 50, 90, 99 and 100%", [50, 90, 99, 100].map(|it| at(times, it) / MILLISECOND));
+        println!(
+            "{name}: {:?} ms at 50, 90, 99 and 100%",
+            [50, 90, 99, 100].map(|it| at(times, it) / MILLISECOND)
+        );
     }
     assert!(at(&acks, 100) < 3 * SECOND && at(&wills, 100) < 15 * SECOND);
 }
@@ -108,7 +112,8 @@ fn assert_steady(seed: u64, what: &str, trouble: impl Fn(&mut World, usize)) {
 
 #[test]
 fn one_way_and_partial_cuts_cause_no_endless_elections() {
-    let cuts: [&[(usize, usize)]; 4] = [&[(0, 1)], &[(0, 1), (1, 0)], &[(0, 1), (0, 2)], &[(1, 0), (2, 0)]];
+    let cuts: [&[(usize, usize)]; 4] =
+        [&[(0, 1)], &[(0, 1), (1, 0)], &[(0, 1), (0, 2)], &[(1, 0), (2, 0)]];
     for seed in seeds(4) {
         let cut = cuts[seed as usize % 4];
         assert_steady(seed, &format!("{cut:?}"), |world, node| {

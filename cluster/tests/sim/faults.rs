@@ -39,7 +39,12 @@ impl Faults {
     }
 
     /// Only once the cluster has formed.
-    fn change_members(&mut self, world: &mut World, node: usize, nodes: &[usize]) -> Option<&'static str> {
+    fn change_members(
+        &mut self,
+        world: &mut World,
+        node: usize,
+        nodes: &[usize],
+    ) -> Option<&'static str> {
         let may_lose = world.layout.replicas == 3 && !self.is_degraded;
         let has_room = world.nodes.len() < MAX_NODES;
         if world.history.connections.is_empty() {
@@ -119,7 +124,8 @@ impl Faults {
 fn trouble_links(world: &mut World, node: usize, nodes: &[usize]) -> &'static str {
     let until = world.now() + a_while(world);
     let rng = &mut world.rng;
-    let (period, percent, delay) = (rng.u64(SECOND / 20..SECOND), rng.u8(5..60), rng.u64(1000..3 * SECOND));
+    let (period, percent, delay) =
+        (rng.u64(SECOND / 20..SECOND), rng.u8(5..60), rng.u64(1000..3 * SECOND));
     let (trouble, kind) = match rng.u32(..9) {
         0..4 => (Trouble::Cut, "cut"),
         4 => (Trouble::Flapping(period), "flapping"),
@@ -135,7 +141,9 @@ fn trouble_links(world: &mut World, node: usize, nodes: &[usize]) -> &'static st
         _ => (vec![node], nodes.to_vec()),
     };
     let (out, back) = pick(rng, [(true, true), (true, true), (true, false), (false, true)]);
-    for (&a, &b) in near.iter().flat_map(|a| far.iter().filter(|b| !near.contains(b)).map(move |b| (a, b))) {
+    for (&a, &b) in
+        near.iter().flat_map(|a| far.iter().filter(|b| !near.contains(b)).map(move |b| (a, b)))
+    {
         let ways = [out.then_some((a, b)), back.then_some((b, a))].into_iter().flatten();
         ways.for_each(|(from, to)| world.network.trouble(from, to, trouble, until));
     }

@@ -55,7 +55,8 @@ fn the_guarantees_hold_through_crashes_partitions_and_changes_of_members() {
             let (world, faults) = simulate(seed, layout(seed));
             assert_eq!(violations(&world.history), [], "{:?}", world.layout);
             let acknowledged = world.history.acknowledged().len() as u64;
-            let sums = [("seeds", 1), ("seconds", world.now() / SECOND), ("acknowledged", acknowledged)];
+            let sums =
+                [("seeds", 1), ("seconds", world.now() / SECOND), ("acknowledged", acknowledged)];
             for (name, count) in faults.counts.into_iter().chain(sums) {
                 *totals.entry(name).or_default() += count;
             }
@@ -70,7 +71,13 @@ fn the_guarantees_hold_through_crashes_partitions_and_changes_of_members() {
 fn a_seed_replays_exactly() {
     let replay = |seed| {
         let (world, faults) = simulate(seed, layout(seed));
-        (world.fingerprint, world.now(), world.network.frames, world.history.arrivals.len(), faults.counts)
+        (
+            world.fingerprint,
+            world.now(),
+            world.network.frames,
+            world.history.arrivals.len(),
+            faults.counts,
+        )
     };
     let runs = BTreeSet::from([1, 2, 1, 2].map(replay));
     assert_eq!(runs.len(), 2, "{runs:?}");

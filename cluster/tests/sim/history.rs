@@ -90,7 +90,8 @@ impl History {
     pub fn accept(&mut self, id: usize, session: Option<SessionKey>, resumed: bool) {
         let at = self.moment();
         let connection = &mut self.connections[id];
-        (connection.accepted, connection.session, connection.resumed) = (Some(at), session, resumed);
+        (connection.accepted, connection.session, connection.resumed) =
+            (Some(at), session, resumed);
     }
 
     pub fn note_live(&mut self, id: usize, at: Moment) {
@@ -127,7 +128,8 @@ impl History {
         let mut messages = BTreeMap::new();
         for publish in self.publishes.iter().filter(|publish| !publish.void) {
             let id = Label::of(&publish.message).message;
-            let (_, acked) = messages.entry(id).or_insert((publish, self.repeats.get(&id).copied()));
+            let (_, acked) =
+                messages.entry(id).or_insert((publish, self.repeats.get(&id).copied()));
             *acked = acked.or(publish.acked);
         }
         messages.into_values().filter_map(|(first, acked)| Some((first, acked?))).collect()

@@ -31,13 +31,20 @@ pub enum Up {
     /// An UNSUBSCRIBE if there are no terms.
     Subscribe(Box<str>, Option<Terms>),
     /// The end of the stream, after a DISCONNECT or without one.
-    Close { discard_will: bool },
+    Close {
+        discard_will: bool,
+    },
 }
 
 /// A packet to the client.
 pub enum Down {
     ConnAck(Option<SessionKey>),
-    Publish { packet_id: PacketId, dup: bool, grant: Grant, message: Message },
+    Publish {
+        packet_id: PacketId,
+        dup: bool,
+        grant: Grant,
+        message: Message,
+    },
     PubRel(PacketId),
     /// A PUBACK or a PUBCOMP.
     Done(PacketId),
@@ -158,7 +165,9 @@ impl Link {
 
     pub fn on_event(&mut self, event: Event) {
         match event {
-            Event::Committed(receipt) => receipt.ticket.into_iter().for_each(|it| self.inbound.settle(it)),
+            Event::Committed(receipt) => {
+                receipt.ticket.into_iter().for_each(|it| self.inbound.settle(it))
+            }
             Event::Abandoned(receipt) => {
                 self.cut_off();
                 self.on_event(Event::Committed(receipt));
@@ -190,16 +199,24 @@ impl Link {
     }
 
     /// Returns what there is to wait for next.
-    fn pursue(&mut self, mut errand: Errand, rivals: &mut [&mut Link], cx: &mut Context) -> Option<Errand> {
+    fn pursue(
+        &mut self,
+        mut errand: Errand,
+        rivals: &mut [&mut Link],
+        cx: &mut Context,
+    ) -> Option<Errand> {
         let outcome = match errand {
             Errand::Admission(_) if self.is_dismissed || !cx.is_leased => Err(TryRecvError::Closed),
             Errand::Admission(ref connect) | Errand::Predecessor(ref connect) => {
                 Ok(Some(self.take_session(connect.clone(), rivals, cx)))
             }
-            Errand::Session(ref mut answer) => answer.try_recv().map(|it| self.begin(it.unwrap(), cx)),
+            Errand::Session(ref mut answer) => {
+                answer.try_recv().map(|it| self.begin(it.unwrap(), cx))
+            }
             Errand::Subscribe(ref mut done, ref subscription) => done.try_recv().map(|()| {
                 self.adopt(subscription.clone(), cx);
-                let index = cx.history.subscriptions.iter().rposition(|it| it.connection == self.index());
+                let index =
+                    cx.history.subscriptions.iter().rposition(|it| it.connection == self.index());
                 Some(Errand::Announce(cx.ask(Request::Announce), index))
             }),
             Errand::Announce(ref mut done, index) => done.try_recv().map(|()| {
@@ -209,7 +226,9 @@ impl Link {
                 }
                 None
             }),
-            Errand::Page(ref mut page, ref filter) => page.try_recv().map(|it| self.on_page(it, filter, cx)),
+            Errand::Page(ref mut page, ref filter) => {
+                page.try_recv().map(|it| self.on_page(it, filter, cx))
+            }
             Errand::Commit(ref mut done) => done.try_recv().map(|()| None),
         };
         match outcome {
@@ -222,10 +241,16 @@ impl Link {
         }
     }
 
-    fn take_session(&mut self, connect: Box<Connect>, rivals: &mut [&mut Link], cx: &mut Context) -> Errand {
+    fn take_session(
+        &mut self,
+        connect: Box<Connect>,
+        rivals: &mut [&mut Link],
+        cx: &mut Context,
+    ) -> Errand {
         let mut earlier: Vec<_> = rivals.iter_mut().filter(|rival| rival.id < self.id).collect();
         earlier.iter_mut().for_each(|rival| rival.is_dismissed = true);
-        if !earlier.iter().all(|it| self.is_hasty && it.tenure.is_some() && it.inbound.owed() == 0) {
+        if !earlier.iter().all(|it| self.is_hasty && it.tenure.is_some() && it.inbound.owed() == 0)
+        {
             return Errand::Predecessor(connect);
         }
         let answer = cx.ask(|reply| Request::Connect(connect, reply));
@@ -341,7 +366,8 @@ impl Link {
 
     fn subscribe(&mut self, filter: Box<str>, terms: Option<Terms>, cx: &mut Context) {
         let (connection, submitted) = (self.index(), cx.history.moment());
-        let noted = Subscribed { connection, filter: filter.clone(), terms, submitted, acked: None };
+        let noted =
+            Subscribed { connection, filter: filter.clone(), terms, submitted, acked: None };
         cx.history.subscriptions.push(noted);
         let Some(terms) = terms else {
             self.subscriptions.remove(&filter);
@@ -356,7 +382,8 @@ impl Link {
     }
 
     fn on_page(&mut self, page: RetainedPage, filter: &str, cx: &mut Context) -> Option<Errand> {
-        let (RetainedPage { mut messages, next, read_at }, terms) = (page, self.subscriptions[filter]);
+        let (RetainedPage { mut messages, next, read_at }, terms) =
+            (page, self.subscriptions[filter]);
         messages.retain(|message| !self.updated.contains(message.topic()));
         next.iter().for_each(|cursor| self.retained.push_front((filter.into(), cursor.clone())));
         let mut leased = Vec::new();
@@ -414,7 +441,8 @@ impl Link {
         }
         if let Some(tenure) = self.tenure.filter(|_| self.inbound.owed() == 0) {
             let unsent_from = self.is_persistent.then(|| self.window.unsent_from());
-            let how = Disconnect { expiry_secs: None, discard_will: self.discards_will, unsent_from };
+            let how =
+                Disconnect { expiry_secs: None, discard_will: self.discards_will, unsent_from };
             cx.ask(|reply| Request::Change(tenure, Change::Disconnect(how), reply));
         }
         self.inbound.owed() == 0

@@ -243,7 +243,8 @@ impl Process {
         }
         let is_stopping = self.phase == Phase::Stopping && !self.data.host().has_links();
         if is_stopping && self.data.stop(time, uptime)? {
-            (self.phase, self.health) = (Phase::BowingOut(uptime), Some((uptime, Health::stopped())));
+            (self.phase, self.health) =
+                (Phase::BowingOut(uptime), Some((uptime, Health::stopped())));
             self.wake(Thread::Control, 0);
             return Ok(None);
         }

@@ -48,7 +48,9 @@ impl World {
         });
         gathered.unwrap_or_else(|| {
             let stuck = present.iter().filter(|client| !self.clients[**client].is_idle());
-            let lines = stuck.map(|it| (it, self.clients[*it].line.as_ref().map(|it| (it.node, it.is_accepted))));
+            let lines = stuck.map(|it| {
+                (it, self.clients[*it].line.as_ref().map(|it| (it.node, it.is_accepted)))
+            });
             self.give_up(&format!("these clients get no answer: {:?}", Vec::from_iter(lines)))
         });
     }

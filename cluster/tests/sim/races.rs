@@ -51,7 +51,8 @@ fn a_takeover_goes_on_when_a_new_leader_hears_of_it_before_it_hears_from_the_hol
 fn a_suback_waits_until_a_stale_node_has_the_route() {
     for is_persistent in [false, true] {
         let mut world = World::formed(0, Layout::of(3, 3));
-        let subscriber = if is_persistent { world.client_under(0, 0) } else { world.client_on(0, false) };
+        let subscriber =
+            if is_persistent { world.client_under(0, 0) } else { world.client_on(0, false) };
         let publisher = world.client_on(1, false);
         let until = world.now() + SECOND;
         world.nodes[1].hold(&[Thread::Commit], until);
@@ -70,7 +71,8 @@ fn a_suback_waits_until_a_stale_node_has_the_route() {
 fn a_suback_waits_until_a_stale_node_has_no_lease_even_if_its_clock_is_slow() {
     for stale in 0..3 {
         let mut world = World::new(0, Layout::of(3, 3));
-        (0..3).for_each(|node| world.nodes[node].clock_rate = if node == stale { 955 } else { 1045 });
+        (0..3)
+            .for_each(|node| world.nodes[node].clock_rate = if node == stale { 955 } else { 1045 });
         world.wait("the cluster does not form", |world| world.is_healthy());
         let subscriber = world.client_on((stale + 1) % 3, false);
         world.isolate(stale, Trouble::Cut);

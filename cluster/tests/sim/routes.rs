@@ -32,7 +32,9 @@ impl Routes {
             targets.shards = self.shards.iter().filter(|it| wanted(&it.0)).map(|it| it.1).collect();
             self.turn += 1;
             let member = self.members.iter().nth(self.turn % self.members.len().max(1));
-            targets.members.extend(member.map(|(key, terms)| (*key, terms.grant(parts.qos, false))));
+            targets
+                .members
+                .extend(member.map(|(key, terms)| (*key, terms.grant(parts.qos, false))));
         }
         targets
     }

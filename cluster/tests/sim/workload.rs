@@ -69,7 +69,8 @@ impl Workload {
     fn draft(&self, world: &mut World, client: usize) -> Draft {
         let rng = &mut world.rng;
         let (retain, qos) = (rng.u32(..3) == 0, QoS::from_u8(pick(rng, [0, 1, 1, 1, 2, 2, 2])));
-        let topic = if retain { format!("r/{client}/{}", rng.u32(..2)) } else { pick(rng, TOPICS).into() };
+        let topic =
+            if retain { format!("r/{client}/{}", rng.u32(..2)) } else { pick(rng, TOPICS).into() };
         let payload_len = if rng.u32(..self.large_one_in) == 0 { rng.usize(1..300_000) } else { 9 };
         Draft { retain, payload_len, ..world.draft(&topic, qos.unwrap()) }
     }

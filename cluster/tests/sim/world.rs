@@ -63,7 +63,11 @@ impl World {
     /// Starts the nodes, which have yet to find each other.
     pub fn new(seed: u64, layout: Layout) -> Self {
         if std::env::var_os("KEELMQ_TRACE").is_some() {
-            _ = tracing_subscriber::fmt().without_time().with_target(false).with_test_writer().try_init();
+            _ = tracing_subscriber::fmt()
+                .without_time()
+                .with_target(false)
+                .with_test_writer()
+                .try_init();
         }
         let mut world = Self {
             layout,
@@ -148,7 +152,8 @@ impl World {
         let copies = count.min(self.layout.replicas.into());
         self.in_service().all(|node| {
             let status = self.status(node);
-            self.nodes[node].is_running() && status.problem.is_none()
+            self.nodes[node].is_running()
+                && status.problem.is_none()
                 && status.nodes.len() == count
                 && status.nodes.iter().all(|it| it.is_serving && it.standing == Standing::Active)
                 && status.nodes.iter().filter(|it| it.is_voter).count() == count.min(3)
@@ -172,7 +177,11 @@ impl World {
             delay_secs,
             expiry_secs: None,
         });
-        self.history.connections.push(Connection { client, will: will.clone(), ..Default::default() });
+        self.history.connections.push(Connection {
+            client,
+            will: will.clone(),
+            ..Default::default()
+        });
         let is_persistent = self.clients[client].is_persistent;
         let connect = Connect {
             client_id,
@@ -202,7 +211,10 @@ impl World {
     pub fn subscribe(&mut self, client: usize, filter: &str, qos: Option<QoS>) {
         let id = filter.starts_with("$share/").then_some(SHARED).and_then(std::num::NonZero::new);
         let options = |qos| SubscriptionOptions { qos, ..Default::default() };
-        self.send(client, Up::Subscribe(filter.into(), qos.map(|qos| Terms { options: options(qos), id })));
+        self.send(
+            client,
+            Up::Subscribe(filter.into(), qos.map(|qos| Terms { options: options(qos), id })),
+        );
     }
 
     pub fn draft(&mut self, topic: &str, qos: QoS) -> Draft {
@@ -224,7 +236,11 @@ impl World {
     }
 
     /// Returns how long it took, or `None` if that is more than `limit`.
-    pub fn run_until(&mut self, limit: Time, mut is_met: impl FnMut(&mut Self) -> bool) -> Option<Time> {
+    pub fn run_until(
+        &mut self,
+        limit: Time,
+        mut is_met: impl FnMut(&mut Self) -> bool,
+    ) -> Option<Time> {
         let start = self.now();
         while !is_met(self) {
             let elapsed = Some(self.now() - start).filter(|elapsed| *elapsed < limit)?;
@@ -235,7 +251,8 @@ impl World {
 
     /// Delivers a frame or runs a thread, if either is due by `end`.
     pub fn turn(&mut self, end: Time) -> bool {
-        let turns = self.nodes.iter().enumerate().filter_map(|(index, it)| Some((it.next_turn()?, index)));
+        let turns =
+            self.nodes.iter().enumerate().filter_map(|(index, it)| Some((it.next_turn()?, index)));
         let ((at, thread), node) = turns.min().unwrap_or(((Time::MAX, Thread::Worker), 0));
         let arrival = self.network.next_arrival();
         if arrival.min(at) > end {
@@ -243,7 +260,9 @@ impl World {
         }
         let now = self.now().max(arrival.min(at));
         self.history.now = now;
-        if arrival <= at && let Some((to, frame)) = self.network.pop() {
+        if arrival <= at
+            && let Some((to, frame)) = self.network.pop()
+        {
             self.fingerprint = (self.fingerprint ^ now ^ frame.len() as u64).wrapping_mul(31);
             self.nodes[to].receive(frame, now);
             return true;

@@ -70,6 +70,10 @@ impl Replica {
                 audience.tell(origin, Notice::Deliver(tenure.connection, delivery));
             }
         }
+        // A desk that has not resumed is told nothing, so it has missed these.
+        for holder in lead.waiting.keys().filter(|holder| holder.origin == origin) {
+            audience.tell(origin, Notice::Evict(holder.connection));
+        }
         lead.accepted.push((origin, applied));
         lead.acknowledge(self.shard.outbox(), audience);
         Ok(())

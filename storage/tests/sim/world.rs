@@ -8,10 +8,10 @@ use keelmq_storage::disk::{DiskError, Durability};
 use keelmq_storage::{Connect, ConnectionId, Overflow, Quota, Request, StoreError, Will};
 
 use crate::client::{Client, PACKET_IDS, client_id};
+use crate::faulty_disk::Fault;
 use crate::history::{Audit, History, SHARED};
 use crate::label::{Draft, Label};
 use crate::link::{Context, Link, Up};
-use crate::faulty_disk::Fault;
 use crate::node::Node;
 
 const NEVER: u32 = u32::MAX;

@@ -7,7 +7,8 @@ use crate::history::History;
 
 pub fn a_client_id_has_one_live_connection(history: &History) -> Verdict {
     let connections = history.connections.iter().enumerate();
-    let mut spans = Vec::from_iter(connections.filter_map(|(id, it)| Some((it.client, it.live?, id))));
+    let mut spans =
+        Vec::from_iter(connections.filter_map(|(id, it)| Some((it.client, it.live?, id))));
     spans.sort_unstable();
     for ((client, (_, end), first), (other, (start, _), second)) in spans.iter().zip(&spans[1..]) {
         ensure!(client != other || end < start, "connections {first} and {second} were both live");
@@ -18,7 +19,9 @@ pub fn a_client_id_has_one_live_connection(history: &History) -> Verdict {
 pub fn sessions_are_resumed(history: &History) -> Verdict {
     let mut sessions = BTreeMap::new();
     for (id, connection) in history.connections.iter().enumerate() {
-        let Some(session) = connection.session.filter(|_| connection.is_known_to_client) else { continue };
+        let Some(session) = connection.session.filter(|_| connection.is_known_to_client) else {
+            continue;
+        };
         if let Some(before) = sessions.insert(connection.client, session) {
             ensure!(before == session && connection.resumed, "connection {id} lost its session");
         }

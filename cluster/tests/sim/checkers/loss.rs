@@ -10,27 +10,38 @@ use crate::label::Label;
 
 pub fn nothing_acknowledged_is_lost(history: &History) -> Verdict {
     let handed_over = history.received().filter(|(.., it)| it.handed_over && !it.is_leased());
-    let delivered: BTreeSet<_> =
-        handed_over.map(|(session, _, it)| (Label::of(&it.message).message, it.is_shared(), session)).collect();
+    let delivered: BTreeSet<_> = handed_over
+        .map(|(session, _, it)| (Label::of(&it.message).message, it.is_shared(), session))
+        .collect();
     let standing = standing(history);
     let wills = history.connections.iter().filter_map(|connection| {
-        let will = connection.will.as_ref().filter(|it| it.delay_secs == 0 && !connection.discards_will)?;
+        let will = connection
+            .will
+            .as_ref()
+            .filter(|it| it.delay_secs == 0 && !connection.discards_will)?;
         let is_due = will.message.parts().qos > QoS::AtMostOnce && history.has_ended(connection);
         Some((&will.message, connection.accepted.filter(|_| is_due)?, Moment::MAX - 1))
     });
     let acknowledged = history.acknowledged();
-    let publishes = acknowledged.iter().map(|(first, acked)| (&first.message, first.submitted, *acked));
+    let publishes =
+        acknowledged.iter().map(|(first, acked)| (&first.message, first.submitted, *acked));
     for (message, from, to) in publishes.chain(wills) {
         let label = Label::of(message);
         let owed = standing.iter().filter(|it| it.covers(message.topic(), from, to));
         for session in owed.filter_map(|it| history.connections[it.change.connection].session) {
-            ensure!(delivered.contains(&(label.message, false, session)), "{session:?} lost {label:?}");
+            ensure!(
+                delivered.contains(&(label.message, false, session)),
+                "{session:?} lost {label:?}"
+            );
         }
     }
     for publish in history.publishes.iter().filter(|publish| publish.acked.is_some()) {
         let label = Label::of(&publish.message);
         for member in &publish.members {
-            ensure!(delivered.contains(&(label.message, true, *member)), "the group lost {label:?}");
+            ensure!(
+                delivered.contains(&(label.message, true, *member)),
+                "the group lost {label:?}"
+            );
         }
     }
     Ok(())
@@ -50,7 +61,10 @@ pub fn a_clean_subscription_gets_what_follows_its_suback(history: &History) -> V
         for (first, acked) in acknowledged.iter().filter(|it| it.1 < connection.served_until) {
             let (label, topic) = (Label::of(&first.message), first.message.topic());
             let is_owed = standing.covers(topic, first.submitted, *acked);
-            ensure!(!is_owed || received.contains(&label.message), "connection {id} missed {label:?}");
+            ensure!(
+                !is_owed || received.contains(&label.message),
+                "connection {id} missed {label:?}"
+            );
         }
     }
     Ok(())
@@ -75,7 +89,11 @@ pub(super) fn standing(history: &History) -> Vec<Standing<'_>> {
         change.terms.filter(|terms| terms.id.is_none())?;
         let mut later = history.subscriptions[index + 1..].iter();
         let next = later.find(|it| client(it) == client(change) && it.filter == change.filter);
-        Some(Standing { change, from: change.acked?, until: next.map_or(Moment::MAX, |it| it.submitted) })
+        Some(Standing {
+            change,
+            from: change.acked?,
+            until: next.map_or(Moment::MAX, |it| it.submitted),
+        })
     });
     all.collect()
 }

@@ -10,7 +10,9 @@ use crate::label::Label;
 
 pub fn queued_messages_arrive_in_publish_order(history: &History) -> Verdict {
     let mut placed = history.clone();
-    placed.arrivals.retain(|it| it.publish.iter().all(|it| !history.is_stray(Label::of(&it.message))));
+    placed
+        .arrivals
+        .retain(|it| it.publish.iter().all(|it| !history.is_stray(Label::of(&it.message))));
     deliveries::messages_arrive_in_publish_order(&placed)
 }
 
@@ -20,7 +22,11 @@ pub fn direct_messages_arrive_in_publish_order(history: &History) -> Verdict {
         for direct in connection.direct.iter().filter(|direct| !direct.is_retained) {
             let (label, parts) = (Label::of(&direct.message), direct.message.parts());
             // Nothing waits for a message at QoS 0, not even its publisher's next connection.
-            let stream = (parts.origin, parts.qos, (parts.qos == QoS::AtMostOnce).then_some(label.connection));
+            let stream = (
+                parts.origin,
+                parts.qos,
+                (parts.qos == QoS::AtMostOnce).then_some(label.connection),
+            );
             if seen.insert(label) && !history.is_stray(label) {
                 let before = latest.insert(stream, label);
                 ensure!(before < Some(label), "connection {id} got {label:?} after {before:?}");

@@ -31,17 +31,27 @@ pub fn a_subscription_ends_up_with_the_last_value(history: &History) -> Verdict 
             continue;
         }
         let standing = standing(history).into_iter().filter(|it| it.until == Moment::MAX);
-        for id in standing.filter(|it| matches(&it.change.filter, topic)).map(|it| it.change.connection) {
+        for id in
+            standing.filter(|it| matches(&it.change.filter, topic)).map(|it| it.change.connection)
+        {
             let connection = &history.connections[id];
-            let queued = history.received().filter(|it| Some(it.0) == connection.session && !it.2.is_shared());
+            let queued = history
+                .received()
+                .filter(|it| Some(it.0) == connection.session && !it.2.is_shared());
             let queued = queued.map(|(.., it)| (&it.message, it.is_leased()));
             let direct = connection.direct.iter().filter(|_| connection.session.is_none());
             let seen = queued.chain(direct.map(|it| (&it.message, it.is_retained)));
             let seen = seen.filter(|(message, _)| message.topic() == topic);
-            let seen = Vec::from_iter(seen.map(|(message, is_read)| (Label::of(message).message, is_read)));
-            let is_current = seen.iter().rfind(|it| it.0 == last || it.1).is_some_and(|it| it.0 == last);
+            let seen = Vec::from_iter(
+                seen.map(|(message, is_read)| (Label::of(message).message, is_read)),
+            );
+            let is_current =
+                seen.iter().rfind(|it| it.0 == last || it.1).is_some_and(|it| it.0 == last);
             let is_over = connection.session.is_none() && history.has_ended(connection);
-            ensure!(is_current || is_over, "connection {id} saw {seen:?} of {topic}, which holds {last}");
+            ensure!(
+                is_current || is_over,
+                "connection {id} saw {seen:?} of {topic}, which holds {last}"
+            );
         }
     }
     Ok(())
