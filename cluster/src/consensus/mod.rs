@@ -239,6 +239,10 @@ impl Group {
             self.raft.mut_store().state.seats = Seats { voters, learners, since: entry.index };
             // The next entry carries the commit index to the followers' disks.
             self.seats_known_at = self.raft.raft.raft_log.last_index() + 1;
+            // A leader may inherit its own removal. `raft` would let it stay, and take no entry.
+            if self.is_elected() && !self.seats().voters.contains(&self.id()) {
+                self.raft.raft.become_follower(self.term(), raft::INVALID_ID);
+            }
         }
         self.raft.mut_store().set_applied(entry.index);
         self.raft.advance_apply_to(entry.index);
