@@ -85,6 +85,8 @@ pub struct View {
     pub(crate) cluster: ClusterId,
     pub(crate) roster: Arc<Roster>,
     pub(crate) addresses: BTreeMap<NodeId, Address>,
+    /// The peers whose links come and go. Each lead that they were given would cost an election.
+    pub(crate) unsteady: Vec<NodeId>,
     /// This node's origin, and when its lease runs out unless it is renewed.
     pub(crate) lease: Option<(Origin, Uptime)>,
 }
@@ -194,7 +196,14 @@ impl<N: Network> Control<N> {
         let cluster = self.membership.filter(|it| !it.has_left)?.cluster;
         let roster = self.council.roster.clone()?;
         let addresses = roster.members.keys().filter_map(|id| Some((*id, self.address_of(*id)?)));
-        Some(View { cluster, addresses: addresses.collect(), roster, lease: self.holding.lease() })
+        let unsteady = self.reports.unsteady().filter(|id| *id != self.id).collect();
+        Some(View {
+            cluster,
+            addresses: addresses.collect(),
+            unsteady,
+            roster,
+            lease: self.holding.lease(),
+        })
     }
 
     /// Whether the node can stop without anyone having to wait for a timeout.
@@ -220,7 +229,7 @@ impl<N: Network> Control<N> {
         }
         self.council.group.tick();
         let Some(roster) = self.council.roster.clone() else { return Ok(()) };
-        self.reports.keep_members(&roster);
+        self.reports.tidy(&roster, now);
         if let Some(chair) = &mut self.chair {
             chair.review(&self.reports, self.council.group.seats(), &self.settings, now);
             let voters = chair::council_voters(&roster, self.council.group.seats());

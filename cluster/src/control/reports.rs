@@ -7,29 +7,46 @@ use super::message::Report;
 use crate::roster::Roster;
 use crate::{NodeId, Uptime};
 
+/// A node is unsteady once it has fallen silent this often, until it has not for so many timeouts.
+const UNSTEADY_LAPSES: u32 = 3;
+const PROBATION_TIMEOUTS: u32 = 10;
+
 pub(super) struct Reports {
     /// With when each arrived.
     by_node: BTreeMap<NodeId, (Uptime, Report)>,
+    /// How often each has been silent for as long as an election waits, and when it last was.
+    lapses: BTreeMap<NodeId, (u32, Uptime)>,
     timeout: Duration,
 }
 
 impl Reports {
     pub(super) fn new(timeout: Duration) -> Self {
-        Self { by_node: BTreeMap::new(), timeout }
+        Self { by_node: BTreeMap::new(), lapses: BTreeMap::new(), timeout }
     }
 
     /// Returns whether it is newer than the last.
     pub(super) fn insert(&mut self, node: NodeId, report: Report, now: Uptime) -> bool {
         let is_new =
             self.latest(node).is_none_or(|it| (it.run, it.sent_at) <= (report.run, report.sent_at));
-        if is_new {
-            self.by_node.insert(node, (now, report));
+        let starts = report.run.0;
+        if is_new
+            && let Some((at, last)) = self.by_node.insert(node, (now, report))
+            && last.run.0 == starts
+            && now > at + self.timeout / 3
+        {
+            let (count, latest) = self.lapses.entry(node).or_default();
+            (*count, *latest) = (count.saturating_add(1), now);
         }
         is_new
     }
 
-    pub(super) fn keep_members(&mut self, roster: &Roster) {
+    pub(super) fn tidy(&mut self, roster: &Roster, now: Uptime) {
         self.by_node.retain(|node, _| roster.members.contains_key(node));
+        self.lapses.retain(|_, (_, at)| now < *at + self.timeout * PROBATION_TIMEOUTS);
+    }
+
+    pub(super) fn unsteady(&self) -> impl Iterator<Item = NodeId> {
+        self.lapses.iter().filter(|(_, (count, _))| *count >= UNSTEADY_LAPSES).map(|(id, _)| *id)
     }
 
     pub(super) fn latest(&self, node: NodeId) -> Option<&Report> {

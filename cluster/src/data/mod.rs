@@ -244,7 +244,7 @@ impl<H: Host, N: Network> Data<H, N> {
         for shard in &mut self.shards {
             shard.group.tick();
             shard.tick_copy();
-            shard.steer(self.id, &view.roster, &heirs)?;
+            shard.steer(self.id, view, &heirs)?;
         }
         self.tenancy.iter_mut().for_each(Tenancy::tick);
         let mut post = self.tenancy.as_mut().map(|it| &mut it.post);
@@ -398,10 +398,10 @@ impl<H: Host, N: Network> Data<H, N> {
     /// Hands the leads over, and returns whether that is done and all is checkpointed.
     pub fn stop(&mut self, time: Reading, now: Uptime) -> Result<bool, StoreError> {
         let deadline = *self.stop_by.get_or_insert(now + 2 * self.settings.failure_timeout);
-        if let Some(View { roster, .. }) = self.view.as_ref().filter(|_| now < deadline) {
+        if let Some(view @ View { roster, .. }) = self.view.as_ref().filter(|_| now < deadline) {
             let able = self.heirs();
             let has_heir = |it: &Shard| {
-                it.group.lead().is_some() && !it.heirs(self.id, roster, &able).is_empty()
+                it.group.lead().is_some() && !it.heirs(self.id, view, &able).is_empty()
             };
             // Until the roster says that it is stopping, the others would hand the leads back.
             if roster.may_lead(self.id) || !self.is_desk_idle() || self.shards.iter().any(has_heir)

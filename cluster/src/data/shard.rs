@@ -13,8 +13,7 @@ use super::office::{Nobody, Office};
 use super::post::Post;
 use super::routes::{RouteTable, Source, update_of};
 use crate::consensus::{Goal, Group, Point, Progress, Seats, State};
-use crate::control::Leading;
-use crate::roster::Roster;
+use crate::control::{Leading, View};
 use crate::{NodeId, record};
 
 /// The log is kept for a copy that is behind, but only this much. Past that it is copied anew.
@@ -183,11 +182,11 @@ impl Shard {
     pub(super) fn steer(
         &mut self,
         node: NodeId,
-        roster: &Roster,
+        view: &View,
         heirs: &[NodeId],
     ) -> Result<(), StoreError> {
-        let Some(placement) = roster.shards.get(self.id().index()) else { return Ok(()) };
-        let (wanted, heirs) = (&placement.wanted, self.heirs(node, roster, heirs));
+        let Some(placement) = view.roster.shards.get(self.id().index()) else { return Ok(()) };
+        let (wanted, heirs) = (&placement.wanted, self.heirs(node, view, heirs));
         self.group.steer(&Goal { voters: wanted, learners: &[], heirs: &heirs });
 
         let has_data = !self.group.is_blank() || self.incoming.is_some_and(Incoming::is_abandoned);
@@ -200,9 +199,13 @@ impl Shard {
     }
 
     /// Who should lead, the best first: where the shard belongs, then this node, then any voter.
-    pub(super) fn heirs(&self, node: NodeId, roster: &Roster, able: &[NodeId]) -> Vec<NodeId> {
-        let wanted = roster.shards.get(self.id().index()).into_iter().flat_map(|it| &it.wanted);
-        let all = wanted.chain([&node]).chain(&self.group.seats().voters);
+    pub(super) fn heirs(&self, node: NodeId, view: &View, able: &[NodeId]) -> Vec<NodeId> {
+        let wanted =
+            view.roster.shards.get(self.id().index()).into_iter().flat_map(|it| &it.wanted);
+        let all = wanted
+            .filter(|heir| !view.unsteady.contains(heir))
+            .chain([&node])
+            .chain(&self.group.seats().voters);
         all.copied().filter(|heir| able.contains(heir)).collect()
     }
 

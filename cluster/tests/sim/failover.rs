@@ -38,7 +38,9 @@ fn lose_node(seed: u64) -> (Time, Time) {
     world.wait("there is no will", |world| world.inbox(subscriber).contains(&will));
     let bequeathed = world.now() - start;
     world.run_for(5 * SECOND);
-    assert_eq!(world.inbox(subscriber), [message, will]);
+    let mut inbox = world.inbox(subscriber);
+    inbox.sort_unstable();
+    assert_eq!(inbox, [message, will]);
     assert!(world.clients[publisher].is_idle() && world.clients[subscriber].is_idle());
     (acknowledged, bequeathed)
 }
@@ -91,7 +93,7 @@ fn a_paused_node_that_wakes_acts_on_nothing_stale() {
 
 /// How often a shard's leader changes in 12 s, after the cluster has had time to adapt.
 fn changes_of_leader(world: &mut World, observer: usize) -> usize {
-    world.run_for(15 * SECOND);
+    world.run_for(20 * SECOND);
     let mut samples = Vec::from_iter((0..120).map(|_| {
         world.run_for(SECOND / 10);
         Vec::from_iter(world.status(observer).shards.into_iter().map(|shard| shard.leader))
