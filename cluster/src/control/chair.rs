@@ -130,7 +130,7 @@ impl Chair {
         self.renewed.retain(|id, _| self.draft.members.contains_key(id));
     }
 
-    pub(super) fn join(&mut self, card: &Card) -> Result<(), String> {
+    pub(super) fn join(&mut self, card: &Card, now: Uptime) -> Result<(), String> {
         let roster = &self.draft;
         if roster.members.contains_key(&card.id) {
             return Ok(());
@@ -155,6 +155,8 @@ impl Chair {
         let (name, address) = (card.name.clone(), card.address.clone());
         let member = Member { name, address, standing: Standing::Active, lease: None };
         self.amend(|roster| drop(roster.members.insert(card.id, member)));
+        // Or it would count as silent since this chair's election, and as absent.
+        self.renewed.insert(card.id, now);
         Ok(())
     }
 

@@ -23,7 +23,7 @@ impl<N: Network> Control<N> {
                 }
                 (Message::Welcome(via, card), _) => self.on_welcome(via, card),
                 (Message::Join(card), _) if self.membership.is_some() => {
-                    self.on_join(card, is_fellow)
+                    self.on_join(card, is_fellow, now)
                 }
                 (Message::Accepted, Some(cluster)) if is_chosen => self.on_accepted(cluster)?,
                 (Message::Refused(why), Some(_)) if is_chosen => {
@@ -89,14 +89,14 @@ impl<N: Network> Control<N> {
         }
     }
 
-    fn on_join(&mut self, card: Card, is_passed_on: bool) {
+    fn on_join(&mut self, card: Card, is_passed_on: bool, now: Moment) {
         let Some(chair) = &mut self.chair else {
             let chair = self.council.group.leader().filter(|it| *it != self.id && !is_passed_on);
             return self.out.extend(chair.map(|chair| (chair, Message::Join(card))));
         };
         let is_member =
             self.council.roster.as_ref().is_some_and(|it| it.members.contains_key(&card.id));
-        let answer = match chair.join(&card) {
+        let answer = match chair.join(&card, now.uptime) {
             Ok(()) if is_member => Message::Accepted,
             // It asks again.
             Ok(()) => return,
