@@ -16,17 +16,30 @@ pub(super) struct Rounds {
     /// What waits for the next round of each kind.
     pub(super) to_confirm: Vec<Part>,
     pub(super) to_flush: Vec<Part>,
-    /// By number: who has yet to answer, and what waits for that.
-    under_way: BTreeMap<u64, (Vec<Origin>, Vec<Part>)>,
+    /// By number.
+    under_way: BTreeMap<u64, Round>,
     last: u64,
     /// The rounds of others, which wait for this node's routes or for its desk.
     owed_confirms: Vec<(Origin, u64, Digest)>,
     owed_flushes: BTreeMap<u64, (Origin, u64)>,
 }
 
+struct Round {
+    /// Who has yet to answer, and what waits for that.
+    awaited: Vec<Origin>,
+    parts: Vec<Part>,
+    is_flush: bool,
+}
+
 impl Rounds {
-    /// Begins the rounds that can begin, and answers those that can be answered.
-    pub(super) fn advance(&mut self, routes: &RouteTable, post: &mut Post) {
+    /// Begins the rounds that can begin, and answers those that can be answered. A flush also waits
+    /// until the origins that have ended are `settled`, since nobody answers for those.
+    pub(super) fn advance(
+        &mut self,
+        routes: &RouteTable,
+        post: &mut Post,
+        settled: impl Fn() -> bool,
+    ) {
         // The route that is to be confirmed may be one that this node has only heard of.
         if !self.to_confirm.is_empty() && routes.is_current() {
             let (parts, digest) =
@@ -40,18 +53,21 @@ impl Rounds {
         for (asker, number, _) in self.owed_confirms.extract_if(.., |owed| routes.holds(&owed.2)) {
             post.send(asker, Letter::Done(number));
         }
-        let complete = self.under_way.extract_if(.., |_, (awaited, _)| awaited.is_empty());
-        post.finished.extend(complete.flat_map(|(_, (_, parts))| parts));
+        let is_complete = |it: &Round| it.awaited.is_empty() && (!it.is_flush || settled());
+        let complete = self.under_way.extract_if(.., |_, round| is_complete(round));
+        post.finished.extend(complete.flat_map(|(_, round)| round.parts));
     }
 
     fn begin(&mut self, parts: Vec<Part>, letter: impl FnOnce(u64) -> Letter, post: &mut Post) {
         self.last += 1;
-        post.send_to_peers(&letter(self.last));
-        self.under_way.insert(self.last, (post.peers().collect(), parts));
+        let letter = letter(self.last);
+        post.send_to_peers(&letter);
+        let (awaited, is_flush) = (post.peers().collect(), matches!(letter, Letter::Flush(_)));
+        self.under_way.insert(self.last, Round { awaited, parts, is_flush });
     }
 
     pub(super) fn on_done(&mut self, from: Origin, number: u64) {
-        if let Some((awaited, _)) = self.under_way.get_mut(&number) {
+        if let Some(Round { awaited, .. }) = self.under_way.get_mut(&number) {
             awaited.retain(|origin| *origin != from);
         }
     }
@@ -74,7 +90,7 @@ impl Rounds {
     }
 
     pub(super) fn forget(&mut self, gone: Origin) {
-        self.under_way.values_mut().for_each(|(awaited, _)| awaited.retain(|it| *it != gone));
+        self.under_way.values_mut().for_each(|round| round.awaited.retain(|it| *it != gone));
         self.owed_confirms.retain(|(asker, ..)| *asker != gone);
     }
 }

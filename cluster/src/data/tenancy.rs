@@ -22,6 +22,7 @@ pub(super) struct Tenancy {
     strangers: BTreeSet<Origin>,
     /// The batch that told each shard of the latest members.
     fences: Vec<u64>,
+    is_replicated: bool,
     /// Set once the routes are complete. They then stay so, since every SUBACK waits for this node.
     pub(super) is_serving: bool,
 }
@@ -42,12 +43,14 @@ impl Tenancy {
             rounds: Rounds::default(),
             strangers: BTreeSet::new(),
             fences: Vec::new(),
+            is_replicated: false,
             is_serving: false,
         }
     }
 
     /// Opens and closes channels to match the leases in `roster`.
     pub(super) fn follow(&mut self, roster: &Roster, node: &mut Lasting<'_, impl Host>) {
+        self.is_replicated = roster.replicas > 1;
         let (members, origin) = (roster.origins(), self.post.origin);
         let gone: Vec<Origin> = self.post.peers().filter(|peer| members.has_ended(*peer)).collect();
         let is_new = |peer: Origin| peer != origin && self.post.node_of(peer).is_none();
@@ -117,7 +120,15 @@ impl Tenancy {
                 had_errands = true;
             }
             node.routes.pull(&mut self.post);
-            self.rounds.advance(node.routes, &mut self.post);
+            let Self { desk, post, lanes, rounds, fences, is_replicated, .. } = self;
+            // The outboxes may hold retained updates that an ended origin has routed. A shard with
+            // one copy may stay down for long, and must not stop all reading of the others.
+            let is_settled =
+                |(shard, fence): (u8, &u64)| desk.settled_batch(ShardId(shard)) >= *fence;
+            rounds.advance(node.routes, post, || {
+                (0..).zip(&*fences).all(is_settled)
+                    || (!*is_replicated && lanes.iter().any(Lane::is_down))
+            });
             if !had_errands && !self.post.has_work() {
                 return Ok(());
             }

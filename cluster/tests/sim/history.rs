@@ -15,6 +15,7 @@ pub type Moment = u64;
 #[derive(Clone, Default)]
 pub struct History {
     pub now: Time,
+    pub is_replicated: bool,
     last_moment: Moment,
     /// By connection id.
     pub connections: Vec<Connection>,

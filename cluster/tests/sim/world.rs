@@ -79,6 +79,7 @@ impl World {
             fingerprint: 0,
             drafts: 0,
         };
+        world.history.is_replicated = layout.replicas > 1;
         world.network.latency = pick(&mut world.rng, [200, 2000, 20_000]);
         (0..layout.nodes).for_each(|_| _ = world.add_node());
         (0..world.nodes.len()).for_each(|node| world.boot(node));

@@ -240,6 +240,10 @@ impl Desk {
         self.lanes[shard.index()].applied.batch
     }
 
+    pub fn settled_batch(&self, shard: ShardId) -> u64 {
+        self.lanes[shard.index()].settled.batch
+    }
+
     /// The shards without which `request` has no answer, if it can be given up without harm.
     pub fn needed_by(&self, request: &Request) -> ShardSet {
         let name = match request {

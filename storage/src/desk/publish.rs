@@ -56,7 +56,7 @@ impl Desk {
             self.propose(shard, command, haste);
             let batch = self.latest_batch(shard);
             if retains {
-                self.lanes[shard.index()].last_retained = batch;
+                self.note_retained(shard);
             }
             self.await_applied(shard, batch, part);
         }
@@ -79,12 +79,19 @@ impl Desk {
         self.propose(shard, command, haste);
         let batch = self.latest_batch(shard);
         if let Some(message) = retained {
-            self.lanes[shard.index()].last_retained = batch;
+            self.note_retained(shard);
             if self.is_alone() {
                 self.detours.insert(message.parts().origin.into(), (shard, batch));
             }
         }
         self.await_settled(shard, batch, part);
+    }
+
+    /// The last command for `shard` has a retained update whose recipients are chosen. A later
+    /// subscriber has to read it, so reads wait for it.
+    #[inline]
+    pub(crate) fn note_retained(&mut self, shard: ShardId) {
+        self.lanes[shard.index()].last_retained = self.latest_batch(shard);
     }
 
     /// One client id's retained updates apply in order, and its QoS 2 messages and its will pass

@@ -128,7 +128,11 @@ impl Replica {
         // pick a second member of a shared subscription.
         for (number, will) in outbox.after(lead.routed).filter(|(_, it)| it.targets.is_none()) {
             let targets = Box::new(route_will(will, host));
+            let retains = targets.retain;
             desk.propose(origin, Command::Routed(*number, targets), Haste::Now);
+            if retains {
+                desk.note_retained(origin);
+            }
         }
         lead.routed = outbox.last();
 

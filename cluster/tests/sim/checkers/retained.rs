@@ -27,7 +27,10 @@ pub fn a_subscription_ends_up_with_the_last_value(history: &History) -> Verdict 
     let retained = history.audits.iter().flat_map(|audit| &audit.retained);
     for value in retained.filter(|it| it.parts().qos > QoS::AtMostOnce) {
         let (topic, last) = (value.topic(), Label::of(value).message);
-        if acknowledged.iter().all(|(first, _)| Label::of(&first.message).message != last) {
+        let is_acked = acknowledged.iter().any(|it| Label::of(&it.0.message).message == last);
+        // With one copy, reading does not wait for the outbox of a shard that is down.
+        let is_posted = value.parts().qos == QoS::ExactlyOnce || Label::of(value).is_will();
+        if !(is_acked || Label::of(value).is_will()) || (is_posted && !history.is_replicated) {
             continue;
         }
         let standing = standing(history).into_iter().filter(|it| it.until == Moment::MAX);
