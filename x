@@ -8,7 +8,8 @@ Usage: ./x COMMAND [ARGS]
 
   run [ARGS]     Build the broker and start it; ARGS go to `keelmq run`
   test [ARGS]    Run the tests; ARGS go to `cargo test`
-  soak [ARGS]    Test memory, disk and start-up at full size; needs minutes and 5 GB of disk
+  soak [ARGS]    Test memory, disk and start-up at full size, and simulate 10,000 clusters
+                 (KEELMQ_SEED, KEELMQ_SEEDS); needs half an hour and 5 GB of disk
   build          Leave all binaries in target/release
   lint           Run rustfmt, clippy and shellcheck
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
@@ -223,6 +224,8 @@ main() {
     soak)
         prepare
         compile test --release --package keelmq --test soak -- --test-threads 1 --nocapture "$@"
+        KEELMQ_SEEDS=${KEELMQ_SEEDS:-10000} compile test --release --package keelmq-cluster \
+            --test sim -- the_guarantees_hold --nocapture
         ;;
     build)
         prepare

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use crate::checkers::violations;
+use crate::arrival::Received;
+use crate::checkers::{CHECKERS, violations};
 use crate::faults::Faults;
+use crate::history::{History, Moment};
 use crate::seeds::seeds;
 use crate::workload::Workload;
 use crate::world::{Layout, World};
@@ -81,4 +83,43 @@ fn a_seed_replays_exactly() {
     };
     let runs = BTreeSet::from([1, 2, 1, 2].map(replay));
     assert_eq!(runs.len(), 2, "{runs:?}");
+}
+
+type Forgery = fn(&mut History);
+
+/// For each checker, a change to a sound history that it has to notice.
+const FORGERIES: [Forgery; CHECKERS.len()] = [
+    |history| history.arrivals.truncate(history.arrivals.len() / 2),
+    |history| history.publishes.iter_mut().for_each(|it| it.void = true),
+    |history| history.connections.iter_mut().for_each(|it| it.resumed = false),
+    |history| history.wills_seen.values_mut().for_each(|seen| *seen = 0),
+    |history| received(history).for_each(|it| it.handed_over = true),
+    |history| received(history).for_each(|it| it.dup = false),
+    |history| history.arrivals.reverse(),
+    |history| history.connections.iter_mut().for_each(|it| it.direct.reverse()),
+    |history| history.audits.clear(),
+    |history| history.connections.iter_mut().for_each(|it| it.direct.clear()),
+    |history| history.arrivals.clear(),
+    |history| history.connections[0].live = Some((0, Moment::MAX)),
+];
+
+#[test]
+fn each_checker_notices_a_forged_history() {
+    let mut unproven = Vec::from_iter(CHECKERS.into_iter().zip(FORGERIES));
+    for seed in 0..20 {
+        let sound = simulate(seed, layout(seed)).0.history;
+        unproven.retain(|((_, check), forge)| {
+            let mut forged = sound.clone();
+            forge(&mut forged);
+            check(&sound).is_err() || check(&forged).is_ok()
+        });
+        if unproven.is_empty() {
+            return;
+        }
+    }
+    panic!("{:?} noticed nothing", Vec::from_iter(unproven.iter().map(|((name, _), _)| name)));
+}
+
+fn received(history: &mut History) -> impl Iterator<Item = &mut Received> {
+    history.arrivals.iter_mut().flat_map(|arrival| &mut arrival.publish)
 }

@@ -37,7 +37,6 @@ pub struct Layout {
     pub replicas: u8,
     pub shards: u8,
     pub replace_after: Duration,
-    pub durability: Durability,
     /// How far a clock may be off in 1,000 µs.
     pub drift: u64,
 }
@@ -54,8 +53,7 @@ pub struct Hello {
 impl Layout {
     /// With the default settings.
     pub fn of(nodes: u8, replicas: u8) -> Self {
-        let (replace_after, durability) = (Duration::from_secs(600), Durability::Fsync);
-        Self { nodes, replicas, shards: 4, replace_after, durability, drift: 0 }
+        Self { nodes, replicas, shards: 4, replace_after: Duration::from_secs(600), drift: 0 }
     }
 }
 
@@ -92,7 +90,7 @@ impl World {
 
     /// Sets a machine up, and does not start it.
     pub fn add_node(&mut self) -> usize {
-        let (Layout { nodes, replicas, shards, replace_after, durability, drift }, index) =
+        let (Layout { nodes, replicas, shards, replace_after, drift }, index) =
             (self.layout, self.nodes.len());
         self.nodes.push(Node {
             settings: Settings {
@@ -102,7 +100,11 @@ impl World {
                 replicas,
                 failure_timeout: Duration::from_millis(1500),
                 replace_after,
-                store: keelmq_storage::Settings { shards, durability, quota: Quota::default() },
+                store: keelmq_storage::Settings {
+                    shards,
+                    durability: Durability::Fsync,
+                    quota: Quota::default(),
+                },
             },
             disk: Arc::default(),
             process: None,
