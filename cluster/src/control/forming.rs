@@ -8,12 +8,16 @@ use crate::{Address, ClusterError, ClusterId};
 /// The seeds, each with the addresses that its name stands for at present.
 pub type Seeds = Vec<(String, Vec<Address>)>;
 
+/// A member that has answered may have died since, so the next one is asked after so many tries.
+const TRIES_PER_MEMBER: usize = 10;
+
 #[derive(Default)]
 pub(super) struct Search {
     /// By the address that they came from.
     answers: BTreeMap<Address, Card>,
     /// The cluster that this node has asked to join. It asks no second one.
     pub(super) chosen: Option<ClusterId>,
+    tries: usize,
 }
 
 pub(super) enum Plan {
@@ -43,7 +47,10 @@ impl Search {
                     return Err(ClusterError::TwoStores { other: other.name.clone() });
                 }
                 (_, Past::Member(id)) if *self.chosen.get_or_insert(id) == id => {
-                    return Ok(Plan::Join(other.address.clone()));
+                    let members = others.values().filter(|it| it.past == other.past);
+                    let member = members.cycle().nth(self.tries / TRIES_PER_MEMBER % others.len());
+                    self.tries += 1;
+                    return Ok(Plan::Join(member.unwrap_or(other).address.clone()));
                 }
                 _ => {}
             }

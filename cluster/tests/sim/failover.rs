@@ -181,3 +181,15 @@ fn a_node_that_lost_its_disk_does_not_vote_as_its_former_self() {
     assert!(!world.is_leased(1) && !world.is_leased(2));
     world.conclude();
 }
+
+#[test]
+fn a_new_node_joins_although_a_seed_that_has_answered_it_is_dead() {
+    for dead in 0..3 {
+        let mut world = World::formed(0, Layout::of(3, 3));
+        let new = world.add_node();
+        world.boot(new);
+        world.run_for(60 * MILLISECOND);
+        world.nodes[dead].kill();
+        world.wait("it does not join", |world| world.is_leased(new));
+    }
+}
