@@ -9,9 +9,12 @@ use keelmq_cluster::{Address, Urgency};
 
 use crate::Time;
 
-/// What a node has sent since the network last looked, with the index of each receiver.
+/// With the index of its receiver.
+type Sent = (usize, Urgency, Vec<u8>);
+
+/// What a node has sent since the network last looked.
 #[derive(Clone, Default)]
-pub struct Wire(Rc<RefCell<Vec<(usize, Urgency, Vec<u8>)>>>);
+pub struct Wire(Rc<RefCell<Vec<Sent>>>);
 
 impl keelmq_cluster::Network for Wire {
     fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>) {
