@@ -323,9 +323,10 @@ impl<N: Network> Control<N> {
         let Some(roster) = self.council.roster.clone() else { return Ok(()) };
         if let Some(before) = before.filter(|before| before.version != roster.version) {
             status::log_changes(&before, &roster);
-            if before.members.contains_key(&self.id) && !roster.members.contains_key(&self.id) {
-                return self.leave();
-            }
+        }
+        // Its first roster listed it. It may have crashed since it stored one that does not.
+        if !roster.members.contains_key(&self.id) {
+            return self.leave();
         }
         let term = self.council.group.lead();
         if self.chair.as_ref().map(|chair| chair.term) != term {
