@@ -4,6 +4,7 @@ use keelmq_cluster::Order;
 use keelmq_protocol::QoS;
 use keelmq_storage::disk::Family;
 
+use crate::faulty_disk::Fault;
 use crate::label::Draft;
 use crate::network::Trouble;
 use crate::node::Thread;
@@ -191,4 +192,22 @@ fn a_drain_outlives_the_death_of_any_node_in_the_middle_of_it() {
         world.nodes[0].is_retired = true;
         world.conclude();
     }
+}
+
+#[test]
+fn a_drained_node_that_crashes_between_its_last_roster_and_leaving_still_leaves() {
+    let mut world = World::formed(0, Layout::of(2, 1));
+    world.order(1, Order::Drain("0".into()));
+    let deadline = world.now() + 20 * SECOND;
+    while world.status(0).nodes.len() != 1 {
+        // The second write of any turn fails, once the chair has let it go.
+        let is_last = world.status(1).nodes.len() == 1;
+        world.nodes[0].disk.plan(is_last.then_some(Fault { after_writes: 1, lands: false }));
+        assert!(world.turn(deadline) && !world.status(0).has_left, "it does not crash there");
+        if !world.nodes[0].is_up() {
+            world.nodes[0].disk.plan(None);
+            world.boot(0);
+        }
+    }
+    world.wait("it does not leave", |world| world.status(0).has_left);
 }
