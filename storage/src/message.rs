@@ -89,6 +89,10 @@ impl Message {
         &self.0
     }
 
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
     /// Equal for clones of one message, for as long as one of them lives.
     pub(crate) fn address(&self) -> usize {
         self.0.as_ptr().addr()

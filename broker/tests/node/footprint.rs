@@ -6,7 +6,8 @@ use keelmq_conformance::wire::{Connect, Property, Version};
 use tokio::time::sleep;
 
 use crate::harness::{
-    Broker, MIB, VERSIONS, eventually, expect_numbers, files, message, messages, pairs, persistent,
+    Broker, MIB, VERSIONS, eventually, expect_numbers, files, message, messages, padded, pairs,
+    persistent,
 };
 use crate::workloads::{Backlog, Visit, acknowledged_traffic, client_churn};
 
@@ -48,6 +49,25 @@ async fn idling_and_traffic_among_clean_sessions_write_nothing() {
 async fn a_backlog_waits_on_disk_and_drains_in_order() {
     let cost = Backlog { sessions: 4, messages_each: 2000, payload_bytes: 40_000 }.run().await;
     assert!(cost.peak_rss_bytes < 256 * MIB, "{cost:?}");
+}
+
+#[tokio::test]
+async fn subscribers_that_fetch_one_large_message_share_it() {
+    let broker = Broker::start("storage.shards = 1").await;
+    let ids = Vec::from_iter((0..40).map(|index| format!("device-{index}")));
+    for id in &ids {
+        broker.subscribe_and_leave(persistent(Version::V5, id), "firmware", 1).await;
+    }
+    broker.publish([padded(message("firmware", 1, 0), 15_000_000).retain()]).await;
+    // None of them reads, so the broker holds the message for all at once.
+    let mut devices = Vec::new();
+    for id in &ids {
+        devices.push(broker.connect(persistent(Version::V5, id)).await);
+        devices.push(broker.subscriber(Connect::new(Version::V5, ""), "firmware", 0).await);
+    }
+    broker.status().await;
+    assert!(broker.peak_rss_bytes() < 400 * MIB, "{} MiB", broker.peak_rss_bytes() / MIB);
+    expect_numbers(&mut devices[0], 0..1).await;
 }
 
 #[tokio::test]

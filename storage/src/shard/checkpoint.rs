@@ -76,6 +76,7 @@ impl Shard {
     ///
     /// No command can reach those entries, so this needs none.
     pub(crate) fn sweep(&mut self) -> Result<bool, StoreError> {
+        self.tables.in_use.release();
         let Some(queue) = self.header.abandoned.last_mut() else { return Ok(false) };
         let (mut entries, mut seen) = (Vec::new(), 0);
         queue.read((queue.head, queue.tail), &self.tables, &mut entries, |_| {

@@ -42,7 +42,7 @@ impl Entry {
         };
         tables.weight += self.size as usize;
         let stored = tables.get(Family::Messages, &tables.key(&[id], &[]))?;
-        stored.as_deref().and_then(Message::from_stored).ok_or_else(|| {
+        stored.and_then(|stored| tables.in_use.message(&stored)).ok_or_else(|| {
             StoreError::inconsistent(Family::Messages, "a queued message is missing")
         })
     }

@@ -9,6 +9,7 @@ mod command;
 mod effect;
 mod entry;
 mod identity;
+mod in_use;
 mod lifecycle;
 mod origins;
 mod outbox;

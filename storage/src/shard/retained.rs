@@ -97,7 +97,7 @@ impl Shard {
             if let Some(skip) = skip(pattern, key) {
                 return Ok(skip);
             }
-            let message = decode(value)?;
+            let message = self.decode_retained(value)?;
             if !message.parts().has_expired(now) {
                 page.spent.bytes += value.len();
                 page.spent.messages += 1;
@@ -110,7 +110,12 @@ impl Shard {
 
     pub(super) fn retained(&self, topic: &str) -> Result<Option<Message>, StoreError> {
         let stored = self.tables.get(Family::Retained, &self.retained_key(topic))?;
-        stored.as_deref().map(decode).transpose()
+        stored.map(|value| self.decode_retained(&value)).transpose()
+    }
+
+    fn decode_retained(&self, value: &[u8]) -> Result<Message, StoreError> {
+        let damage = || StoreError::inconsistent(Family::Retained, "a message cannot be decoded");
+        self.tables.in_use.message(value).ok_or_else(damage)
     }
 
     fn clear_retained(&mut self, old: &Message) {
@@ -131,11 +136,6 @@ impl Shard {
 pub(super) fn timer_of(message: &Message) -> Option<Timer> {
     let at = message.parts().expires_at?;
     Some(Timer { at, subject: Subject::Retained(message.topic().into()) })
-}
-
-fn decode(value: &[u8]) -> Result<Message, StoreError> {
-    Message::from_stored(value)
-        .ok_or_else(|| StoreError::inconsistent(Family::Retained, "a message cannot be decoded"))
 }
 
 /// `None` if `key` matches `pattern`, and otherwise where the next match can be.

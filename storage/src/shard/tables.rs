@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 
+use super::in_use::InUse;
 use crate::disk::{Disk, Family, Scan, Write};
 use crate::{ShardId, StoreError, format};
 
@@ -23,11 +24,12 @@ pub(crate) struct Tables {
     /// Roughly the bytes that the next checkpoint frees from memory or saves a recovery from
     /// reading.
     pub(super) weight: usize,
+    pub(super) in_use: InUse,
 }
 
 impl Tables {
     pub(super) fn new(shard: ShardId, disk: Arc<dyn Disk>) -> Self {
-        Self { shard, disk, changes: Default::default(), weight: 0 }
+        Self { shard, disk, changes: Default::default(), weight: 0, in_use: InUse::default() }
     }
 
     pub(super) fn key(&self, numbers: &[u64], rest: &[u8]) -> Vec<u8> {
