@@ -61,6 +61,11 @@ impl World {
         loop {
             let before = self.history.arrivals.len();
             self.run_for(SECOND / 2);
+            // A drain that was ordered just before the faults ended may finish only now.
+            for node in Vec::from_iter(self.in_service().filter(|it| self.status(*it).has_left)) {
+                self.nodes[node].kill();
+                self.nodes[node].is_retired = true;
+            }
             let agreed = match self.history.arrivals.len() > before || !self.is_healthy() {
                 true => Err("the cluster does not come to rest".into()),
                 false => self.compare_routes().and_then(|()| self.compare_copies()),
