@@ -219,6 +219,8 @@ main() {
         ;;
     test)
         prepare "${test_packages[@]}"
+        # Most tests spend their time waiting for a broker.
+        export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(getconf _NPROCESSORS_ONLN)))}
         compile test "$@"
         ;;
     soak)
