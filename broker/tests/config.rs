@@ -103,7 +103,7 @@ fn an_unknown_key_gets_the_nearest_valid_one() {
             "auth.allow_anonymous or listeners[0].auth.allow_anonymous",
         ),
         ("[storage]\ndata_dir = 'a'", "line 2: storage.data_dir", "node.data_dir"),
-        ("bind = 'a'", "line 1: bind", "admin.bind or listeners[0].bind"),
+        ("bind = 'a'", "line 1: bind", "admin.bind or cluster.bind or listeners[0].bind"),
         ("'node.name' = 'a'", "line 1: \"node.name\"", "node"),
     ] {
         assert_eq!(error(text), format!("{place}: unknown key; did you mean {advice}?"));
