@@ -121,7 +121,16 @@ impl Pass {
                 *dead_bytes = 0;
             }
         }
+        self.delete_obsolete_files();
         dead
+    }
+
+    /// If a read outlasts a compaction, RocksDB keeps the old tables until its next job, which on
+    /// a full volume may never come. Switching deletions on makes it look for them now.
+    fn delete_obsolete_files(&self) {
+        if self.database.rocks.disable_file_deletions().is_ok() {
+            _ = self.database.rocks.enable_file_deletions();
+        }
     }
 
     /// A flush costs compactions later, so a larger store waits for a longer log.
