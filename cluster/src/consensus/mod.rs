@@ -28,6 +28,9 @@ use crate::NodeId;
 /// An election starts after one to two times this many ticks of silence.
 const ELECTION_TICKS: usize = 5;
 
+/// A node that backs a candidate does not stand against it for up to this many ticks.
+const BACKING_TICKS: u64 = 2;
+
 pub(crate) struct Group {
     raft: RawNode<Log>,
     /// For election timeouts, which `raft` would draw from a source that no seed controls.
@@ -39,6 +42,7 @@ pub(crate) struct Group {
     /// The commit index at the last two ticks, the older first.
     past_commits: [u64; 2],
     next_handover: u64,
+    backs_until: u64,
     /// Once this entry is applied, a majority has stored that the seats have changed.
     seats_known_at: u64,
     /// The number of the turn that is being written, and the messages that wait for it.
@@ -91,6 +95,7 @@ impl Group {
             heard: BTreeMap::new(),
             past_commits: [0; 2],
             next_handover: 0,
+            backs_until: 0,
             seats_known_at: 0,
             unpersisted: None,
         })
@@ -142,6 +147,11 @@ impl Group {
             {
                 return;
             }
+            MessageType::MsgRequestPreVoteResponse
+                if !message.reject && self.ticks < self.backs_until =>
+            {
+                return;
+            }
             // The leader may remember entries that this node has given up.
             MessageType::MsgHeartbeat if self.state().is_blank() => message.commit = 0,
             MessageType::MsgAppendResponse
@@ -151,8 +161,16 @@ impl Group {
             }
             _ => {}
         }
+        let answers = self.raft.raft.msgs.len();
         // The only errors are for messages from nodes that have left the group.
         _ = self.raft.step(message);
+
+        // Two that stand at once would split the vote, so the lower id gives way.
+        let is_backing = (self.raft.raft.msgs.iter().skip(answers))
+            .any(|it| it.msg_type == MessageType::MsgRequestPreVoteResponse && !it.reject);
+        if is_backing && (self.raft.raft.state != StateRole::PreCandidate || from > self.id()) {
+            self.backs_until = self.ticks + BACKING_TICKS;
+        }
     }
 
     pub(crate) fn tick(&mut self) {
@@ -261,7 +279,7 @@ impl Group {
         Some(self.term()).filter(|term| self.is_elected() && self.applied().term == *term)
     }
 
-    fn is_elected(&self) -> bool {
+    pub(crate) fn is_elected(&self) -> bool {
         self.raft.raft.state == StateRole::Leader
     }
 

@@ -1,9 +1,9 @@
 //! The council's leader. It grants leases, and proposes each next roster.
 //!
 //! A lease runs from when its holder asked for it. It is granted only after a majority has
-//! confirmed the chair since the request came, so a later chair is elected after that request. No
-//! chair strikes a lease before its full length has passed since the last request that it took, or
-//! since its own election. Clocks need not agree, and may run up to a tenth apart.
+//! confirmed the chair since the request came. No chair strikes a lease before its full length has
+//! passed since the last request that it took, and since a majority last vouched for an earlier
+//! chair. Clocks need not agree, and may run up to a tenth apart.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -21,6 +21,8 @@ const COUNCIL_VOTERS: usize = 3;
 pub(super) struct Chair {
     id: NodeId,
     pub(super) term: u64,
+    /// The voters when it was elected.
+    electors: Vec<NodeId>,
     since: Uptime,
     /// The roster with all that this chair has decided, whether that is committed or not.
     pub(super) draft: Roster,
@@ -31,6 +33,8 @@ pub(super) struct Chair {
     /// Grants that wait for a majority to answer their token.
     unconfirmed: VecDeque<(u64, Renewal)>,
     last_token: u64,
+    /// The last that was sent round.
+    sent_token: u64,
 }
 
 pub(super) struct Renewal {
@@ -40,10 +44,27 @@ pub(super) struct Renewal {
 }
 
 impl Chair {
-    pub(super) fn new(id: NodeId, term: u64, roster: &Roster, now: Uptime) -> Self {
+    pub(super) fn new(
+        id: NodeId,
+        term: u64,
+        electors: Vec<NodeId>,
+        roster: &Roster,
+        now: Uptime,
+    ) -> Self {
         let (draft, proposed) = (roster.clone(), roster.version);
         let (renewed, unconfirmed) = Default::default();
-        Self { id, term, since: now, draft, proposed, renewed, unconfirmed, last_token: 0 }
+        Self {
+            id,
+            term,
+            electors,
+            since: now,
+            draft,
+            proposed,
+            renewed,
+            unconfirmed,
+            last_token: 0,
+            sent_token: 0,
+        }
     }
 
     /// After a pause of its own, the chair cannot tell who else was silent.
@@ -51,22 +72,32 @@ impl Chair {
         self.since = now;
     }
 
-    /// Takes a member's report. Returns a token to confirm if it has earned a lease.
+    /// Takes a member's report. Returns a token to confirm if it has earned a lease, unless that
+    /// is a renewal in good time, which travels with the next heartbeat.
     pub(super) fn consider(&mut self, node: NodeId, reports: &Reports, now: Uptime) -> Option<u64> {
         let report = reports.latest(node)?;
         let is_outcast = self.is_outcast(node, reports, now);
         self.amend(|roster| take_seats(roster, report));
         let member = self.draft.members.get(&node).filter(|it| it.standing != Standing::Removed)?;
+        let held = member.lease.map(|lease| lease.origin);
         if is_outcast || member.lease.is_some_and(|lease| lease.run > report.run) {
             return None;
         }
         self.amend(|roster| admit(roster, node, report));
         let origin = self.draft.lease(node)?.origin;
-        self.renewed.insert(node, now);
+        let before = self.renewed.insert(node, now);
+        let is_routine =
+            held == Some(origin) && before.is_some_and(|at| now < at + report.lease_length / 3);
         self.last_token += 1;
         self.unconfirmed
             .push_back((self.last_token, Renewal { node, origin, asked_at: report.sent_at }));
-        Some(self.last_token)
+        if is_routine { None } else { self.take_token() }
+    }
+
+    /// A token that covers all the requests so far, unless that has been taken.
+    pub(super) fn take_token(&mut self) -> Option<u64> {
+        let sent = std::mem::replace(&mut self.sent_token, self.last_token);
+        Some(self.last_token).filter(|last| *last > sent)
     }
 
     pub(super) fn confirmed(&mut self, token: u64) -> impl Iterator<Item = Renewal> {
@@ -93,24 +124,21 @@ impl Chair {
         settings: &Settings,
         now: Uptime,
     ) {
-        let silences = self.draft.members.keys().map(|id| {
-            (
-                *id,
-                now.saturating_sub(
-                    self.renewed.get(id).map_or(self.since, |at| self.since.max(*at)),
-                ),
-            )
-        });
-        let silences: Vec<_> = silences.collect();
+        let inherited = self.last_earlier_grant(reports, settings, now);
+        let silences = Vec::from_iter(self.draft.members.keys().map(|id| {
+            let renewed = self.renewed.get(id).map(|at| self.since.max(*at));
+            let since = |otherwise| now.saturating_sub(renewed.unwrap_or(otherwise));
+            (*id, since(self.since), since(inherited))
+        }));
         self.amend(|roster| {
-            for (id, silence) in silences {
+            for (id, silence, unrenewed) in silences {
                 let others =
                     roster.leases().filter(|it| roster.standing(it.0) == Some(Standing::Active));
                 let is_replaceable =
                     others.count() >= roster.replicas.into() && roster.dependent_on(id) == 0;
                 let is_needed = roster.held_by(id) > 0 || council.voters.contains(&id);
                 let Some(member) = roster.members.get_mut(&id) else { continue };
-                member.lease.take_if(|lease| silence > lease.length + lease.length / 10);
+                member.lease.take_if(|lease| unrenewed > lease.length + lease.length / 10);
                 let is_drained = reports.latest(id).is_some_and(|it| it.health.is_drained);
                 match member.standing {
                     Standing::Active if silence > settings.replace_after && is_replaceable => {
@@ -128,6 +156,17 @@ impl Chair {
             place(roster, council);
         });
         self.renewed.retain(|id, _| self.draft.members.contains_key(id));
+    }
+
+    /// A time by which all that earlier chairs have granted was asked for. The election overlaps
+    /// the wait for a dead chair's lease, but the living get time to ask the new one.
+    fn last_earlier_grant(&self, reports: &Reports, settings: &Settings, now: Uptime) -> Uptime {
+        let electors = self.electors.iter().filter_map(|id| reports.term_since(*id, self.term));
+        let mut times = Vec::from_iter(electors);
+        times.sort_unstable();
+        let has_listened = now >= self.since + settings.failure_timeout / 3;
+        let by_majority = times.get(self.electors.len() / 2).filter(|_| has_listened);
+        by_majority.map_or(self.since, |at| self.since.min(*at))
     }
 
     pub(super) fn join(&mut self, card: &Card, now: Uptime) -> Result<(), String> {

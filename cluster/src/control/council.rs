@@ -6,10 +6,10 @@ use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Durability, Write};
 
 use super::message::Message;
-use crate::consensus::{Group, Point, Seats};
+use crate::consensus::{Group, Point, RaftMessage, Seats};
 use crate::record::{self, COUNCIL, ROSTER_KEY};
 use crate::roster::Roster;
-use crate::{NodeId, frame};
+use crate::{NodeId, Uptime, frame};
 
 /// The first byte of an entry that holds a roster.
 const ROSTER: u8 = 2;
@@ -22,13 +22,44 @@ pub(super) struct Council {
     /// `None` until this node has been given a copy.
     pub(super) roster: Option<Arc<Roster>>,
     disk: Arc<dyn Disk>,
+    contact: Contact,
+}
+
+/// When this node last heard a chair or was one. Before its start counts as at its start.
+#[derive(Default)]
+struct Contact {
+    latest: Uptime,
+    /// The last in any term before `term`.
+    earlier: Uptime,
+    term: u64,
 }
 
 impl Council {
     pub(super) fn open(id: NodeId, disk: Arc<dyn Disk>, seed: u64) -> Result<Self, StoreError> {
         let state = record::load(&*disk, &record::group_key(COUNCIL))?.unwrap_or_default();
         let group = Group::open(id, state, COUNCIL, disk.clone(), seed)?;
-        Ok(Self { group, roster: record::load(&*disk, ROSTER_KEY)?.map(Arc::new), disk })
+        let roster = record::load(&*disk, ROSTER_KEY)?.map(Arc::new);
+        Ok(Self { group, roster, disk, contact: Contact::default() })
+    }
+
+    pub(super) fn receive(&mut self, from: NodeId, message: RaftMessage, now: Uptime) {
+        self.group.receive(from, message);
+        self.note_contact(self.group.leader() == Some(from), now);
+    }
+
+    /// This node's term, and since when it has vouched for no chair of an earlier one.
+    pub(super) fn term_since(&self) -> (u64, Uptime) {
+        (self.contact.term, self.contact.earlier)
+    }
+
+    fn note_contact(&mut self, is_contact: bool, now: Uptime) {
+        let Contact { latest, earlier, term } = &mut self.contact;
+        if *term != self.group.term() {
+            (*term, *earlier) = (self.group.term(), *latest);
+        }
+        if is_contact {
+            *latest = now;
+        }
     }
 
     /// Starts from `roster`, and writes that together with `writes`.
@@ -62,7 +93,9 @@ impl Council {
     pub(super) fn turn(
         &mut self,
         out: &mut Vec<(NodeId, Message)>,
+        now: Uptime,
     ) -> Result<Option<u64>, StoreError> {
+        self.note_contact(self.group.is_elected(), now);
         let (mut confirmed, mut send) =
             (None, |to, message| out.push((to, Message::Raft(message))));
         while self.group.has_work() {

@@ -45,7 +45,7 @@ impl<N: Network> Control<N> {
     ) -> Result<(), ClusterError> {
         match message {
             Message::Gossip(packet) => self.gossip.receive(&packet),
-            Message::Raft(message) => self.council.group.receive(from, message),
+            Message::Raft(message) => self.council.receive(from, message, now.uptime),
             Message::Copy { term, point, seats, roster } if term >= self.council.group.term() => {
                 if !self.council.group.reaches(point) {
                     self.council.install(point, seats, roster, Vec::new())?;

@@ -94,11 +94,13 @@ impl<N: Network> Control<N> {
         if !std::mem::take(&mut holding.is_report_due) || is_stalled || !is_member {
             return;
         }
+        let (term, since) = self.council.term_since();
         let report = Report {
             run: holding.run,
             sent_at: now.uptime,
             time: holding.knows_time.then(|| holding.time(now)),
             roster_version: roster.version,
+            term: (term, now.uptime.saturating_sub(since)),
             name: self.settings.name.clone(),
             address: self.settings.address.clone(),
             lease_length: self.settings.failure_timeout,

@@ -70,6 +70,8 @@ pub(super) struct Report {
     /// The cluster's time, if the node has learnt it.
     pub(super) time: Option<Timestamp>,
     pub(super) roster_version: u64,
+    /// Its term in the council, and for how long it has vouched for no chair of an earlier one.
+    pub(super) term: (u64, Duration),
     pub(super) name: String,
     pub(super) address: Address,
     pub(super) lease_length: Duration,

@@ -175,20 +175,28 @@ impl<N: Network> Control<N> {
         for (peer, packet) in self.gossip.step(now.uptime) {
             self.send(&peer.address, Some(peer.id), &Message::Gossip(packet));
         }
+        let mut frames = BTreeMap::new();
         loop {
             self.sit(now)?;
             self.keep_lease(now);
             if self.out.is_empty() && !self.council.group.has_work() {
-                return Ok(self.next_tick);
+                break;
             }
             for (to, message) in std::mem::take(&mut self.out) {
                 if to == self.id {
                     self.handle(to, message, now)?;
-                } else if let Some(address) = self.address_of(to) {
-                    self.send(&address, Some(to), &message);
+                } else {
+                    let frame = frames.entry(to).or_insert_with(|| self.begin_frame(Some(to)));
+                    frame::append(&message, frame);
                 }
             }
         }
+        for (to, frame) in frames {
+            if let Some(address) = self.address_of(to) {
+                self.network.send(&address, Urgency::Urgent, frame);
+            }
+        }
+        Ok(self.next_tick)
     }
 
     /// `None` until the node has a roster, and after it has left.
@@ -231,6 +239,7 @@ impl<N: Network> Control<N> {
         let Some(roster) = self.council.roster.clone() else { return Ok(()) };
         self.reports.tidy(&roster, now);
         if let Some(chair) = &mut self.chair {
+            chair.take_token().into_iter().for_each(|token| self.council.group.confirm_lead(token));
             chair.review(&self.reports, self.council.group.seats(), &self.settings, now);
             let voters = chair::council_voters(&roster, self.council.group.seats());
             let others = roster.members.iter().filter(|(_, it)| it.standing != Standing::Removed);
@@ -319,7 +328,7 @@ impl<N: Network> Control<N> {
             self.council.propose(draft);
         }
         let before = self.council.roster.clone();
-        let confirmed = self.council.turn(&mut self.out)?;
+        let confirmed = self.council.turn(&mut self.out, now.uptime)?;
         let Some(roster) = self.council.roster.clone() else { return Ok(()) };
         if let Some(before) = before.filter(|before| before.version != roster.version) {
             status::log_changes(&before, &roster);
@@ -331,7 +340,8 @@ impl<N: Network> Control<N> {
         let term = self.council.group.lead();
         if self.chair.as_ref().map(|chair| chair.term) != term {
             term.inspect(|term| tracing::info!(term, "this node now grants the leases"));
-            self.chair = term.map(|term| Chair::new(self.id, term, &roster, now.uptime));
+            let voters = self.council.group.seats().voters.clone();
+            self.chair = term.map(|term| Chair::new(self.id, term, voters, &roster, now.uptime));
         } else if let Some((chair, token)) = self.chair.as_mut().zip(confirmed) {
             let time = self.holding.time(now);
             for chair::Renewal { node, origin, asked_at } in chair.confirmed(token) {
@@ -371,9 +381,13 @@ impl<N: Network> Control<N> {
     }
 
     fn send(&mut self, address: &Address, to: Option<NodeId>, message: &Message) {
-        let cluster = self.membership.map(|it| it.cluster);
-        let mut frame = Envelope { cluster, from: self.id, to }.begin(Plane::Control);
+        let mut frame = self.begin_frame(to);
         frame::append(message, &mut frame);
         self.network.send(address, Urgency::Urgent, frame);
+    }
+
+    fn begin_frame(&self, to: Option<NodeId>) -> Vec<u8> {
+        let cluster = self.membership.map(|it| it.cluster);
+        Envelope { cluster, from: self.id, to }.begin(Plane::Control)
     }
 }

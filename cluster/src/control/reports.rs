@@ -53,6 +53,12 @@ impl Reports {
         self.by_node.get(&node).map(|(_, report)| report)
     }
 
+    /// A time after which `node` has vouched for no chair of a term before `term`.
+    pub(super) fn term_since(&self, node: NodeId, term: u64) -> Option<Uptime> {
+        let (at, report) = self.by_node.get(&node).filter(|(_, it)| it.term.0 == term)?;
+        Some(at.saturating_sub(report.term.1))
+    }
+
     /// The reports that have not timed out.
     pub(super) fn current(&self, now: Uptime) -> impl Iterator<Item = (NodeId, &Report)> {
         let current = self.by_node.iter().filter(move |(_, (at, _))| now <= *at + self.timeout);

@@ -57,8 +57,7 @@ fn after_the_loss_of_a_node_acknowledgements_flow_within_3_s_and_wills_fire_with
             [50, 90, 99, 100].map(|it| at(times, it) / MILLISECOND)
         );
     }
-    // A split vote in the council costs a further election.
-    assert!(at(&acks, 90) < 3 * SECOND && at(&wills, 100) < 15 * SECOND);
+    assert!(at(&acks, 100) < 3 * SECOND && at(&wills, 100) < 15 * SECOND);
 }
 
 #[test]
