@@ -10,6 +10,7 @@ mod forming;
 mod recovery;
 mod routes;
 mod sessions;
+mod split;
 
 use std::time::Duration;
 
