@@ -22,7 +22,7 @@ impl Host for Nobody {
 
     fn route(&mut self, _: RouteChange<'_>) {}
 
-    fn publish_will(&mut self, _: &Message) -> Targets {
+    fn publish_will(&mut self, _: &Message, _: keelmq_storage::Origin) -> Targets {
         Targets::default()
     }
 

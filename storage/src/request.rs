@@ -5,8 +5,9 @@ use keelmq_protocol::{PacketId, Position};
 use tokio::sync::oneshot;
 
 use crate::{
-    Change, Connect, Connected, ConnectionId, Delivery, Identity, Message, OtherUser, Principal,
-    Progress, Quota, RetainedCursor, RouteChange, SessionReport, Targets, Tenure, Totals,
+    Change, Connect, Connected, ConnectionId, Delivery, Identity, Message, Origin, OtherUser,
+    Principal, Progress, Quota, RetainedCursor, RouteChange, SessionReport, Targets, Tenure,
+    Totals,
 };
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
@@ -97,8 +98,9 @@ pub trait Host {
 
     fn route(&mut self, change: RouteChange<'_>);
 
-    /// Sends a will to the subscribers that store nothing, and returns where it must be stored.
-    fn publish_will(&mut self, will: &Message) -> Targets;
+    /// Returns where a will must go. A node that is alone sends it to its connections at once. In
+    /// a cluster they get a relay to `here`, because another leader may route the will too.
+    fn publish_will(&mut self, will: &Message, here: Origin) -> Targets;
 
     /// Asked before [`Self::publish_will`].
     fn allows_will(&mut self, _author: &Principal, _topic: &str) -> bool {

@@ -85,8 +85,12 @@ impl keelmq_storage::Host for ClusterHost {
         self.local.route(change);
     }
 
-    fn publish_will(&mut self, will: &Message) -> Targets {
-        self.local.publish_will(will)
+    fn publish_will(&mut self, will: &Message, here: Origin) -> Targets {
+        let mut targets = self.local.routes.read().find(Envelope::of(will), &mut self.recipients);
+        if !self.recipients.list.is_empty() {
+            targets.relay_to(here).members.append(&mut self.recipients.list);
+        }
+        targets
     }
 
     fn allows_will(&mut self, author: &Principal, topic: &str) -> bool {

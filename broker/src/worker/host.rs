@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use keelmq_storage::{
-    ConnectionId, DropCause, Event, Host, Identity, Message, Principal, RouteChange, Targets,
+    ConnectionId, DropCause, Event, Host, Identity, Message, Origin, Principal, RouteChange,
+    Targets,
 };
 use tokio::sync::watch;
 
@@ -44,7 +45,7 @@ impl Host for StoreHost {
         self.routes.write().apply(change);
     }
 
-    fn publish_will(&mut self, will: &Message) -> Targets {
+    fn publish_will(&mut self, will: &Message, _: Origin) -> Targets {
         let mut recipients = Recipients::default();
         let targets = self.routes.read().find(Envelope::of(will), &mut recipients);
         for (connection, grant) in recipients.list {

@@ -1,7 +1,9 @@
 //! What the data planes say to each other.
 
 use bytes::Bytes;
-use keelmq_storage::{Message, Notice, Origin, Piece, Query, QueryId, Reader, Relay, ShardId};
+use keelmq_storage::{
+    Members, Message, Notice, Origin, Piece, Query, QueryId, Reader, Relay, ShardId,
+};
 use serde::{Deserialize, Serialize};
 
 use super::channel::Packet;
@@ -23,6 +25,8 @@ pub(super) enum Item {
 /// A letter arrives once and in order, unless its sender or its receiver loses its lease.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Letter {
+    /// The origins that the sender knows of.
+    Members(Members),
     /// The sender leads a shard in this term.
     Leads(ShardId, u64),
     /// To and from the leader of a shard in a term. Those of another term are ignored.

@@ -278,13 +278,14 @@ impl<H: Host, N: Network> Data<H, N> {
             host: &mut self.host,
         };
         tenancy.desk.set_time(time);
+        tenancy.learn_from_shards(node);
         tenancy.work(node)?;
         let may_route = tenancy.is_serving && view.lease.is_some_and(|(_, end)| now < end);
         for shard in node.shards.iter_mut() {
             shard.take_office(&mut tenancy.post, node.routes, node.host);
             shard.replica.keep_time(&mut tenancy.desk, time, is_round)?;
             // Its parcels may be for origins that this node has yet to hear of.
-            if may_route && shard.replica.roster_version() <= view.roster.version {
+            if may_route && shard.replica.members().version <= view.roster.version {
                 shard.replica.forward(&mut tenancy.desk, node.host);
             }
         }

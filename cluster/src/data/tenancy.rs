@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use keelmq_storage::{Audience, Desk, Errand, Origin, Quota, Request, ShardId, StoreError};
+use keelmq_storage::{
+    Audience, Desk, Errand, Members, Message, Origin, Quota, Relay, Request, ShardId, StoreError,
+};
 
 use super::Host;
 use super::lane::Lane;
@@ -20,6 +22,10 @@ pub(super) struct Tenancy {
     rounds: Rounds,
     /// The peers that have not sent their first digest.
     strangers: BTreeSet<Origin>,
+    /// The latest list of origins, from the roster or from a peer that had it first.
+    members: Members,
+    /// The last parcel that each shard's outbox has relayed to this node.
+    relayed: Vec<u64>,
     /// The batch that told each shard of the latest members.
     fences: Vec<u64>,
     is_replicated: bool,
@@ -42,6 +48,8 @@ impl Tenancy {
             lanes: ShardId::all(shards).map(Lane::new).collect(),
             rounds: Rounds::default(),
             strangers: BTreeSet::new(),
+            members: Members::default(),
+            relayed: vec![0; shards.into()],
             fences: Vec::new(),
             is_replicated: false,
             is_serving: false,
@@ -51,16 +59,15 @@ impl Tenancy {
     /// Opens and closes channels to match the leases in `roster`.
     pub(super) fn follow(&mut self, roster: &Roster, node: &mut Lasting<'_, impl Host>) {
         self.is_replicated = roster.replicas > 1;
-        let (members, origin) = (roster.origins(), self.post.origin);
-        let gone: Vec<Origin> = self.post.peers().filter(|peer| members.has_ended(*peer)).collect();
-        let is_new = |peer: Origin| peer != origin && self.post.node_of(peer).is_none();
+        self.learn(&roster.origins(), node);
+        let origin = self.post.origin;
+        let is_new = |peer: Origin| {
+            peer != origin && self.post.node_of(peer).is_none() && !self.members.has_ended(peer)
+        };
         let new: Vec<_> = roster.leases().filter(|(_, lease)| is_new(lease.origin)).collect();
-        if gone.is_empty() && new.is_empty() && !self.fences.is_empty() {
-            return;
-        }
-        gone.into_iter().for_each(|peer| self.forget(peer, node));
         for (id, lease) in new {
             self.post.open(lease.origin, id);
+            self.post.send(lease.origin, Letter::Members(self.members.clone()));
             self.strangers.insert(lease.origin);
             self.post
                 .send(lease.origin, Letter::Routes(RouteNews::Digest(node.routes.digest(origin))));
@@ -70,8 +77,42 @@ impl Tenancy {
                 leads.for_each(|letter| self.post.send(lease.origin, letter));
             }
         }
-        self.desk.fence(&members);
+    }
+
+    /// A new leader may find in its log what nobody has told it yet.
+    pub(super) fn learn_from_shards(&mut self, node: &mut Lasting<'_, impl Host>) {
+        let logged = node.shards.iter().map(|shard| shard.replica.members());
+        let newer = logged.filter(|members| members.version > self.members.version);
+        if let Some(newest) = newer.max_by_key(|members| members.version).cloned() {
+            self.learn(&newest, node);
+        }
+    }
+
+    /// Takes nothing more from the origins that have ended, and tells the peers and the shards
+    /// before anything else. So once a client has been let in anew, what its lost node had under
+    /// way cannot land behind what it sends next.
+    fn learn(&mut self, members: &Members, node: &mut Lasting<'_, impl Host>) {
+        if members.version <= self.members.version {
+            return;
+        }
+        self.members = members.clone();
+        let gone = Vec::from_iter(self.post.peers().filter(|peer| members.has_ended(*peer)));
+        gone.into_iter().for_each(|peer| self.forget(peer, node));
+        self.post.send_to_peers(&Letter::Members(members.clone()));
+        self.desk.fence(members);
         self.fences = node.shards.iter().map(|shard| self.desk.latest_batch(shard.id())).collect();
+    }
+
+    #[inline]
+    fn deliver(&mut self, message: &Message, relay: Relay, host: &mut impl Host) {
+        if let Some((shard, number)) = relay.parcel {
+            let last = &mut self.relayed[shard.index()];
+            if number <= *last {
+                return;
+            }
+            *last = number;
+        }
+        host.deliver(message, relay);
     }
 
     fn forget(&mut self, gone: Origin, node: &mut Lasting<'_, impl Host>) {
@@ -174,9 +215,10 @@ impl Tenancy {
                     desk.hear(shard, notice, node.host);
                 }
             }
-            Letter::Relay(message, relay) => node.host.deliver(&message, relay),
+            Letter::Relay(message, relay) => self.deliver(&message, relay, node.host),
+            Letter::Members(members) => self.learn(&members, node),
             Letter::Routes(news) => {
-                // A peer's first letter is its digest.
+                // A peer's first news is its digest.
                 self.strangers.remove(&from);
                 node.routes.hear(from, news, post, node.host);
             }
@@ -210,8 +252,8 @@ impl Tenancy {
                 }
             }
             Errand::Relay(message, relay, part) if relay.to == post.origin => {
-                node.host.deliver(&message, relay);
                 post.finished.push(part);
+                self.deliver(&message, relay, node.host);
             }
             Errand::Relay(message, relay, part) => {
                 post.send_awaited(relay.to, Letter::Relay(message, relay), Some(part));

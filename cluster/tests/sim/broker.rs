@@ -88,11 +88,6 @@ impl Broker {
             }
         }
     }
-
-    fn fan_out(&mut self, message: &Message) {
-        let recipients = self.routes.recipients(message).into_iter();
-        self.unflushed.extend(recipients.map(|to| Mail::Publish(to, message.clone())));
-    }
 }
 
 impl keelmq_cluster::Host for Broker {
@@ -105,7 +100,8 @@ impl keelmq_cluster::Host for Broker {
     }
 
     fn deliver(&mut self, message: &Message, _: Relay) {
-        self.fan_out(message);
+        let recipients = self.routes.recipients(message).into_iter();
+        self.unflushed.extend(recipients.map(|to| Mail::Publish(to, message.clone())));
     }
 
     fn set_service(&mut self, service: Service) {
@@ -130,10 +126,12 @@ impl keelmq_storage::Host for Broker {
         self.routes.apply(change);
     }
 
-    fn publish_will(&mut self, will: &Message) -> Targets {
-        self.fan_out(will);
-        self.flush();
-        self.routes.targets(will)
+    fn publish_will(&mut self, will: &Message, here: Origin) -> Targets {
+        let mut targets = self.routes.targets(will);
+        if !self.routes.recipients(will).is_empty() {
+            targets.relay_to(here).to_subscribers = true;
+        }
+        targets
     }
 
     fn flush(&mut self) {

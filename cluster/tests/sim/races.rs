@@ -108,7 +108,9 @@ fn a_subscribe_reads_the_retained_update_that_another_node_routed_without_it() {
 fn a_forward_whose_reply_is_lost_in_a_failover_is_not_repeated() {
     let mut world = World::formed(0, Layout::of(3, 3));
     let (publisher, subscriber) = (world.client_under(0, 2), world.client_under(1, 1));
+    let clean = world.client_on(1, false);
     world.listen(subscriber, "t");
+    world.listen(clean, "t");
     world.network.trouble(1, 0, Trouble::Choked, Time::MAX);
     let message = world.post(publisher, QoS::ExactlyOnce, false);
     world.wait("nothing is forwarded", |world| !world.inbox(subscriber).is_empty());
@@ -118,7 +120,7 @@ fn a_forward_whose_reply_is_lost_in_a_failover_is_not_repeated() {
     world.cut_power(0, 0);
     world.await_answers(publisher);
     world.run_for(SECOND);
-    assert_eq!(world.inbox(subscriber), [message]);
+    assert_eq!([world.inbox(subscriber), world.inbox(clean)], [[message]; 2]);
     world.conclude();
 }
 

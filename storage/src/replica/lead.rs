@@ -8,7 +8,8 @@ use crate::desk::{Haste, Waiter};
 use crate::ids::Holder;
 use crate::shard::{Command, Effects, Outbox, Parcel, Stamp, TIMERS_PER_COMMAND, Welcome};
 use crate::{
-    Delivery, Desk, Host, Origin, Quota, Reader, RouteChange, StoreError, Targets, Timestamp,
+    Delivery, Desk, Host, Members, Origin, Quota, Reader, RouteChange, StoreError, Targets,
+    Timestamp,
 };
 
 #[derive(Default)]
@@ -112,9 +113,9 @@ impl Replica {
         self.lead.as_ref().filter(|lead| !lead.is_ticking).and_then(|_| self.shard.deadline())
     }
 
-    /// The latest roster that any desk has told the shard of. Its parcels may name those origins.
-    pub fn roster_version(&self) -> u64 {
-        self.shard.members().version
+    /// The latest origins that any desk has told the shard of. Its parcels may name those.
+    pub fn members(&self) -> &Members {
+        self.shard.members()
     }
 
     /// Proposes the new parcels of the outbox to their targets.
@@ -127,7 +128,7 @@ impl Replica {
         // A will goes on only once its targets are in the log. Otherwise the next leader could
         // pick a second member of a shared subscription.
         for (number, will) in outbox.after(lead.routed).filter(|(_, it)| it.targets.is_none()) {
-            let targets = Box::new(route_will(will, host));
+            let targets = Box::new(route_will(will, desk.origin(), host));
             let retains = targets.retain;
             desk.propose(origin, Command::Routed(*number, targets), Haste::Now);
             if retains {
@@ -141,7 +142,9 @@ impl Replica {
         let chore = Chore::Forward { after: lead.forwarded, last: *last };
         let part = desk.begin(Waiter::Chore(origin, chore));
         for (number, Parcel { message, targets, .. }) in ready() {
-            desk.forward(message, targets.clone().unwrap_or_default(), part, |target| {
+            let mut targets = targets.clone().unwrap_or_default();
+            targets.relays.iter_mut().for_each(|relay| relay.parcel = Some((origin, *number)));
+            desk.forward(message, targets, part, |target| {
                 if lead.forwarded_to.len() <= target.index() {
                     lead.forwarded_to.resize(target.index() + 1, 0);
                 }
@@ -176,10 +179,10 @@ impl Replica {
     }
 }
 
-fn route_will(will: &Parcel, host: &mut impl Host) -> Targets {
+fn route_will(will: &Parcel, here: Origin, host: &mut impl Host) -> Targets {
     let Parcel { message, author, .. } = will;
     let is_allowed = author.as_ref().is_none_or(|it| host.allows_will(it, message.topic()));
-    if is_allowed { host.publish_will(message) } else { Targets::default() }
+    if is_allowed { host.publish_will(message, here) } else { Targets::default() }
 }
 
 impl Lead {

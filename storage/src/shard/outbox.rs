@@ -70,8 +70,10 @@ pub struct Relay {
     pub to: Origin,
     /// Whether it is for the ordinary subscriptions that match.
     pub to_subscribers: bool,
-    /// The members picked for shared subscriptions.
+    /// The connections that are named, such as the members picked for shared subscriptions.
     pub members: Vec<(ConnectionId, Grant)>,
+    /// The outbox that it comes from and its number there, since the next leader may repeat it.
+    pub parcel: Option<(ShardId, u64)>,
 }
 
 impl Targets {
@@ -82,7 +84,8 @@ impl Targets {
     /// One node gets one relay, whatever it is wanted for there.
     pub fn relay_to(&mut self, to: Origin) -> &mut Relay {
         let index = self.relays.iter().position(|relay| relay.to == to).unwrap_or_else(|| {
-            self.relays.push(Relay { to, to_subscribers: false, members: Vec::new() });
+            let members = Vec::new();
+            self.relays.push(Relay { to, to_subscribers: false, members, parcel: None });
             self.relays.len() - 1
         });
         &mut self.relays[index]

@@ -86,7 +86,7 @@ impl Host for Routes {
         }
     }
 
-    fn publish_will(&mut self, will: &Message) -> Targets {
+    fn publish_will(&mut self, will: &Message, _: keelmq_storage::Origin) -> Targets {
         self.targets(will)
     }
 

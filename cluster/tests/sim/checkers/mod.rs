@@ -30,7 +30,7 @@ pub const CHECKERS: [(&str, Checker); 12] = [
     ("2: duplicates", deliveries::nothing_is_queued_twice),
     ("2: resends", deliveries::resends_keep_to_the_handshake),
     ("3: queued order", order::queued_messages_arrive_in_publish_order),
-    ("3: direct order", order::direct_messages_arrive_in_publish_order),
+    ("3: direct order", order::direct_messages_arrive_once_and_in_publish_order),
     ("3: retained", retained::updates_apply_in_order),
     ("4: routes", loss::a_clean_subscription_gets_what_follows_its_suback),
     ("4: retained", retained::a_subscription_ends_up_with_the_last_value),

@@ -16,7 +16,7 @@ pub fn queued_messages_arrive_in_publish_order(history: &History) -> Verdict {
     deliveries::messages_arrive_in_publish_order(&placed)
 }
 
-pub fn direct_messages_arrive_in_publish_order(history: &History) -> Verdict {
+pub fn direct_messages_arrive_once_and_in_publish_order(history: &History) -> Verdict {
     for (id, connection) in history.connections.iter().enumerate() {
         let (mut seen, mut latest) = (BTreeSet::new(), BTreeMap::new());
         for direct in connection.direct.iter().filter(|direct| !direct.is_retained) {
@@ -27,7 +27,8 @@ pub fn direct_messages_arrive_in_publish_order(history: &History) -> Verdict {
                 parts.qos,
                 (parts.qos == QoS::AtMostOnce).then_some(label.connection),
             );
-            if seen.insert(label) && !history.is_stray(label) {
+            ensure!(seen.insert(label), "connection {id} got {label:?} twice");
+            if !history.is_stray(label) {
                 let before = latest.insert(stream, label);
                 ensure!(before < Some(label), "connection {id} got {label:?} after {before:?}");
             }
