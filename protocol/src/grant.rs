@@ -42,6 +42,29 @@ impl Grant {
 pub struct Terms {
     pub options: SubscriptionOptions,
     pub id: Option<NonZeroU32>,
+    pub lift: Lift,
+}
+
+/// Which of the messages that would go at QoS 0 go at QoS 1 instead, and so can wait in a queue.
+/// No packet can ask for this. Each variant includes those before it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Lift {
+    #[default]
+    Never,
+    Retained,
+    All,
+}
+
+impl Lift {
+    /// The least that it takes for a message to be granted QoS 1 or 2.
+    #[inline]
+    pub fn needed_by(qos: QoS, retain: bool) -> Self {
+        match qos {
+            QoS::AtMostOnce if retain => Self::Retained,
+            QoS::AtMostOnce => Self::All,
+            _ => Self::Never,
+        }
+    }
 }
 
 impl Terms {
@@ -52,11 +75,18 @@ impl Terms {
         if let Some(id) = self.id {
             subscription_ids.push(id.get());
         }
+        let qos = qos.min(self.options.qos);
+        let is_lifted = self.lift >= Lift::needed_by(qos, retain);
         Grant {
-            qos: qos.min(self.options.qos),
+            qos: if is_lifted { qos.max(QoS::AtLeastOnce) } else { qos },
             retain: retain && self.options.retain_as_published,
             subscription_ids,
         }
+    }
+
+    /// Whether any message can be granted QoS 1 or 2.
+    pub fn can_queue(self) -> bool {
+        self.options.qos > QoS::AtMostOnce || self.lift > Lift::Never
     }
 
     /// The grant for a retained message that is sent because the subscription was made.

@@ -29,7 +29,7 @@ mod wire;
 
 pub use field::{PacketId, QoS, Version};
 pub use frame::{MAX_PACKET_SIZE, frame_len};
-pub use grant::{Grant, Terms};
+pub use grant::{Grant, Lift, Terms};
 pub use packet::{
     Ack, Auth, ConnAck, Connect, Disconnect, Packet, Publish, PublishHead, RetainHandling, SubAck,
     Subscribe, SubscriptionIds, SubscriptionOptions, UnsubAck, Unsubscribe, Will,

@@ -38,9 +38,9 @@ pub use request::{
     Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Ticket,
 };
 pub use shard::{
-    Change, Connect, Connected, Delivery, Disconnect, Identity, Lease, OtherUser, Overflow,
+    Bridge, Change, Connect, Connected, Delivery, Disconnect, Identity, Lease, OtherUser, Overflow,
     Principal, Progress, Quota, Relay, RetainedCursor, RouteChange, Scope, SessionReport,
-    Subscription, Targets, Totals, Will,
+    Subscription, Targets, Totals, Upstream, Will,
 };
 pub use store::{CommitThread, Machine, Store};
 pub use time::{Clock, Reading, Timestamp};

@@ -277,6 +277,8 @@ async fn take_session(
             .as_ref()
             .and_then(|will| session.accept_will(&mut worker.borrow_mut(), will)),
         window: window(connect, limits),
+        bridge: None,
+        starts_over: false,
     });
     let connected = worker.borrow_mut().ask(|reply| Request::Connect(request, reply));
     connected.await?.map_err(|_| OTHER_USER.into())

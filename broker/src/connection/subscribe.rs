@@ -108,7 +108,7 @@ impl Session {
             let is_shared = Filter::parse(filter)?.group.is_some();
             options.no_local |= self.is_bridge && !is_shared;
             options.retain_as_published |= self.is_bridge;
-            Ok((filter.into(), Terms { options, id }))
+            Ok((filter.into(), Terms { options, id, ..Terms::default() }))
         };
         let filters = packet.filters.into_iter().map(check).collect::<Result<_, Violation>>()?;
         Ok(Errand::Subscribe(Box::new(Subscribe { id: packet.id, filters })))

@@ -10,7 +10,7 @@ use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use keelmq_cluster::RouteUpdate;
-use keelmq_protocol::{Filter, Grant, QoS, Terms, TopicTree};
+use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree};
 use keelmq_storage::{
     ConnectionId, Message, Origin, Principal, RouteChange, SessionKey, ShardSet, Targets,
 };
@@ -39,7 +39,8 @@ struct Route {
     connected: SmallVec<[(Key, Terms); 1]>,
     /// How many of those take messages at QoS 1 or 2 directly, rather than from a queue.
     taking_all: u32,
-    shards: ShardSet,
+    /// The shards that queue a message, by the lift that it needs.
+    shards: [ShardSet; 3],
     /// The other nodes with such connections, and whether any of those takes all messages.
     nodes: Vec<(Origin, bool)>,
     /// Sorted by name.
@@ -108,10 +109,9 @@ impl Routes {
         recipients.barred = 0;
         let mut targets = Targets { retain, ..Targets::default() };
         let mut lists = Lists::new();
+        let lift = Lift::needed_by(qos, retain);
         self.tree.for_each_match(topic, |route| {
-            if qos > QoS::AtMostOnce {
-                targets.shards.extend(route.shards);
-            }
+            targets.shards.extend(route.shards[lift as usize]);
             if !route.connected.is_empty() {
                 lists.push(&route.connected);
             }
@@ -164,12 +164,12 @@ impl Routes {
 
     pub fn apply(&mut self, change: RouteChange<'_>) {
         match change {
-            RouteChange::Shard { pattern, shard, wanted: true } => {
-                self.edit(pattern, |route| route.shards.insert(shard));
-            }
-            RouteChange::Shard { pattern, shard, wanted: false } => {
-                self.edit(pattern, |route| route.shards.remove(shard));
-            }
+            RouteChange::Shard { pattern, shard, wanted } => self.edit(pattern, |route| {
+                for lift in [Lift::Never, Lift::Retained, Lift::All] {
+                    let shards = &mut route.shards[lift as usize];
+                    if wanted >= Some(lift) { shards.insert(shard) } else { shards.remove(shard) }
+                }
+            }),
             RouteChange::Member { pattern, group, session, seat } => self.edit(pattern, |route| {
                 route.edit_group(group, |group| group.set_stored(session, seat));
             }),
@@ -179,7 +179,7 @@ impl Routes {
     fn edit<T>(&mut self, pattern: &str, edit: impl FnOnce(&mut Route) -> T) -> T {
         let route = self.tree.get_or_default(pattern);
         let result = edit(route);
-        let Route { connected, shards, nodes, groups, .. } = route;
+        let Route { connected, shards: [shards, ..], nodes, groups, .. } = route;
         if connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty() {
             self.tree.remove(pattern);
         }

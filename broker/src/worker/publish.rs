@@ -91,11 +91,9 @@ impl Worker {
         let routes = shared.read();
         let targets = routes.find(envelope, &mut self.recipients);
         self.clients.count_barred(&self.recipients);
-        let stored = self.store(incoming, targets);
+        self.store(incoming, targets)?;
         self.submit_requests();
         drop(routes);
-        // At QoS 0 nobody is told of a refusal, so those who are listening still get the message.
-        stored.or_else(|refusal| incoming.answer.map_or(Ok(()), |_| Err(refusal)))?;
         self.fan_out(&incoming.publication);
         Ok(())
     }
@@ -106,7 +104,8 @@ impl Worker {
         let takes_space = queues || (targets.retain && !publication.parts.payload.is_empty());
         if takes_space && self.node.store.is_low_on_space() {
             self.clients.count_drop(DropCause::DiskFull);
-            return Err(DISK_FULL);
+            // At QoS 0 nobody is told, so those who are listening still get the message.
+            return answer.map_or(Ok(()), |_| Err(DISK_FULL));
         }
         let held = answer.and_then(|_| self.hold(publication));
         let receipt = self.await_outcome(from, answer, held, publication.weight());

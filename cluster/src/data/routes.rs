@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
-use keelmq_protocol::Terms;
+use keelmq_protocol::{Lift, Terms};
 use keelmq_storage::{ConnectionId, Origin, Principal, RouteChange, SessionKey, ShardId};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +45,8 @@ pub enum Demand {
     /// Its subscribers get the others through their queues.
     AtMostOnce,
     Turns(Box<(Terms, Principal)>),
+    /// A shard's: those at QoS 1 or 2, and those that this lifts.
+    Queued(Lift),
 }
 
 impl Demand {
@@ -240,7 +242,7 @@ impl Ledger {
 pub(super) fn update_of(change: RouteChange<'_>) -> RouteUpdate {
     match change {
         RouteChange::Shard { pattern, wanted, .. } => {
-            (Route { pattern: pattern.into(), member: None }, wanted.then_some(Demand::All))
+            (Route { pattern: pattern.into(), member: None }, wanted.map(Demand::Queued))
         }
         RouteChange::Member { pattern, group, session, seat } => {
             let member = Some(Box::new((group.into(), Member::Stored(session))));
@@ -258,7 +260,8 @@ fn install(source: Source, route: &Route, demand: Option<&Demand>, host: &mut im
             host.route(RouteChange::Member { pattern, group, session: *session, seat });
         }
         (Source::Shard(shard), _) => {
-            host.route(RouteChange::Shard { pattern, shard, wanted: demand.is_some() })
+            let wanted = if let Some(Demand::Queued(lift)) = demand { Some(*lift) } else { None };
+            host.route(RouteChange::Shard { pattern, shard, wanted });
         }
     }
 }

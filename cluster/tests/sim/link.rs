@@ -273,7 +273,8 @@ impl Link {
     }
 
     fn begin(&mut self, connected: Connected, cx: &mut Context) -> Option<Errand> {
-        let Connected { tenure, persistent, resumed, subscriptions, received, begun } = connected;
+        let Connected { tenure, persistent, resumed, subscriptions, received, begun, .. } =
+            connected;
         (self.tenure, self.is_persistent) = (tenure, persistent);
         let session = self.stored().map(|tenure| tenure.session);
         cx.history.accept(self.index(), session, resumed);

@@ -48,10 +48,10 @@ impl Routes {
 
     pub fn apply(&mut self, change: RouteChange<'_>) {
         match change {
-            RouteChange::Shard { pattern, shard, wanted: true } => {
+            RouteChange::Shard { pattern, shard, wanted: Some(_) } => {
                 self.shards.insert((pattern.into(), shard));
             }
-            RouteChange::Shard { pattern, shard, wanted: false } => {
+            RouteChange::Shard { pattern, shard, wanted: None } => {
                 self.shards.remove(&(pattern.into(), shard));
             }
             RouteChange::Member { session, seat, .. } => {

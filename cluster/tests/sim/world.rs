@@ -195,6 +195,8 @@ impl World {
             expiry_secs: if is_persistent { u32::MAX } else { 0 },
             will,
             window: pick(&mut self.rng, [1, 4, 64, 64]),
+            bridge: None,
+            starts_over: false,
         };
         let socket = Rc::new(Socket::default());
         self.clients[client].line = self.nodes[node].broker().map(|broker| {
@@ -216,7 +218,10 @@ impl World {
         let options = |qos| SubscriptionOptions { qos, ..Default::default() };
         self.send(
             client,
-            Up::Subscribe(filter.into(), qos.map(|qos| Terms { options: options(qos), id })),
+            Up::Subscribe(
+                filter.into(),
+                qos.map(|qos| Terms { options: options(qos), id, ..Terms::default() }),
+            ),
         );
     }
 

@@ -3,6 +3,7 @@
 use keelmq_protocol::{Grant, PacketId, Position, Terms};
 use serde::{Deserialize, Serialize};
 
+use super::bridge::Bridge;
 use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
 use super::timers::Timer;
@@ -90,8 +91,11 @@ pub struct Connect {
     /// `u32::MAX` is never.
     pub expiry_secs: u32,
     pub will: Option<Will>,
-    /// How many deliveries the connection keeps in flight.
+    /// How many deliveries the connection keeps in flight. With 0 it only holds the session.
     pub window: u16,
+    pub bridge: Option<Box<Bridge>>,
+    /// The other end has lost its half of the session, so no handshake that was begun can go on.
+    pub starts_over: bool,
 }
 
 impl Connect {

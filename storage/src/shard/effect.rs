@@ -1,10 +1,10 @@
 //! What applying a command asks of the world outside the shard.
 
-use keelmq_protocol::{Grant, PacketId, Position, Stage, Terms};
+use keelmq_protocol::{Grant, Lift, PacketId, Position, Stage, Terms};
 
 use serde::{Deserialize, Serialize};
 
-use super::Subscription;
+use super::{Subscription, Upstream};
 use crate::ids::Holder;
 use crate::{Message, Origin, Principal, SessionKey, ShardId, Tenure};
 
@@ -62,17 +62,19 @@ pub struct Connected {
     pub received: Vec<PacketId>,
     /// The deliveries that an earlier connection may have begun.
     pub begun: Vec<Delivery>,
+    /// Only for a bridge that has reached it.
+    pub upstream: Option<Box<Upstream>>,
 }
 
-/// The client id belongs to a session of another user.
+/// The client id belongs to a session of another user, or to a bridge that another node runs.
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OtherUser;
 
 /// A change in where stored messages have to go.
 #[derive(Debug)]
 pub enum RouteChange<'a> {
-    /// A shard has gained its first, or lost its last, QoS 1 or 2 subscription to a pattern.
-    Shard { pattern: &'a str, shard: ShardId, wanted: bool },
+    /// What a shard's queues take of a pattern: nothing, or QoS 1 and 2 and what is lifted to it.
+    Shard { pattern: &'a str, shard: ShardId, wanted: Option<Lift> },
     /// A persistent session has joined a shared subscription, or has left it if `seat` is `None`.
     Member {
         pattern: &'a str,

@@ -20,7 +20,10 @@ impl Shard {
     ) -> Result<(), StoreError> {
         let holder = Holder { origin: self.header.origins.current, connection: connect.connection };
         if let Some((id, session)) = self.find(&connect.client_id) {
-            if session.record.identity.user != connect.identity.user && !connect.may_replace_user {
+            let is_other_user = session.record.identity.user != connect.identity.user;
+            let runs_elsewhere = session.record.bridge.is_some()
+                && session.record.holder().is_some_and(|old| old.origin != holder.origin);
+            if (is_other_user && !connect.may_replace_user) || runs_elsewhere {
                 effects.connected(holder, Welcome { result: Err(OtherUser), awaits_will: false });
                 return Ok(());
             }
@@ -55,6 +58,9 @@ impl Shard {
                 return Ok(());
             }
         };
+        if connect.starts_over {
+            self.edit(id, effects, |session, cx| session.start_over(cx))?;
+        }
         self.attach(id, connect, holder, effects);
         self.welcome(id, holder, effects)
     }
@@ -70,6 +76,7 @@ impl Shard {
             expiry_secs: u32::MAX,
             will: None,
             presence: Presence::Away { since: self.header.now },
+            bridge: None,
         };
         self.insert(id, record, Inflight { queue: Queue::new(id), ..Inflight::default() });
         id
@@ -99,6 +106,11 @@ impl Shard {
             // This also cancels a will that is waiting out its delay (MQTT-3.1.3-9).
             record.will = connect.will.map(Box::new);
             record.presence = Presence::Connected { holder, window: connect.window };
+            let known = record.bridge.take().and_then(|bridge| bridge.upstream);
+            record.bridge = connect.bridge;
+            if let Some(bridge) = &mut record.bridge {
+                bridge.upstream = bridge.upstream.take().or(known);
+            }
         });
         if is_changed {
             self.announce_again(id, effects);
@@ -114,7 +126,7 @@ impl Shard {
         let key = self.key_of(id);
         let awaits_will = self.header.outbox.has_parcel_of(&self.sessions[&id].record.client_id);
         self.edit(id, effects, |session, cx| {
-            let epoch = session.record.epoch;
+            let (epoch, bridge) = (session.record.epoch, session.record.bridge.as_ref());
             let connected = Connected {
                 tenure: Some(Tenure { session: key, epoch, connection: holder.connection }),
                 persistent: session.record.persistent,
@@ -122,6 +134,7 @@ impl Shard {
                 subscriptions: session.subscriptions.clone(),
                 received: session.inflight.received.iter().copied().collect(),
                 begun: session.begun(cx.tables)?,
+                upstream: bridge.and_then(|it| it.upstream.clone()).map(Box::new),
             };
             cx.effects.connected(holder, Welcome { result: Ok(connected), awaits_will });
             session.hand_out(cx)

@@ -4,6 +4,7 @@
 //! the same state and the same packet ids. It may read the shard's own checkpoint, but no result
 //! depends on what is in memory and what is on disk.
 
+mod bridge;
 mod checkpoint;
 mod command;
 mod effect;
@@ -29,6 +30,7 @@ use foldhash::HashMap;
 use keelmq_protocol::{PacketId, Position, Stage, Terms, TopicTree};
 use serde::{Deserialize, Serialize};
 
+pub use self::bridge::{Bridge, Upstream};
 pub use self::command::{
     Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Subscription, Will,
 };
@@ -217,7 +219,7 @@ impl Shard {
         }
         let mut cx = Context {
             now: self.header.now,
-            quota: self.header.quota,
+            quota: session.quota(self.header.quota),
             tables: &mut self.tables,
             drops: &mut self.header.drops,
             effects,

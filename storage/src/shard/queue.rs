@@ -183,15 +183,20 @@ impl Queue {
         Ok(entries.iter().filter_map(|entry| entry.expires_at).min())
     }
 
-    /// Records the PUBREC of a handed-out entry.
-    pub(super) fn release(&mut self, at: Position, tables: &mut Tables) -> Result<(), StoreError> {
+    /// Records whether a handed-out entry has had its PUBREC.
+    pub(super) fn set_released(
+        &mut self,
+        at: Position,
+        released: bool,
+        tables: &mut Tables,
+    ) -> Result<(), StoreError> {
         if at >= self.spilled {
             let index = self.fresh_index(at);
             if let Some(entry) = self.fresh.get_mut(index).filter(|entry| entry.position == at) {
-                entry.released = true;
+                entry.released = released;
             }
         } else if let Some(entry) = self.get(at, tables)? {
-            let value = encode(&Entry { released: true, ..entry });
+            let value = encode(&Entry { released, ..entry });
             tables.put(Family::Queues, self.key(tables.shard, at), value);
         }
         Ok(())

@@ -7,6 +7,7 @@ use foldhash::HashSet;
 use keelmq_protocol::{Grant, PacketId, Position, Stage};
 use serde::{Deserialize, Serialize};
 
+use super::bridge::{self, Bridge};
 use super::command::{Lease, Overflow, Progress, Quota, Subscription, Will};
 use super::entry::Entry;
 use super::queue::{Amount, Queue};
@@ -39,6 +40,7 @@ pub(super) struct Record {
     pub(super) expiry_secs: u32,
     pub(super) will: Option<Box<Will>>,
     pub(super) presence: Presence,
+    pub(super) bridge: Option<Box<Bridge>>,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -167,7 +169,7 @@ impl Session {
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
         for position in progress.released {
-            self.inflight.queue.release(position, cx.tables)?;
+            self.inflight.queue.set_released(position, true, cx.tables)?;
         }
         for (position, cause) in progress.ended {
             self.remove(position, cause, cx)?;
@@ -195,11 +197,13 @@ impl Session {
         &mut self,
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
-        let Presence::Connected { holder, window } = self.record.presence else {
+        let Presence::Connected { holder, window: window @ 1.. } = self.record.presence else {
             return Ok(());
         };
         let len = u64::from(window) + u64::from(window.max(32));
-        let window = Amount { len, bytes: MAX_HANDED_OUT_BYTES };
+        let is_bridge = self.record.bridge.is_some();
+        let bytes = if is_bridge { bridge::MAX_HANDED_OUT_BYTES } else { MAX_HANDED_OUT_BYTES };
+        let window = Amount { len, bytes };
         self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
         for entry in cx.scratch.drain(..) {
             cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);

@@ -1,9 +1,9 @@
 //! The subscriptions of a shard's sessions, and which queues a message goes to.
 
-use keelmq_protocol::{Filter, Grant, QoS, Terms};
+use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms};
 use smallvec::SmallVec;
 
-use super::command::{Lease, Share, Subscription};
+use super::command::{Lease, Overflow, Share, Subscription};
 use super::{Effects, RouteChange, Shard};
 use crate::disk::Family;
 use crate::format::encode;
@@ -17,19 +17,29 @@ pub(super) struct Subscribers {
     list: SmallVec<[(SessionId, Terms); 1]>,
     /// How many of them are at QoS 1 or 2. The others only add their subscription ids.
     storing: u32,
+    /// The highest among them.
+    lift: Lift,
 }
 
 impl Subscribers {
     fn set(&mut self, id: SessionId, terms: Option<Terms>) {
-        let stores = |terms: Terms| u32::from(terms.options.qos > QoS::AtMostOnce);
         let index = self.list.partition_point(|(known, _)| *known < id);
         if self.list.get(index).is_some_and(|(known, _)| *known == id) {
-            self.storing -= stores(self.list.remove(index).1);
+            let (_, old) = self.list.remove(index);
+            self.storing -= u32::from(old.can_queue());
+            if old.lift > Lift::Never {
+                self.lift = self.list.iter().map(|(_, it)| it.lift).max().unwrap_or_default();
+            }
         }
         if let Some(terms) = terms {
-            self.storing += stores(terms);
+            self.storing += u32::from(terms.can_queue());
+            self.lift = self.lift.max(terms.lift);
             self.list.insert(index, (id, terms));
         }
+    }
+
+    fn wanted(&self) -> Option<Lift> {
+        (self.storing > 0).then_some(self.lift)
     }
 }
 
@@ -91,9 +101,14 @@ impl Shard {
             let recipients = self.recipients(&share.message, &mut matches).map(|(id, _)| id);
             owed.extend(recipients.filter(|id| share.barred.binary_search(id).is_err()));
         }
-        let (quota, size) = (&self.header.quota, share.message.parts().size() as u64);
+        let size = share.message.parts().size() as u64;
         owed.retain(|id| {
-            self.sessions.get(id).is_some_and(|session| !session.has_room(quota, size))
+            self.sessions.get(id).is_some_and(|session| {
+                let quota = session.quota(self.header.quota);
+                let drops_instead =
+                    session.record.bridge.is_some() && quota.overflow != Overflow::Reject;
+                !drops_instead && !session.has_room(&quota, size)
+            })
         });
         owed
     }
@@ -200,7 +215,7 @@ impl Shard {
     }
 
     pub(crate) fn routes(&self, mut visit: impl FnMut(RouteChange<'_>)) {
-        let stores = |(_, terms): &&(SessionId, Terms)| terms.options.qos > QoS::AtMostOnce;
+        let stores = |(_, terms): &&(SessionId, Terms)| terms.can_queue();
         let first_storing =
             |pattern| Some(self.subscribers.get(pattern)?.list.iter().find(stores)?.0);
         for (id, session) in &self.sessions {
@@ -216,10 +231,10 @@ impl Shard {
                         });
                     }
                     Ok(Filter { pattern, .. })
-                        if terms.options.qos > QoS::AtMostOnce
-                            && first_storing(pattern) == Some(*id) =>
+                        if terms.can_queue() && first_storing(pattern) == Some(*id) =>
                     {
-                        visit(RouteChange::Shard { pattern, shard: self.id(), wanted: true });
+                        let wanted = self.subscribers.get(pattern).and_then(Subscribers::wanted);
+                        visit(RouteChange::Shard { pattern, shard: self.id(), wanted });
                     }
                     _ => {}
                 }
@@ -243,9 +258,9 @@ impl Shard {
             return;
         }
         let subscribers = self.subscribers.get_or_default(pattern);
-        let was_wanted = subscribers.storing > 0;
+        let was_wanted = subscribers.wanted();
         subscribers.set(id, terms);
-        let wanted = subscribers.storing > 0;
+        let wanted = subscribers.wanted();
         if subscribers.list.is_empty() {
             self.subscribers.remove(pattern);
         }

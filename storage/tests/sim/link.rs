@@ -185,7 +185,7 @@ impl Link {
     fn is_accepted(&mut self, cx: &mut Context) -> bool {
         let Some(answer) = &mut self.connecting else { return true };
         let Ok(answer) = answer.try_recv() else { return false };
-        let Connected { tenure, persistent, resumed, subscriptions, received, begun } =
+        let Connected { tenure, persistent, resumed, subscriptions, received, begun, .. } =
             answer.unwrap();
         (self.connecting, self.tenure, self.persistent) = (None, tenure, persistent);
         let session = self.session();

@@ -1,6 +1,7 @@
 //! The engine on a simulated disk, with a simulated clock and model clients.
 
 mod arrival;
+mod bridges;
 mod checkers;
 mod client;
 mod faulty_disk;

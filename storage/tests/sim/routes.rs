@@ -1,10 +1,10 @@
 //! The broker's side of the engine: a routing table and a mailbox for each connection.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 
-use keelmq_protocol::{QoS, Terms, matches};
+use keelmq_protocol::{Lift, QoS, Terms, matches};
 use keelmq_storage::{
     ConnectionId, Event, Host, Message, RouteChange, SessionKey, ShardId, Targets,
 };
@@ -15,7 +15,7 @@ pub struct Routes(Rc<RefCell<State>>);
 
 #[derive(Default)]
 struct State {
-    shards: BTreeSet<(String, ShardId)>,
+    shards: BTreeMap<(String, ShardId), Lift>,
     /// By group and pattern.
     groups: BTreeMap<(String, String), BTreeMap<SessionKey, Terms>>,
     turn: usize,
@@ -32,12 +32,14 @@ impl Routes {
     pub fn targets(&self, message: &Message) -> Targets {
         let (mut state, parts) = (self.state(), message.parts());
         let mut targets = Targets { retain: parts.retain, ..Targets::default() };
+        let wanted = |pattern: &str| matches(pattern, message.topic());
+        for ((pattern, shard), lift) in &state.shards {
+            if wanted(pattern) && *lift >= Lift::needed_by(parts.qos, parts.retain) {
+                targets.shards.insert(*shard);
+            }
+        }
         if parts.qos == QoS::AtMostOnce {
             return targets;
-        }
-        let wanted = |pattern: &str| matches(pattern, message.topic());
-        for (_, shard) in state.shards.iter().filter(|(pattern, _)| wanted(pattern)) {
-            targets.shards.insert(*shard);
         }
         for (_, members) in state.groups.iter().filter(|((_, pattern), _)| wanted(pattern)) {
             let picked = members.iter().cycle().nth(state.turn % members.len().max(1));
@@ -72,9 +74,14 @@ impl Host for Routes {
         match change {
             RouteChange::Shard { pattern, shard, wanted } => {
                 let route = (pattern.to_owned(), shard);
-                let changed =
-                    if wanted { state.shards.insert(route) } else { state.shards.remove(&route) };
-                assert!(changed, "the route of {pattern} to {shard:?} was announced twice");
+                let before = match wanted {
+                    Some(lift) => state.shards.insert(route, lift),
+                    None => state.shards.remove(&route),
+                };
+                assert!(
+                    before != wanted,
+                    "the route of {pattern} to {shard:?} was announced twice"
+                );
             }
             RouteChange::Member { pattern, group, session, seat } => {
                 let members = state.groups.entry((group.into(), pattern.into())).or_default();

@@ -38,6 +38,8 @@ pub fn hello(client_id: &str, connection: u64) -> Connect {
         expiry_secs: u32::MAX,
         will: None,
         window: 10,
+        bridge: None,
+        starts_over: false,
     }
 }
 
@@ -84,7 +86,7 @@ pub fn count(drops: &Drops, cause: DropCause) -> u64 {
 
 pub fn subscription(filter: &str) -> Change {
     let options = SubscriptionOptions { qos: QoS::ExactlyOnce, ..Default::default() };
-    let terms = Terms { options, id: None };
+    let terms = Terms { options, ..Terms::default() };
     Change::Subscribe(vec![Subscription { filter: filter.into(), terms, retained: None }])
 }
 

@@ -76,7 +76,8 @@ impl World {
             self.clients.iter_mut().for_each(|client| client.send(Up::PubRel(packet_id)));
         }
         let options = SubscriptionOptions { qos: QoS::ExactlyOnce, ..Default::default() };
-        self.clients[WITNESS].send(Up::Subscribe("#".into(), Some(Terms { options, id: None })));
+        self.clients[WITNESS]
+            .send(Up::Subscribe("#".into(), Some(Terms { options, ..Terms::default() })));
         self.quiesce();
     }
 
@@ -212,6 +213,8 @@ impl World {
             expiry_secs,
             will: None,
             window: pick(&mut self.rng, [1, 4, 64]),
+            bridge: None,
+            starts_over: false,
         }
     }
 
@@ -221,7 +224,11 @@ impl World {
         let qos = self.qos();
         let no_local = !is_shared && self.rng.u32(..5) == 0;
         let options = SubscriptionOptions { qos, no_local, ..Default::default() };
-        let terms = Terms { options, id: NonZeroU32::new(if is_shared { SHARED } else { 0 }) };
+        let terms = Terms {
+            options,
+            id: NonZeroU32::new(if is_shared { SHARED } else { 0 }),
+            ..Terms::default()
+        };
         let terms = (self.rng.u32(..4) > 0).then_some(terms);
         self.clients[index].send(Up::Subscribe(filter.into(), terms));
     }
