@@ -199,6 +199,10 @@ impl<H: Host> Audience for Neighbours<'_, H> {
         self.desk.hear(self.shard, notice, self.host);
     }
 
+    fn tell_all(&mut self, notice: impl Fn() -> Notice) {
+        self.tell(Origin::ALONE, notice());
+    }
+
     fn route(&mut self, change: RouteChange<'_>) {
         self.host.route(change);
     }

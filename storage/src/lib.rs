@@ -6,6 +6,7 @@
 //!
 //! The [`Engine`] joins the two for a node that is alone. A cluster puts a network between them.
 
+pub mod backup;
 mod committer;
 mod desk;
 pub mod disk;
@@ -25,7 +26,7 @@ mod store;
 mod time;
 
 pub use committer::Committer;
-pub use desk::{Desk, Errand, Part, QueryId, Reader};
+pub use desk::{Cut, Desk, Errand, Part, QueryId, Reader};
 pub use drops::{DropCause, Drops};
 pub use engine::{Engine, Settings};
 pub use error::StoreError;

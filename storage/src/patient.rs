@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::disk::{Disk, DiskError, Durability, Family, Scan, Write};
+use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Write};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -94,5 +94,9 @@ impl Disk for PatientDisk {
 
     fn reclaim(&self) {
         self.disk.reclaim();
+    }
+
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
+        self.retry(|| self.disk.snapshot())
     }
 }

@@ -4,10 +4,11 @@ pub use keelmq_protocol::Ticket;
 use keelmq_protocol::{PacketId, Position};
 use tokio::sync::oneshot;
 
+use crate::replica::{Bookmark, Page};
 use crate::{
-    Change, Connect, Connected, ConnectionId, Delivery, Identity, Message, Origin, OtherUser,
-    Principal, Progress, Quota, RetainedCursor, RouteChange, SessionReport, Targets, Tenure,
-    Totals,
+    Change, Connect, Connected, ConnectionId, Cut, Delivery, Identity, Message, Origin, OtherUser,
+    Principal, Progress, Quota, RetainedCursor, RouteChange, SessionReport, ShardId, Targets,
+    Tenure, Totals,
 };
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
@@ -28,6 +29,9 @@ pub enum Request {
     ReadSession(String, Reply<Option<SessionReport>>),
     ReadTotals(Reply<Totals>),
     SetQuota(Quota),
+    /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
+    Cut(Reply<(Cut, u8)>),
+    ReadSnapshot(ShardId, Cut, Bookmark, Reply<Result<Page, String>>),
 }
 
 impl Request {

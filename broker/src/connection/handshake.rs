@@ -174,6 +174,7 @@ impl Stranger {
             is_bridge: connect.bridge,
             tenure: None,
             is_persistent: false,
+            has_stale_ids: false,
             may_outlive: requested_expiry(connect) > 0,
             max_packet_size: MAX_PACKET_SIZE.min(limits.max_packet_size as usize),
             aliases: Aliases::new(limits.max_topic_aliases),
@@ -326,6 +327,7 @@ impl Session {
             let detail = "the client's Maximum Packet Size leaves no room for a CONNACK";
             client.dismiss(Violation::new(Reason::PacketTooLarge, detail));
         }
+        self.has_stale_ids = connected.is_received_stale;
         client.inbound.resume(connected.received);
         client.outbound.resume(connected.persistent, connected.begun);
         // A connection that is about to be closed sends nothing that the next must repeat.

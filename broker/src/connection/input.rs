@@ -75,6 +75,9 @@ impl Session {
         }
         let claim = self.stored().zip(publish.id).filter(|_| qos == QoS::ExactlyOnce);
         let topic = self.aliases.resolve(publish)?;
+        if let Some(claim) = claim.filter(|_| self.has_stale_ids && !publish.dup) {
+            worker.forget_claim(self.id, claim);
+        }
         let mut answer = None;
         if let Some(id) = publish.id {
             answer = worker.clients.own(self.id).inbound.admit(qos, id)?;

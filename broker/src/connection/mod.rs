@@ -54,6 +54,8 @@ struct Session {
     tenure: Option<Tenure>,
     /// Whether the store holds the subscriptions, the queue and the packet ids.
     is_persistent: bool,
+    /// Its packet ids come from a backup, so only DUP tells a resend from a new message.
+    has_stale_ids: bool,
     /// Whether the CONNECT asked for a session that outlives the connection.
     may_outlive: bool,
     max_packet_size: usize,

@@ -128,6 +128,15 @@ impl Worker {
         }
     }
 
+    /// Frees a packet id, if it is taken, without a PUBREL.
+    #[cold]
+    pub fn forget_claim(&mut self, from: ConnectionId, (tenure, id): (Tenure, PacketId)) {
+        if self.clients.own(from).inbound.release(id).ack.reason == Reason::Success {
+            let receipt = self.await_outcome(from, None, None, 0);
+            self.request(Request::Complete(tenure, id, receipt));
+        }
+    }
+
     /// Whether a connection must wait for the store before it is read from again.
     #[inline]
     pub fn is_waiting_for_disk(&mut self, id: ConnectionId) -> bool {

@@ -163,6 +163,10 @@ impl Audience for Crier<'_> {
         }
     }
 
+    fn tell_all(&mut self, notice: impl Fn() -> Notice) {
+        self.office.listening.clone().into_iter().for_each(|origin| self.tell(origin, notice()));
+    }
+
     fn route(&mut self, change: RouteChange<'_>) {
         self.office.updates.push(update_of(change));
     }
@@ -173,6 +177,8 @@ pub(super) struct Nobody;
 
 impl Audience for Nobody {
     fn tell(&mut self, _: Origin, _: Notice) {}
+
+    fn tell_all(&mut self, _: impl Fn() -> Notice) {}
 
     fn route(&mut self, _: RouteChange<'_>) {}
 }

@@ -6,6 +6,7 @@
 
 mod admission;
 mod connect;
+mod cut;
 mod publish;
 mod read;
 mod wait;
@@ -19,6 +20,7 @@ use slab::Slab;
 use self::admission::Line;
 use self::connect::Connecting;
 pub use self::connect::Reader;
+pub use self::cut::Cut;
 pub use self::read::QueryId;
 use self::read::Question;
 pub use self::wait::Part;
@@ -28,8 +30,8 @@ use crate::log::Batch;
 use crate::replica::Chore;
 use crate::shard::{Command, SessionCommand};
 use crate::{
-    Change, ConnectionId, Event, Host, Members, Message, Notice, Origin, Quota, Relay, Request,
-    ShardId, ShardSet, Tenure, Timestamp,
+    Change, ConnectionId, Event, Host, Members, Message, Notice, Origin, Query, Quota, Relay,
+    Request, ShardId, ShardSet, Tenure, Timestamp,
 };
 
 /// How long a commit that nobody waits for may gather company.
@@ -62,6 +64,7 @@ pub struct Desk {
     readers: HashMap<ConnectionId, Reader>,
     questions: BTreeMap<QueryId, Question>,
     last_question: QueryId,
+    last_cut: Cut,
     /// The client ids with a retained update in an outbox, and the batch that posted it.
     detours: HashMap<Box<[u8]>, (ShardId, u64)>,
 }
@@ -119,6 +122,7 @@ impl Desk {
             readers: HashMap::default(),
             questions: BTreeMap::new(),
             last_question: QueryId::default(),
+            last_cut: Cut::default(),
             detours: HashMap::default(),
         }
     }
@@ -180,6 +184,10 @@ impl Desk {
             Request::ReadSession(client_id, reply) => self.read_session(client_id, reply, host),
             Request::ReadTotals(reply) => self.read_totals(reply, host),
             Request::SetQuota(quota) => self.quota = quota,
+            Request::Cut(reply) => self.begin_cut(reply, host),
+            Request::ReadSnapshot(shard, cut, from, reply) => {
+                self.read_snapshot(shard, Query::Snapshot(cut, from), reply, host);
+            }
         }
     }
 
@@ -199,6 +207,7 @@ impl Desk {
             Notice::Applied(batch) => self.on_applied(shard, batch, host),
             Notice::Settled(batch) => self.on_settled(shard, batch, host),
             Notice::Answer(id, answer) => self.on_answer(id, *answer, host),
+            Notice::Cut(cut) => self.pass_on(cut),
         }
     }
 
@@ -250,7 +259,8 @@ impl Desk {
             Request::Connect(connect, _) => &*connect.client_id,
             Request::ReadSession(client_id, _) => client_id,
             Request::ReadRetained(query, _) if read::is_literal(&query.pattern) => &query.pattern,
-            Request::ReadRetained(..) | Request::ReadTotals(_) => {
+            Request::ReadSnapshot(shard, ..) => return [*shard].into_iter().collect(),
+            Request::ReadRetained(..) | Request::ReadTotals(_) | Request::Cut(_) => {
                 return self.shard_ids().collect();
             }
             _ => return ShardSet::default(),

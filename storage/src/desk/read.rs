@@ -4,7 +4,7 @@ use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
 
 use super::{Desk, Errand, Part, Waiter};
-use crate::replica::{Answer, Query};
+use crate::replica::{Answer, Page, Query};
 use crate::shard::Gathered;
 use crate::{
     Host, Reply, RetainedCursor, RetainedPage, RetainedQuery, SessionReport, ShardId, ShardSet,
@@ -26,6 +26,7 @@ pub(crate) enum Read {
     Session(Option<SessionReport>, Reply<Option<SessionReport>>),
     Totals(Totals, Reply<Totals>),
     Retained(Scan),
+    Snapshot(Result<Page, String>, Reply<Result<Page, String>>),
 }
 
 /// The reading of one page of retained messages.
@@ -85,6 +86,19 @@ impl Desk {
         self.read(self.shard_ids().collect(), Query::Totals, read, host);
     }
 
+    /// A snapshot does not change, so this waits for no earlier request.
+    pub(super) fn read_snapshot(
+        &mut self,
+        shard: ShardId,
+        query: Query,
+        reply: Reply<Result<Page, String>>,
+        host: &mut impl Host,
+    ) {
+        let part = self.begin(Waiter::Read(Box::new(Read::Snapshot(Err(String::new()), reply))));
+        self.ask(shard, query, part);
+        self.finish(part, host);
+    }
+
     fn read(&mut self, shards: ShardSet, query: Query, read: Read, host: &mut impl Host) {
         let answered = self.begin(Waiter::Read(Box::new(read)));
         let asked = self.begin(Waiter::Read(Box::new(Read::Ask(shards, query, answered))));
@@ -132,6 +146,7 @@ impl Desk {
             Read::Session(report, reply) => _ = reply.send(report),
             Read::Totals(totals, reply) => _ = reply.send(totals),
             Read::Retained(scan) => self.scan_on(scan, host),
+            Read::Snapshot(page, reply) => _ = reply.send(page),
         }
     }
 
@@ -163,6 +178,7 @@ impl Read {
             (Self::Totals(sum, _), Answer::Totals(totals)) => sum.add(&totals),
             (Self::Retained(scan), Answer::QueueEnd(end)) => scan.read_at = end,
             (Self::Retained(scan), Answer::Retained(more, rest)) => scan.take(more, rest, shards),
+            (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,
             _ => {}
         }
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::admission::Verdict;
 use super::connect::Outcome;
 use super::read::Read;
-use super::{Desk, Errand};
+use super::{Cut, Desk, Errand};
 use crate::replica::Chore;
 use crate::{ConnectionId, Event, Host, Receipt, Reply, ShardId};
 
@@ -28,6 +28,7 @@ pub(crate) enum Waiter {
     Verdict(Box<Verdict>),
     Chore(ShardId, Chore),
     Flushed(u64),
+    Cut(Box<Cut>, Reply<(Cut, u8)>),
 }
 
 /// How far a lane's batches have come, and who waits for later ones.
@@ -132,6 +133,7 @@ impl Desk {
             Waiter::Verdict(verdict) => self.on_verdict(*verdict, host),
             Waiter::Chore(shard, chore) => self.errands.push_back(Errand::Done(shard, chore)),
             Waiter::Flushed(token) => self.errands.push_back(Errand::Flushed(token)),
+            Waiter::Cut(cut, reply) => _ = reply.send((*cut, self.lanes.len() as u8)),
         }
     }
 

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-const FORMAT: u32 = 1;
+/// Of the data folder, and of backups.
+pub(crate) const FORMAT: u32 = 1;
 const HASH: &str = "xxh3-64";
 
-const MANIFEST: &str = "manifest.toml";
+pub(super) const MANIFEST: &str = "manifest.toml";
 const PID: &str = "pid";
 pub(super) const RESERVE: &str = "reserve";
 pub(super) const DATABASE: &str = "db";
@@ -19,6 +20,8 @@ pub(super) const DATABASE: &str = "db";
 pub(super) const UNFINISHED_DATABASE: &str = "db.new";
 /// The complete result of a salvage, about to take the place of [`DATABASE`].
 pub(super) const SALVAGED_DATABASE: &str = "db.salvaged";
+/// Where a restore makes its data. It is removed last.
+pub(super) const STAGING: &str = "restoring";
 
 /// A data folder that this process has to itself until the value is dropped.
 #[derive(Debug)]
@@ -43,6 +46,9 @@ impl DataDir {
         let path = std::path::absolute(path).map_err(failed_at(path))?;
         create_folder(&path).map_err(failed_at(&path))?;
         let lock = Lock::take(&path)?;
+        if path.join(STAGING).exists() {
+            return Err(DataDirError::HalfRestored { path });
+        }
         let stored = Manifest::read(&path)?;
         if let Some(stored) = stored.as_ref().map(|it| it.shards).filter(|&it| it != shards) {
             return Err(DataDirError::ShardCount { path, stored, wanted: shards });
@@ -140,10 +146,10 @@ impl Manifest {
 
 /// A `flock` on the folder itself: it needs no free space, and no file that could be deleted.
 #[derive(Debug)]
-struct Lock(File);
+pub(super) struct Lock(File);
 
 impl Lock {
-    fn take(path: &Path) -> Result<Self, DataDirError> {
+    pub(super) fn take(path: &Path) -> Result<Self, DataDirError> {
         let folder = File::open(path).map_err(failed_at(path))?;
         match folder.try_lock() {
             Ok(()) => Ok(Self(folder)),
@@ -168,7 +174,7 @@ fn host_name() -> String {
 }
 
 /// Makes a private folder and its missing parents, so that they outlast a power cut.
-fn create_folder(path: &Path) -> io::Result<()> {
+pub(super) fn create_folder(path: &Path) -> io::Result<()> {
     let missing = path.ancestors().take_while(|it| !it.exists()).count();
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     path.ancestors().take(missing).try_for_each(sync_parent)
@@ -188,11 +194,11 @@ pub(super) fn rename(from: &Path, to: &Path) -> io::Result<()> {
     sync_parent(to)
 }
 
-fn sync_parent(path: &Path) -> io::Result<()> {
+pub(super) fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
-fn failed_at(path: &Path) -> impl FnOnce(io::Error) -> DataDirError {
+pub(super) fn failed_at(path: &Path) -> impl FnOnce(io::Error) -> DataDirError {
     move |cause| DataDirError::Io { path: path.into(), cause }
 }
 
@@ -233,4 +239,16 @@ pub enum DataDirError {
         .path.join(MANIFEST).display()
     )]
     NoDatabase { path: PathBuf },
+    #[error(
+        "the data folder {} is not empty: it holds `{name}`. Move it aside, or set `data_dir` to \
+         another folder",
+        .path.display()
+    )]
+    NotEmpty { path: PathBuf, name: String },
+    #[error(
+        "a restore into {} was cut short. Run `keelmq restore` again, or empty the folder to start \
+         with no data",
+        .path.display()
+    )]
+    HalfRestored { path: PathBuf },
 }

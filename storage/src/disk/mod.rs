@@ -3,14 +3,17 @@
 mod data_dir;
 mod rocks;
 mod simulated;
+mod staging;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use data_dir::FORMAT;
 pub use data_dir::{DataDir, DataDirError};
 pub use rocks::RocksDisk;
 pub use simulated::SimulatedDisk;
+pub(crate) use staging::Staging;
 
 /// An ordered key-value store.
 pub trait Disk: Send + Sync {
@@ -37,6 +40,21 @@ pub trait Disk: Send + Sync {
     /// Starts giving back the space of deleted keys, without waiting. The store calls this when
     /// it falls idle; it writes nothing if there is little to gain.
     fn reclaim(&self);
+
+    /// The keys as they are now. Their space is not given back while it lives.
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError>;
+}
+
+/// A view of a [`Disk`] that later writes do not change. A write that fails may end it.
+pub trait Snapshot: Send {
+    /// As [`Disk::scan`].
+    fn scan(
+        &self,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError>;
 }
 
 /// A column family. All but `Log` are a checkpoint of `Log`.

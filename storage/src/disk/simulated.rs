@@ -117,6 +117,23 @@ impl Disk for SimulatedDisk {
     }
 
     fn reclaim(&self) {}
+
+    fn snapshot(&self) -> Result<Box<dyn super::Snapshot>, DiskError> {
+        let copy = State { visible: self.state().visible.clone(), ..State::default() };
+        Ok(Box::new(Self(Mutex::new(copy))))
+    }
+}
+
+impl super::Snapshot for SimulatedDisk {
+    fn scan(
+        &self,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError> {
+        Disk::scan(self, family, from, until, visit)
+    }
 }
 
 impl State {

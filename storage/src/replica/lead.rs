@@ -8,7 +8,7 @@ use crate::desk::{Haste, Waiter};
 use crate::ids::Holder;
 use crate::shard::{Command, Effects, Outbox, Parcel, Stamp, TIMERS_PER_COMMAND, Welcome};
 use crate::{
-    Delivery, Desk, Host, Members, Origin, Quota, Reader, RouteChange, StoreError, Targets,
+    Cut, Delivery, Desk, Host, Members, Origin, Quota, Reader, RouteChange, StoreError, Targets,
     Timestamp,
 };
 
@@ -46,10 +46,11 @@ impl Replica {
     /// Begins to lead. All that earlier leaders committed must have been applied.
     pub fn lead(&mut self) {
         self.lead = Some(Lead::default());
+        self.snapshots.get_or_insert_default();
     }
 
     pub fn resign(&mut self) {
-        self.lead = None;
+        (self.lead, self.snapshots) = (None, None);
     }
 
     /// Takes up the connections of a desk where the previous leader left off.
@@ -60,6 +61,9 @@ impl Replica {
         audience: &mut impl Audience,
     ) -> Result<(), StoreError> {
         let Some(lead) = &mut self.lead else { return Ok(()) };
+        if self.snapshots.as_ref().is_some_and(|all| !all.is_empty()) {
+            audience.tell(origin, Notice::Cut(self.shard.last_cut()));
+        }
         let applied = self.shard.last_batch(origin);
         audience.tell(origin, Notice::Resumed(applied));
         for Reader { tenure, next } in readers {
@@ -87,6 +91,9 @@ impl Replica {
         now: Timestamp,
         is_round: bool,
     ) -> Result<(), StoreError> {
+        if is_round {
+            self.drop_idle_snapshots(now);
+        }
         let (Some(lead), id) = (&mut self.lead, self.shard.id()) else { return Ok(()) };
         if desk.quota() != lead.proposed_quota.unwrap_or(self.shard.quota()) {
             lead.proposed_quota = Some(desk.quota());
@@ -237,6 +244,10 @@ impl<A: Audience> Effects for Voice<'_, A> {
 
     fn deposed(&mut self, holder: Holder) {
         self.audience.tell(holder.origin, Notice::Deposed(holder.connection));
+    }
+
+    fn cut(&mut self, cut: Cut) {
+        self.audience.tell_all(|| Notice::Cut(cut));
     }
 
     fn route(&mut self, change: RouteChange<'_>) {

@@ -4,6 +4,7 @@ mod copy;
 mod lead;
 mod notice;
 mod query;
+mod snapshot;
 
 use std::sync::Arc;
 
@@ -13,6 +14,8 @@ pub use self::lead::Chore;
 use self::lead::{Lead, Voice};
 pub use self::notice::{Audience, Notice};
 pub use self::query::{Answer, Query};
+use self::snapshot::Snapshots;
+pub(crate) use self::snapshot::{Bookmark, Page};
 use crate::disk::{Disk, Durability, Family, Write};
 use crate::log::{self, Batch, LogEntry};
 use crate::shard::{Effects, Shard, Unheard};
@@ -29,6 +32,8 @@ pub struct Replica {
     /// `None` while another copy leads.
     lead: Option<Lead>,
     copying: Option<Copying>,
+    /// For backups. `None` while another copy leads.
+    snapshots: Option<Snapshots>,
 }
 
 impl Replica {
@@ -39,7 +44,7 @@ impl Replica {
         durability: Durability,
     ) -> Result<Self, StoreError> {
         let shard = Shard::load(id, disk.clone())?;
-        Ok(Self { shard, disk, durability, lead: None, copying: None })
+        Ok(Self { shard, disk, durability, lead: None, copying: None, snapshots: None })
     }
 
     /// Applies the stored log up to the entry `last`, or to its end. The connections that it
@@ -86,15 +91,22 @@ impl Replica {
             return Err(StoreError::inconsistent(Family::Log, "an entry is too short"));
         }
         for command in entry.commands.into_iter().skip(done) {
+            let last_cut = self.shard.last_cut();
             self.shard.apply(command, effects)?;
-            if self.shard.weight() >= URGENT_CHECKPOINT_WEIGHT {
-                let mut writes = Vec::new();
-                self.checkpoint(&mut writes);
-                self.disk.write(&writes, self.durability)?;
+            if self.shard.last_cut() != last_cut {
+                self.take_snapshot(self.shard.last_cut())?;
+            } else if self.shard.weight() >= URGENT_CHECKPOINT_WEIGHT {
+                self.write_checkpoint(self.durability)?;
             }
         }
         self.shard.end_entry(entry.stored_len);
         Ok(())
+    }
+
+    fn write_checkpoint(&mut self, durability: Durability) -> Result<(), StoreError> {
+        let mut writes = Vec::new();
+        self.checkpoint(&mut writes);
+        Ok(self.disk.write(&writes, durability)?)
     }
 
     /// Moves all that has changed to `writes`, which must be written before this is used again.

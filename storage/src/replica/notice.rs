@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Answer;
 use crate::shard::Welcome;
-use crate::{ConnectionId, Delivery, Origin, QueryId, RouteChange};
+use crate::{ConnectionId, Cut, Delivery, Origin, QueryId, RouteChange};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
@@ -23,11 +23,15 @@ pub enum Notice {
     /// They are applied, and what they posted to the outbox is in all its targets.
     Settled(u64),
     Answer(QueryId, Box<Answer>),
+    /// All that follows comes from after this cut.
+    Cut(Cut),
 }
 
 /// Carries a leader's words away.
 pub trait Audience {
     fn tell(&mut self, origin: Origin, notice: Notice);
+
+    fn tell_all(&mut self, notice: impl Fn() -> Notice);
 
     fn route(&mut self, change: RouteChange<'_>);
 }

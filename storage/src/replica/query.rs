@@ -3,10 +3,10 @@
 use keelmq_protocol::{PacketId, Position};
 use serde::{Deserialize, Serialize};
 
-use super::Replica;
+use super::{Bookmark, Page, Replica};
 use crate::ids::SessionId;
 use crate::shard::{Gathered, Share, Spent};
-use crate::{Host, SessionReport, StoreError, Tenure, Timestamp, Totals};
+use crate::{Cut, Host, SessionReport, StoreError, Tenure, Timestamp, Totals};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
@@ -19,6 +19,7 @@ pub enum Query {
     Full(Box<Share>),
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
     Received(Tenure, PacketId),
+    Snapshot(Cut, Bookmark),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,6 +31,7 @@ pub enum Answer {
     QueueEnd(Position),
     Full(Vec<SessionId>),
     Received(bool),
+    Snapshot(Result<Page, String>),
 }
 
 impl Query {
@@ -62,6 +64,7 @@ impl Replica {
                 Answer::Full(shard.full_sessions(&share))
             }
             Query::Received(tenure, id) => Answer::Received(shard.has_received(tenure, id)),
+            Query::Snapshot(cut, from) => Answer::Snapshot(self.read_snapshot(cut, from, now)),
         })
     }
 }

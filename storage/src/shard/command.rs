@@ -8,7 +8,7 @@ use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
 use super::timers::Timer;
 use crate::ids::SessionId;
-use crate::{ConnectionId, DropCause, Identity, Members, Message, Origin, Tenure};
+use crate::{ConnectionId, Cut, DropCause, Identity, Members, Message, Origin, Tenure};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
@@ -36,6 +36,8 @@ pub(crate) enum Command {
     From(Origin, u64),
     /// Ends the connections of the origins that are not among these, and their batches.
     Members(Box<Members>),
+    /// A backup holds what comes before the first of these.
+    Cut(Cut),
 }
 
 impl Command {

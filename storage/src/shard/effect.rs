@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Subscription, Upstream};
 use crate::ids::Holder;
-use crate::{Message, Origin, Principal, SessionKey, ShardId, Tenure};
+use crate::{Cut, Message, Origin, Principal, SessionKey, ShardId, Tenure};
 
 /// Only a leader's effects go anywhere.
 pub(crate) trait Effects {
@@ -26,6 +26,8 @@ pub(crate) trait Effects {
 
     /// Another connection has taken this one's session.
     fn deposed(&mut self, _holder: Holder) {}
+
+    fn cut(&mut self, _cut: Cut) {}
 
     fn route(&mut self, _change: RouteChange<'_>) {}
 }
@@ -60,6 +62,8 @@ pub struct Connected {
     pub subscriptions: Vec<Subscription>,
     /// The ids of the QoS 2 publishes that still await their PUBREL.
     pub received: Vec<PacketId>,
+    /// They come from a backup, and the client may have finished with them since.
+    pub is_received_stale: bool,
     /// The deliveries that an earlier connection may have begun.
     pub begun: Vec<Delivery>,
     /// Only for a bridge that has reached it.

@@ -133,6 +133,7 @@ impl Shard {
                 resumed: epoch.0 > 1,
                 subscriptions: session.subscriptions.clone(),
                 received: session.inflight.received.iter().copied().collect(),
+                is_received_stale: session.inflight.is_received_stale,
                 begun: session.begun(cx.tables)?,
                 upstream: bridge.and_then(|it| it.upstream.clone()).map(Box::new),
             };

@@ -18,6 +18,7 @@ mod queue;
 mod repair;
 mod report;
 mod retained;
+mod revival;
 mod session;
 mod subscriptions;
 mod tables;
@@ -53,7 +54,7 @@ use self::tables::Tables;
 pub(crate) use self::timers::TIMERS_PER_COMMAND;
 use crate::disk::Disk;
 use crate::ids::SessionId;
-use crate::{DropCause, Drops, SessionKey, ShardId, StoreError, Tenure, Timestamp};
+use crate::{Cut, DropCause, Drops, SessionKey, ShardId, StoreError, Tenure, Timestamp};
 
 pub(crate) struct Shard {
     header: Header,
@@ -82,6 +83,7 @@ struct Header {
     applied: u64,
     begun: usize,
     origins: Origins,
+    last_cut: Cut,
     /// How many changes of route it has announced.
     route_version: u64,
     now: Timestamp,
@@ -136,6 +138,11 @@ impl Shard {
             _ if self.header.origins.is_skipping() => {}
             Command::Members(members) => self.set_members(*members, effects)?,
             Command::Restart => self.disconnect_where(|_| true, effects)?,
+            Command::Cut(cut) if cut <= self.header.last_cut => {}
+            Command::Cut(cut) => {
+                self.header.last_cut = cut;
+                effects.cut(cut);
+            }
             Command::SetQuota(quota) => self.header.quota = quota,
             Command::Connect(connect) => self.connect(*connect, effects)?,
             Command::Session(tenure, command) => {
@@ -190,6 +197,7 @@ impl Shard {
             }
             SessionCommand::Complete(packet_id) => self.edit(id, effects, |session, _| {
                 session.inflight.received.remove(&packet_id);
+                session.inflight.is_received_stale &= !session.inflight.received.is_empty();
                 Ok(())
             }),
             SessionCommand::Change(Change::Subscribe(subscriptions)) => {
@@ -266,6 +274,10 @@ impl Shard {
 
     pub(crate) fn is_empty(&self) -> bool {
         self.sessions.is_empty() && self.header.retained == 0 && self.outbox().is_empty()
+    }
+
+    pub(crate) fn last_cut(&self) -> Cut {
+        self.header.last_cut
     }
 
     pub(crate) fn quota(&self) -> Quota {

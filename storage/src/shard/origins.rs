@@ -61,6 +61,7 @@ impl Shard {
 
     pub(crate) fn forget_origins(&mut self) -> Result<(), StoreError> {
         self.header.origins = Origins::default();
+        self.header.outbox.forget_relays(&mut self.tables);
         self.disconnect_where(|_| true, &mut Unheard)
     }
 

@@ -156,6 +156,16 @@ impl Outbox {
         }
     }
 
+    /// Another cluster gives the same numbers to other nodes and connections.
+    pub(super) fn forget_relays(&mut self, tables: &mut Tables) {
+        for (number, parcel) in &mut self.parcels {
+            parcel.targets.iter_mut().for_each(|targets| targets.relays.clear());
+            if *number <= self.saved {
+                tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(parcel));
+            }
+        }
+    }
+
     pub(super) fn confirm(&mut self, up_to: u64, tables: &mut Tables) {
         while let Some((number, _)) = self.parcels.pop_front_if(|(number, _)| *number <= up_to) {
             if number <= self.saved {

@@ -55,6 +55,8 @@ pub(super) struct Inflight {
     pub(super) queue: Queue,
     /// The ids of the QoS 2 publishes that await their PUBREL.
     pub(super) received: BTreeSet<PacketId>,
+    /// Set by a restore, until none of them is left.
+    pub(super) is_received_stale: bool,
     pub(super) drops: Drops,
 }
 

@@ -2,7 +2,9 @@
 
 use std::sync::Mutex;
 
-use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, SimulatedDisk, Write};
+use keelmq_storage::disk::{
+    Disk, DiskError, Durability, Family, Scan, SimulatedDisk, Snapshot, Write,
+};
 
 /// Fails a write that lies some way ahead, wherever in the engine that falls.
 #[derive(Default)]
@@ -36,7 +38,7 @@ impl Disk for FaultyDisk {
         until: &[u8],
         visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
     ) -> Result<(), DiskError> {
-        self.inner.scan(family, from, until, visit)
+        Disk::scan(&self.inner, family, from, until, visit)
     }
 
     fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError> {
@@ -53,4 +55,8 @@ impl Disk for FaultyDisk {
     }
 
     fn reclaim(&self) {}
+
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
+        self.inner.snapshot()
+    }
 }

@@ -63,12 +63,23 @@ impl Database {
         until: &[u8],
         visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
     ) -> Result<(), DiskError> {
+        let mut options = ReadOptions::default();
+        options.fill_cache(family != Family::Log);
+        self.scan_with(options, family, from, until, visit)
+    }
+
+    pub fn scan_with(
+        &self,
+        mut options: ReadOptions,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError> {
         if from >= until {
             return Ok(());
         }
-        let mut options = ReadOptions::default();
         options.set_iterate_upper_bound(until);
-        options.fill_cache(family != Family::Log);
         let mut cursor = self.rocks.raw_iterator_cf_opt(self.family(family), options);
         cursor.seek(from);
         while let Some((key, value)) = cursor.item() {

@@ -6,6 +6,7 @@ mod reclaim;
 mod records;
 mod recovery;
 mod salvage;
+mod snapshot;
 mod space;
 
 use std::io;
@@ -15,9 +16,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use self::database::Database;
 use self::options::Sizes;
 use self::reclaim::Reclaimer;
+use self::snapshot::Snapshots;
 use self::space::Space;
 use super::data_dir::DATABASE;
-use super::{DataDir, Disk, DiskError, Durability, Family, Scan, Write};
+use super::{DataDir, Disk, DiskError, Durability, Family, Scan, Snapshot, Write};
 
 /// Up to this size, every table is read at start-up so that damage shows at once.
 const VERIFY_AT_OPEN_BYTES: u64 = 32 << 20;
@@ -36,6 +38,7 @@ pub struct RocksDisk {
 struct State {
     database: Option<Arc<Database>>,
     reclaimer: Reclaimer,
+    snapshots: Snapshots,
     space: Space,
 }
 
@@ -73,7 +76,8 @@ impl RocksDisk {
         let volume = space::volume(dir.path()).map_err(io_failure(dir.path()))?;
         let sizes = Sizes::for_volume(volume.total_bytes);
         let space = Space::new(dir.path(), volume.total_bytes, min_free_space);
-        let state = State { database: None, reclaimer: Reclaimer::default(), space };
+        let (reclaimer, snapshots) = Default::default();
+        let state = State { database: None, reclaimer, snapshots, space };
         Ok(Self { state: Mutex::new(state), sizes, dir })
     }
 
@@ -135,11 +139,20 @@ impl Disk for RocksDisk {
         let mut state = self.state();
         let is_urgent = state.space.is_low();
         state.space.release_reserve_if_tight();
+        // A pass would free nothing that a snapshot holds, and would not be repeated.
+        if state.snapshots.are_in_use() {
+            return;
+        }
         if database.sizes.kept_log_bytes > 0 && !is_urgent {
             // The next opening has room to flush, and so returns to the usual limits.
             return state.close();
         }
         state.reclaimer.start(database, is_urgent);
+    }
+
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
+        let database = self.database()?;
+        Ok(self.state().snapshots.lend(database))
     }
 }
 
@@ -167,6 +180,7 @@ impl State {
     }
 
     fn close(&mut self) {
+        self.snapshots.take_back();
         if let Some(database) = self.database.take() {
             database.rocks.cancel_all_background_work(false);
             self.reclaimer.wait();
