@@ -15,6 +15,7 @@ Usage: ./x COMMAND [ARGS]
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
                  ARGS go to `keelmq-bench compare`
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
+  deb            Leave a Debian package in target/debian
   faults [ARGS]  Check that the Compose cluster loses nothing through 100 faults; needs that
                  image and 20 minutes. ARGS go to `keelmq-conformance durability`
   help           Print this
@@ -28,7 +29,8 @@ END
 # Debian packages, as PACKAGE or PACKAGE:COMMAND. Where COMMAND exists, PACKAGE is not needed.
 build_packages=(g++:c++ libclang-dev)
 test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime openssl:openssl
-    python3-paho-mqtt node-mqtt)
+    python3-paho-mqtt node-mqtt systemd:systemd-analyze)
+deb_packages=(debhelper:dh help2man:help2man patchelf:patchelf)
 lint_packages=(shellcheck:shellcheck)
 bench_packages=(mosquitto:mosquitto)
 
@@ -199,7 +201,7 @@ lint() {
     cd "$root"
     cargo fmt --version &>/dev/null || rustup component add rustfmt
     cargo clippy --version &>/dev/null || rustup component add clippy
-    shellcheck x .ci/run docker/faults/run
+    shellcheck x .ci/run docker/faults/run packaging/deb/build packaging/deb/debian/postinst
     cargo fmt --all --check
     compile clippy --workspace --all-targets --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
@@ -245,6 +247,11 @@ main() {
     image)
         have docker || die "docker is not on PATH"
         exec docker build --tag keelmq --file "$root/docker/Dockerfile" "$@" "$root"
+        ;;
+    deb)
+        prepare "${deb_packages[@]}"
+        build_release --locked --bin keelmq
+        exec "$root/packaging/deb/build" "$release/keelmq" "$root/target/debian"
         ;;
     faults)
         have docker || die "docker is not on PATH"

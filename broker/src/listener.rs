@@ -60,7 +60,16 @@ impl Acceptor {
     }
 
     pub fn set_limits(&self, limits: &Limits) {
-        let max_sockets = max_open_sockets().min(max_connections(limits) + SPARE_SOCKETS);
+        let possible = max_connections(limits);
+        if let Some(wanted) = limits.max_connections.filter(|wanted| *wanted > possible) {
+            tracing::warn!(
+                wanted,
+                possible,
+                "the limit on open files is too low for limits.max_connections; raise it with \
+                 `ulimit -Hn`, or LimitNOFILE= under systemd"
+            );
+        }
+        let max_sockets = max_open_sockets().min(possible + SPARE_SOCKETS);
         self.max_sockets.store(max_sockets, Ordering::Relaxed);
     }
 

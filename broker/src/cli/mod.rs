@@ -12,6 +12,7 @@ mod publish;
 mod repair;
 mod run;
 mod subscribe;
+mod systemd;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -6,7 +6,7 @@ use keelmq::{Broker, Config};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Error, logging, runtime};
+use super::{Error, logging, runtime, systemd};
 
 pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
     let level = logging::init(&config.log);
@@ -17,6 +17,7 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
         let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Runtime)?;
         let mut hang_up = signal(SignalKind::hangup()).map_err(Error::Runtime)?;
         let mut broker = Broker::start(config)?;
+        systemd::notify("READY=1");
         loop {
             tokio::select! {
                 _ = terminate.recv() => break tracing::info!(signal = "SIGTERM", "shutting down"),
@@ -29,6 +30,7 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
         }
         Ok::<_, Error>(broker)
     })?;
+    systemd::notify("STOPPING=1");
     broker.shutdown()?;
     tracing::info!("stopped");
     Ok(())

@@ -35,7 +35,7 @@ impl Broker {
         Setup::new(toml).start().await
     }
 
-    pub(super) fn stopped(setup: Setup) -> Self {
+    pub fn stopped(setup: Setup) -> Self {
         Self { setup, process: None }
     }
 

@@ -19,6 +19,7 @@ mod oddities;
 mod process;
 mod quotas;
 mod retained;
+mod service;
 mod sessions;
 mod slow_readers;
 mod wills;
