@@ -10,7 +10,7 @@ use keelmq_cluster::ClusterThreads;
 use keelmq_storage::disk::{self, DataDir, RocksDisk};
 use keelmq_storage::{CommitThread, Engine, Settings, Store};
 use tokio::runtime::Runtime;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use crate::auth::Gate;
 use crate::config::{Durability, Listener};
@@ -19,11 +19,11 @@ use crate::listener::Acceptor;
 use crate::node::{self, Node};
 use crate::ports::{self, Ports};
 use crate::registry::Registry;
-use crate::reload::{Listening, Reloadable, Reloaded};
+use crate::reload::{Listening, ReloadReply, Reloadable, Reloaded};
 use crate::routes::SharedRoutes;
 use crate::stats::sys;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
-use crate::{Config, Error, admin, cluster};
+use crate::{Config, Error, admin, cluster, inquiry};
 
 /// A running broker. It has threads of its own, so it works with or without an async runtime.
 ///
@@ -55,13 +55,12 @@ impl Broker {
         let gates = watch::Sender::new(Arc::new(Gate::load(config.clone(), None)?));
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
-        let data_dir = dir.path().to_owned();
         // Before the data is recovered, so that a port in use is reported at once.
         let ports = Ports::default().prepare(&config.listeners)?;
         let admin =
             config.admin.enabled.then(|| ports::bind("admin.bind".into(), config.admin.bind));
         let admin = admin.transpose()?;
-        let token = config.admin.enabled.then(|| admin::Token::load(&config)).transpose()?;
+        let access = config.admin.enabled.then(|| admin::Access::load(&config)).transpose()?;
 
         let (fail, failure) = watch::channel(());
         let (node, storing) = open(dir, gates.subscribe(), move || fail.send_replace(()))?;
@@ -81,10 +80,10 @@ impl Broker {
             broker.threads.push(worker.map_err(thread_error)?);
         }
         sys::start(&node, config.node.sys_interval);
-        let listening = listen(&node, &config, ports, admin.zip(token), is_running);
+        let listening = listen(&node, &config, ports, admin.zip(access), is_running);
         let (listening, thread) = listening.map_err(thread_error)?;
         broker.threads.push(thread);
-        broker.announce(&node, &config, &data_dir);
+        broker.announce(&node, &config);
         broker.reloadable = Some(Reloadable { node, gates, listening });
         Ok(broker)
     }
@@ -98,6 +97,14 @@ impl Broker {
         let reloaded = reloadable.reload(config)?;
         self.listeners = reloadable.listening.ports.iter().map(|port| port.address).collect();
         Ok(reloaded)
+    }
+
+    /// The reloads that the admin API asks for. This is for the `keelmq` command, and no promise.
+    #[doc(hidden)]
+    pub fn reload_requests(&self) -> mpsc::Receiver<ReloadReply> {
+        let (reloader, requests) = mpsc::channel(1);
+        self.reloadable.iter().for_each(|it| _ = it.node.reloader.set(reloader.clone()));
+        requests
     }
 
     /// The addresses of the MQTT listeners, in the config's order and with their real ports.
@@ -138,12 +145,12 @@ impl Broker {
         }
     }
 
-    fn announce(&self, node: &Node, config: &Config, data_dir: &std::path::Path) {
+    fn announce(&self, node: &Node, config: &Config) {
         let mqtt = config.listeners.iter().map(Listener::scheme).zip(&self.listeners);
         for (protocol, address) in mqtt.chain(self.admin.iter().map(|address| ("admin", address))) {
             tracing::info!(protocol, %address, "listening");
         }
-        let (version, data_dir) = (env!("CARGO_PKG_VERSION"), &*data_dir.to_string_lossy());
+        let (version, data_dir) = (env!("CARGO_PKG_VERSION"), &*node.data_dir.to_string_lossy());
         tracing::info!(version, node = node.name, data_dir, "ready");
     }
 }
@@ -164,6 +171,7 @@ fn open(
     let gate = gates.borrow().clone();
     let config = &gate.config;
     let (name, started) = (dir.name().to_owned(), Instant::now());
+    let data_dir = dir.path().to_owned();
     let settings = Settings {
         shards: dir.shards(),
         durability: match config.storage.durability {
@@ -192,11 +200,13 @@ fn open(
     let node = Node {
         name,
         started,
+        data_dir,
         store,
         routes,
         registry,
         cluster,
         sys: Default::default(),
+        reloader: Default::default(),
         mailboxes,
     };
     Ok((Arc::new(node), storing))
@@ -207,7 +217,7 @@ fn listen(
     node: &Arc<Node>,
     config: &Config,
     ports: Ports,
-    admin: Option<(TcpListener, admin::Token)>,
+    admin: Option<(TcpListener, admin::Access)>,
     mut running: watch::Receiver<()>,
 ) -> std::io::Result<(Listening, JoinHandle<()>)> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -217,10 +227,11 @@ fn listen(
         let accepting = acceptor.serve(ports.register()?);
         if let Some(cluster) = &config.cluster {
             runtime.spawn(cluster::send_clients_away(node.clone(), cluster.drain_rate));
+            runtime.spawn(inquiry::serve(node.clone()));
         }
-        if let Some((socket, token)) = admin {
+        if let Some((socket, access)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;
-            runtime.spawn(admin::serve(socket, node.clone(), token));
+            runtime.spawn(admin::serve(socket, node.clone(), access));
         }
         Ok(Listening { ports, acceptor, accepting, runtime: runtime.handle().clone() })
     };

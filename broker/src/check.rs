@@ -22,8 +22,8 @@ impl Config {
         self.cluster.as_ref().map(cluster::read_cluster_secret).transpose()?;
         let (key, path) = ("node.data_dir", self.node.data_dir.clone());
         check_folder(&path).map_err(|cause| Error::new(Cause::File { key, path, cause }))?;
-        if self.admin.enabled && self.admin.token_file.is_some() {
-            admin::Token::load(self)?;
+        if self.admin.enabled {
+            admin::Access::check(self)?;
         }
         Ok(())
     }

@@ -36,6 +36,8 @@ pub(crate) enum Cause {
     Accept(io::Error),
     #[error("listeners[{index}].{cause}")]
     Tls { index: usize, cause: transport::FileError },
+    #[error("admin.{0}")]
+    AdminTls(transport::FileError),
     #[error("cannot start a thread: {0}")]
     Thread(io::Error),
     #[error("the thread {0} has panicked")]

@@ -15,6 +15,7 @@ mod cluster;
 pub mod config;
 mod connection;
 mod error;
+mod inquiry;
 mod listener;
 mod node;
 mod outbound;

@@ -1,14 +1,16 @@
 //! What all the threads of a broker share.
 
-use std::sync::Arc;
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use keelmq_storage::{Overflow, Quota, Store};
-use tokio::sync::oneshot;
+use tokio::sync::{mpsc, oneshot};
 
 use crate::cluster::Membership;
 use crate::config::{Limits, QueueOverflow};
 use crate::registry::Registry;
+use crate::reload::ReloadReply;
 use crate::routes::SharedRoutes;
 use crate::stats::sys;
 use crate::worker::{Mail, Mailbox, Worker};
@@ -16,12 +18,15 @@ use crate::worker::{Mail, Mailbox, Worker};
 pub struct Node {
     pub name: String,
     pub started: Instant,
+    pub data_dir: PathBuf,
     pub store: Store,
     pub routes: SharedRoutes,
     pub registry: Arc<Registry>,
     /// `None` for a node that is alone.
     pub cluster: Option<Membership>,
     pub sys: sys::Board,
+    /// Whoever can read the config again, if anyone has offered to.
+    pub reloader: OnceLock<mpsc::Sender<ReloadReply>>,
     /// One for each worker.
     pub mailboxes: Arc<[Mailbox]>,
 }

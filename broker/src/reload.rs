@@ -4,7 +4,7 @@ use std::sync::{Arc, mpsc};
 
 use keelmq_storage::Request;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
 use crate::auth::Gate;
@@ -22,6 +22,9 @@ pub struct Reloaded {
     /// The keys that have changed, but keep their old value until the broker is restarted.
     pub needs_restart: Vec<&'static str>,
 }
+
+/// Takes the outcome of a reload that the admin API has asked for.
+pub type ReloadReply = oneshot::Sender<Result<Reloaded, String>>;
 
 /// What a reload replaces.
 pub struct Reloadable {
@@ -95,7 +98,8 @@ fn keep_fixed_keys(running: &Config, new: &mut Config) -> Vec<&'static str> {
     }
     keep!(node.name, node.data_dir, node.workers, node.sys_interval);
     keep!(storage.durability, storage.shards, storage.min_free_space);
-    keep!(admin.enabled, admin.bind, admin.token_file, log.format);
+    keep!(admin.enabled, admin.bind, admin.token_file, admin.read_only_token_file);
+    keep!(admin.tls, log.format);
     if new.cluster != running.cluster {
         new.cluster.clone_from(&running.cluster);
         changed.push("cluster");

@@ -18,16 +18,19 @@ pub enum Urgency {
     Bulk,
 }
 
-/// Which half of a node a frame is for.
+/// Which part of a node a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Plane {
     Control = 0,
     Data = 1,
+    Inquiry = 2,
 }
 
 impl Plane {
     pub fn of(frame: &[u8]) -> Option<Self> {
-        [Self::Control, Self::Data].into_iter().find(|plane| frame.first() == Some(&(*plane as u8)))
+        [Self::Control, Self::Data, Self::Inquiry]
+            .into_iter()
+            .find(|plane| frame.first() == Some(&(*plane as u8)))
     }
 }
 

@@ -6,6 +6,7 @@
 //! | Members, leases and placement | One small Raft group, the council | `control`, `roster` |
 //! | Sessions, queues and retained messages | One Raft group for each shard | `data`, `consensus` |
 //! | Who wants which topics | Versioned ledgers, pushed and pulled | `data::routes` |
+//! | Questions between brokers | One frame each way, with a timeout | `inquiry` |
 //! | Transport | One TCP port, with TLS from a shared secret | `net` |
 //!
 //! [`Control`] and [`Data`] have no thread, socket or clock, so a simulation can run them.
@@ -17,6 +18,7 @@ mod data;
 mod error;
 mod frame;
 mod ids;
+mod inquiry;
 mod net;
 mod node;
 mod placement;
@@ -33,6 +35,7 @@ pub use data::{Data, Demand, Host, Member, Route, RouteUpdate, Service};
 pub use error::ClusterError;
 pub use frame::{Network, Plane, Urgency};
 pub use ids::{Address, ClusterId, NodeId, Uptime};
+pub use inquiry::{Inquiries, Inquiry, Silence};
 pub use node::{Access, Cluster, ClusterThreads};
 pub use recovery::{Fate, Recovery};
 pub use roster::Standing;

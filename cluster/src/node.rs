@@ -12,8 +12,8 @@ use tokio::sync::oneshot;
 
 use crate::net::{self, Arrival, Links};
 use crate::{
-    ClusterError, Control, Data, Health, Host, Moment, Order, Plane, Seeds, Settings, Status,
-    Uptime, View, identify,
+    ClusterError, Control, Data, Health, Host, Inquiries, Moment, Order, Plane, Seeds, Settings,
+    Status, Uptime, View, identify,
 };
 
 /// What a node needs to reach the others.
@@ -27,6 +27,7 @@ pub struct Access {
 #[derive(Clone)]
 pub struct Cluster {
     events: mpsc::Sender<Event>,
+    inquiries: Arc<Inquiries>,
 }
 
 /// Stops the node's threads.
@@ -91,8 +92,9 @@ impl Cluster {
                 wall,
                 seed(),
             )?;
-            opened =
-                Some(Control::open(settings.clone(), disk, links.clone(), data.has_data(), seed()));
+            let control =
+                Control::open(settings.clone(), disk, links.clone(), data.has_data(), seed());
+            opened = Some(control.map(|control| (id, control)));
             Ok((
                 DataPlane {
                     data,
@@ -105,17 +107,20 @@ impl Cluster {
         };
         let on_store_failure = on_failure.clone();
         let (store, commit) = Store::start(disk, open, |_| on_store_failure())?;
-        let control = match opened.unwrap_or(Err(StoreError::Stopped.into())) {
-            Ok(control) => control,
+        let (id, control) = match opened.unwrap_or(Err(StoreError::Stopped.into())) {
+            Ok(opened) => opened,
             Err(error) => return commit.stop().map_err(ClusterError::from).and(Err(error)),
         };
 
         let (events, inbox) = mpsc::channel();
-        listen(access, links, &runtime, (events.clone(), exchange.clone(), store.clone()))?;
+        let inquiries = Arc::new(Inquiries::new(id, links.clone(), seed()));
+        let receivers = (events.clone(), exchange.clone(), store.clone(), inquiries.clone());
+        listen(access, links, &runtime, receivers)?;
         let plane = ControlPlane {
             control,
             store: store.clone(),
             exchange,
+            inquiries: inquiries.clone(),
             orders: BTreeMap::new(),
             view: None,
         };
@@ -126,7 +131,11 @@ impl Cluster {
             thread: thread.map_err(ClusterError::Start)?,
             _linked: linked,
         };
-        Ok((store, Self { events }, ClusterThreads { commit, control }))
+        Ok((store, Self { events, inquiries }, ClusterThreads { commit, control }))
+    }
+
+    pub fn inquiries(&self) -> &Inquiries {
+        &self.inquiries
     }
 
     /// `None` once the node has stopped.
@@ -177,7 +186,7 @@ fn listen(
     access: Access,
     links: Links,
     runtime: &tokio::runtime::Handle,
-    (events, exchange, store): (mpsc::Sender<Event>, Exchange, Store),
+    (events, exchange, store, inquiries): (mpsc::Sender<Event>, Exchange, Store, Arc<Inquiries>),
 ) -> Result<(), ClusterError> {
     let _context = runtime.enter();
     let listener = access.listener.try_into().map_err(ClusterError::Start)?;
@@ -189,6 +198,7 @@ fn listen(
             exchange.lock().frames.push(arrival);
             wake.unpark();
         }
+        Some(Plane::Inquiry) => inquiries.receive(&arrival.frame),
         None => {}
     }));
     Ok(())
@@ -233,6 +243,7 @@ struct ControlPlane {
     control: Control<Links>,
     store: Store,
     exchange: Exchange,
+    inquiries: Arc<Inquiries>,
     /// Those that await the chair's answer, by token.
     orders: BTreeMap<u64, oneshot::Sender<Result<(), String>>>,
     /// The last that was passed on.
@@ -297,6 +308,7 @@ impl ControlPlane {
         if view != self.view {
             self.exchange.lock().view = Some(view.clone());
             self.store.waker().unpark();
+            self.inquiries.set_view(view.clone());
             self.view = view;
         }
         Ok(wake_at)

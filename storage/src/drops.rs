@@ -2,43 +2,46 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The order of the variants is part of the stored format.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum DropCause {
-    /// Its Message Expiry Interval passed.
-    Expired,
-    /// The queue was full, and the policy dropped this message.
-    Overflow,
-    /// The queue was full, and the publisher was refused.
-    Rejected,
-    SessionEnded,
-    /// It exceeds the receiver's Maximum Packet Size.
-    TooLarge,
-    /// The receiver acknowledged it with an error.
-    Refused,
-    /// The receiver's send buffer was full.
-    SlowConsumer,
-    DiskFull,
-    NotAuthorized,
-    /// A repair could not read it.
-    Damaged,
+macro_rules! causes {
+    ($($(#[$doc:meta])* $cause:ident = $name:literal,)*) => {
+        /// The order of the variants is part of the stored format.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum DropCause {
+            $($(#[$doc])* $cause,)*
+        }
+
+        impl DropCause {
+            pub const ALL: &[Self] = &[$(Self::$cause),*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$cause => $name,)*
+                }
+            }
+        }
+    };
 }
 
-impl DropCause {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Expired => "expired",
-            Self::Overflow => "overflow",
-            Self::Rejected => "rejected",
-            Self::SessionEnded => "session_ended",
-            Self::TooLarge => "too_large",
-            Self::Refused => "refused",
-            Self::SlowConsumer => "slow_consumer",
-            Self::DiskFull => "disk_full",
-            Self::NotAuthorized => "not_authorized",
-            Self::Damaged => "damaged",
-        }
-    }
+causes! {
+    /// Its Message Expiry Interval passed.
+    Expired = "expired",
+    /// The queue was full, and the policy dropped this message.
+    Overflow = "overflow",
+    /// The queue was full, and the publisher was refused.
+    Rejected = "rejected",
+    SessionEnded = "session_ended",
+    /// It exceeds the receiver's Maximum Packet Size.
+    TooLarge = "too_large",
+    /// The receiver acknowledged it with an error.
+    Refused = "refused",
+    /// The receiver's send buffer was full.
+    SlowConsumer = "slow_consumer",
+    DiskFull = "disk_full",
+    NotAuthorized = "not_authorized",
+    /// A repair could not read it.
+    Damaged = "damaged",
+    /// An operator has purged the queue.
+    Purged = "purged",
 }
 
 /// Holds only the causes that have occurred, so most sessions pay nothing for it.

@@ -1,36 +1,108 @@
-//! The bearer token that guards the API.
+//! The two bearer tokens, and the log of what is changed with the first.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
+use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 
+use super::ApiError;
 use crate::config::read_secret;
-use crate::error::Cause;
 use crate::{Config, Error};
 
-pub struct Token(String);
+const FULL_KEY: &str = "admin.token_file";
+const READ_ONLY_KEY: &str = "admin.read_only_token_file";
 
-impl Token {
-    /// Reads the configured file, or else the one in the data folder, which is made if need be.
-    pub fn load(config: &Config) -> Result<Self, Error> {
-        let named = config.admin.token_file.clone();
-        let path = named.clone().unwrap_or_else(|| config.node.data_dir.join("admin.token"));
-        let token = match read_secret(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound && named.is_none() => create(&path),
-            read => read,
+pub struct Tokens {
+    full: String,
+    read_only: String,
+}
+
+/// Which token a request has come with.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Full,
+    ReadOnly,
+}
+
+pub async fn authorize(
+    State(tokens): State<Arc<Tokens>>,
+    Extension(peer): Extension<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let presented = request.headers().get(header::AUTHORIZATION);
+    let Some(role) = presented.and_then(|value| tokens.role(value.as_bytes())) else {
+        let cause = "this needs `Authorization: Bearer TOKEN`, with a token of this node";
+        let refusal = ApiError::new(StatusCode::UNAUTHORIZED, cause);
+        return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
+    };
+    request.extensions_mut().insert(role);
+    if request.method().is_safe() {
+        return next.run(request).await;
+    }
+    // In a task of its own, a change is finished and logged even if the caller hangs up.
+    let change = tokio::spawn(async move {
+        let (method, uri) = (request.method().to_string(), request.uri().to_string());
+        let response = match role {
+            Role::Full => next.run(request).await,
+            Role::ReadOnly => {
+                ApiError::new(StatusCode::FORBIDDEN, "this token is read-only").into_response()
+            }
         };
-        let key = "admin.token_file";
-        token.map(Self).map_err(|cause| Error::new(Cause::File { key, path, cause }))
+        tracing::info!(%peer, method, uri, status = response.status().as_u16(), "admin request");
+        response
+    });
+    change.await.unwrap_or_else(|error| ApiError::unavailable(error).into_response())
+}
+
+impl Tokens {
+    /// Reads the configured files, or else those in the data folder, which are made if need be.
+    pub fn load(Config { admin, node, .. }: &Config) -> Result<Self, Error> {
+        let load = |key, named: &Option<PathBuf>, default| {
+            let path = named.clone().unwrap_or_else(|| node.data_dir.join(default));
+            let token = match read_secret(&path) {
+                Err(it) if it.kind() == ErrorKind::NotFound && named.is_none() => create(&path),
+                read => read,
+            };
+            token.map(|token| (token, path.clone())).map_err(|it| Error::file(key, &path, it))
+        };
+        let (full, _) = load(FULL_KEY, &admin.token_file, "admin.token")?;
+        let (read_only, path) =
+            load(READ_ONLY_KEY, &admin.read_only_token_file, "read-only.token")?;
+        if read_only == full {
+            let cause = io::Error::other("it holds the same token as admin.token_file");
+            return Err(Error::file(READ_ONLY_KEY, &path, cause));
+        }
+        Ok(Self { full, read_only })
     }
 
-    /// Whether this is the token in the value of an `Authorization` header.
-    pub fn is_in(&self, header: &[u8]) -> bool {
-        let Some((scheme, token)) = header.split_at_checked("bearer ".len()) else { return false };
-        scheme.eq_ignore_ascii_case(b"bearer ")
-            && token.trim_ascii().ct_eq(self.0.as_bytes()).into()
+    /// Tries the files that are configured.
+    pub fn check(config @ Config { admin, .. }: &Config) -> Result<(), Error> {
+        let (key, path) = match (&admin.token_file, &admin.read_only_token_file) {
+            (Some(_), Some(_)) => return Self::load(config).map(drop),
+            (Some(path), None) => (FULL_KEY, path),
+            (None, Some(path)) => (READ_ONLY_KEY, path),
+            (None, None) => return Ok(()),
+        };
+        read_secret(path).map(drop).map_err(|cause| Error::file(key, path, cause))
+    }
+
+    /// `header` is the value of `Authorization`.
+    fn role(&self, header: &[u8]) -> Option<Role> {
+        let (scheme, token) = header.split_at_checked("bearer ".len())?;
+        let is = |known: &str| bool::from(token.trim_ascii().ct_eq(known.as_bytes()));
+        let role = is(&self.full).then_some(Role::Full);
+        let role = role.or(is(&self.read_only).then_some(Role::ReadOnly));
+        role.filter(|_| scheme.eq_ignore_ascii_case(b"bearer "))
     }
 }
 

@@ -5,19 +5,27 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use http_body_util::{BodyExt, Empty};
-use hyper::body::Bytes;
-use hyper::{Method, Request, header};
+use http_body_util::BodyExt;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::{Method, Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use keelmq::Config;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
 
-const TIMEOUT: Duration = Duration::from_secs(15);
+use super::client::{self, tls};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct Api {
     address: SocketAddr,
     token: String,
+    tls: Option<TlsConnector>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -28,6 +36,8 @@ pub enum Error {
     Token { path: PathBuf, cause: io::Error },
     #[error("no answer from the admin API at {address}: {cause}")]
     Unreachable { address: SocketAddr, cause: io::Error },
+    #[error(transparent)]
+    Tls(#[from] client::Error),
     #[error("{0}")]
     Refused(String),
 }
@@ -48,34 +58,72 @@ impl Api {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        Ok(Self { address, token: token.trim_start_matches('\u{feff}').trim().into() })
+        let tls = config.admin.tls.as_ref().map(|it| tls::pinned(&it.cert)).transpose()?;
+        Ok(Self { address, tls, token: token.trim_start_matches('\u{feff}').trim().into() })
     }
 
-    /// `path` follows `/api/v1/`.
+    /// `path` follows `/api/v1/`. Its parameters must be [escaped](escape).
     pub async fn call(&self, method: Method, path: &str) -> Result<Value, Error> {
-        let answer = tokio::time::timeout(TIMEOUT, self.exchange(method, path)).await;
+        self.send(method, path, None).await
+    }
+
+    /// Like [`Self::call`], with a JSON body. A change may take as long as it needs.
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> Result<Value, Error> {
+        let patience = if method == Method::GET { READ_TIMEOUT } else { Duration::MAX };
+        let answer = timeout(patience, self.exchange(method, path, body)).await;
         let answer = answer.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        let body = answer.map_err(|cause| Error::Unreachable { address: self.address, cause })?;
-        match body["error"].as_str() {
-            Some(why) => Err(Error::Refused(why.into())),
-            None => Ok(body),
+        match answer.map_err(|cause| Error::Unreachable { address: self.address, cause })? {
+            (status, body) if status.is_success() => Ok(body),
+            (status, body) => {
+                Err(Error::Refused(body["error"].as_str().unwrap_or(status.as_str()).into()))
+            }
         }
     }
 
-    async fn exchange(&self, method: Method, path: &str) -> io::Result<Value> {
+    async fn exchange(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> io::Result<(StatusCode, Value)> {
         let request = Request::builder()
             .method(method)
             .uri(format!("/api/v1/{path}"))
             .header(header::HOST, self.address.to_string())
             .header(header::AUTHORIZATION, format!("Bearer {}", self.token))
-            .body(Empty::<Bytes>::new())
+            .header(header::CONTENT_TYPE, "application/json")
+            .body(body.map(Value::to_string).unwrap_or_default())
             .map_err(io::Error::other)?;
-        let stream = TokioIo::new(TcpStream::connect(self.address).await?);
-        let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
-        tokio::spawn(connection);
+        let mut sender = timeout(CONNECT_TIMEOUT, self.connect()).await??;
         let response = sender.send_request(request).await.map_err(io::Error::other)?;
-        let body = response.into_body().collect().await.map_err(io::Error::other)?;
-        Ok(serde_json::from_slice(&body.to_bytes())?)
+        let status = response.status();
+        let body = response.into_body().collect().await.map_err(io::Error::other)?.to_bytes();
+        Ok((status, if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? }))
     }
+
+    async fn connect(&self) -> io::Result<SendRequest<String>> {
+        let tcp = TcpStream::connect(self.address).await?;
+        match self.tls.clone() {
+            Some(tls) => greet(tls::connect(tls, &self.address.ip().to_string(), tcp).await?).await,
+            None => greet(tcp).await,
+        }
+    }
+}
+
+async fn greet(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> io::Result<SendRequest<String>> {
+    let (sender, connection) = handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    tokio::spawn(connection);
+    Ok(sender)
+}
+
+/// Makes any text a part of a path or of a query.
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
 }

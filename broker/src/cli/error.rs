@@ -27,6 +27,8 @@ pub enum Error {
     Cluster(#[from] keelmq_cluster::ClusterError),
     #[error("nothing has been changed. If the other nodes are gone for good, add --yes")]
     Unconfirmed,
+    #[error("not every node has answered")]
+    NotAllNodes,
     #[error("timed out")]
     TimedOut,
     #[error("cannot read {name}: {cause}")]

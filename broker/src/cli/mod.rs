@@ -7,20 +7,25 @@ mod cluster;
 mod error;
 mod import;
 mod logging;
+mod output;
 mod passwd;
 mod publish;
 mod repair;
 mod run;
+mod status;
 mod subscribe;
 mod systemd;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use keelmq::Config;
 
+use api::Api;
 pub use error::Error;
+use output::Output;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -45,6 +50,10 @@ enum Command {
     Passwd(passwd::Options),
     /// Print the equivalent of a mosquitto.conf, and name what does not carry over
     Import(import::Options),
+    /// Show the nodes, and the totals of a running broker
+    Status(Output),
+    /// Have every node read its config again
+    Reload(Output),
     /// Show the cluster, or take a node out of it
     #[command(subcommand)]
     Cluster(cluster::Command),
@@ -52,23 +61,36 @@ enum Command {
     Pub(publish::Options),
     /// Subscribe, and print the messages that arrive
     Sub(subscribe::Options),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Cli {
     pub fn execute(self) -> Result<ExitCode, Error> {
         let config = Config::load(self.config.as_deref())?;
+        let api = || Api::new(&config);
         match self.command {
             Command::Run => run::run(config, self.config.as_deref())?,
             Command::Check => check::check(&config)?,
             Command::Repair => repair::repair(&config)?,
             Command::Passwd(options) => passwd::passwd(options)?,
             Command::Import(options) => import::import(options)?,
+            Command::Status(output) => block_on(status::status(api()?, output))?,
+            Command::Reload(output) => block_on(status::reload(api()?, output))?,
+            Command::Completions { shell } => completions(shell)?,
             Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,
             Command::Pub(options) => block_on(publish::publish(&config, options))?,
             Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
         }
         Ok(ExitCode::SUCCESS)
     }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "keelmq", &mut script);
+    io::stdout().write_all(&script).map_err(Error::Output)
 }
 
 fn runtime() -> Result<tokio::runtime::Runtime, Error> {

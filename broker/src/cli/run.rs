@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use keelmq::{Broker, Config};
+use keelmq::{Broker, Config, Reloaded};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -18,13 +18,15 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
         let mut hang_up = signal(SignalKind::hangup()).map_err(Error::Runtime)?;
         let mut broker = Broker::start(config)?;
         systemd::notify("READY=1");
+        let mut reloads = broker.reload_requests();
         loop {
             tokio::select! {
                 _ = terminate.recv() => break tracing::info!(signal = "SIGTERM", "shutting down"),
                 _ = interrupt.recv() => break tracing::info!(signal = "SIGINT", "shutting down"),
                 () = broker.failed() => break,
-                _ = hang_up.recv() => if let Err(error) = reload(&mut broker, file, &level) {
-                    tracing::error!(cause = error.to_string(), "not reloaded; nothing has changed");
+                _ = hang_up.recv() => drop(reload(&mut broker, file, &level)),
+                Some(reply) = reloads.recv() => {
+                    _ = reply.send(reload(&mut broker, file, &level));
                 }
             }
         }
@@ -36,16 +38,22 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
     Ok(())
 }
 
-fn reload(broker: &mut Broker, file: Option<&Path>, level: &logging::Level) -> Result<(), Error> {
-    let config = Config::load(file)?;
-    let new_level = config.log.level;
-    let reloaded = broker.reload(config)?;
+fn reload(
+    broker: &mut Broker,
+    file: Option<&Path>,
+    level: &logging::Level,
+) -> Result<Reloaded, String> {
+    let config = Config::load(file).map_err(keelmq::Error::from);
+    let reloaded = config.and_then(|config| Ok((config.log.level, broker.reload(config)?)));
+    let (new_level, reloaded) = reloaded
+        .map_err(|error| error.to_string())
+        .inspect_err(|cause| tracing::error!(cause, "not reloaded; nothing has changed"))?;
     level.set(new_level);
     if !reloaded.needs_restart.is_empty() {
         tracing::warn!(keys = reloaded.needs_restart.join(", "), "these changes need a restart");
     }
     tracing::info!("reloaded the config");
-    Ok(())
+    Ok(reloaded)
 }
 
 /// Each connection is an open file, and the usual soft limit is 1,024.

@@ -3,10 +3,9 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use super::Config;
 use super::error::Mistakes;
 use super::reader::Section;
-use super::value;
+use super::{Config, Tls, value};
 
 /// The HTTP listener for health checks and the API.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,11 +15,16 @@ pub struct Admin {
     pub bind: SocketAddr,
     /// Holds the bearer token. `None` is `admin.token`, made in the data folder.
     pub token_file: Option<PathBuf>,
+    /// Holds a token that can change nothing. `None` is `read-only.token`, made there too.
+    pub read_only_token_file: Option<PathBuf>,
+    /// Only its certificate and key may be set.
+    pub tls: Option<Tls>,
 }
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { enabled: true, bind: ([127, 0, 0, 1], 9883).into(), token_file: None }
+        let bind = ([127, 0, 0, 1], 9883).into();
+        Self { enabled: true, bind, token_file: None, read_only_token_file: None, tls: None }
     }
 }
 
@@ -31,6 +35,8 @@ impl Admin {
             enabled: section.get("enabled", value::boolean).unwrap_or(default.enabled),
             bind: section.get("bind", value::address).unwrap_or(default.bind),
             token_file: section.path("token_file"),
+            read_only_token_file: section.path("read_only_token_file"),
+            tls: Tls::read_own(&section.section("tls")),
         }
     }
 }
@@ -38,6 +44,9 @@ impl Admin {
 pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
     if config.listeners.is_empty() {
         mistakes.add("listeners", "must have at least one entry");
+    }
+    if config.admin.tls.as_ref().is_some_and(|it| *it != Tls::new(&it.cert, &it.key)) {
+        mistakes.add("admin.tls", "takes only cert and key");
     }
     let mut taken = Vec::new();
     if config.admin.enabled {

@@ -1,34 +1,41 @@
 //! A node's statistics. They are gathered when someone asks, and none of them is stored.
 
+mod latency;
 mod load;
 pub mod sys;
 mod traffic;
 
 use keelmq_storage::{Request, StoreError, Totals};
 
+pub use self::latency::{BOUNDS_SECS, Latency, Stopwatch};
 pub use self::traffic::{Counter, Traffic};
 use crate::node::Node;
 use crate::worker::Worker;
 
-/// What the store knows, joined with what only the workers know.
+#[derive(Default)]
 pub struct Snapshot {
-    /// Over all sessions, the clean ones included.
     pub totals: Totals,
     pub traffic: Traffic,
+    pub latency: Latency,
 }
 
 impl Snapshot {
+    /// What the store knows, joined with what only this node's workers know.
     pub async fn take(node: &Node) -> Result<Self, StoreError> {
-        let workers = node.call_all(Self::of_worker).await;
-        let (mut totals, mut traffic) =
-            (node.store.call(Request::ReadTotals).await?, Traffic::default());
-        for worker in workers {
-            totals.sessions += worker.totals.sessions;
-            totals.subscriptions += worker.totals.subscriptions;
-            totals.drops.add_all(&worker.totals.drops);
-            traffic.add_all(&worker.traffic);
+        let mut snapshot = Self::of_workers(node).await;
+        snapshot.totals.add(&node.store.call(Request::ReadTotals).await?);
+        Ok(snapshot)
+    }
+
+    /// Its totals are those of clean sessions, and the drops that the store does not hear of.
+    pub async fn of_workers(node: &Node) -> Self {
+        let mut sum = Self::default();
+        for worker in node.call_all(Self::of_worker).await {
+            sum.totals.add(&worker.totals);
+            sum.traffic.add_all(&worker.traffic);
+            sum.latency.add_all(&worker.latency);
         }
-        Ok(Self { totals, traffic })
+        sum
     }
 
     fn of_worker(worker: &mut Worker) -> Self {
@@ -38,6 +45,6 @@ impl Snapshot {
             totals.sessions += 1;
             totals.subscriptions += client.subscriptions as u64;
         }
-        Self { totals, traffic: Traffic::of_this_thread() }
+        Self { totals, traffic: Traffic::of_this_thread(), latency: worker.stopwatch.latency }
     }
 }

@@ -80,7 +80,7 @@ async fn publish(worker: SharedWorker, interval: Duration) {
     }
 }
 
-fn values(node: &Node, Snapshot { totals, traffic }: &Snapshot) -> Vec<(String, Message)> {
+fn values(node: &Node, Snapshot { totals, traffic, .. }: &Snapshot) -> Vec<(String, Message)> {
     let counts = [
         ("clients/total", totals.sessions),
         ("clients/maximum", node.registry.peak() as u64),

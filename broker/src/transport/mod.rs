@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
 pub use self::negotiator::Negotiator;
-pub use self::tls::{Certificate, FileError, Revoked, provider};
+pub use self::tls::{Certificate, FileError, Revoked, Server as TlsServer, provider};
 use crate::config::{Listener, Transport};
 use crate::error::{Cause, Error};
 use crate::rate::{Attempts, TOO_OFTEN};

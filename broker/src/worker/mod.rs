@@ -28,6 +28,7 @@ use crate::auth::Gate;
 use crate::node::Node;
 use crate::outbound::Publication;
 use crate::routes::Recipients;
+use crate::stats::Stopwatch;
 
 /// Never borrowed across an await.
 pub type SharedWorker = Rc<RefCell<Worker>>;
@@ -38,6 +39,7 @@ pub struct Worker {
     pub config: Arc<Config>,
     pub gate: Arc<Gate>,
     pub clients: Clients,
+    pub stopwatch: Stopwatch,
     /// Each connection that has to be told of a shutdown holds a clone. `None` once that began.
     pub presence: Option<Rc<()>>,
     courier: Courier,
@@ -62,6 +64,7 @@ impl Worker {
             config: gate.config.clone(),
             gate,
             clients: Clients::new(index),
+            stopwatch: Stopwatch::default(),
             presence: Some(Rc::default()),
             requests: Vec::new(),
             has_requests: Rc::default(),

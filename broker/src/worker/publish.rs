@@ -154,6 +154,7 @@ impl Worker {
     #[inline]
     pub(super) fn on_outcome(&mut self, receipt: Receipt, is_accepted: bool) {
         self.storing_bytes -= receipt.bytes as usize;
+        self.stopwatch.stop(receipt);
         let Some(client) = self.clients.get(receipt.connection) else { return };
         client.storing_bytes -= receipt.bytes as usize;
         client.wake();
@@ -200,7 +201,9 @@ impl Worker {
         let client = self.clients.own(connection);
         client.storing_bytes += bytes;
         let ticket = answer.map(|answer| client.inbound.defer(answer, held));
-        Receipt { connection, ticket, bytes: bytes as u32 }
+        let receipt = Receipt { connection, ticket, bytes: bytes as u32 };
+        self.stopwatch.start(receipt);
+        receipt
     }
 
     /// Whether there are direct recipients for a message that the store could refuse.

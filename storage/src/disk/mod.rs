@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use data_dir::FORMAT;
 pub use data_dir::{DataDir, DataDirError};
-pub use rocks::RocksDisk;
+pub use rocks::{RocksDisk, Volume, volume};
 pub use simulated::SimulatedDisk;
 pub(crate) use staging::Staging;
 

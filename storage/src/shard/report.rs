@@ -38,7 +38,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(crate) fn add(&mut self, other: &Self) {
+    pub fn add(&mut self, other: &Self) {
         self.sessions += other.sessions;
         self.sessions_away += other.sessions_away;
         self.expired += other.expired;

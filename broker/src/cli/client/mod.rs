@@ -1,7 +1,7 @@
 //! The MQTT connection behind `pub` and `sub`: framing, keepalive, and how it begins and ends.
 
 mod options;
-mod tls;
+pub mod tls;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};

@@ -11,14 +11,14 @@ use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::client::danger::{
     HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
 };
-use tokio_rustls::rustls::client::verify_server_cert_signed_by_trust_anchor;
+use tokio_rustls::rustls::client::{WantsClientCert, verify_server_cert_signed_by_trust_anchor};
 use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::{
-    self, CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
-    SupportedProtocolVersion,
+    self, CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, RootCertStore,
+    SignatureScheme, SupportedProtocolVersion, WantsVerifier,
 };
 
 use super::Error;
@@ -68,18 +68,9 @@ impl Options {
     }
 
     pub fn connector(&self) -> Result<TlsConnector, Error> {
-        #[expect(
-            deprecated,
-            reason = "ring has no post-quantum key exchange, but is quick to build"
-        )]
-        let provider = crypto::ring::default_provider();
-        let (roots, algorithms) = (self.roots()?, provider.signature_verification_algorithms);
-        let builder = ClientConfig::builder_with_provider(provider.into())
-            .with_protocol_versions(self.tls_version.unwrap_or(rustls::ALL_VERSIONS))
-            .expect("ring has cipher suites for both versions");
+        let (roots, builder) = (self.roots()?, builder(self.tls_version));
         let builder = if self.insecure {
-            let verifier = Arc::new(AnyHost { roots, algorithms });
-            builder.dangerous().with_custom_certificate_verifier(verifier)
+            AnyHost::install(Trust::IssuedBy(roots), builder)
         } else {
             builder.with_root_certificates(roots)
         };
@@ -111,6 +102,19 @@ impl Options {
         roots.add_parsable_certificates(found);
         Ok(roots)
     }
+}
+
+/// Trusts only the first certificate in `file`, whoever has issued it and whatever it names.
+pub fn pinned(file: &Path) -> Result<TlsConnector, Error> {
+    let trust = Trust::Only(read(file, "certificate")?.remove(0));
+    Ok(Arc::new(AnyHost::install(trust, builder(None)).with_no_client_auth()).into())
+}
+
+fn builder(versions: Option<Versions>) -> ConfigBuilder<ClientConfig, WantsVerifier> {
+    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
+    ClientConfig::builder_with_provider(crypto::ring::default_provider().into())
+        .with_protocol_versions(versions.unwrap_or(rustls::ALL_VERSIONS))
+        .expect("ring has cipher suites for both versions")
 }
 
 pub async fn connect(
@@ -170,11 +174,27 @@ fn protocol(text: &str) -> Result<String, &'static str> {
     (1..=255).contains(&text.len()).then(|| text.into()).ok_or("must be 1 to 255 bytes")
 }
 
-/// `--insecure`: every check but that of the host's name.
+/// Makes every check but that of the host's name.
 #[derive(Debug)]
 struct AnyHost {
-    roots: RootCertStore,
+    trust: Trust,
     algorithms: WebPkiSupportedAlgorithms,
+}
+
+#[derive(Debug)]
+enum Trust {
+    IssuedBy(RootCertStore),
+    Only(CertificateDer<'static>),
+}
+
+impl AnyHost {
+    fn install(
+        trust: Trust,
+        builder: ConfigBuilder<ClientConfig, WantsVerifier>,
+    ) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+        let algorithms = builder.crypto_provider().signature_verification_algorithms;
+        builder.dangerous().with_custom_certificate_verifier(Arc::new(Self { trust, algorithms }))
+    }
 }
 
 impl ServerCertVerifier for AnyHost {
@@ -186,8 +206,16 @@ impl ServerCertVerifier for AnyHost {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let (leaf, all) = (ParsedCertificate::try_from(leaf)?, self.algorithms.all);
-        verify_server_cert_signed_by_trust_anchor(&leaf, &self.roots, intermediates, now, all)?;
+        match &self.trust {
+            Trust::IssuedBy(roots) => {
+                let (leaf, all) = (ParsedCertificate::try_from(leaf)?, self.algorithms.all);
+                verify_server_cert_signed_by_trust_anchor(&leaf, roots, intermediates, now, all)?;
+            }
+            Trust::Only(known) if known == leaf => {}
+            Trust::Only(_) => {
+                return Err(rustls::Error::General("it is not the configured certificate".into()));
+            }
+        }
         Ok(ServerCertVerified::assertion())
     }
 

@@ -11,11 +11,10 @@ use clap::Subcommand;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
 use keelmq::Config;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use self::status::Status;
 use super::Error;
-use super::api::Api;
+use super::api::{Api, escape};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 
@@ -62,7 +61,7 @@ pub async fn cluster(config: &Config, command: Command) -> Result<(), Error> {
 
 /// Gives the order, and waits until the node is gone. The cluster carries on if this is stopped.
 async fn see_off(api: &Api, name: &str, order: &str) -> Result<(), Error> {
-    let path = format!("cluster/nodes/{}/{order}", utf8_percent_encode(name, NON_ALPHANUMERIC));
+    let path = format!("cluster/nodes/{}/{order}", escape(name));
     api.call(Method::POST, &path).await?;
     let (mut ordered, mut last_problem) = (Instant::now(), None);
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} shards moved, {msg} {elapsed}");

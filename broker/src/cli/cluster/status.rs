@@ -6,6 +6,7 @@ use hyper::Method;
 use serde::Deserialize;
 
 use crate::cli::api::{Api, Error};
+use crate::cli::output::Table;
 
 #[derive(Deserialize)]
 pub struct Status {
@@ -56,16 +57,10 @@ impl Status {
 impl fmt::Display for Status {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(cluster) = self.cluster.as_ref().filter(|_| !self.nodes.is_empty()) {
-            table(
-                f,
-                ["NODE", "ADDRESS", "STATE", "VOTER", "CLIENTS", "COPIES", "LEADS"],
-                self.nodes.iter().map(Node::row),
-            )?;
-            table(
-                f,
-                ["SHARD", "LEADER", "COPIES", "LAG", "STATE"],
-                self.shards.iter().map(Shard::row),
-            )?;
+            let headings = ["NODE", "ADDRESS", "STATE", "VOTER", "CLIENTS", "COPIES", "LEADS"];
+            writeln!(f, "{}\n", Table::new(headings, self.nodes.iter().map(Node::row)))?;
+            let headings = ["SHARD", "LEADER", "COPIES", "LAG", "STATE"];
+            writeln!(f, "{}\n", Table::new(headings, self.shards.iter().map(Shard::row)))?;
             let (replicas, failures) = (self.replicas, self.tolerated_failures);
             writeln!(
                 f,
@@ -101,19 +96,4 @@ impl Shard {
         };
         [self.shard.to_string(), leader, list(&name), list(&lag), state.into()]
     }
-}
-
-fn table<const N: usize>(
-    f: &mut fmt::Formatter<'_>,
-    heading: [&str; N],
-    rows: impl Iterator<Item = [String; N]>,
-) -> fmt::Result {
-    let rows = Vec::from_iter([heading.map(String::from)].into_iter().chain(rows));
-    let width = |column: usize| rows.iter().map(|row| row[column].len()).max().unwrap_or(0);
-    for row in &rows {
-        let cells =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:<0$}  ", width(column)));
-        writeln!(f, "{}", String::from_iter(cells).trim_end())?;
-    }
-    writeln!(f)
 }

@@ -18,6 +18,7 @@ use self::options::Sizes;
 use self::reclaim::Reclaimer;
 use self::snapshot::Snapshots;
 use self::space::Space;
+pub use self::space::{Volume, volume};
 use super::data_dir::DATABASE;
 use super::{DataDir, Disk, DiskError, Durability, Family, Scan, Snapshot, Write};
 

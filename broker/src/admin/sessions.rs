@@ -1,31 +1,20 @@
-//! What the API says. Each report joins what the store knows with what only the workers know.
+//! `/api/v1/sessions`: what the store knows of a session, joined with what its connection knows.
 
-use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use keelmq_storage::{Drops, Request, SessionReport, StoreError};
+use axum::Json;
+use axum::extract::{Path, State};
+use keelmq_storage::{Request, SessionReport, StoreError};
 use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
 
+use super::stats::Dropped;
+use super::{ApiError, Routes};
 use crate::node::Node;
-use crate::stats::Snapshot;
 use crate::worker::{Address, Client, Worker};
 
-#[derive(Serialize)]
-pub struct Status {
-    node: String,
-    version: &'static str,
-    uptime_seconds: u64,
-    connections: usize,
-    sessions: u64,
-    subscriptions: u64,
-    queued: u64,
-    queued_bytes: u64,
-    retained: u64,
-    #[serde(flatten)]
-    dropped: Dropped,
-    low_on_space: bool,
-}
-
-#[derive(Serialize)]
+#[derive(Serialize, ToSchema)]
 pub struct Session {
     client_id: String,
     connected: bool,
@@ -40,30 +29,22 @@ pub struct Session {
     oldest_age_seconds: Option<f64>,
 }
 
-#[derive(Serialize)]
-struct Dropped {
-    dropped: u64,
-    dropped_by_cause: BTreeMap<&'static str, u64>,
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(get_session))
 }
 
-pub async fn status(node: &Node) -> Result<Status, StoreError> {
-    let Snapshot { totals, .. } = Snapshot::take(node).await?;
-    Ok(Status {
-        node: node.name.clone(),
-        version: env!("CARGO_PKG_VERSION"),
-        uptime_seconds: node.started.elapsed().as_secs(),
-        connections: node.registry.len(),
-        sessions: totals.sessions,
-        subscriptions: totals.subscriptions,
-        queued: totals.queued,
-        queued_bytes: totals.queued_bytes,
-        retained: totals.retained,
-        dropped: Dropped::from(&totals.drops),
-        low_on_space: node.store.is_low_on_space(),
-    })
+/// One session
+#[utoipa::path(get, path = "/sessions/{*client_id}", params(("client_id" = String, Path)),
+    responses((status = OK, description = "The session", body = Session)))]
+async fn get_session(
+    State(node): State<Arc<Node>>,
+    Path(client_id): Path<String>,
+) -> Result<Json<Session>, ApiError> {
+    let session = ApiError::timely(report(&node, client_id)).await?;
+    session.map(Json).ok_or_else(|| ApiError::not_found("no session has this client id"))
 }
 
-pub async fn session(node: &Node, client_id: String) -> Result<Option<Session>, StoreError> {
+async fn report(node: &Node, client_id: String) -> Result<Option<Session>, StoreError> {
     let mut live = None;
     if let Some(id) = node.registry.holder(&client_id) {
         let report = move |worker: &mut Worker| {
@@ -104,12 +85,5 @@ fn live_report(client: &Client) -> SessionReport {
         inflight: outbound.window.in_flight() as u64,
         drops: outbound.drops.clone(),
         ..SessionReport::default()
-    }
-}
-
-impl From<&Drops> for Dropped {
-    fn from(drops: &Drops) -> Self {
-        let dropped_by_cause = drops.iter().map(|(cause, count)| (cause.name(), count)).collect();
-        Self { dropped: drops.total(), dropped_by_cause }
     }
 }

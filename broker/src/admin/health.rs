@@ -1,0 +1,36 @@
+//! `/healthz` and `/readyz`, which need no token.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::routing::get;
+
+use super::Metrics;
+use crate::node::Node;
+
+pub fn routes() -> Router<Arc<Node>> {
+    Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
+}
+
+pub async fn metrics(node: &Node, metrics: &mut Metrics) {
+    metrics.gauge("ready", "Whether /readyz answers 200.", problem(node).await.is_none());
+}
+
+async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {
+    match problem(&node).await {
+        Some(problem) => (StatusCode::SERVICE_UNAVAILABLE, problem + "\n"),
+        None => (StatusCode::OK, "ready\n".into()),
+    }
+}
+
+/// A broker that is low on space is still ready: its consumers have to reach it.
+pub async fn problem(node: &Node) -> Option<String> {
+    if !node.store.is_committing() {
+        return Some("the disk takes no writes".into());
+    }
+    let status = node.cluster.as_ref()?.handle.status().await;
+    let problem = status.map_or_else(|| Some("the node has stopped".into()), |it| it.problem);
+    problem.or_else(|| (!node.is_leased()).then(|| "it has no lease".into()))
+}

@@ -1,0 +1,73 @@
+//! `/api/v1/reload`: has every node read its own config again, as on SIGHUP.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::State;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::{ApiError, Routes};
+use crate::inquiry::Inquiry;
+use crate::node::Node;
+
+#[derive(Serialize, ToSchema)]
+struct Reloads {
+    nodes: Vec<NodeReload>,
+    /// The nodes that have not answered, and may have their old config.
+    unanswered: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct NodeReload {
+    node: String,
+    /// The keys that have changed, but keep their old value until the node is restarted.
+    needs_restart: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Reload {}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(reload))
+}
+
+/// Reload every node's config
+///
+/// A node that cannot use its config keeps the old one. The answer is then 409, with the cause.
+#[utoipa::path(post, path = "/reload", tag = "status",
+    responses((status = OK, description = "All that answered have reloaded", body = Reloads)))]
+async fn reload(State(node): State<Arc<Node>>) -> Result<Json<Reloads>, ApiError> {
+    let answers = node.ask_all(Reload {}).await;
+    let (unanswered, mut nodes, mut failures) = (answers.unanswered(), Vec::new(), Vec::new());
+    for (node, answer) in answers.given {
+        match answer {
+            Ok(needs_restart) => nodes.push(NodeReload { node, needs_restart }),
+            Err(cause) => failures.push(format!("{node} keeps its old config: {cause}")),
+        }
+    }
+    if failures.is_empty() {
+        return Ok(Json(Reloads { nodes, unanswered }));
+    }
+    failures.extend(nodes.iter().map(|it| format!("{} has reloaded", it.node)));
+    failures.extend(unanswered.iter().map(|node| format!("{node} has not answered")));
+    Err(ApiError::conflict(failures.join("\n")))
+}
+
+impl Inquiry for Reload {
+    const NAME: &str = "reload";
+    const TIMEOUT: Duration = Duration::from_secs(10);
+    type Answer = Result<Vec<String>, String>;
+
+    async fn answer(self, node: &Arc<Node>) -> Self::Answer {
+        let reloader = node.reloader.get();
+        let reloader = reloader.ok_or("it is embedded in a program, which has to reload it")?;
+        let (reply, answer) = oneshot::channel();
+        _ = reloader.send(reply).await;
+        let reloaded = answer.await.or(Err("it is shutting down"))??;
+        Ok(reloaded.needs_restart.into_iter().map(String::from).collect())
+    }
+}
