@@ -45,7 +45,8 @@ impl Faults {
         node: usize,
         nodes: &[usize],
     ) -> Option<&'static str> {
-        let may_lose = world.layout.replicas == 3 && !self.is_degraded;
+        // A drain and a loss at once can leave two nodes, of which neither may be lost.
+        let may_lose = world.layout.replicas == 3 && nodes.len() >= 3 && !self.is_degraded;
         let has_room = world.nodes.len() < MAX_NODES;
         if world.history.connections.is_empty() {
             return None;
