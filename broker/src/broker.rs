@@ -202,10 +202,12 @@ fn open(
         started,
         data_dir,
         store,
+        shards: settings.shards,
         routes,
         registry,
         cluster,
         sys: Default::default(),
+        oldest: Default::default(),
         reloader: Default::default(),
         mailboxes,
     };

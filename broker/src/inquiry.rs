@@ -13,8 +13,14 @@ use serde::de::DeserializeOwned;
 use crate::admin;
 use crate::node::Node;
 
-const KINDS: &[Kind] =
-    &[Kind::of::<admin::reload::Reload>(), Kind::of::<admin::stats::ReadStats>()];
+const KINDS: &[Kind] = &[
+    Kind::of::<admin::connections::Disconnect>(),
+    Kind::of::<admin::connections::ListClean>(),
+    Kind::of::<admin::connections::ReadConnections>(),
+    Kind::of::<admin::connections::ReadSubscriptions>(),
+    Kind::of::<admin::reload::Reload>(),
+    Kind::of::<admin::stats::ReadStats>(),
+];
 
 /// A question or an order. It travels as JSON, so a later version can add fields.
 pub trait Inquiry: Serialize + DeserializeOwned + Send + 'static {

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use keelmq_storage::{Overflow, Quota, Store};
+use keelmq_storage::{Overflow, Quota, ShardId, Store};
 use tokio::sync::{mpsc, oneshot};
 
+use crate::admin::backlog::Oldest;
 use crate::cluster::Membership;
 use crate::config::{Limits, QueueOverflow};
 use crate::registry::Registry;
@@ -20,11 +21,13 @@ pub struct Node {
     pub started: Instant,
     pub data_dir: PathBuf,
     pub store: Store,
+    pub shards: u8,
     pub routes: SharedRoutes,
     pub registry: Arc<Registry>,
     /// `None` for a node that is alone.
     pub cluster: Option<Membership>,
     pub sys: sys::Board,
+    pub oldest: Oldest,
     /// Whoever can read the config again, if anyone has offered to.
     pub reloader: OnceLock<mpsc::Sender<ReloadReply>>,
     /// One for each worker.
@@ -42,6 +45,11 @@ impl Node {
         if let Some(cluster) = &self.cluster {
             cluster.service.until(|service| service.is_leased(self.store.clock())).await;
         }
+    }
+
+    /// Of a client id, or of a retained topic.
+    pub fn shard_of(&self, name: &str) -> ShardId {
+        ShardId::of(name.as_bytes(), self.shards.into())
     }
 
     /// Runs `call` on a worker, after all the mail that it has now. `None` if it has stopped.

@@ -65,6 +65,10 @@ impl Drops {
         self.0.iter().copied()
     }
 
+    pub fn of(&self, cause: DropCause) -> u64 {
+        self.iter().find(|(known, _)| *known == cause).map_or(0, |(_, count)| count)
+    }
+
     pub fn total(&self) -> u64 {
         self.iter().map(|(_, count)| count).sum()
     }

@@ -10,7 +10,7 @@ pub struct ShardId(pub u8);
 
 impl ShardId {
     /// The shard of a client id or a retained topic. The hash is part of the stored format.
-    pub(crate) fn of(name: &[u8], shards: usize) -> Self {
+    pub fn of(name: &[u8], shards: usize) -> Self {
         Self((xxhash_rust::xxh3::xxh3_64(name) % shards as u64) as u8)
     }
 

@@ -39,6 +39,10 @@ pub use request::{
     Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Ticket,
 };
 pub use shard::{
+    Branch, Branches, Browse, Excerpt, Finding, Inspection, Intervention, Listing, Order, Peek,
+    Queued, Rank, StoredSession, Subset,
+};
+pub use shard::{
     Bridge, Change, Connect, Connected, Delivery, Disconnect, Identity, Lease, OtherUser, Overflow,
     Principal, Progress, Quota, Relay, RetainedCursor, RouteChange, Scope, SessionReport,
     Subscription, Targets, Totals, Upstream, Will,

@@ -6,9 +6,9 @@ use tokio::sync::oneshot;
 
 use crate::replica::{Bookmark, Page};
 use crate::{
-    Change, Connect, Connected, ConnectionId, Cut, Delivery, Identity, Message, Origin, OtherUser,
-    Principal, Progress, Quota, RetainedCursor, RouteChange, SessionReport, ShardId, Targets,
-    Tenure, Totals,
+    Change, Connect, Connected, ConnectionId, Cut, Delivery, Finding, Identity, Inspection,
+    Intervention, Message, Origin, OtherUser, Principal, Progress, Quota, RetainedCursor,
+    RouteChange, SessionKey, SessionReport, ShardId, Targets, Tenure, Totals,
 };
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
@@ -28,6 +28,8 @@ pub enum Request {
     ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
     ReadSession(String, Reply<Option<SessionReport>>),
     ReadTotals(Reply<Totals>),
+    Inspect(ShardId, Box<Inspection>, Reply<Finding>),
+    Intervene(SessionKey, Intervention, Reply<()>),
     SetQuota(Quota),
     /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
     Cut(Reply<(Cut, u8)>),

@@ -3,16 +3,24 @@
 //! Each resource has a file with its bodies, its handlers and a `routes` function. The OpenAPI
 //! document is derived from those. A GET changes nothing, and is all that the read-only token may do.
 
+pub mod backlog;
 mod cluster;
+pub mod connections;
 mod error;
 mod health;
+mod message;
 mod metrics;
 mod openapi;
+mod params;
+mod publish;
 pub mod reload;
+mod retained;
 mod server;
 mod sessions;
+mod shards;
 pub mod stats;
 mod status;
+mod tail;
 mod token;
 
 use std::sync::Arc;
@@ -32,11 +40,16 @@ pub type Routes = OpenApiRouter<Arc<Node>>;
 
 fn resources() -> Routes {
     Routes::new()
+        .merge(backlog::routes())
         .merge(cluster::routes())
+        .merge(connections::routes())
+        .merge(publish::routes())
         .merge(reload::routes())
+        .merge(retained::routes())
         .merge(sessions::routes())
         .merge(stats::routes())
         .merge(status::routes())
+        .merge(tail::routes())
 }
 
 /// What a scrape of this node shows.
@@ -45,6 +58,7 @@ async fn gather_metrics(node: &Arc<Node>) -> Metrics {
     health::metrics(node, &mut metrics).await;
     stats::metrics(node, &mut metrics).await;
     status::metrics(node, &mut metrics).await;
+    backlog::metrics(node, &mut metrics).await;
     cluster::metrics(node, &mut metrics).await;
     metrics
 }

@@ -3,87 +3,275 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Path, State};
-use keelmq_storage::{Request, SessionReport, StoreError};
-use serde::Serialize;
-use utoipa::ToSchema;
+use axum::extract::{Query, State};
+use foldhash::HashMap;
+use keelmq_protocol::Terms;
+use keelmq_storage::{Intervention, Listing, Order, SessionReport, StoredSession};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
+use super::connections::{self, ListClean, Live, ReadConnections, ReadSubscriptions};
+use super::params::{ClientId, Page};
 use super::stats::Dropped;
-use super::{ApiError, Routes};
+use super::{ApiError, Routes, shards};
+use crate::inquiry::Answers;
 use crate::node::Node;
-use crate::worker::{Address, Client, Worker};
+
+/// A search compares each byte of a client id with up to this many.
+const MAX_SEARCH_BYTES: usize = 256;
+
+/// A session that is being deleted outlives a connection only if that one's DISCONNECT renews it.
+const DELETE_TRIES: usize = 3;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Selection {
+    /// A part of the client id, in any ASCII case.
+    search: Option<String>,
+    #[param(inline)]
+    sort: Option<Sort>,
+    /// Only those that are owed something.
+    behind: Option<bool>,
+}
+
+/// All but `client_id` put the largest first.
+#[derive(Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum Sort {
+    ClientId,
+    Queued,
+    OldestAge,
+    Dropped,
+}
+
+#[derive(Serialize, ToSchema)]
+struct SessionPage {
+    sessions: Vec<Session>,
+    next: Option<String>,
+    /// The nodes that have not answered. Their clean sessions are left out.
+    unanswered: Vec<String>,
+}
 
 #[derive(Serialize, ToSchema)]
 pub struct Session {
     client_id: String,
+    user: Option<String>,
     connected: bool,
-    persistent: bool,
+    pub persistent: bool,
+    connection: Option<Connection>,
+    offline_seconds: Option<f64>,
+    /// None while it is connected, or if it never expires.
+    expires_in_seconds: Option<f64>,
     subscriptions: usize,
+    /// The QoS 1 and 2 messages that it is owed, those in flight included.
     queued: u64,
+    /// For a clean session, the memory that waits for its socket.
     queued_bytes: u64,
+    /// Those that have been sent and not acknowledged.
     inflight: u64,
+    /// None unless a message is stored for it.
+    oldest_age_seconds: Option<f64>,
     #[serde(flatten)]
     dropped: Dropped,
-    /// `null` unless a message is stored for it.
-    oldest_age_seconds: Option<f64>,
 }
+
+#[derive(Serialize, ToSchema)]
+struct Connection {
+    node: String,
+    address: Option<String>,
+    /// `3.1`, `3.1.1` or `5`.
+    protocol: String,
+    age_seconds: f64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct SessionDetail {
+    #[serde(flatten)]
+    session: Session,
+    filters: Vec<Subscription>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Subscription {
+    filter: String,
+    qos: u8,
+    no_local: bool,
+    retain_as_published: bool,
+    id: Option<u32>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Deleted {}
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(get_session))
+    Routes::new().routes(routes!(list_sessions)).routes(routes!(get_session, delete_session))
 }
 
-/// One session
-#[utoipa::path(get, path = "/sessions/{*client_id}", params(("client_id" = String, Path)),
-    responses((status = OK, description = "The session", body = Session)))]
+/// List, search and sort the sessions of the whole cluster
+#[utoipa::path(get, path = "/sessions", tag = "sessions", params(Selection, Page),
+    responses((status = OK, description = "A page", body = SessionPage)))]
+async fn list_sessions(
+    State(node): State<Arc<Node>>,
+    Query(selection): Query<Selection>,
+    Query(page): Query<Page>,
+) -> Result<Json<SessionPage>, ApiError> {
+    let (mut listing, mut ranks) = (selection.into_listing(&page)?, Vec::new());
+    shards::rank(&node, &mut listing, &mut ranks).await?;
+    let clean = node.ask_all(ListClean(listing.clone())).await;
+    let mut unanswered = clean.unanswered();
+    clean.given.into_iter().for_each(|(_, more)| listing.merge(&mut ranks, more));
+
+    let has_more = ranks.len() == listing.limit;
+    ranks.truncate(listing.limit - 1);
+    let next = ranks.last().filter(|_| has_more).map(Page::next);
+    let ids = Vec::from_iter(ranks.into_iter().map(|rank| rank.client_id));
+    let (sessions, answers) = describe(&node, ids).await?;
+    unanswered.extend(answers.unanswered());
+    unanswered.sort();
+    unanswered.dedup();
+    Ok(Json(SessionPage { sessions, next, unanswered }))
+}
+
+/// One session, with its subscriptions
+#[utoipa::path(get, path = "/sessions/{*client_id}", tag = "sessions", params(ClientId),
+    responses((status = OK, description = "The session", body = SessionDetail)))]
 async fn get_session(
     State(node): State<Arc<Node>>,
-    Path(client_id): Path<String>,
-) -> Result<Json<Session>, ApiError> {
-    let session = ApiError::timely(report(&node, client_id)).await?;
-    session.map(Json).ok_or_else(|| ApiError::not_found("no session has this client id"))
-}
-
-async fn report(node: &Node, client_id: String) -> Result<Option<Session>, StoreError> {
-    let mut live = None;
-    if let Some(id) = node.registry.holder(&client_id) {
-        let report = move |worker: &mut Worker| {
-            worker.submit_requests();
-            worker.clients.get(id).map(|client| live_report(client))
-        };
-        live = node.call(id.worker(), report).await.flatten();
-    }
-    let stored = node.store.call(|reply| Request::ReadSession(client_id.clone(), reply)).await?;
-    let persistent = stored.is_some();
-    let report = match (stored, live) {
-        (Some(mut stored), Some(live)) => {
-            stored.drops.add_all(&live.drops);
-            Some(SessionReport { inflight: live.inflight, ..stored })
-        }
-        (stored, live) => stored.or(live),
+    ClientId(id): ClientId,
+) -> Result<Json<SessionDetail>, ApiError> {
+    let session = find(&node, &id).await?;
+    let mut filters = if session.persistent {
+        shards::subscriptions(&node, &id).await?
+    } else {
+        let answers = node.ask_all(ReadSubscriptions(id)).await;
+        answers.given.into_iter().flat_map(|(_, filters)| filters).collect()
     };
-    Ok(report.map(|report| Session {
-        client_id,
-        connected: report.connected,
-        persistent,
-        subscriptions: report.subscriptions,
-        queued: report.queued,
-        queued_bytes: report.queued_bytes,
-        inflight: report.inflight,
-        dropped: Dropped::from(&report.drops),
-        oldest_age_seconds: report.oldest_age.map(|age| age.as_secs_f64()),
+    filters.sort_by(|(a, _), (b, _)| a.cmp(b));
+    Ok(Json(SessionDetail {
+        session,
+        filters: filters.into_iter().map(Subscription::of).collect(),
     }))
 }
 
-fn live_report(client: &Client) -> SessionReport {
-    let outbound = &client.outbound;
-    SessionReport {
-        connected: true,
-        subscriptions: client.subscriptions,
-        queued: outbound.window.len() as u64,
-        queued_bytes: outbound.backlog_bytes() as u64,
-        inflight: outbound.window.in_flight() as u64,
-        drops: outbound.drops.clone(),
-        ..SessionReport::default()
+/// End a session
+///
+/// Its connection is closed and its will is published. Its queue counts as `session_ended` drops.
+#[utoipa::path(delete, path = "/sessions/{*client_id}", tag = "sessions", params(ClientId),
+    responses((status = OK, description = "It is gone", body = Deleted)))]
+async fn delete_session(
+    State(node): State<Arc<Node>>,
+    ClientId(id): ClientId,
+) -> Result<Json<Deleted>, ApiError> {
+    let Some(StoredSession { key, .. }) = shards::session(&node, &id).await? else {
+        let closed = connections::disconnect(&node, &id).await?;
+        return closed.map(|_| Json(Deleted {})).ok_or_else(no_session);
+    };
+    let is_gone = async || Ok(shards::session(&node, &id).await?.is_none_or(|it| it.key != key));
+    for _ in 0..DELETE_TRIES {
+        shards::intervene(&node, key, Intervention::End).await?;
+        if is_gone().await? {
+            return Ok(Json(Deleted {}));
+        }
+        connections::disconnect(&node, &id).await?;
+    }
+    let gone: Result<bool, ApiError> = is_gone().await;
+    let pending = "the session ends once its connection has closed, which it has not yet";
+    gone?.then_some(Json(Deleted {})).ok_or_else(|| ApiError::unavailable(pending))
+}
+
+pub async fn find(node: &Arc<Node>, id: &Arc<str>) -> Result<Session, ApiError> {
+    let (mut found, answers) = describe(node, vec![id.clone()]).await?;
+    let missing = || connections::all_have_answered(&answers).err().unwrap_or_else(no_session);
+    found.pop().ok_or_else(missing)
+}
+
+fn no_session() -> ApiError {
+    ApiError::not_found("no session has this client id")
+}
+
+/// Leaves out those that do not exist. The answers are emptied.
+async fn describe(
+    node: &Arc<Node>,
+    ids: Vec<Arc<str>>,
+) -> Result<(Vec<Session>, Answers<Vec<Live>>), ApiError> {
+    let (mut answers, mut live) =
+        (node.ask_all(ReadConnections(ids.clone())).await, HashMap::default());
+    for (name, found) in answers.given.drain(..) {
+        live.extend(found.into_iter().map(|it| (it.client_id.clone(), (name.clone(), it))));
+    }
+    let stored = shards::sessions(node, &ids).await?.into_iter();
+    let mut stored = HashMap::from_iter(stored.map(|it| (it.client_id.clone(), it)));
+    let sessions =
+        ids.iter().filter_map(|id| Session::join(id, stored.remove(id), live.remove(id)));
+    Ok((sessions.collect(), answers))
+}
+
+impl Selection {
+    /// One more than the limit is ranked, to tell whether a page follows.
+    fn into_listing(self, page: &Page) -> Result<Listing, ApiError> {
+        let search = self.search.unwrap_or_default();
+        if search.len() > MAX_SEARCH_BYTES {
+            return Err(ApiError::invalid(format!("search exceeds {MAX_SEARCH_BYTES} bytes")));
+        }
+        let order = match self.sort {
+            None | Some(Sort::ClientId) => Order::ClientId,
+            Some(Sort::Queued) => Order::MostQueued,
+            Some(Sort::OldestAge) => Order::OldestMessage,
+            Some(Sort::Dropped) => Order::MostDropped,
+        };
+        let (only_behind, limit) = (self.behind.unwrap_or(false), page.limit()? + 1);
+        Ok(Listing { order, search, only_behind, limit, after: page.cursor()?, before: None })
+    }
+}
+
+impl Session {
+    fn join(id: &str, stored: Option<StoredSession>, live: Option<(String, Live)>) -> Option<Self> {
+        // The store was read last. Where the two disagree, the connection has gone since.
+        let live = live.filter(|(_, live)| match &stored {
+            Some(stored) => stored.report.connected,
+            None => !live.is_persistent,
+        });
+        let report = match (&stored, &live) {
+            (Some(stored), Some((_, live))) => {
+                let mut report = stored.report.clone();
+                report.drops.add_all(&live.report.drops);
+                SessionReport { inflight: live.report.inflight, ..report }
+            }
+            (Some(stored), None) => stored.report.clone(),
+            (None, live) => live.as_ref()?.1.report.clone(),
+        };
+        Some(Self {
+            client_id: id.into(),
+            user: report.user,
+            connected: report.connected,
+            persistent: stored.is_some(),
+            connection: live.map(|(node, live)| Connection {
+                node,
+                address: live.peer.map(|peer| peer.to_string()),
+                protocol: live.version.to_string(),
+                age_seconds: live.age.as_secs_f64(),
+            }),
+            offline_seconds: stored.as_ref().and_then(|it| Some(it.away_for?.as_secs_f64())),
+            expires_in_seconds: stored.and_then(|it| Some(it.expires_in?.as_secs_f64())),
+            subscriptions: report.subscriptions,
+            queued: report.queued,
+            queued_bytes: report.queued_bytes,
+            inflight: report.inflight,
+            oldest_age_seconds: report.oldest_age.map(|age| age.as_secs_f64()),
+            dropped: Dropped::from(&report.drops),
+        })
+    }
+}
+
+impl Subscription {
+    fn of((filter, Terms { options, id, .. }): (Box<str>, Terms)) -> Self {
+        Self {
+            filter: filter.into(),
+            qos: options.qos as u8,
+            no_local: options.no_local,
+            retain_as_published: options.retain_as_published,
+            id: id.map(Into::into),
+        }
     }
 }

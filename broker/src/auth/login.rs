@@ -40,6 +40,8 @@ pub enum Proof {
     Certificate,
     /// The embedding program vouches for it.
     Program,
+    /// It is the admin API, which no ACL restricts.
+    Operator,
 }
 
 /// The outcome of a check.
@@ -183,6 +185,19 @@ impl Gate {
             passwords.feign_check(password).await;
         }
         Err(WRONG_PASSWORD)
+    }
+}
+
+impl Login {
+    /// It has come through no listener, and must not be reviewed.
+    pub fn operator() -> Self {
+        let principal = Principal { client_id: "".into(), identity: Identity::default() };
+        let listener = Listener::new(([0, 0, 0, 0], 0).into()).into();
+        Self { principal, proof: Proof::Operator, listener, certificate: None }
+    }
+
+    pub fn is_operator(&self) -> bool {
+        matches!(self.proof, Proof::Operator)
     }
 }
 

@@ -2,9 +2,11 @@
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use clap::Args;
 use http_body_util::BodyExt;
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::{Method, Request, StatusCode, header};
@@ -18,14 +20,28 @@ use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 
 use super::client::{self, tls};
+use super::output::list;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+const MAX_PAGE: usize = 1000;
 
 pub struct Api {
     address: SocketAddr,
     token: String,
     tls: Option<TlsConnector>,
+}
+
+#[derive(Args)]
+pub struct Paging {
+    /// The most to list
+    #[arg(long, value_name = "COUNT", default_value = "100")]
+    limit: NonZero<usize>,
+
+    /// List them all
+    #[arg(long, conflicts_with = "limit")]
+    all: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -82,6 +98,26 @@ impl Api {
             (status, body) => {
                 Err(Error::Refused(body["error"].as_str().unwrap_or(status.as_str()).into()))
             }
+        }
+    }
+
+    /// Joins the pages of a list into one. `path` ends in `?` or `&`, and `items` names the list.
+    pub async fn pages(&self, path: &str, items: &str, paging: &Paging) -> Result<Value, Error> {
+        let wanted = if paging.all { usize::MAX } else { paging.limit.get() };
+        let (mut all, mut unanswered, mut cursor) = (Vec::new(), Vec::new(), String::new());
+        loop {
+            let limit = MAX_PAGE.min(wanted - all.len());
+            let mut page = self.call(Method::GET, &format!("{path}limit={limit}{cursor}")).await?;
+            all.append(page[items].as_array_mut().unwrap_or(&mut Vec::new()));
+            let silent = list(&page["unanswered"]).iter().filter(|it| !unanswered.contains(*it));
+            unanswered.extend(Vec::from_iter(silent.cloned()));
+            if let Some(next) = page["next"].as_str().filter(|_| all.len() < wanted) {
+                cursor = format!("&cursor={next}");
+                continue;
+            }
+            page[items] = all.into();
+            page.get_mut("unanswered").into_iter().for_each(|it| *it = unanswered.clone().into());
+            return Ok(page);
         }
     }
 

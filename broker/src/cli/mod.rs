@@ -11,7 +11,9 @@ mod output;
 mod passwd;
 mod publish;
 mod repair;
+mod retained;
 mod run;
+mod sessions;
 mod status;
 mod subscribe;
 mod systemd;
@@ -52,6 +54,10 @@ enum Command {
     Import(import::Options),
     /// Show the nodes, and the totals of a running broker
     Status(Output),
+    /// List sessions, look into one, or purge, disconnect or delete it
+    Sessions(sessions::Options),
+    /// List, show or clear retained messages
+    Retained(retained::Options),
     /// Have every node read its config again
     Reload(Output),
     /// Show the cluster, or take a node out of it
@@ -76,6 +82,8 @@ impl Cli {
             Command::Passwd(options) => passwd::passwd(options)?,
             Command::Import(options) => import::import(options)?,
             Command::Status(output) => block_on(status::status(api()?, output))?,
+            Command::Sessions(options) => block_on(sessions::sessions(api()?, options))?,
+            Command::Retained(options) => block_on(retained::retained(api()?, options))?,
             Command::Reload(output) => block_on(status::reload(api()?, output))?,
             Command::Completions { shell } => completions(shell)?,
             Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,

@@ -11,6 +11,8 @@ use unicode_width::UnicodeWidthStr;
 
 use super::Error;
 
+const PAYLOAD_CHARS: usize = 60;
+
 #[derive(Args, Clone, Copy)]
 pub struct Output {
     /// Print the API's JSON
@@ -18,7 +20,7 @@ pub struct Output {
     pub json: bool,
 }
 
-/// A heading, the field under it, and how that is shown.
+/// A heading, the field under it, and how that is shown. In a list, `""` is the whole object.
 pub type Column = (&'static str, &'static str, fn(&Value) -> String);
 
 /// Rows whose cells are padded to line up. It ends without a line break.
@@ -33,6 +35,9 @@ impl Output {
     ) -> Result<(), Error> {
         for node in list(&answer["unanswered"]) {
             _ = writeln!(io::stderr(), "warning: {} has not answered", plain(node));
+        }
+        if !self.json && answer["next"].is_string() {
+            _ = writeln!(io::stderr(), "There are more than these. Use --limit or --all.");
         }
         let text = if self.json { format!("{answer:#}") } else { text(answer).to_string() };
         writeln!(io::stdout(), "{text}").map_err(Error::Output)
@@ -49,7 +54,11 @@ impl Table {
 
     /// One row for each object in the array `objects`.
     pub fn of<const N: usize>(objects: &Value, columns: [Column; N]) -> Self {
-        let row = |object: &Value| columns.map(|(_, field, show)| show(&object[field]));
+        let row = |object: &Value| {
+            columns.map(|(_, field, show)| {
+                show(if field.is_empty() { object } else { &object[field] })
+            })
+        };
         Self::new(columns.map(|(heading, ..)| heading), list(objects).iter().map(row))
     }
 
@@ -99,6 +108,16 @@ pub fn plain(value: &Value) -> String {
 
 pub fn bytes(value: &Value) -> String {
     value.as_u64().map_or_else(|| plain(value), |bytes| ByteSize(bytes).to_string())
+}
+
+/// The start of a message's payload, if that is text.
+pub fn payload(message: &Value) -> String {
+    let text = message["payload"].as_str().filter(|_| message["encoding"] == "utf8");
+    match text.map(|text| (text, text.char_indices().nth(PAYLOAD_CHARS))) {
+        Some((text, Some((end, _)))) => plain(&text[..end].into()) + "...",
+        Some((text, None)) => plain(&text.into()),
+        None => "(binary)".into(),
+    }
 }
 
 /// In its two largest units.

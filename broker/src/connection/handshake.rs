@@ -102,6 +102,7 @@ impl Stranger {
         let login =
             worker.borrow().gate.admit(client_id, listener.clone(), certificate, admission)?;
         let mut session = self.enter(&mut worker.borrow_mut(), &connect, login);
+        worker.borrow_mut().clients.own(session.id).peer = Some(socket.peer);
         session._expiry = lifetime.map(|it| Expiry::start(worker.clone(), session.id, it));
         match take_session(worker, &session, &connect, &gate).await {
             Ok(connected) => {

@@ -32,6 +32,7 @@ impl Connection {
         if !self.session.subscriptions.is_empty() {
             drop(self.worker.borrow_mut().announce_routes());
         }
+        self.report_departure(&end);
         // What it has published is acknowledged, and counts against it, until it is stored.
         let id = self.session.id;
         self.wait_until(|worker| {

@@ -2,6 +2,7 @@
 
 mod authenticate;
 mod end;
+mod events;
 mod expiry;
 mod handshake;
 mod input;
@@ -33,7 +34,7 @@ use crate::auth::Challenge;
 use crate::config::Listener;
 use crate::rate::Throttle;
 use crate::routes::Subscriber;
-use crate::worker::{SharedWorker, Worker};
+use crate::worker::{Client, Inquirers, SharedWorker, Worker};
 
 struct Connection {
     worker: SharedWorker,
@@ -99,6 +100,7 @@ pub async fn serve(worker: SharedWorker, socket: Socket, listener: Arc<Listener>
     let Some(mut connection) = Box::pin(handshake::accept(worker, socket, listener)).await else {
         return;
     };
+    connection.report_arrival();
     let end = loop {
         let done = match poll_fn(|cx| connection.poll(cx)).await {
             Ok(errand) => Box::pin(connection.run(errand)).await,
@@ -173,7 +175,10 @@ impl Connection {
     #[inline]
     fn write(&mut self, cx: &mut Context<'_>) {
         let worker = &mut *self.worker.borrow_mut();
-        let outbound = &mut worker.clients.own(self.session.id).outbound;
+        let Client { outbound, inquirers, .. } = worker.clients.own(self.session.id);
+        if let Some(inquirers) = inquirers.take() {
+            self.session.list_subscriptions(*inquirers);
+        }
         outbound.transmit();
         while let len @ 1.. = self.socket.write(cx, &mut outbound.encoder.buffer) {
             outbound.on_written(len);
@@ -246,6 +251,12 @@ impl Session {
     #[inline]
     fn stored(&self) -> Option<Tenure> {
         self.tenure.filter(|_| self.is_persistent)
+    }
+
+    #[cold]
+    fn list_subscriptions(&self, Inquirers(inquirers): Inquirers) {
+        let all = || self.subscriptions.iter().map(|(filter, terms)| (filter.clone(), *terms));
+        inquirers.into_iter().for_each(|inquirer| _ = inquirer.send(all().collect()));
     }
 
     fn subscriber(&self) -> Subscriber {

@@ -128,6 +128,13 @@ impl Routes {
         targets
     }
 
+    /// Whether anyone, on any node, subscribes to `topic`.
+    pub fn is_wanted(&self, topic: &str) -> bool {
+        let mut is_wanted = false;
+        self.tree.for_each_match(topic, |_| is_wanted = true);
+        is_wanted
+    }
+
     /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
     pub fn set(
         &mut self,

@@ -41,7 +41,7 @@ impl Snapshot {
     fn of_worker(worker: &mut Worker) -> Self {
         worker.submit_requests();
         let mut totals = Totals { drops: worker.clients.drops(), ..Totals::default() };
-        for client in worker.clients.iter_mut().filter(|client| !client.outbound.is_persistent()) {
+        for client in worker.clients.iter_mut().filter(|client| client.has_clean_session()) {
             totals.sessions += 1;
             totals.subscriptions += client.subscriptions as u64;
         }

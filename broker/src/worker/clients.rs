@@ -1,8 +1,11 @@
 //! The part of each connection that other tasks on its worker can reach.
 
+use std::net::SocketAddr;
+use std::ops::Range;
 use std::task::Waker;
+use std::time::Instant;
 
-use keelmq_protocol::{Grant, Reason, ReceiveWindow, Version, Violation};
+use keelmq_protocol::{Grant, Reason, ReceiveWindow, Terms, Version, Violation};
 use keelmq_storage::{ConnectionId, DropCause, Drops, Message};
 use slab::Slab;
 use tokio::sync::oneshot;
@@ -37,11 +40,15 @@ pub struct Clients {
 pub struct Client {
     id: ConnectionId,
     pub login: Login,
+    pub peer: Option<SocketAddr>,
+    pub since: Instant,
     pub outbound: Outbound,
     pub inbound: ReceiveWindow<Box<Held>>,
     /// The weight of its publishes that the store has yet to commit.
     pub storing_bytes: usize,
     pub subscriptions: usize,
+    /// Those who wait for its task to list them.
+    pub inquirers: Option<Box<Inquirers>>,
     /// An MQTT 3 client has been refused a publish, so it may be acknowledged no later one.
     pub is_muted: bool,
     pub wants_reason_strings: bool,
@@ -52,6 +59,11 @@ pub struct Client {
     /// `None` while the task runs or is due to.
     waker: Option<Waker>,
 }
+
+#[derive(Default)]
+pub struct Inquirers(pub Vec<oneshot::Sender<Subscriptions>>);
+
+type Subscriptions = Vec<(Box<str>, Terms)>;
 
 /// A message that waits to reach its direct recipients until the store has accepted it.
 pub struct Held {
@@ -98,10 +110,13 @@ impl Clients {
         self.slots.insert(Client {
             id,
             login,
+            peer: None,
+            since: Instant::now(),
             outbound,
             inbound,
             storing_bytes: 0,
             subscriptions: 0,
+            inquirers: None,
             is_muted: false,
             wants_reason_strings,
             dismissal: None,
@@ -140,6 +155,11 @@ impl Clients {
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
         self.slots.iter_mut().map(|(_, client)| client)
+    }
+
+    /// `None` past the last slot.
+    pub fn in_slots(&self, slots: Range<usize>) -> Option<impl Iterator<Item = &Client>> {
+        (slots.start < self.slots.capacity()).then(|| slots.filter_map(|it| self.slots.get(it)))
     }
 
     #[inline]
@@ -187,6 +207,17 @@ impl Clients {
 }
 
 impl Client {
+    pub fn has_clean_session(&self) -> bool {
+        self.outbound.is_open() && !self.outbound.is_persistent()
+    }
+
+    pub fn ask_for_subscriptions(&mut self) -> oneshot::Receiver<Subscriptions> {
+        let (reply, answer) = oneshot::channel();
+        self.inquirers.get_or_insert_default().0.push(reply);
+        self.wake();
+        answer
+    }
+
     /// What it has under way may or may not be stored, so none of that is acknowledged.
     pub fn cut_off(&mut self) {
         self.is_muted = true;

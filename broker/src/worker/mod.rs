@@ -5,6 +5,7 @@
 //! sockets, once for all that has gathered. Requests for the store gather in the same way.
 
 mod clients;
+mod guest;
 mod host;
 mod mail;
 mod publish;
@@ -18,7 +19,8 @@ use keelmq_storage::{ConnectionId, Event, Reply, Request};
 use tokio::sync::oneshot::error::RecvError;
 use tokio::sync::{Notify, oneshot};
 
-pub use self::clients::{Address, Client, Clients, DRAINING, TAKEN_OVER};
+pub use self::clients::{Address, Client, Clients, DRAINING, Inquirers, TAKEN_OVER};
+pub use self::guest::{Failure, Guest, Heard, packets};
 pub use self::host::StoreHost;
 pub use self::mail::{Courier, Mail, Mailbox};
 pub use self::publish::Incoming;
@@ -77,7 +79,7 @@ impl Worker {
 
     /// Takes up a new config, and holds every client to it.
     pub fn reload(&mut self, gate: Arc<Gate>) {
-        for client in self.clients.iter_mut() {
+        for client in self.clients.iter_mut().filter(|it| !it.login.is_operator()) {
             match gate.review(&client.login) {
                 Ok(()) => client.outbound.rights = gate.rights(&client.login.principal),
                 Err(why) => client.dismiss(why),

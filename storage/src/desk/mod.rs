@@ -31,7 +31,7 @@ use crate::replica::Chore;
 use crate::shard::{Command, SessionCommand};
 use crate::{
     Change, ConnectionId, Event, Host, Members, Message, Notice, Origin, Query, Quota, Relay,
-    Request, ShardId, ShardSet, Tenure, Timestamp,
+    Request, SessionKey, ShardId, ShardSet, Tenure, Timestamp,
 };
 
 /// How long a commit that nobody waits for may gather company.
@@ -183,6 +183,12 @@ impl Desk {
             Request::ReadRetained(query, reply) => self.read_retained(*query, reply, host),
             Request::ReadSession(client_id, reply) => self.read_session(client_id, reply, host),
             Request::ReadTotals(reply) => self.read_totals(reply, host),
+            Request::Inspect(shard, inspection, reply) => {
+                self.inspect(shard, inspection, reply, host)
+            }
+            Request::Intervene(key, how, reply) => {
+                self.propose_then(key.shard, Command::Intervene(key.id, how), Waiter::Done(reply));
+            }
             Request::SetQuota(quota) => self.quota = quota,
             Request::Cut(reply) => self.begin_cut(reply, host),
             Request::ReadSnapshot(shard, cut, from, reply) => {
@@ -262,6 +268,9 @@ impl Desk {
             Request::ReadSnapshot(shard, ..) => return [*shard].into_iter().collect(),
             Request::ReadRetained(..) | Request::ReadTotals(_) | Request::Cut(_) => {
                 return self.shard_ids().collect();
+            }
+            Request::Inspect(shard, ..) | Request::Intervene(SessionKey { shard, .. }, ..) => {
+                return [*shard].into_iter().collect();
             }
             _ => return ShardSet::default(),
         };

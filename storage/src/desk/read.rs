@@ -7,8 +7,8 @@ use super::{Desk, Errand, Part, Waiter};
 use crate::replica::{Answer, Page, Query};
 use crate::shard::Gathered;
 use crate::{
-    Host, Reply, RetainedCursor, RetainedPage, RetainedQuery, SessionReport, ShardId, ShardSet,
-    Totals,
+    Finding, Host, Inspection, Reply, RetainedCursor, RetainedPage, RetainedQuery, SessionReport,
+    ShardId, ShardSet, Totals,
 };
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -25,6 +25,7 @@ pub(crate) enum Read {
     Ask(ShardSet, Query, Part),
     Session(Option<SessionReport>, Reply<Option<SessionReport>>),
     Totals(Totals, Reply<Totals>),
+    Finding(Option<Finding>, Reply<Finding>),
     Retained(Scan),
     Snapshot(Result<Page, String>, Reply<Result<Page, String>>),
 }
@@ -99,6 +100,17 @@ impl Desk {
         self.finish(part, host);
     }
 
+    pub(super) fn inspect(
+        &mut self,
+        shard: ShardId,
+        inspection: Box<Inspection>,
+        reply: Reply<Finding>,
+        host: &mut impl Host,
+    ) {
+        let read = Read::Finding(None, reply);
+        self.read([shard].into_iter().collect(), Query::Inspect(inspection), read, host);
+    }
+
     fn read(&mut self, shards: ShardSet, query: Query, read: Read, host: &mut impl Host) {
         let answered = self.begin(Waiter::Read(Box::new(read)));
         let asked = self.begin(Waiter::Read(Box::new(Read::Ask(shards, query, answered))));
@@ -145,6 +157,7 @@ impl Desk {
             }
             Read::Session(report, reply) => _ = reply.send(report),
             Read::Totals(totals, reply) => _ = reply.send(totals),
+            Read::Finding(finding, reply) => _ = finding.map(|it| reply.send(it)),
             Read::Retained(scan) => self.scan_on(scan, host),
             Read::Snapshot(page, reply) => _ = reply.send(page),
         }
@@ -176,6 +189,7 @@ impl Read {
         match (self, answer) {
             (Self::Session(report, _), Answer::Session(answer)) => *report = answer,
             (Self::Totals(sum, _), Answer::Totals(totals)) => sum.add(&totals),
+            (Self::Finding(finding, _), Answer::Inspect(answer)) => *finding = Some(answer),
             (Self::Retained(scan), Answer::QueueEnd(end)) => scan.read_at = end,
             (Self::Retained(scan), Answer::Retained(more, rest)) => scan.take(more, rest, shards),
             (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,

@@ -6,12 +6,13 @@ use serde::{Deserialize, Serialize};
 use super::{Bookmark, Page, Replica};
 use crate::ids::SessionId;
 use crate::shard::{Gathered, Share, Spent};
-use crate::{Cut, Host, SessionReport, StoreError, Tenure, Timestamp, Totals};
+use crate::{Cut, Finding, Host, Inspection, SessionReport, StoreError, Tenure, Timestamp, Totals};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Query {
     Session(String),
     Totals,
+    Inspect(Box<Inspection>),
     /// A pattern, the key to start at, and how much of the page is used up.
     Retained(Box<str>, Box<[u8]>, Spent),
     QueueEnd(Tenure),
@@ -26,6 +27,7 @@ pub enum Query {
 pub enum Answer {
     Session(Option<SessionReport>),
     Totals(Totals),
+    Inspect(Finding),
     /// With the key to go on from, if the page has filled up.
     Retained(Gathered, Option<Box<[u8]>>),
     QueueEnd(Position),
@@ -50,6 +52,7 @@ impl Replica {
         let shard = &mut self.shard;
         Ok(match query {
             Query::Session(client_id) => Answer::Session(shard.report(&client_id, now)?),
+            Query::Inspect(inspection) => Answer::Inspect(shard.inspect(*inspection, now)?),
             Query::Totals => Answer::Totals(shard.totals()),
             Query::Retained(pattern, from, spent) => {
                 let mut page = Gathered { messages: Vec::new(), spent };

@@ -3,6 +3,7 @@
 use keelmq_protocol::{Grant, PacketId, Position, Terms};
 use serde::{Deserialize, Serialize};
 
+use super::Intervention;
 use super::bridge::Bridge;
 use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
@@ -36,6 +37,7 @@ pub(crate) enum Command {
     From(Origin, u64),
     /// Ends the connections of the origins that are not among these, and their batches.
     Members(Box<Members>),
+    Intervene(SessionId, Intervention),
     /// A backup holds what comes before the first of these.
     Cut(Cut),
 }

@@ -5,13 +5,17 @@
 //! depends on what is in memory and what is on disk.
 
 mod bridge;
+mod browse;
 mod checkpoint;
 mod command;
 mod effect;
 mod entry;
 mod identity;
 mod in_use;
+mod inspection;
+mod intervention;
 mod lifecycle;
+mod listing;
 mod origins;
 mod outbox;
 mod queue;
@@ -24,7 +28,7 @@ mod subscriptions;
 mod tables;
 mod timers;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -32,6 +36,7 @@ use keelmq_protocol::{PacketId, Position, Stage, Terms, TopicTree};
 use serde::{Deserialize, Serialize};
 
 pub use self::bridge::{Bridge, Upstream};
+pub use self::browse::{Branch, Branches, Browse, Subset};
 pub use self::command::{
     Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Subscription, Will,
 };
@@ -40,6 +45,9 @@ pub use self::effect::{Connected, Delivery, OtherUser, RouteChange};
 pub(crate) use self::effect::{Effects, Unheard, Welcome};
 use self::entry::Entry;
 pub use self::identity::{Identity, Principal, Scope};
+pub use self::inspection::{Excerpt, Finding, Inspection, Peek, Queued, StoredSession};
+pub use self::intervention::Intervention;
+pub use self::listing::{Listing, Order, Rank};
 use self::origins::Origins;
 pub(crate) use self::outbox::{Outbox, Parcel, Stamp};
 pub use self::outbox::{Relay, Targets};
@@ -64,7 +72,7 @@ pub(crate) struct Shard {
     dirty: Vec<SessionId>,
 
     // Derived from the above.
-    by_client_id: HashMap<Arc<str>, SessionId>,
+    by_client_id: BTreeMap<Arc<str>, SessionId>,
     subscribers: TopicTree<Subscribers>,
     deadlines: BTreeSet<(Timestamp, SessionId)>,
     /// No timer runs out before this.
@@ -104,7 +112,7 @@ impl Shard {
             sessions: HashMap::default(),
             tables: Tables::new(id, disk),
             dirty: Vec::new(),
-            by_client_id: HashMap::default(),
+            by_client_id: BTreeMap::new(),
             subscribers: TopicTree::default(),
             deadlines: BTreeSet::new(),
             first_timer: Some(Timestamp::default()),
@@ -167,6 +175,7 @@ impl Shard {
                     Ok(())
                 })
             })?,
+            Command::Intervene(id, how) => self.intervene(id, how, effects)?,
             Command::Tick(timers) => {
                 timers.into_iter().try_for_each(|timer| self.expire(timer, effects))?;
             }

@@ -10,7 +10,7 @@ use crate::disk::{Family, Scan};
 use crate::{Message, ShardId, StoreError, Timestamp, format};
 
 /// Stands for `/` in keys. No topic holds it, and it sorts a level's children right after it.
-const SEPARATOR: u8 = 0;
+pub(super) const SEPARATOR: u8 = 0;
 
 /// Where a scan of the retained messages goes on.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -113,7 +113,7 @@ impl Shard {
         stored.map(|value| self.decode_retained(&value)).transpose()
     }
 
-    fn decode_retained(&self, value: &[u8]) -> Result<Message, StoreError> {
+    pub(super) fn decode_retained(&self, value: &[u8]) -> Result<Message, StoreError> {
         let damage = || StoreError::inconsistent(Family::Retained, "a message cannot be decoded");
         self.tables.in_use.message(value).ok_or_else(damage)
     }

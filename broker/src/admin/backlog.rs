@@ -1,0 +1,139 @@
+//! `/api/v1/backlog`: the messages in a session's queue, and how old the oldest of all queues is.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::extract::{Query, State};
+use keelmq_storage::{DropCause, Intervention, Listing, Order, Peek, StoredSession, Timestamp};
+use serde::Serialize;
+use tokio::sync::{Mutex, watch};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::message::StoredMessage;
+use super::params::{ClientId, Cut, Page};
+use super::{ApiError, Metrics, Routes, sessions, shards};
+use crate::node::Node;
+
+/// A scrape waits this long for a new search for the oldest message, and then takes the last.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A search walks all sessions, so the next waits for this many times as long as it has taken.
+const REST_FACTOR: u32 = 10;
+
+#[derive(Serialize, ToSchema)]
+struct BacklogPage {
+    messages: Vec<QueuedMessage>,
+    next: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct QueuedMessage {
+    /// Whether it may have been sent. If so, a purge leaves it.
+    inflight: bool,
+    age_seconds: f64,
+    /// With the QoS of its delivery.
+    #[serde(flatten)]
+    message: StoredMessage,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Purged {
+    purged: u64,
+    /// What is left: messages that may have been sent, and those that have come meanwhile.
+    queued: u64,
+}
+
+/// The search for the oldest queued message.
+#[derive(Default)]
+pub struct Oldest {
+    /// Held while one runs.
+    next_search: Arc<Mutex<Option<Instant>>>,
+    /// When that message was queued, as of the last search that has ended.
+    found: watch::Sender<Option<Option<Timestamp>>>,
+}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(peek, purge))
+}
+
+/// Peek at a persistent session's queue, oldest first
+#[utoipa::path(get, path = "/backlog/{*client_id}", tag = "sessions", params(ClientId, Page, Cut),
+    responses((status = OK, description = "A page", body = BacklogPage)))]
+async fn peek(
+    State(node): State<Arc<Node>>,
+    ClientId(client_id): ClientId,
+    Query(page): Query<Page>,
+    Query(cut): Query<Cut>,
+) -> Result<Json<BacklogPage>, ApiError> {
+    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(cut)?);
+    stored(&node, &client_id).await?;
+    let peek = Peek { client_id, from, limit, max_payload: cut.max_payload() };
+    let (queued, has_more) = shards::peek(&node, peek).await?;
+    let messages = queued.iter().map(|it| {
+        let mut message = StoredMessage::new(&it.excerpt, node.store.clock().now());
+        message.qos = it.qos as u8;
+        QueuedMessage { inflight: it.is_handed_out, age_seconds: it.age.as_secs_f64(), message }
+    });
+    let next = queued.last().filter(|_| has_more).map(|last| Page::next(&last.position.next()));
+    Ok(Json(BacklogPage { messages: messages.collect(), next }))
+}
+
+/// Purge a persistent session's queue
+///
+/// What is queued now counts as `purged` drops, except for the messages that may have been sent.
+#[utoipa::path(delete, path = "/backlog/{*client_id}", tag = "sessions", params(ClientId),
+    responses((status = OK, description = "They are gone, on disk", body = Purged)))]
+async fn purge(
+    State(node): State<Arc<Node>>,
+    ClientId(id): ClientId,
+) -> Result<Json<Purged>, ApiError> {
+    let count = |it: &StoredSession| it.report.drops.of(DropCause::Purged);
+    let (first, mut purged) = (stored(&node, &id).await?, 0);
+    loop {
+        shards::intervene(&node, first.key, Intervention::Purge(first.queue_end)).await?;
+        let now = shards::session(&node, &id).await?.filter(|it| it.key == first.key);
+        let now = now.ok_or_else(|| ApiError::not_found("the session has ended meanwhile"))?;
+        let before = std::mem::replace(&mut purged, count(&now) - count(&first));
+        if purged - before < Intervention::PURGE_STEP {
+            tracing::info!(client = &*id, purged, "purged a queue for an operator");
+            return Ok(Json(Purged { purged, queued: now.report.queued }));
+        }
+    }
+}
+
+async fn stored(node: &Arc<Node>, id: &Arc<str>) -> Result<StoredSession, ApiError> {
+    if let Some(stored) = shards::session(node, id).await? {
+        return Ok(stored);
+    }
+    sessions::find(node, id).await?;
+    Err(ApiError::conflict("the session is clean, so it has no stored queue"))
+}
+
+pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
+    let Oldest { next_search, found } = &node.oldest;
+    if let Ok(mut next) = next_search.clone().try_lock_owned()
+        && next.is_none_or(|at| at <= Instant::now())
+    {
+        let (node, started) = (node.clone(), Instant::now());
+        let search = tokio::spawn(async move {
+            let oldest = find_oldest(&node).await.ok();
+            node.oldest.found.send_replace(oldest);
+            *next = oldest.map(|_| Instant::now() + REST_FACTOR * started.elapsed());
+        });
+        _ = tokio::time::timeout(SCRAPE_TIMEOUT, search).await;
+    }
+    if let Some(oldest) = *found.borrow() {
+        let age = oldest.map_or(0.0, |at| node.store.clock().now().since(at).as_secs_f64());
+        metrics.gauge("store_oldest_message_age_seconds", "In any session's queue.", age);
+    }
+}
+
+async fn find_oldest(node: &Node) -> Result<Option<Timestamp>, ApiError> {
+    let (order, search, mut page) = (Order::OldestMessage, String::new(), Vec::new());
+    let mut listing =
+        Listing { order, search, only_behind: true, limit: 1, after: None, before: None };
+    shards::rank(node, &mut listing, &mut page).await?;
+    Ok(page.first().map(keelmq_storage::Rank::queued_at))
+}

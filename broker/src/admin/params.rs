@@ -1,0 +1,107 @@
+//! What several resources take from a request: a client id, a topic filter, a page's bounds.
+
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Path, Query};
+use axum::http::request::Parts;
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use keelmq_protocol::Filter;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use utoipa::IntoParams;
+
+use super::ApiError;
+
+const DEFAULT_LIMIT: usize = 100;
+const MAX_LIMIT: usize = 1000;
+const DEFAULT_MAX_PAYLOAD: usize = 1024;
+
+/// A page has fewer messages than its limit if their payloads could exceed this.
+const MAX_PAGE_BYTES: usize = 16 << 20;
+
+/// It ends the path, so that it may hold slashes.
+#[derive(IntoParams)]
+#[into_params(names("client_id"), parameter_in = Path)]
+pub struct ClientId(
+    /// Percent-encoded. For the ids `.` and `..`, which clients take out of a path, write
+    /// `-?client_id=..`.
+    #[param(value_type = String)]
+    pub Arc<str>,
+);
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Page {
+    /// The most items to return.
+    #[param(minimum = 1, maximum = 1000, default = 100)]
+    limit: Option<usize>,
+    /// The `next` of the previous page.
+    cursor: Option<String>,
+}
+
+#[derive(Clone, Copy, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct Cut {
+    /// The most bytes to show of each payload.
+    #[param(default = 1024)]
+    max_payload: Option<usize>,
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for ClientId {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        #[derive(Deserialize)]
+        struct Override {
+            client_id: Option<String>,
+        }
+
+        let Path(id): Path<String> =
+            Path::from_request_parts(parts, state).await.map_err(ApiError::invalid)?;
+        let query = Query::<Override>::try_from_uri(&parts.uri).map_err(ApiError::invalid)?;
+        let id = query.0.client_id.filter(|_| id == "-").unwrap_or(id);
+        if id.contains('\0') {
+            return Err(ApiError::invalid("a client id holds no NUL"));
+        }
+        Ok(Self(id.into()))
+    }
+}
+
+impl Page {
+    pub fn limit(&self) -> Result<usize, ApiError> {
+        match self.limit.unwrap_or(DEFAULT_LIMIT) {
+            limit @ 1..=MAX_LIMIT => Ok(limit),
+            _ => Err(ApiError::invalid(format!("limit must be from 1 to {MAX_LIMIT}"))),
+        }
+    }
+
+    /// For a page of messages.
+    pub fn limit_with(&self, cut: Cut) -> Result<usize, ApiError> {
+        Ok(self.limit()?.min(MAX_PAGE_BYTES / cut.max_payload().clamp(1, MAX_PAGE_BYTES)))
+    }
+
+    pub fn cursor<T: DeserializeOwned>(&self) -> Result<Option<T>, ApiError> {
+        let decode = |text| serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(text).ok()?).ok();
+        let invalid = || ApiError::invalid("cursor must be the `next` of a page of this list");
+        self.cursor.as_ref().map(|text| decode(text).ok_or_else(invalid)).transpose()
+    }
+
+    /// The cursor that stands for `place`. It needs no escaping.
+    pub fn next(place: &impl Serialize) -> String {
+        BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(place).to_string())
+    }
+}
+
+impl Cut {
+    pub fn max_payload(self) -> usize {
+        self.max_payload.unwrap_or(DEFAULT_MAX_PAYLOAD)
+    }
+}
+
+pub fn check_filter(filter: &str) -> Result<(), ApiError> {
+    match Filter::parse(filter).map_err(|why| ApiError::invalid(why.detail))?.group {
+        Some(_) => Err(ApiError::invalid("the filter must not be a shared subscription")),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,108 @@
+//! `/api/v1/publish`: a 200 means what a PUBACK means.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::{DefaultBodyLimit, State};
+use keelmq_protocol::{PacketId, PublishHead, QoS, Version, depth, validate_topic};
+use keelmq_storage::{Message, Parts};
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::message::{Encoding, MessageProperties};
+use super::{ApiError, Routes};
+use crate::auth::is_reserved;
+use crate::config::Limits;
+use crate::node::Node;
+use crate::worker::{Failure, Guest};
+
+/// The largest packet of the default config fits, in base64.
+const MAX_BODY_BYTES: usize = 32 << 20;
+
+const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+struct Publish {
+    topic: String,
+    #[serde(default)]
+    payload: String,
+    #[serde(default)]
+    encoding: Encoding,
+    /// At 0 it is queued for no session.
+    #[schema(maximum = 2, default = 1)]
+    qos: Option<u8>,
+    #[serde(default)]
+    retain: bool,
+    expires_in_seconds: Option<u32>,
+    #[serde(default)]
+    properties: MessageProperties,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Published {}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(publish)).layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+}
+
+/// Publish a message
+///
+/// After a 409 it has reached nobody. After a 503 that is unknown.
+#[utoipa::path(post, path = "/publish", tag = "messages", request_body = Publish,
+    responses((status = OK, description = "It is stored wherever it is owed", body = Published)))]
+async fn publish(
+    State(node): State<Arc<Node>>,
+    Json(request): Json<Publish>,
+) -> Result<Json<Published>, ApiError> {
+    let config = node.call(0, |worker| worker.config.clone()).await.ok_or_else(stopping)?;
+    let message = request.to_message(&node, &config.limits)?;
+    send(&node, vec![message]).await?;
+    tracing::info!(topic = request.topic, retain = request.retain, "published for an operator");
+    Ok(Json(Published {}))
+}
+
+pub async fn send(node: &Node, messages: Vec<Message>) -> Result<(), ApiError> {
+    let unknown = |why| ApiError::unavailable(format!("{why}; it may or may not be stored"));
+    let visit = Guest::visit(node, |guest| guest.publish(messages));
+    let outcome = tokio::time::timeout(COMMIT_TIMEOUT, visit).await;
+    match outcome.map_err(|_| unknown("the store has not answered in time"))? {
+        Some(Ok(())) => Ok(()),
+        Some(Err(Failure::Refused(why))) => Err(ApiError::conflict(why)),
+        Some(Err(Failure::Unknown(why))) => Err(unknown(why.detail)),
+        None => Err(stopping()),
+    }
+}
+
+pub fn stopping() -> ApiError {
+    ApiError::unavailable("the broker is shutting down")
+}
+
+impl Publish {
+    fn to_message(&self, node: &Node, limits: &Limits) -> Result<Message, ApiError> {
+        validate_topic(&self.topic).map_err(|why| ApiError::invalid(why.detail))?;
+        if is_reserved(&self.topic) {
+            return Err(ApiError::invalid("only the broker publishes under $SYS"));
+        }
+        if depth(&self.topic) > limits.max_topic_depth {
+            return Err(ApiError::invalid("the topic has more levels than limits.max_topic_depth"));
+        }
+        let qos = QoS::from_u8(self.qos.unwrap_or(1));
+        let qos = qos.ok_or_else(|| ApiError::invalid("qos must be 0, 1 or 2"))?;
+        let (payload, built) =
+            (self.encoding.decode("payload", &self.payload)?, self.properties.encode()?);
+        built.check_payload(&payload).map_err(|why| ApiError::invalid(why.detail))?;
+
+        let (topic, properties) = (self.topic.as_bytes(), built.as_bytes());
+        let (id, payload_len) = ((qos > QoS::AtMostOnce).then_some(PacketId::MIN), payload.len());
+        let head = PublishHead { qos, id, topic, properties, payload_len, ..Default::default() };
+        if head.packet_len(Version::V5) > limits.max_packet_size as usize {
+            return Err(ApiError::invalid("the message exceeds limits.max_packet_size"));
+        }
+        let expires_at = self.expires_in_seconds.map(|it| node.store.clock().now().after_secs(it));
+        let (retain, origin, payload) = (self.retain, b"", &payload);
+        Ok(Message::new(Parts { qos, retain, expires_at, topic, origin, properties, payload }))
+    }
+}

@@ -1,0 +1,196 @@
+//! `/api/v1/retained`: the retained messages as a sorted list or as a tree, and clearing them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Query, State};
+use keelmq_protocol::QoS;
+use keelmq_storage::{Branch, Browse, Message, Parts, ShardId, Subset};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+use utoipa_axum::routes;
+
+use super::message::StoredMessage;
+use super::params::{Cut, Page, check_filter};
+use super::{ApiError, Routes, publish, shards};
+use crate::node::Node;
+
+/// How many are cleared in one commit.
+const CLEAR_STEP: usize = 256;
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct AnyTopics {
+    /// As in MQTT, a leading wildcard does not match `$`.
+    #[param(default = "#")]
+    filter: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Topics {
+    /// One topic, or a filter.
+    filter: String,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Parent {
+    /// The `topic` of a level. Without it, the first levels are listed. Empty, it is the parent
+    /// of the topics that begin with a slash.
+    parent: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct RetainedPage {
+    messages: Vec<StoredMessage>,
+    next: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct TreePage {
+    levels: Vec<Level>,
+    next: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Level {
+    /// The last level of `topic`.
+    name: String,
+    topic: String,
+    has_children: bool,
+    /// The one that is retained at this very topic, if any.
+    message: Option<StoredMessage>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cleared {
+    deleted: usize,
+}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(list_retained, delete_retained)).routes(routes!(browse_retained))
+}
+
+/// The retained messages that match a filter, in the order of their topics' levels
+#[utoipa::path(get, path = "/retained", tag = "retained", params(AnyTopics, Page, Cut),
+    responses((status = OK, description = "A page", body = RetainedPage)))]
+async fn list_retained(
+    State(node): State<Arc<Node>>,
+    Query(AnyTopics { filter }): Query<AnyTopics>,
+    Query(page): Query<Page>,
+    Query(cut): Query<Cut>,
+) -> Result<Json<RetainedPage>, ApiError> {
+    let filter = filter.unwrap_or_else(|| "#".into());
+    check_filter(&filter)?;
+    let (branches, next) = read_page(&node, Subset::Matching(filter), &page, cut).await?;
+    let messages = branches.iter().filter_map(|branch| message_of(branch, &node));
+    Ok(Json(RetainedPage { messages: messages.collect(), next }))
+}
+
+/// One level of the tree of retained topics
+#[utoipa::path(get, path = "/retained/tree", tag = "retained", params(Parent, Page, Cut),
+    responses((status = OK, description = "A page", body = TreePage)))]
+async fn browse_retained(
+    State(node): State<Arc<Node>>,
+    Query(Parent { parent }): Query<Parent>,
+    Query(page): Query<Page>,
+    Query(cut): Query<Cut>,
+) -> Result<Json<TreePage>, ApiError> {
+    if parent.as_ref().is_some_and(|it| it.contains(['+', '#', '\0'])) {
+        return Err(ApiError::invalid("parent must be a topic, with no wildcard"));
+    }
+    let (branches, next) = read_page(&node, Subset::Children(parent), &page, cut).await?;
+    let levels = branches.into_iter().map(|branch| Level {
+        name: branch.topic.rsplit('/').next().unwrap_or_default().into(),
+        message: message_of(&branch, &node),
+        has_children: branch.has_children,
+        topic: branch.topic,
+    });
+    Ok(Json(TreePage { levels: levels.collect(), next }))
+}
+
+/// Clear the retained messages that match a filter
+///
+/// Each gets an empty retained message at QoS 0, which those who subscribe to it see.
+#[utoipa::path(delete, path = "/retained", tag = "retained", params(Topics),
+    responses((status = OK, description = "They are cleared, on disk", body = Cleared)))]
+async fn delete_retained(
+    State(node): State<Arc<Node>>,
+    Query(Topics { filter }): Query<Topics>,
+) -> Result<Json<Cleared>, ApiError> {
+    check_filter(&filter)?;
+    let (subset, mut deleted) = (Subset::Matching(filter.clone()), 0);
+    for shard in shards_of(&node, &subset) {
+        let (subset, from) = (subset.clone(), Box::default());
+        let mut browse = Browse { subset, after: None, from, limit: CLEAR_STEP, max_payload: 0 };
+        loop {
+            let found = shards::browse(&node, shard, browse.clone()).await?;
+            let clear = found.list.iter().map(|branch| empty_message(&branch.topic));
+            publish::send(&node, clear.collect()).await?;
+            deleted += found.list.len();
+            match found.list.last().filter(|_| found.list.len() == CLEAR_STEP) {
+                Some(last) => browse.after = Some(last.topic.clone()),
+                None => match found.rest {
+                    Some(rest) => browse.from = rest,
+                    None => break,
+                },
+            }
+        }
+    }
+    tracing::info!(filter, deleted, "cleared retained messages for an operator");
+    Ok(Json(Cleared { deleted }))
+}
+
+/// Merges the shards' branches. One more than the limit is read, to tell whether a page follows.
+async fn read_page(
+    node: &Node,
+    subset: Subset,
+    page: &Page,
+    cut: Cut,
+) -> Result<(Vec<Branch>, Option<String>), ApiError> {
+    let (limit, after, max_payload) =
+        (page.limit_with(cut)? + 1, page.cursor()?, cut.max_payload());
+    let (key, mut merged) = (|it: &Branch| it.topic.replace('/', "\0"), BTreeMap::new());
+    let first = Browse { subset, after, from: Box::default(), limit, max_payload };
+    for shard in shards_of(node, &first.subset) {
+        let mut rest = Some(Box::default());
+        while let Some(from) = rest {
+            let found = shards::browse(node, shard, Browse { from, ..first.clone() }).await?;
+            let last = found.list.last().map(key);
+            for mut branch in found.list {
+                if let Some(Branch { retained, has_children, .. }) = merged.remove(&key(&branch)) {
+                    branch.retained = branch.retained.or(retained);
+                    branch.has_children |= has_children;
+                }
+                merged.insert(key(&branch), branch);
+            }
+            while merged.len() > limit {
+                merged.pop_last();
+            }
+            let end = merged.keys().next_back().filter(|_| merged.len() == limit);
+            rest = found.rest.filter(|_| end.is_none() || last.as_ref() < end);
+        }
+    }
+    let has_more = merged.len() == limit;
+    let branches = Vec::from_iter(merged.into_values().take(limit - 1));
+    let next = branches.last().filter(|_| has_more).map(|last| Page::next(&last.topic));
+    Ok((branches, next))
+}
+
+fn shards_of(node: &Node, subset: &Subset) -> Vec<ShardId> {
+    match subset {
+        Subset::Matching(topic) if !topic.contains(['+', '#']) => vec![node.shard_of(topic)],
+        _ => ShardId::all(node.shards).collect(),
+    }
+}
+
+fn message_of(branch: &Branch, node: &Node) -> Option<StoredMessage> {
+    branch.retained.as_ref().map(|it| StoredMessage::new(it, node.store.clock().now()))
+}
+
+fn empty_message(topic: &str) -> Message {
+    let (qos, topic, [origin, properties, payload]) = (QoS::AtMostOnce, topic.as_bytes(), [b""; 3]);
+    Message::new(Parts { qos, retain: true, expires_at: None, topic, origin, properties, payload })
+}

@@ -1,0 +1,54 @@
+//! What an operator does to a session. The order of the variants is part of the stored format.
+
+use keelmq_protocol::Position;
+use serde::{Deserialize, Serialize};
+
+use super::{Effects, Shard};
+use crate::ids::SessionId;
+use crate::{DropCause, StoreError};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Intervention {
+    /// Drops up to [`Self::PURGE_STEP`] of the messages before this position. Those that may have
+    /// been sent stay, so that their handshakes end and their packet ids are not reused.
+    Purge(Position),
+    /// Ends the session as soon as it has no connection. Ending it sooner would let its client id
+    /// connect on another node while that connection is still live.
+    End,
+}
+
+impl Intervention {
+    /// The most messages that one command drops, so that other work gets its turn.
+    pub const PURGE_STEP: u64 = 1024;
+}
+
+impl Shard {
+    pub(super) fn intervene(
+        &mut self,
+        id: SessionId,
+        intervention: Intervention,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        match intervention {
+            Intervention::Purge(until) => self.edit(id, effects, |session, cx| {
+                let (queue, mut entries, mut seen) = (&session.inflight.queue, Vec::new(), 0);
+                queue.read((queue.mark, until), cx.tables, &mut entries, |_| {
+                    seen += 1;
+                    seen <= Intervention::PURGE_STEP
+                })?;
+                for entry in entries {
+                    // As in an eviction, the mark passes over the holes before it.
+                    session.inflight.queue.mark = entry.position;
+                    session.inflight.queue.remove(&entry, cx.tables)?;
+                    session.count_drop(DropCause::Purged, cx);
+                }
+                Ok(())
+            }),
+            Intervention::End => {
+                self.edit_record(id, |record| record.expiry_secs = 0);
+                self.meet_deadlines(effects);
+                Ok(())
+            }
+        }
+    }
+}
