@@ -6,6 +6,9 @@ use std::fs;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ureq::Body;
+use ureq::http::{Request, Response};
 
 use super::{Broker, PATIENCE, eventually};
 
@@ -45,20 +48,57 @@ impl Broker {
 
     /// The status code and body of a GET, with this `Authorization` header if any.
     pub async fn http_get(&self, path: &str, authorization: Option<&str>) -> (u16, String) {
+        let mut response = self.http("GET", path, authorization, None).await;
+        let read = move || (response.status().as_u16(), read_body(&mut response));
+        tokio::task::spawn_blocking(read).await.unwrap()
+    }
+
+    /// Returns once the headers have come.
+    pub async fn http(
+        &self,
+        method: &str,
+        path: &str,
+        authorization: Option<&str>,
+        body: Option<&Value>,
+    ) -> Response<Body> {
         let settings = ureq::Agent::config_builder().proxy(None).http_status_as_error(false);
-        let agent = settings.timeout_global(Some(PATIENCE)).build().new_agent();
-        let mut request = agent.get(format!("http://{}{path}", self.setup.admin_address()));
+        let agent = settings.timeout_global(Some(10 * PATIENCE)).build().new_agent();
+        let mut request = Request::builder()
+            .method(method)
+            .uri(format!("http://{}{path}", self.setup.admin_address()))
+            .header("Content-Type", "application/json");
         if let Some(value) = authorization {
             request = request.header("Authorization", value);
         }
-        let response = tokio::task::spawn_blocking(move || {
-            let mut response = request.call()?;
-            Ok::<_, ureq::Error>((
-                response.status().as_u16(),
-                response.body_mut().read_to_string()?,
-            ))
-        });
-        response.await.unwrap().unwrap()
+        let request = request.body(body.map(Value::to_string).unwrap_or_default()).unwrap();
+        tokio::task::spawn_blocking(move || agent.run(request)).await.unwrap().unwrap()
+    }
+
+    /// The status code and JSON of `METHOD /api/v1/PATH`, with the token.
+    pub async fn request(&self, method: &str, path: &str, body: Option<&Value>) -> (u16, Value) {
+        let (path, bearer) = (format!("/api/v1/{path}"), format!("Bearer {}", self.token()));
+        let mut response = self.http(method, &path, Some(&bearer), body).await;
+        let read = move || (response.status().as_u16(), read_body(&mut response));
+        let (code, body) = tokio::task::spawn_blocking(read).await.unwrap();
+        (code, serde_json::from_str(&body).expect(&body))
+    }
+
+    /// Like [`Self::request`], for one without a body that must succeed.
+    pub async fn call(&self, method: &str, path: &str) -> Value {
+        let (code, body) = self.request(method, path, None).await;
+        assert_eq!(code, 200, "{method} {path} gave {body}");
+        body
+    }
+
+    /// The `items` of all pages of a list. `path` has a query.
+    pub async fn all_pages(&self, path: &str, items: &str) -> Vec<Value> {
+        let (mut all, mut cursor) = (Vec::new(), String::new());
+        loop {
+            let mut page = self.call("GET", &format!("{path}{cursor}")).await;
+            all.append(page[items].as_array_mut().unwrap());
+            let Some(next) = page["next"].as_str() else { return all };
+            cursor = format!("&cursor={next}");
+        }
     }
 
     /// `GET /api/v1/PATH` with the token; `None` for a 404.
@@ -76,7 +116,7 @@ impl Broker {
     }
 
     pub async fn session(&self, client_id: &str) -> Option<Session> {
-        self.api(&format!("sessions/{}", utf8_percent_encode(client_id, NON_ALPHANUMERIC))).await
+        self.api(&format!("sessions/{}", escape(client_id))).await
     }
 
     /// Waits for a status that is `wanted`.
@@ -96,4 +136,13 @@ impl Broker {
         })
         .await
     }
+}
+
+/// Makes any text a part of a path or of a query.
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}
+
+fn read_body(response: &mut Response<Body>) -> String {
+    response.body_mut().with_config().limit(u64::MAX).read_to_string().unwrap()
 }

@@ -16,7 +16,7 @@ mod volume;
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
 
-pub use admin::{Session, Status};
+pub use admin::{Session, Status, escape};
 pub use broker::{Broker, Stop};
 pub use certificates::{Authority, Issued, Key, LOOPBACK_NAMES};
 pub use cluster::{Cluster, ClusterStatus};

@@ -5,7 +5,6 @@ pub mod harness;
 #[path = "../soak/workloads.rs"]
 pub mod workloads;
 
-mod admin;
 mod clients;
 mod clock;
 mod crashes;

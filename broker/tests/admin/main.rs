@@ -1,0 +1,22 @@
+//! The admin API, its commands and its metrics, as an operator meets them.
+
+#[path = "../harness/mod.rs"]
+pub mod harness;
+
+mod access;
+mod backlog;
+mod cli;
+mod cluster;
+mod events;
+mod messages;
+mod metrics;
+mod retained;
+mod sessions;
+mod status;
+
+use serde_json::Value;
+
+/// One field of each item.
+fn column(items: &[Value], field: &str) -> Value {
+    items.iter().map(|item| item[field].clone()).collect()
+}
