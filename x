@@ -11,7 +11,7 @@ Usage: ./x COMMAND [ARGS]
   soak [ARGS]    Test memory, disk and start-up at full size, and simulate 10,000 clusters
                  (KEELMQ_SEED, KEELMQ_SEEDS); needs half an hour and 5 GB of disk
   build          Leave all binaries in target/release
-  lint           Run rustfmt, clippy and shellcheck
+  lint           Run rustfmt, clippy, shellcheck and promtool
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
                  ARGS go to `keelmq-bench compare`
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
@@ -29,9 +29,9 @@ END
 # Debian packages, as PACKAGE or PACKAGE:COMMAND. Where COMMAND exists, PACKAGE is not needed.
 build_packages=(g++:c++ libclang-dev)
 test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime openssl:openssl
-    python3-paho-mqtt node-mqtt systemd:systemd-analyze)
+    python3-paho-mqtt node-mqtt systemd:systemd-analyze curl:curl prometheus:promtool)
 deb_packages=(debhelper:dh help2man:help2man patchelf:patchelf)
-lint_packages=(shellcheck:shellcheck)
+lint_packages=(prometheus:promtool shellcheck:shellcheck)
 bench_packages=(mosquitto:mosquitto)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -70,14 +70,20 @@ install_packages() {
         as_root=(sudo "${as_root[@]}")
     fi
     "${as_root[@]}" apt-get update -qq >&2 || say "apt-get update failed; trying its old lists"
+    # From Debian 13 on, promtool is a package of its own.
+    if apt-cache show promtool &>/dev/null; then
+        missing=("${missing[@]/#prometheus/promtool}")
+    fi
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2 ||
         die "could not install them. Get this to work, then try again:"$'\n'"    $by_hand"
 
-    # Debian starts a service that it has just installed, and this one would take KeelMQ's port.
-    if [[ " ${missing[*]} " == *" mosquitto "* && -d /run/systemd/system ]]; then
-        say "turning off the new Mosquitto service, to leave port 1883 free"
-        "${as_root[@]}" systemctl disable --now mosquitto >&2 || say "it may still be running"
-    fi
+    # Debian starts a service that it has just installed, and Mosquitto would take KeelMQ's port.
+    for entry in mosquitto prometheus; do
+        if [[ " ${missing[*]} " == *" $entry "* && -d /run/systemd/system ]]; then
+            say "turning off the new $entry service, since only its commands are needed"
+            "${as_root[@]}" systemctl disable --now "$entry" >&2 || say "it may still be running"
+        fi
+    done
 }
 
 has_shared_rocksdb() { [[ -e $1/librocksdb.so || -e $1/librocksdb.dylib ]]; }
@@ -202,6 +208,8 @@ lint() {
     cargo fmt --version &>/dev/null || rustup component add rustfmt
     cargo clippy --version &>/dev/null || rustup component add clippy
     shellcheck x .ci/run docker/faults/run packaging/deb/build packaging/deb/debian/postinst
+    promtool check rules packaging/prometheus/alerts.yml
+    promtool test rules packaging/prometheus/alerts.test.yml
     cargo fmt --all --check
     compile clippy --workspace --all-targets --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then

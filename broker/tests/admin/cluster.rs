@@ -39,6 +39,16 @@ async fn any_node_sees_and_acts_on_the_clients_of_the_others() {
         assert_eq!(level["message"]["payload"], "first");
     }
 
+    let metrics = scrape(a).await;
+    let rules = include_str!("../../../packaging/prometheus/alerts.yml");
+    let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    // Those of features that this cluster does not use are left to their own tests.
+    let is_optional = |name: &&str| name.starts_with("bridge") || name.starts_with("queue");
+    for name in words.filter_map(|it| it.strip_prefix("keelmq_")).filter(|it| !is_optional(it)) {
+        let is_named = |series: &String| series.split('{').next() == Some(name);
+        assert!(metrics.keys().any(is_named), "an alert needs keelmq_{name}");
+    }
+
     assert_eq!(a.call("DELETE", "backlog/away").await["purged"], 5);
     assert_eq!(a.call("DELETE", "retained?filter=%23").await["deleted"], 1);
     assert_eq!(a.call("DELETE", "connections/clean").await["node"], "n1");

@@ -1,9 +1,12 @@
 //! The totals, the OpenAPI document, reloads, and the shape of failures.
 
+use std::fs;
+use std::path::Path;
+
 use keelmq_conformance::wire::{Connect, Property, Version};
 use serde_json::{Value, json};
 
-use crate::harness::{Broker, expect_numbers, messages, persistent};
+use crate::harness::{Broker, expect_numbers, files, messages, persistent};
 
 #[tokio::test]
 async fn a_session_s_figures_follow_its_queue() {
@@ -72,9 +75,10 @@ async fn the_document_resolves_and_each_of_its_routes_exists() {
         let pointer = reference.split('"').next().unwrap();
         assert!(document.pointer(pointer).is_some(), "{pointer} is missing");
     }
-    let manual = include_str!("../../../docs/admin.md");
+    let pages = files(Path::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs")));
+    let manual = String::from_iter(pages.keys().filter_map(|it| fs::read_to_string(it).ok()));
     for (path, item) in document["paths"].as_object().unwrap() {
-        assert!(manual.contains(path.as_str()), "docs/admin.md lacks {path}");
+        assert!(manual.contains(path.as_str()), "the docs lack {path}");
         for (method, operation) in item.as_object().unwrap() {
             let declared = operation["parameters"].as_array().into_iter().flatten();
             let in_path = declared.filter(|it| it["in"] == "path").count();

@@ -1,0 +1,56 @@
+# `promtool test rules`: all is well for 20 minutes, and then everything goes wrong.
+rule_files: [alerts.yml]
+
+tests:
+  - interval: 1m
+    input_series:
+      - series: 'up{job="keelmq", instance="a"}'
+        values: 1x20 0x40
+      - series: 'keelmq_ready{job="keelmq", instance="a"}'
+        values: 1x20 0x40
+      - series: 'keelmq_disk_low_on_space{job="keelmq", instance="a"}'
+        values: 0x20 1x40
+      - series: 'keelmq_disk_size_bytes{job="keelmq", instance="a"}'
+        values: 1000x60
+      - series: 'keelmq_disk_free_bytes{job="keelmq", instance="a"}'
+        values: 490x20 480-10x40
+      - series: 'keelmq_commit_latency_seconds_bucket{job="keelmq", instance="a", le="0.1"}'
+        values: 0+10x20 200x40
+      - series: 'keelmq_commit_latency_seconds_bucket{job="keelmq", instance="a", le="1.0"}'
+        values: 0+10x60
+      - series: 'keelmq_commit_latency_seconds_bucket{job="keelmq", instance="a", le="+Inf"}'
+        values: 0+10x60
+      - series: 'keelmq_store_oldest_message_age_seconds{job="keelmq", instance="a"}'
+        values: 0x20 4000x40
+      - series: 'keelmq_store_messages_dropped_total{job="keelmq", instance="a", cause="overflow"}'
+        values: 7x20 8+1x40
+      - series: 'keelmq_store_messages_dropped_total{job="keelmq", instance="a", cause="purged"}'
+        values: 0+1x60
+      - series: 'keelmq_messages_dropped_total{job="keelmq", instance="a", cause="slow_consumer"}'
+        values: 7x20 8+1x40
+      - series: 'keelmq_cluster_nodes{job="keelmq", instance="a", state="down"}'
+        values: 0x20 1x40
+      - series: 'keelmq_cluster_nodes{job="keelmq", instance="a", state="serving"}'
+        values: 3x20 2x40
+      - series: 'keelmq_cluster_leaderless_shards{job="keelmq", instance="a"}'
+        values: 0x20 2x40
+      - series: 'keelmq_cluster_replication_lag_entries{job="keelmq", instance="a", member="b"}'
+        values: 3x20 5000x40
+    promql_expr_test:
+      - expr: ALERTS
+        eval_time: 20m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 60m
+        exp_samples:
+          - { labels: '{alertname="KeelMQDown"}', value: 1 }
+          - { labels: '{alertname="KeelMQNotReady"}', value: 1 }
+          - { labels: '{alertname="KeelMQDiskFull"}', value: 1 }
+          - { labels: '{alertname="KeelMQDiskFillingUp"}', value: 1 }
+          - { labels: '{alertname="KeelMQSlowCommits"}', value: 1 }
+          - { labels: '{alertname="KeelMQConsumerBehind"}', value: 1 }
+          - { labels: '{alertname="KeelMQQueuesDropping"}', value: 1 }
+          - { labels: '{alertname="KeelMQSlowConsumer"}', value: 1 }
+          - { labels: '{alertname="KeelMQMemberDown"}', value: 1 }
+          - { labels: '{alertname="KeelMQShardsUnavailable"}', value: 1 }
+          - { labels: '{alertname="KeelMQReplicationLag"}', value: 1 }

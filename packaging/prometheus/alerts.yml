@@ -1,0 +1,83 @@
+# Alerts for a scrape job called `keelmq`. With several clusters, give each job a `cluster` label.
+groups:
+  - name: keelmq
+    rules:
+      - alert: KeelMQDown
+        expr: up{job="keelmq"} == 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped"
+
+      - alert: KeelMQNotReady
+        expr: keelmq_ready == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is not ready; its /readyz says why"
+
+      - alert: KeelMQDiskFull
+        expr: keelmq_disk_low_on_space == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} refuses publishes that need storing"
+
+      - alert: KeelMQDiskFillingUp
+        expr: >
+          keelmq_disk_free_bytes < keelmq_disk_size_bytes / 2
+          and predict_linear(keelmq_disk_free_bytes[1h], 4 * 3600) < 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.instance }} will be full within four hours"
+
+      - alert: KeelMQSlowCommits
+        expr: histogram_quantile(0.99, rate(keelmq_commit_latency_seconds_bucket[5m])) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "One commit in 100 takes over 250 ms on {{ $labels.instance }}"
+
+      - alert: KeelMQConsumerBehind
+        expr: max by (job, cluster) (keelmq_store_oldest_message_age_seconds) > 3600
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "A message has waited over an hour; see `keelmq sessions --sort oldest_age`"
+
+      # Every node reports the store's drops, and only its own other drops.
+      - alert: KeelMQQueuesDropping
+        expr: >
+          max by (job, cluster, cause) (increase(
+            keelmq_store_messages_dropped_total{cause=~"overflow|rejected|damaged"}[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "Queues drop messages: {{ $labels.cause }}; see `keelmq sessions --sort dropped`"
+
+      - alert: KeelMQSlowConsumer
+        expr: increase(keelmq_messages_dropped_total{cause="slow_consumer"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "A subscriber on {{ $labels.instance }} reads too slowly, and misses messages"
+
+      - alert: KeelMQMemberDown
+        expr: max by (job, cluster) (keelmq_cluster_nodes{state=~"down|replaced"}) > 0
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "A node of the cluster is down; see `keelmq cluster status`"
+
+      - alert: KeelMQShardsUnavailable
+        expr: min by (job, cluster) (keelmq_cluster_leaderless_shards) > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $value }} shards have no leader"
+
+      - alert: KeelMQReplicationLag
+        expr: max by (job, cluster, member) (keelmq_cluster_replication_lag_entries) > 1000
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The copies on {{ $labels.member }} are far behind their leaders"
