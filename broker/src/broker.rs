@@ -13,6 +13,7 @@ use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 
 use crate::auth::Gate;
+use crate::bridge::{self, Bridges, BrokerId, Plan};
 use crate::config::{Durability, Listener};
 use crate::error::Cause;
 use crate::listener::Acceptor;
@@ -53,6 +54,7 @@ impl Broker {
         config.validate()?;
         let config = Arc::new(config);
         let gates = watch::Sender::new(Arc::new(Gate::load(config.clone(), None)?));
+        let bridges = Plan::load_all(&config)?;
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
         // Before the data is recovered, so that a port in use is reported at once.
@@ -79,6 +81,7 @@ impl Broker {
                 worker::spawn(index, node.clone(), gates.borrow().clone(), is_running.clone());
             broker.threads.push(worker.map_err(thread_error)?);
         }
+        bridge::configure(&node, bridges);
         sys::start(&node, config.node.sys_interval);
         let listening = listen(&node, &config, ports, admin.zip(access), is_running);
         let (listening, thread) = listening.map_err(thread_error)?;
@@ -198,6 +201,7 @@ fn open(
         (store, None, Storing::Alone(thread))
     };
     let node = Node {
+        bridges: Bridges::new(BrokerId::load(config, &name), !config.bridges.is_empty()),
         name,
         started,
         data_dir,

@@ -7,6 +7,7 @@ use std::path::{self, Path};
 use rustix::fs::{Access, access};
 
 use crate::auth::Gate;
+use crate::bridge::Plan;
 use crate::error::Cause;
 use crate::transport::Endpoint;
 use crate::{Config, Error, admin, cluster};
@@ -19,6 +20,7 @@ impl Config {
         for (index, listener) in self.listeners.iter().enumerate() {
             Endpoint::load(index, listener)?;
         }
+        Plan::load_all(self)?;
         self.cluster.as_ref().map(cluster::read_cluster_secret).transpose()?;
         let (key, path) = ("node.data_dir", self.node.data_dir.clone());
         check_folder(&path).map_err(|cause| Error::new(Cause::File { key, path, cause }))?;

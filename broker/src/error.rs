@@ -38,6 +38,8 @@ pub(crate) enum Cause {
     Tls { index: usize, cause: transport::FileError },
     #[error("admin.{0}")]
     AdminTls(transport::FileError),
+    #[error("bridges[{index}].{cause}")]
+    Bridge { index: usize, cause: String },
     #[error("cannot start a thread: {0}")]
     Thread(io::Error),
     #[error("the thread {0} has panicked")]

@@ -14,6 +14,7 @@ use crate::admin;
 use crate::node::Node;
 
 const KINDS: &[Kind] = &[
+    Kind::of::<admin::bridges::ReadBridges>(),
     Kind::of::<admin::connections::Disconnect>(),
     Kind::of::<admin::connections::ListClean>(),
     Kind::of::<admin::connections::ReadConnections>(),

@@ -9,6 +9,7 @@
 
 mod admin;
 mod auth;
+mod bridge;
 mod broker;
 mod check;
 mod cluster;
@@ -33,3 +34,6 @@ pub use broker::Broker;
 pub use config::{Config, ConfigError};
 pub use error::Error;
 pub use reload::Reloaded;
+/// Only for the `keelmq` command, and no part of the library's interface.
+#[doc(hidden)]
+pub use transport::{Connector, FileError};

@@ -34,7 +34,8 @@ pub struct Acceptor {
     negotiator: Negotiator,
 }
 
-/// Counts one socket for as long as it lives.
+/// Counts one socket for as long as it lives. The default is for one that no limit applies to.
+#[derive(Default)]
 pub struct Permit(Arc<AtomicUsize>);
 
 /// The limit on clients: the configured one, or else what open files allow.

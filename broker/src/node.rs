@@ -8,6 +8,7 @@ use keelmq_storage::{Overflow, Quota, ShardId, Store};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::admin::backlog::Oldest;
+use crate::bridge::Bridges;
 use crate::cluster::Membership;
 use crate::config::{Limits, QueueOverflow};
 use crate::registry::Registry;
@@ -30,6 +31,7 @@ pub struct Node {
     pub oldest: Oldest,
     /// Whoever can read the config again, if anyone has offered to.
     pub reloader: OnceLock<mpsc::Sender<ReloadReply>>,
+    pub bridges: Bridges,
     /// One for each worker.
     pub mailboxes: Arc<[Mailbox]>,
 }

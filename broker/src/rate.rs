@@ -38,7 +38,7 @@ struct Table {
 
 /// When all that has been used is paid off. It may run into debt, so a packet of any size passes.
 #[derive(Clone, Copy, Default)]
-struct Account(Option<Instant>);
+pub struct Account(Option<Instant>);
 
 impl Throttle {
     /// Counts a publish, and returns until when its connection must not be read from, if at all.
@@ -70,22 +70,26 @@ impl Attempts {
             table.accounts.shrink_to_fit();
             table.swept_at = now;
         }
-        let account = table.accounts.entry(address).or_default();
-        let mut charged = *account;
-        let is_allowed = charged.charge(1, self.per_second, now).is_none();
-        if is_allowed {
-            *account = charged;
-        }
-        is_allowed
+        table.accounts.entry(address).or_default().try_charge(self.per_second, now)
     }
 }
 
 impl Account {
     /// Returns when the account is back within its burst, if this takes it beyond.
-    fn charge(&mut self, amount: usize, per_second: u64, now: Instant) -> Option<Instant> {
+    pub fn charge(&mut self, amount: usize, per_second: u64, now: Instant) -> Option<Instant> {
         let cost = Duration::from_nanos((amount as u64).saturating_mul(1_000_000_000) / per_second);
         let paid_at = self.0.map_or(now, |at| at.max(now)) + cost;
         self.0 = Some(paid_at);
         (paid_at > now + BURST).then(|| paid_at - BURST)
+    }
+
+    /// Charges one, unless that would take the account beyond its burst.
+    pub fn try_charge(&mut self, per_second: u64, now: Instant) -> bool {
+        let mut charged = *self;
+        let is_allowed = charged.charge(1, per_second, now).is_none();
+        if is_allowed {
+            *self = charged;
+        }
+        is_allowed
     }
 }

@@ -8,6 +8,7 @@ use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
 use crate::auth::Gate;
+use crate::bridge::{self, Plan};
 use crate::error::Cause;
 use crate::listener::Acceptor;
 use crate::node::{self, Node};
@@ -49,12 +50,15 @@ impl Reloadable {
         let needs_restart = keep_fixed_keys(&old.config, &mut config);
         let config = Arc::new(config);
         let gate = Arc::new(Gate::load(config.clone(), Some(&old))?);
+        let bridges = Plan::load_all(&config)?;
         let ports = self.listening.ports.prepare(&config.listeners)?;
         let runtime = self.listening.runtime.clone();
         let _context = runtime.enter();
         let sockets = ports.register().map_err(|cause| Error::new(Cause::Accept(cause)))?;
 
         self.install(gate);
+        // A node that is out of touch with its cluster makes the new queues when it is back.
+        _ = bridge::configure(&self.node, bridges).recv_timeout(config.limits.connect_timeout);
         let Listening { ports: known, acceptor, accepting, .. } = &mut self.listening;
         acceptor.set_limits(&config.limits);
         *accepting = acceptor.serve(sockets);

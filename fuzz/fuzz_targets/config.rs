@@ -7,6 +7,8 @@ extern crate self as keelmq;
 
 #[path = "../../broker/src/auth/authenticator.rs"]
 mod authenticator;
+#[path = "../../broker/src/cli/import/bridge.rs"]
+mod bridge;
 #[path = "../../broker/src/config/mod.rs"]
 mod config;
 #[path = "../../broker/src/cli/import/convert.rs"]

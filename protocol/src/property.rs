@@ -37,6 +37,9 @@ pub(crate) mod id {
     pub const SHARED_AVAILABLE: u8 = 0x2A;
 }
 
+/// The user property by which a bridge and its upstream tell each other who they are.
+const BROKER_ID: &str = "keelmq-broker";
+
 pub(crate) const MISPLACED: Violation =
     Violation::malformed("a property is unknown or not allowed in this packet");
 pub(crate) const REPEATED: Violation = Violation::protocol("a property appears twice");
@@ -224,17 +227,29 @@ impl<'a> Reader<'a> {
     /// User properties mean nothing there, so they are checked and dropped.
     pub fn properties(
         &mut self,
-        mut read: impl FnMut(u8, &mut Self) -> Result<(), Violation>,
+        read: impl FnMut(u8, &mut Self) -> Result<(), Violation>,
     ) -> Result<(), Violation> {
+        self.properties_and_broker_id(read).map(drop)
+    }
+
+    /// Like [`Self::properties`], and returns the value of the user property [`BROKER_ID`].
+    pub fn properties_and_broker_id(
+        &mut self,
+        mut read: impl FnMut(u8, &mut Self) -> Result<(), Violation>,
+    ) -> Result<Option<&'a str>, Violation> {
         let mut block = self.property_block()?;
-        let mut seen = Seen::default();
+        let (mut seen, mut broker_id) = (Seen::default(), None);
         while !block.is_empty() {
             match seen.admit(block.u8()?)? {
-                id::USER_PROPERTY => _ = (block.string()?, block.string()?),
+                id::USER_PROPERTY => {
+                    if let (BROKER_ID, value) = (block.string()?, block.string()?) {
+                        broker_id = Some(value);
+                    }
+                }
                 id => read(id, &mut block)?,
             }
         }
-        Ok(())
+        Ok(broker_id)
     }
 
     /// Reads the properties of an acknowledgement, where only a reason string has a meaning.
@@ -255,6 +270,13 @@ impl<'a> Reader<'a> {
 pub(crate) fn put_property(out: &mut Vec<u8>, id: u8, value: Option<impl Put>) {
     if let Some(value) = value {
         out.push(id);
+        value.put(out);
+    }
+}
+
+pub(crate) fn put_broker_id(out: &mut Vec<u8>, broker_id: Option<&str>) {
+    if let Some(value) = broker_id {
+        put_property(out, id::USER_PROPERTY, Some(BROKER_ID));
         value.put(out);
     }
 }

@@ -90,6 +90,11 @@ impl<T> ReceiveWindow<T> {
         Answer { kind: AnswerKind::PubComp, ack: Ack { reason, ..Ack::new(id) } }
     }
 
+    /// Frees an id that will get no PUBREL. Returns whether it was in use.
+    pub fn forget(&mut self, id: PacketId) -> bool {
+        self.release(id).ack.reason == Reason::Success
+    }
+
     /// Queues an acknowledgement that waits only for its turn.
     #[inline]
     pub fn owe(&mut self, answer: Answer) {

@@ -18,6 +18,8 @@ pub struct SendWindow<T> {
     sent: usize,
     /// The peer's Receive Maximum.
     limit: u16,
+    /// The peer's Maximum QoS.
+    max_qos: QoS,
     /// One past the last position pushed.
     end: Position,
 }
@@ -52,7 +54,22 @@ pub enum Transmit<T> {
 
 impl<T> SendWindow<T> {
     pub fn new(limit: u16) -> Self {
-        Self { slots: VecDeque::new(), sent: 0, limit, end: Position::default() }
+        Self {
+            slots: VecDeque::new(),
+            sent: 0,
+            limit,
+            max_qos: QoS::ExactlyOnce,
+            end: Position::default(),
+        }
+    }
+
+    pub fn set_limit(&mut self, limit: u16) {
+        self.limit = limit;
+    }
+
+    /// Deliveries of a higher QoS are sent, and so acknowledged, at this one.
+    pub fn cap_qos(&mut self, max_qos: QoS) {
+        self.max_qos = max_qos;
     }
 
     /// The position for a delivery that has none of its own.
@@ -103,7 +120,7 @@ impl<T> SendWindow<T> {
     pub fn find(&self, id: PacketId) -> Option<(Position, QoS, Stage)> {
         let position = self.slots.front()?.position.first_using(id);
         let slot = &self.slots[self.index_of(position)?];
-        (slot.stage != Stage::Unsent).then_some((position, slot.qos, slot.stage))
+        (slot.stage != Stage::Unsent).then_some((position, slot.qos.min(self.max_qos), slot.stage))
     }
 
     pub fn advance(&mut self, position: Position, stage: Stage) {
@@ -171,7 +188,9 @@ impl<T> SendWindow<T> {
 }
 
 /// A place in the delivery sequence of a session.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Position(pub u64);
 
 impl Position {

@@ -4,6 +4,7 @@
 //! document is derived from those. A GET changes nothing, and is all that the read-only token may do.
 
 pub mod backlog;
+pub mod bridges;
 mod cluster;
 pub mod connections;
 mod error;
@@ -41,6 +42,7 @@ pub type Routes = OpenApiRouter<Arc<Node>>;
 fn resources() -> Routes {
     Routes::new()
         .merge(backlog::routes())
+        .merge(bridges::routes())
         .merge(cluster::routes())
         .merge(connections::routes())
         .merge(publish::routes())
@@ -59,6 +61,7 @@ async fn gather_metrics(node: &Arc<Node>) -> Metrics {
     stats::metrics(node, &mut metrics).await;
     status::metrics(node, &mut metrics).await;
     backlog::metrics(node, &mut metrics).await;
+    bridges::metrics(node, &mut metrics).await;
     cluster::metrics(node, &mut metrics).await;
     metrics
 }

@@ -42,6 +42,8 @@ pub enum Proof {
     Program,
     /// It is the admin API, which no ACL restricts.
     Operator,
+    /// It is one of this broker's own bridges.
+    Bridge,
 }
 
 /// The outcome of a check.
@@ -118,6 +120,9 @@ impl Gate {
 
     /// Whether a client may stay, and if not, what to tell it.
     pub fn review(&self, login: &Login) -> Result<(), Violation> {
+        if let Proof::Bridge = login.proof {
+            return Ok(());
+        }
         let (listener, scope) = (self.current(&login.listener)?, &login.principal.identity.scope);
         if listener.demands_certificate() && !login.listener.demands_certificate() {
             return Err(refusal("this listener needs a client certificate now"));
@@ -189,11 +194,19 @@ impl Gate {
 }
 
 impl Login {
-    /// It has come through no listener, and must not be reviewed.
+    /// It must not be reviewed.
     pub fn operator() -> Self {
         let principal = Principal { client_id: "".into(), identity: Identity::default() };
+        Self::without_listener(principal, Proof::Operator)
+    }
+
+    pub fn of_bridge(principal: Principal) -> Self {
+        Self::without_listener(principal, Proof::Bridge)
+    }
+
+    fn without_listener(principal: Principal, proof: Proof) -> Self {
         let listener = Listener::new(([0, 0, 0, 0], 0).into()).into();
-        Self { principal, proof: Proof::Operator, listener, certificate: None }
+        Self { principal, proof, listener, certificate: None }
     }
 
     pub fn is_operator(&self) -> bool {

@@ -11,15 +11,14 @@ use http_body_util::BodyExt;
 use hyper::client::conn::http1::{SendRequest, handshake};
 use hyper::{Method, Request, StatusCode, header};
 use hyper_util::rt::TokioIo;
-use keelmq::Config;
+use keelmq::{Config, Connector};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
-use tokio_rustls::TlsConnector;
 
-use super::client::{self, tls};
+use super::client;
 use super::output::list;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -30,7 +29,7 @@ const MAX_PAGE: usize = 1000;
 pub struct Api {
     address: SocketAddr,
     token: String,
-    tls: Option<TlsConnector>,
+    tls: Option<Connector>,
 }
 
 #[derive(Args)]
@@ -74,7 +73,8 @@ impl Api {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        let tls = config.admin.tls.as_ref().map(|it| tls::pinned(&it.cert)).transpose()?;
+        let tls = config.admin.tls.as_ref().map(|it| Connector::pinned(&it.cert)).transpose();
+        let tls = tls.map_err(client::Error::from)?;
         Ok(Self { address, tls, token: token.trim_start_matches('\u{feff}').trim().into() })
     }
 
@@ -144,8 +144,8 @@ impl Api {
 
     async fn connect(&self) -> io::Result<SendRequest<String>> {
         let tcp = TcpStream::connect(self.address).await?;
-        match self.tls.clone() {
-            Some(tls) => greet(tls::connect(tls, &self.address.ip().to_string(), tcp).await?).await,
+        match &self.tls {
+            Some(tls) => greet(tls.connect(&self.address.ip().to_string(), tcp).await?).await,
             None => greet(tcp).await,
         }
     }

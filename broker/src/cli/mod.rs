@@ -1,6 +1,7 @@
 //! The command line: one module for each subcommand.
 
 mod api;
+mod bridges;
 mod check;
 mod client;
 mod cluster;
@@ -58,6 +59,8 @@ enum Command {
     Sessions(sessions::Options),
     /// List, show or clear retained messages
     Retained(retained::Options),
+    /// Show the bridges, with their links and queues
+    Bridges(Output),
     /// Have every node read its config again
     Reload(Output),
     /// Show the cluster, or take a node out of it
@@ -84,6 +87,7 @@ impl Cli {
             Command::Status(output) => block_on(status::status(api()?, output))?,
             Command::Sessions(options) => block_on(sessions::sessions(api()?, options))?,
             Command::Retained(options) => block_on(retained::retained(api()?, options))?,
+            Command::Bridges(output) => block_on(bridges::bridges(api()?, output))?,
             Command::Reload(output) => block_on(status::reload(api()?, output))?,
             Command::Completions { shell } => completions(shell)?,
             Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,

@@ -9,21 +9,28 @@ use super::reader::Section;
 use super::value::{self, Count, Period, Size};
 
 // Other brokers read 0 as "no limit". Taken literally it would drop data, so it is refused.
-const PACKET_SIZE: Size = Size(32, 256 * MIB);
-const QUEUE_SIZE: Size = Size(1, PIB);
-const QUEUE_MESSAGES: Count = Count(1, 1_000_000_000_000);
-const WINDOW: Count = Count(1, u16::MAX as u64);
+pub(super) const PACKET_SIZE: Size = Size(32, 256 * MIB);
+pub(super) const QUEUE_SIZE: Size = Size(1, PIB);
+pub(super) const QUEUE_MESSAGES: Count = Count(1, 1_000_000_000_000);
+pub(super) const WINDOW: Count = Count(1, u16::MAX as u64);
 const SEND_BUFFER: Size = Size(KIB, 2 * GIB);
 const CONNECTIONS: Count = Count(1, 100_000_000);
 const SUBSCRIPTIONS: Count = Count(1, 100_000_000);
 const TOPIC_DEPTH: Count = Count(1, u16::MAX as u64);
 const TOPIC_ALIASES: Count = Count(0, u16::MAX as u64);
 const RATE: Count = Count(1, 1_000_000_000);
-const BYTE_RATE: Size = Size(1, 1024 * GIB);
+pub(super) const BYTE_RATE: Size = Size(1, 1024 * GIB);
 const CONNECT_TIMEOUT: Period = Period(Duration::from_millis(1), Duration::from_secs(3600));
-const KEEP_ALIVE: Period = Period(Duration::from_secs(1), Duration::from_secs(u16::MAX as u64));
+pub(super) const KEEP_ALIVE: Period =
+    Period(Duration::from_secs(1), Duration::from_secs(u16::MAX as u64));
 // A hundred years stays under the four-byte interval that MQTT 5 reserves for "never".
 const SESSION_EXPIRY: Period = Period(Duration::from_secs(1), Duration::from_secs(3_155_760_000));
+
+pub(super) const OVERFLOWS: [(&str, QueueOverflow); 3] = [
+    ("drop-oldest", QueueOverflow::DropOldest),
+    ("drop-newest", QueueOverflow::DropNewest),
+    ("reject", QueueOverflow::Reject),
+];
 
 /// Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq)]
@@ -103,15 +110,10 @@ impl Default for Limits {
 
 impl Limits {
     pub(super) fn read(section: &Section) -> Self {
-        let overflow = value::choice(&[
-            ("drop-oldest", QueueOverflow::DropOldest),
-            ("drop-newest", QueueOverflow::DropNewest),
-            ("reject", QueueOverflow::Reject),
-        ]);
         let mut limits = Self::default();
         section.set("max_packet_size", PACKET_SIZE.parse(), &mut limits.max_packet_size);
         section.set("max_queue_size", QUEUE_SIZE.parse(), &mut limits.max_queue_size);
-        section.set("queue_overflow", overflow, &mut limits.queue_overflow);
+        section.set("queue_overflow", value::choice(&OVERFLOWS), &mut limits.queue_overflow);
         section.set("max_inflight", WINDOW.parse(), &mut limits.max_inflight);
         section.set("receive_maximum", WINDOW.parse(), &mut limits.receive_maximum);
         section.set("max_send_buffer", SEND_BUFFER.parse(), &mut limits.max_send_buffer);

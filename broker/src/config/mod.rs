@@ -11,12 +11,15 @@
 
 mod access;
 mod auth;
+mod bridge;
+mod bridge_topic;
 mod cluster;
 mod error;
 mod limits;
 mod listener;
 mod node;
 mod reader;
+mod remote;
 mod secret;
 mod source;
 mod value;
@@ -26,11 +29,14 @@ use std::path::Path;
 
 pub use access::Admin;
 pub use auth::{Auth, HttpAuth, Jwt, ListenerAuth, Method};
+pub use bridge::{Bridge, Password, ProtocolVersion};
+pub use bridge_topic::{BridgeTopic, Direction};
 pub use cluster::Cluster;
 pub use error::ConfigError;
 pub use limits::{Limits, QueueOverflow};
 pub use listener::{CertificateName, Listener, Network, Tls, Transport};
 pub use node::{Durability, Log, LogFormat, LogLevel, Node, Storage};
+pub use remote::{ClientTls, Url};
 
 use error::Mistakes;
 use reader::{Reader, Section};
@@ -50,6 +56,7 @@ pub struct Config {
     pub log: Log,
     /// `None` for a node that is alone.
     pub cluster: Option<Cluster>,
+    pub bridges: Vec<Bridge>,
 }
 
 impl Config {
@@ -94,6 +101,7 @@ impl Config {
             admin: Admin::read(&root.section("admin")),
             log: Log::read(&root.section("log")),
             cluster: Cluster::read(&root.section("cluster")),
+            bridges: root.list("bridges", Bridge::read).unwrap_or_default(),
         }
     }
 
@@ -104,6 +112,7 @@ impl Config {
         auth::check(self, &mut mistakes);
         self.storage.check(&mut mistakes);
         self.limits.check(&mut mistakes);
+        bridge::check(self, &mut mistakes);
         self.cluster.iter().for_each(|cluster| cluster.check(&mut mistakes));
         mistakes
     }
@@ -120,6 +129,7 @@ impl Default for Config {
             admin: Admin::default(),
             log: Log::default(),
             cluster: None,
+            bridges: Vec::new(),
         }
     }
 }

@@ -7,6 +7,8 @@ use std::net::SocketAddr;
 use keelmq_protocol::{Reason, Violation};
 use tokio::sync::oneshot::error::RecvError;
 
+use crate::worker::DRAINING;
+
 #[derive(Debug)]
 pub enum End {
     /// The client has sent DISCONNECT.
@@ -30,6 +32,12 @@ impl End {
         let detail =
             format!("a packet of {size} bytes exceeds limits.max_packet_size ({limit} bytes)");
         Self::dismissed(Reason::PacketTooLarge, detail)
+    }
+
+    /// Whether this node ends it by choice, and has time to finish what was begun.
+    pub fn is_orderly(&self) -> bool {
+        let Self::Dismissed(reason, detail) = self else { return false };
+        *reason == Reason::ServerShuttingDown || detail == DRAINING.detail
     }
 
     /// Writes the connection's one log line. `client` is `None` until it has sent a valid CONNECT.

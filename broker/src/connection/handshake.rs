@@ -13,6 +13,7 @@ use tokio::sync::oneshot;
 use super::input::{Aliases, check_depth, may_publish, next_frame};
 use super::{Connection, End, Expiry, KeepAlive, Session, Socket, authenticate};
 use crate::auth::{Gate, Login, SCRAM};
+use crate::bridge::{BrokerId, SESSION_PREFIX};
 use crate::config::{Limits, Listener};
 use crate::node::Node;
 use crate::outbound::{Encoder, Outbound};
@@ -25,7 +26,7 @@ use crate::{Config, listener};
 const MAX_CONNECT_BYTES: usize = 1 << 20;
 
 /// What is known of a client that has not been accepted, for its CONNACK and its log line.
-struct Stranger {
+pub(super) struct Stranger {
     /// `None` until its first packet names a version.
     version: Option<Version>,
     max_packet_size: usize,
@@ -54,6 +55,12 @@ pub async fn accept(
 }
 
 impl Stranger {
+    pub(super) fn of(connect: &protocol::Connect<'_>) -> Self {
+        let max_packet_size = (connect.maximum_packet_size)
+            .map_or(MAX_PACKET_SIZE, |size| MAX_PACKET_SIZE.min(size as usize));
+        Self { version: Some(connect.version), max_packet_size, client_id: None }
+    }
+
     async fn admit(
         &mut self,
         worker: &SharedWorker,
@@ -71,8 +78,7 @@ impl Stranger {
         let Packet::Connect(connect) = Packet::decode(&frame, Version::V5)? else {
             return Err(NOT_CONNECT.into());
         };
-        self.max_packet_size = (connect.maximum_packet_size)
-            .map_or(MAX_PACKET_SIZE, |size| MAX_PACKET_SIZE.min(size as usize));
+        *self = Self::of(&connect);
         let certified_id = authenticate::certified(socket, listener.client_id_from())?;
         let client_id = match certified_id.unwrap_or(connect.client_id) {
             "" => assign_client_id()?,
@@ -81,6 +87,9 @@ impl Stranger {
         self.client_id = Some(client_id.clone());
         if !is_within_rate {
             return Err(TOO_OFTEN.into());
+        }
+        if client_id.starts_with(SESSION_PREFIX) {
+            return Err(RESERVED_ID.into());
         }
         check_will(&connect, &config.limits)?;
         let certified_user = authenticate::certified(socket, listener.user_from())?;
@@ -96,7 +105,11 @@ impl Stranger {
         let presence = worker.borrow().presence.clone();
         let presence = presence.ok_or(Violation::new(Reason::ServerUnavailable, STOPPING))?;
 
-        check_service(&worker.borrow().node)?;
+        let node = worker.borrow().node.clone();
+        check_service(&node)?;
+        let started = tokio::time::timeout(config.limits.connect_timeout, node.bridges.started());
+        started.await.or(Err(STARTING))?;
+        let broker_id = if connect.broker_id.is_some() { BrokerId::of(&node).await } else { None };
 
         let (lifetime, certificate) = (admission.lifetime, socket.certificate.take());
         let login =
@@ -106,8 +119,8 @@ impl Stranger {
         session._expiry = lifetime.map(|it| Expiry::start(worker.clone(), session.id, it));
         match take_session(worker, &session, &connect, &gate).await {
             Ok(connected) => {
-                let last_word = last_word.as_deref();
-                session.begin(&mut worker.borrow_mut(), &connect, connected, &config, last_word);
+                let words = (last_word.as_deref(), broker_id.as_deref());
+                session.begin(&mut worker.borrow_mut(), &connect, connected, &config, words);
             }
             Err(end) => {
                 session.vacate(&mut worker.borrow_mut(), &end);
@@ -156,7 +169,12 @@ impl Stranger {
     }
 
     /// Gives the client a place on this worker, where the store's events can find it.
-    fn enter(&self, worker: &mut Worker, connect: &protocol::Connect<'_>, login: Login) -> Session {
+    pub(super) fn enter(
+        &self,
+        worker: &mut Worker,
+        connect: &protocol::Connect<'_>,
+        login: Login,
+    ) -> Session {
         let (limits, version) = (&worker.config.limits, connect.version);
         let aliases = connect.topic_alias_maximum.unwrap_or(0).min(limits.max_topic_aliases);
         let encoder = Encoder::new(version, self.max_packet_size, aliases);
@@ -173,6 +191,7 @@ impl Stranger {
             client_id,
             version,
             is_bridge: connect.bridge,
+            link: None,
             tenure: None,
             is_persistent: false,
             has_stale_ids: false,
@@ -212,6 +231,12 @@ impl Stranger {
 
 const NOT_CONNECT: Violation = Violation::protocol("the first packet is not a CONNECT");
 const STOPPING: &str = "the broker is shutting down";
+const STARTING: Violation =
+    Violation::new(Reason::ServerUnavailable, "the queues of the bridges are still being made");
+const RESERVED_ID: Violation = Violation::new(
+    Reason::ClientIdentifierNotValid,
+    "client ids that start with $bridge/ are those of the broker's own bridges",
+);
 const OTHER_USER: Violation = Violation::new(
     Reason::NotAuthorized,
     "the client id belongs to another user's session (auth.allow_takeover_across_users)",
@@ -305,7 +330,7 @@ impl Session {
         connect: &protocol::Connect<'_>,
         connected: Connected,
         config: &Config,
-        last_word: Option<&str>,
+        (last_word, broker_id): (Option<&str>, Option<&str>),
     ) {
         (self.tenure, self.is_persistent) = (connected.tenure, connected.persistent);
         let (limits, requested) = (&config.limits, requested_expiry(connect));
@@ -319,6 +344,7 @@ impl Session {
             topic_alias_maximum: Some(limits.max_topic_aliases).filter(|&max| max > 0),
             auth_method: last_word.and(Some(SCRAM)), // MQTT-4.12.0-5
             auth_data: last_word.map(str::as_bytes),
+            broker_id,
             ..ConnAck::default()
         };
         let client = worker.clients.own(self.id);

@@ -44,6 +44,7 @@ impl Session {
         loop {
             let Some(frame) = next_frame(input, self.max_packet_size)? else { return Ok(None) };
             match Packet::decode(frame, self.version)? {
+                packet if self.is_for_link(&packet) => self.on_link(worker, packet, frame.len())?,
                 Packet::Publish(publish) => {
                     self.on_publish(worker, &publish)?;
                     if let Some(pause) = self.charge(worker, frame.len()) {
@@ -66,7 +67,11 @@ impl Session {
     }
 
     #[inline]
-    fn on_publish(&mut self, worker: &mut Worker, publish: &Publish<'_>) -> Result<(), End> {
+    pub(super) fn on_publish(
+        &mut self,
+        worker: &mut Worker,
+        publish: &Publish<'_>,
+    ) -> Result<(), End> {
         Counter::PublishesReceived.add(1);
         let Publish { qos, retain, payload, .. } = *publish;
         if !publish.subscription_ids.is_empty() {
@@ -145,7 +150,8 @@ impl Session {
         answer: Option<Answer>,
         refusal: Violation,
     ) -> Result<(), End> {
-        let answer = answer.filter(|_| self.version == Version::V5).ok_or(refusal)?;
+        let can_stay = self.version == Version::V5 || self.link.is_some();
+        let answer = answer.filter(|_| can_stay).ok_or(refusal)?;
         tracing::debug!(client = &*self.client_id, "refused a publish: {refusal}");
         let inbound = &mut worker.clients.own(self.id).inbound;
         let ticket = inbound.defer(answer, None);
@@ -215,7 +221,7 @@ impl Aliases {
     }
 
     #[inline]
-    fn resolve<'a>(&'a mut self, publish: &Publish<'a>) -> Result<&'a str, Violation> {
+    pub(super) fn resolve<'a>(&'a mut self, publish: &Publish<'a>) -> Result<&'a str, Violation> {
         let Some(alias) = publish.alias else { return Ok(publish.topic) };
         if alias > self.max {
             let detail = "the topic alias is above limits.max_topic_aliases";

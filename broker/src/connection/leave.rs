@@ -15,7 +15,7 @@ use crate::worker::{DRAINING, Worker};
 const LAST_READS: usize = 16;
 
 /// How long a client that is sent to another node has for its last acknowledgements.
-const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+pub const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Connection {
     pub(super) async fn leave(mut self, mut end: End) {
@@ -27,20 +27,7 @@ impl Connection {
             end = self.read_last_words().await.unwrap_or(end);
         }
         end.log(Some(&self.session.client_id), self.socket.peer);
-        let filters = self.session.subscriptions.keys().map(|filter| (&**filter, None));
-        self.session.route(&self.worker.borrow(), filters);
-        if !self.session.subscriptions.is_empty() {
-            drop(self.worker.borrow_mut().announce_routes());
-        }
-        self.report_departure(&end);
-        // What it has published is acknowledged, and counts against it, until it is stored.
-        let id = self.session.id;
-        self.wait_until(|worker| {
-            worker.clients.own(id).inbound.owed() == 0 && !worker.is_waiting_for_disk(id)
-        })
-        .await;
-
-        let mut encoder = self.session.vacate(&mut self.worker.borrow_mut(), &end);
+        let mut encoder = self.let_go(&end).await;
         match &end {
             End::Lost(_) => {}
             End::Dismissed(reason, detail) if encoder.version == Version::V5 => {
@@ -53,9 +40,29 @@ impl Connection {
         self.socket.close(encoder.buffer).await;
     }
 
+    /// Gives up the routes and the session. Returns what has yet to be written.
+    pub(super) async fn let_go(&mut self, end: &End) -> Encoder {
+        let filters = self.session.subscriptions.keys().map(|filter| (&**filter, None));
+        self.session.route(&self.worker.borrow(), filters);
+        if !self.session.subscriptions.is_empty() {
+            drop(self.worker.borrow_mut().announce_routes());
+        }
+        if self.session.link.is_none() {
+            self.report_departure(end);
+        }
+        // What it has published is acknowledged, and counts against it, until it is stored.
+        let id = self.session.id;
+        self.wait_until(|worker| {
+            worker.clients.own(id).inbound.owed() == 0 && !worker.is_waiting_for_disk(id)
+        })
+        .await;
+
+        self.session.vacate(&mut self.worker.borrow_mut(), end)
+    }
+
     /// Serves the client until it has acknowledged what it was sent, so that the next node repeats
     /// nothing.
-    async fn finish_deliveries(&mut self) -> Result<(), End> {
+    pub(super) async fn finish_deliveries(&mut self) -> Result<(), End> {
         let (id, worker) = (self.session.id, self.worker.clone());
         worker.borrow_mut().clients.own(id).outbound.close();
         worker.borrow_mut().clients.own(id).dismissal.take_if(|why| *why == DRAINING);

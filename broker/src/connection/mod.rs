@@ -1,6 +1,7 @@
 //! The task that serves one client, from CONNECT to the last byte.
 
 mod authenticate;
+mod downlink;
 mod end;
 mod events;
 mod expiry;
@@ -9,6 +10,7 @@ mod input;
 mod keep_alive;
 mod leave;
 mod retained;
+mod seat;
 mod socket;
 mod subscribe;
 
@@ -23,14 +25,17 @@ use keelmq_protocol::{Position, Terms, Version};
 use keelmq_storage::{ConnectionId, Request, Tenure};
 use tokio::time::{Instant, sleep_until};
 
-use self::end::End;
+pub use self::end::End;
 use self::expiry::Expiry;
 use self::input::Aliases;
+pub use self::input::next_frame;
 use self::keep_alive::KeepAlive;
 use self::retained::Owed;
+pub use self::seat::{Handle, Seat};
 pub use self::socket::Socket;
 use self::subscribe::{Subscribe, Unsubscribe};
 use crate::auth::Challenge;
+use crate::bridge::Link;
 use crate::config::Listener;
 use crate::rate::Throttle;
 use crate::routes::Subscriber;
@@ -51,6 +56,8 @@ struct Session {
     version: Version,
     /// A Mosquitto bridge, which cannot state its subscription options in MQTT 3.
     is_bridge: bool,
+    /// Only for one of this broker's own bridges, whose peer is its upstream.
+    link: Option<Rc<Link>>,
     /// `None` if the store knows nothing of this connection.
     tenure: Option<Tenure>,
     /// Whether the store holds the subscriptions, the queue and the packet ids.
@@ -171,22 +178,26 @@ impl Connection {
             .map(|stop| stop.unwrap_or(Ok(Errand::Yield)))
     }
 
-    /// Writes to the socket, and tells the store what has become of its deliveries.
+    /// Writes to the socket, and tells the store what has become of its deliveries. Returns whether
+    /// the socket has taken anything.
     #[inline]
-    fn write(&mut self, cx: &mut Context<'_>) {
+    fn write(&mut self, cx: &mut Context<'_>) -> bool {
         let worker = &mut *self.worker.borrow_mut();
         let Client { outbound, inquirers, .. } = worker.clients.own(self.session.id);
         if let Some(inquirers) = inquirers.take() {
             self.session.list_subscriptions(*inquirers);
         }
         outbound.transmit();
+        let mut has_written = false;
         while let len @ 1.. = self.socket.write(cx, &mut outbound.encoder.buffer) {
+            has_written = true;
             outbound.on_written(len);
             if outbound.encoder.buffer.is_empty() {
                 break;
             }
         }
         self.session.report_progress(worker);
+        has_written
     }
 
     async fn run(&mut self, errand: Errand) -> Result<(), End> {

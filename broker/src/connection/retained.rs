@@ -7,6 +7,7 @@ use keelmq_protocol::{Position, QoS};
 use keelmq_storage::{Change, Lease, Request, RetainedCursor, RetainedPage, RetainedQuery};
 
 use super::{Connection, End, Session};
+use crate::bridge::SESSION_PREFIX;
 use crate::outbound::{Outbound, Publication};
 
 /// The next page is read once the client's backlog is under this.
@@ -38,13 +39,16 @@ impl Connection {
     pub(super) async fn send_retained_page(&mut self) -> Result<(), End> {
         let Some((filter, cursor)) = self.session.retained.first() else { return Ok(()) };
         let Some(&terms) = self.session.subscriptions.get(&filter) else { return Ok(()) };
-        let reader = self.session.stored().filter(|_| terms.options.qos > QoS::AtMostOnce);
+        let reader = self.session.stored().filter(|_| terms.can_queue());
         let query = RetainedQuery { pattern: filter.clone(), cursor, reader };
         let RetainedPage { messages, next, read_at } = self.read_retained(query).await?;
         self.session.retained.advance_first(next.clone());
 
         let mut leased = Vec::new();
-        for message in messages {
+        // A bridge does not send back what it has brought.
+        let own = Some(self.session.client_id.clone()).filter(|id| id.starts_with(SESSION_PREFIX));
+        let own = own.as_deref().map(str::as_bytes);
+        for message in messages.into_iter().filter(|it| Some(it.parts().origin) != own) {
             let grant = terms.grant_retained(message.parts().qos);
             let mut worker = self.worker.borrow_mut();
             let outbound = &mut worker.clients.own(self.session.id).outbound;
@@ -85,6 +89,10 @@ impl Connection {
 }
 
 impl Owed {
+    pub fn is_empty(&self) -> bool {
+        self.order.is_empty()
+    }
+
     pub fn get(&self, filter: &str) -> Option<&RetainedCursor> {
         self.cursors.get(filter)
     }

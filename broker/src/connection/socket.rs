@@ -43,6 +43,13 @@ impl Socket {
         Self { peer, certificate, stream, rest, was_interrupted: false, _permit: permit }
     }
 
+    /// Goes nowhere, and must not be read from.
+    pub fn unconnected() -> Self {
+        let (peer, stream) = (([0, 0, 0, 0], 0).into(), Box::pin(tokio::io::empty()));
+        let (certificate, rest, was_interrupted, _permit) = Default::default();
+        Self { peer, certificate, stream, rest, was_interrupted, _permit }
+    }
+
     /// Shows `consume` the bytes that have arrived, if there are any. It moves the start of the
     /// slice past what it uses, and returns something if it stops before the last whole packet.
     ///

@@ -88,7 +88,7 @@ impl Connection {
         Ok(())
     }
 
-    async fn announce(&mut self) -> Result<(), End> {
+    pub(super) async fn announce(&mut self) -> Result<(), End> {
         let announced = self.worker.borrow_mut().announce_routes();
         Ok(self.wait(announced).await?)
     }

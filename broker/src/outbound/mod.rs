@@ -6,6 +6,7 @@
 mod buffer;
 mod encoder;
 mod publication;
+mod uplink;
 
 use std::collections::VecDeque;
 
@@ -19,6 +20,7 @@ pub use self::buffer::SendBuffer;
 use self::encoder::Attempt;
 pub use self::encoder::Encoder;
 pub use self::publication::Publication;
+use self::uplink::Uplink;
 use crate::auth::{Access, Rights};
 
 /// A client that leaves this many bytes of answers unread is not read from either.
@@ -41,6 +43,8 @@ pub struct Outbound {
     ledger: Option<Box<Ledger>>,
     /// While a page of retained messages is being read: the topics that have had an update since.
     updated: Option<Box<Updated>>,
+    /// Only for a bridge.
+    uplink: Option<Box<Uplink>>,
 }
 
 /// What the store has yet to hear, or to confirm, about a persistent session's deliveries.
@@ -72,6 +76,7 @@ impl Outbound {
             is_open: false,
             ledger: None,
             updated: None,
+            uplink: None,
         }
     }
 
@@ -134,6 +139,9 @@ impl Outbound {
             return self.deliver(Delivery { position, stage, grant, message });
         }
         self.note_update(publication);
+        if self.is_uplink() {
+            return self.send_up(publication, grant);
+        }
         if let Err(cause) = self.encoder.publish(publication, grant, None, &self.clock) {
             self.drops.add(cause, 1);
         }
@@ -154,6 +162,7 @@ impl Outbound {
     pub fn transmit(&mut self) {
         while self.is_open
             && self.encoder.buffer.len() < self.max_bytes
+            && !self.is_paused()
             && let Some(transmit) = self.window.poll_transmit()
         {
             let (position, dup, (message, grant)) = match transmit {
@@ -165,6 +174,10 @@ impl Outbound {
             };
             let (publication, id) = (Publication::of(&message), position.packet_id());
             self.unsent_bytes -= publication.weight();
+            if self.is_uplink() {
+                self.transmit_up(position, dup, &message, &grant);
+                continue;
+            }
             // Its rights may have shrunk since this was queued.
             if !self.may_read(&publication) {
                 // It may have had the first copy, and would then hold on to the packet id.
@@ -184,7 +197,7 @@ impl Outbound {
     #[inline]
     pub fn on_puback(&mut self, ack: Ack<'_>) -> Result<(), Violation> {
         match self.window.find(ack.id) {
-            Some((position, QoS::AtLeastOnce, _)) => self.end(position, refusal(ack)),
+            Some((position, QoS::AtLeastOnce, _)) => self.on_answer(position, ack),
             Some(_) => return Err(Violation::protocol("a PUBACK answers a QoS 2 message")),
             None => {}
         }
@@ -197,7 +210,7 @@ impl Outbound {
             Some((_, QoS::AtLeastOnce, _)) => {
                 return Err(Violation::protocol("a PUBREC answers a QoS 1 message"));
             }
-            Some((position, ..)) if ack.reason.is_error() => self.end(position, refusal(ack)),
+            Some((position, ..)) if ack.reason.is_error() => self.on_answer(position, ack),
             Some((_, _, Stage::Received)) => {}
             Some((position, _, stage)) => match &mut self.ledger {
                 Some(ledger) if stage == Stage::Published => {
@@ -296,7 +309,19 @@ impl Outbound {
     }
 
     #[inline]
+    fn on_answer(&mut self, position: Position, ack: Ack<'_>) {
+        if !ack.reason.is_error() {
+            self.end(position, None);
+        } else if !self.keeps_refused(position, ack) {
+            self.end(position, Some(DropCause::Refused));
+        }
+    }
+
+    #[inline]
     fn end(&mut self, position: Position, cause: Option<DropCause>) {
+        if let Some(uplink) = &mut self.uplink {
+            uplink.in_flight.remove(&position);
+        }
         let is_first = position == self.window.start();
         if let Some((message, _)) = self.window.remove(position) {
             self.unsent_bytes -= Publication::of(&message).weight();
@@ -318,8 +343,4 @@ impl Updated {
     pub fn contains(&self, topic: &[u8]) -> bool {
         self.0.contains(topic)
     }
-}
-
-fn refusal(ack: Ack<'_>) -> Option<DropCause> {
-    ack.reason.is_error().then_some(DropCause::Refused)
 }

@@ -21,6 +21,11 @@ impl<'a> Publication<'a> {
         Self { parts: message.parts(), existing: Some(message), copy: OnceCell::new() }
     }
 
+    /// The same payload with other `parts`. Its [`Self::message`] is good for the payload only.
+    pub fn relabelled<'b>(&'b self, parts: Parts<'b>) -> Publication<'b> {
+        Publication { parts, existing: self.existing, copy: OnceCell::new() }
+    }
+
     #[inline]
     pub fn message(&self) -> &Message {
         self.existing.unwrap_or_else(|| self.copy.get_or_init(|| Message::new(self.parts)))

@@ -1,5 +1,6 @@
 //! What MQTT is wrapped in: a PROXY header, TLS and WebSocket, from the outside in.
 
+mod dial;
 mod negotiator;
 mod proxy;
 mod tls;
@@ -13,8 +14,9 @@ use std::sync::Arc;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
+pub use self::dial::{dial, load_connector};
 pub use self::negotiator::Negotiator;
-pub use self::tls::{Certificate, FileError, Revoked, Server as TlsServer, provider};
+pub use self::tls::{Certificate, Connector, FileError, Revoked, Server as TlsServer, provider};
 use crate::config::{Listener, Transport};
 use crate::error::{Cause, Error};
 use crate::rate::{Attempts, TOO_OFTEN};

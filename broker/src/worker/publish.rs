@@ -137,6 +137,14 @@ impl Worker {
         }
     }
 
+    /// Frees a packet id as a PUBREL does, with no answer.
+    pub fn forget(&mut self, from: ConnectionId, id: PacketId, tenure: Option<Tenure>) {
+        if let Some(tenure) = tenure.filter(|_| self.clients.own(from).inbound.forget(id)) {
+            let receipt = self.await_outcome(from, None, None, 0);
+            self.request(Request::Complete(tenure, id, receipt));
+        }
+    }
+
     /// Whether a connection must wait for the store before it is read from again.
     #[inline]
     pub fn is_waiting_for_disk(&mut self, id: ConnectionId) -> bool {
@@ -173,7 +181,10 @@ impl Worker {
             let client = self.clients.own(id);
             let Some((mut answer, held)) = client.inbound.poll_answer() else { return };
             if let Some(detail) = answer.ack.reason_string {
-                if !client.is_v5() {
+                if client.outbound.is_uplink() {
+                    // An upstream would drop what is refused. Unanswered, it sends it again.
+                    client.is_muted |= answer.ack.reason == Reason::QuotaExceeded;
+                } else if !client.is_v5() {
                     client.is_muted = true;
                     client.dismiss(Violation::new(answer.ack.reason, detail));
                 }

@@ -36,6 +36,8 @@ pub fn spawn(
                 Ok(runtime) => {
                     drop(started);
                     runtime.block_on(run(Worker::new(index, node, gate), running));
+                    // A bridge may be waiting for a name server that does not answer.
+                    runtime.shutdown_background();
                 }
                 Err(error) => _ = started.send(error),
             }

@@ -8,10 +8,12 @@ mod broker;
 mod certificates;
 mod cluster;
 mod log;
+mod mosquitto;
 mod setup;
 mod traffic;
 mod usage;
 mod volume;
+mod wan;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};
@@ -21,10 +23,12 @@ pub use broker::{Broker, Stop};
 pub use certificates::{Authority, Issued, Key, LOOPBACK_NAMES};
 pub use cluster::{Cluster, ClusterStatus};
 pub use log::Line;
+pub use mosquitto::{Mosquitto, reserve_port};
 pub use setup::Setup;
 pub use traffic::{VERSIONS, expect_numbers, message, messages, number, padded, persistent};
 pub use usage::{Files, files};
 pub use volume::Volume;
+pub use wan::{Wan, Weather};
 
 /// How long anything may take. Only a failing test waits this long, so it suits a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -1,33 +1,22 @@
 //! A real Mosquitto, which bridges into KeelMQ with its stock settings.
 
-use std::net::TcpListener;
-use std::process::Stdio;
-
 use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Connect, Publish, Version};
-use tokio::process::{Child, Command};
 
-use crate::harness::{Broker, PATIENCE, command, each, eventually};
+use crate::harness::{Broker, Mosquitto, each};
 
 const STATE: &str = "$SYS/broker/connection/edge/state";
 
 /// Returns it with a client of its own.
-async fn start_mosquitto(hub: &Broker, version: &str) -> (Child, Client) {
-    let port = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
-    let config = format!(
-        "listener {port} 127.0.0.1\nallow_anonymous true\nuser root\nconnection hub\naddress {}\n\
-         remote_clientid edge\nbridge_protocol_version {version}\ntopic t/# both 1\n",
+async fn start_mosquitto(hub: &Broker, version: &str) -> (Mosquitto, Client) {
+    let conf = format!(
+        "connection hub\naddress {}\nremote_clientid edge\nbridge_protocol_version {version}\n\
+         topic t/# both 1",
         hub.setup.address(0)
     );
-    let mut mosquitto = Command::from(command("mosquitto"));
-    mosquitto.env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()));
-    mosquitto.arg("-c").arg(hub.setup.write("mosquitto.conf", config));
-    let child = mosquitto.stderr(Stdio::null()).kill_on_drop(true).spawn().unwrap();
-    let target = format!("mqtt://127.0.0.1:{port}").parse().unwrap();
-    let connect = async || Client::connect(&target, Connect::new(Version::V5, "local")).await;
-    let mut client = eventually("Mosquitto to listen", connect).await;
-    client.timeout = PATIENCE;
-    (child, client)
+    let mosquitto = Mosquitto::start(&conf).await;
+    let client = mosquitto.connect(Connect::new(Version::V5, "local")).await;
+    (mosquitto, client)
 }
 
 async fn texts(client: &mut Client, count: usize) -> Vec<String> {
@@ -64,7 +53,7 @@ fn messages_cross_both_ways_once_and_the_state_is_kept() {
             assert_eq!(texts(client, 1).await, [round]);
         }
 
-        mosquitto.kill().await.unwrap();
+        mosquitto.kill().await;
         assert_eq!(texts(&mut monitor, 1).await, ["0"]);
         monitor.subscribe(STATE, 1).await.unwrap();
         assert!(monitor.receive().await.unwrap().retain);

@@ -9,7 +9,7 @@ use keelmq_conformance::client::Client;
 use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::{Connect, Publish, Version};
 
-use crate::harness::{Authority, Setup, command};
+use crate::harness::{Authority, Mosquitto, Setup, command, reserve_port};
 
 struct Imported {
     toml: String,
@@ -87,6 +87,59 @@ async fn a_whole_site_moves_in_with_its_files() {
     }
 }
 
+#[tokio::test]
+async fn a_bridge_works_as_it_was_written() {
+    let (mut setup, authority) = (Setup::new(""), Authority::new("site"));
+    let mut passwd = command("mosquitto_passwd");
+    passwd.args(["-c", "-b"]).arg(setup.path("passwd")).args(["ada", "s #cret"]);
+    assert!(passwd.status().unwrap().success());
+    let (server, [(_dead, dead), (_live, live)]) =
+        (authority.server(), [reserve_port(), reserve_port()]);
+    let [ca, cert, key, passwd] = [authority.cert(), server.cert, server.key, setup.path("passwd")]
+        .map(|it| it.display().to_string());
+    let port = live.port();
+    let conf = format!(
+        "password_file {passwd}\nlistener {port} 127.0.0.1\ncertfile {cert}\nkeyfile {key}"
+    );
+    let hub = Mosquitto::start(&conf).await;
+    let mut central = hub.connect(Connect::new(Version::V5, "central")).await;
+    central.subscribe("$SYS/broker/connection/box7/state", 1).await.unwrap();
+    central.subscribe("site7/#", 1).await.unwrap();
+
+    let conf = format!(
+        "listener {} 127.0.0.1\nallow_anonymous true\nconnection my/hub\naddresses {dead} {live}\n\
+         bridge_cafile {ca}\nremote_clientid box7\nremote_username ada\nremote_password s #cret\n\
+         cleansession false\ntry_private true\nrestart_timeout 1 5\nkeepalive_interval 20\n\
+         bridge_protocol_version mqttv311\ntopic # out 1 up/ site7/ # all of it\n\
+         topic \"\" in 1 order orders/box7\ntopic plain",
+        setup.address(0).port()
+    );
+    let imported = try_import(&setup, conf).unwrap();
+    assert_eq!(imported.notes, "");
+    setup.configure(&imported.toml);
+    let edge = setup.start().await;
+    assert_eq!(central.receive().await.unwrap().text(), "1");
+    let mut local = edge.subscriber(Connect::new(Version::V5, "local"), "order", 1).await;
+    local.publish(Publish::new("up/meter", "42").qos(1)).await.unwrap();
+    assert_eq!(central.receive().await.unwrap().topic, "site7/meter");
+    central.publish(Publish::new("orders/box7", "stop").qos(1)).await.unwrap();
+    assert_eq!(local.receive().await.unwrap().text(), "stop");
+    assert!(hub.log().contains("as box7 (p2, c0, k20, u'ada')"), "{}", hub.log());
+}
+
+#[test]
+fn a_bridge_names_what_it_leaves_out_and_is_commented_out_without_its_key() {
+    let bridge = |name| format!("connection {name}\naddress ::1:1884 hub\ntopic #\n");
+    let (first, second) = (bridge("a"), bridge("b"));
+    let imported =
+        import(&format!("{first}start_type lazy\nnotifications false\n{second}bridge_psk 00"));
+    assert_eq!(imported.named(), ["start_type", "bridge_psk"]);
+    let [only] = &imported.config.bridges[..] else { panic!("{}", imported.toml) };
+    let urls = [&only.url, &only.fallback_urls[0]].map(ToString::to_string);
+    assert_eq!(urls, ["mqtt://[::1]:1884", "mqtt://hub:1883"]);
+    assert_eq!((only.topics[0].qos, &only.remote_state_topic), (0, &None));
+}
+
 #[test]
 fn listeners_keep_their_addresses_and_their_defaults() {
     let cases = [
@@ -156,10 +209,6 @@ fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
         "max_packet_size 5",
         "max_qos 1",
         "no_such_thing 1",
-        "connection hub",
-        "address hub.test:1883",
-        "remote_password hunter2",
-        "topic # both",
         "auth_opt_dbPassword hunter2",
     ];
     let imported = import(&format!("{}\nlistener 1", lines.join("\n")));
@@ -217,7 +266,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn a_bad_line_is_named_and_nothing_is_printed() {
-    let cases: [(&[u8], _); 8] = [
+    let cases: [(&[u8], _); 11] = [
+        (b"topic # out", "m.conf:1: topic: must follow a connection line"),
+        (b"connection a\naddress b", "m.conf:1: connection: needs an address and a topic"),
+        (b"connection a\ntopic # up", "m.conf:2: topic: the direction must be"),
         (b"\nallow_anonymous yes", "m.conf:2: allow_anonymous: must be true or false"),
         (b"listener 70000", "m.conf:1: listener: must be a whole number"),
         (b"password_file", "m.conf:1: password_file: must be a path"),

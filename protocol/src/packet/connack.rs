@@ -1,6 +1,6 @@
 use super::connect::{ZERO_PACKET_SIZE, ZERO_RECEIVE_MAXIMUM};
 use crate::frame::kind;
-use crate::property::{MISPLACED, id, put_property, put_reason_string};
+use crate::property::{MISPLACED, id, put_broker_id, put_property, put_reason_string};
 use crate::wire::{Reader, nonzero, put_packet, put_sized};
 use crate::{QoS, Reason, Version, Violation};
 
@@ -27,6 +27,8 @@ pub struct ConnAck<'a> {
     pub server_reference: Option<&'a str>,
     pub auth_method: Option<&'a str>,
     pub auth_data: Option<&'a [u8]>,
+    /// The user property `keelmq-broker`, in answer to a CONNECT that has it.
+    pub broker_id: Option<&'a str>,
     pub reason_string: Option<&'a str>,
 }
 
@@ -48,7 +50,8 @@ impl<'a> ConnAck<'a> {
         }
         let mut connack = Self { session_present, reason, ..Self::default() };
         if version == Version::V5 {
-            reader.properties(|id, value| connack.read_property(id, value))?;
+            connack.broker_id =
+                reader.properties_and_broker_id(|id, value| connack.read_property(id, value))?;
         }
         Ok(connack)
     }
@@ -112,6 +115,7 @@ impl<'a> ConnAck<'a> {
         put_property(out, id::SERVER_REFERENCE, self.server_reference);
         put_property(out, id::AUTH_METHOD, self.auth_method);
         put_property(out, id::AUTH_DATA, self.auth_data);
+        put_broker_id(out, self.broker_id);
         put_reason_string(out, self.reason_string);
     }
 }

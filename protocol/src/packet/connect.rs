@@ -1,5 +1,5 @@
 use crate::frame::{QOS_3, kind};
-use crate::property::{MISPLACED, id, put_property};
+use crate::property::{MISPLACED, id, put_broker_id, put_property};
 use crate::wire::{Put, Reader, nonzero, put_packet, put_sized, split_varint};
 use crate::{Properties, QoS, Reason, Version, Violation, validate_topic};
 
@@ -25,6 +25,8 @@ pub struct Connect<'a> {
     pub request_problem_information: Option<bool>,
     pub auth_method: Option<&'a str>,
     pub auth_data: Option<&'a [u8]>,
+    /// The user property `keelmq-broker`, which a KeelMQ's bridge sends.
+    pub broker_id: Option<&'a str>,
 }
 
 /// The message to publish if the connection ends without a normal DISCONNECT.
@@ -65,7 +67,8 @@ impl<'a> Connect<'a> {
         let (clean_start, keep_alive_secs) = (flags & CLEAN_START != 0, reader.u16()?);
         let mut connect = Self { version, bridge, clean_start, keep_alive_secs, ..Self::default() };
         if version == Version::V5 {
-            reader.properties(|id, value| connect.read_property(id, value))?;
+            connect.broker_id =
+                reader.properties_and_broker_id(|id, value| connect.read_property(id, value))?;
         }
         connect.client_id = reader.string()?;
         if flags & WILL != 0 {
@@ -156,6 +159,7 @@ impl<'a> Connect<'a> {
         put_property(out, id::REQUEST_PROBLEM_INFO, self.request_problem_information);
         put_property(out, id::AUTH_METHOD, self.auth_method);
         put_property(out, id::AUTH_DATA, self.auth_data);
+        put_broker_id(out, self.broker_id);
     }
 }
 
@@ -179,6 +183,7 @@ impl Default for Connect<'_> {
             request_problem_information: None,
             auth_method: None,
             auth_data: None,
+            broker_id: None,
         }
     }
 }

@@ -25,7 +25,7 @@ use crate::{Version, Violation};
 /// A control packet that borrows from the frame it was read from.
 ///
 /// Fields that MQTT 3 lacks are left at their defaults when it is decoded, and out when it is
-/// encoded. User properties are kept only on messages and wills.
+/// encoded. User properties are kept only on messages and wills, apart from a `broker_id`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Packet<'a> {
     Connect(Box<Connect<'a>>),

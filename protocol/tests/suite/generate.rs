@@ -135,6 +135,7 @@ prop_compose! {
             request_response_information, request_problem_information,
             auth_method: auth.map(|(method, _)| method),
             auth_data: auth.and_then(|(_, data)| data),
+            broker_id: None,
         }
     }
 }
@@ -156,6 +157,7 @@ prop_compose! {
             session_expiry_secs, topic_alias_maximum, server_keep_alive_secs, receive_maximum, maximum_packet_size,
             maximum_qos, retain_available, wildcards_available, subscription_ids_available, shared_available,
             assigned_client_id, response_information, server_reference, auth_method, reason_string, auth_data,
+            broker_id: None,
         }
     }
 }

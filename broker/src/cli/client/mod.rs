@@ -1,7 +1,7 @@
 //! The MQTT connection behind `pub` and `sub`: framing, keepalive, and how it begins and ends.
 
 mod options;
-pub mod tls;
+mod tls;
 
 use std::future::poll_fn;
 use std::io::{self, ErrorKind};
@@ -66,6 +66,12 @@ impl Error {
     }
 }
 
+impl From<keelmq::FileError> for Error {
+    fn from(error: keelmq::FileError) -> Self {
+        Self::File { path: error.path, cause: error.cause }
+    }
+}
+
 /// What the broker said in its CONNACK that it accepts.
 #[derive(Clone, Copy)]
 pub struct Terms {
@@ -107,7 +113,7 @@ impl Client {
             let tcp = TcpStream::connect((&*address.host, address.port)).await.map_err(failed)?;
             tcp.set_nodelay(true)?;
             let stream: Pin<Box<dyn Stream>> = match connector {
-                Some(it) => Box::pin(tls::connect(it, &address.host, tcp).await.map_err(failed)?),
+                Some(it) => Box::pin(it.connect(&address.host, tcp).await.map_err(failed)?),
                 None => Box::pin(tcp),
             };
             Self::handshake(stream, connect).await

@@ -1,4 +1,4 @@
-//! Deals Mosquitto's directives out to its listeners, and converts those of the whole broker.
+//! Deals Mosquitto's directives out to its listeners and bridges, and converts those of the whole broker.
 //!
 //! Where a check on who may connect cannot be carried over, the listeners that rely on it are
 //! written as comments.
@@ -7,6 +7,7 @@ use keelmq::Config;
 use toml::Value;
 
 use super::Error;
+use super::bridge::{self, Bridge};
 use super::directive::Directive;
 use super::draft::Draft;
 use super::listener::{self, HELD, Listener};
@@ -19,16 +20,12 @@ const ENVELOPE_BYTES: i64 = 4 << 10;
 /// From the quietest.
 const LOG_LEVELS: [&str; 4] = ["error", "warn", "info", "debug"];
 
-/// Besides those that start with `bridge_`, `local_` or `remote_`.
-const BRIDGE_DIRECTIVES: &str = "address addresses cleansession clientid connection idle_timeout \
-    keepalive_interval notification_topic notifications notifications_local_only password \
-    restart_timeout round_robin start_type threshold topic try_private username";
-
 #[derive(Default)]
 struct Converter<'a> {
     draft: Draft,
     /// The first is Mosquitto's default listener, which has what precedes any `listener` line.
     listeners: Vec<Listener<'a>>,
+    bridges: Vec<Bridge<'a>>,
     is_per_listener: bool,
     /// Whether a check that guards all listeners is missing.
     holds_all: bool,
@@ -72,6 +69,11 @@ impl<'a> Converter<'a> {
             _ if is_among(name, listener::DIRECTIVES) => {
                 self.listeners[current].directives.push(line)
             }
+            "connection" => self.bridges.push(Bridge::new(line)),
+            _ if bridge::is_directive(name) => match self.bridges.last_mut() {
+                Some(bridge) => bridge.directives.push(line),
+                None => return Err(line.error("must follow a connection line")),
+            },
             _ => self.convert_shared(line)?,
         }
         Ok(())
@@ -115,8 +117,6 @@ impl<'a> Converter<'a> {
     /// Says nothing of a directive that asks for what the broker does anyway.
     fn leave_out(&mut self, line: &Directive) -> Result<(), Error> {
         let name = &*line.name;
-        let is_bridge = is_among(name, BRIDGE_DIRECTIVES)
-            || ["bridge_", "local_", "remote_"].iter().any(|prefix| name.starts_with(prefix));
         let why = match name {
             "persistence"
             | "retain_available"
@@ -126,6 +126,7 @@ impl<'a> Converter<'a> {
                 true => return Ok(()),
                 false => "this is always on",
             },
+            "queue_qos0_messages" if line.flag()? => "only a bridge queues QoS 0",
             "allow_duplicate_messages" | "queue_qos0_messages" | "upgrade_outgoing_qos" => {
                 match line.flag()? {
                     true => "this is always off",
@@ -144,7 +145,6 @@ impl<'a> Converter<'a> {
             }
             "pid_file" | "user" => "leave this to the service manager",
             "include_dir" => "only the main file may include others",
-            _ if is_bridge => "KeelMQ does not connect to other brokers, but accepts their bridges",
             _ if name.starts_with("plugin_") || name.starts_with("auth_") => "there are no plugins",
             _ => "there is no such setting",
         };
@@ -207,7 +207,12 @@ impl<'a> Converter<'a> {
                 self.limit(line, "max_topic_aliases", Some(line.number::<i64>()?));
             }
         }
-        let Self { mut draft, holds_all, .. } = self;
+        let Self { mut draft, bridges, holds_all, .. } = self;
+        let queues_qos0 = all.iter().rfind(|line| line.name == "queue_qos0_messages");
+        let queues_qos0 = queues_qos0.map_or(Ok(false), Directive::flag)?;
+        for bridge in bridges {
+            draft.bridges.push(bridge.convert(queues_qos0, &mut draft.notes)?);
+        }
         for mut listener in listeners {
             let sections = listener.convert(&mut draft.notes)?;
             let is_held = holds_all || listener.is_held;

@@ -85,13 +85,19 @@ fn list(directive: &Directive) -> Result<Vec<PathBuf>, Error> {
 }
 
 impl Directive {
-    /// Up to a comment. As in Mosquitto, only a path takes the whole rest of its line.
+    /// Up to a comment. As in Mosquitto, only a path or a text takes the whole rest of its line.
     pub fn words(&self) -> impl Iterator<Item = &str> {
         self.value.split_whitespace().take_while(|word| !word.starts_with('#'))
     }
 
     pub fn word(&self) -> &str {
         self.words().next().unwrap_or_default()
+    }
+
+    /// The whole rest of the line.
+    pub fn text(&self) -> Result<&str, Error> {
+        let is_text = !self.value.is_empty() && !self.value.contains(char::REPLACEMENT_CHARACTER);
+        is_text.then_some(&*self.value).ok_or_else(|| self.error("needs a value in UTF-8"))
     }
 
     pub fn flag(&self) -> Result<bool, Error> {

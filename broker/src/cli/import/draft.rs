@@ -14,6 +14,7 @@ pub struct Draft {
     pub auth: Keys,
     pub limits: Keys,
     pub log: Keys,
+    pub bridges: Vec<(Keys, bool)>,
     pub notes: Notes,
 }
 
@@ -36,11 +37,22 @@ impl Keys {
         self.0.iter().find(|(known, _)| *known == key).map(|(_, value)| value)
     }
 
+    pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.0.retain(|(key, _)| is_kept(key));
+    }
+
     fn write(&self, f: &mut fmt::Formatter<'_>, margin: &str, header: &str) -> fmt::Result {
         if !self.0.is_empty() {
             writeln!(f, "\n{margin}{header}")?;
         }
-        self.0.iter().try_for_each(|(key, value)| writeln!(f, "{margin}{key} = {value}"))
+        self.0.iter().try_for_each(|(key, value)| match value {
+            Value::Array(tables) if tables.iter().any(Value::is_table) => {
+                writeln!(f, "{margin}{key} = [")?;
+                tables.iter().try_for_each(|table| writeln!(f, "{margin}    {table},"))?;
+                writeln!(f, "{margin}]")
+            }
+            _ => writeln!(f, "{margin}{key} = {value}"),
+        })
     }
 }
 
@@ -78,6 +90,9 @@ impl fmt::Display for Draft {
         }
         self.auth.write(f, "", "[auth]")?;
         self.limits.write(f, "", "[limits]")?;
-        self.log.write(f, "", "[log]")
+        self.log.write(f, "", "[log]")?;
+        self.bridges.iter().try_for_each(|(bridge, is_held)| {
+            bridge.write(f, if *is_held { "#" } else { "" }, "[[bridges]]")
+        })
     }
 }

@@ -1,5 +1,6 @@
 //! `keelmq import`: a `mosquitto.conf` as TOML, with a note on all that does not carry over.
 
+mod bridge;
 mod convert;
 mod directive;
 mod draft;

@@ -1,4 +1,4 @@
-//! Reads a listener's PEM files, and says what is wrong with them.
+//! Reads PEM files, and says what is wrong with them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,14 +16,14 @@ use webpki::{CertRevocationList, OwnedCertRevocationList};
 use x509_cert::der::{self, Decode, Encode};
 
 use super::provider;
-use crate::config::Tls;
+use crate::config::{ClientTls, Tls};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("tls.{key}: {}: {cause}", path.display())]
 pub struct FileError {
     key: &'static str,
-    path: PathBuf,
-    cause: String,
+    pub path: PathBuf,
+    pub cause: String,
 }
 
 /// A file, and the setting that names it.
@@ -58,6 +58,31 @@ pub fn client_verifier(settings: &Tls) -> Result<Arc<dyn ClientCertVerifier>, Fi
     builder.with_crls(lists).build().map_err(|error| {
         revocation_lists(settings).err().unwrap_or_else(|| ca.error(error.to_string()))
     })
+}
+
+pub fn first_certificate(file: &Path) -> Result<CertificateDer<'static>, FileError> {
+    Ok(File("cert", file).sections("certificate")?.remove(0))
+}
+
+/// The authorities that a client trusts.
+pub fn server_roots(settings: &ClientTls) -> Result<RootCertStore, FileError> {
+    let mut found = Vec::new();
+    if let Some(file) = &settings.ca_file {
+        found.extend(File("ca_file", file).sections("certificate")?);
+    }
+    if let Some(folder) = &settings.ca_dir {
+        let certs = rustls_native_certs::load_certs_from_paths(None, Some(folder)).certs;
+        if certs.is_empty() {
+            return Err(File("ca_dir", folder).error("it holds no certificate"));
+        }
+        found.extend(certs);
+    }
+    if settings.system_roots || found.is_empty() {
+        found.extend(rustls_native_certs::load_native_certs().certs);
+    }
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(found);
+    Ok(roots)
 }
 
 pub fn revocation_lists(settings: &Tls) -> Result<Vec<CertRevocationList<'static>>, FileError> {

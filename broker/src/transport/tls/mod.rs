@@ -1,6 +1,7 @@
 //! TLS 1.2 and 1.3, with certificates that are read again when their files change.
 
 mod certificate;
+mod client;
 mod files;
 mod revoked;
 mod watched;
@@ -20,6 +21,7 @@ use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{CertificateError, Error, ServerConfig};
 
 pub use self::certificate::Certificate;
+pub use self::client::Connector;
 pub use self::files::FileError;
 pub use self::revoked::Revoked;
 use self::watched::Watched;

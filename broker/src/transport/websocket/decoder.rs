@@ -1,4 +1,4 @@
-//! Takes the framing off a client's bytes, in place and as they arrive (RFC 6455, section 5).
+//! Takes the framing off the peer's bytes, in place and as they arrive (RFC 6455, section 5).
 
 use std::io::Cursor;
 
@@ -10,6 +10,8 @@ const MAX_CONTROL_BYTES: u64 = 125;
 
 #[derive(Default)]
 pub struct Decoder {
+    /// Only a client masks its frames.
+    pub is_from_server: bool,
     /// The start of a header that has not arrived whole.
     header: [u8; MAX_HEADER_BYTES],
     header_len: usize,
@@ -84,7 +86,11 @@ impl Decoder {
     }
 
     fn begin(&mut self, header: &FrameHeader, len: u64) -> Result<(), End> {
-        let mask = header.mask.ok_or(violation("a frame is not masked"))?;
+        let mask = match (header.mask, self.is_from_server) {
+            (Some(_), true) => return Err(violation("a server's frame is masked")),
+            (None, false) => return Err(violation("a frame is not masked")),
+            (mask, _) => mask.unwrap_or_default(),
+        };
         if header.rsv1 || header.rsv2 || header.rsv3 {
             return Err(violation("a frame sets a reserved bit"));
         }
@@ -120,7 +126,8 @@ fn violation(detail: &'static str) -> End {
     End::Violation(CloseCode::Protocol, detail)
 }
 
-fn unmask(bytes: &mut [u8], mask: &mut [u8; 4]) {
+/// Masking is the same.
+pub fn unmask(bytes: &mut [u8], mask: &mut [u8; 4]) {
     let (words, rest) = bytes.as_chunks_mut::<4>();
     for word in words {
         *word = (u32::from_ne_bytes(*word) ^ u32::from_ne_bytes(*mask)).to_ne_bytes();

@@ -1,9 +1,10 @@
 //! MQTT in binary WebSocket frames (RFC 6455).
 //!
-//! No frame is ever gathered, in either direction. So an idle connection holds no buffer, and the
-//! limits on packets are the only ones needed.
+//! A server gathers no frame, in either direction. So an idle connection holds no buffer, and the
+//! limits on packets are the only ones needed. A client copies what it sends, in order to mask it.
 
 mod decoder;
+mod request;
 mod upgrade;
 
 use std::io::{self, ErrorKind, IoSlice};
@@ -15,13 +16,16 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 
-use self::decoder::{Decoder, End};
+use self::decoder::{Decoder, End, unmask};
 use super::{Stream, invalid};
+use crate::config::Url;
+
+const MAX_MASKED_BYTES: usize = 64 << 10;
 
 struct WebSocket {
     stream: Stream,
     decoder: Decoder,
-    /// Goes out before any more payload: the rest of a header, or control frames.
+    /// Goes out before any more payload: the rest of a header, or whole frames.
     framing: SmallVec<[u8; 16]>,
     /// How much payload the frame that is being written still lacks.
     owed: usize,
@@ -30,19 +34,33 @@ struct WebSocket {
 
 pub async fn accept(mut stream: Stream) -> io::Result<Stream> {
     upgrade::upgrade(&mut stream).await?;
-    let (decoder, framing) = Default::default();
-    Ok(Box::pin(WebSocket { stream, decoder, framing, owed: 0, is_closing: false }))
+    Ok(WebSocket::over(stream, false))
+}
+
+pub async fn connect(mut stream: Stream, url: &Url) -> io::Result<Stream> {
+    request::request(&mut stream, url).await?;
+    Ok(WebSocket::over(stream, true))
 }
 
 impl WebSocket {
-    fn begin_frame(&mut self, opcode: OpCode, len: usize) -> io::Result<()> {
-        let header = FrameHeader { opcode, ..FrameHeader::default() };
+    fn over(stream: Stream, is_client: bool) -> Stream {
+        let (mut decoder, framing) = (Decoder::default(), SmallVec::new());
+        decoder.is_from_server = is_client;
+        Box::pin(Self { stream, decoder, framing, owed: 0, is_closing: false })
+    }
+
+    fn begin_frame(&mut self, opcode: OpCode, len: usize, mask: Option<[u8; 4]>) -> io::Result<()> {
+        let header = FrameHeader { opcode, mask, ..FrameHeader::default() };
         header.format(len as u64, &mut self.framing).map_err(io::Error::other)
     }
 
-    fn queue_control(&mut self, kind: Control, payload: &[u8]) -> io::Result<()> {
-        self.begin_frame(OpCode::Control(kind), payload.len())?;
+    fn queue_frame(&mut self, opcode: OpCode, payload: &[u8]) -> io::Result<()> {
+        let mask = self.decoder.is_from_server.then(getrandom::u32).transpose();
+        let mask = mask.map_err(|error| io::Error::other(error.to_string()))?.map(u32::to_ne_bytes);
+        self.begin_frame(opcode, payload.len(), mask)?;
+        let start = self.framing.len();
         self.framing.extend_from_slice(payload);
+        mask.into_iter().for_each(|mut mask| unmask(&mut self.framing[start..], &mut mask));
         Ok(())
     }
 
@@ -50,7 +68,7 @@ impl WebSocket {
     fn queue_pong(&mut self) -> io::Result<()> {
         let is_between_frames = self.owed == 0 && self.framing.is_empty() && !self.is_closing;
         match self.decoder.ping.take_if(|_| is_between_frames) {
-            Some(payload) => self.queue_control(Control::Pong, &payload),
+            Some(payload) => self.queue_frame(OpCode::Control(Control::Pong), &payload),
             None => Ok(()),
         }
     }
@@ -132,9 +150,16 @@ impl AsyncWrite for WebSocket {
         if offered == 0 {
             return Poll::Ready(Ok(0));
         }
+        if self.decoder.is_from_server {
+            ready!(self.as_mut().poll_flush(cx))?;
+            let first = slices.iter().find(|slice| !slice.is_empty()).map_or(&[][..], |it| it);
+            let payload = &first[..first.len().min(MAX_MASKED_BYTES)];
+            self.queue_frame(OpCode::Data(Data::Binary), payload)?;
+            return Poll::Ready(Ok(payload.len()));
+        }
         if self.owed == 0 {
             self.queue_pong()?;
-            self.begin_frame(OpCode::Data(Data::Binary), offered)?;
+            self.begin_frame(OpCode::Data(Data::Binary), offered, None)?;
             self.owed = offered;
         }
         loop {
@@ -164,7 +189,7 @@ impl AsyncWrite for WebSocket {
                 Some(End::Violation(code, _)) => code,
                 Some(End::Closed) | None => CloseCode::Normal,
             };
-            self.queue_control(Control::Close, &u16::from(code).to_be_bytes())?;
+            self.queue_frame(OpCode::Control(Control::Close), &u16::from(code).to_be_bytes())?;
         }
         ready!(self.as_mut().poll_flush(cx))?;
         self.stream.as_mut().poll_shutdown(cx)

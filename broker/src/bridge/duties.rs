@@ -1,0 +1,158 @@
+//! What a client has to do and a server has not. These run beside the connection, in its task.
+
+use std::time::Duration;
+
+use keelmq_protocol::{
+    Packet, Publish, Reason, RetainHandling, Subscribe, SubscriptionOptions, Unsubscribe, Violation,
+};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+
+use super::greeting::{Dialect, patience};
+use super::status::State;
+use super::suspicion::{Treatment, quiet_time};
+use super::{Link, plan};
+use crate::connection::Handle;
+
+/// How long a link goes on after one side has had no room, for the rest to be acknowledged.
+const FULL_GRACE: Duration = Duration::from_secs(2);
+
+const UNANSWERED: Violation =
+    Violation::new(Reason::UnspecifiedError, "the upstream has not answered a SUBSCRIBE");
+const FULL_THERE: Violation =
+    Violation::new(Reason::QuotaExceeded, "the upstream has no room; its messages stay queued");
+const FULL_HERE: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the disk or a queue here has no room; incoming messages stay with the upstream",
+);
+
+/// How the upstream's subscriptions have to change.
+pub struct Subscribing {
+    /// `None` if it is certain to have them. Asking again makes MQTT 3 resend all that is retained.
+    pub retain_handling: Option<RetainHandling>,
+    pub obsolete: Vec<String>,
+}
+
+pub struct Duties<'a> {
+    pub link: &'a Link,
+    pub client: Handle,
+}
+
+impl Duties<'_> {
+    /// Never returns. To end the link, it dismisses the connection.
+    pub async fn run(&self, subscribing: Subscribing) {
+        tokio::join!(self.begin(subscribing), self.ping(), self.pace(), self.retry(), self.count());
+    }
+
+    /// The queue waits for the SUBACKs, so that no answer to its messages can be missed.
+    async fn begin(&self, subscribing: Subscribing) {
+        let Self { link, client } = self;
+        self.subscribe(subscribing);
+        let answered = client.until(|_| link.unanswered.borrow().is_empty());
+        if timeout(patience(&link.plan), answered).await.is_err() {
+            return client.with(|it| it.dismiss(UNANSWERED));
+        }
+        self.announce();
+        let Treatment::Try(suspect) = link.treatment else { return self.open(u16::MAX) };
+        sleep(quiet_time(link.agreement.round_trip)).await;
+        // The window grows slowly, since the culprit may be any of those that were in flight.
+        let mut window = 1;
+        while window <= link.agreement.window.into() {
+            self.open(window as u16);
+            client.until(|it| it.outbound.window.start().0 >= suspect.0 + window).await;
+            window *= 2;
+        }
+        self.open(u16::MAX);
+    }
+
+    /// One filter in each packet, since some brokers take only a few.
+    fn subscribe(&self, Subscribing { retain_handling, obsolete }: Subscribing) {
+        self.client.with(|client| {
+            let mut unused = client.outbound.window.end();
+            let mut id_for = |filter: &str| {
+                unused = unused.next();
+                self.link.unanswered.borrow_mut().insert(unused.packet_id(), filter.into());
+                unused.packet_id()
+            };
+            for filter in &obsolete {
+                let (id, filters) = (id_for(filter), vec![&**filter]);
+                client.outbound.reply(&Packet::Unsubscribe(Unsubscribe { id, filters }));
+            }
+            let Some(retain_handling) = retain_handling else { return };
+            for (filter, qos) in self.link.plan.incoming.filters() {
+                let options = SubscriptionOptions { retain_handling, ..plan::options(qos) };
+                let (id, filters) = (id_for(filter), vec![(filter, options)]);
+                let subscribe = Subscribe { id, subscription_id: None, filters };
+                client.outbound.reply(&Packet::Subscribe(subscribe));
+            }
+        });
+    }
+
+    fn announce(&self) {
+        let Link { plan, status, agreement, .. } = self.link;
+        let (bridge, version) = (&*status.name, agreement.dialect.version());
+        status.enter(State::Connected(version), &agreement.url);
+        status.tally().connects += 1;
+        status.tally().problem.take_if(|_| !self.link.lacks_subscription.get());
+        let (url, window) = (agreement.url.to_string(), agreement.window);
+        tracing::info!(bridge, url, %version, window, "the link is up");
+        if plan.outgoing.filters().values().any(|qos| *qos > agreement.max_qos) {
+            let qos = agreement.max_qos as u8;
+            tracing::warn!(bridge, qos, "the upstream takes only a lower QoS");
+        }
+        if agreement.dialect == Dialect::V311 && !plan.incoming.filters().is_empty() {
+            tracing::warn!(bridge, "the upstream knows no bridges, and may echo what it is sent");
+        }
+        self.client.publish(&plan.state("1"));
+        if let Some(topic) = &agreement.state_topic {
+            let state = Publish { topic, payload: b"1", retain: true, ..Publish::default() };
+            self.client.with(|it| it.outbound.reply(&Packet::Publish(state)));
+        }
+    }
+
+    fn open(&self, window: u16) {
+        let Self { link, client } = self;
+        link.opened_at.update(|at| at.or(Some(Instant::now())));
+        client.with(|it| {
+            it.outbound.window.set_limit(window.min(link.agreement.window));
+            if it.dismissal.is_none() && !link.is_pushed_back.get() {
+                it.outbound.open();
+            }
+        });
+    }
+
+    /// Also while it sends: only an answer shows that the link is not half open.
+    async fn ping(&self) {
+        loop {
+            sleep(Duration::from_secs(self.link.agreement.keep_alive_secs.into())).await;
+            self.client.with(|it| it.outbound.reply(&Packet::PingReq));
+        }
+    }
+
+    async fn pace(&self) {
+        loop {
+            self.client.until(|_| self.link.is_paused()).await;
+            sleep_until(self.link.paused_until.get().unwrap_or_else(Instant::now)).await;
+            self.link.paused_until.set(None);
+            self.client.with(|it| it.outbound.transmit());
+        }
+    }
+
+    /// MQTT sends a message again only on a new connection (MQTT-4.4.0-1).
+    async fn retry(&self) {
+        self.client.until(|it| it.is_muted || self.link.is_pushed_back.get()).await;
+        sleep(FULL_GRACE).await;
+        self.client.with(|it| it.dismiss(if it.is_muted { FULL_HERE } else { FULL_THERE }));
+    }
+
+    /// Shows the drops of the connection in the bridge's status.
+    async fn count(&self) {
+        let (before, mut known) = (self.link.status.tally().drops.clone(), 0);
+        loop {
+            self.client.until(|it| it.outbound.drops.total() > known).await;
+            let mut drops = self.client.with(|it| it.outbound.drops.clone());
+            known = drops.total();
+            drops.add_all(&before);
+            self.link.status.tally().drops = drops;
+        }
+    }
+}

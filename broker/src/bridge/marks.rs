@@ -1,0 +1,96 @@
+//! Notices a message that goes round a ring of brokers.
+//!
+//! A message that crosses a bridge is marked with where it comes from: a hash of that broker's id
+//! and of its topic there. No bridge carries it to a place that it is marked with. The topic
+//! counts, so that a reply which copies the properties of its request still gets through.
+
+use std::fs;
+
+use keelmq_protocol::{Properties, Property};
+use ring::digest::{SHA256, digest};
+
+use crate::Config;
+use crate::node::Node;
+
+const MARK: &str = "keelmq-via";
+
+/// Ends a loop in which the topic grows, so that no place repeats.
+const MAX_MARKS: usize = 16;
+
+const ID_FILE: &str = "broker.id";
+
+/// Tells this broker from all others. The nodes of a cluster are one broker.
+pub struct BrokerId {
+    when_alone: String,
+}
+
+/// A topic on a broker, whose id is known only if that is a KeelMQ.
+pub type Place<'a> = (Option<&'a str>, &'a str);
+
+impl BrokerId {
+    /// Boxes that were cloned from one image share the file, but not the names.
+    pub fn load(config: &Config, node_name: &str) -> Self {
+        let file = config.node.data_dir.join(ID_FILE);
+        let stored = fs::read_to_string(&file).ok().filter(|text| !text.is_empty());
+        let random = stored.unwrap_or_else(|| {
+            let random = format!("{:016x}\n", getrandom::u64().unwrap_or_default());
+            // Without the file, a restart only lets a message in a ring come by once more.
+            _ = fs::write(&file, &random);
+            random
+        });
+        let client_ids = config.bridges.iter().filter_map(|bridge| bridge.client_id.as_deref());
+        Self { when_alone: hash(&Vec::from_iter(client_ids.chain([node_name, &random]))) }
+    }
+
+    pub async fn of(node: &Node) -> Option<String> {
+        match &node.cluster {
+            Some(cluster) => Some(cluster.handle.status().await?.cluster?.to_string()),
+            None => Some(node.bridges.id.when_alone.clone()),
+        }
+    }
+}
+
+/// The properties that a message crosses with. `None` if it has been at either place before.
+pub fn cross<'a>(properties: Properties<'a>, from: Place, to: Place) -> Option<Properties<'a>> {
+    let [from, to] = [from, to].map(|(broker, topic)| Some(hash(&[broker?, topic])));
+    let marks = || {
+        properties.iter().filter_map(|property| match property {
+            Property::User(MARK, mark) => Some(mark),
+            _ => None,
+        })
+    };
+    let is_known = |mark| [from.as_deref(), to.as_deref()].contains(&Some(mark));
+    if marks().any(is_known) || marks().count() >= MAX_MARKS {
+        return None;
+    }
+    let Some(from) = &from else { return Some(properties) };
+    let marked = Properties::build(properties.iter().chain([Property::User(MARK, from)]));
+    Some(marked.unwrap_or(properties))
+}
+
+fn hash(texts: &[&str]) -> String {
+    let digest = digest(&SHA256, texts.join("\0").as_bytes());
+    format!("{:016x}", digest.as_ref().first_chunk().map_or(0, |it| u64::from_be_bytes(*it)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_does_not_return_but_a_reply_with_its_properties_does() {
+        let [a, b, c] = ["a", "b", "c"].map(|broker| (Some(broker), "request"));
+        let at_c = cross(cross(Properties::default(), a, b).unwrap(), b, c).unwrap();
+        assert_eq!(cross(at_c.clone(), c, a), None);
+        assert!(cross(at_c, (Some("c"), "reply"), (Some("a"), "reply")).is_some());
+    }
+
+    #[test]
+    fn a_loop_that_grows_its_topic_ends() {
+        let hop = |properties, hops: usize| {
+            cross(properties, (Some("a"), &"x/".repeat(hops)), (None, "elsewhere"))
+        };
+        let last = (0..MAX_MARKS).try_fold(Properties::default(), hop).unwrap();
+        assert_eq!(hop(last, MAX_MARKS), None);
+    }
+}

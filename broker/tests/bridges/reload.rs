@@ -1,0 +1,86 @@
+//! Changes to the bridges of a broker that runs.
+
+use keelmq::Config;
+
+use crate::harness::{Broker, Setup, Stop, Wan, Weather, expect_numbers, messages};
+use crate::site::*;
+
+#[tokio::test]
+async fn a_reload_adds_changes_and_removes_bridges() {
+    let hub = Broker::start("").await;
+    let [down, up] =
+        [Weather::Down, Weather::Up].map(|it| Wan::start(hub.setup.address(0), ROUND_TRIP, it));
+    let mut central = hub.subscriber(watcher(), "t/#", 1).await;
+    let mut edge = Broker::start("").await;
+    edge.reload(&bridge(down.address, OUT)).await;
+    edge.publish(messages("t/a", 1, 0..10)).await;
+    edge.reload(&bridge(up.address, OUT)).await;
+    expect_numbers(&mut central, 0..10).await;
+
+    // One that has not changed keeps its link, also through a reload that fails.
+    let other = bridge(down.address, OUT).replace("'hub'", "'other'");
+    edge.reload(&format!("{other}{}", bridge(up.address, OUT))).await;
+    edge.reload(&bridge(up.address, &format!("{OUT}\nusername = 'u'\npassword_file = 'missing'")))
+        .await;
+    edge.logged(&["not reloaded", "bridges[0].password_file"]).await;
+    edge.publish(messages("t/a", 1, 10..20)).await;
+    expect_numbers(&mut central, 10..20).await;
+    assert_eq!((up.attempts(), edge.session("$bridge/other").await.unwrap().queued), (1, 10));
+
+    edge.drained().await;
+    edge.reload("").await;
+    let status = edge.status_where(|it| it.sessions == 0 && it.retained == 0).await;
+    assert_eq!(status.dropped_by_cause, [("session_ended".into(), 10)].into());
+    hub.status_where(|status| status.sessions == 1).await;
+}
+
+#[tokio::test]
+async fn topics_that_are_no_longer_listed_are_given_up_on_both_sides() {
+    let hub = Broker::start("").await;
+    let toml = |filters: [&str; 2]| {
+        let topics = filters.map(|it| format!("{{ filter = '{it}', direction = 'both' }}"));
+        bridge(hub.setup.address(0), &format!("topics = [{}]", topics.join(", ")))
+    };
+    let mut edge = Broker::start(&toml(["a", "b"])).await;
+    edge.until_state("1").await;
+    edge.stop(Stop::Kill).await;
+    edge.setup.configure(&toml(["b", "c"]));
+    edge.resume().await;
+    edge.logged(&["the link is up"]).await;
+    assert_eq!(hub.session("edge").await.unwrap().subscriptions, 2);
+
+    for (from, to) in [(&edge, &hub), (&hub, &edge)] {
+        let mut client = to.subscriber(watcher(), "#", 1).await;
+        from.publish(["a", "b", "c"].map(|topic| text(topic, topic))).await;
+        assert_eq!(texts(&mut client, 2).await, ["b", "c"]);
+    }
+    assert_eq!(edge.status().await.dropped, 0);
+}
+
+#[tokio::test]
+async fn a_bad_bridge_is_named_with_its_cause() {
+    let topic = |keys| format!("topics = [{{ {keys} }}]");
+    for (url, more, message) in [
+        ("hub:1883", OUT.into(), "bridges[0].url: must be a URL"),
+        ("mqtt://u:hunter2@hub", OUT.into(), "bridges[0].url: must not hold a login"),
+        ("mqtt://hub:70000", OUT.into(), "bridges[0].url: must have a port"),
+        ("mqtt://hub/path", OUT.into(), "only with ws://"),
+        ("mqtt://hub", String::new(), "bridges[0].topics: must list one"),
+        ("mqtt://hub", topic("filter = 'a/#/b'"), "topics[0].filter: \"a/#/b\": # is not the last"),
+        ("mqtt://hub", topic("filter = '#', remote_prefix = 'a'"), "remote_prefix: \"a#\""),
+        ("mqtt://hub", topic("filter = 'a', local_prefix = '+/'"), "must not contain a wildcard"),
+        ("mqtt://hub", topic("filter = '$share/g/a'"), "cannot join a shared subscription"),
+        ("mqtt://hub", topic("filter = 'a', direction = 'up'"), "must be one of \"out\""),
+        ("mqtt://hub", format!("{OUT}\ntls.ca_file = 'ca'"), "mqtt://hub:1883 has no TLS"),
+        ("mqtts://hub", format!("{OUT}\ntls.cert = 'c'"), "needs both cert and key"),
+        ("mqtt://hub", format!("{OUT}\npassword = 'hunter2'"), "username: must be set"),
+        ("mqtt://hub", format!("{OUT}\nqueue_overflow = 'reject'"), "only if limits"),
+        ("mqtt://hub", format!("{OUT}\n{}", bridge_at("ws://a", OUT)), "another bridge has this"),
+    ] {
+        let error = Config::from_toml(&bridge_at(url, &more)).expect_err(message).to_string();
+        assert!(error.contains(message) && !error.contains("hunter2"), "{error}");
+    }
+    let setup = Setup::new(&bridge_at("wss://hub", &format!("{OUT}\ntls.ca_file = 'missing'")));
+    assert!(setup.refusal().await.contains("bridges[0].tls.ca_file"));
+    assert_eq!(setup.keelmq(&["check"]).await.status.code(), Some(1));
+}
