@@ -36,6 +36,10 @@ tests:
         values: 0x20 2x40
       - series: 'keelmq_cluster_replication_lag_entries{job="keelmq", instance="a", member="b"}'
         values: 3x20 5000x40
+      - series: 'keelmq_bridge_up{job="keelmq", instance="a", bridge="hub"}'
+        values: 1x20 0x40
+      - series: 'keelmq_bridge_up{job="keelmq", instance="b", bridge="hub"}'
+        values: 0x60
     promql_expr_test:
       - expr: ALERTS
         eval_time: 20m
@@ -54,3 +58,4 @@ tests:
           - { labels: '{alertname="KeelMQMemberDown"}', value: 1 }
           - { labels: '{alertname="KeelMQShardsUnavailable"}', value: 1 }
           - { labels: '{alertname="KeelMQReplicationLag"}', value: 1 }
+          - { labels: '{alertname="KeelMQBridgeDown"}', value: 1 }

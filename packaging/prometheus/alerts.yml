@@ -81,3 +81,10 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The copies on {{ $labels.member }} are far behind their leaders"
+
+      - alert: KeelMQBridgeDown
+        expr: max by (job, cluster, bridge) (keelmq_bridge_up) == 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The bridge {{ $labels.bridge }} has no link; `keelmq bridges` says why"
