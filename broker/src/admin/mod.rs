@@ -4,6 +4,7 @@
 //! document is derived from those. A GET changes nothing, and is all that the read-only token may do.
 
 pub mod backlog;
+mod backup;
 pub mod bridges;
 mod cluster;
 pub mod connections;
@@ -42,6 +43,7 @@ pub type Routes = OpenApiRouter<Arc<Node>>;
 fn resources() -> Routes {
     Routes::new()
         .merge(backlog::routes())
+        .merge(backup::routes())
         .merge(bridges::routes())
         .merge(cluster::routes())
         .merge(connections::routes())

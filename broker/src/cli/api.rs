@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use clap::Args;
 use http_body_util::BodyExt;
+use hyper::body::Incoming;
 use hyper::client::conn::http1::{SendRequest, handshake};
-use hyper::{Method, Request, StatusCode, header};
+use hyper::{Method, Request, Response, header};
 use hyper_util::rt::TokioIo;
 use keelmq::{Config, Connector};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -91,14 +92,8 @@ impl Api {
         body: Option<&Value>,
     ) -> Result<Value, Error> {
         let patience = if method == Method::GET { READ_TIMEOUT } else { Duration::MAX };
-        let answer = timeout(patience, self.exchange(method, path, body)).await;
-        let answer = answer.unwrap_or_else(|elapsed| Err(elapsed.into()));
-        match answer.map_err(|cause| Error::Unreachable { address: self.address, cause })? {
-            (status, body) if status.is_success() => Ok(body),
-            (status, body) => {
-                Err(Error::Refused(body["error"].as_str().unwrap_or(status.as_str()).into()))
-            }
-        }
+        let exchange = async { self.json(self.open(method, path, body).await?).await };
+        timeout(patience, exchange).await.map_err(|elapsed| self.unreachable(elapsed.into()))?
     }
 
     /// Joins the pages of a list into one. `path` ends in `?` or `&`, and `items` names the list.
@@ -121,12 +116,46 @@ impl Api {
         }
     }
 
-    async fn exchange(
+    /// Like [`Self::call`], for an answer that is too long to hold.
+    pub async fn stream(&self, method: Method, path: &str) -> Result<Incoming, Error> {
+        let opened = timeout(READ_TIMEOUT, self.open(method, path, None)).await;
+        opened.map_err(|elapsed| self.unreachable(elapsed.into()))?
+    }
+
+    /// The body of a successful answer.
+    async fn open(
         &self,
         method: Method,
         path: &str,
         body: Option<&Value>,
-    ) -> io::Result<(StatusCode, Value)> {
+    ) -> Result<Incoming, Error> {
+        let response = self.request(method, path, body).await.map_err(|it| self.unreachable(it))?;
+        let (status, body) = (response.status(), response.into_body());
+        if status.is_success() {
+            return Ok(body);
+        }
+        let body = self.json(body).await?;
+        Err(Error::Refused(body["error"].as_str().unwrap_or(status.as_str()).into()))
+    }
+
+    async fn json(&self, body: Incoming) -> Result<Value, Error> {
+        let read = async {
+            let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+            Ok(if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? })
+        };
+        read.await.map_err(|cause| self.unreachable(cause))
+    }
+
+    fn unreachable(&self, cause: io::Error) -> Error {
+        Error::Unreachable { address: self.address, cause }
+    }
+
+    async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        body: Option<&Value>,
+    ) -> io::Result<Response<Incoming>> {
         let request = Request::builder()
             .method(method)
             .uri(format!("/api/v1/{path}"))
@@ -136,10 +165,7 @@ impl Api {
             .body(body.map(Value::to_string).unwrap_or_default())
             .map_err(io::Error::other)?;
         let mut sender = timeout(CONNECT_TIMEOUT, self.connect()).await??;
-        let response = sender.send_request(request).await.map_err(io::Error::other)?;
-        let status = response.status();
-        let body = response.into_body().collect().await.map_err(io::Error::other)?.to_bytes();
-        Ok((status, if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? }))
+        sender.send_request(request).await.map_err(io::Error::other)
     }
 
     async fn connect(&self) -> io::Result<SendRequest<String>> {

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use super::{api, client, import, repair};
+use super::{api, backup, client, import, repair};
 
 /// The status of `mosquitto_sub` when its `-W` runs out.
 const TIMED_OUT: u8 = 27;
@@ -23,6 +23,8 @@ pub enum Error {
     Repair(#[from] repair::Error),
     #[error(transparent)]
     Api(#[from] api::Error),
+    #[error(transparent)]
+    Backup(#[from] backup::Error),
     #[error(transparent)]
     Cluster(#[from] keelmq_cluster::ClusterError),
     #[error("nothing has been changed. If the other nodes are gone for good, add --yes")]

@@ -1,6 +1,7 @@
 //! The command line: one module for each subcommand.
 
 mod api;
+mod backup;
 mod bridges;
 mod check;
 mod client;
@@ -49,6 +50,10 @@ enum Command {
     Check,
     /// Keep what is readable of damaged data, so that the broker can start
     Repair,
+    /// Copy all that a running broker or cluster stores into a folder
+    Backup { dir: PathBuf },
+    /// Fill an empty data folder from a backup
+    Restore { dir: PathBuf },
     /// Add a user to a password file, change its password, or remove it
     Passwd(passwd::Options),
     /// Print the equivalent of a mosquitto.conf, and name what does not carry over
@@ -82,6 +87,8 @@ impl Cli {
             Command::Run => run::run(config, self.config.as_deref())?,
             Command::Check => check::check(&config)?,
             Command::Repair => repair::repair(&config)?,
+            Command::Backup { dir } => backup::backup(&api()?, &dir)?,
+            Command::Restore { dir } => backup::restore(&config, &dir)?,
             Command::Passwd(options) => passwd::passwd(options)?,
             Command::Import(options) => import::import(options)?,
             Command::Status(output) => block_on(status::status(api()?, output))?,
