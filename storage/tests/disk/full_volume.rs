@@ -5,7 +5,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use keelmq_storage::disk::{DataDir, Disk, DiskError, Durability, RocksDisk, Write};
+use keelmq_storage::disk::{DataDir, Disk, DiskError, Durability, Family, RocksDisk, Scan, Write};
 
 use crate::store::{MIB, data_dir, delete, file_bytes, messages, open, put, try_open, wait_until};
 
@@ -214,5 +214,46 @@ fn the_watermark_can_be_set() {
             let disk = RocksDisk::open(data_dir(folder), Some(bytes)).unwrap();
             assert_eq!(disk.is_low_on_space(), is_low, "with a watermark of {bytes}");
         }
+    });
+}
+
+/// Each batch is larger than the log may grow, so writes stall behind the flush that will fail.
+#[test]
+fn a_write_that_waits_for_a_flush_without_room_fails() {
+    on_volume(16, |folder| {
+        for _ in 0..10 {
+            let disk = open(folder);
+            let batch =
+                |first| Vec::from_iter((first..first + 150).map(|it| put(it, MESSAGE_BYTES)));
+            let write = |round: u64| disk.write(&batch(round * 150), Durability::Os);
+            assert!(matches!((0..100).try_for_each(write), Err(DiskError::Unavailable { .. })));
+            drop(disk);
+            fs::remove_dir_all(folder).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_failed_write_ends_the_snapshots_so_that_the_database_can_open_again() {
+    on_volume(64, |folder| {
+        let disk = open(folder);
+        commit(&disk, &[put(0, MESSAGE_BYTES)], Durability::Fsync);
+        let snapshot = disk.snapshot().unwrap();
+        let count = || {
+            let mut keys = 0;
+            let mut count = |_: &[u8], _: &[u8]| {
+                keys += 1;
+                Scan::Next
+            };
+            let scan = |family| snapshot.scan(family, &[], &[0xff], &mut count);
+            Family::ALL.into_iter().try_for_each(scan).map(|()| keys)
+        };
+        commit(&disk, &[put(1, MESSAGE_BYTES)], Durability::Fsync);
+        assert_eq!(count().unwrap(), 1);
+
+        fill(folder);
+        assert!(commit(&disk, &[put(2, 100 * MESSAGE_BYTES)], Durability::Fsync) > 0);
+        assert!(matches!(count(), Err(DiskError::Unavailable { .. })));
+        assert_eq!(messages(&disk).len(), 3);
     });
 }

@@ -1,6 +1,7 @@
 //! An open RocksDB, in the terms of the `Disk` trait.
 
 use std::path::Path;
+use std::time::Duration;
 
 use rocksdb::{
     ColumnFamily, DB, DBRawIterator, ErrorKind, Options, ReadOptions, WriteBatch, WriteOptions,
@@ -10,6 +11,8 @@ use rocksdb::{
 use super::options::{self, Sizes};
 use super::{damaged, io_failure, rocks_failure};
 use crate::disk::{DiskError, Durability, Family, Scan, Write};
+
+const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub struct Database {
     pub rocks: DB,
@@ -93,7 +96,24 @@ impl Database {
     }
 
     /// Returns how many bytes the batch took.
+    ///
+    /// A stall is waited out here. RocksDB would wait for ever for a flush that has no room.
     pub fn write(&self, writes: &[Write], durability: Durability) -> Result<u64, DiskError> {
+        let mut options = WriteOptions::default();
+        options.set_sync(durability == Durability::Fsync);
+        options.set_no_slowdown(true);
+        let mut written = self.write_with(writes, &options);
+        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Incomplete) {
+            while self.has(properties::IS_WRITE_STOPPED) && !self.has_background_errors() {
+                std::thread::sleep(STALL_POLL_INTERVAL);
+            }
+            options.set_no_slowdown(self.has_background_errors());
+            written = self.write_with(writes, &options);
+        }
+        written.map_err(rocks_failure(self.path()))
+    }
+
+    fn write_with(&self, writes: &[Write], options: &WriteOptions) -> Result<u64, rocksdb::Error> {
         let mut batch = WriteBatch::with_capacity_bytes(writes.iter().map(size_bound).sum());
         for write in writes {
             match write {
@@ -107,10 +127,7 @@ impl Database {
             }
         }
         let bytes = batch.size_in_bytes() as u64;
-        let mut options = WriteOptions::default();
-        options.set_sync(durability == Durability::Fsync);
-        self.rocks.write_opt(batch, &options).map_err(rocks_failure(self.path()))?;
-        Ok(bytes)
+        self.rocks.write_opt(batch, options).map(|()| bytes)
     }
 
     /// Moves everything from the write-ahead logs to tables.
@@ -152,7 +169,11 @@ impl Database {
     }
 
     pub fn has_background_errors(&self) -> bool {
-        matches!(self.rocks.property_int_value(properties::BACKGROUND_ERRORS), Ok(Some(1..)))
+        self.has(properties::BACKGROUND_ERRORS)
+    }
+
+    fn has(&self, property: &properties::PropName) -> bool {
+        matches!(self.rocks.property_int_value(property), Ok(Some(1..)))
     }
 }
 
