@@ -228,7 +228,7 @@ main() {
         exec "$release/keelmq" run "$@"
         ;;
     test)
-        prepare "${test_packages[@]}"
+        prepare "${test_packages[@]}" "${deb_packages[@]}"
         # Most tests spend their time waiting for a broker.
         export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(getconf _NPROCESSORS_ONLN)))}
         compile test "$@"

@@ -1,4 +1,4 @@
-//! Running as a service: what systemd is told, its unit, and the limit on open files.
+//! Running as a service: what systemd is told, its unit, the package, and the limit on open files.
 
 use std::fs;
 use std::os::linux::net::SocketAddrExt;
@@ -75,6 +75,31 @@ fn systemd_finds_no_fault_with_the_unit() {
     // A misspelt key is only a warning. Those about the machine's other units do not count.
     let said = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && !said.contains("keelmq.service"), "{said}");
+}
+
+#[test]
+fn the_debian_package_runs_on_its_own_libraries_and_the_systems() {
+    let setup = Setup::new("");
+    let run = |command: &mut std::process::Command| {
+        let output = command.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let mut build = command(concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/deb/build"));
+    build.arg(env!("CARGO_BIN_EXE_keelmq")).arg(setup.path("out"));
+    let package = run(build.env("DPKG_DEB_COMPRESSOR_TYPE", "none"));
+    let root = setup.path("root");
+    run(command("dpkg-deb").args(["--extract", package.trim()]).arg(&root));
+
+    let program = root.join("usr/bin/keelmq");
+    let libraries = run(command("ldd").arg(&program).env_remove("LD_LIBRARY_PATH"));
+    for (_, found) in libraries.lines().filter_map(|line| line.split_once(" => ")) {
+        let places = ["/lib", "/usr/lib", root.to_str().unwrap()];
+        assert!(places.iter().any(|place| found.starts_with(place)), "{libraries}");
+    }
+    let mut check = command(&program);
+    check.args(["check", "-c"]).arg(root.join("etc/keelmq/keelmq.toml"));
+    run(check.env_remove("LD_LIBRARY_PATH").env("KEELMQ_NODE__DATA_DIR", setup.data_dir()));
 }
 
 #[tokio::test]
