@@ -81,9 +81,9 @@ impl Broker {
         if response.body().mime_type() == Some("application/octet-stream") {
             return (response.status().as_u16(), Value::Null);
         }
-        let read = move || (response.status().as_u16(), read_body(&mut response));
-        let (code, body) = tokio::task::spawn_blocking(read).await.unwrap();
-        (code, serde_json::from_str(&body).expect(&body))
+        let mut read = move || (response.status().as_u16(), read_body(&mut response));
+        let parse = |(code, body): (u16, String)| (code, serde_json::from_str(&body).expect(&body));
+        tokio::task::spawn_blocking(move || parse(read())).await.unwrap()
     }
 
     /// Like [`Self::request`], for one without a body that must succeed.

@@ -28,6 +28,7 @@ async fn idling_and_traffic_among_clean_sessions_write_nothing() {
     })
     .await;
 
+    let mut watcher = broker.subscriber(Connect::new(Version::V5, ""), "$SYS/events/#", 1).await;
     for (version, qos) in pairs(VERSIONS, 0..=2) {
         let mut reader = broker.subscriber(Connect::new(version, "reader"), "stored", qos).await;
         expect_numbers(&mut reader, 0..1).await;
@@ -40,7 +41,12 @@ async fn idling_and_traffic_among_clean_sessions_write_nothing() {
         idle.ping().await.unwrap();
     }
     broker.status().await;
-    broker.session("away").await.unwrap();
+    watcher.receive_many(18).await.unwrap();
+    for path in ["sessions/away", "sessions?sort=oldest_age", "backlog/away", "retained/tree"] {
+        broker.call("GET", path).await;
+    }
+    let bearer = format!("Bearer {}", broker.token());
+    assert_eq!(broker.http_get("/metrics", Some(&bearer)).await.0, 200);
     sleep(QUIET).await;
     assert_eq!(snapshot(), settled);
 }

@@ -4,6 +4,7 @@
 pub mod harness;
 
 mod cluster;
+mod paging;
 mod workloads;
 
 use std::time::Duration;

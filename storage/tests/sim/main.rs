@@ -7,6 +7,7 @@ mod client;
 mod faulty_disk;
 mod guarantees;
 mod history;
+mod interventions;
 mod label;
 mod link;
 mod node;
