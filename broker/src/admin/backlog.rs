@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::{Query, State};
-use keelmq_storage::{DropCause, Intervention, Listing, Order, Peek, StoredSession, Timestamp};
+use keelmq_storage::{
+    DropCause, Intervention, Listing, Order, Peek, Rank, StoredSession, Timestamp,
+};
 use serde::Serialize;
 use tokio::sync::{Mutex, watch};
 use utoipa::ToSchema;
@@ -126,7 +128,8 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     }
     if let Some(oldest) = *found.borrow() {
         let age = oldest.map_or(0.0, |at| node.store.clock().now().since(at).as_secs_f64());
-        metrics.gauge("store_oldest_message_age_seconds", "In any session's queue.", age);
+        let help = "The age of the oldest message in any session's queue.";
+        metrics.gauge("store_oldest_message_age_seconds", help, age);
     }
 }
 
@@ -135,5 +138,5 @@ async fn find_oldest(node: &Node) -> Result<Option<Timestamp>, ApiError> {
     let mut listing =
         Listing { order, search, only_behind: true, limit: 1, after: None, before: None };
     shards::rank(node, &mut listing, &mut page).await?;
-    Ok(page.first().map(keelmq_storage::Rank::queued_at))
+    Ok(page.first().map(Rank::queued_at))
 }

@@ -7,15 +7,10 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 
-use super::Metrics;
 use crate::node::Node;
 
 pub fn routes() -> Router<Arc<Node>> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
-}
-
-pub async fn metrics(node: &Node, metrics: &mut Metrics) {
-    metrics.gauge("ready", "Whether /readyz answers 200.", problem(node).await.is_none());
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {

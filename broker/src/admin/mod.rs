@@ -59,7 +59,6 @@ fn resources() -> Routes {
 /// What a scrape of this node shows.
 async fn gather_metrics(node: &Arc<Node>) -> Metrics {
     let mut metrics = Metrics::default();
-    health::metrics(node, &mut metrics).await;
     stats::metrics(node, &mut metrics).await;
     status::metrics(node, &mut metrics).await;
     backlog::metrics(node, &mut metrics).await;

@@ -167,17 +167,14 @@ async fn delete_session(
         let closed = connections::disconnect(&node, &id).await?;
         return closed.map(|_| Json(Deleted {})).ok_or_else(no_session);
     };
-    let is_gone = async || Ok(shards::session(&node, &id).await?.is_none_or(|it| it.key != key));
     for _ in 0..DELETE_TRIES {
         shards::intervene(&node, key, Intervention::End).await?;
-        if is_gone().await? {
+        if shards::session(&node, &id).await?.is_none_or(|it| it.key != key) {
             return Ok(Json(Deleted {}));
         }
         connections::disconnect(&node, &id).await?;
     }
-    let gone: Result<bool, ApiError> = is_gone().await;
-    let pending = "the session ends once its connection has closed, which it has not yet";
-    gone?.then_some(Json(Deleted {})).ok_or_else(|| ApiError::unavailable(pending))
+    Err(ApiError::unavailable("the session ends with its connection, which has yet to close"))
 }
 
 pub async fn find(node: &Arc<Node>, id: &Arc<str>) -> Result<Session, ApiError> {

@@ -92,10 +92,20 @@ async fn get_stats(State(node): State<Arc<Node>>) -> Json<Stats> {
 }
 
 pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
-    let NodeStats { counts, .. } = &ReadStats {}.answer(node).await.with_gauges(metrics);
+    let stats = ReadStats {}.answer(node).await;
+    stats.add_gauges(metrics);
+    let counts = &stats.counts;
     metrics.gauge("connections", "Connected clients.", counts.connections);
-    metrics.gauge("clean_sessions", "Those with a clean session.", counts.clean_sessions);
-    metrics.gauge("clean_subscriptions", "Their subscriptions.", counts.clean_subscriptions);
+    metrics.gauge(
+        "clean_sessions",
+        "Connected clients with a clean session.",
+        counts.clean_sessions,
+    );
+    metrics.gauge(
+        "clean_subscriptions",
+        "Subscriptions of clean sessions.",
+        counts.clean_subscriptions,
+    );
     for (name, help, count) in [
         ("connections_accepted", "Connections accepted.", counts.connections_accepted),
         ("messages_received", "PUBLISH packets received.", counts.messages_received),
@@ -112,7 +122,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     let Histogram { bounds_seconds, counts, sum_seconds } = &counts.commit_latency;
     let bounds = bounds_seconds.iter().copied().chain([f64::INFINITY]);
     let sample = Sample::Histogram(*sum_seconds, bounds.zip(counts.iter().copied()).collect());
-    metrics.histogram("commit_latency_seconds", "From a publish to its commit.", sample);
+    metrics.histogram("commit_latency_seconds", "Time from a publish to its commit.", sample);
 }
 
 impl Stats {
@@ -159,17 +169,17 @@ impl Inquiry for ReadStats {
 }
 
 impl NodeStats {
-    fn with_gauges(self, metrics: &mut Metrics) -> Self {
+    fn add_gauges(&self, metrics: &mut Metrics) {
         let about = metrics.gauge("node_info", "The node's name and version.", 1);
         about.label("node", &self.node).label("version", &self.version);
+        metrics.gauge("ready", "Whether /readyz answers 200.", self.problem.is_none());
         metrics.gauge("uptime_seconds", "Time since the start.", self.uptime_seconds);
         let help = "Whether publishes that need storing are refused.";
         metrics.gauge("disk_low_on_space", help, self.low_on_space);
         if let Some((free, size)) = self.disk_free_bytes.zip(self.disk_size_bytes) {
             metrics.gauge("disk_free_bytes", "Free space on the data folder's volume.", free);
-            metrics.gauge("disk_size_bytes", "The size of that volume.", size);
+            metrics.gauge("disk_size_bytes", "The size of the data folder's volume.", size);
         }
-        self
     }
 }
 

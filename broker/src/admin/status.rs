@@ -81,10 +81,10 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     let Some(totals) = totals else { return };
     for (name, help, count) in [
         ("store_sessions", "Persistent sessions.", totals.sessions),
-        ("store_offline_sessions", "Those without a connection.", totals.sessions_away),
+        ("store_offline_sessions", "Persistent sessions that are offline.", totals.sessions_away),
         ("store_subscriptions", "Subscriptions of persistent sessions.", totals.subscriptions),
         ("store_queued_messages", "Messages in stored queues.", totals.queued),
-        ("store_queued_bytes", "Their size.", totals.queued_bytes),
+        ("store_queued_bytes", "The size of the messages in stored queues.", totals.queued_bytes),
         ("store_retained_messages", "Retained messages.", totals.retained),
     ] {
         metrics.gauge(name, help, count);

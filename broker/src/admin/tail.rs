@@ -13,6 +13,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use keelmq_protocol::{Packet, Violation};
 use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::error::SendError;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use utoipa::{IntoParams, ToSchema};
@@ -27,7 +28,8 @@ use crate::worker::{Guest, Heard, packets};
 /// Each holds one of the listener's connections for as long as it likes.
 const MAX_TAILS: usize = 16;
 
-/// At most one buffer is encoded in this time, which bounds the work that a tail makes.
+/// A tail encodes at most this many messages in this time, on the thread that accepts connections.
+const CHUNK_MESSAGES: usize = 500;
 const PACE: Duration = Duration::from_millis(50);
 
 /// Without a write, a reader that has vanished would never be noticed.
@@ -84,7 +86,7 @@ async fn tail(
     drop(Guest::visit(&node, async move |mut guest| {
         let outcome = guest.subscribe(filter).await;
         if ready.send(outcome).is_ok() {
-            relay(&guest, sender).await;
+            _ = relay(&guest, sender).await;
         }
         drop(place);
     }));
@@ -104,18 +106,17 @@ async fn tail(
 }
 
 /// Runs on the worker until the reader has gone.
-async fn relay(guest: &Guest, sender: mpsc::Sender<News>) {
-    while let Ok(room) = sender.reserve().await {
+async fn relay(guest: &Guest, sender: mpsc::Sender<News>) -> Result<(), SendError<News>> {
+    loop {
         let news = tokio::select! {
             news = guest.listen() => news,
-            () = sender.closed() => return,
+            () = sender.closed() => return Ok(()),
         };
-        let is_last = news.is_err();
-        room.send(news);
-        if is_last {
-            return;
+        let Ok(mut heard) = news else { return sender.send(news).await };
+        while let Some(first) = heard.split_off_first(CHUNK_MESSAGES) {
+            sender.send(Ok(first)).await?;
+            sleep(PACE).await;
         }
-        sleep(PACE).await;
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Api {
     tls: Option<Connector>,
 }
 
-#[derive(Args)]
+#[derive(Args, PartialEq)]
 pub struct Paging {
     /// The most to list
     #[arg(long, value_name = "COUNT", default_value = "100")]

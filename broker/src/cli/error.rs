@@ -29,6 +29,8 @@ pub enum Error {
     Cluster(#[from] keelmq_cluster::ClusterError),
     #[error("nothing has been changed. If the other nodes are gone for good, add --yes")]
     Unconfirmed,
+    #[error("the options of a list go after `list`, or with no command")]
+    MisplacedOptions,
     #[error("not every node has answered")]
     NotAllNodes,
     #[error("timed out")]

@@ -105,6 +105,19 @@ impl Cli {
     }
 }
 
+/// Without a command, a list is meant. clap's own check would also refuse `-c` before a command.
+fn or_list<C, L: Parser + PartialEq>(
+    command: Option<C>,
+    options: L,
+    list: fn(L) -> C,
+) -> Result<C, Error> {
+    match command {
+        Some(command) if options == L::parse_from([""]) => Ok(command),
+        Some(_) => Err(Error::MisplacedOptions),
+        None => Ok(list(options)),
+    }
+}
+
 fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
     // The generator would panic on a closed pipe.
     let mut script = Vec::new();

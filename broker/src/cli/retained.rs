@@ -4,12 +4,12 @@ use std::io::{self, Write};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use clap::{Args, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use hyper::Method;
 
-use super::Error;
 use super::api::{self, Api, Paging, escape};
 use super::output::{Column, Output, Table, bytes, list, payload, plain, seconds};
+use super::{Error, or_list};
 
 const LIST: [Column; 5] = [
     ("TOPIC", "topic", plain),
@@ -20,7 +20,6 @@ const LIST: [Column; 5] = [
 ];
 
 #[derive(Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct Options {
     #[command(subcommand)]
     command: Option<Command>,
@@ -42,7 +41,7 @@ enum Command {
     Delete { filter: String },
 }
 
-#[derive(Args)]
+#[derive(Parser, PartialEq)]
 struct List {
     #[arg(default_value = "#")]
     filter: String,
@@ -52,7 +51,7 @@ struct List {
 }
 
 pub async fn retained(api: Api, Options { command, list, output }: Options) -> Result<(), Error> {
-    match command.unwrap_or(Command::List(list)) {
+    match or_list(command, list, Command::List)? {
         Command::List(List { filter, paging }) => {
             let path = format!("retained?filter={}&", escape(&filter));
             let page = api.pages(&path, "messages", &paging).await?;

@@ -1,12 +1,12 @@
 //! `keelmq sessions`: who is behind, and what to do about it.
 
-use clap::{Args, Subcommand};
+use clap::{Args, Parser, Subcommand};
 use hyper::Method;
 use serde_json::Value;
 
-use super::Error;
 use super::api::{Api, Paging, escape};
 use super::output::{Column, Output, Table, bytes, list, payload, plain, seconds};
+use super::{Error, or_list};
 
 const LIST: [Column; 8] = [
     ("CLIENT", "client_id", plain),
@@ -46,7 +46,6 @@ const BACKLOG: [Column; 6] = [
 ];
 
 #[derive(Args)]
-#[command(args_conflicts_with_subcommands = true)]
 pub struct Options {
     #[command(subcommand)]
     command: Option<Command>,
@@ -78,7 +77,7 @@ enum Command {
     Delete { client_id: String },
 }
 
-#[derive(Args)]
+#[derive(Parser, PartialEq)]
 struct List {
     /// Only the client ids that hold this text
     #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
@@ -102,7 +101,7 @@ pub async fn sessions(
     Options { command, list: all, output }: Options,
 ) -> Result<(), Error> {
     let delete = async |what, id| api.call(Method::DELETE, &format!("{what}/{}", escape(id))).await;
-    match &command.unwrap_or(Command::List(all)) {
+    match &or_list(command, all, Command::List)? {
         Command::List(List { search, sort, behind, paging }) => {
             let path = format!("sessions?search={}&sort={sort}&behind={behind}&", escape(search));
             let page = api.pages(&path, "sessions", paging).await?;

@@ -201,7 +201,8 @@ impl Clients {
     /// All the drops that the store does not hear of.
     pub fn drops(&self) -> Drops {
         let mut drops = self.drops.clone();
-        self.slots.iter().for_each(|(_, client)| drops.add_all(&client.outbound.drops));
+        let clients = self.slots.iter().filter(|(_, client)| !client.login.is_operator());
+        clients.for_each(|(_, client)| drops.add_all(&client.outbound.drops));
         drops
     }
 }

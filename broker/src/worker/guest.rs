@@ -117,7 +117,6 @@ impl Guest {
         self.with(|Client { outbound, .. }| {
             let (mut bytes, cx) = (Vec::new(), &mut Context::from_waker(Waker::noop()));
             _ = outbound.encoder.buffer.poll_write(cx, Pin::new(&mut bytes));
-            // Nobody was owed them, so they are not among the broker's drops.
             Heard { bytes, dropped: std::mem::take(&mut outbound.drops).total() }
         })
     }
@@ -152,12 +151,24 @@ impl Guest {
 impl Drop for Guest {
     fn drop(&mut self) {
         self.route(None);
+        // Nobody was owed these, so they are not among the broker's drops.
         self.with(|client| client.outbound.drops = Default::default());
         let mut worker = self.worker.borrow_mut();
         worker.clients.remove(self.id);
         if self.pattern.is_some() {
             drop(worker.announce_routes());
         }
+    }
+}
+
+impl Heard {
+    /// Takes up to `count` messages. The drops go with the last.
+    pub fn split_off_first(&mut self, count: usize) -> Option<Self> {
+        let next = |end| frame_len(&self.bytes[end..]).ok().flatten().map_or(end, |len| end + len);
+        let end = (0..count).fold(0, |end, _| next(end));
+        let bytes = Vec::from_iter(self.bytes.drain(..end));
+        let dropped = if self.bytes.is_empty() { std::mem::take(&mut self.dropped) } else { 0 };
+        (end > 0).then_some(Self { bytes, dropped })
     }
 }
 

@@ -38,7 +38,10 @@ async fn an_operator_finds_who_is_behind_and_acts() {
     assert!(has_row(&keelmq(&broker, &["sessions", "show", "pump/7"]).await, &["jobs", "1"]));
     assert!(keelmq(&broker, &["sessions", "peek", "pump/7"]).await.contains("000002"));
 
-    assert_eq!(json_of(&broker, &["sessions", "purge", "pump/7"]).await["purged"], 3);
+    let confused = broker.setup.keelmq(&["sessions", "--behind", "purge", "pump/7"]).await;
+    assert_eq!(confused.status.code(), Some(1));
+    let purged = keelmq(&broker, &["sessions", "--json", "purge", "pump/7"]).await;
+    assert_eq!(serde_json::from_str::<Value>(&purged).unwrap()["purged"], 3);
     keelmq(&broker, &["sessions", "disconnect", "\x1b[2Jlive"]).await;
     keelmq(&broker, &["sessions", "delete", "pump/7"]).await;
     assert_eq!(broker.status().await.sessions, 0);

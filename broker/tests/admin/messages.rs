@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use crate::harness::{
-    Broker, MIB, PATIENCE, Setup, Stop, escape, eventually, message, padded, persistent,
+    Broker, MIB, PATIENCE, Setup, Stop, escape, eventually, message, messages, padded, persistent,
 };
 
 /// It reads a line from its socket only when the last has been taken.
@@ -115,6 +115,7 @@ async fn a_tail_that_is_not_read_misses_messages_and_is_told_how_many() {
     let before = broker.peak_rss_bytes();
     broker.publish((0..COUNT as usize).map(|n| padded(message("flood", 1, n), 100_000))).await;
     assert!(broker.peak_rss_bytes() < before + 100 * MIB, "{}", broker.peak_rss_bytes() / MIB);
+    assert_eq!(broker.status().await.dropped, 0);
     let (mut shown, mut missed) = (0, 0);
     while shown + missed < COUNT {
         match tail.next().await["count"].as_u64() {
@@ -123,7 +124,12 @@ async fn a_tail_that_is_not_read_misses_messages_and_is_told_how_many() {
         }
     }
     assert!(shown + missed == COUNT && missed > 0 && shown > 0, "{shown} and {missed}");
-    assert_eq!(broker.status().await.dropped, 0);
+
+    // A burst that fits the buffer arrives whole.
+    broker.publish(messages("burst", 0, 0..2000)).await;
+    for number in 0..2000 {
+        assert_eq!(tail.next().await["payload"], format!("{number:06}"));
+    }
 }
 
 #[tokio::test]
