@@ -43,8 +43,10 @@ pub struct Answers<T> {
 
 struct Kind {
     name: &'static str,
-    answer: fn(Arc<Node>, Vec<u8>) -> BoxFuture<'static, Option<Vec<u8>>>,
+    answer: fn(Arc<Node>, Vec<u8>) -> Answering,
 }
+
+type Answering = BoxFuture<'static, Option<Vec<u8>>>;
 
 impl Node {
     pub async fn ask_all<I: Inquiry>(self: &Arc<Self>, inquiry: I) -> Answers<I::Answer> {
@@ -112,7 +114,7 @@ impl<T> Answers<T> {
 
 impl Kind {
     const fn of<I: Inquiry>() -> Self {
-        let answer = |node: Arc<Node>, json: Vec<u8>| -> BoxFuture<'static, _> {
+        let answer = |node: Arc<Node>, json: Vec<u8>| -> Answering {
             Box::pin(async move {
                 let inquiry: I = serde_json::from_slice(&json).ok()?;
                 serde_json::to_vec(&node.ask_self(inquiry).await.ok()?).ok()
