@@ -231,6 +231,7 @@ fn listen(
         let _context = runtime.enter();
         let acceptor = Arc::new(Acceptor::new(node.clone(), &config.limits)?);
         let accepting = acceptor.serve(ports.register()?);
+        runtime.spawn(admin::bridges::warn_of_orphans(node.clone()));
         if let Some(cluster) = &config.cluster {
             runtime.spawn(cluster::send_clients_away(node.clone(), cluster.drain_rate));
             runtime.spawn(inquiry::serve(node.clone()));

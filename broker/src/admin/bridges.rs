@@ -1,23 +1,26 @@
 //! `/api/v1/bridges`: each bridge's link, from the node that runs it, joined with its queue.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use keelmq_storage::{Request, SessionReport};
+use keelmq_storage::{Listing, Order, Rank, Request, SessionReport};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::stats::Dropped;
-use super::{Metrics, Routes};
+use super::{Metrics, Routes, shards};
 use crate::bridge::{self, SESSION_PREFIX};
 use crate::inquiry::Inquiry;
 use crate::node::Node;
 
 /// The links are shown also while the store does not answer.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
+
+const MAX_ORPHANS: usize = 1000;
 
 #[derive(Serialize, ToSchema)]
 struct Bridges {
@@ -130,6 +133,28 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
         metrics
             .counter("bridge_messages_dropped", help, link.dropped.dropped)
             .label("bridge", name);
+    }
+}
+
+/// Names the queues of bridges that the broker was started without. They go on filling.
+pub async fn warn_of_orphans(node: Arc<Node>) {
+    node.leased().await;
+    node.bridges.started().await;
+    let rank = |id: String| Some(Rank { weight: Reverse(0), client_id: id.into() });
+    let mut listing = Listing {
+        order: Order::ClientId,
+        search: SESSION_PREFIX.into(),
+        only_behind: false,
+        limit: MAX_ORPHANS,
+        after: rank(SESSION_PREFIX.into()),
+        before: rank(format!("{SESSION_PREFIX}{}", char::MAX)),
+    };
+    let (mut found, known) = (Vec::new(), node.bridges.statuses());
+    _ = shards::rank(&node, &mut listing, &mut found).await;
+    for session in found.iter().map(|rank| &*rank.client_id) {
+        if known.iter().all(|it| Some(&*it.name) != session.strip_prefix(SESSION_PREFIX)) {
+            tracing::warn!(session, "keeping the queue of a bridge that the config lacks");
+        }
     }
 }
 

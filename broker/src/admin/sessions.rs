@@ -15,6 +15,7 @@ use super::connections::{self, ListClean, Live, ReadConnections, ReadSubscriptio
 use super::params::{ClientId, Page};
 use super::stats::Dropped;
 use super::{ApiError, Routes, shards};
+use crate::bridge::SESSION_PREFIX;
 use crate::inquiry::Answers;
 use crate::node::Node;
 
@@ -163,10 +164,13 @@ async fn delete_session(
     State(node): State<Arc<Node>>,
     ClientId(id): ClientId,
 ) -> Result<Json<Deleted>, ApiError> {
-    let Some(StoredSession { key, .. }) = shards::session(&node, &id).await? else {
+    let Some(StoredSession { key, report, .. }) = shards::session(&node, &id).await? else {
         let closed = connections::disconnect(&node, &id).await?;
         return closed.map(|_| Json(Deleted {})).ok_or_else(no_session);
     };
+    if id.starts_with(SESSION_PREFIX) && report.connected {
+        return Err(ApiError::conflict("a bridge runs on this session; remove it from the config"));
+    }
     for _ in 0..DELETE_TRIES {
         shards::intervene(&node, key, Intervention::End).await?;
         if shards::session(&node, &id).await?.is_none_or(|it| it.key != key) {

@@ -1,5 +1,6 @@
 //! What a client has to do and a server has not. These run beside the connection, in its task.
 
+use std::convert::Infallible;
 use std::time::Duration;
 
 use keelmq_protocol::{
@@ -38,9 +39,18 @@ pub struct Duties<'a> {
 }
 
 impl Duties<'_> {
-    /// Never returns. To end the link, it dismisses the connection.
-    pub async fn run(&self, subscribing: Subscribing) {
-        tokio::join!(self.begin(subscribing), self.ping(), self.pace(), self.retry(), self.count());
+    /// To end the link, it dismisses the connection.
+    pub async fn run(
+        &self,
+        subscribing: Subscribing,
+        interruption: impl Future<Output = Violation>,
+    ) -> Infallible {
+        let interrupt = async {
+            let why = interruption.await;
+            self.client.with(|it| it.dismiss(why));
+        };
+        let begin = self.begin(subscribing);
+        tokio::join!(self.ping(), begin, self.pace(), self.retry(), self.count(), interrupt).0
     }
 
     /// The queue waits for the SUBACKs, so that no answer to its messages can be missed.
@@ -121,7 +131,7 @@ impl Duties<'_> {
     }
 
     /// Also while it sends: only an answer shows that the link is not half open.
-    async fn ping(&self) {
+    async fn ping(&self) -> Infallible {
         loop {
             sleep(Duration::from_secs(self.link.agreement.keep_alive_secs.into())).await;
             self.client.with(|it| it.outbound.reply(&Packet::PingReq));

@@ -103,26 +103,27 @@ impl Runner {
     fn interruption(&self) -> impl Future<Output = Violation> + use<> {
         let (mut stop, node) = (self.stop.clone(), self.node.clone());
         async move {
-            let draining =
-                async { node.cluster.as_ref()?.service.until(Service::is_draining).await.into() };
+            let draining = async {
+                node.cluster.as_ref()?.service.until(Service::is_draining).await;
+                Some(DRAINING)
+            };
             tokio::select! {
                 _ = stop.wait_for(Option::is_some) => RECONFIGURED,
-                Some(()) = draining => DRAINING,
+                Some(why) = draining => why,
             }
         }
     }
 
     async fn await_vacancy(&mut self) {
+        let mut was_held = false;
         loop {
             self.node.leased().await;
             let read = self.node.store.call(|it| Request::ReadSession(self.plan.session_id(), it));
             match read.await.map(|report| report.filter(|report| report.connected)) {
                 Ok(None) if !self.is_draining() => return,
-                Ok(Some(held))
-                    if held.subscriptions > 0 || self.plan.subscriptions().is_empty() =>
-                {
-                    self.lacks_queue = None;
-                }
+                // Its holder may be about to subscribe, or may have no outgoing topics.
+                Ok(Some(held)) if held.subscriptions == 0 && !was_held => was_held = true,
+                Ok(Some(_)) => self.lacks_queue = None,
                 _ => {}
             }
             sleep(VACANCY_PERIOD).await;
@@ -245,15 +246,11 @@ impl Runner {
         term: &mut Term,
     ) {
         let duties = Duties { link: &link, client: seat.handle() };
-        let interrupted = async {
-            let why = self.interruption().await;
-            duties.client.with(|it| it.dismiss(why));
-        };
         // The duties look at what the connection has just done, so they come second.
         let end = tokio::select! {
             biased;
             end = seat.serve() => end,
-            _ = async { tokio::join!(duties.run(subscribing), interrupted) } => unreachable!("it pings for ever"),
+            never = duties.run(subscribing, self.interruption()) => match never {},
         };
         let open_time = link.opened_at.get().map(|at| at.elapsed());
         let evidence = Evidence {

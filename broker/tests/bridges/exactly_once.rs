@@ -56,10 +56,9 @@ fn qos_2_crosses_once_in_both_directions_while_either_side_is_killed() {
 #[test]
 fn qos_2_crosses_once_to_and_from_mosquitto_while_the_edge_is_killed() {
     each([Kind::Mosquitto5, Kind::Mosquitto311], async |kind| {
-        // With a limit, Mosquitto 2.0 loses count of what is in flight when a client returns.
-        let hub = Hub::configured(kind, "max_inflight_messages 0", "").await;
+        let hub = Hub::start(kind).await;
         hub.wan.set(Weather::Up);
-        let mut edge = Broker::start(&hub.bridge(&format!("{WAYS}\nmax_inflight = 8"))).await;
+        let mut edge = Broker::start(&hub.bridge(WAYS)).await;
         let (mut central, mut sender) = (hub.subscriber("up").await, hub.connect(watcher()).await);
         edge.subscribe_and_leave(persistent(Version::V5, "end"), "down", 2).await;
         edge.until_state("1").await;

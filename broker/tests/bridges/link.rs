@@ -1,67 +1,59 @@
 //! How the link is made and watched, and what crosses it.
 
+use std::net::SocketAddr;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use keelmq_conformance::wire::{Packet, Property, Subscribe};
 
 use crate::harness::{
     Authority, Broker, Key, Mosquitto, Setup, Stop, Wan, Weather, command, each, expect_numbers,
-    message, messages, padded, reserve_port,
+    message, messages, padded, pairs, reserve_port,
 };
 use crate::script::Script;
 use crate::site::*;
 
+/// A listener for the user `ada`, and with TLS for the holders of a certificate: as Mosquitto's
+/// config, as KeelMQ's, and as what a bridge needs for it.
+fn listener(scheme: &str, address: SocketAddr, passwd: &Path, ca: &Authority) -> [String; 3] {
+    let mut conf =
+        format!("password_file {}\nlistener {} 127.0.0.1\n", passwd.display(), address.port());
+    let mut toml = format!(
+        "[[listeners]]\n[[listeners]]\nbind = '{address}'\nauth.password_file = {passwd:?}\n"
+    );
+    let mut login = format!("{BOTH}\nusername = 'ada'\npassword_file = 'password'\n");
+    if scheme.starts_with("ws") {
+        conf += "protocol websockets\nsocket_domain ipv4\n";
+        toml += "transport = 'websocket'\n";
+    }
+    if ["mqtts", "wss"].contains(&scheme) {
+        let (server, client, ca) = (ca.server(), ca.client("edge"), ca.cert());
+        let [roots, cert, key] = [&ca, &server.cert, &server.key].map(|it| it.display());
+        conf +=
+            &format!("cafile {roots}\ncertfile {cert}\nkeyfile {key}\nrequire_certificate true");
+        toml += &format!("{}tls.client_ca = {ca:?}", server.toml());
+        login += &format!("{}tls.ca_file = {ca:?}", client.toml());
+    }
+    [conf, toml, login]
+}
+
 #[test]
 fn each_transport_works_with_mosquitto_and_with_keelmq() {
-    let authority = Authority::new("site");
-    let (server, client) = (authority.server(), authority.client("edge"));
-    let schemes = crate::harness::pairs(["mqtt", "mqtts", "ws", "wss"], ["mosquitto", "keelmq"]);
-    each(schemes, async |(scheme, upstream)| {
-        let (is_tls, is_websocket) = (["mqtts", "wss"].contains(&scheme), scheme.starts_with("ws"));
-        let (hub, (_port, address)) = (Setup::new(""), reserve_port());
-        let mut passwd = command("mosquitto_passwd");
-        assert!(
-            passwd
-                .args(["-c", "-b"])
-                .arg(hub.path("passwd"))
-                .args(["ada", "secret"])
-                .status()
-                .unwrap()
-                .success()
-        );
-        let (ca, passwd) = (authority.cert(), hub.path("passwd"));
-        let mut conf =
-            format!("password_file {}\nlistener {} 127.0.0.1\n", passwd.display(), address.port());
-        let mut toml = format!(
-            "[[listeners]]\n[[listeners]]\nbind = '{address}'\nauth.password_file = 'passwd'\n"
-        );
-        let mut login = format!("{BOTH}\nusername = 'ada'\npassword_file = 'password'\n");
-        if is_websocket {
-            (conf, toml) = (
-                conf + "protocol websockets\nsocket_domain ipv4\n",
-                toml + "transport = 'websocket'\n",
-            );
-        }
-        if is_tls {
-            let [ca_path, cert, key] = [&ca, &server.cert, &server.key].map(|it| it.display());
-            conf += &format!(
-                "cafile {ca_path}\ncertfile {cert}\nkeyfile {key}\nrequire_certificate true"
-            );
-            toml += &format!("{}tls.client_ca = {ca:?}", server.toml());
-            login += &format!("{}tls.ca_file = {ca:?}", client.toml());
-        }
-        let (mut hub, _mosquitto, _keelmq);
-        hub = Setup::new(&toml);
-        hub.write("passwd", std::fs::read(&passwd).unwrap());
-        let central = if upstream == "mosquitto" {
-            _mosquitto = Mosquitto::start(&conf).await;
-            _mosquitto.connect(watcher()).await
+    each(pairs(["mqtt", "mqtts", "ws", "wss"], ["mosquitto", "keelmq"]), async |(scheme, hub)| {
+        let (authority, (_port, address)) = (Authority::new("site"), reserve_port());
+        let (mut passwd, file) = (command("mosquitto_passwd"), authority.path("passwd"));
+        passwd.args(["-c", "-b"]).arg(&file).args(["ada", "secret"]);
+        assert!(passwd.status().unwrap().success());
+        let [conf, toml, login] = listener(scheme, address, &file, &authority);
+        let (mosquitto, keelmq);
+        let central = if hub == "mosquitto" {
+            mosquitto = Mosquitto::start(&conf).await;
+            mosquitto.connect(watcher()).await
         } else {
-            hub.configure(&toml);
-            _keelmq = hub.start().await;
-            _keelmq.connect(watcher()).await
+            keelmq = Broker::start(&toml).await;
+            keelmq.connect(watcher()).await
         };
-        let path = if is_websocket { "/mqtt" } else { "" };
+        let path = if scheme.starts_with("ws") { "/mqtt" } else { "" };
         let edge = Setup::new(&bridge_at(&format!("{scheme}://{address}{path}"), &login));
         edge.write("password", "secret\n");
         let edge = edge.start().await;
@@ -174,10 +166,11 @@ async fn a_half_open_link_is_noticed_and_both_sides_show_the_state() {
 
 #[test]
 fn properties_the_retain_flag_and_the_remaining_expiry_cross_both_ways() {
-    each([Kind::Mosquitto5], async |kind| {
+    each([Kind::Mosquitto5, Kind::Cluster], async |kind| {
         let hub = Hub::start(kind).await;
-        let topics = "topics = [{ filter = '#', direction = 'both', local_prefix = 'here/', remote_prefix = 'there/' }]";
-        let edge = Broker::start(&hub.bridge(topics)).await;
+        let prefixes = "local_prefix = 'here/', remote_prefix = 'there/'";
+        let topics = format!("topics = [{{ filter = '#', direction = 'both', {prefixes} }}]");
+        let edge = Broker::start(&hub.bridge(&topics)).await;
         let rich = |topic| {
             (text(topic, "m").retain().with(Property::MessageExpiry(600)))
                 .with(Property::ContentType("text/csv".into()))
@@ -210,7 +203,8 @@ fn properties_the_retain_flag_and_the_remaining_expiry_cross_both_ways() {
 #[tokio::test]
 async fn qos_0_and_statistics_cross_a_link_that_is_up_without_being_queued() {
     let hub = Broker::start("").await;
-    let topics = "topics = [{ filter = 't/#', qos = 0 }, { filter = '$SYS/broker/version', remote_prefix = 'edge/' }]";
+    let topics = "topics = [{ filter = 't/#', qos = 0 }, \
+        { filter = '$SYS/broker/version', remote_prefix = 'edge/' }]";
     let mut central = hub.subscriber(watcher(), "#", 2).await;
     let edge = Broker::start(&bridge(hub.setup.address(0), topics)).await;
     assert_eq!(central.receive().await.unwrap().topic, "edge/$SYS/broker/version");

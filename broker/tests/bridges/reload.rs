@@ -2,7 +2,9 @@
 
 use keelmq::Config;
 
-use crate::harness::{Broker, Setup, Stop, Wan, Weather, expect_numbers, messages};
+use crate::harness::{
+    Broker, Setup, Stop, Wan, Weather, eventually, expect_numbers, files, messages, reserve_port,
+};
 use crate::site::*;
 
 #[tokio::test]
@@ -55,6 +57,37 @@ async fn topics_that_are_no_longer_listed_are_given_up_on_both_sides() {
         assert_eq!(texts(&mut client, 2).await, ["b", "c"]);
     }
     assert_eq!(edge.status().await.dropped, 0);
+}
+
+#[tokio::test]
+async fn a_start_without_the_bridge_keeps_its_queue_until_that_is_deleted() {
+    let (_port, nowhere) = reserve_port();
+    let mut edge = Broker::start(&bridge(nowhere, OUT)).await;
+    edge.publish(messages("t/a", 1, 0..3)).await;
+    let refused = edge.setup.keelmq(&["sessions", "delete", SESSION]).await;
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("a bridge runs on this session"));
+    assert!(edge.lines_with(&["the config lacks"]).is_empty());
+
+    edge.setup.configure("");
+    edge.restart(Stop::Term).await;
+    edge.logged(&["WARN", "the config lacks", SESSION]).await;
+    assert_eq!(edge.session(SESSION).await.unwrap().queued, 3);
+    assert!(edge.setup.keelmq(&["sessions", "delete", SESSION]).await.status.success());
+    assert!(edge.session(SESSION).await.is_none());
+}
+
+#[tokio::test]
+async fn attempts_that_fail_write_nothing() {
+    let (_port, nowhere) = reserve_port();
+    let wan = Wan::start(nowhere, ROUND_TRIP, Weather::Down);
+    let edge = Broker::start(&bridge(wan.address, OUT)).await;
+    edge.until_state("0").await;
+    eventually("sixty attempts without a write", async || {
+        let (before, goal) = (files(&edge.setup.data_dir()), wan.attempts() + 60);
+        eventually("attempts", async || (wan.attempts() >= goal).then_some(()).ok_or("few")).await;
+        (files(&edge.setup.data_dir()) == before).then_some(()).ok_or("a write")
+    })
+    .await;
 }
 
 #[tokio::test]

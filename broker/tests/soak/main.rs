@@ -3,6 +3,10 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+#[path = "../bridges/site.rs"]
+pub mod site;
+
+mod bridges;
 mod cluster;
 mod paging;
 mod workloads;
