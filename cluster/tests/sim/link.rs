@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::rc::Rc;
 
 use keelmq_protocol::{
@@ -107,7 +108,8 @@ pub struct Link {
 enum Errand {
     Admission(Box<Connect>),
     Predecessor(Box<Connect>),
-    Session(Receiver<Result<Connected, OtherUser>>),
+    /// With what its rivals have published after its CONNECT, by index in the history.
+    Session(Receiver<Result<Connected, OtherUser>>, Range<usize>),
     Subscribe(Receiver<()>, Subscription),
     /// With the SUBSCRIBE that it answers, by its index in the history.
     Announce(Receiver<()>, Option<usize>),
@@ -210,7 +212,7 @@ impl Link {
             Errand::Admission(ref connect) | Errand::Predecessor(ref connect) => {
                 Ok(Some(self.take_session(connect.clone(), rivals, cx)))
             }
-            Errand::Session(ref mut answer) => {
+            Errand::Session(ref mut answer, _) => {
                 answer.try_recv().map(|it| self.begin(it.unwrap(), cx))
             }
             Errand::Subscribe(ref mut done, ref subscription) => done.try_recv().map(|()| {
@@ -235,6 +237,10 @@ impl Link {
             Ok(next) => next,
             Err(TryRecvError::Empty) => Some(errand),
             Err(TryRecvError::Closed) => {
+                // Without a takeover, what a rival has said after it may well take effect.
+                if let Errand::Session(_, late) = errand {
+                    cx.history.publishes[late].iter_mut().for_each(|it| it.void = false);
+                }
                 self.is_dismissed = true;
                 None
             }
@@ -254,8 +260,9 @@ impl Link {
             return Errand::Predecessor(connect);
         }
         let answer = cx.ask(|reply| Request::Connect(connect, reply));
+        let first_late = cx.history.publishes.len();
         earlier.into_iter().for_each(|rival| rival.speak_late(cx));
-        Errand::Session(answer)
+        Errand::Session(answer, first_late..cx.history.publishes.len())
     }
 
     /// Acts on what its client has sent, although another connection has the session by now.

@@ -84,6 +84,7 @@ fn connect_carries_every_field() {
         request_problem_information: Some(false),
         auth_method: Some("m"),
         auth_data: Some(b"d"),
+        broker_id: None,
     };
     let words = "10 [ 'MQTT 05 f4 ffff [ 11 00000001 21 0002 27 00000003 22 0004 19 01 17 00 15 'm 16 'd ] \
                  'c [ 18 00000008 02 00000009 03 't ] 'w 'off 'u 0002 ff00 ]";

@@ -365,6 +365,7 @@ fn connack_from_v5(c: &v5::ConnAck) -> ConnAck<'_> {
         auth_method: get!(&c.authentication_method),
         auth_data: get!(&c.authentication_data),
         reason_string: get!(&c.reason_string),
+        broker_id: None,
     }
 }
 
