@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use keelmq_cluster::ClusterThreads;
 use keelmq_storage::disk::{self, DataDir, RocksDisk};
-use keelmq_storage::{CommitThread, Engine, Settings, Store};
+use keelmq_storage::{CommitThread, Engine, Machine, Settings, Store};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 
@@ -194,9 +194,15 @@ fn open(
     let (store, cluster, storing) = if let Some(cluster) = &config.cluster {
         let (stored, served) = ((name.clone(), disk as _, settings), (host, registry.clone()));
         let (store, cluster, threads) = cluster::join(cluster, stored, served, on_failure)?;
+        store.submit(&mut vec![node::set_policies(config)]);
         (store, Some(cluster), Storing::Clustered(threads))
     } else {
-        let open = |disk, wall, _| Engine::open(disk, settings, host, wall);
+        let open = |disk, wall, _| {
+            let (mut engine, time) = Engine::open(disk, settings, host, wall)?;
+            // A stream misses nothing that is published once the broker listens.
+            engine.submit(node::set_policies(config), time.now)?;
+            engine.step(time).map(|_| (engine, time))
+        };
         let (store, thread) = Store::start(disk, open, |_| on_failure()).map_err(Error::new)?;
         (store, None, Storing::Alone(thread))
     };

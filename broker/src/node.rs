@@ -4,13 +4,16 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use keelmq_storage::{Overflow, Quota, ShardId, Store};
+use keelmq_storage::{
+    Dispatch, Overflow, Policies, QueuePolicy, Quota, Request, Retention, ShardId, Store,
+    StreamPolicy,
+};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::admin::backlog::Oldest;
 use crate::bridge::Bridges;
 use crate::cluster::Membership;
-use crate::config::{Limits, QueueOverflow};
+use crate::config::{self, Config, Limits, QueueOverflow};
 use crate::registry::Registry;
 use crate::reload::ReloadReply;
 use crate::routes::SharedRoutes;
@@ -90,4 +93,32 @@ pub fn quota(limits: &Limits) -> Quota {
             QueueOverflow::Reject => Overflow::Reject,
         },
     }
+}
+
+/// The request that gives the store the config's `[[queues]]` and `[[streams]]`.
+pub fn set_policies(config: &Config) -> Request {
+    let queue = |queue: &config::Queue| QueuePolicy {
+        group: queue.group.clone(),
+        dispatch: match queue.dispatch {
+            config::Dispatch::Spread => Dispatch::Spread,
+            config::Dispatch::Sticky => Dispatch::Sticky,
+            config::Dispatch::Single => Dispatch::Single,
+        },
+        max_deliveries: queue.max_deliveries,
+        ack_timeout: queue.ack_timeout,
+        dead_letter: queue.dead_letter.clone(),
+        keep_dead_letters: Retention {
+            max_age: Some(queue.dead_letter_max_age),
+            max_bytes: Some(config.limits.max_queue_size),
+        },
+    };
+    let stream = |stream: &config::Stream| StreamPolicy {
+        name: stream.name.clone(),
+        pattern: stream.filter.clone(),
+        retention: Retention { max_age: stream.max_age, max_bytes: Some(stream.max_size) },
+    };
+    Request::SetPolicies(Arc::new(Policies {
+        queues: config.queues.iter().map(queue).collect(),
+        streams: config.streams.iter().map(stream).collect(),
+    }))
 }

@@ -75,7 +75,8 @@ impl Reloadable {
         // The store goes first, to judge the wills of the clients that are about to be dismissed.
         self.gates.send_replace(gate.clone());
         self.node.routes.write().set_gate(&gate);
-        self.node.store.submit(&mut vec![Request::SetQuota(node::quota(&gate.config.limits))]);
+        let quota = Request::SetQuota(node::quota(&gate.config.limits));
+        self.node.store.submit(&mut vec![quota, node::set_policies(&gate.config)]);
         let (busy, all_done) = mpsc::channel::<()>();
         for mailbox in self.node.mailboxes.iter() {
             let (gate, busy) = (gate.clone(), busy.clone());

@@ -37,5 +37,7 @@ pub use packet::{
 pub use property::{Properties, Property};
 pub use reason::{Reason, Violation};
 pub use receive::{Answer, AnswerKind, ReceiveWindow, Ticket};
-pub use topic::{Filter, TopicTree, depth, matches, validate_topic};
+pub use topic::{
+    DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, depth, intersection, matches, validate_topic,
+};
 pub use window::{Position, SendWindow, Stage, Transmit};

@@ -162,6 +162,10 @@ impl<T> SendWindow<T> {
         self.slots.is_empty()
     }
 
+    pub fn limit(&self) -> u16 {
+        self.limit
+    }
+
     pub fn in_flight(&self) -> usize {
         self.sent
     }

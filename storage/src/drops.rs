@@ -42,6 +42,10 @@ causes! {
     Damaged = "damaged",
     /// An operator has purged the queue.
     Purged = "purged",
+    /// A group has sent it as often as its policy allows.
+    MaxDeliveries = "max_deliveries",
+    /// A stream let go of it before a reader had it.
+    Retention = "retention",
 }
 
 /// Holds only the causes that have occurred, so most sessions pay nothing for it.

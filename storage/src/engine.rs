@@ -11,8 +11,8 @@ use crate::format::CLUSTER_KEY;
 use crate::log::{self, LogEntry};
 use crate::shard::Command;
 use crate::{
-    Audience, Committer, Desk, Errand, Host, Machine, Notice, Origin, Quota, Reading, Replica,
-    Request, RouteChange, ShardId, StoreError, Timestamp,
+    Audience, Committer, Desk, Errand, Host, Machine, Notice, Origin, Publish, Quota, Reading,
+    Replica, Request, RouteChange, SessionKey, ShardId, StoreError, Timestamp,
 };
 
 pub struct Engine<H> {
@@ -157,7 +157,16 @@ impl<H: Host> Machine for Engine<H> {
                 }
                 desk.submit(request, host);
             }
-            Request::SetQuota(_) => {
+            // A stream takes QoS 0, whose commit would otherwise linger.
+            Request::Publish(Publish { ref targets, receipt, .. }) if receipt.ticket.is_none() => {
+                let is_followed =
+                    |it: &SessionKey| replicas[it.shard.index()].shard().is_followed(it.id);
+                if targets.backlogs.iter().any(is_followed) {
+                    desk.hurry();
+                }
+                desk.submit(request, host);
+            }
+            Request::SetQuota(_) | Request::SetPolicies(_) => {
                 desk.submit(request, host);
                 return self.attend(now, false);
             }

@@ -11,13 +11,16 @@
 //! | `meta` | 1 | in a cluster, the state of its replication |
 //! | `sessions` | session | its record |
 //! | `sessions` | session, filter | a subscription |
-//! | `inflight` | session | queue bounds, received packet ids, drop counts |
+//! | `inflight` | session | queue bounds, received packet ids, drop counts, seats and loans |
 //! | `queues` | session, position | an entry |
 //! | `messages` | body | a message that is large or in several queues |
 //! | `messages` | body, 1 | how many entries refer to it, if several did |
 //! | `retained` | topic, with NUL for `/` | a message |
-//! | `outbox` | number | a parcel |
+//! | `outbox` | number | a parcel, or notes |
 //! | `timers` | time, what expires then | |
+//! | `delayed` | time, number | a message, and its author |
+//!
+//! A group, its dead letters and a stream are each stored as a session.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;

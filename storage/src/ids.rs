@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::shard::Address;
+
 /// One of the fixed number of state machines that the stored state is split into.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
@@ -9,9 +11,9 @@ use serde::{Deserialize, Serialize};
 pub struct ShardId(pub u8);
 
 impl ShardId {
-    /// The shard of a client id or a retained topic. The hash is part of the stored format.
+    /// The shard of a client id, a retained topic, a group or a stream.
     pub fn of(name: &[u8], shards: usize) -> Self {
-        Self((xxhash_rust::xxh3::xxh3_64(name) % shards as u64) as u8)
+        Address::of(name).shard(shards)
     }
 
     pub fn all(count: u8) -> impl Iterator<Item = Self> + Clone {

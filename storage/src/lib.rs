@@ -39,13 +39,15 @@ pub use request::{
     Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Ticket,
 };
 pub use shard::{
-    Branch, Branches, Browse, Excerpt, Finding, Inspection, Intervention, Listing, Order, Peek,
-    Queued, Rank, StoredSession, Subset,
+    Backlogs, Bridge, Change, Connect, Connected, DeadLetter, Delay, DelayedId, DelayedReport,
+    Delivery, Disconnect, Dispatch, Extent, GroupReport, Identity, Lease, MemberReport, OtherUser,
+    Overflow, Policies, Principal, Progress, QueuePolicy, Quota, Relay, Replay, RetainedCursor,
+    Retention, RouteChange, Scope, SessionReport, StreamPolicy, StreamReport, Subscription,
+    Targets, Totals, Upstream, Will,
 };
 pub use shard::{
-    Bridge, Change, Connect, Connected, Delivery, Disconnect, Identity, Lease, OtherUser, Overflow,
-    Principal, Progress, Quota, Relay, RetainedCursor, RouteChange, Scope, SessionReport,
-    Subscription, Targets, Totals, Upstream, Will,
+    Branch, Branches, Browse, Excerpt, Finding, Inspection, Intervention, Listing, Order, Peek,
+    Queued, Rank, StoredSession, Subset,
 };
 pub use store::{CommitThread, Machine, Store};
 pub use time::{Clock, Reading, Timestamp};

@@ -26,7 +26,9 @@ pub fn repair(disk: Arc<dyn Disk>, shards: u8) -> Result<RepairReport, StoreErro
         batch.push(Write::Put { family: Family::Meta, key: CLOCK_KEY.into(), value });
         report.records_corrected += 1;
     }
-    shards.into_iter().for_each(|shard| report.add(shard.finish(&mut batch)));
+    for shard in shards {
+        report.add(shard.finish(&mut batch)?);
+    }
     if !batch.is_empty() {
         disk.write(&batch, Durability::Fsync)?;
     }

@@ -1,14 +1,16 @@
 //! What connections ask of the store, and what they hear back.
 
+use std::sync::Arc;
+
 pub use keelmq_protocol::Ticket;
 use keelmq_protocol::{PacketId, Position};
 use tokio::sync::oneshot;
 
 use crate::replica::{Bookmark, Page};
 use crate::{
-    Change, Connect, Connected, ConnectionId, Cut, Delivery, Finding, Identity, Inspection,
-    Intervention, Message, Origin, OtherUser, Principal, Progress, Quota, RetainedCursor,
-    RouteChange, SessionKey, SessionReport, ShardId, Targets, Tenure, Totals,
+    Change, Connect, Connected, ConnectionId, Cut, DelayedId, Delivery, Finding, Identity,
+    Inspection, Intervention, Message, Origin, OtherUser, Policies, Principal, Progress, Quota,
+    RetainedCursor, RouteChange, SessionKey, SessionReport, ShardId, Targets, Tenure, Totals,
 };
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
@@ -34,6 +36,9 @@ pub enum Request {
     /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
     Cut(Reply<(Cut, u8)>),
     ReadSnapshot(ShardId, Cut, Bookmark, Reply<Result<Page, String>>),
+    /// Until the first of these, the shards keep the policies that they have.
+    SetPolicies(Arc<Policies>),
+    CancelDelayed(DelayedId, Reply<()>),
 }
 
 impl Request {
@@ -96,6 +101,8 @@ pub enum Event {
     Evicted,
     /// Another connection holds the session, and nothing more may be acknowledged.
     Deposed,
+    /// It has held a group's message for longer than the group's policy allows.
+    Overdue,
 }
 
 /// The broker, as the store sees it.

@@ -18,6 +18,10 @@ impl Timestamp {
         Self(self.0.saturating_add(duration.as_millis() as u64))
     }
 
+    pub fn before(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(duration.as_millis().try_into().unwrap_or(u64::MAX)))
+    }
+
     pub fn after_secs(self, secs: u32) -> Self {
         self.after(Duration::from_secs(secs.into()))
     }

@@ -27,7 +27,7 @@ pub struct StoredMessage {
     pub qos: u8,
     #[serde(flatten)]
     content: Content,
-    /// The client id that has published it, unless it came from the API.
+    /// The client id that has published it, unless it came from the API or is a dead letter.
     publisher: Option<String>,
     expires_in_seconds: Option<f64>,
 }
@@ -88,7 +88,7 @@ impl StoredMessage {
             qos: parts.qos as u8,
             content: Content::new(parts.payload, *payload_len, parts.retain, parts.properties),
             publisher: Some(String::from_utf8_lossy(parts.origin).into_owned())
-                .filter(|it| !it.is_empty()),
+                .filter(|it| !it.is_empty() && !it.starts_with("\0\0")),
             expires_in_seconds: parts.expires_at.map(|at| at.since(now).as_secs_f64()),
         }
     }

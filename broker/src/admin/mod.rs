@@ -8,6 +8,8 @@ mod backup;
 pub mod bridges;
 mod cluster;
 pub mod connections;
+mod dead_letters;
+mod delayed;
 mod error;
 mod health;
 mod message;
@@ -15,6 +17,7 @@ mod metrics;
 mod openapi;
 mod params;
 mod publish;
+mod queues;
 pub mod reload;
 mod retained;
 mod server;
@@ -22,6 +25,7 @@ mod sessions;
 mod shards;
 pub mod stats;
 mod status;
+mod streams;
 mod tail;
 mod token;
 
@@ -47,12 +51,16 @@ fn resources() -> Routes {
         .merge(bridges::routes())
         .merge(cluster::routes())
         .merge(connections::routes())
+        .merge(dead_letters::routes())
+        .merge(delayed::routes())
         .merge(publish::routes())
+        .merge(queues::routes())
         .merge(reload::routes())
         .merge(retained::routes())
         .merge(sessions::routes())
         .merge(stats::routes())
         .merge(status::routes())
+        .merge(streams::routes())
         .merge(tail::routes())
 }
 
@@ -63,6 +71,7 @@ async fn gather_metrics(node: &Arc<Node>) -> Metrics {
     status::metrics(node, &mut metrics).await;
     backlog::metrics(node, &mut metrics).await;
     bridges::metrics(node, &mut metrics).await;
+    queues::metrics(node, &mut metrics).await;
     cluster::metrics(node, &mut metrics).await;
     metrics
 }

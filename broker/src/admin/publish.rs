@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{DefaultBodyLimit, State};
-use keelmq_protocol::{PacketId, PublishHead, QoS, Version, depth, validate_topic};
+use keelmq_protocol::{DELAY_PREFIX, PacketId, PublishHead, QoS, Version, depth, validate_topic};
 use keelmq_storage::{Message, Parts};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
@@ -85,6 +85,9 @@ impl Publish {
         validate_topic(&self.topic).map_err(|why| ApiError::invalid(why.detail))?;
         if is_reserved(&self.topic) {
             return Err(ApiError::invalid("only the broker publishes under $SYS"));
+        }
+        if self.topic.starts_with(DELAY_PREFIX) {
+            return Err(ApiError::invalid("only an MQTT client can publish under $delayed"));
         }
         if depth(&self.topic) > limits.max_topic_depth {
             return Err(ApiError::invalid("the topic has more levels than limits.max_topic_depth"));

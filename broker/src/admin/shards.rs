@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use keelmq_protocol::Terms;
 use keelmq_storage::{
-    Branches, Browse, Finding, Inspection, Intervention, Listing, Peek, Queued, Rank, Request,
-    SessionKey, ShardId, StoredSession,
+    Backlogs, Branches, Browse, DeadLetter, DelayedId, DelayedReport, Finding, Inspection,
+    Intervention, Listing, Peek, Queued, Rank, Request, SessionKey, ShardId, StoredSession,
 };
 
 use super::ApiError;
@@ -68,6 +68,33 @@ pub async fn peek(node: &Node, peek: Peek) -> Result<(Vec<Queued>, bool), ApiErr
 
 pub async fn browse(node: &Node, shard: ShardId, browse: Browse) -> Result<Branches, ApiError> {
     Ok(inspect!(node, shard, Retained(browse) => branches).0)
+}
+
+pub async fn backlogs(node: &Node, shard: ShardId) -> Result<Backlogs, ApiError> {
+    Ok(inspect!(node, shard, Backlogs {} => found).0)
+}
+
+pub async fn all_backlogs(node: &Node) -> Result<Backlogs, ApiError> {
+    let mut all = Backlogs::default();
+    for shard in ShardId::all(node.shards) {
+        all.add(backlogs(node, shard).await?);
+    }
+    Ok(all)
+}
+
+/// With whether there are more.
+pub async fn dead_letters(node: &Node, peek: Peek) -> Result<(Vec<DeadLetter>, bool), ApiError> {
+    Ok(inspect!(node, node.shard_of(&peek.client_id), DeadLetters(peek) => letters, has_more))
+}
+
+/// With the first that is left out.
+pub async fn delayed(
+    node: &Node,
+    shard: ShardId,
+    from: DelayedId,
+    (limit, max_payload): (usize, usize),
+) -> Result<(Vec<DelayedReport>, Option<DelayedId>), ApiError> {
+    Ok(inspect!(node, shard, Delayed(from, limit, max_payload) => found, next))
 }
 
 /// Returns once that is committed.

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::matches;
+use keelmq_protocol::{intersection, matches};
 use keelmq_storage::{Principal, Scope};
 
-use super::rule::{Access, Names, Permission, Rule, intersection};
+use super::rule::{Access, Names, Permission, Rule};
 
 /// A longer topic is not remembered, which bounds what a connection holds.
 const MAX_REMEMBERED_BYTES: usize = 256;

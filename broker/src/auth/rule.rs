@@ -106,30 +106,10 @@ impl Names<'_> {
     }
 }
 
-/// The pattern for the topics that both patterns match, if there are any.
-pub fn intersection(a: &str, b: &str) -> Option<String> {
-    let hides = |a: &str, b: &str| a.starts_with(['+', '#']) && b.starts_with('$');
-    if hides(a, b) || hides(b, a) {
-        return None; // MQTT-4.7.2-1
-    }
-    let (mut a, mut b, mut levels) = (a.split('/'), b.split('/'), Vec::new());
-    loop {
-        match (a.next(), b.next()) {
-            (None, None) => {}
-            (Some("#"), other) => levels.extend(other.into_iter().chain(b)),
-            (other, Some("#")) => levels.extend(other.into_iter().chain(a)),
-            (Some(left), Some(right)) if left == right || left == "+" || right == "+" => {
-                levels.push(if left == "+" { right } else { left });
-                continue;
-            }
-            _ => return None,
-        }
-        return Some(levels.join("/"));
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use keelmq_protocol::intersection;
+
     use super::*;
 
     /// Every sequence of up to three of `levels`.

@@ -80,6 +80,7 @@ impl Plan {
             window: 0,
             bridge: Some(Box::new(Bridge { quota: self.quota, upstream })),
             starts_over: false,
+            borrows: false,
         }
     }
 

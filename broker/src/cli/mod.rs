@@ -12,6 +12,7 @@ mod logging;
 mod output;
 mod passwd;
 mod publish;
+mod queues;
 mod repair;
 mod retained;
 mod run;
@@ -62,6 +63,8 @@ enum Command {
     Status(Output),
     /// List sessions, look into one, or purge, disconnect or delete it
     Sessions(sessions::Options),
+    /// Show work queues, dead letters, streams and delayed messages, or act on them
+    Queues(queues::Options),
     /// List, show or clear retained messages
     Retained(retained::Options),
     /// Show the bridges, with their links and queues
@@ -93,6 +96,7 @@ impl Cli {
             Command::Import(options) => import::import(options)?,
             Command::Status(output) => block_on(status::status(api()?, output))?,
             Command::Sessions(options) => block_on(sessions::sessions(api()?, options))?,
+            Command::Queues(options) => block_on(queues::queues(api()?, options))?,
             Command::Retained(options) => block_on(retained::retained(api()?, options))?,
             Command::Bridges(output) => block_on(bridges::bridges(api()?, output))?,
             Command::Reload(output) => block_on(status::reload(api()?, output))?,

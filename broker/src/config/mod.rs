@@ -18,6 +18,7 @@ mod error;
 mod limits;
 mod listener;
 mod node;
+mod queues;
 mod reader;
 mod remote;
 mod secret;
@@ -36,6 +37,7 @@ pub use error::ConfigError;
 pub use limits::{Limits, QueueOverflow};
 pub use listener::{CertificateName, Listener, Network, Tls, Transport};
 pub use node::{Durability, Log, LogFormat, LogLevel, Node, Storage};
+pub use queues::{Dispatch, Queue, Stream};
 pub use remote::{ClientTls, Url};
 
 use error::Mistakes;
@@ -52,6 +54,8 @@ pub struct Config {
     pub auth: Auth,
     pub storage: Storage,
     pub limits: Limits,
+    pub queues: Vec<Queue>,
+    pub streams: Vec<Stream>,
     pub admin: Admin,
     pub log: Log,
     /// `None` for a node that is alone.
@@ -98,6 +102,8 @@ impl Config {
             auth: Auth::read(&root.section("auth")),
             storage: Storage::read(&root.section("storage")),
             limits: Limits::read(&root.section("limits")),
+            queues: root.list("queues", Queue::read).unwrap_or_default(),
+            streams: root.list("streams", Stream::read).unwrap_or_default(),
             admin: Admin::read(&root.section("admin")),
             log: Log::read(&root.section("log")),
             cluster: Cluster::read(&root.section("cluster")),
@@ -113,6 +119,8 @@ impl Config {
         self.storage.check(&mut mistakes);
         self.limits.check(&mut mistakes);
         bridge::check(self, &mut mistakes);
+        queues::check_queues(&self.queues, &mut mistakes);
+        queues::check_streams(&self.streams, &mut mistakes);
         self.cluster.iter().for_each(|cluster| cluster.check(&mut mistakes));
         mistakes
     }
@@ -126,6 +134,8 @@ impl Default for Config {
             auth: Auth::default(),
             storage: Storage::default(),
             limits: Limits::default(),
+            queues: Vec::new(),
+            streams: Vec::new(),
             admin: Admin::default(),
             log: Log::default(),
             cluster: None,

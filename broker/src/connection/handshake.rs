@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use keelmq_protocol::{
-    self as protocol, ConnAck, MAX_PACKET_SIZE, Packet, Reason, ReceiveWindow, Version, Violation,
+    self as protocol, ConnAck, DELAY_PREFIX, MAX_PACKET_SIZE, Packet, Reason, ReceiveWindow,
+    Version, Violation,
 };
 use keelmq_storage::{Connect, Connected, DropCause, Message, Parts, Request, Will};
 use tokio::sync::oneshot;
@@ -254,6 +255,10 @@ fn check_will(connect: &protocol::Connect<'_>, limits: &Limits) -> Result<(), En
     if let Some(will) = &connect.will {
         check_depth(will.topic, limits.max_topic_depth)?;
         will.properties.check_payload(will.payload)?;
+        if will.topic.starts_with(DELAY_PREFIX) {
+            let detail = "a will takes a Will Delay Interval, and no $delayed topic";
+            return Err(End::dismissed(Reason::TopicNameInvalid, detail));
+        }
     }
     Ok(())
 }
@@ -306,6 +311,7 @@ async fn take_session(
         window: window(connect, limits),
         bridge: None,
         starts_over: false,
+        borrows: false,
     });
     let connected = worker.borrow_mut().ask(|reply| Request::Connect(request, reply));
     connected.await?.map_err(|_| OTHER_USER.into())

@@ -2,9 +2,10 @@
 
 use foldhash::HashMap;
 use keelmq_protocol::{
-    Ack, Answer, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth, frame_len,
+    Ack, Answer, DELAY_PREFIX, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth,
+    frame_len,
 };
-use keelmq_storage::{DropCause, Parts};
+use keelmq_storage::{Delay, DropCause, Parts};
 
 use super::handshake::cap_expiry;
 use super::{End, Errand, Session};
@@ -17,6 +18,11 @@ pub const TOO_DEEP: &str = "the topic has more levels than limits.max_topic_dept
 
 const FORBIDDEN_TOPIC: Violation =
     Violation::new(Reason::NotAuthorized, "the client may not publish to this topic");
+
+const MALFORMED_DELAY: Violation = Violation::new(
+    Reason::TopicNameInvalid,
+    "a delayed topic is $delayed/SECONDS/TOPIC, with SECONDS from 0 to 4294967295",
+);
 
 /// The topics that the client has given aliases to.
 pub struct Aliases {
@@ -91,6 +97,10 @@ impl Session {
                 return Ok(());
             }
         }
+        let (delay_secs, topic) = match split_delay(topic) {
+            Ok(split) => split,
+            Err(refusal) => return self.refuse(worker, answer, refusal),
+        };
         if !may_publish(worker.clients.own(self.id), topic) {
             if !std::mem::replace(&mut self.was_denied, true) {
                 tracing::warn!(
@@ -115,7 +125,14 @@ impl Session {
         let incoming = Incoming { from: self.id, topic, publication, answer, claim };
         let outcome = check_depth(topic, worker.config.limits.max_topic_depth)
             .and_then(|()| publish.properties.check_payload(payload))
-            .and_then(|()| worker.publish(&incoming));
+            .and_then(|()| match delay_secs {
+                None => worker.publish(&incoming),
+                Some(secs) => {
+                    let due = worker.node.store.clock().now().after_secs(secs);
+                    let author = worker.clients.login(self.id).principal.clone();
+                    worker.delay(&incoming, Delay { due, expiry_secs: publish.expiry_secs, author })
+                }
+            });
         outcome.or_else(|refusal| self.refuse(worker, answer, refusal))
     }
 
@@ -198,6 +215,18 @@ impl Session {
             expiry_secs: packet.session_expiry_secs.map(|secs| cap_expiry(secs, limits)),
         }
     }
+}
+
+/// The seconds of `$delayed/SECONDS/TOPIC` if it is that, and the real topic.
+#[inline]
+fn split_delay(topic: &str) -> Result<(Option<u32>, &str), Violation> {
+    let Some(rest) = topic.strip_prefix(DELAY_PREFIX) else { return Ok((None, topic)) };
+    // A sign cannot get through, since no topic holds a `+`.
+    let split =
+        rest.split_once('/').and_then(|(secs, topic)| Some((Some(secs.parse().ok()?), topic)));
+    split
+        .filter(|(_, topic)| !topic.is_empty() && !topic.starts_with(DELAY_PREFIX))
+        .ok_or(MALFORMED_DELAY)
 }
 
 #[inline]

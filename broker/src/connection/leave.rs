@@ -99,8 +99,7 @@ impl Session {
     pub(super) fn vacate(&self, worker: &mut Worker, end: &End) -> Encoder {
         self.report_progress(worker);
         if let Some(tenure) = self.tenure {
-            let window = &worker.clients.own(self.id).outbound.window;
-            let unsent_from = self.is_persistent.then(|| window.unsent_from());
+            let unsent_from = worker.clients.own(self.id).outbound.unsent_from();
             let disconnect = match *end {
                 End::Goodbye { discard_will, expiry_secs } => {
                     Disconnect { expiry_secs, discard_will, unsent_from }

@@ -1,6 +1,7 @@
 //! The task that serves one client, from CONNECT to the last byte.
 
 mod authenticate;
+mod borrow;
 mod downlink;
 mod end;
 mod events;

@@ -1,11 +1,12 @@
 //! SUBSCRIBE and UNSUBSCRIBE. A persistent session's are committed before they are answered.
 
 use keelmq_protocol::{
-    self as protocol, Filter, Packet, PacketId, QoS, Reason, RetainHandling, SubAck,
+    self as protocol, Filter, Packet, PacketId, QoS, REPLAY_PREFIX, Reason, RetainHandling, SubAck,
     SubscriptionOptions, Terms, UnsubAck, Violation, depth,
 };
-use keelmq_storage::{Change, Request, RetainedCursor, Subscription};
+use keelmq_storage::{Change, Replay, Request, RetainedCursor, Subscription};
 
+use super::borrow::{borrows, parse_replay};
 use super::input::TOO_DEEP;
 use super::{Connection, End, Errand, Session};
 use crate::config::Limits;
@@ -34,9 +35,9 @@ impl Connection {
         let mut granted = Vec::new();
         for (filter, terms) in request.filters {
             match self.session.grant(&mut self.worker.borrow_mut(), filter, terms) {
-                Ok(subscription) => {
+                Ok(grant) => {
                     suback.reasons.push(Reason::granted(terms.options.qos));
-                    granted.push(subscription);
+                    granted.push(grant);
                 }
                 Err(Violation { reason, detail }) => {
                     suback.reasons.push(reason);
@@ -49,10 +50,9 @@ impl Connection {
         {
             tracing::warn!(client = &*self.session.client_id, detail, "refused a subscription");
         }
-        if !granted.is_empty() {
-            self.commit(|| Change::Subscribe(granted.iter().map(to_store).collect())).await?;
-        }
+        self.store_subscriptions(&granted).await?;
 
+        let granted = granted.into_iter().map(|(subscription, _)| subscription).collect();
         self.session.adopt(&mut self.worker.borrow_mut(), granted);
         self.announce().await?;
 
@@ -77,7 +77,11 @@ impl Connection {
         retained.retain(|filter| subscriptions.contains_key(filter));
         self.session.route(&self.worker.borrow(), filters.iter().map(|filter| (&**filter, None)));
         if !filters.is_empty() {
-            self.commit(|| Change::Unsubscribe(filters)).await?;
+            if filters.iter().any(|filter| borrows(filter)) {
+                self.commit_seats(Change::Unsubscribe(filters)).await?;
+            } else {
+                self.commit(|| Change::Unsubscribe(filters)).await?;
+            }
             self.announce().await?;
         }
 
@@ -85,6 +89,25 @@ impl Connection {
         let client = worker.clients.own(self.session.id);
         client.subscriptions = self.session.subscriptions.len();
         client.outbound.reply(&Packet::UnsubAck(UnsubAck { id, reasons, reason_string: None }));
+        Ok(())
+    }
+
+    async fn store_subscriptions(
+        &mut self,
+        granted: &[(Subscription, Option<Replay>)],
+    ) -> Result<(), End> {
+        let is_stored = |it: &&Subscription| self.session.is_persistent || borrows(&it.filter);
+        let plain = granted.iter().filter(|(_, replay)| replay.is_none()).map(|(it, _)| it);
+        let plain = Vec::from_iter(plain.filter(is_stored).map(to_store));
+        if !plain.is_empty() {
+            self.commit_seats(Change::Subscribe(plain)).await?;
+        }
+        for (subscription, replay) in granted {
+            if let Some(replay) = replay.clone() {
+                self.commit_seats(Change::Replay(subscription.clone().into(), replay.into()))
+                    .await?;
+            }
+        }
         Ok(())
     }
 
@@ -141,7 +164,7 @@ impl Session {
         }
         let who = &worker.clients.login(self.id).principal;
         let mut routes = worker.node.routes.write();
-        for (filter, terms) in changes {
+        for (filter, terms) in changes.filter(|(filter, _)| !filter.starts_with(REPLAY_PREFIX)) {
             if let Ok(filter) = Filter::parse(filter) {
                 routes.set(filter, self.subscriber(), who, terms);
             }
@@ -154,12 +177,14 @@ impl Session {
         worker: &mut Worker,
         filter: Box<str>,
         terms: Terms,
-    ) -> Result<Subscription, Violation> {
+    ) -> Result<(Subscription, Option<Replay>), Violation> {
         let parsed = Filter::parse(&filter)?;
-        self.check_limits(&filter, parsed.pattern, &worker.config.limits)?;
+        let replay = parse_replay(parsed, worker)?;
+        let pattern = replay.as_ref().map_or(parsed.pattern, |replay| &replay.pattern);
+        self.check_limits(&filter, pattern, &worker.config.limits)?;
         if worker.config.auth.check_subscriptions
             && let Some(rights) = &worker.clients.own(self.id).outbound.rights
-            && !rights.allow_some_of(parsed.pattern)
+            && !rights.allow_some_of(pattern)
         {
             let detail = "the client may read no topic that the filter matches";
             return Err(Violation::new(Reason::NotAuthorized, detail));
@@ -176,10 +201,10 @@ impl Session {
             RetainHandling::IfNew => old.is_none(),
             RetainHandling::Never => false,
         };
-        if wants_retained && parsed.group.is_none() {
+        if wants_retained && !borrows(&filter) {
             retained = Some(RetainedCursor::default());
         }
-        Ok(Subscription { filter, terms, retained })
+        Ok((Subscription { filter, terms, retained }, replay))
     }
 
     /// Returns the terms that the filter had.

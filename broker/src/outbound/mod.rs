@@ -1,8 +1,9 @@
 //! Everything on its way to one client: its send buffer and its QoS 1 and 2 deliveries.
 //!
 //! A persistent session's deliveries are a window onto its stored queue, and what becomes of them
-//! is reported to the store. A clean session's exist only here.
+//! is reported to the store. A clean session's exist only here, but for those that it borrows.
 
+mod borrowed;
 mod buffer;
 mod encoder;
 mod publication;
@@ -16,6 +17,7 @@ use keelmq_protocol::{
 };
 use keelmq_storage::{Clock, Delivery, DropCause, Drops, Message, Progress};
 
+use self::borrowed::Borrowed;
 pub use self::buffer::SendBuffer;
 use self::encoder::Attempt;
 pub use self::encoder::Encoder;
@@ -41,6 +43,7 @@ pub struct Outbound {
     /// Deliveries may arrive before the CONNACK that has to precede them.
     is_open: bool,
     ledger: Option<Box<Ledger>>,
+    borrowed: Option<Box<Borrowed>>,
     /// While a page of retained messages is being read: the topics that have had an update since.
     updated: Option<Box<Updated>>,
     /// Only for a bridge.
@@ -75,6 +78,7 @@ impl Outbound {
             unread_reply_bytes: 0,
             is_open: false,
             ledger: None,
+            borrowed: None,
             updated: None,
             uplink: None,
         }
@@ -84,6 +88,13 @@ impl Outbound {
     pub fn resume(&mut self, persistent: bool, begun: Vec<Delivery>) {
         self.ledger = persistent.then(Box::default);
         begun.into_iter().for_each(|delivery| self.deliver(delivery));
+    }
+
+    /// From here on the store may have deliveries even for a clean session.
+    pub fn expect_loans(&mut self) {
+        if self.ledger.is_none() {
+            self.borrowed.get_or_insert_default();
+        }
     }
 
     /// Starts sending deliveries.
@@ -147,8 +158,26 @@ impl Outbound {
         }
     }
 
+    /// Takes an entry of the stored queue.
     #[inline]
-    pub fn deliver(&mut self, delivery: Delivery) {
+    pub fn on_stored(&mut self, mut delivery: Delivery) {
+        if let Some(borrowed) = &mut self.borrowed {
+            let stored = std::mem::replace(&mut delivery.position, self.window.end());
+            borrowed.insert(delivery.position, stored);
+        }
+        // A group's message must not wait behind the window of a member that may not read it.
+        let is_barred = self.is_open
+            && !self.window.has_room()
+            && !self.may_read(&Publication::of(&delivery.message));
+        let position = delivery.position;
+        self.deliver(delivery);
+        if is_barred {
+            self.end(position, Some(DropCause::NotAuthorized));
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, delivery: Delivery) {
         let Delivery { position, stage, grant, message } = delivery;
         let publication = Publication::of(&message);
         self.note_update(&publication);
@@ -187,9 +216,11 @@ impl Outbound {
                 self.end(position, Some(DropCause::NotAuthorized));
                 continue;
             }
-            let attempt = Some(Attempt { id, dup });
-            if let Err(cause) = self.encoder.publish(&publication, &grant, attempt, &self.clock) {
-                self.end(position, Some(cause));
+            // A stored delivery at QoS 0 ends with its PUBLISH.
+            let attempt = (grant.qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
+            let sent = self.encoder.publish(&publication, &grant, attempt, &self.clock);
+            if sent.is_err() || attempt.is_none() {
+                self.end(position, sent.err());
             }
         }
     }
@@ -256,10 +287,25 @@ impl Outbound {
     /// What the store has not been told yet.
     #[inline]
     pub fn take_progress(&mut self) -> Option<Box<Progress>> {
+        if let Some(borrowed) = &mut self.borrowed {
+            return borrowed.take_progress();
+        }
         let ledger = self.ledger.as_mut().filter(|ledger| ledger.has_news)?;
         ledger.has_news = false;
         let ended_before = self.window.start();
         Some(Box::new(Progress { ended_before, ..std::mem::take(&mut ledger.progress) }))
+    }
+
+    /// No entry of the stored queue from this position on can have been sent.
+    pub fn unsent_from(&self) -> Option<Position> {
+        let own = self.window.unsent_from();
+        let borrowed = self.borrowed.as_ref().map(|borrowed| borrowed.stored_from(own));
+        borrowed.or(self.is_persistent().then_some(own))
+    }
+
+    /// How many of a clean session's deliveries the store knows nothing of.
+    pub fn unstored(&self) -> usize {
+        self.window.len() - self.borrowed.as_ref().map_or(0, |borrowed| borrowed.len())
     }
 
     /// The memory that this client's slowness takes.
@@ -325,6 +371,9 @@ impl Outbound {
         let is_first = position == self.window.start();
         if let Some((message, _)) = self.window.remove(position) {
             self.unsent_bytes -= Publication::of(&message).weight();
+        }
+        if self.borrowed.as_mut().is_some_and(|borrowed| borrowed.end(position, cause)) {
+            return;
         }
         match (&mut self.ledger, cause) {
             (Some(ledger), _) => {

@@ -1,4 +1,4 @@
-//! A shared subscription, whose members take turns (MQTT-4.8.2).
+//! A shared subscription (MQTT-4.8.2). What its backlog does not take, its members get in turn.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -10,10 +10,11 @@ use super::{Envelope, Subscriber, set_sorted};
 use crate::auth::{Access, Gate};
 
 pub struct Group {
+    /// Empty for a stream, which has a backlog and no members.
     name: Box<str>,
     connected: SmallVec<[(Subscriber, Seat); 1]>,
-    /// The persistent members at QoS 1 or 2, connected or not.
-    stored: SmallVec<[(SessionKey, Seat); 1]>,
+    /// There are two only while one replaces the other.
+    backlogs: SmallVec<[SessionKey; 1]>,
     turn: AtomicUsize,
 }
 
@@ -24,8 +25,8 @@ pub struct Barred;
 
 impl Group {
     pub fn new(name: &str) -> Self {
-        let (connected, stored) = Default::default();
-        Self { name: name.into(), connected, stored, turn: AtomicUsize::new(0) }
+        let (connected, backlogs) = Default::default();
+        Self { name: name.into(), connected, backlogs, turn: AtomicUsize::new(0) }
     }
 
     pub fn name(&self) -> &str {
@@ -33,20 +34,20 @@ impl Group {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.connected.is_empty() && self.stored.is_empty()
+        self.connected.is_empty() && self.backlogs.is_empty()
     }
 
     pub fn set_connected(&mut self, member: Subscriber, seat: Option<Seat>) {
         set_sorted(&mut self.connected, member, seat);
     }
 
-    pub fn set_stored(&mut self, member: SessionKey, seat: Option<Seat>) {
-        let seat = seat.filter(|(terms, _)| terms.options.qos > QoS::AtMostOnce);
-        set_sorted(&mut self.stored, member, seat);
+    pub fn set_backlog(&mut self, backlog: SessionKey, wanted: bool) {
+        self.backlogs.retain(|known| *known != backlog);
+        self.backlogs.extend(wanted.then_some(backlog));
     }
 
-    /// Gives a message to the next connected member, or if there is none to an absent one.
-    /// A member that may not read it is passed over, so that joining cannot deprive the others.
+    /// Gives a message to the backlog, or else to the next connected member. A member that may not
+    /// read it is passed over, so that joining cannot deprive the others.
     pub fn pick(
         &self,
         Envelope { topic, qos, retain, .. }: Envelope<'_>,
@@ -54,37 +55,34 @@ impl Group {
         direct: &mut Vec<(ConnectionId, Grant)>,
         targets: &mut Targets,
     ) -> Result<(), Barred> {
-        let turn = self.turn.fetch_add(1, Ordering::Relaxed);
-        let may_read = |who: &Principal| {
-            gate.is_none_or(|gate| gate.allows(&who.client_id, &who.identity, Access::Read, topic))
-        };
-        let stored = if qos > QoS::AtMostOnce { &self.stored[..] } else { &[] };
-        if let Some((Subscriber { node, connection, session }, terms)) =
-            next(&self.connected, turn, may_read)
+        if let Some(backlog) = self.backlogs.last()
+            && (qos > QoS::AtMostOnce || self.name.is_empty())
         {
-            let grant = terms.grant(qos, retain);
-            match (session.filter(|_| grant.qos > QoS::AtMostOnce), node) {
-                (Some(session), _) => targets.members.push((session, grant)),
-                (None, Some(node)) => targets.relay_to(node).members.push((connection, grant)),
-                (None, None) => direct.push((connection, grant)),
+            // A stream whose filter changes has both for a moment.
+            if !targets.backlogs.contains(backlog) {
+                targets.backlogs.push(*backlog);
             }
-        } else if let Some((session, terms)) = next(stored, turn, may_read) {
-            targets.members.push((session, terms.grant(qos, retain)));
-        } else if !self.connected.is_empty() || !stored.is_empty() {
-            return Err(Barred);
+            return Ok(());
         }
-        Ok(())
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.connected.len());
+        let (before, after) = self.connected.split_at(turn.unwrap_or(0));
+        // A member that needs the backlog has no SUBACK until the route to that is here.
+        let mut able = after.iter().chain(before).filter(|(member, (terms, _))| {
+            member.session.is_none() || qos.min(terms.options.qos) == QoS::AtMostOnce
+        });
+        let mut is_barred = false;
+        let picked = able.find(|(_, (_, who))| {
+            is_barred = gate
+                .is_some_and(|it| !it.allows(&who.client_id, &who.identity, Access::Read, topic));
+            !is_barred
+        });
+        if let Some((Subscriber { node, connection, .. }, (terms, _))) = picked {
+            let pick = (*connection, terms.grant(qos, retain));
+            match node {
+                Some(node) => targets.relay_to(*node).members.push(pick),
+                None => direct.push(pick),
+            }
+        }
+        if is_barred { Err(Barred) } else { Ok(()) }
     }
-}
-
-/// The first member from `turn` on that `may_read`.
-#[inline]
-fn next<K: Copy>(
-    members: &[(K, Seat)],
-    turn: usize,
-    may_read: impl Fn(&Principal) -> bool,
-) -> Option<(K, Terms)> {
-    let (before, after) = members.split_at(turn.checked_rem(members.len())?);
-    let (key, (terms, _)) = after.iter().chain(before).find(|(_, (_, who))| may_read(who))?;
-    Some((*key, *terms))
 }

@@ -1,7 +1,7 @@
 //! Who gets a message: the connections and nodes to send it to, and the shards to store it in.
 //!
-//! A message is stored for a persistent session if it is granted QoS 1 or 2. In every other case
-//! it goes straight to the subscriber's connection.
+//! A message is stored for a persistent session if it is granted QoS 1 or 2, and for the backlogs
+//! of groups and streams. In every other case it goes straight to the subscriber's connection.
 
 mod group;
 mod remote;
@@ -177,9 +177,11 @@ impl Routes {
                     if wanted >= Some(lift) { shards.insert(shard) } else { shards.remove(shard) }
                 }
             }),
-            RouteChange::Member { pattern, group, session, seat } => self.edit(pattern, |route| {
-                route.edit_group(group, |group| group.set_stored(session, seat));
-            }),
+            RouteChange::Backlog { pattern, group, backlog, wanted } => {
+                self.edit(pattern, |route| {
+                    route.edit_group(group, |group| group.set_backlog(backlog, wanted));
+                })
+            }
         }
     }
 

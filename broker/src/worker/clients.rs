@@ -26,6 +26,11 @@ pub const TAKEN_OVER: Violation =
 const CUT_OFF: Violation =
     Violation::new(Reason::UseAnotherServer, "this node has lost touch with its cluster");
 
+pub(super) const OVERDUE: Violation = Violation::new(
+    Reason::AdministrativeAction,
+    "the client has not acknowledged a group's message in time (queues.ack_timeout)",
+);
+
 pub const DRAINING: Violation =
     Violation::new(Reason::UseAnotherServer, "this node is being drained");
 
@@ -131,7 +136,7 @@ impl Clients {
         let outbound = self.slots.remove(id.slot()).outbound;
         self.drops.add_all(&outbound.drops);
         if !outbound.is_persistent() {
-            self.drops.add(DropCause::SessionEnded, outbound.window.len() as u64);
+            self.drops.add(DropCause::SessionEnded, outbound.unstored() as u64);
         }
         outbound
     }

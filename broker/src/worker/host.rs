@@ -61,7 +61,11 @@ impl Host for StoreHost {
         let Principal { client_id, identity } = author;
         let is_allowed = self.latest_gate().allows(client_id, identity, Access::Write, topic);
         if !is_allowed {
-            tracing::warn!(client = &**client_id, topic, "dropped a will: not authorized");
+            tracing::warn!(
+                client = &**client_id,
+                topic,
+                "dropped a will or a delayed message: not authorized"
+            );
             let count =
                 Mail::call(|it| it.borrow_mut().clients.count_drop(DropCause::NotAuthorized));
             // The first worker keeps the count.

@@ -162,8 +162,9 @@ impl Worker {
                 self.on_outcome(receipt, false);
             }
             (Event::Evicted, Some(client)) => client.dismiss(TAKEN_OVER),
+            (Event::Overdue, Some(client)) => client.dismiss(clients::OVERDUE),
             (Event::Deliver(delivery), Some(client)) => {
-                client.outbound.deliver(delivery);
+                client.outbound.on_stored(delivery);
                 client.wake();
             }
             (Event::Released(count), Some(client)) => {

@@ -2,7 +2,7 @@
 
 use keelmq_protocol::{Answer, AnswerKind, Grant, PacketId, QoS, Reason, Violation};
 use keelmq_storage::{
-    ConnectionId, DropCause, Message, Publish, Receipt, Request, Targets, Tenure,
+    ConnectionId, Delay, DropCause, Message, Publish, Receipt, Request, Targets, Tenure,
 };
 
 use super::clients::Held;
@@ -72,6 +72,12 @@ impl Worker {
         Ok(())
     }
 
+    /// Stores a message that is to be published later. An error is a refusal.
+    pub fn delay(&mut self, incoming: &Incoming<'_>, delay: Delay) -> Result<(), Violation> {
+        self.recipients.list.clear();
+        self.store(incoming, Targets { delay: Some(Box::new(delay)), ..Targets::default() })
+    }
+
     /// Sends a message of the broker's own to those who are listening, and stores nothing.
     pub fn announce(&mut self, topic: &str, message: &Message) {
         let envelope = Envelope { topic, qos: QoS::AtMostOnce, retain: true, sender: None };
@@ -98,14 +104,17 @@ impl Worker {
         Ok(())
     }
 
-    fn store(&mut self, incoming: &Incoming<'_>, targets: Targets) -> Result<(), Violation> {
+    fn store(&mut self, incoming: &Incoming<'_>, mut targets: Targets) -> Result<(), Violation> {
         let Incoming { from, ref publication, answer, claim, .. } = *incoming;
-        let queues = !targets.shards.is_empty() || !targets.members.is_empty();
-        let takes_space = queues || (targets.retain && !publication.parts.payload.is_empty());
+        let takes_space =
+            targets.queues() || (targets.retain && !publication.parts.payload.is_empty());
         if takes_space && self.node.store.is_low_on_space() {
             self.clients.count_drop(DropCause::DiskFull);
             // At QoS 0 nobody is told, so those who are listening still get the message.
-            return answer.map_or(Ok(()), |_| Err(DISK_FULL));
+            if answer.is_some() || targets.relays.is_empty() {
+                return answer.map_or(Ok(()), |_| Err(DISK_FULL));
+            }
+            targets = Targets { relays: targets.relays, ..Targets::default() };
         }
         let held = answer.and_then(|_| self.hold(publication));
         let receipt = self.await_outcome(from, answer, held, publication.weight());

@@ -1,3 +1,6 @@
+use std::collections::BTreeSet;
+
+use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Subscribe, Version, Will};
 
 use crate::harness::{Broker, Stop, VERSIONS, each, pairs};
@@ -145,8 +148,14 @@ async fn a_shared_subscription_passes_over_members_who_may_not_read() {
         client.subscribe("$share/g/#", 1).await.unwrap();
     }
     let topics = ["open/1", "open/2", "open/3", "closed", "end"];
+    let readable = ["end", "open/1", "open/2", "open/3"];
+    // A message that one member passes over may be overtaken.
+    let sorted_topics = async |client: &mut Client, count| {
+        let messages = client.receive_many(count).await.unwrap();
+        Vec::from_iter(BTreeSet::from_iter(messages.into_iter().map(|message| message.topic)))
+    };
     publish(&broker, &topics).await;
-    assert_eq!(topics_before(&mut ann, "end").await, topics[..3]);
+    assert_eq!(sorted_topics(&mut ann, 4).await, readable);
     await_denied(&broker, 1).await;
     broker.session_where("ann", |session| session.queued == 0).await;
 
@@ -155,7 +164,8 @@ async fn a_shared_subscription_passes_over_members_who_may_not_read() {
     publish(&broker, &topics[..2]).await;
     let _bob = broker.connect(member("bob")).await;
     publish(&broker, &topics[2..]).await;
-    assert_eq!(topics_before(&mut broker.connect(member("ann")).await, "end").await, topics[..3]);
+    assert_eq!(sorted_topics(&mut broker.connect(member("ann")).await, 4).await, readable);
+    await_denied(&broker, 2).await;
     assert_eq!(broker.session("bob").await.unwrap().dropped, 0);
 }
 

@@ -191,23 +191,14 @@ fn the_live_members_of_a_group_get_everything_while_one_is_offline() {
         for _ in 0..2 {
             let a = broker.connect(persistent(version, "a")).await;
             let b = broker.connect(persistent(version, "b")).await;
-            let mut members = [a, b];
-            for member in &mut members {
-                member.subscribe("end", qos).await.unwrap();
-            }
-            broker.publish(messages("jobs", qos, 0..90).chain([message("end", qos, 0)])).await;
+            broker.publish(messages("jobs", qos, 0..90)).await;
             let mut done = HashSet::new();
-            for mut member in members {
-                let before = done.len();
-                while let job = member.receive().await.unwrap()
-                    && job.topic == "jobs"
-                {
+            for mut member in [a, b] {
+                for job in member.receive_many(45).await.unwrap() {
                     assert!(done.insert(number(&job)), "both members got {job:?}");
                 }
-                assert!(done.len() > before, "{member:?} got no share");
                 member.disconnect().await.unwrap();
             }
-            assert_eq!(done.len(), 90);
             assert_eq!(broker.status_where(|status| status.queued == 0).await.dropped, 0);
             broker.restart(Stop::Kill).await;
         }

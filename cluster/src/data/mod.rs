@@ -20,7 +20,8 @@ use std::time::Duration;
 
 use keelmq_storage::disk::{Disk, Durability};
 use keelmq_storage::{
-    Committer, Message, Origin, Quota, Reading, Relay, Request, ShardId, StoreError, Timestamp,
+    Committer, Message, Origin, Policies, Quota, Reading, Relay, Request, ShardId, StoreError,
+    Timestamp,
 };
 
 use self::frames::Frames;
@@ -77,6 +78,7 @@ pub struct Data<H, N> {
     frames: Frames<N>,
     random: fastrand::Rng,
     quota: Quota,
+    policies: Option<Arc<Policies>>,
     shards: Vec<Shard>,
     /// Whether the shards have their groups' records.
     is_adopted: bool,
@@ -118,6 +120,7 @@ impl<H: Host, N: Network> Data<H, N> {
             frames: Frames::new(network, id),
             random,
             quota,
+            policies: None,
             routes: RouteTable::default(),
             view: None,
             tenancy: None,
@@ -159,7 +162,9 @@ impl<H: Host, N: Network> Data<H, N> {
         }
         if let Some((origin, view)) = origin.zip(view.as_ref()) {
             let new = || Tenancy::new(origin, self.settings.store.shards, self.quota);
-            self.tenancy.get_or_insert_with(new).follow(&view.roster, node);
+            let tenancy = self.tenancy.get_or_insert_with(new);
+            self.policies.iter().for_each(|it| tenancy.desk.set_policies(it.clone()));
+            tenancy.follow(&view.roster, node);
         }
         self.view = view;
         Ok(())
@@ -203,6 +208,10 @@ impl<H: Host, N: Network> Data<H, N> {
     pub fn submit(&mut self, request: Request, now: Timestamp) {
         if let Request::SetQuota(quota) = request {
             self.quota = quota;
+        }
+        if let Request::SetPolicies(policies) = request {
+            self.tenancy.iter_mut().for_each(|it| it.desk.set_policies(policies.clone()));
+            return self.policies = Some(policies);
         }
         match &mut self.tenancy {
             Some(it) if it.can_take(&request) || matches!(request, Request::SetQuota(_)) => {

@@ -33,7 +33,8 @@ pub struct Route {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Member {
-    Stored(SessionKey),
+    /// The queue of the group, or a stream if the group has no name.
+    Backlog(SessionKey),
     /// With its session, if that is persistent.
     Connected(ConnectionId, Option<SessionKey>),
 }
@@ -244,9 +245,9 @@ pub(super) fn update_of(change: RouteChange<'_>) -> RouteUpdate {
         RouteChange::Shard { pattern, wanted, .. } => {
             (Route { pattern: pattern.into(), member: None }, wanted.map(Demand::Queued))
         }
-        RouteChange::Member { pattern, group, session, seat } => {
-            let member = Some(Box::new((group.into(), Member::Stored(session))));
-            (Route { pattern: pattern.into(), member }, seat.map(|seat| Demand::Turns(seat.into())))
+        RouteChange::Backlog { pattern, group, backlog, wanted } => {
+            let member = Some(Box::new((group.into(), Member::Backlog(backlog))));
+            (Route { pattern: pattern.into(), member }, wanted.then_some(Demand::All))
         }
     }
 }
@@ -255,9 +256,9 @@ fn install(source: Source, route: &Route, demand: Option<&Demand>, host: &mut im
     let pattern = &*route.pattern;
     match (source, route.member.as_deref()) {
         (Source::Node(origin), _) => host.route_to_node(origin, route, demand),
-        (Source::Shard(_), Some((group, Member::Stored(session)))) => {
-            let seat = demand.and_then(Demand::seat);
-            host.route(RouteChange::Member { pattern, group, session: *session, seat });
+        (Source::Shard(_), Some((group, Member::Backlog(backlog)))) => {
+            let (backlog, wanted) = (*backlog, demand.is_some());
+            host.route(RouteChange::Backlog { pattern, group, backlog, wanted });
         }
         (Source::Shard(shard), _) => {
             let wanted = if let Some(Demand::Queued(lift)) = demand { Some(*lift) } else { None };

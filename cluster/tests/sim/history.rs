@@ -60,7 +60,7 @@ pub struct Direct {
 #[derive(Clone)]
 pub struct Published {
     pub message: Message,
-    pub members: Vec<SessionKey>,
+    pub backlogs: Vec<SessionKey>,
     /// It came after a takeover of its connection, so it must have no effect.
     pub void: bool,
     pub submitted: Moment,

@@ -178,7 +178,7 @@ impl Link {
             Event::Deliver(delivery) => self.insert(delivery),
             Event::Released(count) => (0..count).for_each(|_| self.release()),
             Event::Evicted => self.is_dismissed = true,
-            Event::Deposed => self.cut_off(),
+            Event::Deposed | Event::Overdue => self.cut_off(),
         }
     }
 
@@ -361,7 +361,7 @@ impl Link {
         let claim = self.stored().filter(|_| draft.qos == QoS::ExactlyOnce).zip(Some(packet_id));
         cx.history.publishes.push(Published {
             message: message.clone(),
-            members: targets.members.iter().map(|(member, _)| *member).collect(),
+            backlogs: targets.backlogs.to_vec(),
             void: self.is_muted,
             submitted,
             acked: None,

@@ -3,15 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_cluster::{Demand, Route, RouteUpdate};
-use keelmq_protocol::{QoS, Terms, matches};
+use keelmq_protocol::{QoS, matches};
 use keelmq_storage::{ConnectionId, Message, Origin, RouteChange, SessionKey, ShardId, Targets};
 
 #[derive(Default)]
 pub struct Routes {
     shards: BTreeSet<(Box<str>, ShardId)>,
-    /// The one shared subscription, which matches every topic.
-    members: BTreeMap<SessionKey, Terms>,
-    turn: usize,
+    /// That of the one shared subscription, which matches every topic.
+    backlogs: BTreeSet<SessionKey>,
     nodes: BTreeMap<(Box<str>, Origin), Demand>,
     /// With whether the connection takes all messages directly, rather than from a queue.
     connections: BTreeMap<(Box<str>, ConnectionId), bool>,
@@ -30,11 +29,7 @@ impl Routes {
         }
         if is_stored {
             targets.shards = self.shards.iter().filter(|it| wanted(&it.0)).map(|it| it.1).collect();
-            self.turn += 1;
-            let member = self.members.iter().nth(self.turn % self.members.len().max(1));
-            targets
-                .members
-                .extend(member.map(|(key, terms)| (*key, terms.grant(parts.qos, false))));
+            targets.backlogs.extend(self.backlogs.last().copied());
         }
         targets
     }
@@ -54,8 +49,9 @@ impl Routes {
             RouteChange::Shard { pattern, shard, wanted: None } => {
                 self.shards.remove(&(pattern.into(), shard));
             }
-            RouteChange::Member { session, seat, .. } => {
-                set(&mut self.members, session, seat.map(|(terms, _)| terms));
+            RouteChange::Backlog { backlog, wanted: true, .. } => _ = self.backlogs.insert(backlog),
+            RouteChange::Backlog { backlog, wanted: false, .. } => {
+                _ = self.backlogs.remove(&backlog)
             }
         }
     }
@@ -76,7 +72,7 @@ impl Routes {
 
     /// The routes to shards, which all nodes have to agree on.
     pub fn stored(&self) -> String {
-        format!("{:?} {:?}", self.shards, self.members.keys())
+        format!("{:?} {:?}", self.shards, self.backlogs)
     }
 
     fn demand(&self, pattern: &str) -> Option<Demand> {

@@ -28,6 +28,8 @@ impl Workload {
         for client in [WITNESS, ABSENTEE] {
             world.subscribe(client, "#", Some(QoS::ExactlyOnce));
         }
+        // So the group never ends, whoever else leaves it.
+        world.subscribe(ABSENTEE, "$share/g/#", Some(QoS::ExactlyOnce));
         world.gather();
         world.disconnect(ABSENTEE, true);
         Self { large_one_in: if world.rng.u32(..12) == 0 { 25 } else { u32::MAX } }

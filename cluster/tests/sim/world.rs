@@ -190,6 +190,7 @@ impl World {
             client_id,
             identity: Default::default(),
             may_replace_user: false,
+            borrows: false,
             connection: ConnectionId(connection as u64),
             clean_start: !is_persistent,
             expiry_secs: if is_persistent { u32::MAX } else { 0 },

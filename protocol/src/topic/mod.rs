@@ -11,6 +11,12 @@ use crate::{Reason, Violation};
 
 pub(crate) const SHARE_PREFIX: &str = "$share/";
 
+/// Begins the topic `$delayed/SECONDS/TOPIC`.
+pub const DELAY_PREFIX: &str = "$delayed/";
+
+/// Begins the filter `$replay/FROM/FILTER`.
+pub const REPLAY_PREFIX: &str = "$replay/";
+
 /// A valid topic filter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Filter<'a> {
@@ -83,6 +89,28 @@ pub fn matches(pattern: &str, topic: &str) -> bool {
         };
     }
     rest.is_empty()
+}
+
+/// The pattern for the topics that both patterns match, if there are any.
+pub fn intersection(a: &str, b: &str) -> Option<String> {
+    let hides = |a: &str, b: &str| a.starts_with(['+', '#']) && b.starts_with('$');
+    if hides(a, b) || hides(b, a) {
+        return None; // MQTT-4.7.2-1
+    }
+    let (mut a, mut b, mut levels) = (a.split('/'), b.split('/'), Vec::new());
+    loop {
+        match (a.next(), b.next()) {
+            (None, None) => {}
+            (Some("#"), other) => levels.extend(other.into_iter().chain(b)),
+            (other, Some("#")) => levels.extend(other.into_iter().chain(a)),
+            (Some(left), Some(right)) if left == right || left == "+" || right == "+" => {
+                levels.push(if left == "+" { right } else { left });
+                continue;
+            }
+            _ => return None,
+        }
+        return Some(levels.join("/"));
+    }
 }
 
 /// The number of levels in a topic name or pattern.

@@ -49,7 +49,7 @@ impl Desk {
             && self.quota.overflow == Overflow::Reject
         {
             for (shard, share) in publish.targets.shares(&publish.message, self.lanes.len()) {
-                if share.to_subscribers || !share.members.is_empty() {
+                if share.to_subscribers || !share.backlogs.is_empty() {
                     self.ask(shard, Query::full(share), part);
                 }
             }

@@ -3,11 +3,13 @@
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
 
+use super::read::Read;
 use super::{Desk, Haste, Waiter};
-use crate::shard::{Command, SessionCommand, Welcome};
+use crate::replica::Query;
+use crate::shard::{Command, Name, SessionCommand, Welcome};
 use crate::{
     Change, Connect, Connected, ConnectionId, Delivery, Disconnect, Event, Host, OtherUser, Reply,
-    ShardId, Tenure,
+    ShardId, ShardSet, Tenure,
 };
 
 type ConnectReply = Reply<Result<Connected, OtherUser>>;
@@ -96,6 +98,54 @@ impl Desk {
             let how = Disconnect { discard_will: true, ..Disconnect::default() };
             let command = Command::Session(tenure, SessionCommand::Change(Change::Disconnect(how)));
             self.propose(tenure.session.shard, command, Haste::Now);
+        }
+    }
+
+    /// A change of seats is answered once its backlogs have heard of it, and this node has the
+    /// routes that followed.
+    pub(super) fn change(
+        &mut self,
+        tenure: Tenure,
+        change: Change,
+        reply: Reply<()>,
+        host: &mut impl Host,
+    ) {
+        let backlogs = self.backlogs_of(&change);
+        match change {
+            Change::Disconnect(_) => _ = self.readers.remove(&tenure.connection),
+            // A clean session has had no deliveries from the store before.
+            Change::Subscribe(_) | Change::Replay(..) if !self.is_alone() => {
+                self.readers
+                    .entry(tenure.connection)
+                    .or_insert(Reader { tenure, next: Position(0) });
+            }
+            _ => {}
+        }
+        let (shard, command) = (tenure.session.shard, SessionCommand::Change(change));
+        if backlogs.is_empty() {
+            return self.propose_for(tenure, command, Waiter::Done(reply));
+        }
+        self.propose(shard, Command::Session(tenure, command), Haste::Now);
+        let answered = self.begin(Waiter::Done(reply));
+        let settled =
+            self.begin(Waiter::Read(Box::new(Read::Ask(backlogs, Query::Echo, answered))));
+        self.await_settled(shard, self.latest_batch(shard), settled);
+        self.finish(settled, host);
+    }
+
+    fn backlogs_of(&self, change: &Change) -> ShardSet {
+        let shard = |name: Name| name.address().shard(self.shards());
+        match change {
+            Change::Subscribe(list) => {
+                list.iter().flat_map(|it| Name::shared(&it.filter)).map(shard).collect()
+            }
+            Change::Unsubscribe(filters) => {
+                filters.iter().flat_map(|it| Name::shared(it)).map(shard).collect()
+            }
+            Change::Replay(_, replay) => {
+                replay.streams.iter().map(|it| shard(Name::stream(it))).collect()
+            }
+            _ => ShardSet::default(),
         }
     }
 

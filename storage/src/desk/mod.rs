@@ -12,6 +12,7 @@ mod read;
 mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -30,7 +31,7 @@ use crate::log::Batch;
 use crate::replica::Chore;
 use crate::shard::{Command, SessionCommand};
 use crate::{
-    Change, ConnectionId, Event, Host, Members, Message, Notice, Origin, Query, Quota, Relay,
+    ConnectionId, Event, Host, Members, Message, Notice, Origin, Policies, Query, Quota, Relay,
     Request, SessionKey, ShardId, ShardSet, Tenure, Timestamp,
 };
 
@@ -50,6 +51,7 @@ pub struct Desk {
     origin: Origin,
     now: Timestamp,
     quota: Quota,
+    policies: Option<Arc<Policies>>,
     lanes: Vec<Lane>,
     /// The batches that have not been taken.
     sealed: Vec<Batch>,
@@ -111,6 +113,7 @@ impl Desk {
             origin,
             now: Timestamp::default(),
             quota,
+            policies: None,
             lanes: (0..shards).map(|_| Lane::default()).collect(),
             sealed: Vec::new(),
             due: None,
@@ -170,12 +173,7 @@ impl Desk {
                 }
             }
             Request::Connect(connect, reply) => self.connect(connect, reply),
-            Request::Change(tenure, change, reply) => {
-                if let Change::Disconnect(_) = change {
-                    self.readers.remove(&tenure.connection);
-                }
-                self.propose_for(tenure, SessionCommand::Change(change), Waiter::Done(reply));
-            }
+            Request::Change(tenure, change, reply) => self.change(tenure, change, reply, host),
             Request::Announce(reply) => {
                 let part = self.begin(Waiter::Done(reply));
                 self.errands.push_back(Errand::Announce(part));
@@ -194,6 +192,10 @@ impl Desk {
             Request::ReadSnapshot(shard, cut, from, reply) => {
                 self.read_snapshot(shard, Query::Snapshot(cut, from), reply, host);
             }
+            Request::SetPolicies(policies) => self.set_policies(policies),
+            Request::CancelDelayed(id, reply) => {
+                self.propose_then(id.shard, Command::CancelDelayed(id), Waiter::Done(reply));
+            }
         }
     }
 
@@ -206,6 +208,7 @@ impl Desk {
             Notice::Retry(connection) => self.connect_again(connection),
             Notice::Evict(connection) => host.notify(connection, Event::Evicted),
             Notice::Deposed(connection) => host.notify(connection, Event::Deposed),
+            Notice::Overdue(connection) => host.notify(connection, Event::Overdue),
             Notice::Resumed(applied) => {
                 self.on_applied(shard, applied, host);
                 self.on_resumed(shard, applied);
@@ -269,6 +272,7 @@ impl Desk {
             Request::ReadRetained(..) | Request::ReadTotals(_) | Request::Cut(_) => {
                 return self.shard_ids().collect();
             }
+            Request::CancelDelayed(id, _) => return [id.shard].into_iter().collect(),
             Request::Inspect(shard, ..) | Request::Intervene(SessionKey { shard, .. }, ..) => {
                 return [*shard].into_iter().collect();
             }
@@ -283,6 +287,20 @@ impl Desk {
 
     pub fn quota(&self) -> Quota {
         self.quota
+    }
+
+    /// The shards that this node leads are given these.
+    pub fn set_policies(&mut self, policies: Arc<Policies>) {
+        self.policies = Some(policies);
+    }
+
+    #[inline]
+    pub(crate) fn policies(&self) -> Option<&Arc<Policies>> {
+        self.policies.as_ref()
+    }
+
+    pub(crate) fn shards(&self) -> usize {
+        self.lanes.len()
     }
 
     #[inline]

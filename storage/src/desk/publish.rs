@@ -1,7 +1,7 @@
 //! Splits a publish, or a parcel from an outbox, into the shares of the shards and nodes.
 
 use super::{Desk, Errand, Haste, Part, Waiter};
-use crate::shard::{Command, Parcel, SessionCommand, Stamp};
+use crate::shard::{Address, Command, Note, Parcel, SessionCommand, Stamp};
 use crate::{Host, Message, Publish, ShardId, Targets};
 
 impl Desk {
@@ -36,6 +36,18 @@ impl Desk {
         mut stamp: impl FnMut(ShardId) -> Stamp,
     ) {
         self.send(message, targets, Haste::Now, part, |shard| Some(stamp(shard)));
+    }
+
+    pub(crate) fn forward_notes(
+        &mut self,
+        to: Address,
+        notes: Vec<Note>,
+        part: Part,
+        stamp: impl FnOnce(ShardId) -> Stamp,
+    ) {
+        let shard = to.shard(self.shards());
+        self.propose(shard, Command::Notes(stamp(shard), notes), Haste::Now);
+        self.await_applied(shard, self.latest_batch(shard), part);
     }
 
     #[inline]

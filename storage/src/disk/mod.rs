@@ -69,10 +69,11 @@ pub enum Family {
     Retained,
     Outbox,
     Timers,
+    Delayed,
 }
 
 impl Family {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Log,
         Self::Meta,
         Self::Sessions,
@@ -82,6 +83,7 @@ impl Family {
         Self::Retained,
         Self::Outbox,
         Self::Timers,
+        Self::Delayed,
     ];
 
     pub fn name(self) -> &'static str {
@@ -95,6 +97,7 @@ impl Family {
             Self::Retained => "retained",
             Self::Outbox => "outbox",
             Self::Timers => "timers",
+            Self::Delayed => "delayed",
         }
     }
 }

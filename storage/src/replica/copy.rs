@@ -16,11 +16,12 @@ const PIECE_BYTES: usize = 512 << 10;
 const MAX_BACKLOG_BYTES: usize = 32 << 20;
 
 /// All that a checkpoint writes, except the header.
-const FAMILIES: [Family; 7] = [
+const FAMILIES: [Family; 8] = [
     Family::Sessions,
     Family::Inflight,
     Family::Outbox,
     Family::Timers,
+    Family::Delayed,
     Family::Retained,
     Family::Messages,
     Family::Queues,

@@ -2,14 +2,15 @@
 //! proposes what is due by the clock. None of this is stored, so the next leader starts afresh.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::{Audience, Notice, Replica};
 use crate::desk::{Haste, Waiter};
 use crate::ids::Holder;
-use crate::shard::{Command, Effects, Outbox, Parcel, Stamp, TIMERS_PER_COMMAND, Welcome};
+use crate::shard::{Command, Effects, Item, Outbox, Parcel, Stamp, TIMERS_PER_COMMAND, Welcome};
 use crate::{
-    Cut, Delivery, Desk, Host, Members, Origin, Quota, Reader, RouteChange, StoreError, Targets,
-    Timestamp,
+    Cut, Delivery, Desk, Host, Members, Origin, Policies, Quota, Reader, RouteChange, ShardId,
+    StoreError, Targets, Timestamp,
 };
 
 #[derive(Default)]
@@ -33,6 +34,8 @@ pub(super) struct Lead {
     is_ticking: bool,
     has_more_timers: bool,
     proposed_quota: Option<Quota>,
+    /// The desk's policies when they were last looked at, and this shard's part of them.
+    policies: Option<(Arc<Policies>, Policies)>,
 }
 
 /// Something that a leader has proposed and waits for.
@@ -84,7 +87,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Proposes the quota, the wills and the expiries that are due. `is_round` about once a second.
+    /// Proposes the settings, and what is due by the clock. `is_round` about once a second.
     pub fn keep_time(
         &mut self,
         desk: &mut Desk,
@@ -99,6 +102,7 @@ impl Replica {
             lead.proposed_quota = Some(desk.quota());
             desk.propose(id, Command::SetQuota(desk.quota()), Haste::Now);
         }
+        lead.propose_policies(desk, id, self.shard.policies());
         lead.has_more_timers |= is_round;
         if lead.is_ticking {
             return Ok(());
@@ -106,7 +110,9 @@ impl Replica {
         let mut due = Vec::new();
         if lead.has_more_timers {
             due = self.shard.due_timers(now)?;
-            lead.has_more_timers = due.len() == TIMERS_PER_COMMAND;
+            lead.has_more_timers =
+                due.len() == TIMERS_PER_COMMAND && !self.shard.outbox().is_congested();
+            due.extend(self.shard.due_limits(now));
         }
         if !due.is_empty() || self.shard.deadline().is_some_and(|at| at <= now) {
             lead.is_ticking = true;
@@ -134,7 +140,8 @@ impl Replica {
         }
         // A will goes on only once its targets are in the log. Otherwise the next leader could
         // pick a second member of a shared subscription.
-        for (number, will) in outbox.after(lead.routed).filter(|(_, it)| it.targets.is_none()) {
+        for (number, item) in outbox.after(lead.routed) {
+            let Some(will) = item.unrouted() else { continue };
             let targets = Box::new(route_will(will, desk.origin(), host));
             let retains = targets.retain;
             desk.propose(origin, Command::Routed(*number, targets), Haste::Now);
@@ -144,20 +151,26 @@ impl Replica {
         }
         lead.routed = outbox.last();
 
-        let ready = || outbox.after(lead.forwarded).take_while(|(_, it)| it.targets.is_some());
+        let ready = || outbox.after(lead.forwarded).take_while(|(_, it)| it.unrouted().is_none());
         let Some((last, _)) = ready().last() else { return };
         let chore = Chore::Forward { after: lead.forwarded, last: *last };
         let part = desk.begin(Waiter::Chore(origin, chore));
-        for (number, Parcel { message, targets, .. }) in ready() {
-            let mut targets = targets.clone().unwrap_or_default();
-            targets.relays.iter_mut().for_each(|relay| relay.parcel = Some((origin, *number)));
-            desk.forward(message, targets, part, |target| {
+        for (number, item) in ready() {
+            let stamp = |target: ShardId| {
                 if lead.forwarded_to.len() <= target.index() {
                     lead.forwarded_to.resize(target.index() + 1, 0);
                 }
                 let after = std::mem::replace(&mut lead.forwarded_to[target.index()], *number);
                 Stamp { origin, number: *number, after }
-            });
+            };
+            match item {
+                Item::Parcel(Parcel { message, targets, .. }) => {
+                    let mut targets = targets.clone().unwrap_or_default();
+                    targets.relays.iter_mut().for_each(|it| it.parcel = Some((origin, *number)));
+                    desk.forward(message, targets, part, stamp);
+                }
+                Item::Notes(to, notes) => desk.forward_notes(*to, notes.clone(), part, stamp),
+            }
         }
         lead.forwarded = *last;
         lead.under_way.push_back((chore, false));
@@ -193,6 +206,18 @@ fn route_will(will: &Parcel, here: Origin, host: &mut impl Host) -> Targets {
 }
 
 impl Lead {
+    #[inline]
+    fn propose_policies(&mut self, desk: &mut Desk, id: ShardId, stored: &Policies) {
+        let is_new =
+            |all: &&Arc<Policies>| self.policies.as_ref().is_none_or(|it| !Arc::ptr_eq(all, &it.0));
+        let Some(all) = desk.policies().filter(is_new).cloned() else { return };
+        let own = all.of_shard(id, desk.shards());
+        if own != *self.policies.as_ref().map_or(stored, |(_, proposed)| proposed) {
+            desk.propose(id, Command::SetPolicies(Box::new(own.clone())), Haste::Now);
+        }
+        self.policies = Some((all, own));
+    }
+
     /// Answers the batches that have just been applied.
     pub(super) fn acknowledge(&mut self, outbox: &Outbox, audience: &mut impl Audience) {
         // The previous leader's last confirmation may arrive in this one's time.
@@ -248,6 +273,10 @@ impl<A: Audience> Effects for Voice<'_, A> {
 
     fn cut(&mut self, cut: Cut) {
         self.audience.tell_all(|| Notice::Cut(cut));
+    }
+
+    fn overdue(&mut self, holder: Holder) {
+        self.audience.tell(holder.origin, Notice::Overdue(holder.connection));
     }
 
     fn route(&mut self, change: RouteChange<'_>) {

@@ -86,7 +86,7 @@ impl Replica {
         entry: LogEntry,
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
-        let done = self.shard.begin_entry(entry.now, effects);
+        let done = self.shard.begin_entry(entry.now, effects)?;
         if done > entry.commands.len() {
             return Err(StoreError::inconsistent(Family::Log, "an entry is too short"));
         }
@@ -99,6 +99,7 @@ impl Replica {
                 self.write_checkpoint(self.durability)?;
             }
         }
+        self.shard.finish_entry(effects)?;
         self.shard.end_entry(entry.stored_len);
         Ok(())
     }
@@ -123,6 +124,7 @@ impl Replica {
     pub fn leave_cluster(&mut self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
         self.shard.forget_origins()?;
         self.shard.forget_received();
+        self.shard.reseat(&mut Unheard)?;
         self.checkpoint(writes);
         Ok(())
     }

@@ -25,6 +25,8 @@ pub enum Notice {
     Answer(QueryId, Box<Answer>),
     /// All that follows comes from after this cut.
     Cut(Cut),
+    /// This connection has held a group's message for too long.
+    Overdue(ConnectionId),
 }
 
 /// Carries a leader's words away.

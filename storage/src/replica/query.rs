@@ -21,6 +21,8 @@ pub enum Query {
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
     Received(Tenure, PacketId),
     Snapshot(Cut, Bookmark),
+    /// Nothing. The answer follows all the routes that the shard has announced.
+    Echo,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -34,6 +36,7 @@ pub enum Answer {
     Full(Vec<SessionId>),
     Received(bool),
     Snapshot(Result<Page, String>),
+    Echo,
 }
 
 impl Query {
@@ -68,6 +71,7 @@ impl Replica {
             }
             Query::Received(tenure, id) => Answer::Received(shard.has_received(tenure, id)),
             Query::Snapshot(cut, from) => Answer::Snapshot(self.read_snapshot(cut, from, now)),
+            Query::Echo => Answer::Echo,
         })
     }
 }

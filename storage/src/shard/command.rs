@@ -3,18 +3,25 @@
 use keelmq_protocol::{Grant, PacketId, Position, Terms};
 use serde::{Deserialize, Serialize};
 
+use smallvec::SmallVec;
+
 use super::Intervention;
+use super::backlog::Note;
 use super::bridge::Bridge;
 use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
 use super::timers::Timer;
 use crate::ids::SessionId;
-use crate::{ConnectionId, Cut, DropCause, Identity, Members, Message, Origin, Tenure};
+use crate::{
+    ConnectionId, Cut, Delay, DelayedId, DropCause, Identity, Members, Message, Origin, Policies,
+    Tenure, Timestamp,
+};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Removes these messages, which have expired. Like any command it also brings the time of its
-    /// log entry, which fires the wills and ends the sessions that are due.
+    /// log entry, which fires the wills and ends the sessions that are due. It also publishes the
+    /// next few delayed messages.
     Tick(Vec<Timer>),
     /// The node has started, so every connection that it had is gone.
     Restart,
@@ -40,6 +47,10 @@ pub(crate) enum Command {
     Intervene(SessionId, Intervention),
     /// A backup holds what comes before the first of these.
     Cut(Cut),
+    /// What backlogs or their members have posted to another shard's outbox, or to this one's.
+    Notes(Stamp, Vec<Note>),
+    SetPolicies(Box<Policies>),
+    CancelDelayed(DelayedId),
 }
 
 impl Command {
@@ -59,8 +70,10 @@ impl Command {
                 Change::Subscribe(list) => list.iter().map(|it| it.filter.len() + 8).sum(),
                 Change::Unsubscribe(filters) => filters.iter().map(|it| it.len() + 1).sum(),
                 Change::Lease(lease) => lease.messages.iter().map(|(it, _)| of(it) + 8).sum(),
+                Change::Replay(subscription, _) => 2 * subscription.filter.len(),
                 Change::Disconnect(_) => 0,
             },
+            Self::Notes(_, notes) => notes.iter().map(Note::weight).sum(),
             _ => 0,
         };
         content + 24
@@ -100,12 +113,15 @@ pub struct Connect {
     pub bridge: Option<Box<Bridge>>,
     /// The other end has lost its half of the session, so no handshake that was begun can go on.
     pub starts_over: bool,
+    /// A clean session asks again with this set before it takes from a group or a stream, which
+    /// lend only to a stored queue.
+    pub borrows: bool,
 }
 
 impl Connect {
     /// Whether a new session made by this CONNECT has anything to store.
     pub(crate) fn needs_record(&self) -> bool {
-        self.expiry_secs > 0 || self.will.is_some()
+        self.expiry_secs > 0 || self.will.is_some() || self.borrows
     }
 }
 
@@ -124,11 +140,21 @@ pub enum Change {
     Unsubscribe(Vec<Box<str>>),
     Lease(Box<Lease>),
     Disconnect(Disconnect),
+    /// Subscribes to streams. If the session has that filter already, it keeps its position.
+    Replay(Box<Subscription>, Box<Replay>),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Replay {
+    /// By name.
+    pub streams: Vec<String>,
+    pub pattern: Box<str>,
+    pub from: Timestamp,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Subscription {
-    /// Valid, and with its `$share` prefix if it has one.
+    /// Valid, and with its `$share` or `$replay` prefix if it has one.
     pub filter: Box<str>,
     pub terms: Terms,
     /// Where to go on sending retained messages, if some are still owed.
@@ -173,9 +199,10 @@ pub struct Share {
     pub(crate) to_subscribers: bool,
     /// But not for these sessions, which may not read its topic. Sorted.
     pub(crate) barred: Vec<SessionId>,
-    /// Queue it for these members of shared subscriptions.
-    pub(crate) members: Vec<(SessionId, Grant)>,
+    /// Queue it in these groups and streams.
+    pub(crate) backlogs: SmallVec<[SessionId; 2]>,
     pub(crate) retain: bool,
+    pub(crate) delay: Option<Box<Delay>>,
 }
 
 /// The limits of each session's queue.

@@ -1,12 +1,12 @@
 //! What applying a command asks of the world outside the shard.
 
-use keelmq_protocol::{Grant, Lift, PacketId, Position, Stage, Terms};
+use keelmq_protocol::{Grant, Lift, PacketId, Position, Stage};
 
 use serde::{Deserialize, Serialize};
 
 use super::{Subscription, Upstream};
 use crate::ids::Holder;
-use crate::{Cut, Message, Origin, Principal, SessionKey, ShardId, Tenure};
+use crate::{Cut, Message, Origin, SessionKey, ShardId, Tenure};
 
 /// Only a leader's effects go anywhere.
 pub(crate) trait Effects {
@@ -28,6 +28,9 @@ pub(crate) trait Effects {
     fn deposed(&mut self, _holder: Holder) {}
 
     fn cut(&mut self, _cut: Cut) {}
+
+    /// A connection has held a group's message for too long.
+    fn overdue(&mut self, _holder: Holder) {}
 
     fn route(&mut self, _change: RouteChange<'_>) {}
 }
@@ -79,11 +82,7 @@ pub struct OtherUser;
 pub enum RouteChange<'a> {
     /// What a shard's queues take of a pattern: nothing, or QoS 1 and 2 and what is lifted to it.
     Shard { pattern: &'a str, shard: ShardId, wanted: Option<Lift> },
-    /// A persistent session has joined a shared subscription, or has left it if `seat` is `None`.
-    Member {
-        pattern: &'a str,
-        group: &'a str,
-        session: SessionKey,
-        seat: Option<(Terms, Principal)>,
-    },
+    /// The queue of a shared subscription has begun, or ceased, to take its QoS 1 and 2 messages.
+    /// If `group` is empty it is a stream, which takes QoS 0 too.
+    Backlog { pattern: &'a str, group: &'a str, backlog: SessionKey, wanted: bool },
 }

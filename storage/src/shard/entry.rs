@@ -36,11 +36,19 @@ pub(super) enum Body {
 
 impl Entry {
     pub(super) fn message(&self, tables: &mut Tables) -> Result<Message, StoreError> {
+        if let Body::Apart { .. } = self.body {
+            tables.weight += self.size as usize;
+        }
+        self.peek(tables)
+    }
+
+    /// The same for a query, which no recovery has to repeat.
+    #[inline]
+    pub(super) fn peek(&self, tables: &Tables) -> Result<Message, StoreError> {
         let id = match &self.body {
             Body::Inline(message) => return Ok(message.clone()),
             Body::Apart { id, .. } => *id,
         };
-        tables.weight += self.size as usize;
         let stored = tables.get(Family::Messages, &tables.key(&[id], &[]))?;
         stored.and_then(|stored| tables.in_use.message(&stored)).ok_or_else(|| {
             StoreError::inconsistent(Family::Messages, "a queued message is missing")

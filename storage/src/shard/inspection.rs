@@ -9,7 +9,11 @@ use serde::{Deserialize, Serialize};
 use super::Shard;
 use super::browse::{Branches, Browse};
 use super::listing::{Listing, Stretch};
-use crate::{Message, Parts, SessionKey, SessionReport, StoreError, Timestamp};
+use crate::ids::SessionId;
+use crate::{
+    Backlogs, DeadLetter, DelayedId, DelayedReport, Message, Parts, SessionKey, SessionReport,
+    StoreError, Timestamp,
+};
 
 /// A query reads no further message from disk once it has read this much.
 pub(super) const MAX_READ_BYTES: usize = 1 << 20;
@@ -23,6 +27,11 @@ pub enum Inspection {
     Subscriptions(Arc<str>),
     Peek(Peek),
     Retained(Browse),
+    Backlogs,
+    /// With the name of a group in place of a client id.
+    DeadLetters(Peek),
+    /// From which on, how many, and how much of each payload.
+    Delayed(DelayedId, usize, usize),
 }
 
 /// The answer to the [`Inspection`] of the same name.
@@ -34,6 +43,10 @@ pub enum Finding {
     /// With whether there are more.
     Peek(Vec<Queued>, bool),
     Retained(Branches),
+    Backlogs(Backlogs),
+    DeadLetters(Vec<DeadLetter>, bool),
+    /// With the first that is left out.
+    Delayed(Vec<DelayedReport>, Option<DelayedId>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -84,7 +97,7 @@ impl Excerpt {
 
 impl Shard {
     pub(crate) fn inspect(
-        &mut self,
+        &self,
         inspection: Inspection,
         now: Timestamp,
     ) -> Result<Finding, StoreError> {
@@ -99,13 +112,20 @@ impl Shard {
                 Finding::Subscriptions(all.map(|it| (it.filter.clone(), it.terms)).collect())
             }
             Inspection::Peek(peek) => {
-                // Reading a body counts towards a checkpoint, but no recovery repeats this read.
-                let weight = self.tables.weight;
-                let (queued, has_more) = self.peek(&peek, now)?;
-                self.tables.weight = weight;
+                let (queued, has_more) =
+                    self.peek(self.by_client_id.get(&peek.client_id), &peek, now)?;
                 Finding::Peek(queued, has_more)
             }
             Inspection::Retained(browse) => Finding::Retained(self.browse(&browse, now)?),
+            Inspection::Backlogs => Finding::Backlogs(self.report_backlogs(now)?),
+            Inspection::DeadLetters(peek) => {
+                let (letters, has_more) = self.report_dead_letters(&peek, now)?;
+                Finding::DeadLetters(letters, has_more)
+            }
+            Inspection::Delayed(from, limit, max_payload) => {
+                let (found, next) = self.report_delayed(from, limit, max_payload)?;
+                Finding::Delayed(found, next)
+            }
         })
     }
 
@@ -128,8 +148,15 @@ impl Shard {
         }))
     }
 
-    fn peek(&mut self, peek: &Peek, now: Timestamp) -> Result<(Vec<Queued>, bool), StoreError> {
-        let Some((_, session)) = self.find(&peek.client_id) else { return Ok((Vec::new(), false)) };
+    pub(super) fn peek(
+        &self,
+        id: Option<&SessionId>,
+        peek: &Peek,
+        now: Timestamp,
+    ) -> Result<(Vec<Queued>, bool), StoreError> {
+        let Some(session) = id.and_then(|id| self.sessions.get(id)) else {
+            return Ok((Vec::new(), false));
+        };
         let (queue, mut entries) = (&session.inflight.queue, Vec::new());
         let (mark, mut len, mut bytes, mut has_more) = (queue.mark, 0, 0, false);
         queue.read(
@@ -148,7 +175,7 @@ impl Shard {
                 qos: entry.grant.qos,
                 is_handed_out: entry.position < mark,
                 age: now.since(entry.queued_at),
-                excerpt: Excerpt::of(&entry.message(&mut self.tables)?, peek.max_payload),
+                excerpt: Excerpt::of(&entry.peek(&self.tables)?, peek.max_payload),
             })
         });
         Ok((queued.collect::<Result<_, StoreError>>()?, has_more))

@@ -15,6 +15,10 @@ pub enum Intervention {
     /// Ends the session as soon as it has no connection. Ending it sooner would let its client id
     /// connect on another node while that connection is still live.
     End,
+    /// Sends the dead letters from one position up to another back to their group.
+    Retry(Position, Position),
+    /// Takes one dead letter off its list.
+    Discard(Position),
 }
 
 impl Intervention {
@@ -29,7 +33,11 @@ impl Shard {
         intervention: Intervention,
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
+        let is_backlog = self.sessions.get(&id).is_some_and(|it| it.record.is_backlog());
         match intervention {
+            Intervention::Retry(from, until) => self.unlist(id, (from, until), true),
+            Intervention::Discard(at) => self.unlist(id, (at, at.next()), false),
+            Intervention::Purge(until) if is_backlog => self.purge_backlog(id, until),
             Intervention::Purge(until) => self.edit(id, effects, |session, cx| {
                 let (queue, mut entries, mut seen) = (&session.inflight.queue, Vec::new(), 0);
                 queue.read((queue.mark, until), cx.tables, &mut entries, |_| {
@@ -39,15 +47,13 @@ impl Shard {
                 for entry in entries {
                     // As in an eviction, the mark passes over the holes before it.
                     session.inflight.queue.mark = entry.position;
-                    session.inflight.queue.remove(&entry, cx.tables)?;
-                    session.count_drop(DropCause::Purged, cx);
+                    session.remove_entry(&entry, Some(DropCause::Purged), cx)?;
                 }
                 Ok(())
             }),
             Intervention::End => {
                 self.edit_record(id, |record| record.expiry_secs = 0);
-                self.meet_deadlines(effects);
-                Ok(())
+                self.meet_deadlines(effects)
             }
         }
     }

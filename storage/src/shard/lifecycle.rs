@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::backlog::Name;
 use super::command::{Connect, Disconnect, Will};
 use super::outbox::Parcel;
 use super::queue::Queue;
@@ -42,7 +43,7 @@ impl Shard {
                 None => {}
             }
             if connect.clean_start {
-                self.end(id, effects);
+                self.end(id, effects)?;
             }
         }
         let id = match self.find(&connect.client_id) {
@@ -61,7 +62,7 @@ impl Shard {
         if connect.starts_over {
             self.edit(id, effects, |session, cx| session.start_over(cx))?;
         }
-        self.attach(id, connect, holder, effects);
+        self.attach(id, connect, holder);
         self.welcome(id, holder, effects)
     }
 
@@ -83,22 +84,20 @@ impl Shard {
     }
 
     pub(super) fn insert(&mut self, id: SessionId, record: Record, inflight: Inflight) {
-        self.by_client_id.insert(record.client_id.clone(), id);
+        if record.is_backlog() {
+            self.backlogs.insert(Name::of(&record), id);
+        } else {
+            self.by_client_id.insert(record.client_id.clone(), id);
+            self.totals.count_queue(inflight.queue.all, 1);
+        }
+        self.timed.extend(inflight.borrower.is_some().then_some(id));
         self.deadlines.extend(record.deadline().map(|at| (at, id)));
         self.totals.count_record(&record, 1);
-        self.totals.count_queue(inflight.queue.all, 1);
         let session = Session { record, subscriptions: Vec::new(), inflight, dirty: false };
         self.sessions.insert(id, Box::new(session));
     }
 
-    fn attach(
-        &mut self,
-        id: SessionId,
-        connect: Connect,
-        holder: Holder,
-        effects: &mut impl Effects,
-    ) {
-        let is_changed = self.sessions[&id].record.identity != connect.identity;
+    fn attach(&mut self, id: SessionId, connect: Connect, holder: Holder) {
         self.edit_record(id, |record| {
             record.identity = connect.identity;
             record.epoch.0 += 1;
@@ -112,9 +111,7 @@ impl Shard {
                 bridge.upstream = bridge.upstream.take().or(known);
             }
         });
-        if is_changed {
-            self.announce_again(id, effects);
-        }
+        self.attend(id);
     }
 
     fn welcome(
@@ -163,8 +160,21 @@ impl Shard {
             record.expiry_secs = disconnect.expiry_secs.unwrap_or(record.expiry_secs);
             record.will.take_if(|_| disconnect.discard_will);
         });
-        self.meet_deadlines(effects);
-        Ok(())
+        self.attend(id);
+        self.return_jobs(id, false, effects)?;
+        self.meet_deadlines(effects)
+    }
+
+    fn return_jobs(
+        &mut self,
+        id: SessionId,
+        is_ending: bool,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        if !self.sessions.get(&id).is_some_and(|session| session.has_loans()) {
+            return Ok(());
+        }
+        self.edit(id, effects, |session, cx| session.return_jobs(is_ending, cx))
     }
 
     /// When a node went down is unknown, so its clients count as away from now.
@@ -182,33 +192,44 @@ impl Shard {
     }
 
     /// Publishes the wills and ends the sessions whose time has come.
-    pub(super) fn meet_deadlines(&mut self, effects: &mut impl Effects) {
+    pub(super) fn meet_deadlines(&mut self, effects: &mut impl Effects) -> Result<(), StoreError> {
         let now = self.header.now;
         while let Some(&(at, id)) = self.deadlines.first()
             && at <= now
         {
             if self.sessions[&id].record.expires_at() == Some(at) {
                 self.totals.expired += u64::from(self.sessions[&id].record.expiry_secs > 0);
-                self.end(id, effects);
+                self.end(id, effects)?;
             } else if let Some(will) = self.edit_record(id, |record| record.will.take()).flatten() {
                 self.publish_will(*will, self.sessions[&id].record.principal());
             }
         }
+        Ok(())
     }
 
-    pub(super) fn end(&mut self, id: SessionId, effects: &mut impl Effects) {
-        let Some(session) = self.sessions.remove(&id) else { return };
+    pub(super) fn end(
+        &mut self,
+        id: SessionId,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        self.return_jobs(id, true, effects)?;
+        self.leave_seats(id);
+        let Some(session) = self.sessions.remove(&id) else { return Ok(()) };
+        self.header.drops.add(DropCause::SessionEnded, session.inflight.owed());
         let Session { record, subscriptions, inflight: Inflight { mut queue, .. }, .. } = *session;
-        self.by_client_id.remove(&record.client_id);
+        if record.is_backlog() {
+            self.backlogs.remove(&Name::of(&record));
+        } else {
+            self.by_client_id.remove(&record.client_id);
+            self.totals.count_queue(queue.all, -1);
+        }
         if let Some(at) = record.deadline() {
             self.deadlines.remove(&(at, id));
         }
         self.totals.count_record(&record, -1);
-        self.totals.count_queue(queue.all, -1);
         subscriptions.iter().for_each(|gone| self.forget_subscription(id, &gone.filter, effects));
         self.tables.delete(Family::Sessions, self.tables.key(&[id.0], &[]));
         self.tables.delete(Family::Inflight, self.tables.key(&[id.0], &[]));
-        self.header.drops.add(DropCause::SessionEnded, queue.all.len);
         if queue.abandon() {
             self.header.abandoned.push(queue);
         }
@@ -217,9 +238,10 @@ impl Shard {
         if let Some(will) = record.will {
             self.publish_will(*will, author);
         }
+        Ok(())
     }
 
-    fn publish_will(&mut self, will: Will, author: Principal) {
+    pub(super) fn publish_will(&mut self, will: Will, author: Principal) {
         let expires_at = will.expiry_secs.map(|secs| self.header.now.after_secs(secs));
         let message = Message::new(Parts { expires_at, ..will.message.parts() });
         self.header.outbox.post(Parcel { message, targets: None, author: Some(author) });

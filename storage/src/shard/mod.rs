@@ -4,10 +4,12 @@
 //! the same state and the same packet ids. It may read the shard's own checkpoint, but no result
 //! depends on what is in memory and what is on disk.
 
+mod backlog;
 mod bridge;
 mod browse;
 mod checkpoint;
 mod command;
+mod delayed;
 mod effect;
 mod entry;
 mod identity;
@@ -16,6 +18,7 @@ mod inspection;
 mod intervention;
 mod lifecycle;
 mod listing;
+mod loans;
 mod origins;
 mod outbox;
 mod queue;
@@ -23,6 +26,7 @@ mod repair;
 mod report;
 mod retained;
 mod revival;
+mod seats;
 mod session;
 mod subscriptions;
 mod tables;
@@ -35,12 +39,19 @@ use foldhash::HashMap;
 use keelmq_protocol::{PacketId, Position, Stage, Terms, TopicTree};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::backlog::{Address, Name, Note};
+pub use self::backlog::{
+    Backlogs, DeadLetter, Dispatch, Extent, GroupReport, MemberReport, Policies, QueuePolicy,
+    Retention, StreamPolicy, StreamReport,
+};
 pub use self::bridge::{Bridge, Upstream};
 pub use self::browse::{Branch, Branches, Browse, Subset};
 pub use self::command::{
-    Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Subscription, Will,
+    Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Replay, Subscription, Will,
 };
 pub(crate) use self::command::{Command, SessionCommand, Share};
+use self::delayed::Delayed;
+pub use self::delayed::{Delay, DelayedId, DelayedReport};
 pub use self::effect::{Connected, Delivery, OtherUser, RouteChange};
 pub(crate) use self::effect::{Effects, Unheard, Welcome};
 use self::entry::Entry;
@@ -49,7 +60,7 @@ pub use self::inspection::{Excerpt, Finding, Inspection, Peek, Queued, StoredSes
 pub use self::intervention::Intervention;
 pub use self::listing::{Listing, Order, Rank};
 use self::origins::Origins;
-pub(crate) use self::outbox::{Outbox, Parcel, Stamp};
+pub(crate) use self::outbox::{Item, Outbox, Parcel, Stamp};
 pub use self::outbox::{Relay, Targets};
 use self::queue::Queue;
 pub(crate) use self::repair::Repaired;
@@ -73,7 +84,10 @@ pub(crate) struct Shard {
 
     // Derived from the above.
     by_client_id: BTreeMap<Arc<str>, SessionId>,
+    backlogs: BTreeMap<Name, SessionId>,
     subscribers: TopicTree<Subscribers>,
+    /// Among these are all sessions that hold a job with an acknowledgement timeout.
+    timed: BTreeSet<SessionId>,
     deadlines: BTreeSet<(Timestamp, SessionId)>,
     /// No timer runs out before this.
     first_timer: Option<Timestamp>,
@@ -103,6 +117,10 @@ struct Header {
     outbox: Outbox,
     /// The queues of ended sessions, until their entries are deleted from disk.
     abandoned: Vec<Queue>,
+    policies: Policies,
+    /// The backlogs that take a step at the end of this log entry.
+    stirred: BTreeSet<SessionId>,
+    delayed: Delayed,
 }
 
 impl Shard {
@@ -113,7 +131,9 @@ impl Shard {
             tables: Tables::new(id, disk),
             dirty: Vec::new(),
             by_client_id: BTreeMap::new(),
+            backlogs: BTreeMap::new(),
             subscribers: TopicTree::default(),
+            timed: BTreeSet::new(),
             deadlines: BTreeSet::new(),
             first_timer: Some(Timestamp::default()),
             totals: Totals::default(),
@@ -124,10 +144,21 @@ impl Shard {
 
     /// Moves the shard's time to `now`. Returns how many of the entry's commands were applied
     /// before a checkpoint in the middle of it.
-    pub(crate) fn begin_entry(&mut self, now: Timestamp, effects: &mut impl Effects) -> usize {
+    pub(crate) fn begin_entry(
+        &mut self,
+        now: Timestamp,
+        effects: &mut impl Effects,
+    ) -> Result<usize, StoreError> {
         self.header.now = self.header.now.max(now);
-        self.meet_deadlines(effects);
-        self.header.begun
+        self.meet_deadlines(effects)?;
+        Ok(self.header.begun)
+    }
+
+    /// Does what is done once for all the commands of an entry.
+    pub(crate) fn finish_entry(&mut self, effects: &mut impl Effects) -> Result<(), StoreError> {
+        self.step_backlogs(effects)?;
+        self.header.outbox.seal();
+        Ok(())
     }
 
     pub(crate) fn end_entry(&mut self, stored_len: usize) {
@@ -178,7 +209,15 @@ impl Shard {
             Command::Intervene(id, how) => self.intervene(id, how, effects)?,
             Command::Tick(timers) => {
                 timers.into_iter().try_for_each(|timer| self.expire(timer, effects))?;
+                self.release_delayed()?;
             }
+            Command::Notes(stamp, notes) => {
+                if self.header.outbox.accept(stamp) {
+                    notes.into_iter().try_for_each(|note| self.take_note(note, effects))?;
+                }
+            }
+            Command::SetPolicies(policies) => self.set_policies(*policies)?,
+            Command::CancelDelayed(id) => self.cancel_delayed(id)?,
         }
         Ok(())
     }
@@ -210,7 +249,11 @@ impl Shard {
                 Ok(())
             }),
             SessionCommand::Change(Change::Subscribe(subscriptions)) => {
-                subscriptions.into_iter().for_each(|new| self.subscribe(id, new, effects));
+                subscriptions.into_iter().for_each(|new| self.subscribe(id, new, None, effects));
+                Ok(())
+            }
+            SessionCommand::Change(Change::Replay(subscription, replay)) => {
+                self.subscribe(id, *subscription, Some(*replay), effects);
                 Ok(())
             }
             SessionCommand::Change(Change::Unsubscribe(filters)) => {
@@ -239,6 +282,7 @@ impl Shard {
             quota: session.quota(self.header.quota),
             tables: &mut self.tables,
             drops: &mut self.header.drops,
+            outbox: &mut self.header.outbox,
             effects,
             scratch: &mut self.entries,
         };
@@ -246,6 +290,13 @@ impl Shard {
         edit(session, &mut cx)?;
         self.totals.count_queue(session.inflight.queue.all, 1);
         Ok(())
+    }
+
+    /// Has the next checkpoint write the inflight state of a session.
+    fn touch(&mut self, id: SessionId) {
+        if self.sessions.get_mut(&id).is_some_and(|it| !std::mem::replace(&mut it.dirty, true)) {
+            self.dirty.push(id);
+        }
     }
 
     /// The session, if `tenure` still holds it.
@@ -282,7 +333,10 @@ impl Shard {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.sessions.is_empty() && self.header.retained == 0 && self.outbox().is_empty()
+        let is_blank = |it: &Session| it.record.is_backlog() && it.inflight.queue.all.len == 0;
+        self.sessions.values().all(|session| is_blank(session))
+            && self.header.retained + self.header.delayed.len == 0
+            && self.outbox().is_empty()
     }
 
     pub(crate) fn last_cut(&self) -> Cut {
@@ -293,13 +347,17 @@ impl Shard {
         self.header.quota
     }
 
+    pub(crate) fn policies(&self) -> &Policies {
+        &self.header.policies
+    }
+
     pub(crate) fn outbox(&self) -> &Outbox {
         &self.header.outbox
     }
 
-    /// When the next will or session expiry is due.
+    /// When the next will, session expiry or delayed message is due.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        self.deadlines.first().map(|(at, _)| *at)
+        self.deadlines.first().map(|(at, _)| *at).into_iter().chain(self.next_delayed()).min()
     }
 
     pub(crate) fn knows(&self, client_id: &str) -> bool {
@@ -307,12 +365,12 @@ impl Shard {
     }
 
     pub(crate) fn has_connections(&self) -> bool {
-        self.sessions.len() as u64 > self.totals.sessions_away
+        (self.sessions.len() - self.backlogs.len()) as u64 > self.totals.sessions_away
     }
 
-    /// Whether the session has entries that wait for room in its window.
+    /// Whether the session has entries that wait for room in its window, here or in a backlog.
     pub(crate) fn has_waiting(&self, tenure: Tenure) -> bool {
-        self.holder(tenure).is_some_and(|session| session.inflight.queue.has_waiting())
+        self.holder(tenure).is_some_and(|it| it.inflight.queue.has_waiting() || it.has_loans())
     }
 
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.

@@ -3,17 +3,26 @@
 //! A QoS 2 message commits together with its packet id, and a will together with the end of its
 //! connection. Both wait here as numbered parcels until every target has committed its share.
 //! A target remembers the last number from each origin, so forwarding again is harmless.
+//! The notes between backlogs and their members travel in the same way.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use keelmq_protocol::Grant;
+use keelmq_protocol::{Grant, Position};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
+use super::backlog::{Address, Note, Outcome, Seat};
 use super::command::Share;
+use super::queue::Amount;
 use super::tables::Tables;
 use crate::disk::Family;
 use crate::format::{self, encode};
-use crate::{ConnectionId, Message, Origin, Principal, SessionKey, ShardId, ShardSet, StoreError};
+use crate::{
+    ConnectionId, Delay, Message, Origin, Principal, SessionKey, ShardId, ShardSet, StoreError,
+};
+
+/// At this weight, what can wait on disk is not posted.
+const CONGESTED_BYTES: usize = 32 << 20;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outbox {
@@ -23,16 +32,46 @@ pub(crate) struct Outbox {
     pub(super) accepted: Vec<u64>,
     /// The parcels up to this number have been written by a checkpoint.
     pub(super) saved: u64,
+    /// The notes of the log entry that is being applied.
+    drafts: BTreeMap<Address, Vec<Note>>,
     #[serde(skip)]
-    parcels: VecDeque<(u64, Parcel)>,
+    parcels: VecDeque<(u64, Item)>,
+    #[serde(skip)]
+    bytes: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Item {
+    Parcel(Parcel),
+    Notes(Address, Vec<Note>),
+}
+
+impl Item {
+    pub(crate) fn parcel(&self) -> Option<&Parcel> {
+        if let Self::Parcel(parcel) = self { Some(parcel) } else { None }
+    }
+
+    /// The parcel, if it has yet to be given its targets.
+    pub(crate) fn unrouted(&self) -> Option<&Parcel> {
+        self.parcel().filter(|parcel| parcel.targets.is_none())
+    }
+
+    fn weight(&self) -> usize {
+        const OVERHEAD: usize = 256;
+        OVERHEAD
+            + match self {
+                Self::Parcel(parcel) => parcel.message.as_stored().len(),
+                Self::Notes(_, notes) => notes.iter().map(Note::weight).sum(),
+            }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Parcel {
     pub(crate) message: Message,
-    /// `None` for a will, which is routed when it is first forwarded.
+    /// `None` for a will, a delayed message or a dead letter. It is routed when first forwarded.
     pub(crate) targets: Option<Targets>,
-    /// Whose will it is.
+    /// Whose will or delayed message it is.
     pub(crate) author: Option<Principal>,
 }
 
@@ -56,8 +95,10 @@ pub(crate) struct Stamp {
 pub struct Targets {
     /// The shards with a matching subscription.
     pub shards: ShardSet,
-    /// The members picked for shared subscriptions.
-    pub members: Vec<(SessionKey, Grant)>,
+    /// The queues of shared subscriptions, and the streams.
+    pub backlogs: SmallVec<[SessionKey; 1]>,
+    /// It waits in its publisher's shard, and is routed anew at its time.
+    pub delay: Option<Box<Delay>>,
     /// Whether it updates its topic's retained message.
     pub retain: bool,
     /// The other nodes that have connections to send it to.
@@ -78,7 +119,13 @@ pub struct Relay {
 
 impl Targets {
     pub fn is_empty(&self) -> bool {
-        self.shards.is_empty() && self.members.is_empty() && !self.retain && self.relays.is_empty()
+        !self.queues() && !self.retain && self.relays.is_empty()
+    }
+
+    /// Whether it will wait anywhere on disk.
+    #[inline]
+    pub fn queues(&self) -> bool {
+        !self.shards.is_empty() || !self.backlogs.is_empty() || self.delay.is_some()
     }
 
     /// One node gets one relay, whatever it is wanted for there.
@@ -98,15 +145,17 @@ impl Targets {
     ) -> impl Iterator<Item = (ShardId, Share)> {
         let retainer = self.retain.then(|| ShardId::of(message.parts().topic, shards));
         let mut all = self.shards;
-        let members = self.members.iter().map(|(member, _)| member.shard);
-        members.chain(retainer).for_each(|shard| all.insert(shard));
+        let delayer = self.delay.as_ref().map(|_| ShardId::of(message.parts().origin, shards));
+        let backlogs = self.backlogs.iter().map(|backlog| backlog.shard);
+        backlogs.chain(retainer).chain(delayer).for_each(|shard| all.insert(shard));
         all.iter().map(move |shard| {
-            let members = self.members.iter().filter(|(member, _)| member.shard == shard);
+            let backlogs = self.backlogs.iter().filter(|backlog| backlog.shard == shard);
             let share = Share {
                 message: message.clone(),
                 to_subscribers: self.shards.contains(shard),
                 barred: Vec::new(),
-                members: members.map(|(member, grant)| (member.id, grant.clone())).collect(),
+                backlogs: backlogs.map(|backlog| backlog.id).collect(),
+                delay: self.delay.as_ref().filter(|_| delayer == Some(shard)).cloned(),
                 retain: retainer == Some(shard),
             };
             (shard, share)
@@ -117,7 +166,46 @@ impl Targets {
 impl Outbox {
     pub(super) fn post(&mut self, parcel: Parcel) {
         self.last += 1;
-        self.parcels.push_back((self.last, parcel));
+        self.push(self.last, Item::Parcel(parcel));
+    }
+
+    pub(super) fn note(&mut self, to: Address, note: Note) {
+        self.drafts.entry(to).or_default().push(note);
+    }
+
+    /// The parts of the [`Note::Settle`] that a loan's outcome is added to.
+    pub(super) fn settlement(
+        &mut self,
+        to: SessionKey,
+        from: Seat,
+    ) -> (&mut Amount, &mut Vec<(Position, Outcome)>) {
+        let notes = self.drafts.entry(to.shard.into()).or_default();
+        if !matches!(notes.last(), Some(Note::Settle { backlog, seat, .. }) if (*backlog, *seat) == (to.id, from))
+        {
+            let (freed, outcomes) = Default::default();
+            notes.push(Note::Settle { backlog: to.id, seat: from, freed, outcomes });
+        }
+        match notes.last_mut() {
+            Some(Note::Settle { freed, outcomes, .. }) => (freed, outcomes),
+            _ => unreachable!("one has just been added"),
+        }
+    }
+
+    /// Posts the notes of a log entry, together for each address.
+    pub(super) fn seal(&mut self) {
+        while let Some((to, notes)) = self.drafts.pop_first() {
+            self.last += 1;
+            self.push(self.last, Item::Notes(to, notes));
+        }
+    }
+
+    fn push(&mut self, number: u64, item: Item) {
+        self.bytes += item.weight();
+        self.parcels.push_back((number, item));
+    }
+
+    pub(crate) fn is_congested(&self) -> bool {
+        self.bytes >= CONGESTED_BYTES
     }
 
     pub(crate) fn last(&self) -> u64 {
@@ -134,13 +222,15 @@ impl Outbox {
     }
 
     pub(super) fn has_parcel_of(&self, client_id: &str) -> bool {
-        self.parcels.iter().rev().any(|(_, parcel)| match &parcel.author {
+        self.parcels.iter().rev().filter_map(|(_, item)| item.parcel()).any(|parcel| match &parcel
+            .author
+        {
             Some(author) => *author.client_id == *client_id,
             None => parcel.message.parts().origin == client_id.as_bytes(),
         })
     }
 
-    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, Parcel)> {
+    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, Item)> {
         self.parcels.range(self.parcels.partition_point(|(posted, _)| *posted <= number)..)
     }
 
@@ -148,26 +238,28 @@ impl Outbox {
         let Ok(index) = self.parcels.binary_search_by_key(&number, |(posted, _)| *posted) else {
             return;
         };
-        let (_, parcel) = &mut self.parcels[index];
+        let (_, Item::Parcel(parcel)) = &mut self.parcels[index] else { return };
         // A leader that has been replaced may route it too, and the first in the log counts.
         parcel.targets.get_or_insert(targets);
         if number <= self.saved {
-            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(parcel));
+            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(&self.parcels[index].1));
         }
     }
 
     /// Another cluster gives the same numbers to other nodes and connections.
     pub(super) fn forget_relays(&mut self, tables: &mut Tables) {
-        for (number, parcel) in &mut self.parcels {
+        for (number, item) in &mut self.parcels {
+            let Item::Parcel(parcel) = item else { continue };
             parcel.targets.iter_mut().for_each(|targets| targets.relays.clear());
             if *number <= self.saved {
-                tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(parcel));
+                tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(item));
             }
         }
     }
 
     pub(super) fn confirm(&mut self, up_to: u64, tables: &mut Tables) {
-        while let Some((number, _)) = self.parcels.pop_front_if(|(number, _)| *number <= up_to) {
+        while let Some((number, item)) = self.parcels.pop_front_if(|(number, _)| *number <= up_to) {
+            self.bytes -= item.weight();
             if number <= self.saved {
                 tables.delete(Family::Outbox, tables.key(&[number], &[]));
             }
@@ -198,7 +290,7 @@ impl Outbox {
     pub(super) fn load(&mut self, tables: &Tables) -> Result<(), StoreError> {
         tables.scan_all(Family::Outbox, |key, value| {
             let (number, _) = format::split_key(Family::Outbox, key)?;
-            self.parcels.push_back((number, format::decode(Family::Outbox, value)?));
+            self.push(number, format::decode(Family::Outbox, value)?);
             Ok(())
         })
     }

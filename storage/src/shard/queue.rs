@@ -39,20 +39,24 @@ pub(super) struct Queue {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Amount {
+pub(crate) struct Amount {
     pub(super) len: u64,
     pub(super) bytes: u64,
 }
 
 impl Amount {
     pub(super) fn add(&mut self, entry: &Entry) {
-        self.len += 1;
-        self.bytes += u64::from(entry.size);
+        self.add_size(entry.size);
     }
 
-    fn subtract(&mut self, entry: &Entry) {
-        self.len -= 1;
-        self.bytes -= u64::from(entry.size);
+    pub(super) fn add_size(&mut self, size: u32) {
+        self.len += 1;
+        self.bytes += u64::from(size);
+    }
+
+    pub(super) fn subtract(&mut self, entry: &Entry) {
+        self.len = self.len.saturating_sub(1);
+        self.bytes = self.bytes.saturating_sub(entry.size.into());
     }
 
     /// Whether this is less than `limit` in both respects.
@@ -111,6 +115,34 @@ impl Queue {
         Ok(())
     }
 
+    pub(super) fn read_up_to(
+        &self,
+        len: usize,
+        range: (Position, Position),
+        tables: &Tables,
+        out: &mut Vec<Entry>,
+    ) -> Result<(), StoreError> {
+        let mut room = 0..len;
+        self.read(range, tables, out, |_| room.next().is_some())
+    }
+
+    /// Where the entries begin that were queued at `time` or later.
+    pub(super) fn first_since(
+        &self,
+        time: Timestamp,
+        tables: &Tables,
+    ) -> Result<Position, StoreError> {
+        let (mut low, mut high) = (self.head.0, self.tail.0);
+        while low < high {
+            let middle = low.midpoint(high);
+            match self.first(Position(middle), tables)? {
+                Some(entry) if entry.queued_at < time => low = entry.position.0 + 1,
+                _ => high = middle,
+            }
+        }
+        Ok(Position(low))
+    }
+
     /// The first entry at or after `from`.
     pub(super) fn first(
         &self,
@@ -161,6 +193,17 @@ impl Queue {
         })?;
         (self.head, self.mark, self.handed_out) = (head, mark, handed_out);
         Ok(())
+    }
+
+    /// Moves the mark over `entry`, which is the first that waits.
+    pub(super) fn pass(&mut self, entry: &Entry) {
+        self.handed_out.add(entry);
+        self.mark = entry.position.next();
+    }
+
+    /// For a queue whose entries leave in any order. `first` is the first that is handed out.
+    pub(super) fn move_head(&mut self, first: Option<Position>) {
+        self.head = first.unwrap_or(self.mark);
     }
 
     /// Takes back the entries from `unsent` on, which were handed out but never sent. Returns
@@ -244,11 +287,11 @@ impl Queue {
         Ok(())
     }
 
-    /// Removes the oldest entry that has not been handed out. Returns whether there was one.
-    pub(super) fn evict(&mut self, tables: &mut Tables) -> Result<bool, StoreError> {
-        let Some(oldest) = self.first(self.mark, tables)? else { return Ok(false) };
-        self.mark = oldest.position;
-        self.remove(&oldest, tables).map(|()| true)
+    /// The oldest entry that has not been handed out. The mark moves up to it.
+    pub(super) fn skip_to_waiting(&mut self, tables: &Tables) -> Result<Option<Entry>, StoreError> {
+        let oldest = self.first(self.mark, tables)?;
+        self.mark = oldest.as_ref().map_or(self.mark, |oldest| oldest.position);
+        Ok(oldest)
     }
 
     /// Forgets the entries in memory, and returns whether some remain on disk.

@@ -8,7 +8,7 @@ impl Shard {
     /// connections end at `now`, as they do at the start after a crash.
     pub(crate) fn revive(&mut self, now: Timestamp) -> Result<(), StoreError> {
         self.end_entry(0);
-        self.begin_entry(now, &mut Unheard);
+        self.begin_entry(now, &mut Unheard)?;
         self.forget_origins()?;
         let open = self.sessions.iter().filter(|(_, it)| !it.inflight.received.is_empty());
         for id in Vec::from_iter(open.map(|(id, _)| *id)) {
@@ -17,6 +17,6 @@ impl Shard {
                 Ok(())
             })?;
         }
-        Ok(())
+        self.finish_entry(&mut Unheard)
     }
 }

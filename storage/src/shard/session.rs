@@ -7,17 +7,19 @@ use foldhash::HashSet;
 use keelmq_protocol::{Grant, PacketId, Position, Stage};
 use serde::{Deserialize, Serialize};
 
+use super::backlog::{Backlog, Outcome};
 use super::bridge::{self, Bridge};
 use super::command::{Lease, Overflow, Progress, Quota, Subscription, Will};
 use super::entry::Entry;
+use super::loans::Borrower;
 use super::queue::{Amount, Queue};
 use super::tables::Tables;
-use super::{Delivery, Effects};
+use super::{Delivery, Effects, Outbox};
 use crate::ids::{Epoch, Holder};
 use crate::{DropCause, Drops, Identity, Message, Principal, StoreError, Timestamp};
 
 /// A connection holds at most this many bytes of its queue, and one message more.
-const MAX_HANDED_OUT_BYTES: u64 = 192 << 10;
+pub(super) const MAX_HANDED_OUT_BYTES: u64 = 192 << 10;
 
 #[derive(Debug)]
 pub(super) struct Session {
@@ -34,7 +36,7 @@ pub(super) struct Session {
 pub(super) struct Record {
     pub(super) client_id: Arc<str>,
     pub(super) identity: Identity,
-    /// A session that is not persistent is stored only for its will.
+    /// A session that is not persistent is stored only for its will, and for what it borrows.
     pub(super) persistent: bool,
     pub(super) epoch: Epoch,
     pub(super) expiry_secs: u32,
@@ -58,6 +60,9 @@ pub(super) struct Inflight {
     /// Set by a restore, until none of them is left.
     pub(super) is_received_stale: bool,
     pub(super) drops: Drops,
+    pub(super) borrower: Option<Box<Borrower>>,
+    /// If the session is no client's, but a group or a stream.
+    pub(super) backlog: Option<Box<Backlog>>,
 }
 
 /// What a session may use of its shard.
@@ -66,6 +71,7 @@ pub(super) struct Context<'a, E> {
     pub(super) quota: Quota,
     pub(super) tables: &'a mut Tables,
     pub(super) drops: &'a mut Drops,
+    pub(super) outbox: &'a mut Outbox,
     pub(super) effects: &'a mut E,
     /// Empty between uses.
     pub(super) scratch: &'a mut Vec<Entry>,
@@ -131,8 +137,10 @@ impl Session {
         let kept = self.inflight.queue.handed_out;
         match cx.quota.overflow {
             Overflow::DropOldest if cx.quota.admits(kept.len, kept.bytes, size) => {
-                while !self.has_room(&cx.quota, size) && self.inflight.queue.evict(cx.tables)? {
-                    self.count_drop(DropCause::Overflow, cx);
+                while !self.has_room(&cx.quota, size)
+                    && let Some(oldest) = self.inflight.queue.skip_to_waiting(cx.tables)?
+                {
+                    self.remove_entry(&oldest, Some(DropCause::Overflow), cx)?;
                 }
                 Ok(true)
             }
@@ -170,6 +178,7 @@ impl Session {
         progress: Progress,
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
+        self.restart_unsent_clocks(cx.now);
         for position in progress.released {
             self.inflight.queue.set_released(position, true, cx.tables)?;
         }
@@ -177,6 +186,7 @@ impl Session {
             self.remove(position, cause, cx)?;
         }
         self.inflight.queue.remove_before(progress.ended_before, cx.tables)?;
+        self.settle_delivered(cx.outbox);
         self.hand_out(cx)
     }
 
@@ -187,14 +197,26 @@ impl Session {
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
         let Some(entry) = self.inflight.queue.get(position, cx.tables)? else { return Ok(()) };
-        if let Some(cause) = cause {
-            self.count_drop(cause, cx);
-        }
-        self.inflight.queue.remove(&entry, cx.tables)
+        self.remove_entry(&entry, cause, cx)
     }
 
-    /// Gives the connection its window and as much again, so that sending seldom waits for the
-    /// commit of an acknowledgement.
+    pub(super) fn remove_entry(
+        &mut self,
+        entry: &Entry,
+        cause: Option<DropCause>,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let outcome = cause.map_or(Outcome::Delivered, Outcome::Dropped);
+        let is_job = self.settle(entry.position, outcome, cx.outbox);
+        match cause {
+            Some(cause) if !is_job => self.count_drop(cause, cx),
+            // The group adds it to the totals, but a purge goes by the session's own count.
+            Some(DropCause::Purged) => self.inflight.drops.add(DropCause::Purged, 1),
+            _ => {}
+        }
+        self.inflight.queue.remove(entry, cx.tables)
+    }
+
     pub(super) fn hand_out(
         &mut self,
         cx: &mut Context<'_, impl Effects>,
@@ -202,10 +224,10 @@ impl Session {
         let Presence::Connected { holder, window: window @ 1.. } = self.record.presence else {
             return Ok(());
         };
-        let len = u64::from(window) + u64::from(window.max(32));
-        let is_bridge = self.record.bridge.is_some();
-        let bytes = if is_bridge { bridge::MAX_HANDED_OUT_BYTES } else { MAX_HANDED_OUT_BYTES };
-        let window = Amount { len, bytes };
+        let mut window = hand_out_limit(window);
+        if self.record.bridge.is_some() {
+            window.bytes = bridge::MAX_HANDED_OUT_BYTES;
+        }
         self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
         for entry in cx.scratch.drain(..) {
             cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);
@@ -243,4 +265,11 @@ impl Session {
         cx.tables.weight += size_of::<Entry>();
         self.inflight.queue.push(message, grant, cx.now);
     }
+}
+
+/// A connection gets its window and as much again, so that sending seldom waits for the commit of
+/// an acknowledgement.
+#[inline]
+pub(super) fn hand_out_limit(window: u16) -> Amount {
+    Amount { len: u64::from(window) + u64::from(window.max(32)), bytes: MAX_HANDED_OUT_BYTES }
 }

@@ -1,9 +1,9 @@
 //! The subscriptions of a shard's sessions, and which queues a message goes to.
 
-use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms};
+use keelmq_protocol::{Filter, Grant, Lift, QoS, REPLAY_PREFIX, Terms};
 use smallvec::SmallVec;
 
-use super::command::{Lease, Overflow, Share, Subscription};
+use super::command::{Lease, Overflow, Replay, Share, Subscription};
 use super::{Effects, RouteChange, Shard};
 use crate::disk::Family;
 use crate::format::encode;
@@ -66,13 +66,10 @@ impl Shard {
             }
             self.matches = matches;
         }
-        for (id, grant) in share.members {
-            if !self.sessions.contains_key(&id) {
-                self.header.drops.add(DropCause::SessionEnded, 1);
-            }
-            self.edit(id, effects, |session, cx| session.enqueue(message, grant, cx))?;
+        if let Some(delay) = &share.delay {
+            self.delay(message, delay);
         }
-        Ok(())
+        share.backlogs.iter().try_for_each(|id| self.store_in_backlog(*id, message))
     }
 
     /// Notes in `share` which of its recipients may not read it. This is not part of applying it:
@@ -95,7 +92,7 @@ impl Shard {
 
     /// The sessions that are owed `share` and have no room for it.
     pub(crate) fn full_sessions(&self, share: &Share) -> Vec<SessionId> {
-        let mut owed: Vec<SessionId> = share.members.iter().map(|(id, _)| *id).collect();
+        let mut owed = Vec::new();
         if share.to_subscribers {
             let mut matches = Vec::new();
             let recipients = self.recipients(&share.message, &mut matches).map(|(id, _)| id);
@@ -110,6 +107,7 @@ impl Shard {
                 !drops_instead && !session.has_room(&quota, size)
             })
         });
+        owed.extend(share.backlogs.iter().filter(|id| self.is_backlog_full(**id, size)));
         owed
     }
 
@@ -137,10 +135,15 @@ impl Shard {
         &mut self,
         id: SessionId,
         subscription: Subscription,
+        replay: Option<Replay>,
         effects: &mut impl Effects,
     ) {
-        self.save_subscription(id, &subscription);
-        self.add_subscription(id, subscription, effects);
+        self.take_seat(id, &subscription.filter, subscription.terms, replay);
+        // A clean session's connection holds its subscriptions.
+        if self.sessions[&id].record.persistent {
+            self.save_subscription(id, &subscription);
+            self.add_subscription(id, subscription, effects);
+        }
     }
 
     /// Takes a subscription into memory, in place of any with the same filter (MQTT-3.8.4-3).
@@ -164,14 +167,8 @@ impl Shard {
         }
     }
 
-    /// The routes of shared subscriptions carry the session's identity, and it has a new one.
-    pub(super) fn announce_again(&mut self, id: SessionId, effects: &mut impl Effects) {
-        for Subscription { filter, terms, .. } in self.sessions[&id].subscriptions.clone() {
-            self.index(id, &filter, Some(terms), effects);
-        }
-    }
-
     pub(super) fn unsubscribe(&mut self, id: SessionId, filter: &str, effects: &mut impl Effects) {
+        self.leave_seat(id, filter);
         if let Some(session) = self.sessions.get_mut(&id)
             && let Ok(index) = session.subscription_index(filter)
         {
@@ -219,27 +216,14 @@ impl Shard {
         let first_storing =
             |pattern| Some(self.subscribers.get(pattern)?.list.iter().find(stores)?.0);
         for (id, session) in &self.sessions {
-            for Subscription { filter, terms, .. } in &session.subscriptions {
-                match Filter::parse(filter) {
-                    Ok(Filter { group: Some(group), pattern }) => {
-                        let seat = Some((*terms, session.record.principal()));
-                        visit(RouteChange::Member {
-                            pattern,
-                            group,
-                            session: self.key_of(*id),
-                            seat,
-                        });
-                    }
-                    Ok(Filter { pattern, .. })
-                        if terms.can_queue() && first_storing(pattern) == Some(*id) =>
-                    {
-                        let wanted = self.subscribers.get(pattern).and_then(Subscribers::wanted);
-                        visit(RouteChange::Shard { pattern, shard: self.id(), wanted });
-                    }
-                    _ => {}
+            for Subscription { filter: pattern, .. } in &session.subscriptions {
+                if first_storing(pattern) == Some(*id) {
+                    let wanted = self.subscribers.get(pattern).and_then(Subscribers::wanted);
+                    visit(RouteChange::Shard { pattern, shard: self.id(), wanted });
                 }
             }
         }
+        self.backlog_routes(&mut visit);
     }
 
     /// Sets or removes a session's terms in the tree, and announces a change of route.
@@ -250,11 +234,9 @@ impl Shard {
         terms: Option<Terms>,
         effects: &mut impl Effects,
     ) {
-        let Ok(Filter { group, pattern }) = Filter::parse(filter) else { return };
-        if let Some(group) = group {
-            let seat = terms.zip(self.sessions.get(&id).map(|session| session.record.principal()));
-            self.header.route_version += 1;
-            effects.route(RouteChange::Member { pattern, group, session: self.key_of(id), seat });
+        // The others get their messages from a backlog.
+        let Ok(Filter { group: None, pattern }) = Filter::parse(filter) else { return };
+        if pattern.starts_with(REPLAY_PREFIX) {
             return;
         }
         let subscribers = self.subscribers.get_or_default(pattern);

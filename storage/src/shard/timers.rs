@@ -25,6 +25,10 @@ pub(crate) struct Timer {
 pub(super) enum Subject {
     Entry(SessionId, Position),
     Retained(Box<str>),
+    /// The oldest entries of a stream. The index on disk holds none of these, or of the next.
+    Retention(SessionId),
+    /// A job that this session has not acknowledged.
+    Acknowledgement(SessionId),
 }
 
 impl Timer {
@@ -58,6 +62,13 @@ impl Shard {
         Ok(due)
     }
 
+    /// The limits of groups and streams that have been passed by `now`.
+    pub(crate) fn due_limits(&mut self, now: Timestamp) -> Vec<Timer> {
+        let overdue = self.overdue(now).into_iter().map(Subject::Acknowledgement);
+        let subjects = overdue.chain(self.aged_backlogs(now).map(Subject::Retention));
+        subjects.map(|subject| Timer { at: now, subject }).collect()
+    }
+
     pub(super) fn note_timer(&mut self, at: Timestamp) {
         self.first_timer = Some(self.first_timer.map_or(at, |first| first.min(at)));
     }
@@ -67,8 +78,28 @@ impl Shard {
         timer: Timer,
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
-        self.tables.delete(Family::Timers, timer.key(self.id()));
+        let in_backlog = matches!(timer.subject, Subject::Entry(id, _)
+            if self.sessions.get(&id).is_some_and(|it| it.record.is_backlog()));
         match timer.subject {
+            // It may become a dead letter, so it waits until there is room for that.
+            _ if in_backlog && self.outbox().is_congested() => return Ok(()),
+            Subject::Entry(..) | Subject::Retained(_) => {
+                self.tables.delete(Family::Timers, timer.key(self.id()));
+            }
+            Subject::Retention(_) | Subject::Acknowledgement(_) => {}
+        }
+        match timer.subject {
+            Subject::Retention(id) => self.stir(id),
+            Subject::Acknowledgement(id) => {
+                if let Some(session) = self.sessions.get(&id)
+                    && session.ack_deadline().is_some_and(|at| at < timer.at)
+                    && let Some(holder) = session.record.holder()
+                {
+                    effects.overdue(holder);
+                }
+                Ok(())
+            }
+            Subject::Entry(id, position) if in_backlog => self.expire_in_backlog(id, position),
             Subject::Retained(topic) => self.expire_retained(&topic),
             Subject::Entry(id, position) => self.edit(id, effects, |session, cx| {
                 if position >= session.inflight.queue.mark {

@@ -62,7 +62,7 @@ pub struct Accepted {
 #[derive(Clone)]
 pub struct Published {
     pub message: Message,
-    pub members: Vec<SessionKey>,
+    pub backlogs: Vec<SessionKey>,
     /// It is QoS 2 from a persistent session.
     pub claimed: bool,
     /// It came after a takeover of its connection, or was rejected, so it must have no effect.

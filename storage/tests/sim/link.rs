@@ -257,7 +257,7 @@ impl Link {
         let (targets, submitted) = (cx.node.routes.targets(&message), cx.moment());
         cx.history.publishes.push(Published {
             message: message.clone(),
-            members: targets.members.iter().map(|(member, _)| *member).collect(),
+            backlogs: targets.backlogs.to_vec(),
             claimed: holder.is_some(),
             void: self.superseded,
             submitted,

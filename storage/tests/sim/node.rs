@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use keelmq_storage::disk::{DiskError, Durability, Family};
 use keelmq_storage::{
-    Engine, Machine, Message, Quota, Reading, Reply, Request, RetainedCursor, RetainedQuery,
-    SessionReport, Settings, StoreError, Timestamp, Totals,
+    Backlogs, Engine, Finding, Inspection, Machine, Message, Quota, Reading, Reply, Request,
+    RetainedCursor, RetainedQuery, SessionReport, Settings, ShardId, StoreError, Timestamp, Totals,
 };
 use tokio::sync::oneshot;
 
@@ -21,7 +21,6 @@ pub struct Node {
     engine: Option<Engine<Routes>>,
     start: Reading,
     now: Timestamp,
-    boots: usize,
 }
 
 impl Node {
@@ -34,7 +33,6 @@ impl Node {
             engine: None,
             start: Reading::default(),
             now: Timestamp::default(),
-            boots: 0,
         };
         node.boot().unwrap();
         node
@@ -42,8 +40,7 @@ impl Node {
 
     /// Starts a new engine on whatever the disk holds.
     pub fn boot(&mut self) -> Result<(), StoreError> {
-        self.boots += 1;
-        (self.engine, self.routes) = (None, Routes::starting_at(self.boots));
+        (self.engine, self.routes) = (None, Routes::default());
         let (routes, date) = (self.routes.clone(), Timestamp(self.date));
         let (engine, start) = Engine::open(self.disk.clone(), self.settings, routes, date)?;
         (self.engine, self.start, self.now) = (Some(engine), start, start.now);
@@ -132,6 +129,17 @@ impl Node {
 
     pub fn totals(&mut self) -> Totals {
         self.call(Request::ReadTotals)
+    }
+
+    pub fn backlogs(&mut self) -> Backlogs {
+        let mut all = Backlogs::default();
+        for shard in ShardId::all(self.settings.shards) {
+            match self.call(|reply| Request::Inspect(shard, Inspection::Backlogs.into(), reply)) {
+                Finding::Backlogs(some) => all.add(some),
+                other => panic!("{other:?} answers another question"),
+            }
+        }
+        all
     }
 
     pub fn report(&mut self, client_id: &str) -> Option<SessionReport> {

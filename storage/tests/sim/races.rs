@@ -270,7 +270,7 @@ fn a_forward_that_a_crash_leaves_unconfirmed_is_not_repeated() {
 }
 
 #[test]
-fn a_crash_does_not_give_a_will_to_a_second_member_of_a_group() {
+fn a_crash_does_not_give_a_will_to_a_group_twice() {
     let mut node = Node::new(16, Quota::default());
     ["a", "b", "c"].into_iter().for_each(|member| node.absentee(member, "$share/g/will"));
     for wills in 1..=6 {
@@ -278,7 +278,7 @@ fn a_crash_does_not_give_a_will_to_a_second_member_of_a_group() {
         node.disconnect(&peer);
         node.step();
         node.lose_power();
-        assert_eq!(node.totals().queued, wills);
+        assert_eq!(node.backlogs().groups[0].extent.depth, wills);
     }
 }
 

@@ -1,10 +1,10 @@
 //! The broker's side of the engine: a routing table and a mailbox for each connection.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
-use keelmq_protocol::{Lift, QoS, Terms, matches};
+use keelmq_protocol::{Lift, QoS, matches};
 use keelmq_storage::{
     ConnectionId, Event, Host, Message, RouteChange, SessionKey, ShardId, Targets,
 };
@@ -16,38 +16,27 @@ pub struct Routes(Rc<RefCell<State>>);
 #[derive(Default)]
 struct State {
     shards: BTreeMap<(String, ShardId), Lift>,
-    /// By group and pattern.
-    groups: BTreeMap<(String, String), BTreeMap<SessionKey, Terms>>,
-    turn: usize,
+    /// With their patterns, and whether they are streams.
+    backlogs: BTreeSet<(String, SessionKey, bool)>,
     unflushed: Vec<(ConnectionId, Event)>,
     mailboxes: BTreeMap<ConnectionId, VecDeque<Event>>,
 }
 
 impl Routes {
-    /// Empty routes whose groups begin with the member at `turn`.
-    pub fn starting_at(turn: usize) -> Self {
-        Self(Rc::new(RefCell::new(State { turn, ..State::default() })))
-    }
-
     pub fn targets(&self, message: &Message) -> Targets {
-        let (mut state, parts) = (self.state(), message.parts());
-        let mut targets = Targets { retain: parts.retain, ..Targets::default() };
-        let wanted = |pattern: &str| matches(pattern, message.topic());
-        for ((pattern, shard), lift) in &state.shards {
-            if wanted(pattern) && *lift >= Lift::needed_by(parts.qos, parts.retain) {
-                targets.shards.insert(*shard);
-            }
+        let (state, parts) = (self.state(), message.parts());
+        let (wanted, is_stored) =
+            (|it: &str| matches(it, message.topic()), parts.qos > QoS::AtMostOnce);
+        let needed = Lift::needed_by(parts.qos, parts.retain);
+        let shards =
+            state.shards.iter().filter(|(route, lift)| **lift >= needed && wanted(&route.0));
+        let backlogs = state.backlogs.iter().filter(|it| (is_stored || it.2) && wanted(&it.0));
+        Targets {
+            shards: shards.map(|((_, shard), _)| *shard).collect(),
+            backlogs: backlogs.map(|(_, backlog, _)| *backlog).collect(),
+            retain: parts.retain,
+            ..Targets::default()
         }
-        if parts.qos == QoS::AtMostOnce {
-            return targets;
-        }
-        for (_, members) in state.groups.iter().filter(|((_, pattern), _)| wanted(pattern)) {
-            let picked = members.iter().cycle().nth(state.turn % members.len().max(1));
-            let picked = picked.map(|(key, terms)| (*key, terms.grant(parts.qos, parts.retain)));
-            targets.members.extend(picked.filter(|(_, grant)| grant.qos > QoS::AtMostOnce));
-        }
-        state.turn += 1;
-        targets
     }
 
     pub fn next_event(&self, connection: ConnectionId) -> Option<Event> {
@@ -56,7 +45,7 @@ impl Routes {
 
     pub fn is_empty(&self) -> bool {
         let state = self.state();
-        state.shards.is_empty() && state.groups.values().all(BTreeMap::is_empty)
+        state.shards.is_empty() && state.backlogs.is_empty()
     }
 
     fn state(&self) -> RefMut<'_, State> {
@@ -83,12 +72,11 @@ impl Host for Routes {
                     "the route of {pattern} to {shard:?} was announced twice"
                 );
             }
-            RouteChange::Member { pattern, group, session, seat } => {
-                let members = state.groups.entry((group.into(), pattern.into())).or_default();
-                match seat.map(|(terms, _)| terms) {
-                    Some(terms) => members.insert(session, terms),
-                    None => members.remove(&session),
-                };
+            RouteChange::Backlog { pattern, group, backlog, wanted } => {
+                let (route, all) =
+                    ((pattern.into(), backlog, group.is_empty()), &mut state.backlogs);
+                let changed = if wanted { all.insert(route) } else { all.remove(&route) };
+                assert!(changed, "the route of {pattern} to {backlog:?} was announced twice");
             }
         }
     }

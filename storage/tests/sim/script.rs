@@ -40,6 +40,7 @@ pub fn hello(client_id: &str, connection: u64) -> Connect {
         window: 10,
         bridge: None,
         starts_over: false,
+        borrows: false,
     }
 }
 

@@ -215,6 +215,7 @@ impl World {
             window: pick(&mut self.rng, [1, 4, 64]),
             bridge: None,
             starts_over: false,
+            borrows: false,
         }
     }
 

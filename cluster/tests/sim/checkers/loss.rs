@@ -11,7 +11,9 @@ use crate::label::Label;
 pub fn nothing_acknowledged_is_lost(history: &History) -> Verdict {
     let handed_over = history.received().filter(|(.., it)| it.handed_over && !it.is_leased());
     let delivered: BTreeSet<_> = handed_over
-        .map(|(session, _, it)| (Label::of(&it.message).message, it.is_shared(), session))
+        .map(|(session, _, it)| {
+            (Label::of(&it.message).message, (!it.is_shared()).then_some(session))
+        })
         .collect();
     let standing = standing(history);
     let wills = history.connections.iter().filter_map(|connection| {
@@ -30,19 +32,15 @@ pub fn nothing_acknowledged_is_lost(history: &History) -> Verdict {
         let owed = standing.iter().filter(|it| it.covers(message.topic(), from, to));
         for session in owed.filter_map(|it| history.connections[it.change.connection].session) {
             ensure!(
-                delivered.contains(&(label.message, false, session)),
+                delivered.contains(&(label.message, Some(session))),
                 "{session:?} lost {label:?}"
             );
         }
     }
     for publish in history.publishes.iter().filter(|publish| publish.acked.is_some()) {
         let label = Label::of(&publish.message);
-        for member in &publish.members {
-            ensure!(
-                delivered.contains(&(label.message, true, *member)),
-                "the group lost {label:?}"
-            );
-        }
+        let is_done = delivered.contains(&(label.message, None));
+        ensure!(publish.backlogs.is_empty() || is_done, "the group lost {label:?}");
     }
     Ok(())
 }

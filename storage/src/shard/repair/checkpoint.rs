@@ -9,12 +9,13 @@ use serde::de::DeserializeOwned;
 use crate::disk::{Disk, Family};
 use crate::format::{self, encode};
 use crate::ids::SessionId;
+use crate::shard::delayed;
 use crate::shard::entry::Entry;
 use crate::shard::retained::timer_of;
 use crate::shard::session::Record;
 use crate::shard::tables::Tables;
 use crate::shard::timers::{Subject, Timer};
-use crate::shard::{Parcel, RetainedCursor, Shard};
+use crate::shard::{Delay, Item, RetainedCursor, Shard};
 use crate::{DropCause, Message, RepairReport, ShardId, StoreError, Timestamp};
 
 pub(super) struct Mender {
@@ -54,6 +55,7 @@ impl Mender {
         mender.mend_queues(&stored)?;
         mender.mend_retained(&stored)?;
         mender.mend_outbox(&stored)?;
+        mender.mend_delayed(&stored)?;
         mender.remove_stray_timers(&stored)?;
 
         mender.report.sessions_lost = mender.lost.len() as u64;
@@ -117,7 +119,7 @@ impl Mender {
 
     fn mend_outbox(&mut self, stored: &Tables) -> Result<(), StoreError> {
         stored.scan_all(Family::Outbox, |key, value| {
-            if let (Some((number, [])), Some(_)) = (split(key), decoded::<Parcel>(value)) {
+            if let (Some((number, [])), Some(_)) = (split(key), decoded::<Item>(value)) {
                 let outbox = &mut self.shard.header.outbox;
                 outbox.last = outbox.last.max(number);
                 outbox.saved = outbox.last;
@@ -127,6 +129,27 @@ impl Mender {
             }
             Ok(())
         })
+    }
+
+    fn mend_delayed(&mut self, stored: &Tables) -> Result<(), StoreError> {
+        let (mut kept, mut unusable) = (0, 0);
+        stored.scan_all(Family::Delayed, |key, value| {
+            match delayed::split_key(key).zip(decoded::<(Delay, Message)>(value)) {
+                Some((place, _)) => {
+                    let known = &mut self.shard.header.delayed;
+                    known.first = known.first.into_iter().chain([place]).min();
+                    (known.last, kept) = (known.last.max(place.1), kept + 1);
+                }
+                None => {
+                    unusable += 1;
+                    self.remove(Family::Delayed, key);
+                }
+            }
+            Ok(())
+        })?;
+        let expected = std::mem::replace(&mut self.shard.header.delayed.len, kept);
+        self.report.messages_lost += expected.saturating_sub(kept).max(unusable);
+        Ok(())
     }
 
     /// A stray timer could expire another message that takes the same position.
@@ -153,6 +176,7 @@ impl Mender {
             Subject::Retained(topic) => {
                 self.shard.retained(topic)?.and_then(|message| message.parts().expires_at)
             }
+            Subject::Retention(_) | Subject::Acknowledgement(_) => None,
         })
     }
 

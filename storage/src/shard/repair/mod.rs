@@ -7,7 +7,7 @@ mod replay;
 use std::sync::Arc;
 
 use self::checkpoint::Mender;
-use super::Shard;
+use super::{Shard, Unheard};
 use crate::disk::{Disk, Write};
 use crate::{RepairReport, ShardId, StoreError, Timestamp, log};
 
@@ -15,6 +15,8 @@ use crate::{RepairReport, ShardId, StoreError, Timestamp, log};
 pub(crate) struct Repaired {
     shard: Shard,
     report: RepairReport,
+    /// Whether this or any other shard was found wanting.
+    is_unsettled: bool,
 }
 
 impl Repaired {
@@ -22,7 +24,7 @@ impl Repaired {
         let (tables, report, ids_hold) = Mender::mend(id, disk)?;
         let mut shard = Shard::read(&tables)?;
         shard.tables = tables;
-        let mut repaired = Self { shard, report };
+        let mut repaired = Self { shard, report, is_unsettled: false };
         repaired.replay(ids_hold)?;
         Ok(repaired)
     }
@@ -35,14 +37,14 @@ impl Repaired {
             for ((parcel, _), accepted) in floors.iter_mut().zip(&outbox.accepted) {
                 *parcel = (*parcel).max(*accepted);
             }
-            let targets = outbox.after(0).flat_map(|(_, parcel)| &parcel.targets);
-            for (member, _) in targets.flat_map(|targets| &targets.members) {
-                if let Some((_, session)) = floors.get_mut(member.shard.index()) {
-                    *session = member.id.0.max(*session);
+            let parcels = outbox.after(0).filter_map(|(_, item)| item.parcel());
+            for backlog in parcels.flat_map(|it| &it.targets).flat_map(|it| &it.backlogs) {
+                if let Some((_, session)) = floors.get_mut(backlog.shard.index()) {
+                    *session = backlog.id.0.max(*session);
                 }
             }
         }
-        for (Self { shard, report }, (parcel, session)) in shards.iter_mut().zip(floors) {
+        for (Self { shard, report, .. }, (parcel, session)) in shards.iter_mut().zip(floors) {
             let header = &mut shard.header;
             if header.outbox.last < parcel || header.last_session.0 < session {
                 header.outbox.last = header.outbox.last.max(parcel);
@@ -50,6 +52,8 @@ impl Repaired {
                 report.logs_with_gaps = 1;
             }
         }
+        let is_unsettled = shards.iter().any(|it| !it.report.is_clean());
+        shards.iter_mut().for_each(|it| it.is_unsettled = is_unsettled);
     }
 
     pub(crate) fn now(&self) -> Timestamp {
@@ -57,13 +61,16 @@ impl Repaired {
     }
 
     /// Adds a checkpoint to `batch` if anything was wrong.
-    pub(crate) fn finish(mut self, batch: &mut Vec<Write>) -> RepairReport {
+    pub(crate) fn finish(mut self, batch: &mut Vec<Write>) -> Result<RepairReport, StoreError> {
         if !self.report.is_clean() {
             self.shard.forget_received();
+        }
+        if self.is_unsettled {
+            self.shard.reseat(&mut Unheard)?;
             self.shard.checkpoint(batch);
             batch.push(log::trim(self.shard.id(), self.shard.applied()));
         }
-        self.report
+        Ok(self.report)
     }
 }
 

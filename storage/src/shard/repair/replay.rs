@@ -8,8 +8,8 @@ use super::checkpoint::split;
 use crate::disk::{Family, Scan};
 use crate::ids::SessionId;
 use crate::log::LogEntry;
-use crate::shard::{Command, SessionCommand, Stamp, Unheard};
-use crate::{StoreError, format};
+use crate::shard::{Command, Note, SessionCommand, Stamp, Unheard};
+use crate::{Intervention, StoreError, format};
 
 impl Repaired {
     pub(super) fn replay(&mut self, ids_hold: bool) -> Result<(), StoreError> {
@@ -23,17 +23,18 @@ impl Repaired {
                 self.skip_to(index - 1);
                 renumbered_after.get_or_insert_with(|| self.skip_ids(last_named));
             }
-            let done = self.shard.begin_entry(entry.now, &mut Unheard);
+            let done = self.shard.begin_entry(entry.now, &mut Unheard)?;
             for command in entry.commands.into_iter().skip(done) {
                 let command = if self.report.is_clean() { command } else { defused(command) };
                 self.shard.apply(command, &mut Unheard)?;
             }
+            self.shard.finish_entry(&mut Unheard)?;
             self.shard.end_entry(entry.stored_len);
         }
         if self.shard.applied() < last_index {
             self.skip_to(last_index);
         }
-        renumbered_after.into_iter().for_each(|last| self.end_sessions_after(last));
+        renumbered_after.into_iter().try_for_each(|last| self.end_sessions_after(last))?;
         // Only now, because they have no bearing on the replay. The checkpoint deletes them.
         self.report.records_removed += untrimmed;
         Ok(())
@@ -83,7 +84,7 @@ impl Repaired {
 
     /// No subscription has reached these sessions. Their clients subscribe again only if they find
     /// no session. Nor has a DISCONNECT, so their wills may not be due.
-    fn end_sessions_after(&mut self, last: SessionId) {
+    fn end_sessions_after(&mut self, last: SessionId) -> Result<(), StoreError> {
         let mut ids: Vec<_> = self.shard.sessions.keys().copied().filter(|id| *id > last).collect();
         ids.sort_unstable();
         for id in ids {
@@ -92,8 +93,9 @@ impl Repaired {
                 record.persistent
             });
             self.report.sessions_lost += u64::from(was_persistent == Some(true));
-            self.shard.end(id, &mut Unheard);
+            self.shard.end(id, &mut Unheard)?;
         }
+        Ok(())
     }
 }
 
@@ -102,9 +104,16 @@ fn defused(command: Command) -> Command {
     match command {
         Command::Session(_, SessionCommand::Progress(_))
         | Command::Tick(_)
+        | Command::CancelDelayed(_)
+        | Command::Intervene(_, Intervention::Retry(..) | Intervention::Discard(_))
         | Command::Routed(..) => Command::Tick(Vec::new()),
         // The parcel before it will never come.
         Command::Forward(stamp, share) => Command::Forward(Stamp { after: 0, ..stamp }, share),
+        // What is lent stays in its backlog, which lends it again.
+        Command::Notes(stamp, mut notes) => {
+            notes.retain(|note| matches!(note, Note::Join(..) | Note::Leave(..)));
+            Command::Notes(Stamp { after: 0, ..stamp }, notes)
+        }
         command => command,
     }
 }
@@ -112,9 +121,7 @@ fn defused(command: Command) -> Command {
 fn last_session_named(command: &Command) -> Option<SessionId> {
     match command {
         Command::Session(tenure, _) => Some(tenure.session.id),
-        Command::Store(share) | Command::Forward(_, share) => {
-            share.members.iter().map(|(id, _)| *id).max()
-        }
+        Command::Store(share) | Command::Forward(_, share) => share.backlogs.iter().copied().max(),
         Command::Rejected(ids) => ids.iter().copied().max(),
         _ => None,
     }

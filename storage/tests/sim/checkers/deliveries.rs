@@ -11,14 +11,20 @@ use crate::label::Label;
 
 pub fn only_what_was_published_arrives(history: &History) -> Verdict {
     let retained = history.audits.iter().flat_map(|audit| &audit.retained);
-    for message in history.received().map(|(.., received)| &received.message).chain(retained) {
+    let received = history.received().map(|(.., it)| (&it.message, it.is_lent()));
+    for (message, is_lent) in received.chain(retained.map(|it| (it, false))) {
         let (label, parts) = (Label::of(message), message.parts());
+        // Only the grant of a lent message says whether it was retained.
+        let as_sent = |sent: Parts<'_>| parts == Parts { retain: sent.retain && !is_lent, ..sent };
         if label.is_will() {
             let will = history.connections[label.connection].will.as_ref().unwrap();
-            let is_intact = Parts { expires_at: None, ..parts } == will.message.parts();
+            let is_intact = as_sent(Parts { expires_at: parts.expires_at, ..will.message.parts() });
             ensure!(is_intact, "{label:?} was changed");
         } else {
-            ensure!(*message == history.publishes[label.copy].message, "{label:?} was changed");
+            ensure!(
+                as_sent(history.publishes[label.copy].message.parts()),
+                "{label:?} was changed"
+            );
             ensure!(!history.publishes[label.copy].void, "{label:?} was refused, yet stored");
         }
     }
@@ -27,7 +33,8 @@ pub fn only_what_was_published_arrives(history: &History) -> Verdict {
     Ok(())
 }
 
-/// A will, a QoS 2 message and any one PUBLISH each reach a session, or a group, once.
+/// A will, a QoS 2 message and any one PUBLISH each reach a session once. So they do a group,
+/// unless it sends them below QoS 2.
 pub fn nothing_is_queued_twice(history: &History) -> Verdict {
     let (mut places, mut handed_over) = (BTreeMap::new(), BTreeSet::new());
     for (session, packet_id, received) in history.received().filter(|it| !it.2.is_leased()) {
@@ -35,6 +42,9 @@ pub fn nothing_is_queued_twice(history: &History) -> Verdict {
         let is_exact = received.message.parts().qos == QoS::ExactlyOnce;
         let receiver = (!received.is_shared()).then_some(session);
         let name = (receiver, label.message, (!is_exact).then_some(label.copy));
+        if received.is_shared() && received.grant.qos < QoS::ExactlyOnce {
+            continue;
+        }
         let first = *places.entry(name).or_insert((session, packet_id));
         ensure!(first == (session, packet_id), "{label:?} is {first:?}, and {packet_id:?} too");
         if received.grant.qos == QoS::ExactlyOnce && received.handed_over {

@@ -10,28 +10,25 @@ use crate::client::client_id;
 use crate::history::{History, Moment};
 use crate::label::Label;
 
-/// A message id, and whether it comes through the shared subscription.
-type Debt = (usize, bool);
-
-/// For each session, what it is owed and whether that can expire.
-type Debts = BTreeMap<SessionKey, BTreeMap<Debt, bool>>;
+/// For each session, and under `None` for the group, what it is owed and whether that can expire.
+type Debts = BTreeMap<Option<SessionKey>, BTreeMap<usize, bool>>;
 
 pub fn nothing_acknowledged_is_lost_uncounted(history: &History) -> Verdict {
     let mut debts = debts(history);
     for (session, _, received) in history.received() {
         if received.handed_over && !received.is_leased() {
-            let debt = (Label::of(&received.message).message, received.is_shared());
-            debts.entry(session).or_default().remove(&debt);
+            let creditor = (!received.is_shared()).then_some(session);
+            debts.entry(creditor).or_default().remove(&Label::of(&received.message).message);
         }
     }
-    // The counts of a session that has ended survive only in the totals.
+    // The counts of the group, and of a session that has ended, are only in the totals.
     let audit = history.last_audit();
     let mut rest = Allowance::of(&audit.totals.drops);
     for connection in history.connections.iter().filter(|it| it.closed.is_none()) {
         let Some(session) = connection.session() else { continue };
         let drops = audit.reports[connection.client].as_ref().map(|report| &report.drops);
         let allowance = Allowance::of(drops.ok_or("a connected session has no report")?);
-        let lost = debts.remove(&session).unwrap_or_default();
+        let lost = debts.remove(&Some(session)).unwrap_or_default();
         ensure!(allowance.covers(lost.values()), "{session:?} lost {lost:?}, counting {drops:?}");
         rest.any = rest.any.saturating_sub(allowance.any);
         rest.expired = rest.expired.saturating_sub(allowance.expired);
@@ -74,20 +71,18 @@ fn debts(history: &History) -> Debts {
         let Some(acked) = publish.acked else { continue };
         let can_expire = publish.message.parts().expires_at.is_some();
         for session in audience.subscribers(&publish.message, from, acked) {
-            debts.entry(session).or_default().insert((id, false), can_expire);
+            debts.entry(Some(session)).or_default().insert(id, can_expire);
         }
-        // Which copy of a QoS 2 message took effect, and so which member has it, is unknown.
-        if !publish.claimed || from == publish.submitted {
-            for member in publish.members.iter().filter(|it| audience.lives(**it, acked)) {
-                debts.entry(*member).or_default().insert((id, true), can_expire);
-            }
+        // Which copy of a QoS 2 message took effect, and so where it was routed, is unknown.
+        if !publish.backlogs.is_empty() && (!publish.claimed || from == publish.submitted) {
+            debts.entry(None).or_default().insert(id, can_expire);
         }
     }
     for (connection, will) in wills::certainly_published(history) {
-        let debt = (Label::of(&will.message).message, false);
+        let debt = Label::of(&will.message).message;
         let end = history.last_audit().at;
         for session in audience.subscribers(&will.message, connection.opened, end) {
-            debts.entry(session).or_default().insert(debt, will.expiry_secs.is_some());
+            debts.entry(Some(session)).or_default().insert(debt, will.expiry_secs.is_some());
         }
     }
     debts

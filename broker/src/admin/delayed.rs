@@ -1,0 +1,98 @@
+//! `/api/v1/delayed`: the messages that wait for their time.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Path, Query, State};
+use keelmq_storage::{DelayedId, Request, ShardId, Timestamp};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::message::StoredMessage;
+use super::params::{Cut, Page};
+use super::{ApiError, Routes, shards};
+use crate::node::Node;
+
+#[derive(Serialize, ToSchema)]
+struct DelayedPage {
+    /// How many there are in all.
+    pending: u64,
+    messages: Vec<DelayedMessage>,
+    next: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct DelayedMessage {
+    id: String,
+    due_in_seconds: f64,
+    /// With its real topic.
+    #[serde(flatten)]
+    message: StoredMessage,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Cancelled {}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(list_delayed)).routes(routes!(cancel_delayed))
+}
+
+/// The delayed messages, the next first
+#[utoipa::path(get, path = "/delayed", tag = "queues", params(Page, Cut),
+    responses((status = OK, description = "A page", body = DelayedPage)))]
+async fn list_delayed(
+    State(node): State<Arc<Node>>,
+    Query(page): Query<Page>,
+    Query(cut): Query<Cut>,
+) -> Result<Json<DelayedPage>, ApiError> {
+    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(cut)?);
+    let (mut found, mut next) = (Vec::new(), None::<DelayedId>);
+    for shard in ShardId::all(node.shards) {
+        let (more, rest) = shards::delayed(&node, shard, from, (limit, cut.max_payload())).await?;
+        found.extend(more);
+        found.sort_by_key(|it| it.id);
+        // Past the end of any one shard's part, some may be missing.
+        next = [next, rest, found.get(limit).map(|it| it.id)].into_iter().flatten().min();
+        found.retain(|it| next.is_none_or(|next| it.id < next));
+    }
+    let (pending, now) = (shards::all_backlogs(&node).await?.delayed, node.store.clock().now());
+    let messages = found.iter().map(|it| DelayedMessage {
+        id: format!("{}-{}-{}", it.id.due.0, it.id.shard.0, it.id.number),
+        due_in_seconds: it.id.due.since(now).as_secs_f64(),
+        message: StoredMessage::new(&it.excerpt, now),
+    });
+    Ok(Json(DelayedPage {
+        pending,
+        messages: messages.collect(),
+        next: next.as_ref().map(Page::next),
+    }))
+}
+
+/// Cancel a delayed message
+///
+/// After a 200 it is never published. A 409 means that its time came meanwhile.
+#[utoipa::path(delete, path = "/delayed/{id}", tag = "queues", params(("id" = String, Path)),
+    responses((status = OK, description = "It is gone, on disk", body = Cancelled)))]
+async fn cancel_delayed(
+    State(node): State<Arc<Node>>,
+    Path(text): Path<String>,
+) -> Result<Json<Cancelled>, ApiError> {
+    let id = parse_id(&text).filter(|id| id.shard.0 < node.shards);
+    let id = id.ok_or_else(|| ApiError::invalid("id must be that of a listed message"))?;
+    if shards::delayed(&node, id.shard, id, (0, 0)).await?.1 != Some(id) {
+        return Err(ApiError::not_found("no delayed message has this id"));
+    }
+    ApiError::timely(node.store.call(|reply| Request::CancelDelayed(id, reply))).await?;
+    if id.due <= node.store.clock().now() {
+        return Err(ApiError::conflict("its time has come, so it may have been published"));
+    }
+    tracing::info!(id = text, "cancelled a delayed message for an operator");
+    Ok(Json(Cancelled {}))
+}
+
+fn parse_id(text: &str) -> Option<DelayedId> {
+    let [due, shard, number] = Vec::from_iter(text.split('-'))[..] else { return None };
+    let (due, shard) = (Timestamp(due.parse().ok()?), ShardId(shard.parse().ok()?));
+    Some(DelayedId { due, shard, number: number.parse().ok()? })
+}
