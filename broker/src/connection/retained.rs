@@ -39,7 +39,8 @@ impl Connection {
     pub(super) async fn send_retained_page(&mut self) -> Result<(), End> {
         let Some((filter, cursor)) = self.session.retained.first() else { return Ok(()) };
         let Some(&terms) = self.session.subscriptions.get(&filter) else { return Ok(()) };
-        let reader = self.session.stored().filter(|_| terms.can_queue());
+        let reader = self.session.stored();
+        let can_lease = reader.is_some() && terms.can_queue();
         let query = RetainedQuery { pattern: filter.clone(), cursor, reader };
         let RetainedPage { messages, next, read_at } = self.read_retained(query).await?;
         self.session.retained.advance_first(next.clone());
@@ -55,13 +56,13 @@ impl Connection {
             if !outbound.passes_acl(&Publication::of(&message)) {
                 continue;
             }
-            if reader.is_some() && grant.qos > QoS::AtMostOnce {
+            if can_lease && grant.qos > QoS::AtMostOnce {
                 leased.push((message, grant));
             } else {
                 outbound.send(&Publication::of(&message), &grant);
             }
         }
-        if reader.is_none() || (leased.is_empty() && next.is_some()) {
+        if !can_lease || (leased.is_empty() && next.is_some()) {
             return Ok(());
         }
         if !leased.is_empty() {
@@ -83,7 +84,7 @@ impl Connection {
             page.messages.extend(self.worker.borrow().node.sys.matching(&pattern));
         }
         let updated = self.worker.borrow_mut().clients.own(id).outbound.take_retained_updates();
-        page.messages.retain(|message| !updated.contains(message.parts().topic));
+        page.messages.retain(|message| !updated.since(page.read_at, message.parts().topic));
         Ok(page)
     }
 }

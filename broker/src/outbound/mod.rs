@@ -11,7 +11,7 @@ mod uplink;
 
 use std::collections::VecDeque;
 
-use foldhash::HashSet;
+use foldhash::HashMap;
 use keelmq_protocol::{
     Ack, Grant, Packet, PacketId, Position, QoS, Reason, SendWindow, Stage, Transmit, Violation,
 };
@@ -59,8 +59,11 @@ struct Ledger {
     releasing: VecDeque<Position>,
 }
 
+/// For each topic, the position of its last update in the stored queue, or [`UNQUEUED`].
 #[derive(Default)]
-pub struct Updated(HashSet<Box<[u8]>>);
+pub struct Updated(HashMap<Box<[u8]>, Position>);
+
+const UNQUEUED: Position = Position(u64::MAX);
 
 /// A clean session is owed a QoS 1 or 2 message for which it has no room.
 pub struct TooSlow;
@@ -144,12 +147,12 @@ impl Outbound {
     /// Takes a message that no queue holds, and that has passed the ACL.
     #[inline]
     pub fn send(&mut self, publication: &Publication<'_>, grant: &Grant) {
+        self.note_update(publication, grant, UNQUEUED);
         if grant.qos > QoS::AtMostOnce {
             let (message, grant) = (publication.message().clone(), grant.clone());
             let (position, stage) = (self.window.end(), Stage::Unsent);
             return self.deliver(Delivery { position, stage, grant, message });
         }
-        self.note_update(publication);
         if self.is_uplink() {
             return self.send_up(publication, grant);
         }
@@ -161,6 +164,10 @@ impl Outbound {
     /// Takes an entry of the stored queue.
     #[inline]
     pub fn on_stored(&mut self, mut delivery: Delivery) {
+        if self.updated.is_some() {
+            let Delivery { message, grant, position, .. } = &delivery;
+            self.note_update(&Publication::of(message), grant, *position);
+        }
         if let Some(borrowed) = &mut self.borrowed {
             let stored = std::mem::replace(&mut delivery.position, self.window.end());
             borrowed.insert(delivery.position, stored);
@@ -179,9 +186,7 @@ impl Outbound {
     #[inline]
     fn deliver(&mut self, delivery: Delivery) {
         let Delivery { position, stage, grant, message } = delivery;
-        let publication = Publication::of(&message);
-        self.note_update(&publication);
-        self.unsent_bytes += publication.weight();
+        self.unsent_bytes += Publication::of(&message).weight();
         self.window.insert(position, grant.qos, stage, (message, grant));
         self.transmit();
     }
@@ -341,11 +346,13 @@ impl Outbound {
     }
 
     #[inline]
-    fn note_update(&mut self, publication: &Publication<'_>) {
+    fn note_update(&mut self, publication: &Publication<'_>, grant: &Grant, position: Position) {
         if publication.parts.retain
+            && !grant.is_apart
             && let Some(updated) = &mut self.updated
         {
-            updated.0.insert(publication.parts.topic.into());
+            let last = updated.0.entry(publication.parts.topic.into()).or_default();
+            *last = position.max(*last);
         }
     }
 
@@ -389,7 +396,8 @@ impl Outbound {
 }
 
 impl Updated {
-    pub fn contains(&self, topic: &[u8]) -> bool {
-        self.0.contains(topic)
+    /// What was queued before `read_at` is backlog, which may be older than the page.
+    pub fn since(&self, read_at: Position, topic: &[u8]) -> bool {
+        self.0.get(topic).is_some_and(|position| *position >= read_at)
     }
 }

@@ -77,7 +77,7 @@ impl Group {
             !is_barred
         });
         if let Some((Subscriber { node, connection, .. }, (terms, _))) = picked {
-            let pick = (*connection, terms.grant(qos, retain));
+            let pick = (*connection, terms.grant_apart(qos, retain));
             match node {
                 Some(node) => targets.relay_to(*node).members.push(pick),
                 None => direct.push(pick),

@@ -1,7 +1,7 @@
 //! One connection as the broker runs it: packets on one side, requests and events on the other.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
@@ -100,8 +100,9 @@ pub struct Link {
     subscriptions: BTreeMap<Box<str>, Terms>,
     /// The filters that are still owed retained messages.
     retained: VecDeque<(Box<str>, RetainedCursor)>,
-    /// The topics whose retained message has been updated since the reading of a page began.
-    updated: BTreeSet<String>,
+    /// The topics whose retained message has been updated since the reading of a page began,
+    /// with the last position of that in the queue.
+    updated: BTreeMap<String, Position>,
 }
 
 /// What a connection waits for before it reads on.
@@ -136,7 +137,7 @@ impl Link {
             releasing: VecDeque::new(),
             subscriptions: BTreeMap::new(),
             retained: VecDeque::new(),
-            updated: BTreeSet::new(),
+            updated: BTreeMap::new(),
         }
     }
 
@@ -160,7 +161,7 @@ impl Link {
 
     /// Takes a message that no queue holds.
     pub fn offer(&mut self, message: Message, history: &mut History) {
-        self.note_update(&message);
+        self.note_update(&message, Position(u64::MAX));
         let direct = Direct { message, is_retained: false };
         history.connections[self.index()].direct.push(direct);
     }
@@ -392,7 +393,7 @@ impl Link {
     fn on_page(&mut self, page: RetainedPage, filter: &str, cx: &mut Context) -> Option<Errand> {
         let (RetainedPage { mut messages, next, read_at }, terms) =
             (page, self.subscriptions[filter]);
-        messages.retain(|message| !self.updated.contains(message.topic()));
+        messages.retain(|it| self.updated.get(it.topic()).is_none_or(|at| *at < read_at));
         next.iter().for_each(|cursor| self.retained.push_front((filter.into(), cursor.clone())));
         let mut leased = Vec::new();
         for message in messages {
@@ -457,12 +458,17 @@ impl Link {
     }
 
     fn insert(&mut self, Delivery { position, stage, grant, message }: Delivery) {
-        self.note_update(&message);
+        if !grant.is_apart {
+            self.note_update(&message, position);
+        }
         self.window.insert(position, grant.qos, stage, (message, grant));
     }
 
-    fn note_update(&mut self, message: &Message) {
-        self.updated.extend(message.parts().retain.then(|| message.topic().into()));
+    fn note_update(&mut self, message: &Message, position: Position) {
+        if message.parts().retain {
+            let last = self.updated.entry(message.topic().into()).or_default();
+            *last = position.max(*last);
+        }
     }
 
     fn release(&mut self) {

@@ -12,7 +12,7 @@ use super::seats::Place;
 use super::session::{Context, Presence, Session};
 use super::{Effects, Outbox, Shard};
 use crate::ids::SessionId;
-use crate::{DropCause, Message, Parts, SessionKey, StoreError, Timestamp};
+use crate::{DropCause, SessionKey, StoreError, Timestamp};
 
 /// The state of a session that takes, or has taken, from a backlog.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -71,11 +71,7 @@ impl Shard {
             session.inflight.drops.add(DropCause::Retention, skipped);
             cx.drops.add(DropCause::Retention, skipped);
             let loans = &mut session.inflight.borrower.get_or_insert_default().loans;
-            for (source, grant, mut message) in entries {
-                // It may be old, and must not pass for an update that a retained page has missed.
-                if message.parts().retain {
-                    message = Message::new(Parts { retain: false, ..message.parts() });
-                }
+            for (source, grant, message) in entries {
                 loans.push_back(loan(
                     session.inflight.queue.tail,
                     source,

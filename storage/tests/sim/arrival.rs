@@ -29,11 +29,6 @@ impl Received {
         self.grant.subscription_ids.contains(&SHARED)
     }
 
-    /// Whether it comes from a backlog.
-    pub fn is_lent(&self) -> bool {
-        self.is_shared()
-    }
-
     /// No subscription asks for Retain As Published, so only a lease sets the flag.
     pub fn is_leased(&self) -> bool {
         self.grant.retain

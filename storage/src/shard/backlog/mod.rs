@@ -15,7 +15,7 @@ mod stream;
 
 use std::sync::Arc;
 
-use keelmq_protocol::{Grant, Position, QoS};
+use keelmq_protocol::{Position, QoS, Terms};
 use serde::{Deserialize, Serialize};
 
 use self::dead::Failure;
@@ -65,8 +65,7 @@ struct Scope<'a> {
 impl Scope<'_> {
     /// The entries of a backlog have no receiver yet, so their grants say nothing.
     fn push(&mut self, message: Message) {
-        let grant =
-            Grant { qos: QoS::AtMostOnce, retain: false, subscription_ids: Default::default() };
+        let grant = Terms::default().grant_apart(QoS::AtMostOnce, false);
         self.tables.weight += size_of::<super::Entry>();
         self.queue.push(message, grant, self.now);
     }

@@ -116,7 +116,7 @@ impl Round {
             lanes.entry(lane).or_insert((taker.connection(), 0)).1 += 1;
         }
         let parts = message.parts();
-        let grant = taker.terms.grant(parts.qos, parts.retain);
+        let grant = taker.terms.grant_apart(parts.qos, parts.retain);
         taker.entries.push((entry.position, grant, message));
     }
 

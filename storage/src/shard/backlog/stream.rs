@@ -218,7 +218,7 @@ impl Reader {
                     let message = self.tell_of_gap(message);
                     let parts = message.parts();
                     self.lent.add_size(parts.size() as u32);
-                    let grant = self.member.terms.grant(parts.qos, parts.retain);
+                    let grant = self.member.terms.grant_apart(parts.qos, parts.retain);
                     entries.push((entry.position, grant, message));
                 }
             }

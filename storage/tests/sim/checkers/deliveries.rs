@@ -11,18 +11,16 @@ use crate::label::Label;
 
 pub fn only_what_was_published_arrives(history: &History) -> Verdict {
     let retained = history.audits.iter().flat_map(|audit| &audit.retained);
-    let received = history.received().map(|(.., it)| (&it.message, it.is_lent()));
-    for (message, is_lent) in received.chain(retained.map(|it| (it, false))) {
+    let received = history.received().map(|(.., it)| &it.message);
+    for message in received.chain(retained) {
         let (label, parts) = (Label::of(message), message.parts());
-        // Only the grant of a lent message says whether it was retained.
-        let as_sent = |sent: Parts<'_>| parts == Parts { retain: sent.retain && !is_lent, ..sent };
         if label.is_will() {
             let will = history.connections[label.connection].will.as_ref().unwrap();
-            let is_intact = as_sent(Parts { expires_at: parts.expires_at, ..will.message.parts() });
+            let is_intact = parts == Parts { expires_at: parts.expires_at, ..will.message.parts() };
             ensure!(is_intact, "{label:?} was changed");
         } else {
             ensure!(
-                as_sent(history.publishes[label.copy].message.parts()),
+                parts == history.publishes[label.copy].message.parts(),
                 "{label:?} was changed"
             );
             ensure!(!history.publishes[label.copy].void, "{label:?} was refused, yet stored");
