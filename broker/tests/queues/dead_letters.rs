@@ -49,6 +49,39 @@ fn a_poison_message_is_set_aside_and_its_count_outlives_crashes() {
 }
 
 #[test]
+fn the_messages_that_share_a_window_with_poison_are_not_given_up_with_it() {
+    each(["spread", "sticky", "single"], async |dispatch| {
+        let broker = Broker::start(&format!("{POLICY}dispatch = '{dispatch}'")).await;
+        broker.subscribe_and_leave(persistent(Version::V5, "u"), "dead/#", 1).await;
+        broker.subscribe_and_leave(worker("w", 100), GROUP, 1).await;
+        broker.publish(messages("jobs/a", 1, 0..30)).await;
+        for held in [30, 30, 1] {
+            let mut member = broker.connect(worker("w", 100)).await;
+            assert_eq!(numbers(&hold(&mut member, held).await), Vec::from_iter(0..held));
+            expect_silence(&mut member).await;
+        }
+        expect_numbers(&mut broker.connect(worker("w", 100)).await, 1..30).await;
+        let mut undertaker = broker.connect(persistent(Version::V5, "u")).await;
+        expect_letter(&mut undertaker, 0, "max_deliveries", "3").await;
+        broker.expect_no_more(&mut undertaker, "dead/end", 1).await;
+    });
+}
+
+#[tokio::test]
+async fn new_jobs_pass_one_that_is_held_on_its_last_try() {
+    let broker = Broker::start(POLICY).await;
+    broker.subscribe_and_leave(worker("w", 100), GROUP, 1).await;
+    broker.publish(messages("jobs/a", 1, 0..2)).await;
+    for _ in 0..2 {
+        hold(&mut broker.connect(worker("w", 100)).await, 2).await;
+    }
+    let mut member = broker.connect(worker("w", 100)).await;
+    assert_eq!(numbers(&hold(&mut member, 1).await), [0]);
+    broker.publish(messages("jobs/a", 1, 2..20)).await;
+    expect_numbers(&mut member, 2..20).await;
+}
+
+#[test]
 fn a_negative_acknowledgement_makes_a_dead_letter_at_once() {
     each(1..=2, async |qos| {
         let broker = Broker::start(POLICY).await;

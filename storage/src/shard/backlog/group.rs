@@ -43,6 +43,8 @@ pub(super) struct Worker {
     /// The turns at which it connected, and at which it was last lent a job.
     pub(super) since: u64,
     pub(super) last_turn: u64,
+    /// The one job that it holds for the last of several times.
+    pub(super) on_trial: Option<Position>,
 }
 
 /// The jobs of one lane are done in order.
@@ -72,6 +74,13 @@ impl Group {
         self.is_recalled || self.workers.values().any(is_owed)
     }
 
+    /// A poison message takes with it all that its member holds. So that those are not given up
+    /// along with it, a member gets one job at a time of those that have come back for a last try.
+    pub(super) fn is_on_trial(&self, job: &Job) -> bool {
+        let limit = self.policy.as_ref().and_then(|policy| policy.max_deliveries);
+        job.deliveries > 0 && limit.is_some_and(|limit| job.deliveries >= limit - 1)
+    }
+
     pub(super) fn is_deserted(&self) -> bool {
         self.workers.is_empty() && !self.is_recalled
     }
@@ -84,9 +93,10 @@ impl Group {
         (self.turn, self.is_recalled) = (self.turn + 1, false);
         let old = self.workers.remove(&seat);
         let lent = old.as_ref().map(|old| old.lent).unwrap_or_default();
+        let on_trial = old.as_ref().and_then(|old| old.on_trial);
         let same_connection = old.filter(|old| old.member.attendance == member.attendance);
         let since = same_connection.map_or(self.turn, |old| old.since);
-        self.workers.insert(seat, Worker { member, lent, since, last_turn: self.turn });
+        self.workers.insert(seat, Worker { member, lent, since, last_turn: self.turn, on_trial });
     }
 
     /// What the member holds is settled later, since it completes what it has begun.
@@ -143,6 +153,7 @@ impl Group {
                     self.lanes.remove(&lane);
                 }
             }
+            self.workers.entry(seat).and_modify(|it| _ = it.on_trial.take_if(|it| *it == at));
             if outcome == Outcome::Kept {
                 // It has been sent, so the jobs behind it need not wait for its member.
                 job.lane = None;
@@ -270,6 +281,7 @@ impl Group {
         scope: &mut Scope<'_>,
     ) -> Result<(), StoreError> {
         let job = &self.jobs[&at];
+        let is_on_trial = self.is_on_trial(job);
         let is_unreadable = self.workers.keys().all(|seat| job.barred.contains(seat));
         let taker = if is_unreadable { None } else { round.choose(job, self) };
         if taker.is_none() && !is_unreadable {
@@ -281,6 +293,9 @@ impl Group {
         };
         self.waiting.remove(&at);
         round.lend(taker, job, &entry, entry.message(scope.tables)?, &mut self.lanes);
+        if is_on_trial {
+            round.try_on(taker, at);
+        }
         Ok(())
     }
 

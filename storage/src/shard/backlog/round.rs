@@ -15,6 +15,9 @@ use crate::shard::session::MAX_HANDED_OUT_BYTES;
 /// The most entries that are read from the queue at once.
 const PAGE_LEN: u64 = 256;
 
+/// A member's window while jobs wait for their last try: one of those, and one other.
+const TRIAL_WINDOW: u16 = 2;
+
 pub(super) struct Round {
     dispatch: Dispatch,
     /// The connected members, in order of seat.
@@ -23,6 +26,7 @@ pub(super) struct Round {
     ready: BTreeSet<(u64, u64, usize)>,
     /// The lanes in which a job waits, which no later one may overtake.
     blocked: BTreeSet<Lane>,
+    is_narrowed: bool,
     turn: u64,
 }
 
@@ -33,6 +37,7 @@ struct Taker {
     lent: Amount,
     since: u64,
     last_turn: u64,
+    on_trial: Option<Position>,
     entries: Vec<(Position, Grant, Message)>,
 }
 
@@ -46,6 +51,7 @@ impl Round {
                 lent: worker.lent,
                 since: worker.since,
                 last_turn: worker.last_turn,
+                on_trial: worker.on_trial,
                 entries: Vec::new(),
             })
         }));
@@ -55,6 +61,7 @@ impl Round {
             takers,
             ready,
             blocked: BTreeSet::new(),
+            is_narrowed: false,
             turn: group.turn,
         }
     }
@@ -72,13 +79,18 @@ impl Round {
 
     /// The member that takes `job` now. Jobs must be asked about in the order of the queue.
     pub(super) fn choose(&mut self, job: &Job, group: &Group) -> Option<usize> {
-        let may_read = |index: &usize| !job.barred.contains(&self.takers[*index].seat);
-        let Some(lane) = job.lane else {
-            return self.ready.iter().map(|(.., index)| *index).find(may_read);
-        };
-        if self.blocked.contains(&lane) {
+        if job.lane.is_some_and(|lane| self.blocked.contains(&lane)) {
             return None;
         }
+        let is_on_trial = group.is_on_trial(job);
+        if is_on_trial && !std::mem::replace(&mut self.is_narrowed, true) {
+            self.narrow();
+        }
+        let may_read = |index: &usize| !job.barred.contains(&self.takers[*index].seat);
+        let may_try = |index: &usize| !is_on_trial || self.takers[*index].on_trial.is_none();
+        let Some(lane) = job.lane else {
+            return self.ready.iter().map(|(.., index)| *index).filter(may_read).find(may_try);
+        };
         let candidates = (0..self.takers.len()).filter(may_read);
         let chosen = match self.dispatch {
             Dispatch::Single => candidates.min_by_key(|index| self.takers[*index].since),
@@ -91,7 +103,7 @@ impl Round {
             taker.rank(*index).is_some()
                 && group.lanes.get(&lane).is_none_or(|(holder, _)| *holder == taker.connection())
         };
-        let chosen = chosen.filter(is_free);
+        let chosen = chosen.filter(is_free).filter(may_try);
         self.blocked.extend(chosen.is_none().then_some(lane));
         chosen
     }
@@ -120,13 +132,27 @@ impl Round {
         taker.entries.push((entry.position, grant, message));
     }
 
+    pub(super) fn try_on(&mut self, index: usize, job: Position) {
+        self.takers[index].on_trial = Some(job);
+    }
+
+    /// Otherwise each last try would wait behind a whole window of newer jobs.
+    fn narrow(&mut self) {
+        for Taker { attendance, .. } in &mut self.takers {
+            attendance.window = attendance.window.min(TRIAL_WINDOW);
+        }
+        self.ready.retain(|(.., index)| self.takers[*index].rank(*index).is_some());
+    }
+
     /// Sends each member what it has been given.
     pub(super) fn finish(self, group: &mut Group, scope: &mut Scope<'_>) {
         group.turn = self.turn;
         let ack_timeout = group.policy.as_ref().and_then(|policy| policy.ack_timeout);
         for taker in self.takers.into_iter().filter(|taker| !taker.entries.is_empty()) {
-            let Taker { seat, attendance, lent, last_turn, entries, .. } = taker;
-            group.workers.entry(seat).and_modify(|it| (it.lent, it.last_turn) = (lent, last_turn));
+            let Taker { seat, attendance, lent, last_turn, on_trial, entries, .. } = taker;
+            if let Some(it) = group.workers.get_mut(&seat) {
+                (it.lent, it.last_turn, it.on_trial) = (lent, last_turn, on_trial);
+            }
             let lender = Lender::Group { epoch: attendance.epoch, ack_timeout };
             let lot = Lot { backlog: scope.key, seat, lender, entries };
             scope.outbox.note(seat.session.shard.into(), Note::Lend(lot));
