@@ -37,6 +37,7 @@ bench_packages=(mosquitto:mosquitto)
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/keelmq
 release=$root/target/release
+python=$root/target/python
 signature='# Written by ./x. Delete this line to keep your own changes.'
 
 say() { printf 'x: %s\n' "$*" >&2; }
@@ -203,8 +204,28 @@ compile() (
 
 build_release() { compile build --release --workspace --target-dir "$root/target" "$@"; }
 
+# What the examples need, and their checkers. Debian 12 has only the previous Paho, and no ruff.
+prepare_python() {
+    local wanted
+    wanted=$(cat "$root/examples/workers/requirements.txt" && printf '%s\n' ruff==0.17.8 mypy==2.5.0)
+    [[ -e $python/installed && $(<"$python/installed") == "$wanted" ]] && return
+    install_packages python3-venv
+    say "installing Python packages into $python"
+    python3 -m venv --clear "$python"
+    "$python/bin/pip" install --quiet --disable-pip-version-check -r <(echo "$wanted") >&2
+    echo "$wanted" >"$python/installed"
+}
+
+lint_examples() {
+    prepare_python
+    "$python/bin/ruff" check examples
+    "$python/bin/ruff" format --check examples
+    "$python/bin/mypy" --strict --cache-dir target/mypy examples
+}
+
 lint() {
     cd "$root"
+    lint_examples
     cargo fmt --version &>/dev/null || rustup component add rustfmt
     cargo clippy --version &>/dev/null || rustup component add clippy
     shellcheck x .ci/run docker/faults/run packaging/deb/build packaging/deb/debian/postinst
@@ -231,6 +252,7 @@ main() {
         prepare "${test_packages[@]}" "${deb_packages[@]}"
         # Most tests spend their time waiting for a broker.
         export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(getconf _NPROCESSORS_ONLN)))}
+        prepare_python
         compile test "$@"
         ;;
     soak)
