@@ -57,8 +57,10 @@ impl Duties<'_> {
     async fn begin(&self, subscribing: Subscribing) {
         let Self { link, client } = self;
         self.subscribe(subscribing);
-        let answered = client.until(|_| link.unanswered.borrow().is_empty());
-        if timeout(patience(&link.plan), answered).await.is_err() {
+        let is_answered = || link.unanswered.borrow().is_empty();
+        // The answers may be behind a message that takes minutes to arrive, but so is any PINGRESP.
+        client.until(|_| is_answered() || link.has_answered_ping.get()).await;
+        if timeout(patience(&link.plan), client.until(|_| is_answered())).await.is_err() {
             return client.with(|it| it.dismiss(UNANSWERED));
         }
         self.announce();

@@ -26,6 +26,7 @@ pub struct Link {
     /// The filter of each SUBSCRIBE and UNSUBSCRIBE that has had no answer.
     pub(super) unanswered: RefCell<HashMap<PacketId, String>>,
     pub(super) lacks_subscription: Cell<bool>,
+    pub(super) has_answered_ping: Cell<bool>,
     /// When it began to send its queue.
     pub(super) opened_at: Cell<Option<Instant>>,
     /// The upstream has had no room for a message.
@@ -50,7 +51,7 @@ impl Link {
         own_id: Option<String>,
     ) -> Self {
         let (unanswered, lacks_subscription, opened_at, is_pushed_back) = Default::default();
-        let (paused_until, farewell, bytes, warnings) = Default::default();
+        let (has_answered_ping, paused_until, farewell, bytes, warnings) = Default::default();
         Self {
             agreement,
             treatment,
@@ -59,6 +60,7 @@ impl Link {
             own_id,
             unanswered,
             lacks_subscription,
+            has_answered_ping,
             opened_at,
             is_pushed_back,
             paused_until,
@@ -138,7 +140,7 @@ impl Link {
     /// Takes a packet that is no part of a message's handshake.
     pub fn on_packet(&self, packet: Packet<'_>) -> Result<(), End> {
         match packet {
-            Packet::PingResp => {}
+            Packet::PingResp => self.has_answered_ping.set(true),
             Packet::UnsubAck(ack) => _ = self.unanswered.borrow_mut().remove(&ack.id),
             Packet::SubAck(ack) => {
                 let filter = self.unanswered.borrow_mut().remove(&ack.id);

@@ -10,8 +10,6 @@ use crate::site::*;
 
 const ROUNDS: usize = 9;
 const EACH: usize = 150;
-const WAYS: &str =
-    "topics = [{ filter = 'up', qos = 2 }, { filter = 'down', direction = 'in', qos = 2 }]";
 
 /// Waits until the bridge is in the middle of its queue.
 async fn until_busy(edge: &Broker) {

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use keelmq_conformance::wire::{Packet, Property, Subscribe};
+use keelmq_conformance::wire::{Packet, Property, Subscribe, Version};
 
 use crate::harness::{
     Authority, Broker, Key, Mosquitto, Setup, Stop, Wan, Weather, command, each, expect_numbers,
@@ -162,6 +162,29 @@ async fn a_half_open_link_is_noticed_and_both_sides_show_the_state() {
     there.expect_silence(Duration::from_secs(4)).await.unwrap();
     edge.stop(Stop::Term).await;
     assert_eq!(texts(&mut there, 1).await, ["0"]);
+}
+
+#[tokio::test]
+async fn a_subscribe_waits_out_a_slow_message_but_not_an_upstream_that_ignores_it() {
+    let (script, address) = Script::start().await;
+    let edge = Broker::start(&bridge(address, &format!("{BOTH}\nkeep_alive = '2s'"))).await;
+    let mut local = edge.subscriber(watcher(), "t/#", 1).await;
+    let (mut call, mut bytes) = (script.accept(true).await, Vec::new());
+    Packet::from(padded(message("t/a", 1, 0), 50_000).id(1)).encode_into(Version::V5, &mut bytes);
+    // This takes five seconds, and an answer may take four.
+    for part in bytes.chunks(2000) {
+        call.send_bytes(part).await;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    expect_numbers(&mut local, 0..1).await;
+    loop {
+        match call.next().await {
+            Packet::Pingreq => call.send(Packet::Pingresp).await,
+            Packet::Disconnect(_) => break,
+            _ => {}
+        }
+    }
+    edge.logged(&["WARN", "the link is down", "has not answered a SUBSCRIBE"]).await;
 }
 
 #[test]

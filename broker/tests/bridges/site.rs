@@ -13,6 +13,8 @@ pub const SESSION: &str = "$bridge/hub";
 pub const STATE: &str = "$SYS/broker/connection/hub/state";
 pub const OUT: &str = "topics = [{ filter = 't/#', qos = 2 }]";
 pub const BOTH: &str = "topics = [{ filter = 't/#', direction = 'both', qos = 2 }]";
+pub const WAYS: &str =
+    "topics = [{ filter = 'up', qos = 2 }, { filter = 'down', direction = 'in', qos = 2 }]";
 pub const V311: &str = "protocol_version = '3.1.1'";
 pub const ROUND_TRIP: Duration = Duration::from_millis(10);
 
@@ -105,7 +107,7 @@ pub fn text(topic: &str, payload: &str) -> Publish {
     Publish::new(topic, payload).qos(1)
 }
 
-pub trait Edge {
+pub(crate) trait Edge {
     async fn until_state(&self, state: &str);
     /// Waits until the upstream has acknowledged the whole queue.
     async fn drained(&self) -> Session;
