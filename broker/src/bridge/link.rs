@@ -113,7 +113,11 @@ impl Link {
 
     /// Returns whether the message stays queued. A full upstream would refuse a whole backlog.
     pub fn on_refused(&self, topic: &str, reason: Reason, detail: Option<&str>) -> bool {
-        let is_for_now = reason == Reason::QuotaExceeded;
+        use Reason::*;
+        let is_for_now = matches!(
+            reason,
+            QuotaExceeded | ReceiveMaximumExceeded | MessageRateTooHigh | ServerBusy
+        );
         if is_for_now {
             self.is_pushed_back.set(true);
         } else {

@@ -1,6 +1,6 @@
 //! What an upstream's packets do, where that differs from a client's.
 
-use keelmq_protocol::{Packet, Publish, QoS};
+use keelmq_protocol::{Packet, Publish, QoS, Violation};
 use keelmq_storage::DropCause;
 
 use super::input::check_depth;
@@ -12,7 +12,7 @@ impl Session {
     #[inline]
     pub(super) fn is_for_link(&self, packet: &Packet<'_>) -> bool {
         use Packet::*;
-        self.link.is_some() && !matches!(packet, PubAck(_) | PubRec(_) | PubRel(_) | PubComp(_))
+        self.link.is_some() && !matches!(packet, PubAck(_) | PubRel(_) | PubComp(_))
     }
 
     /// `len` is that of its frame.
@@ -23,18 +23,16 @@ impl Session {
         len: usize,
     ) -> Result<(), End> {
         let Some(link) = self.link.clone() else { return Ok(()) };
-        let Packet::Publish(publish) = packet else { return link.on_packet(packet) };
+        let publish = match packet {
+            Packet::Publish(publish) => publish,
+            Packet::PubRec(ack) => {
+                return Ok(worker.clients.own(self.id).outbound.on_receipt(ack)?);
+            }
+            other => return link.on_packet(other),
+        };
         let remote = self.aliases.resolve(&publish)?.to_owned();
-        if let Some(id) = publish.id {
-            // It comes again after the one that found no room, which it must not overtake.
-            if worker.clients.own(self.id).is_muted {
-                return Ok(());
-            }
-            // An upstream that has lost some of its state uses ids again without having released
-            // them. Only DUP makes a resend (MQTT-3.3.1-1).
-            if publish.qos == QoS::ExactlyOnce && !publish.dup {
-                worker.forget(self.id, id, self.stored());
-            }
+        if !self.make_way(worker, &publish) {
+            return Ok(());
         }
         match localize(&link, worker, &remote, &publish, len) {
             Ok((topic, properties)) => {
@@ -44,6 +42,46 @@ impl Session {
             }
             Err(cause) => self.pass_over(worker, &publish, cause),
         }
+    }
+
+    /// A client is disconnected over such a packet. An upstream would only send it again.
+    #[cold]
+    pub(super) fn on_invalid(
+        &mut self,
+        worker: &mut Worker,
+        frame: &[u8],
+        why: Violation,
+    ) -> Result<(), End> {
+        let (link, outbound) = (self.link.clone(), &mut worker.clients.own(self.id).outbound);
+        match link.and_then(|link| Some((link, Packet::salvage(frame)?))) {
+            Some((_, Packet::PubAck(ack))) => Ok(outbound.on_puback(ack)?),
+            Some((_, Packet::PubRec(ack))) => Ok(outbound.on_receipt(ack)?),
+            Some((link, Packet::Publish(publish))) => {
+                // It may have given one of them to another topic.
+                self.aliases.clear();
+                if !self.make_way(worker, &publish) {
+                    return Ok(());
+                }
+                link.warn(publish.topic, why.detail);
+                self.pass_over(worker, &publish, Some(DropCause::Refused))
+            }
+            _ => Err(why.into()),
+        }
+    }
+
+    /// Returns whether the message is to be handled on this link.
+    fn make_way(&self, worker: &mut Worker, publish: &Publish<'_>) -> bool {
+        let Some(id) = publish.id else { return true };
+        // It comes again after the one that found no room, which it must not overtake.
+        if worker.clients.own(self.id).is_muted {
+            return false;
+        }
+        // An upstream that has lost some of its state uses ids again without having released
+        // them. Only DUP makes a resend (MQTT-3.3.1-1).
+        if publish.qos == QoS::ExactlyOnce && !publish.dup {
+            worker.forget(self.id, id, self.stored());
+        }
+        true
     }
 
     /// Acknowledges a message that is not taken, so that it does not block the rest.

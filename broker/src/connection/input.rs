@@ -49,16 +49,19 @@ impl Session {
     ) -> Result<Option<Errand>, End> {
         loop {
             let Some(frame) = next_frame(input, self.max_packet_size)? else { return Ok(None) };
-            match Packet::decode(frame, self.version)? {
-                packet if self.is_for_link(&packet) => self.on_link(worker, packet, frame.len())?,
-                Packet::Publish(publish) => {
+            match Packet::decode(frame, self.version) {
+                Err(why) => self.on_invalid(worker, frame, why)?,
+                Ok(packet) if self.is_for_link(&packet) => {
+                    self.on_link(worker, packet, frame.len())?;
+                }
+                Ok(Packet::Publish(publish)) => {
                     self.on_publish(worker, &publish)?;
                     if let Some(pause) = self.charge(worker, frame.len()) {
                         return Ok(Some(pause));
                     }
                 }
-                Packet::PubRel(ack) => worker.release(self.id, ack.id, self.stored()),
-                packet => match self.on_other(worker, packet)? {
+                Ok(Packet::PubRel(ack)) => worker.release(self.id, ack.id, self.stored()),
+                Ok(packet) => match self.on_other(worker, packet)? {
                     None => continue,
                     errand => return Ok(errand),
                 },
@@ -247,6 +250,10 @@ pub fn check_depth(topic: &str, max_depth: usize) -> Result<(), Violation> {
 impl Aliases {
     pub fn new(max: u16) -> Self {
         Self { max, topics: HashMap::default() }
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.topics.clear();
     }
 
     #[inline]

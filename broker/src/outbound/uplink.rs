@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Ack, Grant, Packet, Position, Properties, QoS};
+use keelmq_protocol::{Ack, Grant, Packet, Position, Properties, QoS, Reason, Violation};
 use keelmq_storage::{DropCause, Message, Parts};
 
 use super::{Attempt, Outbound, Publication};
@@ -11,8 +11,13 @@ use crate::bridge::{Link, Treatment};
 
 pub(super) struct Uplink {
     pub(super) link: Rc<Link>,
-    /// Only so that a refusal can be logged with its topic.
-    pub(super) in_flight: HashMap<Position, Message>,
+    pub(super) in_flight: HashMap<Position, Sent>,
+}
+
+/// What it takes to make sense of a refusal.
+pub(super) struct Sent {
+    message: Message,
+    dup: bool,
 }
 
 impl Outbound {
@@ -42,7 +47,7 @@ impl Outbound {
         grant: &Grant,
     ) {
         let Some(uplink) = &mut self.uplink else { return };
-        uplink.in_flight.insert(at, message.clone());
+        uplink.in_flight.insert(at, Sent { message: message.clone(), dup });
         let (id, qos) = (at.packet_id(), grant.qos.min(uplink.link.agreement.max_qos));
         let attempt = (qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
         let outcome = if uplink.link.treatment == Treatment::Drop(at) {
@@ -88,11 +93,19 @@ impl Outbound {
         self.uplink.as_ref().is_some_and(|uplink| uplink.link.is_paused())
     }
 
+    /// Takes an upstream's PUBREC. Some say of a resend that its id is in use, when they mean that
+    /// they have the first copy. They keep that id until it is released.
+    pub fn on_receipt(&mut self, ack: Ack<'_>) -> Result<(), Violation> {
+        let sent = || self.uplink.as_ref()?.in_flight.get(&self.window.find(ack.id)?.0);
+        let has_it = ack.reason == Reason::PacketIdentifierInUse && sent().is_some_and(|it| it.dup);
+        self.on_pubrec(if has_it { Ack::new(ack.id) } else { ack })
+    }
+
     /// Whether a delivery that was answered with an error waits for the next link. Nothing more is
     /// begun on this one then.
     pub(super) fn keeps_refused(&mut self, at: Position, ack: Ack<'_>) -> bool {
         let Some(Uplink { link, in_flight }) = self.uplink.as_deref() else { return false };
-        let topic = in_flight.get(&at).map_or("", Message::topic);
+        let topic = in_flight.get(&at).map_or("", |sent| sent.message.topic());
         let is_kept = link.on_refused(topic, ack.reason, ack.reason_string);
         self.is_open &= !is_kept;
         is_kept

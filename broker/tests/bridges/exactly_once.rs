@@ -101,6 +101,20 @@ async fn a_released_message_is_published_again_only_if_the_upstream_forgot_it() 
 }
 
 #[tokio::test]
+async fn a_resend_whose_id_is_said_to_be_in_use_is_released() {
+    let (script, address) = Script::start().await;
+    let edge = Broker::start(&bridge(address, OUT)).await;
+    edge.publish([text("t/a", "once").qos(2)]).await;
+    script.accept(false).await.publish().await;
+    let mut call = script.accept(true).await;
+    let id = call.publish().await.id;
+    call.send(Packet::Pubrec(Ack { reason: 0x91, ..Ack::new(id) })).await;
+    assert_eq!(call.next().await, Packet::Pubrel(Ack::new(id)));
+    call.send(Packet::Pubcomp(Ack::new(id))).await;
+    assert_eq!(edge.drained().await.dropped, 0);
+}
+
+#[tokio::test]
 async fn an_incoming_packet_id_is_a_resend_only_with_dup_and_in_the_same_session() {
     let (script, address) = Script::start().await;
     let mut edge = Broker::start(&bridge(address, BOTH)).await;

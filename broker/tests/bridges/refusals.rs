@@ -25,6 +25,71 @@ async fn a_refused_message_is_counted_and_logged_and_blocks_nothing() {
     edge.logged(&["WARN", "dropped a message", "t/forbidden", "not authorized"]).await;
 }
 
+/// It answers with "packet too large", which the standard does not allow in an acknowledgement.
+#[tokio::test]
+async fn a_payload_over_mosquitto_s_message_size_limit_blocks_nothing() {
+    let hub = Hub::configured(Kind::Mosquitto5, "message_size_limit 100", "").await;
+    let edge = Broker::start(&hub.bridge(OUT)).await;
+    let both = |n| [padded(message("t/large", 1 + n as u8, n), 200), message("t/ok", 1, n)];
+    edge.publish((0..2).flat_map(both)).await;
+    let mut central = hub.subscriber("t/#").await;
+    hub.wan.set(Weather::Up);
+    expect_numbers(&mut central, 0..2).await;
+    assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 2)].into());
+    edge.logged(&["WARN", "dropped a message", "t/large", "too large"]).await;
+}
+
+#[test]
+fn a_refusal_with_any_code_costs_the_message_unless_it_is_only_for_now() {
+    let cases = [(0x89, true), (0x93, true), (0x96, true), (0x91, false), (0xFE, false)];
+    each(cases, async |(code, is_for_now)| {
+        let (script, address) = Script::start().await;
+        let edge = Broker::start(&bridge(address, OUT)).await;
+        let mut call = script.accept(false).await;
+        edge.publish([text("t/a", "m").qos(2)]).await;
+        let [high, low] = call.publish().await.id.to_be_bytes();
+        call.send_bytes(&[0x50, 3, high, low, code]).await;
+        if is_for_now {
+            assert_eq!(script.accept(true).await.publish().await.text(), "m");
+        } else {
+            assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 1)].into());
+        }
+    });
+}
+
+#[tokio::test]
+async fn an_invalid_incoming_message_is_passed_over_and_leaves_no_stale_alias() {
+    let (script, address) = Script::start().await;
+    let edge = Broker::start(&bridge(address, BOTH)).await;
+    let mut local = edge.subscriber(watcher(), "t/#", 2).await;
+    let mut call = script.accept(false).await;
+    assert!(matches!(call.next().await, Packet::Subscribe(_)));
+    let aliased = |topic| text(topic, "aliased").id(9).with(Property::TopicAlias(1));
+    // Mosquitto passes the first of these on.
+    let invalid = [
+        text("t/a", "m").with(Property::ResponseTopic("reply/#".into())),
+        text("t/+", "m").qos(2),
+        text("t/\0", "m"),
+    ];
+    for message in invalid.into_iter().map(|it| it.id(9)).chain([aliased("t/old")]) {
+        call.send(message).await;
+        assert!(
+            matches!(call.next().await, Packet::Puback(it) | Packet::Pubrec(it) if it == Ack::new(9))
+        );
+        call.send(Packet::Pubrel(Ack::new(9))).await;
+        assert!(matches!(call.next().await, Packet::Pubcomp(_)));
+    }
+    assert_eq!(texts(&mut local, 1).await, ["aliased"]);
+    assert_eq!(edge.status().await.dropped_by_cause, [("refused".into(), 3)].into());
+    edge.logged(&["WARN", "dropped a message", "t/a", "response topic"]).await;
+
+    call.send(aliased("t/new").with(Property::ResponseTopic("#".into()))).await;
+    call.send(aliased("").id(10)).await;
+    assert_eq!(call.next().await, Packet::Puback(Ack::new(9)));
+    assert!(matches!(call.next().await, Packet::Disconnect(_)));
+    edge.expect_no_more(&mut local, "t/old", 1).await;
+}
+
 #[tokio::test]
 async fn an_upstream_that_is_full_costs_no_message() {
     let hub = Broker::start(REJECT).await;
