@@ -83,11 +83,12 @@ impl Broker {
         }
         bridge::configure(&node, bridges);
         sys::start(&node, config.node.sys_interval);
+        let tokens = access.as_ref().map(|access| access.tokens.clone());
         let listening = listen(&node, &config, ports, admin.zip(access), is_running);
         let (listening, thread) = listening.map_err(thread_error)?;
         broker.threads.push(thread);
         broker.announce(&node, &config);
-        broker.reloadable = Some(Reloadable { node, gates, listening });
+        broker.reloadable = Some(Reloadable { node, gates, tokens, listening });
         Ok(broker)
     }
 

@@ -7,6 +7,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 use tokio::task::JoinSet;
 
+use crate::admin::Tokens;
 use crate::auth::Gate;
 use crate::bridge::{self, Plan};
 use crate::error::Cause;
@@ -32,6 +33,8 @@ pub struct Reloadable {
     pub node: Arc<Node>,
     /// The commit thread listens to this.
     pub gates: watch::Sender<Arc<Gate>>,
+    /// `None` without an admin listener.
+    pub tokens: Option<watch::Sender<Tokens>>,
     pub listening: Listening,
 }
 
@@ -55,6 +58,10 @@ impl Reloadable {
         let runtime = self.listening.runtime.clone();
         let _context = runtime.enter();
         let sockets = ports.register().map_err(|cause| Error::new(Cause::Accept(cause)))?;
+        // Last of what can fail, since it makes a new token in place of one that was deleted.
+        if let Some(tokens) = &self.tokens {
+            tokens.send_replace(Tokens::load(&config)?);
+        }
 
         self.install(gate);
         // A node that is out of touch with its cluster makes the new queues when it is back.

@@ -33,12 +33,13 @@ use std::sync::Arc;
 
 use axum::routing::get;
 use axum::{Router, middleware};
+use tokio::sync::watch;
 use utoipa_axum::router::OpenApiRouter;
 
 pub use self::error::ApiError;
 pub use self::metrics::Metrics;
 pub use self::server::{Access, serve};
-use self::token::Tokens;
+pub use self::token::Tokens;
 use crate::node::Node;
 
 /// Their paths follow `/api/v1`.
@@ -76,11 +77,11 @@ async fn gather_metrics(node: &Arc<Node>) -> Metrics {
     metrics
 }
 
-fn router(node: Arc<Node>, tokens: Tokens) -> Router {
+fn router(node: Arc<Node>, tokens: watch::Receiver<Tokens>) -> Router {
     let guarded = Router::new()
         .nest("/api/v1", openapi::describe(resources()).fallback(error::no_route))
         .route("/metrics", get(metrics::scrape))
-        .layer(middleware::from_fn_with_state(Arc::new(tokens), token::authorize));
+        .layer(middleware::from_fn_with_state(tokens, token::authorize));
     health::routes()
         .merge(guarded)
         .fallback(error::no_route)

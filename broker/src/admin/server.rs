@@ -12,7 +12,7 @@ use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 
 use super::Tokens;
 use crate::error::Cause;
@@ -28,13 +28,14 @@ const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What the listener reads from files.
 pub struct Access {
-    tokens: Tokens,
+    /// A reload replaces them.
+    pub tokens: watch::Sender<Tokens>,
     tls: Option<Arc<TlsServer>>,
 }
 
 impl Access {
     pub fn load(config: &Config) -> Result<Self, Error> {
-        Ok(Self { tls: load_tls(config)?, tokens: Tokens::load(config)? })
+        Ok(Self { tls: load_tls(config)?, tokens: watch::Sender::new(Tokens::load(config)?) })
     }
 
     /// Like [`Self::load`], but makes no file.
@@ -52,7 +53,8 @@ pub async fn serve(mut socket: TcpListener, node: Arc<Node>, Access { tokens, tl
     if let Some(tls) = tls.clone() {
         tokio::spawn(async move { tls.watch_files().await });
     }
-    let (router, places) = (super::router(node, tokens), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+    let router = super::router(node, tokens.subscribe());
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(place) = places.clone().acquire_owned().await {
         let (stream, peer) = axum::serve::Listener::accept(&mut socket).await;
         let connection = converse(stream, peer, tls.clone(), router.clone());

@@ -5,7 +5,6 @@ use std::io::{self, ErrorKind, Write};
 use std::net::SocketAddr;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use axum::Extension;
 use axum::extract::{Request, State};
@@ -13,6 +12,7 @@ use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
+use tokio::sync::watch;
 
 use super::ApiError;
 use crate::config::read_secret;
@@ -34,13 +34,13 @@ pub enum Role {
 }
 
 pub async fn authorize(
-    State(tokens): State<Arc<Tokens>>,
+    State(tokens): State<watch::Receiver<Tokens>>,
     Extension(peer): Extension<SocketAddr>,
     mut request: Request,
     next: Next,
 ) -> Response {
     let presented = request.headers().get(header::AUTHORIZATION);
-    let Some(role) = presented.and_then(|value| tokens.role(value.as_bytes())) else {
+    let Some(role) = presented.and_then(|value| tokens.borrow().role(value.as_bytes())) else {
         let cause = "this needs `Authorization: Bearer TOKEN`, with a token of this node";
         let refusal = ApiError::new(StatusCode::UNAUTHORIZED, cause);
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();

@@ -59,6 +59,27 @@ async fn a_token_file_is_trimmed_and_must_hold_something() {
 }
 
 #[tokio::test]
+async fn a_reload_revokes_tokens_that_were_replaced_or_deleted() {
+    let setup = Setup::new("admin.read_only_token_file = 'viewer'");
+    setup.write("viewer", "old");
+    let mut broker = setup.start().await;
+    let leaked = format!("Bearer {}", broker.token());
+    broker.setup.write("viewer", "");
+    assert_eq!(broker.request("POST", "reload", None).await.0, 409);
+    assert_eq!(broker.http_get("/metrics", Some("Bearer old")).await.0, 200);
+
+    broker.setup.write("viewer", "new");
+    fs::remove_file(broker.setup.token_file()).unwrap();
+    broker.signal(rustix::process::Signal::HUP);
+    broker.logged(&["reloaded the config"]).await;
+    let fresh = format!("Bearer {}", broker.token());
+    for (bearer, code) in [("Bearer old", 401), (&leaked, 401), ("Bearer new", 200), (&fresh, 200)]
+    {
+        assert_eq!(broker.http_get("/metrics", Some(bearer)).await.0, code, "{bearer}");
+    }
+}
+
+#[tokio::test]
 async fn the_admin_listener_can_be_turned_off() {
     let broker = Broker::start("admin.enabled = false").await;
     broker.client("served").await;
