@@ -36,8 +36,15 @@ impl Admin {
             bind: section.get("bind", value::address).unwrap_or(default.bind),
             token_file: section.path("token_file"),
             read_only_token_file: section.path("read_only_token_file"),
-            tls: Tls::read_own(&section.section("tls")),
+            tls: Self::read_tls(&section.section("tls")),
         }
+    }
+
+    /// The commands need only the certificate, and on another machine have no key to name.
+    fn read_tls(section: &Section) -> Option<Tls> {
+        let (cert, key) = (section.require("cert", value::path), section.path("key"));
+        let cert = section.resolve(cert?);
+        Some(Tls::new(&cert, key.as_ref().unwrap_or(&cert)))
     }
 }
 

@@ -136,15 +136,9 @@ impl Tls {
         Self { cert, key, client_ca, crl, user_from, client_id_from, max_record_size }
     }
 
-    /// Reads `cert` and `key` alone.
-    pub(super) fn read_own(section: &Section) -> Option<Self> {
-        let file = |key| section.require(key, value::path).map(|path| section.resolve(path));
-        let (cert, key) = (file("cert"), file("key"));
-        Some(Self::new(cert?, key?))
-    }
-
     fn read(section: &Section) -> Option<Self> {
-        let own = Self::read_own(section);
+        let file = |key| section.require(key, value::path).map(|path| section.resolve(path));
+        let own = file("cert").zip(file("key")).map(|(cert, key)| Self::new(cert, key));
         let (client_ca, crl) = (section.path("client_ca"), section.path("crl"));
         let max_record_size = section.get("max_record_size", RECORD_SIZE.parse());
         let names = [("cn", CertificateName::Common), ("san", CertificateName::Alternative)];

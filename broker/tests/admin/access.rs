@@ -136,6 +136,8 @@ async fn with_tls_it_speaks_only_https_and_takes_up_a_new_certificate() {
         setup.write("key.pem", fs::read(issued.key).unwrap());
     };
     install(&setup, &first);
+    let keyless = Setup::new(&format!("admin.tls.cert = {:?}", setup.path("cert.pem")));
+    assert!(keyless.refusal().await.contains("admin.tls.key"));
     let broker = setup.start().await;
     let curl = |scheme: &str, authority: &Authority| {
         let url = format!("{scheme}://{}/healthz", broker.setup.admin_address());
@@ -149,9 +151,15 @@ async fn with_tls_it_speaks_only_https_and_takes_up_a_new_certificate() {
     install(&broker.setup, &second);
     eventually("the new certificate", async || curl("https", &second).then_some(()).ok_or(()))
         .await;
-    let other = first.server();
-    let mut status = broker.setup.command(&["status"]);
-    let refused = status.env("KEELMQ_ADMIN__TLS__CERT", other.cert).output().unwrap();
+    // On another machine there is no config, and no key.
+    let status_trusting = |cert| {
+        let mut status = command(env!("CARGO_BIN_EXE_keelmq"));
+        status.env("KEELMQ_ADMIN__BIND", broker.setup.admin_address().to_string());
+        status.env("KEELMQ_ADMIN__TOKEN_FILE", broker.setup.token_file());
+        status.env("KEELMQ_ADMIN__TLS__CERT", cert).arg("status").output().unwrap()
+    };
+    assert!(status_trusting(broker.setup.path("cert.pem")).status.success());
+    let refused = status_trusting(first.server().cert);
     let complaint = String::from_utf8_lossy(&refused.stderr);
     assert!(complaint.contains("not the configured certificate"), "{refused:?}");
 }
