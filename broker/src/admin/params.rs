@@ -1,12 +1,14 @@
 //! What several resources take from a request: a client id, a topic filter, a page's bounds.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use axum::extract::{FromRequestParts, Path, Query};
 use axum::http::request::Parts;
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use keelmq_protocol::Filter;
+use ring::digest::{SHA256, digest};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
@@ -18,7 +20,13 @@ const MAX_LIMIT: usize = 1000;
 const DEFAULT_MAX_PAYLOAD: usize = 1024;
 
 /// A page has fewer messages than its limit if their payloads could exceed this.
-const MAX_PAGE_BYTES: usize = 16 << 20;
+pub const MAX_PAGE_BYTES: usize = 16 << 20;
+
+/// A cursor holds a client id or a topic, which can be too long for a URL. One that is longer than
+/// this is kept here, with the last few of its kind, and its hash stands for it.
+const MAX_CURSOR_BYTES: usize = 4096;
+const MAX_LONG_CURSORS: usize = 32;
+static LONG_CURSORS: Mutex<VecDeque<(String, String)>> = Mutex::new(VecDeque::new());
 
 /// It ends the path, so that it may hold slashes.
 #[derive(IntoParams)]
@@ -82,14 +90,26 @@ impl Page {
     }
 
     pub fn cursor<T: DeserializeOwned>(&self) -> Result<Option<T>, ApiError> {
+        let Some(text) = &self.cursor else { return Ok(None) };
+        let long = LONG_CURSORS.lock().unwrap_or_else(PoisonError::into_inner);
+        let text = long.iter().find(|(hash, _)| hash == text).map_or(text, |(_, whole)| whole);
         let decode = |text| serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(text).ok()?).ok();
         let invalid = || ApiError::invalid("cursor must be the `next` of a page of this list");
-        self.cursor.as_ref().map(|text| decode(text).ok_or_else(invalid)).transpose()
+        decode(text).map(Some).ok_or_else(invalid)
     }
 
     /// The cursor that stands for `place`. It needs no escaping.
     pub fn next(place: &impl Serialize) -> String {
-        BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(place).to_string())
+        let whole = BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(place).to_string());
+        if whole.len() <= MAX_CURSOR_BYTES {
+            return whole;
+        }
+        let hash = BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, whole.as_bytes()));
+        let mut long = LONG_CURSORS.lock().unwrap_or_else(PoisonError::into_inner);
+        long.retain(|(known, _)| *known != hash);
+        long.truncate(MAX_LONG_CURSORS - 1);
+        long.push_front((hash.clone(), whole));
+        hash
     }
 }
 

@@ -12,7 +12,7 @@ use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::message::StoredMessage;
-use super::params::{Cut, Page, check_filter};
+use super::params::{Cut, MAX_PAGE_BYTES, Page, check_filter};
 use super::{ApiError, Routes, publish, shards};
 use crate::node::Node;
 
@@ -150,8 +150,7 @@ async fn read_page(
     page: &Page,
     cut: Cut,
 ) -> Result<(Vec<Branch>, Option<String>), ApiError> {
-    let (limit, after, max_payload) =
-        (page.limit_with(cut)? + 1, page.cursor()?, cut.max_payload());
+    let (mut limit, after, max_payload) = (page.limit()? + 1, page.cursor()?, cut.max_payload());
     let (key, mut merged) = (|it: &Branch| it.topic.replace('/', "\0"), BTreeMap::new());
     let first = Browse { subset, after, from: Box::default(), limit, max_payload };
     for shard in shards_of(node, &first.subset) {
@@ -166,6 +165,7 @@ async fn read_page(
                 }
                 merged.insert(key(&branch), branch);
             }
+            limit = limit.min(room(merged.values()));
             while merged.len() > limit {
                 merged.pop_last();
             }
@@ -177,6 +177,17 @@ async fn read_page(
     let branches = Vec::from_iter(merged.into_values().take(limit - 1));
     let next = branches.last().filter(|_| has_more).map(|last| Page::next(&last.topic));
     Ok((branches, next))
+}
+
+/// How many fit a page, and one more. Topics and properties are not cut, and may be large.
+fn room<'a>(branches: impl Iterator<Item = &'a Branch>) -> usize {
+    let size = |it: &Branch| it.retained.as_ref().map_or(0, |it| it.message.parts().size());
+    let (mut sizes, mut bytes) = (branches.map(|it| it.topic.len() + size(it)), 0);
+    let first_over = sizes.position(|size| {
+        bytes += size;
+        bytes > MAX_PAGE_BYTES
+    });
+    first_over.map_or(usize::MAX, |fitting| fitting.max(1) + 1)
 }
 
 fn shards_of(node: &Node, subset: &Subset) -> Vec<ShardId> {

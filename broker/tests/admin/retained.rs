@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelmq_conformance::wire::{Connect, Publish, Version};
+use keelmq_conformance::wire::{Connect, Property, Publish, Version};
 use serde_json::json;
 
 use crate::column;
@@ -76,4 +76,19 @@ async fn a_wide_level_is_paged_and_cleared_for_good() {
     assert_eq!(broker.status().await.retained, 601);
     let roots = broker.all_pages("retained/tree?", "levels").await;
     assert_eq!(column(&roots, "topic"), json!(["$own", "site"]));
+}
+
+#[tokio::test]
+async fn large_properties_shorten_a_page() {
+    let broker = Broker::start("").await;
+    let topics = Vec::from_iter((0..5).map(|n| format!("t/{n}")));
+    let heavy = |topic: &String| {
+        let property = Property::user("name", "x".repeat(60_000));
+        std::iter::repeat_n(property, 100).fold(retained(topic), Publish::with)
+    };
+    broker.publish(topics.iter().map(heavy)).await;
+    let first = broker.call("GET", "retained/tree?parent=t").await;
+    assert_eq!(column(first["levels"].as_array().unwrap(), "topic"), json!(topics[..2]));
+    let all = broker.all_pages("retained?", "messages").await;
+    assert_eq!(column(&all, "topic"), json!(topics));
 }

@@ -4,7 +4,7 @@ use keelmq_conformance::wire::{Connect, Version, Will};
 use serde_json::json;
 
 use crate::column;
-use crate::harness::{Broker, Stop, escape, messages, persistent};
+use crate::harness::{Broker, Stop, escape, message, messages, persistent};
 
 #[tokio::test]
 async fn pages_of_any_size_hold_each_session_once_in_order() {
@@ -40,6 +40,22 @@ async fn a_search_and_a_sort_reach_past_a_shard_s_first_stretch() {
     for (query, wanted) in [("search=-19", vec![19]), ("sort=queued&behind=true", vec![18, 9])] {
         let found = broker.all_pages(&format!("sessions?{query}"), "sessions").await;
         assert!(column(&found, "client_id") == json!(Vec::from_iter(wanted.into_iter().map(id))));
+    }
+}
+
+#[tokio::test]
+async fn a_page_may_end_on_a_name_that_no_url_can_hold() {
+    let broker = Broker::start("").await;
+    let names = ["a", "b", "c"].map(|end| "\"".repeat(65_534) + end);
+    for name in &names {
+        let mut client = broker.connect(persistent(Version::V5, name)).await;
+        client.publish(message(name, 1, 0).retain()).await.unwrap();
+    }
+    for (list, items, field) in
+        [("sessions", "sessions", "client_id"), ("retained", "messages", "topic")]
+    {
+        let all = broker.all_pages(&format!("{list}?limit=1"), items).await;
+        assert!(column(&all, field) == json!(names), "{list}");
     }
 }
 
