@@ -77,6 +77,20 @@ async fn a_start_without_the_bridge_keeps_its_queue_until_that_is_deleted() {
 }
 
 #[tokio::test]
+async fn a_bridge_s_queue_cannot_be_deleted_between_two_links() {
+    let hub = Broker::start("").await;
+    let wan = Wan::start(hub.setup.address(0), ROUND_TRIP, Weather::Up);
+    let edge = Broker::start(&bridge(wan.address, OUT)).await;
+    edge.until_state("1").await;
+    for links in 1..=20 {
+        while edge.lines_with(&["the link is up"]).len() < links {
+            assert_eq!(edge.request("DELETE", &format!("sessions/{SESSION}"), None).await.0, 409);
+        }
+        wan.cut();
+    }
+}
+
+#[tokio::test]
 async fn attempts_that_fail_write_nothing() {
     let (_port, nowhere) = reserve_port();
     let wan = Wan::start(nowhere, ROUND_TRIP, Weather::Down);
