@@ -85,7 +85,7 @@ pub fn routes() -> Routes {
 }
 
 /// The bridges, with their links and queues
-#[utoipa::path(get, path = "/bridges",
+#[utoipa::path(get, path = "/bridges", tag = "status",
     responses((status = OK, description = "The bridges", body = Bridges)))]
 async fn get_bridges(State(node): State<Arc<Node>>) -> Json<Bridges> {
     let answers = node.ask_all(ReadBridges {}).await;

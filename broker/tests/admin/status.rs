@@ -80,6 +80,7 @@ async fn the_document_resolves_and_each_of_its_routes_exists() {
     for (path, item) in document["paths"].as_object().unwrap() {
         assert!(manual.contains(path.as_str()), "the docs lack {path}");
         for (method, operation) in item.as_object().unwrap() {
+            assert!(operation["tags"][0].is_string(), "{method} {path} has no tag");
             let declared = operation["parameters"].as_array().into_iter().flatten();
             let in_path = declared.filter(|it| it["in"] == "path").count();
             assert_eq!(in_path, path.matches('{').count(), "{method} {path}");
