@@ -4,6 +4,7 @@
 pub mod harness;
 
 mod admin;
+mod cluster;
 mod exactly_once;
 mod field;
 mod link;
