@@ -46,6 +46,25 @@ async fn sessions_queues_and_retained_messages_come_back_whole() {
 }
 
 #[tokio::test]
+async fn a_bridge_s_queue_comes_back_and_crosses() {
+    let bridge = |to| {
+        format!("[[bridges]]\nname = 'hub'\nurl = 'mqtt://{to}'\ntopics = [{{ filter = 'up' }}]")
+    };
+    let (_port, nowhere) = crate::harness::reserve_port();
+    let broker = Broker::start(&bridge(nowhere)).await;
+    broker.publish(messages("up", 1, 0..100)).await;
+    let folder = back_up(&broker).await;
+
+    let hub = Broker::start("").await;
+    let mut central = hub.subscriber(Connect::new(Version::V5, "central"), "up", 1).await;
+    let setup = Setup::new(&bridge(hub.setup.address(0)));
+    run(&setup, "restore", &folder).await.unwrap();
+    let copy = setup.start().await;
+    copy.publish(messages("up", 1, 100..110)).await;
+    expect_numbers(&mut central, 0..110).await;
+}
+
+#[tokio::test]
 async fn deliveries_go_on_where_they_stood() {
     let broker = Broker::start("").await;
     let mut reader = broker.subscriber(persistent(Version::V5, "reader"), "a", 2).await;
