@@ -77,9 +77,9 @@ fn systemd_finds_no_fault_with_the_unit() {
     assert!(output.status.success() && !said.contains("keelmq.service"), "{said}");
 }
 
-#[test]
-fn the_debian_package_runs_on_its_own_libraries_and_the_systems() {
-    let setup = Setup::new("");
+#[tokio::test]
+async fn the_debian_package_runs_on_its_own_libraries_and_the_systems() {
+    let mut setup = Setup::new("");
     let run = |command: &mut std::process::Command| {
         let output = command.output().unwrap();
         assert!(output.status.success(), "{output:?}");
@@ -100,6 +100,16 @@ fn the_debian_package_runs_on_its_own_libraries_and_the_systems() {
     let mut check = command(&program);
     check.args(["check", "-c"]).arg(root.join("etc/keelmq/keelmq.toml"));
     run(check.env_remove("LD_LIBRARY_PATH").env("KEELMQ_NODE__DATA_DIR", setup.data_dir()));
+
+    // The shell puts the package's program in place of the one that was built.
+    let script = r#"shift; exec "$0" "$@""#;
+    let launcher = ["-u", "LD_LIBRARY_PATH", "sh", "-c", script, program.to_str().unwrap()];
+    setup.launcher = launcher.map(Into::into).into();
+    let mut broker = setup.start().await;
+    assert_eq!(fs::read_link(format!("/proc/{}/exe", broker.pid())).unwrap(), program);
+    broker.publish([crate::harness::message("kept", 1, 0).retain()]).await;
+    broker.restart(Stop::Kill).await;
+    assert_eq!(broker.status().await.retained, 1);
 }
 
 #[tokio::test]
