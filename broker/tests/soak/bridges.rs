@@ -47,14 +47,16 @@ async fn a_million_messages_of_an_outage_arrive_in_order_in_flat_memory() {
 
 #[tokio::test]
 async fn a_backlog_fills_the_window_of_a_long_link() {
-    for (window, payload_bytes) in [(20, 100), (1000, 100), (1000, 4000)] {
+    for (window, payload_bytes, qos) in
+        [(20, 100, 1), (1000, 100, 1), (1000, 4000, 1), (20, 100, 2), (1000, 100, 2)]
+    {
         let hub = Mosquitto::start(&format!("max_inflight_messages {window}")).await;
         let central = subscribed(hub.connect(watcher()).await, "t/#").await;
-        cross("Mosquitto", hub.address, central, window, payload_bytes).await;
+        cross("Mosquitto", hub.address, central, window, payload_bytes, qos).await;
 
         let hub = Broker::start(&format!("limits.receive_maximum = {window}")).await;
         let central = hub.subscriber(watcher(), "t/#", 1).await;
-        cross("KeelMQ", hub.setup.address(0), central, window, payload_bytes).await;
+        cross("KeelMQ", hub.setup.address(0), central, window, payload_bytes, qos).await;
     }
 }
 
@@ -64,16 +66,19 @@ async fn cross(
     mut central: Client,
     window: usize,
     payload_bytes: usize,
+    qos: u8,
 ) {
     let (wan, count) = (Wan::start(address, ROUND_TRIP, Weather::Down), WINDOWS * window);
     let edge = Broker::start(&bridge(wan.address, OUT)).await;
-    edge.publish(messages("t/a", 1, 0..count).map(|it| padded(it, payload_bytes))).await;
+    edge.publish(messages("t/a", qos, 0..count).map(|it| padded(it, payload_bytes))).await;
     wan.set(Weather::Up);
     expect_numbers(&mut central, 0..window).await;
     let started = Instant::now();
     expect_numbers(&mut central, window..count).await;
     let rate = (count - window) as f64 / started.elapsed().as_secs_f64();
-    let percent = 100.0 * rate * ROUND_TRIP.as_secs_f64() / window as f64;
-    println!("{upstream}, window {window}, {payload_bytes} B: {rate:.0}/s, {percent:.0}%");
+    // A message at QoS 2 keeps its place in the window for two round trips.
+    let percent = 100.0 * rate * (ROUND_TRIP * qos.into()).as_secs_f64() / window as f64;
+    let case = format!("{upstream}, window {window}, {payload_bytes} B, QoS {qos}");
+    println!("{case}: {rate:.0}/s, {percent:.0}%");
     assert!(percent >= 80.0);
 }
