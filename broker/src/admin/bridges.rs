@@ -149,10 +149,10 @@ pub async fn warn_of_orphans(node: Arc<Node>) {
         after: rank(SESSION_PREFIX.into()),
         before: rank(format!("{SESSION_PREFIX}{}", char::MAX)),
     };
-    let (mut found, known) = (Vec::new(), node.bridges.statuses());
+    let mut found = Vec::new();
     _ = shards::rank(&node, &mut listing, &mut found).await;
     for session in found.iter().map(|rank| &*rank.client_id) {
-        if known.iter().all(|it| Some(&*it.name) != session.strip_prefix(SESSION_PREFIX)) {
+        if node.bridges.of_session(session).is_none() {
             tracing::warn!(session, "keeping the queue of a bridge that the config lacks");
         }
     }

@@ -121,7 +121,7 @@ impl Inquiry for ReadConnections {
 
     async fn answer(self, node: &Arc<Node>) -> Vec<Live> {
         let (mut by_worker, mut all) = (BTreeMap::<_, Vec<ConnectionId>>::new(), Vec::new());
-        for id in self.0.iter().filter_map(|client_id| node.registry.holder(client_id)) {
+        for id in self.0.iter().filter_map(|client_id| holder(node, client_id)) {
             by_worker.entry(id.worker()).or_default().push(id);
         }
         for (worker, ids) in by_worker {
@@ -154,13 +154,18 @@ impl Inquiry for Disconnect {
     type Answer = bool;
 
     async fn answer(self, node: &Arc<Node>) -> bool {
-        let Some(id) = node.registry.holder(&self.0) else { return false };
+        let Some(id) = holder(node, &self.0) else { return false };
         let dismiss = move |it: &mut Worker| it.clients.get(id).map(|it| it.dismiss(BY_OPERATOR));
         while node.call(id.worker(), dismiss).await.flatten().is_some() {
             tokio::time::sleep(POLL_INTERVAL).await;
         }
         true
     }
+}
+
+/// A bridge is no client of this broker, so the registry lacks it.
+fn holder(node: &Node, client_id: &str) -> Option<ConnectionId> {
+    node.registry.holder(client_id).or_else(|| node.bridges.holder(client_id))
 }
 
 fn rank(client: &Client, listing: &Listing) -> Option<Rank> {

@@ -169,8 +169,8 @@ async fn delete_session(
         return closed.map(|_| Json(Deleted {})).ok_or_else(no_session);
     };
     // Between two links, or two nodes, nobody holds it for a moment.
-    let is_configured = |name| node.bridges.statuses().iter().any(|it| it.name == name);
-    if id.strip_prefix(SESSION_PREFIX).is_some_and(|name| report.connected || is_configured(name)) {
+    let is_configured = node.bridges.of_session(&id).is_some();
+    if is_configured || (id.starts_with(SESSION_PREFIX) && report.connected) {
         return Err(ApiError::conflict("a bridge runs on this session; remove it from the config"));
     }
     for _ in 0..DELETE_TRIES {

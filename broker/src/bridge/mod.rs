@@ -18,6 +18,7 @@ mod topics;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
+use keelmq_storage::ConnectionId;
 use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_local;
 
@@ -56,6 +57,17 @@ impl Bridges {
         if !*self.has_started.borrow() {
             _ = self.has_started.subscribe().wait_for(|has_started| *has_started).await;
         }
+    }
+
+    /// The bridge that has this client id here, if this node's config has it.
+    pub fn of_session(&self, client_id: &str) -> Option<Arc<Status>> {
+        let name = client_id.strip_prefix(SESSION_PREFIX)?;
+        self.statuses().into_iter().find(|status| status.name == name)
+    }
+
+    /// The connection of that bridge, if this node has its link.
+    pub fn holder(&self, client_id: &str) -> Option<ConnectionId> {
+        self.of_session(client_id)?.tally().connection
     }
 
     /// In the config's order.

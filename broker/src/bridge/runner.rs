@@ -246,12 +246,14 @@ impl Runner {
         term: &mut Term,
     ) {
         let duties = Duties { link: &link, client: seat.handle() };
+        self.status.tally().connection = Some(duties.client.id);
         // The duties look at what the connection has just done, so they come second.
         let end = tokio::select! {
             biased;
             end = seat.serve() => end,
             never = duties.run(subscribing, self.interruption()) => match never {},
         };
+        self.status.tally().connection = None;
         let open_time = link.opened_at.get().map(|at| at.elapsed());
         let evidence = Evidence {
             head: duties.client.with(|it| {

@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use keelmq_protocol::Version;
-use keelmq_storage::Drops;
+use keelmq_storage::{ConnectionId, Drops};
 
 use super::Plan;
 
@@ -19,6 +19,8 @@ pub struct Tally {
     pub since: Instant,
     /// The one in use, or else the first.
     pub url: String,
+    /// That of the link, from the CONNACK on.
+    pub(super) connection: Option<ConnectionId>,
     /// Why the last attempt failed or the last link ended, or what the link lacks.
     pub problem: Option<String>,
     pub connects: u64,
@@ -45,6 +47,7 @@ impl Status {
             state: State::Standby,
             since: Instant::now(),
             url: plan.config.url.to_string(),
+            connection: None,
             problem: None,
             connects: 0,
             sent: 0,

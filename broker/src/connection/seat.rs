@@ -33,7 +33,7 @@ pub struct Seat {
 /// Reaches a seat's client from another future of the same task, while the seat lasts.
 pub struct Handle {
     worker: SharedWorker,
-    id: ConnectionId,
+    pub id: ConnectionId,
 }
 
 impl Seat {

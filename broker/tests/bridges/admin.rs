@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Broker, Cluster, Wan, Weather, eventually, expect_numbers, messages};
+use crate::script::Script;
 use crate::site::*;
 
 async fn report_where(node: &Broker, wanted: impl Fn(&Value) -> bool) -> Value {
@@ -61,4 +62,21 @@ async fn every_node_shows_the_bridge_and_a_drain_moves_it() {
     other.publish(messages("t/a", 1, 25..30)).await;
     expect_numbers(&mut central, 25..30).await;
     report_where(other, |it| it["state"] == "connected" && it["node"] != runner).await;
+}
+
+#[tokio::test]
+async fn its_session_shows_what_is_in_flight_and_a_disconnect_makes_a_new_link() {
+    let (script, address) = Script::start().await;
+    let edge = Broker::start(&bridge(address, &format!("{OUT}\nmax_inflight = 3"))).await;
+    edge.publish(messages("t/a", 1, 0..5)).await;
+    let mut stuck = script.accept(false).await;
+    let first = stuck.publish().await;
+    edge.session_where(SESSION, |it| (it.queued, it.inflight) == (5, 3)).await;
+    let session = edge.call("GET", &format!("sessions/{SESSION}")).await;
+    assert_eq!(session["connection"]["protocol"], "5");
+
+    assert!(edge.setup.keelmq(&["sessions", "disconnect", SESSION]).await.status.success());
+    let again = script.accept(true).await.publish().await;
+    assert_eq!((again.id, again.dup), (first.id, true));
+    edge.logged(&["the link is down", "an operator"]).await;
 }
