@@ -11,7 +11,7 @@ Usage: ./x COMMAND [ARGS]
   soak [ARGS]    Test memory, disk and start-up at full size, and simulate 10,000 clusters
                  (KEELMQ_SEED, KEELMQ_SEEDS); needs half an hour and 5 GB of disk
   build          Leave all binaries in target/release
-  lint           Run rustfmt, clippy, shellcheck and promtool
+  lint           Run rustfmt, clippy, ESLint, tsc, shellcheck and promtool
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
                  ARGS go to `keelmq-bench compare`
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
@@ -31,7 +31,9 @@ build_packages=(g++:c++ libclang-dev)
 test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime openssl:openssl
     python3-paho-mqtt node-mqtt systemd:systemd-analyze curl:curl prometheus:promtool)
 deb_packages=(debhelper:dh help2man:help2man patchelf:patchelf)
-lint_packages=(prometheus:promtool shellcheck:shellcheck)
+# The last four are those that ESLint only recommends, and needs for its config and its report.
+lint_packages=(prometheus:promtool shellcheck:shellcheck node-typescript eslint
+    node-chalk node-js-yaml node-strip-ansi node-text-table)
 bench_packages=(mosquitto:mosquitto)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
@@ -75,6 +77,10 @@ install_packages() {
     if apt-cache show promtool &>/dev/null; then
         missing=("${missing[@]/#prometheus/promtool}")
     fi
+    # Ubuntu has only the whole browser.
+    if ! apt-cache show chromium-headless-shell &>/dev/null; then
+        missing=("${missing[@]/#chromium-headless-shell/chromium-browser}")
+    fi
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2 ||
         die "could not install them. Get this to work, then try again:"$'\n'"    $by_hand"
 
@@ -85,6 +91,11 @@ install_packages() {
             "${as_root[@]}" systemctl disable --now "$entry" >&2 || say "it may still be running"
         fi
     done
+}
+
+# The dashboard's tests take the first of these that they find.
+has_browser() {
+    have chromium-headless-shell || have chromium || have chromium-browser || have google-chrome
 }
 
 has_shared_rocksdb() { [[ -e $1/librocksdb.so || -e $1/librocksdb.dylib ]]; }
@@ -231,6 +242,9 @@ lint() {
     shellcheck x .ci/run docker/faults/run packaging/deb/build packaging/deb/debian/postinst
     promtool check rules packaging/prometheus/alerts.yml
     promtool test rules packaging/prometheus/alerts.test.yml
+    # A Node.js that is not Debian's does not look there by itself.
+    NODE_PATH=/usr/share/nodejs eslint --max-warnings 0 --ignore-path .gitignore .
+    tsc --checkJs --strict --noEmit --project broker/dashboard
     cargo fmt --all --check
     compile clippy --workspace --all-targets --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
@@ -249,6 +263,7 @@ main() {
         exec "$release/keelmq" run "$@"
         ;;
     test)
+        has_browser || test_packages+=(chromium-headless-shell fonts-dejavu-core)
         prepare "${test_packages[@]}" "${deb_packages[@]}"
         # Most tests spend their time waiting for a broker.
         export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$((2 * $(getconf _NPROCESSORS_ONLN)))}

@@ -1,13 +1,15 @@
-//! The HTTP listener: open health checks, and behind a token the metrics and the API.
+//! The HTTP listener: health checks and the dashboard, and behind a token the metrics and the API.
 //!
 //! Each resource has a file with its bodies, its handlers and a `routes` function. The OpenAPI
 //! document is derived from those. A GET changes nothing, and is all that the read-only token may do.
 
+mod about;
 pub mod backlog;
 mod backup;
 pub mod bridges;
 mod cluster;
 pub mod connections;
+mod dashboard;
 mod dead_letters;
 mod delayed;
 mod error;
@@ -47,6 +49,7 @@ pub type Routes = OpenApiRouter<Arc<Node>>;
 
 fn resources() -> Routes {
     Routes::new()
+        .merge(about::routes())
         .merge(backlog::routes())
         .merge(backup::routes())
         .merge(bridges::routes())
@@ -83,6 +86,7 @@ fn router(node: Arc<Node>, tokens: watch::Receiver<Tokens>) -> Router {
         .route("/metrics", get(metrics::scrape))
         .layer(middleware::from_fn_with_state(tokens, token::authorize));
     health::routes()
+        .merge(dashboard::routes())
         .merge(guarded)
         .fallback(error::no_route)
         .layer(middleware::map_response(error::as_json))

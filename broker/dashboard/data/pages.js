@@ -1,0 +1,51 @@
+// One page of a list at a time, with the way back.
+
+import { get } from './api.js';
+import { poll } from './poll.js';
+
+/**
+ * @template T
+ * @typedef {object} Pages
+ * @property {import('./poll.js').Poll<T>} page
+ * @property {() => number} number From 1.
+ * @property {() => boolean} hasNext
+ * @property {() => void} next
+ * @property {() => void} previous
+ * @property {() => void} restart For when the query has changed.
+ */
+
+const PAGE_SIZE = 50;
+
+/**
+ * @param {string} path
+ * @param {() => import('../page/route.js').Query} query
+ * @param {AbortSignal} until
+ * @returns {Pages<any>}
+ */
+export function pages(path, query, until) {
+  /** @type {string[]} The cursors that lead to the page that is asked for. */
+  let wanted = [];
+  const page = poll(async (signal) => {
+    const trail = wanted;
+    const asked = { limit: PAGE_SIZE, ...query(), cursor: trail.at(-1) };
+    return { ...await get(path, { query: asked, signal }), trail };
+  }, until);
+
+  /** @returns {string[]} Those that lead to the page that is shown. */
+  const shown = () => page.data?.trail ?? wanted;
+
+  /** @param {string[]} trail */
+  function turn(trail) {
+    wanted = trail;
+    page.refresh();
+  }
+
+  return {
+    page,
+    number: () => shown().length + 1,
+    hasNext: () => Boolean(page.data?.next),
+    next: () => turn([...shown(), page.data.next]),
+    previous: () => turn(shown().slice(0, -1)),
+    restart: () => turn([]),
+  };
+}

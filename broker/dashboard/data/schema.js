@@ -1,0 +1,133 @@
+// What the dashboard reads of the admin API's answers. docs/admin.md says what the fields mean.
+
+/** @typedef {{ dropped: number, dropped_by_cause: Record<string, number> }} Dropped */
+
+/** @typedef {{ node: string, version: string, read_only: boolean, clustered: boolean }} About */
+
+/**
+ * @typedef {Dropped & {
+ *   connections: number, sessions: number, subscriptions: number,
+ *   queued: number, queued_bytes: number, retained: number,
+ * }} Status
+ */
+
+/**
+ * @typedef {{
+ *   node: string, version: string, uptime_seconds: number, problem: string | null,
+ *   low_on_space: boolean, disk_free_bytes: number | null, disk_size_bytes: number | null,
+ *   connections: number, messages_received: number, messages_sent: number,
+ *   bytes_received: number, bytes_sent: number,
+ *   commit_latency: { bounds_seconds: number[], counts: number[] },
+ * }} NodeStats
+ */
+
+/** @typedef {{ total: { connections: number }, nodes: NodeStats[], unanswered: string[] }} Stats */
+
+/**
+ * @typedef {Dropped & {
+ *   client_id: string, user: string | null, connected: boolean, persistent: boolean,
+ *   connection: Connection | null,
+ *   offline_seconds: number | null, expires_in_seconds: number | null, subscriptions: number,
+ *   queued: number, queued_bytes: number, inflight: number, oldest_age_seconds: number | null,
+ * }} Session
+ */
+
+/**
+ * @typedef {{
+ *   node: string, address: string | null, protocol: string, age_seconds: number,
+ * }} Connection
+ */
+
+/**
+ * @typedef {{
+ *   filter: string, qos: number, no_local: boolean, retain_as_published: boolean,
+ *   id: number | null,
+ * }} Subscription
+ */
+
+/**
+ * A tail's messages lack the last three.
+ * @typedef {{
+ *   topic: string, payload: string, encoding: 'utf8' | 'base64', size: number, truncated: boolean,
+ *   retain: boolean, properties: Properties,
+ *   qos?: number, publisher?: string | null, expires_in_seconds?: number | null,
+ * }} Message
+ */
+
+/**
+ * @typedef {{
+ *   content_type?: string, response_topic?: string, correlation_data?: string,
+ *   user?: [string, string][],
+ * }} Properties
+ */
+
+/** @typedef {Message & { inflight: boolean, age_seconds: number }} QueuedMessage */
+/** @typedef {Message & { id: string, due_in_seconds: number }} DelayedMessage */
+
+/**
+ * @typedef {Message & { id: number, reason: string, count: number, age_seconds: number }
+ * } DeadLetter
+ */
+
+/** @typedef {{ name: string, topic: string, has_children: boolean, message: Message? }} Level */
+
+/**
+ * @typedef {Message & { type: 'message', time: string }
+ *   | { type: 'dropped', count: number } | { type: 'idle' } | { type: 'end', reason: string }
+ * } TailLine
+ */
+
+/**
+ * @typedef {Dropped & {
+ *   group: string, filters: string[], dispatch: string | null, durable: boolean,
+ *   members: number, connected: number, member_list: QueueMember[],
+ *   depth: number, bytes: number, inflight: number, oldest_age_seconds: number | null,
+ *   redeliveries: number, dead_lettered: number, dead_letters: number,
+ * }} Queue
+ */
+
+/**
+ * @typedef {{ client_id: string, filter: string, connected: boolean, inflight: number }
+ * } QueueMember
+ */
+
+/**
+ * @typedef {{
+ *   name: string, filter: string | null, max_age_seconds: number | null, max_bytes: number | null,
+ *   depth: number, bytes: number, oldest_age_seconds: number | null, skipped: number,
+ *   readers: number, reader_list: { client_id: string, connected: boolean, lag: number }[],
+ * }} Stream
+ */
+
+/**
+ * @typedef {Dropped & {
+ *   name: string, url: string, state: 'connected' | 'connecting' | 'standby',
+ *   state_seconds: number, node: string | null, protocol_version: string | null,
+ *   problem: string | null, session: string,
+ *   queued: number | null, queued_bytes: number | null, oldest_age_seconds: number | null,
+ *   connects: number, sent: number, received: number, looped: number,
+ * }} Bridge
+ */
+
+/**
+ * @typedef {{
+ *   cluster: string | null, replicas: number, tolerated_failures: number,
+ *   nodes: Member[], shards: Shard[],
+ * }} Cluster
+ */
+
+/**
+ * @typedef {{
+ *   name: string, address: string, state: string, up: boolean, voter: boolean,
+ *   connections: number, copies: number, leads: number,
+ * }} Member
+ */
+
+/**
+ * @typedef {{
+ *   shard: number, leader: string | null, moving: boolean, copied_bytes: number,
+ *   copies: { node: string, voter: boolean, lag: number | null }[],
+ * }} Shard
+ */
+
+export {};

@@ -1,0 +1,139 @@
+// What surrounds every view: the navigation, and the broker's health.
+
+import { signOut } from '../data/access.js';
+import { UNREACHABLE } from '../data/http.js';
+import { startPulse } from '../data/pulse.js';
+import { h } from '../page/dom.js';
+import { clock } from '../page/format.js';
+import { currentRoute, link } from '../page/route.js';
+import { focusOn } from '../page/screen.js';
+import { isDark, toggleTheme } from '../page/theme.js';
+import { icon, logo } from '../widgets/icons.js';
+import { badge, notice, tag } from '../widgets/layout.js';
+import { empty } from '../widgets/states.js';
+import { name } from '../widgets/text.js';
+import { bridges } from './bridges.js';
+import { delayed } from './delayed.js';
+import { group } from './group.js';
+import { groups } from './groups.js';
+import { nodes } from './nodes.js';
+import { overview } from './overview.js';
+import { session } from './session.js';
+import { sessions } from './sessions.js';
+import { streams } from './streams.js';
+import { tail } from './tail.js';
+import { topics } from './topics.js';
+
+/** @typedef {import('../data/pulse.js').Pulse} Pulse */
+/** @typedef {import('../data/schema.js').About} About */
+/** @typedef {import('../page/dom.js').Content} Content */
+/** @typedef {import('../page/route.js').View} View */
+
+/**
+ * @typedef {object} Section
+ * @property {import('../widgets/icons.js').Icon} picture
+ * @property {string} label
+ * @property {Record<string, View>} views By their routes. The navigation leads to the first.
+ */
+
+/** @type {View} */
+const missing = () => () => empty('search', 'There is no such page');
+
+/** @param {import('../data/access.js').Grant} grant */
+export function shell({ about, life }) {
+  const pulse = startPulse(life.signal);
+  const sections = sectionsOf(pulse, about);
+  let visit = new AbortController();
+  let [current, visits] = [enter(), 0];
+
+  function enter() {
+    const { name: route, params } = currentRoute();
+    const section = sections.find((it) => Object.keys(it.views).includes(route));
+    visit.abort();
+    visit = new AbortController();
+    document.title = `${section?.label ?? 'Not found'} · KeelMQ`;
+    return { section, draw: (section?.views[route] ?? missing)(params, visit.signal) };
+  }
+
+  life.signal.addEventListener('abort', () => visit.abort());
+  addEventListener('hashchange', () => {
+    [current, visits] = [enter(), visits + 1];
+    focusOn('main');
+    scrollTo(0, 0);
+  }, { signal: life.signal });
+
+  return () => {
+    const troubles = troublesOf(pulse);
+    const isCutOff = Boolean(pulse.stats.failure);
+    const health = isCutOff ? badge('bad', 'Disconnected')
+      : troubles.length > 0 ? badge('warn', 'Degraded')
+      : pulse.stats.data ? badge('good', 'Healthy')
+      : badge('plain', 'Connecting');
+    return h('div.shell', { key: 'shell' },
+      h('button.skip', { onclick: () => focusOn('main') }, 'Skip to the content'),
+      sidebar(sections, current.section, about, health),
+      h('div.content',
+        h('div.troubles', troubles),
+        h('main', { key: visits, tabindex: -1, class: isCutOff && 'stale' }, current.draw())));
+  };
+}
+
+/**
+ * @param {Pulse} pulse
+ * @param {About} about
+ * @returns {Section[]}
+ */
+function sectionsOf(pulse, about) {
+  return [
+    { picture: 'overview', label: 'Overview', views: { overview: overview(pulse) } },
+    { picture: 'sessions', label: 'Sessions', views: { sessions, session } },
+    { picture: 'topics', label: 'Topics', views: { topics } },
+    { picture: 'tail', label: 'Live tail', views: { tail } },
+    { picture: 'queues', label: 'Queues', views: { groups, group, delayed, streams } },
+    { picture: 'bridges', label: 'Bridges', views: { bridges } },
+    { picture: 'nodes', label: 'Nodes', views: { nodes: nodes(pulse, about) } },
+  ];
+}
+
+/**
+ * @param {Section[]} sections
+ * @param {Section | undefined} open
+ * @param {About} about
+ * @param {Content} health
+ */
+function sidebar(sections, open, about, health) {
+  /** @type {(picture: Section['picture'], label: string, onclick: () => void) => Content} */
+  const tool = (picture, label, onclick) => (
+    h('button.bare', { title: label, 'aria-label': label, onclick }, icon(picture))
+  );
+  return h('aside.sidebar',
+    h('div.brand', logo(28), 'KeelMQ'),
+    h('nav', { 'aria-label': 'Views' }, sections.map((it) => h('a',
+      { href: link(Object.keys(it.views)[0]), 'aria-current': it === open ? 'page' : null },
+      icon(it.picture), h('span', it.label)))),
+    h('div.health', health, about.read_only && tag('Read-only')),
+    h('div.about', name(about.node), h('span', `Version ${about.version}`)),
+    h('div.tools',
+      tool(isDark() ? 'sun' : 'moon', isDark() ? 'Light theme' : 'Dark theme', toggleTheme),
+      tool('leave', 'Sign out', () => signOut())));
+}
+
+/** @param {Pulse} pulse */
+function troublesOf({ stats, status }) {
+  if (stats.failure) {
+    const since = stats.data && `What you see is from ${clock(stats.data.time)}. `;
+    return [notice('bad', `${stats.failure.message} `, since, 'Trying again…')];
+  }
+  if (!stats.data) return [];
+  const { nodes: answered, unanswered } = stats.data;
+  const isStoreDown = status.failure && status.failure.status !== UNREACHABLE;
+  return [
+    isStoreDown && notice('bad', 'What is stored cannot be read. ', status.failure?.message),
+    unanswered.length > 0 && notice('warn', `No answer from ${unanswered.join(', ')}. `,
+      'Connections, clean sessions and traffic there are left out.'),
+    ...answered.flatMap(({ node, problem, low_on_space: isLow }) => [
+      problem && notice('bad', `${node} is not ready: ${problem}.`),
+      isLow && notice('bad', `${node} is low on disk space, and refuses what needs storing.`),
+    ]),
+  ].filter(Boolean);
+}

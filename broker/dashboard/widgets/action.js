@@ -1,0 +1,70 @@
+// Buttons that change something, and the report of how that went.
+
+import { mayChange } from '../data/access.js';
+import { Failure, UNREACHABLE } from '../data/http.js';
+import { refreshAll } from '../data/poll.js';
+import { h, render } from '../page/dom.js';
+import { confirmed } from './dialog.js';
+import { icon } from './icons.js';
+
+const TOAST_MS = 6000;
+const MAX_TOASTS = 3;
+
+/**
+ * There is none for the read-only token.
+ * @param {object} plan
+ * @param {string} plan.label
+ * @param {string} [plan.kind] Classes.
+ * @param {Parameters<typeof confirmed>[1]} [plan.question] It is asked first.
+ * @param {() => Promise<string>} plan.run Returns what to report.
+ */
+export function action({ label, kind, question, run }) {
+  /** @param {{ currentTarget: HTMLElement }} event */
+  async function onclick({ currentTarget: button }) {
+    if (isBusy(button) || (question && !await confirmed(label, question))) return;
+    await whileBusy(button, run).then(toast, (error) => toast(explain(error), 'bad'));
+    refreshAll();
+  }
+  return mayChange() && h('button', { key: label, class: kind, onclick }, label);
+}
+
+/** @param {Element} button */
+export function isBusy(button) {
+  return button.hasAttribute('aria-busy');
+}
+
+/**
+ * @template T
+ * @param {Element} button
+ * @param {() => Promise<T>} run
+ */
+export function whileBusy(button, run) {
+  button.setAttribute('aria-busy', 'true');
+  return run().finally(() => button.removeAttribute('aria-busy'));
+}
+
+/** @param {unknown} error That of a change. */
+export function explain(error) {
+  const { status, message } = Failure.of(error);
+  return status === UNREACHABLE ? `${message} The change may or may not have been made.` : message;
+}
+
+/**
+ * A failure stays until it is dismissed.
+ * @param {string} text
+ * @param {'good' | 'bad'} tone
+ */
+function toast(text, tone = 'good') {
+  const all = /** @type {HTMLElement} */ (document.getElementById('toasts'));
+  const element = document.createElement('div');
+  const dismiss = () => element.remove();
+  element.className = `toast ${tone}`;
+  render(element, [
+    icon(tone === 'good' ? 'check' : 'warning'),
+    h('p', text),
+    h('button.bare', { 'aria-label': 'Dismiss', onclick: dismiss }, icon('close')),
+  ]);
+  all.append(element);
+  if (all.childElementCount > MAX_TOASTS) all.firstElementChild?.remove();
+  if (tone === 'good') setTimeout(dismiss, TOAST_MS);
+}

@@ -1,0 +1,96 @@
+// The parts that every view is made of.
+
+import { h } from '../page/dom.js';
+import { icon } from './icons.js';
+
+/** @typedef {import('../page/dom.js').Content} Content */
+/** @typedef {'good' | 'warn' | 'bad' | 'info' | 'plain'} Tone */
+
+/**
+ * @param {Content} title
+ * @param {Content} summary
+ * @param {Content} [actions]
+ */
+export function heading(title, summary, actions) {
+  return h('header.heading',
+    h('div.titles', h('h1', title), h('p.summary', summary)),
+    h('div.actions', actions));
+}
+
+/**
+ * @param {string} label
+ * @param {string} href
+ */
+export function backLink(label, href) {
+  return h('a.back', { href }, icon('left'), label);
+}
+
+/**
+ * @param {Content} title
+ * @param {Content} aside
+ * @param {Content[]} body
+ */
+export function card(title, aside, ...body) {
+  return h('section.card', h('header', h('h2', title), h('div.actions', aside)), body);
+}
+
+/**
+ * @param {{ label: string, value: Content, note?: Content, tone?: Tone | false }[]} all
+ */
+export function tiles(all) {
+  return h('dl.tiles', all.map(({ label, value, note, tone }) => h('div.tile',
+    h('dt', label), h('dd.value', { class: tone || null }, value), h('dd.note', note))));
+}
+
+/** @param {([Content, Content] | false)[]} all Those without a value are left out. */
+export function facts(all) {
+  const given = all.flatMap((fact) => (fact && (fact[1] || fact[1] === 0) ? [fact] : []));
+  return h('dl.facts', given.map(([label, value]) => h('div', h('dt', label), h('dd', value))));
+}
+
+/**
+ * @param {Tone} tone
+ * @param {Content} label
+ */
+export function badge(tone, label) {
+  return h('span.badge', { class: tone }, label);
+}
+
+/** @typedef {{ client_id: string, connected: boolean }} Client */
+
+/** @param {Client} client */
+export function presence(client) {
+  if (isRunningBridge(client)) return badge('info', 'Bridge');
+  return client.connected ? badge('good', 'Online') : badge('plain', 'Offline');
+}
+
+/**
+ * Its session counts as connected also while its link is down.
+ * @param {Client} client
+ */
+export function isRunningBridge({ client_id: id, connected }) {
+  return connected && id.startsWith('$bridge/');
+}
+
+/** @param {Content} label */
+export function tag(label) {
+  return h('span.tag', label);
+}
+
+/**
+ * It repeats a figure beside it.
+ * @param {number} share From 0 to 1.
+ * @param {Tone} tone
+ */
+export function bar(share, tone = 'info') {
+  const style = { '--share': share > 0 ? Math.min(1, Math.max(share, 0.02)) : 0 };
+  return h('span.bar', { class: tone, style, 'aria-hidden': true });
+}
+
+/**
+ * @param {Tone} tone
+ * @param {Content[]} text
+ */
+export function notice(tone, ...text) {
+  return h('div.notice', { class: tone, role: 'alert' }, icon('warning'), h('p', text));
+}

@@ -1,0 +1,39 @@
+//! `/api/v1/about`: who answers, and what the token may do. It needs no shard and no other node.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use serde::Serialize;
+use utoipa::ToSchema;
+use utoipa_axum::routes;
+
+use super::Routes;
+use super::token::Role;
+use crate::node::Node;
+
+#[derive(Serialize, ToSchema)]
+struct About {
+    node: String,
+    version: &'static str,
+    /// Whether the request had the read-only token.
+    read_only: bool,
+    /// Whether the node's config has a `[cluster]` section.
+    clustered: bool,
+}
+
+pub fn routes() -> Routes {
+    Routes::new().routes(routes!(get_about))
+}
+
+/// The node that answers, and what the token may do
+#[utoipa::path(get, path = "/about", tag = "status",
+    responses((status = OK, description = "The node", body = About)))]
+async fn get_about(State(node): State<Arc<Node>>, Extension(role): Extension<Role>) -> Json<About> {
+    Json(About {
+        node: node.name.clone(),
+        version: env!("CARGO_PKG_VERSION"),
+        read_only: role == Role::ReadOnly,
+        clustered: node.cluster.is_some(),
+    })
+}

@@ -1,0 +1,83 @@
+//! What the buttons do to the broker.
+
+use keelmq_conformance::wire::{Publish, Version};
+
+use crate::browser::Browser;
+use crate::harness::{Broker, messages, persistent};
+use crate::{MARKUP, queues_config, stuck_worker};
+
+#[tokio::test]
+async fn what_is_published_reaches_clients_and_the_tail() {
+    let broker = Broker::start("").await;
+    let mut subscriber = broker.subscriber(persistent(Version::V5, "s"), "#", 1).await;
+    let mut browser = Browser::signed_in(&broker).await;
+    browser.visit("Live tail").await;
+    browser.click("button", "Start").await;
+    browser.see(".feed", "Live").await;
+
+    browser.fill("[name=topic]", MARKUP).await;
+    browser.fill("[name=payload]", "<script>é</script>").await;
+    browser.click("button", "Publish").await;
+    let heard = subscriber.receive().await.unwrap();
+    assert_eq!((&*heard.topic, &*heard.text(), heard.qos), (MARKUP, "<script>é</script>", 1));
+    browser.see(".outcome", "Published at").await;
+    browser.see("tbody", &format!("{MARKUP} <script>é</script>")).await;
+
+    broker.publish(messages("many", 0, 0..300)).await;
+    browser.see("tbody tr:first-child", "many 000299").await;
+    browser.see("tbody tr:last-child", "many 000100").await;
+
+    browser.fill("[name=topic]", "a/#").await;
+    browser.click("button", "Publish").await;
+    browser.see(".outcome .notice", "wildcard").await;
+    browser.expect_complaint("status of 400").await;
+    browser.close().await;
+}
+
+#[tokio::test]
+async fn an_operator_clears_up() {
+    let broker = Broker::start(&queues_config()).await;
+    let mut worker = stuck_worker(&broker).await;
+    broker.subscribe_and_leave(persistent(Version::V5, ".."), "a/#", 1).await;
+    broker.publish(["a/1", "a/2", "$delayed/999/b"].map(|it| Publish::new(it, "x").qos(1))).await;
+    broker.publish(["b/1", "b/2", "c"].map(|it| Publish::new(it, "x").qos(1).retain())).await;
+    let mut browser = Browser::signed_in(&broker).await;
+
+    browser.click("tbody a", "..").await;
+    browser.click("main button", "Delete").await;
+    browser.click("dialog button", "Cancel").await;
+    browser.confirm("Purge").await;
+    browser.see(".toast", "Purged 2 messages").await;
+    // The view may ask for the session once more before it is left.
+    browser.tolerate("status of 404");
+    browser.confirm("Delete").await;
+    browser.see("h1", "Sessions").await;
+    assert_eq!(broker.status().await.sessions, 1);
+
+    browser.visit("Topics").await;
+    browser.click(".tree li", "b").await;
+    browser.confirm("Clear branch").await;
+    browser.see(".toast", "Cleared 2 retained messages").await;
+    assert_eq!(broker.status().await.retained, 1);
+
+    browser.visit("Queues").await;
+    browser.click("tbody a", MARKUP).await;
+    browser.click("button", "Send back").await;
+    browser.see(".tile", "Dead letters 0").await;
+    browser.see(".tile", "Depth 3").await;
+    browser.confirm("Purge").await;
+    browser.see(".tile", "Depth 1").await;
+    browser.click("tbody a", "worker").await;
+    browser.confirm("Disconnect").await;
+    assert_eq!(worker.expect_closed().await.unwrap().unwrap().code, 0x98);
+
+    browser.visit("Queues").await;
+    browser.see("tbody", "0 of 1 online 1 0").await;
+    browser.click(".tabs a", "Delayed").await;
+    browser.confirm("Discard").await;
+    browser.see("h3", "No delayed messages").await;
+    browser.click(".tabs a", "Streams").await;
+    browser.confirm("Purge").await;
+    browser.see(".tile", "Messages 0").await;
+    browser.close().await;
+}
