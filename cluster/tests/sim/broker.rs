@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use keelmq_cluster::{Demand, Route, RouteUpdate, Service, Uptime};
-use keelmq_storage::{ConnectionId, Event, Message, Origin, Relay, Request, RouteChange, Targets};
+use keelmq_storage::{ConnectionId, Event, Message, Origin, Relay, Request, RouteChange, Targets, Timestamp};
 
 use crate::history::History;
 use crate::link::{Context, Link};
@@ -58,7 +58,7 @@ impl Broker {
     }
 
     /// A worker takes its mail before it reads from a socket.
-    pub fn work(&mut self, uptime: Uptime, history: &mut History) {
+    pub fn work(&mut self, uptime: Uptime, now: Timestamp, history: &mut History) {
         self.is_service_new = false;
         let is_leased = self.is_leased(uptime);
         let is_closing = self.is_shutting_down || self.service.is_draining;
@@ -66,7 +66,7 @@ impl Broker {
             self.read_mail(history);
             let Some(mut link) = self.links.remove(&id) else { continue };
             let Self { routes, requests, mail, .. } = self;
-            let cx = &mut Context { routes, requests, mail, history, is_leased, is_closing };
+            let cx = &mut Context { routes, requests, mail, history, now, is_leased, is_closing };
             let rivals = self.links.values_mut().filter(|other| other.client == link.client);
             if link.run(rivals.collect(), cx) {
                 self.links.insert(id, link);

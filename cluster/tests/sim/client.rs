@@ -9,8 +9,9 @@ use keelmq_storage::SessionKey;
 
 use crate::Time;
 use crate::arrival::{Arrival, Received};
+use crate::backlogs::Reaction;
 use crate::history::History;
-use crate::label::Draft;
+use crate::label::{Draft, Label};
 use crate::link::{Down, Socket, Up};
 
 /// So few that a packet id which a shard wrongly remembers soon swallows a message.
@@ -23,6 +24,8 @@ pub struct Client {
     pub line: Option<Line>,
     /// It reads nothing before this time.
     pub deaf_until: Time,
+    /// Some jobs are too much for it.
+    pub is_frail: bool,
     session: Option<SessionKey>,
     /// In the order of sending. The draft is given up at PUBREC.
     unacked: Vec<(PacketId, Option<Draft>)>,
@@ -100,9 +103,22 @@ impl Client {
             }
             Down::Publish { packet_id, dup, grant, message } => {
                 let is_exact = grant.qos == QoS::ExactlyOnce;
-                let handed_over = !is_exact || self.received.insert(packet_id);
-                self.note(packet_id, Some(Received { message, grant, dup, handed_over }), history);
-                self.send(if is_exact { Up::PubRec(packet_id) } else { Up::Done(packet_id) });
+                let mut received = Received { message, grant, dup, handed_over: false };
+                match self.react(&received, history) {
+                    Reaction::Accept => {
+                        received.handed_over = !is_exact || self.received.insert(packet_id);
+                        self.send(if is_exact { Up::PubRec } else { Up::Done }(packet_id));
+                    }
+                    Reaction::Refuse => {
+                        history.refused.insert(Label::of(&received.message));
+                        self.send(Up::Refuse(packet_id));
+                    }
+                    Reaction::Die => {
+                        self.send(Up::Close { discard_will: false });
+                        self.line = None;
+                    }
+                }
+                self.note(packet_id, Some(received), history);
             }
             Down::PubRel(packet_id) => {
                 self.received.remove(&packet_id);
@@ -111,6 +127,18 @@ impl Client {
             }
             Down::SubAck => line.subacks_owed -= 1,
             Down::Close => self.line = None,
+        }
+    }
+
+    fn react(&self, received: &Received, history: &History) -> Reaction {
+        let policy = history.policies.queues.first().filter(|_| received.is_shared());
+        let Some(policy) = policy else { return Reaction::Accept };
+        // At QoS 2 it would come back to the same member for ever.
+        let may_die = self.is_frail && received.grant.qos == QoS::AtLeastOnce;
+        match Label::of(&received.message).message % 29 {
+            0 => Reaction::Refuse,
+            1 if may_die && policy.max_deliveries.is_some() => Reaction::Die,
+            _ => Reaction::Accept,
         }
     }
 

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
+use keelmq_storage::Dispatch;
 
-use crate::arrival::Received;
+use crate::arrival::{Received, Way};
 use crate::checkers::{CHECKERS, violations};
 use crate::faults::Faults;
 use crate::history::{History, Moment};
@@ -59,7 +61,14 @@ fn the_guarantees_hold_through_crashes_partitions_and_changes_of_members() {
             let acknowledged = world.history.acknowledged().len() as u64;
             let sums =
                 [("seeds", 1), ("seconds", world.now() / SECOND), ("acknowledged", acknowledged)];
-            for (name, count) in faults.counts.into_iter().chain(sums) {
+            let ways = world.history.received().map(|(.., it)| match it.way() {
+                Way::Ordinary => ("ordinary", 1),
+                Way::Shared => ("jobs", 1),
+                Way::Replayed(_) => ("replayed", 1),
+                Way::DeadLetter => ("dead letters", 1),
+            });
+            let delayed = [("delayed", world.history.delayed_seen.len() as u64)];
+            for (name, count) in faults.counts.into_iter().chain(sums).chain(ways).chain(delayed) {
                 *totals.entry(name).or_default() += count;
             }
         }));
@@ -101,6 +110,14 @@ const FORGERIES: [Forgery; CHECKERS.len()] = [
     |history| history.connections.iter_mut().for_each(|it| it.direct.clear()),
     |history| history.arrivals.clear(),
     |history| history.connections[0].live = Some((0, Moment::MAX)),
+    |history| forget(history, |way| way == Way::DeadLetter),
+    |history| history.refused.clear(),
+    |history| {
+        let queues = &mut Arc::make_mut(&mut history.policies).queues;
+        queues.iter_mut().for_each(|it| it.dispatch = Dispatch::Single);
+    },
+    |history| history.delayed_seen.values_mut().for_each(|seen| *seen = 0),
+    |history| forget(history, |way| matches!(way, Way::Replayed(_))),
 ];
 
 #[test]
@@ -122,4 +139,8 @@ fn each_checker_notices_a_forged_history() {
 
 fn received(history: &mut History) -> impl Iterator<Item = &mut Received> {
     history.arrivals.iter_mut().flat_map(|arrival| &mut arrival.publish)
+}
+
+fn forget(history: &mut History, is_lost: fn(Way) -> bool) {
+    history.arrivals.retain(|it| !it.publish.iter().any(|it| is_lost(it.way())));
 }

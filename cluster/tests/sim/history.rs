@@ -1,12 +1,13 @@
 //! What the clients did and saw during a run. The checkers know nothing else.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use keelmq_protocol::{PacketId, Terms};
-use keelmq_storage::{Message, SessionKey, Will};
+use keelmq_storage::{Message, Policies, SessionKey, Will};
 
 use crate::Time;
-use crate::arrival::{Arrival, Received};
+use crate::arrival::{Arrival, DELAYED, Received};
 use crate::label::Label;
 
 /// Orders all that happens.
@@ -16,6 +17,7 @@ pub type Moment = u64;
 pub struct History {
     pub now: Time,
     pub is_replicated: bool,
+    pub policies: Arc<Policies>,
     last_moment: Moment,
     /// By connection id.
     pub connections: Vec<Connection>,
@@ -26,6 +28,10 @@ pub struct History {
     pub arrivals: Vec<Arrival>,
     /// When each will first reached a queue's client, by connection.
     pub wills_seen: BTreeMap<usize, Moment>,
+    /// When each delayed message first did, by index in the publishes.
+    pub delayed_seen: BTreeMap<usize, Time>,
+    /// The jobs that a member has answered with an error.
+    pub refused: BTreeSet<Label>,
     /// The last is made when every client has drained its queue.
     pub audits: Vec<Audit>,
 }
@@ -60,7 +66,8 @@ pub struct Direct {
 #[derive(Clone)]
 pub struct Published {
     pub message: Message,
-    pub backlogs: Vec<SessionKey>,
+    /// When it was read, and how long it is to wait from then.
+    pub delay: Option<(Time, Time)>,
     /// It came after a takeover of its connection, so it must have no effect.
     pub void: bool,
     pub submitted: Moment,
@@ -114,6 +121,10 @@ impl History {
         if let Some(label) = label.filter(|label| label.is_will()) {
             let at = self.moment();
             self.wills_seen.entry(label.connection).or_insert(at);
+        }
+        let is_delayed = arrival.publish.iter().any(|it| it.message.topic() == DELAYED);
+        if let Some(label) = label.filter(|_| is_delayed) {
+            self.delayed_seen.entry(label.copy).or_insert(self.now);
         }
         self.arrivals.push(arrival);
     }

@@ -9,13 +9,16 @@ use keelmq_protocol::{
     AnswerKind, Grant, PacketId, Position, QoS, ReceiveWindow, SendWindow, Stage, Terms, Transmit,
 };
 use keelmq_storage::{
-    Change, Connect, Connected, ConnectionId, Delivery, Disconnect, Event, Lease, Message,
-    OtherUser, Progress, Publish, Receipt, Reply, Request, RetainedCursor, RetainedPage,
-    RetainedQuery, SessionKey, Subscription, Tenure, Timestamp,
+    Change, Connect, Connected, ConnectionId, Delay, Delivery, Disconnect, DropCause, Event, Lease, Message,
+    OtherUser, Principal, Progress, Publish, Receipt, Replay, Reply, Request, RetainedCursor, RetainedPage,
+    RetainedQuery, SessionKey, Subscription, Targets, Tenure, Timestamp,
 };
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self, Receiver};
 
+use crate::SECOND;
+use crate::arrival::{Arrival, Received};
+use crate::backlogs::{REPLAY, STREAM};
 use crate::broker::Mail;
 use crate::client::client_id;
 use crate::history::{Direct, History, Published, Subscribed};
@@ -29,6 +32,8 @@ pub enum Up {
     /// A PUBACK or a PUBCOMP.
     Done(PacketId),
     PubRec(PacketId),
+    /// A PUBACK or a PUBREC with an error.
+    Refuse(PacketId),
     /// An UNSUBSCRIBE if there are no terms.
     Subscribe(Box<str>, Option<Terms>),
     /// The end of the stream, after a DISCONNECT or without one.
@@ -65,6 +70,8 @@ pub struct Context<'a> {
     pub requests: &'a mut Vec<Request>,
     pub mail: &'a mut Vec<Mail>,
     pub history: &'a mut History,
+    /// By this node's clock.
+    pub now: Timestamp,
     pub is_leased: bool,
     /// The node is draining or shutting down.
     pub is_closing: bool,
@@ -178,8 +185,8 @@ impl Link {
             Event::Rejected(_) => panic!("there is no quota"),
             Event::Deliver(delivery) => self.insert(delivery),
             Event::Released(count) => (0..count).for_each(|_| self.release()),
-            Event::Evicted => self.is_dismissed = true,
-            Event::Deposed | Event::Overdue => self.cut_off(),
+            Event::Evicted | Event::Overdue => self.is_dismissed = true,
+            Event::Deposed => self.cut_off(),
         }
     }
 
@@ -294,7 +301,7 @@ impl Link {
     }
 
     fn adopt(&mut self, Subscription { filter, terms, retained }: Subscription, cx: &mut Context) {
-        if !filter.starts_with("$share/") {
+        if !filter.starts_with('$') {
             cx.routes.set_own(&filter, self.id, Some(!self.is_persistent));
         }
         self.retained.retain(|(owed, _)| *owed != filter);
@@ -325,12 +332,9 @@ impl Link {
                 let receipt = Receipt { connection: self.id, ticket, bytes: 0 };
                 cx.requests.push(Request::Complete(tenure, packet_id, receipt));
             }
-            Up::Done(packet_id) => {
+            Up::Done(packet_id) | Up::Refuse(packet_id) => {
                 let (position, ..) = self.window.find(packet_id).expect("it was sent");
-                self.window.remove(position);
-                let progress = self.progress.get_or_insert_default();
-                progress.ended.extend((position > self.window.start()).then_some((position, None)));
-                progress.ended_before = self.window.start();
+                self.end(position, matches!(packet, Up::Refuse(_)).then_some(DropCause::Refused));
             }
             Up::PubRec(packet_id) => {
                 let (position, ..) = self.window.find(packet_id).expect("it was sent");
@@ -357,17 +361,27 @@ impl Link {
             ticket = Some(self.inbound.defer(answer, Some(copy)));
         }
         let label = Label { connection: self.index(), copy, message: draft.id };
+        let delay = draft.topic.strip_prefix("$delayed/").and_then(|it| it.split_once('/'));
+        let (topic, secs) = delay.map_or((&*draft.topic, None), |it| (it.1, it.0.parse().ok()));
+        let draft = Draft { topic: topic.into(), ..draft.clone() };
         let message = draft.message(label, &client_id(self.client), Timestamp::default());
-        let (targets, submitted) = (cx.routes.targets(&message), cx.history.moment());
+        let (mut targets, submitted) = (cx.routes.targets(&message), cx.history.moment());
+        if let Some(secs) = secs {
+            let client_id = client_id(self.client).into();
+            let author = Principal { client_id, identity: Default::default() };
+            let delay = Delay { due: cx.now.after_secs(secs), expiry_secs: None, author };
+            targets = Targets { delay: Some(delay.into()), ..Targets::default() };
+        }
         let claim = self.stored().filter(|_| draft.qos == QoS::ExactlyOnce).zip(Some(packet_id));
         cx.history.publishes.push(Published {
             message: message.clone(),
-            backlogs: targets.backlogs.to_vec(),
+            delay: secs.map(|secs| (cx.history.now, u64::from(secs) * SECOND)),
             void: self.is_muted,
             submitted,
             acked: None,
         });
-        let recipients = cx.routes.recipients(&message).into_iter().filter(|_| !self.is_muted);
+        let is_sent = !self.is_muted && secs.is_none();
+        let recipients = cx.routes.recipients(&message).into_iter().filter(|_| is_sent);
         cx.mail.extend(recipients.map(|to| Mail::Publish(to, message.clone())));
         let receipt = Receipt { connection: self.id, ticket, bytes: 0 };
         cx.requests.push(Request::Publish(Publish { message, targets, claim, receipt }));
@@ -384,9 +398,17 @@ impl Link {
             self.errand = Some(Errand::Commit(self.commit(Change::Unsubscribe(vec![filter]), cx)));
             return self.send(Down::SubAck);
         };
-        let retained = (!filter.starts_with("$share/")).then(RetainedCursor::default);
+        let retained = (!filter.starts_with('$')).then(RetainedCursor::default);
         let subscription = Subscription { filter, terms, retained };
-        let done = self.commit(Change::Subscribe(vec![subscription.clone()]), cx);
+        let change = match subscription.filter.strip_prefix(REPLAY) {
+            Some(pattern) => {
+                let (streams, from) = (vec![STREAM.into()], Timestamp::default());
+                let replay = Replay { streams, pattern: pattern.into(), from };
+                Change::Replay(subscription.clone().into(), replay.into())
+            }
+            None => Change::Subscribe(vec![subscription.clone()]),
+        };
+        let done = self.commit(change, cx);
         self.errand = Some(Errand::Subscribe(done, subscription));
     }
 
@@ -427,12 +449,21 @@ impl Link {
                 self.send(if is_rec { Down::PubRec } else { Down::Done }(answer.ack.id));
             }
         }
-        while self.tenure.is_some()
+        while let Some(Tenure { session, .. }) = self.tenure
             && !self.is_dismissed
             && let Some(transmit) = self.window.poll_transmit()
         {
             self.send(match transmit {
                 Transmit::Release(packet_id) => Down::PubRel(packet_id),
+                // It ends with its PUBLISH, so it counts even if the client never reads that.
+                Transmit::Publish { position, dup, item: (message, grant) }
+                    if grant.qos == QoS::AtMostOnce =>
+                {
+                    let publish = Some(Received { message, grant, dup, handed_over: true });
+                    cx.history.arrive(Arrival { session, packet_id: position.packet_id(), publish });
+                    self.end(position, None);
+                    continue;
+                }
                 Transmit::Publish { position, dup, item: (message, grant) } => {
                     Down::Publish { packet_id: position.packet_id(), dup, grant, message }
                 }
@@ -469,6 +500,14 @@ impl Link {
             let last = self.updated.entry(message.topic().into()).or_default();
             *last = position.max(*last);
         }
+    }
+
+    fn end(&mut self, position: Position, cause: Option<DropCause>) {
+        self.window.remove(position);
+        let progress = self.progress.get_or_insert_default();
+        let is_named = position > self.window.start() || cause.is_some();
+        progress.ended.extend(is_named.then_some((position, cause)));
+        progress.ended_before = self.window.start();
     }
 
     fn release(&mut self) {

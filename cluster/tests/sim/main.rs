@@ -5,6 +5,7 @@
 
 #[path = "../../../storage/tests/sim/arrival.rs"]
 mod arrival;
+mod backlogs;
 mod backups;
 mod broker;
 mod checkers;

@@ -264,7 +264,8 @@ impl Process {
     }
 
     fn run_worker(&mut self, uptime: Uptime, history: &mut History) -> Wait {
-        self.data.host().work(uptime, history);
+        let now = self.read(uptime).now;
+        self.data.host().work(uptime, now, history);
         if !self.data.host().requests.is_empty() {
             self.wake(Thread::Commit, 0);
         }

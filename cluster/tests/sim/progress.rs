@@ -15,16 +15,25 @@ impl World {
 
     /// Every client is served and drains its queue, and all nodes agree on the shards and routes.
     pub fn finish(&mut self) {
-        self.clients.iter_mut().for_each(|client| client.deaf_until = 0);
+        self.clients.iter_mut().for_each(|it| (it.deaf_until, it.is_frail) = (0, false));
         self.gather_but(ABSENTEE);
+        let delays = self.history.publishes.iter().filter_map(|it| it.delay);
+        let last_due = delays.map(|(since, delay)| since + delay + delay / 5).max();
+        self.run_for(last_due.unwrap_or(0).saturating_sub(self.now()));
         for client in (0..self.clients.len()).filter(|client| *client != ABSENTEE) {
             let draft = self.draft("t/a", QoS::ExactlyOnce);
             self.publish(client, draft);
         }
         self.gather_but(ABSENTEE);
         self.await_agreement();
-        self.gather();
-        let retained = self.await_agreement();
+        // A member that was overdue may be closed only now.
+        let retained = loop {
+            self.gather();
+            let retained = self.await_agreement();
+            if self.clients.iter().all(|client| client.is_accepted()) {
+                break retained;
+            }
+        };
         self.history.audits.push(Audit { retained });
     }
 

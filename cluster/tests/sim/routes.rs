@@ -9,8 +9,8 @@ use keelmq_storage::{ConnectionId, Message, Origin, RouteChange, SessionKey, Sha
 #[derive(Default)]
 pub struct Routes {
     shards: BTreeSet<(Box<str>, ShardId)>,
-    /// That of the one shared subscription, which matches every topic.
-    backlogs: BTreeSet<SessionKey>,
+    /// With their pattern, and whether they are a stream.
+    backlogs: BTreeSet<(Box<str>, bool, SessionKey)>,
     nodes: BTreeMap<(Box<str>, Origin), Demand>,
     /// With whether the connection takes all messages directly, rather than from a queue.
     connections: BTreeMap<(Box<str>, ConnectionId), bool>,
@@ -29,9 +29,14 @@ impl Routes {
         }
         if is_stored {
             targets.shards = self.shards.iter().filter(|it| wanted(&it.0)).map(|it| it.1).collect();
-            targets.backlogs.extend(self.backlogs.last().copied());
         }
+        let backlogs = self.backlogs.iter().filter(|it| wanted(&it.0) && (is_stored || it.1));
+        targets.backlogs = backlogs.map(|it| it.2).collect();
         targets
+    }
+
+    pub fn has_stream(&self) -> bool {
+        self.backlogs.iter().any(|it| it.1)
     }
 
     /// This node's connections that get `message` without a queue.
@@ -49,9 +54,10 @@ impl Routes {
             RouteChange::Shard { pattern, shard, wanted: None } => {
                 self.shards.remove(&(pattern.into(), shard));
             }
-            RouteChange::Backlog { backlog, wanted: true, .. } => _ = self.backlogs.insert(backlog),
-            RouteChange::Backlog { backlog, wanted: false, .. } => {
-                _ = self.backlogs.remove(&backlog)
+            RouteChange::Backlog { pattern, group, backlog, wanted } => {
+                let route = (pattern.into(), group.is_empty(), backlog);
+                self.backlogs.remove(&route);
+                self.backlogs.extend(wanted.then_some(route));
             }
         }
     }

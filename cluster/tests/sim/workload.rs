@@ -2,6 +2,8 @@
 
 use keelmq_protocol::QoS;
 
+use crate::arrival::DELAYED;
+use crate::backlogs::{GROUP, REPLAYS, random_policies};
 use crate::label::Draft;
 use crate::world::{Hello, World};
 use crate::{SECOND, pick};
@@ -12,7 +14,7 @@ const WITNESS: usize = 0;
 pub const ABSENTEE: usize = 1;
 
 const TOPICS: [&str; 4] = ["t/a", "t/a/x", "t/b", "u"];
-const FILTERS: [&str; 8] = ["t/#", "t/+", "t/a", "+/+/0", "r/#", "r/#", "u", "$share/g/#"];
+const FILTERS: [&str; 9] = ["t/#", "t/+", "t/a", "+/+/0", "r/#", "r/#", "u", GROUP, GROUP];
 
 pub struct Workload {
     /// One in this many messages is large, so that a copy has several pieces.
@@ -21,15 +23,28 @@ pub struct Workload {
 
 impl Workload {
     pub fn begin(world: &mut World) -> Self {
+        let policies = random_policies(&mut world.rng);
+        world.configure(policies);
         let mut kinds = vec![true, true, true, false];
         kinds.extend((0..world.rng.usize(..3)).map(|_| world.rng.bool()));
         kinds.into_iter().for_each(|is_persistent| _ = world.add_client(is_persistent));
         world.gather();
         for client in [WITNESS, ABSENTEE] {
             world.subscribe(client, "#", Some(QoS::ExactlyOnce));
+            world.subscribe(client, REPLAYS[0], Some(QoS::ExactlyOnce));
         }
         // So the group never ends, whoever else leaves it.
-        world.subscribe(ABSENTEE, "$share/g/#", Some(QoS::ExactlyOnce));
+        world.subscribe(ABSENTEE, GROUP, Some(QoS::ExactlyOnce));
+        for client in 2..world.clients.len() {
+            if world.clients[client].is_persistent && world.rng.u32(..4) > 0 {
+                let qos = pick(&mut world.rng, [QoS::AtLeastOnce, QoS::ExactlyOnce]);
+                world.subscribe(client, GROUP, Some(qos));
+                world.clients[client].is_frail = true;
+            }
+        }
+        if world.rng.bool() {
+            world.subscribe(WITNESS, GROUP, Some(QoS::AtLeastOnce));
+        }
         world.gather();
         world.disconnect(ABSENTEE, true);
         Self { large_one_in: if world.rng.u32(..12) == 0 { 25 } else { u32::MAX } }
@@ -49,6 +64,15 @@ impl Workload {
             }
             9..13 => world.clients[client].deaf_until = world.now() + world.rng.u64(..SECOND),
             13..33 if client != WITNESS => subscribe(world, client),
+            33 if world.clients[client].is_persistent => {
+                let filter = pick(&mut world.rng, REPLAYS);
+                world.subscribe(client, filter, Some(QoS::ExactlyOnce));
+            }
+            34..39 => {
+                let topic = format!("$delayed/{}/{DELAYED}", pick(&mut world.rng, [0, 1, 2, 5]));
+                let draft = Draft { topic, retain: false, ..self.draft(world, client) };
+                world.publish(client, draft);
+            }
             _ => {
                 for _ in 0..pick(&mut world.rng, [1, 1, 4]) {
                     let draft = self.draft(world, client);

@@ -10,7 +10,7 @@ use keelmq_protocol::{QoS, SubscriptionOptions, Terms};
 use keelmq_storage::disk::Durability;
 use keelmq_storage::{Connect, ConnectionId, Quota, Timestamp, Will};
 
-use crate::arrival::SHARED;
+use crate::backlogs::subscription_id;
 use crate::client::{Client, Line, client_id};
 use crate::history::{Connection, History};
 use crate::label::{Draft, Label};
@@ -120,6 +120,7 @@ impl World {
         let seeds = self.in_service().map(|it| (it.to_string(), vec![it.to_string().into()]));
         let (seeds, _span) = (seeds.collect(), span(node, self.now()));
         self.nodes[node].boot(seeds, &self.network.wire, self.history.now, &mut self.rng);
+        self.pass_policies(node);
     }
 
     /// Forgets all that the node's disk has not synced, but for the first `keep` writes.
@@ -215,7 +216,7 @@ impl World {
 
     /// `None` unsubscribes.
     pub fn subscribe(&mut self, client: usize, filter: &str, qos: Option<QoS>) {
-        let id = filter.starts_with("$share/").then_some(SHARED).and_then(std::num::NonZero::new);
+        let id = subscription_id(filter).and_then(std::num::NonZero::new);
         let options = |qos| SubscriptionOptions { qos, ..Default::default() };
         self.send(
             client,

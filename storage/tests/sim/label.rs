@@ -28,6 +28,12 @@ impl Label {
         let [connection, copy, message] = [0, 1, 2].map(|at| usize::from_le_bytes(words[at]));
         Self { connection, copy, message }
     }
+
+    /// Without the properties that the broker has added after the label.
+    pub fn as_published(message: &Message) -> Parts<'_> {
+        let parts = message.parts();
+        Parts { properties: &parts.properties[..size_of::<Self>()], ..parts }
+    }
 }
 
 /// What a client means to publish.

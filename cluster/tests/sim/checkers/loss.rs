@@ -3,19 +3,32 @@
 use std::collections::BTreeSet;
 
 use keelmq_protocol::{QoS, matches};
+use keelmq_storage::Message;
 
 use super::Verdict;
+use crate::arrival::Way;
 use crate::history::{History, Moment, Subscribed};
 use crate::label::Label;
 
 pub fn nothing_acknowledged_is_lost(history: &History) -> Verdict {
     let handed_over = history.received().filter(|(.., it)| it.handed_over && !it.is_leased());
     let delivered: BTreeSet<_> = handed_over
-        .map(|(session, _, it)| {
-            (Label::of(&it.message).message, (!it.is_shared()).then_some(session))
-        })
+        .filter(|(.., it)| it.way() == Way::Ordinary)
+        .map(|(session, _, it)| (Label::of(&it.message).message, session))
         .collect();
     let standing = standing(history);
+    for (message, from, to) in promised(history) {
+        let label = Label::of(message);
+        let owed = standing.iter().filter(|it| it.covers(message.topic(), from, to));
+        for session in owed.filter_map(|it| history.connections[it.change.connection].session) {
+            ensure!(delivered.contains(&(label.message, session)), "{session:?} lost {label:?}");
+        }
+    }
+    Ok(())
+}
+
+/// The messages that must not be lost, each with two moments between which it was routed.
+pub(super) fn promised(history: &History) -> Vec<(&Message, Moment, Moment)> {
     let wills = history.connections.iter().filter_map(|connection| {
         let will = connection
             .will
@@ -24,25 +37,10 @@ pub fn nothing_acknowledged_is_lost(history: &History) -> Verdict {
         let is_due = will.message.parts().qos > QoS::AtMostOnce && history.has_ended(connection);
         Some((&will.message, connection.accepted.filter(|_| is_due)?, Moment::MAX - 1))
     });
-    let acknowledged = history.acknowledged();
-    let publishes =
-        acknowledged.iter().map(|(first, acked)| (&first.message, first.submitted, *acked));
-    for (message, from, to) in publishes.chain(wills) {
-        let label = Label::of(message);
-        let owed = standing.iter().filter(|it| it.covers(message.topic(), from, to));
-        for session in owed.filter_map(|it| history.connections[it.change.connection].session) {
-            ensure!(
-                delivered.contains(&(label.message, Some(session))),
-                "{session:?} lost {label:?}"
-            );
-        }
-    }
-    for publish in history.publishes.iter().filter(|publish| publish.acked.is_some()) {
-        let label = Label::of(&publish.message);
-        let is_done = delivered.contains(&(label.message, None));
-        ensure!(publish.backlogs.is_empty() || is_done, "the group lost {label:?}");
-    }
-    Ok(())
+    let publishes = history.acknowledged().into_iter().map(|(first, acked)| {
+        (&first.message, first.submitted, first.delay.map_or(acked, |_| Moment::MAX - 1))
+    });
+    publishes.chain(wills).collect()
 }
 
 /// Its node has the message by the time of the acknowledgement, or has no lease.
@@ -68,10 +66,10 @@ pub fn a_clean_subscription_gets_what_follows_its_suback(history: &History) -> V
     Ok(())
 }
 
-/// An ordinary subscription, from its SUBACK until the next change to it was submitted.
+/// A subscription, from its SUBACK until the next change to it was submitted.
 pub(super) struct Standing<'a> {
     pub(super) change: &'a Subscribed,
-    from: Moment,
+    pub(super) from: Moment,
     pub(super) until: Moment,
 }
 
@@ -82,9 +80,14 @@ impl Standing<'_> {
 }
 
 pub(super) fn standing(history: &History) -> Vec<Standing<'_>> {
+    standing_with(history, None)
+}
+
+/// Ordinary subscriptions have no id.
+pub(super) fn standing_with(history: &History, id: Option<u32>) -> Vec<Standing<'_>> {
     let client = |change: &Subscribed| history.connections[change.connection].client;
     let all = history.subscriptions.iter().enumerate().filter_map(|(index, change)| {
-        change.terms.filter(|terms| terms.id.is_none())?;
+        change.terms.filter(|terms| terms.id.map(u32::from) == id)?;
         let mut later = history.subscriptions[index + 1..].iter();
         let next = later.find(|it| client(it) == client(change) && it.filter == change.filter);
         Some(Standing {

@@ -10,10 +10,13 @@ macro_rules! ensure {
 }
 
 mod connections;
+mod delay;
 #[path = "../../../../storage/tests/sim/checkers/deliveries.rs"]
 mod deliveries;
+mod groups;
 mod loss;
 mod order;
+mod replay;
 mod retained;
 
 use crate::history::History;
@@ -22,7 +25,7 @@ type Verdict = Result<(), String>;
 type Checker = fn(&History) -> Verdict;
 
 /// With the guarantee that each belongs to.
-pub const CHECKERS: [(&str, Checker); 12] = [
+pub const CHECKERS: [(&str, Checker); 17] = [
     ("1: loss", loss::nothing_acknowledged_is_lost),
     ("1: integrity", deliveries::only_what_was_published_arrives),
     ("1: sessions", connections::sessions_are_resumed),
@@ -35,6 +38,11 @@ pub const CHECKERS: [(&str, Checker); 12] = [
     ("4: routes", loss::a_clean_subscription_gets_what_follows_its_suback),
     ("4: retained", retained::a_subscription_ends_up_with_the_last_value),
     ("5: connections", connections::a_client_id_has_one_live_connection),
+    ("groups: loss", groups::a_job_is_done_or_becomes_a_dead_letter),
+    ("groups: dead letters", groups::a_job_is_given_up_as_the_policy_says),
+    ("groups: order", groups::a_lane_is_done_in_order),
+    ("delay", delay::nothing_is_published_early),
+    ("replay", replay::a_reader_misses_only_what_it_is_told_of),
 ];
 
 /// The first violation that each checker finds, under its name.

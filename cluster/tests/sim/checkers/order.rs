@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelmq_protocol::QoS;
 
 use super::{Verdict, deliveries};
+use crate::arrival::DELAYED;
 use crate::history::History;
 use crate::label::Label;
 
@@ -28,7 +29,7 @@ pub fn direct_messages_arrive_once_and_in_publish_order(history: &History) -> Ve
                 (parts.qos == QoS::AtMostOnce).then_some(label.connection),
             );
             ensure!(seen.insert(label), "connection {id} got {label:?} twice");
-            if !history.is_stray(label) {
+            if !history.is_stray(label) && direct.message.topic() != DELAYED {
                 let before = latest.insert(stream, label);
                 ensure!(before < Some(label), "connection {id} got {label:?} after {before:?}");
             }

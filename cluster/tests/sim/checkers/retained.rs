@@ -6,6 +6,7 @@ use keelmq_protocol::{QoS, matches};
 
 use super::Verdict;
 use super::loss::standing;
+use crate::arrival::Way;
 use crate::history::{History, Moment};
 use crate::label::Label;
 
@@ -40,7 +41,7 @@ pub fn a_subscription_ends_up_with_the_last_value(history: &History) -> Verdict 
             let connection = &history.connections[id];
             let queued = history
                 .received()
-                .filter(|it| Some(it.0) == connection.session && !it.2.is_shared());
+                .filter(|it| Some(it.0) == connection.session && it.2.way() == Way::Ordinary);
             let queued = queued.map(|(.., it)| (&it.message, it.is_leased()));
             let direct = connection.direct.iter().filter(|_| connection.session.is_none());
             let seen = queued.chain(direct.map(|it| (&it.message, it.is_retained)));

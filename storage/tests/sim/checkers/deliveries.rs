@@ -6,14 +6,16 @@ use keelmq_protocol::QoS;
 use keelmq_storage::Parts;
 
 use super::Verdict;
+use crate::arrival::{DELAYED, Way};
 use crate::history::History;
 use crate::label::Label;
 
 pub fn only_what_was_published_arrives(history: &History) -> Verdict {
     let retained = history.audits.iter().flat_map(|audit| &audit.retained);
-    let received = history.received().map(|(.., it)| &it.message);
+    let received = history.received().map(|(.., it)| it);
+    let received = received.filter(|it| it.way() != Way::DeadLetter).map(|it| &it.message);
     for message in received.chain(retained) {
-        let (label, parts) = (Label::of(message), message.parts());
+        let (label, parts) = (Label::of(message), Label::as_published(message));
         if label.is_will() {
             let will = history.connections[label.connection].will.as_ref().unwrap();
             let is_intact = parts == Parts { expires_at: parts.expires_at, ..will.message.parts() };
@@ -39,7 +41,7 @@ pub fn nothing_is_queued_twice(history: &History) -> Verdict {
         let label = Label::of(&received.message);
         let is_exact = received.message.parts().qos == QoS::ExactlyOnce;
         let receiver = (!received.is_shared()).then_some(session);
-        let name = (receiver, label.message, (!is_exact).then_some(label.copy));
+        let name = (receiver, received.way(), label.message, (!is_exact).then_some(label.copy));
         if received.is_shared() && received.grant.qos < QoS::ExactlyOnce {
             continue;
         }
@@ -57,10 +59,15 @@ pub fn messages_arrive_in_publish_order(history: &History) -> Verdict {
     for (session, packet_id, received) in history.received() {
         let (label, parts) = (Label::of(&received.message), received.message.parts());
         // A crash can bring back a message that was dropped as expired while later ones were sent.
-        let is_exempt = received.is_leased() || received.is_shared() || parts.expires_at.is_some();
+        let is_exempt = parts.expires_at.is_some()
+            || received.is_leased()
+            || received.message.topic() == DELAYED
+            || matches!(received.way(), Way::Shared | Way::DeadLetter);
         if seen.insert((session, packet_id)) && !is_exempt {
-            let before =
-                latest.insert((session, parts.origin, parts.qos, received.grant.qos), label);
+            // Nothing waits for a message at QoS 0, not even its publisher's next connection.
+            let publisher = (parts.origin, (parts.qos == QoS::AtMostOnce).then_some(label.connection));
+            let stream = (session, received.way(), publisher, parts.qos, received.grant.qos);
+            let before = latest.insert(stream, label);
             ensure!(before < Some(label), "{session:?} got {label:?} after {before:?}");
         }
     }
