@@ -5,6 +5,7 @@ pub mod harness;
 
 mod dead_letters;
 mod delay;
+mod example;
 mod groups;
 mod operator;
 mod replay;
