@@ -271,7 +271,7 @@ main() {
         compile test "$@"
         ;;
     soak)
-        prepare
+        prepare mosquitto:mosquitto faketime:faketime
         compile test --release --package keelmq --test soak -- --test-threads 1 --nocapture "$@"
         KEELMQ_SEEDS=${KEELMQ_SEEDS:-10000} compile test --release --package keelmq-cluster \
             --test sim -- the_guarantees_hold --nocapture

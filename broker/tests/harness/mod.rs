@@ -85,3 +85,11 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
     }
     command
 }
+
+/// The variable that puts a program under libfaketime, for [`Setup::launcher`].
+pub fn preload_faketime() -> String {
+    let found = command("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output();
+    let library = String::from_utf8(found.unwrap().stdout).unwrap();
+    assert!(!library.is_empty(), "this test needs faketime, which `./x test` installs");
+    format!("LD_PRELOAD={}", library.trim())
+}

@@ -4,17 +4,14 @@ use std::time::{Duration, SystemTime};
 
 use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Version, Will};
 
-use crate::harness::{Broker, Setup, Stop, VERSIONS, command, each, pairs, persistent};
+use crate::harness::{Broker, Setup, Stop, VERSIONS, each, pairs, persistent, preload_faketime};
 
 const HOUR: i64 = 3600;
 const OFFSET_FILE: &str = "faketime";
 
 fn under_faketime(toml: &str, variables: &[&str]) -> Setup {
-    let found = command("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output();
-    let library = String::from_utf8(found.unwrap().stdout).unwrap();
-    assert!(!library.is_empty(), "this test needs faketime, which `./x test` installs");
     let mut setup = Setup::new(toml);
-    let preload = format!("LD_PRELOAD={}", library.trim());
+    let preload = preload_faketime();
     let file = format!("FAKETIME_TIMESTAMP_FILE={}", setup.path(OFFSET_FILE).display());
     setup.launcher = [&*preload, &*file].iter().chain(variables).map(Into::into).collect();
     setup

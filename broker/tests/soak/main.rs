@@ -6,6 +6,7 @@ pub mod harness;
 #[path = "../bridges/site.rs"]
 pub mod site;
 
+mod backlogs;
 mod bridges;
 mod cluster;
 mod paging;

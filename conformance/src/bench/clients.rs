@@ -46,7 +46,7 @@ impl<'a> Clients<'a> {
     }
 
     pub async fn subscribers(&self, load: Load) -> Result<Vec<Connection>, Error> {
-        self.each(0..load.shape.subscribers(), |index| self.subscriber(load, index)).await
+        self.each(0..load.shape.receivers(), |index| self.subscriber(load, index)).await
     }
 
     async fn subscriber(&self, load: Load, index: usize) -> Result<Connection, Error> {
@@ -57,6 +57,8 @@ impl<'a> Clients<'a> {
         let mut connection = self.connect(&self.subject.subscribe_at, hello).await?;
         let filter = match load.shape {
             Shape::FanIn(_) => self.topic("+"),
+            Shape::Group { .. } => format!("$share/bench{:08x}/{}", self.token, self.topic("+")),
+            Shape::Replay(_) => return Ok(connection),
             shape => self.topic(shape.sources(index).start),
         };
         let subscribe = Subscribe::new(filter, load.qos).id(1);
@@ -64,6 +66,12 @@ impl<'a> Clients<'a> {
             Packet::Suback(suback) if suback.reasons == [load.qos] => Ok(connection),
             answer => Err(Error::Answer { asked: "SUBSCRIBE", answer: answer.into() }),
         }
+    }
+
+    /// A SUBSCRIBE to what this run has published within `age`. Messages may precede its SUBACK.
+    pub fn replay(&self, age: Duration, qos: u8) -> Vec<u8> {
+        let filter = format!("$replay/{}s/{}", age.as_secs() + 5, self.topic("+"));
+        Packet::from(Subscribe::new(filter, qos).id(1)).encode(self.settings.mqtt)
     }
 
     /// Shows that each connection is still served.

@@ -27,6 +27,7 @@ use self::settings::Settings;
 use crate::target::Target;
 
 const NEEDS_PID: &str = "idle reads the broker's memory, so it needs --pid";
+const NEEDS_STREAM: &str = "replay needs KeelMQ with a stream of site/#, and runs only if named";
 
 /// What is measured: one broker, or the nodes of a cluster.
 struct Subject {
@@ -34,6 +35,7 @@ struct Subject {
     subscribe_at: Target,
     /// Its processes on this machine, if they are known. What they use is summed.
     pids: Vec<u32>,
+    has_stream: bool,
 }
 
 /// Runs one scenario once, and leaves no session behind if the broker still answers.
@@ -43,6 +45,9 @@ async fn measure(
     settings: &Settings,
     progress: &Progress,
 ) -> Result<Finding, Error> {
+    if scenario == Scenario::Replay && !subject.has_stream {
+        return Ok(Finding::Skipped { skipped: NEEDS_STREAM });
+    }
     let clients = Clients::new(subject, settings, progress);
     let Some(mut load) = scenario.load() else {
         return Ok(match &subject.pids[..] {
@@ -52,7 +57,7 @@ async fn measure(
     };
     load.window = settings.window.map_or(load.window, u16::from);
     let traffic = traffic::measure(&clients, load, &subject.pids).await;
-    let sessions = if load.persistent { load.shape.subscribers() } else { 0 };
+    let sessions = if load.persistent { load.shape.receivers() } else { 0 };
     let ended = clients.end_sessions(sessions).await;
     let traffic = traffic?;
     ended.map(|()| Finding::Traffic(traffic))

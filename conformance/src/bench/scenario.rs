@@ -23,6 +23,10 @@ pub enum Scenario {
     #[serde(rename = "durable-2")]
     #[value(name = "durable-2")]
     Durable2,
+    /// 16 publishers to a shared subscription with 4 persistent members, QoS 1, window 64
+    Group,
+    /// One persistent subscriber reads what 16 publishers have left in a stream of site/#, QoS 1
+    Replay,
     /// One pair, QoS 0, window 1: median latency
     Ping,
     /// 10,000 connections with a subscription each: resident memory per connection
@@ -38,6 +42,8 @@ impl Scenario {
             Self::Fleet => (Shape::FanIn(1000), 1, 1, true),
             Self::Durable1 => (Shape::Pairs(16), 1, 64, true),
             Self::Durable2 => (Shape::Pairs(16), 2, 64, true),
+            Self::Group => (Shape::Group { publishers: 16, members: 4 }, 1, 64, true),
+            Self::Replay => (Shape::Replay(16), 1, 64, true),
             Self::Ping => (Shape::Pairs(1), 0, 1, false),
             Self::Idle => return None,
         };
@@ -68,12 +74,17 @@ pub(super) enum Shape {
     Pairs(usize),
     FanOut(usize),
     FanIn(usize),
+    /// The members count as one subscriber, which gets its messages in any order.
+    Group { publishers: usize, members: usize },
+    /// Its one subscriber begins when the publishers have finished.
+    Replay(usize),
 }
 
 impl Shape {
     pub fn publishers(self) -> usize {
         match self {
-            Self::Pairs(count) | Self::FanIn(count) => count,
+            Self::Pairs(count) | Self::FanIn(count) | Self::Replay(count) => count,
+            Self::Group { publishers, .. } => publishers,
             Self::FanOut(_) => 1,
         }
     }
@@ -81,15 +92,20 @@ impl Shape {
     pub fn subscribers(self) -> usize {
         match self {
             Self::Pairs(count) | Self::FanOut(count) => count,
-            Self::FanIn(_) => 1,
+            Self::FanIn(_) | Self::Group { .. } | Self::Replay(_) => 1,
         }
+    }
+
+    /// How many connections the subscribers have.
+    pub fn receivers(self) -> usize {
+        if let Self::Group { members, .. } = self { members } else { self.subscribers() }
     }
 
     /// The publishers that a subscriber hears.
     pub fn sources(self, subscriber: usize) -> Range<usize> {
         match self {
             Self::Pairs(_) => subscriber..subscriber + 1,
-            Self::FanOut(_) | Self::FanIn(_) => 0..self.publishers(),
+            _ => 0..self.publishers(),
         }
     }
 
@@ -97,7 +113,7 @@ impl Shape {
     pub fn audience(self, publisher: usize) -> Range<usize> {
         match self {
             Self::Pairs(_) => publisher..publisher + 1,
-            Self::FanOut(_) | Self::FanIn(_) => 0..self.subscribers(),
+            _ => 0..self.subscribers(),
         }
     }
 }

@@ -69,6 +69,7 @@ impl Args {
             publish_at: target(url)?,
             subscribe_at: target(self.subscribe_at.as_deref().unwrap_or(url))?,
             pids: self.pids.clone(),
+            has_stream: self.settings.names(Scenario::Replay),
         })
     }
 }

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::clients::Clients;
 use super::load::Generator;
-use super::scenario::Load;
-use super::{Error, Progress, Settings, Traffic, process};
+use super::scenario::{Load, Shape};
+use super::{Error, Latency, Progress, Settings, Traffic, process};
 
 /// How often the generator is looked in on.
 const TICK: Duration = Duration::from_millis(100);
@@ -13,7 +13,7 @@ const MAX_WARM_UP: Duration = Duration::from_secs(1);
 
 pub async fn measure(clients: &Clients<'_>, load: Load, pids: &[u32]) -> Result<Traffic, Error> {
     let (settings, shape) = (clients.settings, load.shape);
-    process::allow_connections(shape.publishers() + shape.subscribers())?;
+    process::allow_connections(shape.publishers() + shape.receivers())?;
     let subscribers = clients.subscribers(load).await?;
     let publishers = clients.publishers(shape.publishers()).await?;
     let keep_alive = publishers.iter().chain(&subscribers).map(|each| each.keep_alive).min();
@@ -25,7 +25,10 @@ pub async fn measure(clients: &Clients<'_>, load: Load, pids: &[u32]) -> Result<
         pinged: Instant::now(),
         delivered: Instant::now(),
     };
-    let traffic = run.measure(pids).await?;
+    let traffic = match shape {
+        Shape::Replay(_) => run.replay(|age| clients.replay(age, load.qos), pids).await?,
+        _ => run.measure(pids).await?,
+    };
     clients.disconnect(run.generator.into_streams()).await;
     Ok(traffic)
 }
@@ -50,11 +53,41 @@ impl Run<'_> {
         let end = self.sample(pids)?;
         let latency_us = self.generator.take_latency();
         self.drain().await?;
+        self.sum_up(start, end, latency_us)
+    }
 
+    /// Publishes for the duration, and then measures the reading of all that.
+    async fn replay(
+        &mut self,
+        subscribe: impl FnOnce(Duration) -> Vec<u8>,
+        pids: &[u32],
+    ) -> Result<Traffic, Error> {
+        let (duration, begun) = (self.settings.duration, Instant::now());
+        while let Some(left) = duration.checked_sub(begun.elapsed()) {
+            self.tick(left).await?;
+            self.progress.show(begun.elapsed().div_duration_f64(duration))?;
+        }
+        self.generator.stop_publishing();
+        self.delivered = Instant::now();
+        while self.generator.unacknowledged() > 0 {
+            if self.is_stalled() {
+                return Err(self.stall());
+            }
+            self.tick(TICK).await?;
+        }
+
+        let start = self.sample(pids)?;
+        self.generator.send_from_subscribers(&subscribe(begun.elapsed()));
+        self.drain().await?;
+        let (end, latency_us) = (self.sample(pids)?, self.generator.take_latency());
+        self.sum_up(start, end, latency_us)
+    }
+
+    fn sum_up(&self, start: Sample, end: Sample, latency_us: Latency) -> Result<Traffic, Error> {
         let (elapsed, deliveries) = (end.at - start.at, end.deliveries - start.deliveries);
         let loss = self.generator.loss();
         if deliveries == 0 && loss.is_none() {
-            return Err(Error::NothingMeasured(duration));
+            return Err(Error::NothingMeasured(self.settings.duration));
         }
         let share = |from, to: Duration| to.saturating_sub(from).div_duration_f64(elapsed);
         Ok(Traffic {

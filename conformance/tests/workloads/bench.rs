@@ -52,15 +52,16 @@ fn every_scenario_gives_a_figure_without_loss() {
     let report = bench(&format!("{url} --pid {pid} -d 1s --connections 3000 --json")).json(0);
     let runs = report["runs"].as_array().unwrap();
     let names: Vec<_> = runs.iter().map(|run| run["scenario"].as_str().unwrap()).collect();
-    assert_eq!(names, ["firehose", "fan-out", "fleet", "durable-1", "durable-2", "ping", "idle"]);
-    for run in &runs[..6] {
+    assert_eq!(names.join(" "), "firehose fan-out fleet durable-1 durable-2 group replay ping idle");
+    assert!(runs[6]["skipped"].as_str().unwrap().contains("stream"));
+    for run in runs[..6].iter().chain([&runs[7]]) {
         assert_eq!(run["loss"], json!({ "gaps": 0, "repeats": 0 }), "{run}");
         let figures = [&run["rate"], &run["latency_us"]["p50"]];
         assert!(figures.iter().all(|figure| figure.as_f64().unwrap() > 0.0), "{run}");
         assert!(run["broker_cpu"].is_f64() && run["load_cpu"].is_f64(), "{run}");
     }
-    assert_eq!(runs[6]["connections"], 3000);
-    assert!(runs[6]["resident_bytes_after"].as_u64().unwrap() > 0);
+    assert_eq!(runs[8]["connections"], 3000);
+    assert!(runs[8]["resident_bytes_after"].as_u64().unwrap() > 0);
 }
 
 #[test]
@@ -104,6 +105,18 @@ fn a_gap_and_a_repeat_are_counted_and_the_run_is_not() {
     let run = &bench(&format!("{url} -s ping -w 8 -d 200ms --json")).json(1)["runs"][0];
     assert_eq!(run["loss"], json!({ "gaps": 2, "repeats": 1 }));
     assert_eq!(run["counts"], false);
+}
+
+#[test]
+fn a_group_is_held_to_each_message_once_in_any_order() {
+    let broker = Mosquitto::start("");
+    let url = proxy::start(broker.address, |kind, count| match (kind, count) {
+        (PUBLISH, 1) => Fate::Drop,
+        (PUBLISH, 4 | 5) => Fate::Repeat,
+        _ => Fate::Pass,
+    });
+    let run = &bench(&format!("{url} -s group -d 500ms --timeout 3s --json")).json(1)["runs"][0];
+    assert_eq!(run["loss"], json!({ "gaps": 4, "repeats": 8 }));
 }
 
 #[test]

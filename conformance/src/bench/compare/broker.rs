@@ -44,7 +44,7 @@ impl Kind {
         }
     }
 
-    fn is_keelmq(self) -> bool {
+    pub fn is_keelmq(self) -> bool {
         !matches!(self, Self::FlashMQ | Self::Mosquitto)
     }
 

@@ -23,6 +23,9 @@ use super::{Error, Finding, Outcome, Progress, Scenario, Settings, Subject, meas
 /// Where Debian installs Mosquitto, which is not on every user's `PATH`.
 const SYSTEM_MOSQUITTO: &str = "/usr/sbin/mosquitto";
 
+/// Only the replay scenario has it, since it would store the messages of the others too.
+const STREAM: &str = "[[streams]]\nname = 'bench'\nfilter = 'site/#'\nmax_size = '1 TiB'\n";
+
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The keelmq program
@@ -187,14 +190,17 @@ impl Bench {
         settings: &Settings,
         progress: &Progress,
     ) -> Result<Result<Finding, Error>, Error> {
+        let has_stream = scenario == Scenario::Replay && broker.kind.is_keelmq();
+        let config = if has_stream { STREAM } else { "" };
         let mut nodes = match broker.kind.replicas() {
-            Some(replicas) => cluster::start(broker, replicas, self).await?,
-            None => vec![broker.start(self, "").await?],
+            Some(replicas) => cluster::start(broker, replicas, self, config).await?,
+            None => vec![broker.start(self, config).await?],
         };
         let subject = Subject {
             publish_at: nodes[0].target(),
             subscribe_at: nodes[nodes.len() - 1].target(),
             pids: nodes.iter().filter_map(Running::pid).collect(),
+            has_stream,
         };
         let mut result = measure(&subject, scenario, settings, progress).await;
         for node in &mut nodes {

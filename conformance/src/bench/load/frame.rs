@@ -7,6 +7,7 @@ pub const PUBACK: u8 = 4;
 pub const PUBREC: u8 = 5;
 pub const PUBREL: u8 = 6;
 pub const PUBCOMP: u8 = 7;
+pub const SUBACK: u8 = 9;
 pub const PINGRESP: u8 = 13;
 pub const DISCONNECT: u8 = 14;
 

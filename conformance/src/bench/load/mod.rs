@@ -58,14 +58,14 @@ impl Generator {
             let template = clients.template(index, qos);
             Publisher::new(index as u32, template, window, connection.receive_maximum)
         };
-        let subscriber = |index| Subscriber::new(format, shape.sources(index));
+        let subscriber = |index| Subscriber::new(format, shape, index);
         let woken = Woken::default();
         Self {
             shape,
             agenda: Agenda::new(publishers.len() + subscribers.len()),
             heard: Agenda::new(publishers.len()),
             publishers: publishers.iter().enumerate().map(publisher).collect(),
-            subscribers: (0..subscribers.len()).map(subscriber).collect(),
+            subscribers: (0..shape.subscribers()).map(subscriber).collect(),
             links: (publishers.into_iter().chain(subscribers).enumerate())
                 .map(|(index, connection)| Link::new(connection.stream, woken.waker(index)))
                 .collect(),
@@ -111,6 +111,8 @@ impl Generator {
             None => publishers[index].receive(input, out),
             Some(index) => {
                 let heard = |publisher| heard.add(publisher);
+                // The members of a group share one.
+                let index = index % subscribers.len();
                 subscribers[index].receive(input, out, nanos_since(*epoch), tally, heard)
             }
         })
@@ -119,7 +121,10 @@ impl Generator {
     fn write(&mut self, index: usize) -> Result<(), Error> {
         let mut held_back = false;
         if self.publishing && index < self.publishers.len() {
-            let seen = self.seen(index).min().unwrap_or(0);
+            let seen = match self.shape {
+                Shape::Replay(_) => u64::MAX,
+                _ => self.seen(index).min().unwrap_or(0),
+            };
             let (publisher, out) = (&mut self.publishers[index], &mut self.links[index].out);
             let credit = publisher.credit(seen);
             held_back = credit > 0 && !publisher.publish(credit, nanos_since(self.epoch), out);
@@ -142,6 +147,13 @@ impl Generator {
     pub fn ping(&mut self) {
         for link in &mut self.links {
             link.out.extend(frame::PINGREQ_PACKET);
+            link.wake();
+        }
+    }
+
+    pub fn send_from_subscribers(&mut self, packet: &[u8]) {
+        for link in &mut self.links[self.publishers.len()..] {
+            link.out.extend(packet);
             link.wake();
         }
     }

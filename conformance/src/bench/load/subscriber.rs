@@ -1,17 +1,51 @@
 //! One subscriber's check of what it is sent.
 
-use std::ops::Range;
+use std::collections::VecDeque;
 
 use hdrhistogram::Histogram;
 
 use super::frame::{self, Frame, Stamp};
+use crate::bench::scenario::Shape;
 use crate::bench::{Error, Loss};
+
+/// A group's message may overtake this many of its publisher's.
+const MAX_LEAD: u64 = 1 << 24;
 
 pub struct Subscriber {
     format: Format,
     first_source: usize,
-    /// The next sequence number due from each publisher that it hears.
+    /// The next sequence number due from each publisher that it hears. For a group, how many of
+    /// that publisher's messages it has had.
     expected: Vec<u64>,
+    /// Only for a group, by publisher.
+    scattered: Vec<Scattered>,
+    is_replay: bool,
+}
+
+/// Sequence numbers that come in any order.
+#[derive(Clone, Default)]
+struct Scattered {
+    first_missing: u64,
+    /// Which have come, from that one on.
+    ahead: VecDeque<bool>,
+}
+
+impl Scattered {
+    /// Whether it is new.
+    #[inline]
+    fn insert(&mut self, sequence: u64) -> Result<bool, Error> {
+        let lead = match sequence.checked_sub(self.first_missing) {
+            None => return Ok(false),
+            Some(MAX_LEAD..) => return Err(Error::Protocol("a message far ahead of the others")),
+            Some(lead) => lead as usize,
+        };
+        self.ahead.resize(self.ahead.len().max(lead + 1), false);
+        let is_new = !std::mem::replace(&mut self.ahead[lead], true);
+        while self.ahead.pop_front_if(|has_come| *has_come).is_some() {
+            self.first_missing += 1;
+        }
+        Ok(is_new)
+    }
 }
 
 /// What every delivery of a run must look like.
@@ -54,8 +88,16 @@ struct Batch {
 }
 
 impl Subscriber {
-    pub fn new(format: Format, sources: Range<usize>) -> Self {
-        Self { format, first_source: sources.start, expected: vec![0; sources.len()] }
+    pub fn new(format: Format, shape: Shape, index: usize) -> Self {
+        let sources = shape.sources(index);
+        let unordered = if let Shape::Group { .. } = shape { sources.len() } else { 0 };
+        Self {
+            format,
+            first_source: sources.start,
+            expected: vec![0; sources.len()],
+            scattered: vec![Scattered::default(); unordered],
+            is_replay: matches!(shape, Shape::Replay(_)),
+        }
     }
 
     /// How far it has got in the messages of a publisher that it hears.
@@ -91,6 +133,11 @@ impl Subscriber {
                 frame::PUBREL => {
                     out.extend(frame::acknowledgement(frame::PUBCOMP, frame.acknowledged_id()?));
                 }
+                frame::SUBACK if self.is_replay => {
+                    if frame.body.last() != Some(&self.format.qos) {
+                        return Err(Error::Protocol("a refusal to replay: has it a stream of site/#?"));
+                    }
+                }
                 _ => frame.unsolicited()?,
             }
         }
@@ -124,6 +171,11 @@ impl Subscriber {
         let Some(expected) = self.expected.get_mut(source) else {
             return Err(Error::Protocol("a message that the subscription does not match"));
         };
+        if let Some(scattered) = self.scattered.get_mut(source) {
+            let is_new = scattered.insert(stamp.sequence)?;
+            *if is_new { expected } else { &mut loss.repeats } += 1;
+            return Ok(is_new);
+        }
         let Some(skipped) = stamp.sequence.checked_sub(*expected) else {
             loss.repeats += 1;
             return Ok(false);
