@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{ApiError, Routes};
+use super::{ApiError, Routes, streams};
 use crate::inquiry::Inquiry;
 use crate::node::Node;
 
@@ -50,6 +50,7 @@ async fn reload(State(node): State<Arc<Node>>) -> Result<Json<Reloads>, ApiError
         }
     }
     if failures.is_empty() {
+        streams::await_recording(&node).await;
         return Ok(Json(Reloads { nodes, unanswered }));
     }
     failures.extend(nodes.iter().map(|it| format!("{} has reloaded", it.node)));

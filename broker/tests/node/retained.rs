@@ -2,15 +2,37 @@
 
 use std::time::Duration;
 
-use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Subscribe, Version};
+use keelmq_conformance::wire::{Ack, Connect, Packet, Property, Publish, Subscribe, Version};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::harness::{Broker, MIB, Stop, each, eventually, message, number, padded, persistent};
+use crate::harness::{Broker, MIB, Stop, each, eventually, message, messages, number, padded, pairs, persistent};
 
 const MANY: usize = 100_000;
 
 fn many_retained(payload_bytes: usize) -> impl Iterator<Item = Publish> {
     (0..MANY).map(move |it| padded(message(&format!("many/{it}"), 1, it), payload_bytes).retain())
+}
+
+/// The acknowledgements go with the SUBSCRIBE, so more of the backlog comes as the page is read.
+#[test]
+fn an_old_value_from_a_backlog_does_not_hide_the_retained_one() {
+    each(pairs(["t", "$share/g/t"], 0..=1), async |(old_filter, qos)| {
+        let broker = Broker::start("").await;
+        let session = || persistent(Version::V5, "s").with(Property::ReceiveMaximum(5));
+        broker.subscribe_and_leave(session(), old_filter, 1).await;
+        broker.publish(messages("t", 1, 0..200).map(Publish::retain)).await;
+        // No queue takes this one, so only the page can bring it.
+        broker.publish([message("t", 0, 200).retain()]).await;
+
+        let mut client = broker.connect(session()).await;
+        for _ in 0..5 {
+            let old = client.expect_publish().await.unwrap();
+            client.queue(Packet::Puback(Ack::new(old.id)));
+        }
+        client.subscribe("+", qos).await.unwrap();
+        let rest = client.receive_many(196).await.unwrap();
+        assert!(rest.iter().any(|it| it.retain && number(it) == 200));
+    });
 }
 
 #[tokio::test]

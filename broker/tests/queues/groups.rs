@@ -118,6 +118,20 @@ async fn a_member_at_qos_0_takes_from_the_backlog_among_its_other_subscriptions(
 }
 
 #[tokio::test]
+async fn a_job_and_a_replay_keep_their_retain_flag_only_as_published() {
+    const AS_PUBLISHED: u8 = 0x08;
+    let broker = Broker::start("[[streams]]\nname = 's'\nfilter = 'jobs/#'").await;
+    for (index, (filter, options)) in
+        pairs([GROUP, "$replay/0s/jobs/#"], [1, 1 | AS_PUBLISHED]).into_iter().enumerate()
+    {
+        let filter = filter.replace("#", &index.to_string());
+        let mut client = broker.subscriber(worker(&index.to_string(), 1), &filter, options).await;
+        broker.publish([message(&format!("jobs/{index}"), 1, 0).retain()]).await;
+        assert_eq!(client.receive().await.unwrap().retain, options != 1, "{filter}");
+    }
+}
+
+#[tokio::test]
 async fn the_backlog_ends_with_its_last_member() {
     let broker = Broker::start("").await;
     broker.subscribe_and_leave(worker("a", 1), GROUP, 1).await;

@@ -8,6 +8,7 @@ mod delay;
 mod example;
 mod groups;
 mod operator;
+mod recovery;
 mod replay;
 mod rights;
 mod site;

@@ -32,6 +32,19 @@ impl Site {
         }
     }
 
+    /// Adds sections to a config that was empty. It takes a reload.
+    pub fn configure(&mut self, toml: &str) {
+        match self {
+            Self::Alone(broker) => broker.setup.configure(toml),
+            Self::Clustered(cluster, _) => {
+                for index in 0..cluster.nodes.len() {
+                    let config = cluster.config(index);
+                    cluster[index].setup.configure(&format!("{config}\n{toml}"));
+                }
+            }
+        }
+    }
+
     /// Kills a lone node and starts it again. A cluster gets back the node that it lost last, and
     /// loses the next, so three crashes hit the leader of every shard.
     pub async fn crash(&mut self) {

@@ -4,7 +4,7 @@ use keelmq_protocol::{PacketId, Position, QoS, Stage, Terms};
 use keelmq_storage::disk::Family;
 use keelmq_storage::{
     Change, Connect, ConnectionId, Disconnect, Event, Identity, Lease, OtherUser, Overflow,
-    Progress, Quota, Request, RetainedCursor, RetainedQuery,
+    Parts, Progress, Quota, Request, RetainedCursor, RetainedQuery,
 };
 
 use crate::node::Node;
@@ -165,6 +165,26 @@ fn a_retained_update_is_not_followed_by_the_value_that_a_subscribe_had_read() {
         node.change(&peer, Change::Lease(lease.into()));
         assert_eq!(texts(&node.deliveries(&peer)), ["new", "same"]);
     }
+}
+
+#[test]
+fn an_old_job_that_comes_while_a_page_is_read_does_not_hide_the_retained_value() {
+    let mut node = node();
+    node.absentee("keeper", "$share/g/#");
+    node.publish(retained("r", "old"));
+    node.publish(Parts { qos: QoS::AtMostOnce, ..retained("r", "new") });
+    let peer = node.subscriber(hello("a", 1), "r");
+    let (pattern, cursor) = ("r".into(), RetainedCursor::default());
+    let query = RetainedQuery { pattern, cursor, reader: Some(peer.tenure()) };
+    let page = node.call(|reply| Request::ReadRetained(query.into(), reply));
+
+    node.change(&peer, subscription("$share/g/#"));
+    assert_eq!(texts(&node.deliveries(&peer)), ["old"]);
+    let grant = Terms::default().grant_retained(QoS::AtLeastOnce);
+    let messages = page.messages.into_iter().map(|it| (it, grant.clone())).collect();
+    let lease = Lease { filter: "r".into(), messages, next: None, read_at: page.read_at };
+    node.change(&peer, Change::Lease(lease.into()));
+    assert_eq!(texts(&node.deliveries(&peer)), ["new"]);
 }
 
 #[test]
