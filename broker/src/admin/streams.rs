@@ -87,13 +87,16 @@ pub async fn await_recording(node: &Arc<Node>) {
                 it.name == wanted.name && it.pattern.as_ref() == Some(&wanted.filter)
             };
             let shard = node.shard_of(&wanted.name);
-            while !shards::backlogs(node, shard).await.is_ok_and(|it| it.streams.iter().any(is_it)) {
+            while !shards::backlogs(node, shard).await.is_ok_and(|it| it.streams.iter().any(is_it))
+            {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }
         node.store.call(Request::Announce).await
     };
-    if !config.streams.is_empty() && tokio::time::timeout(RECORDING_TIMEOUT, recording).await.is_err() {
+    if !config.streams.is_empty()
+        && tokio::time::timeout(RECORDING_TIMEOUT, recording).await.is_err()
+    {
         tracing::warn!("some stream of the new config is not recording yet");
     }
 }

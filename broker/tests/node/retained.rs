@@ -5,7 +5,9 @@ use std::time::Duration;
 use keelmq_conformance::wire::{Ack, Connect, Packet, Property, Publish, Subscribe, Version};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::harness::{Broker, MIB, Stop, each, eventually, message, messages, number, padded, pairs, persistent};
+use crate::harness::{
+    Broker, MIB, Stop, each, eventually, message, messages, number, padded, pairs, persistent,
+};
 
 const MANY: usize = 100_000;
 

@@ -51,7 +51,10 @@ async fn paho_workers_do_every_job_and_set_the_poison_aside() {
         if queue["depth"] == 0 && crashes >= 3 { Ok(()) } else { Err((crashes, queue)) }
     })
     .await;
-    assert_eq!((crashes, &broker.call("GET", "queues/workers").await["dead_lettered"]), (3, &1.into()));
+    assert_eq!(
+        (crashes, &broker.call("GET", "queues/workers").await["dead_lettered"]),
+        (3, &1.into())
+    );
 
     // A job that was under way in a crash may have been done twice.
     let (mut collector, mut found) = (broker.connect(collector()).await, BTreeMap::new());

@@ -7,9 +7,7 @@ use keelmq_conformance::wire::{Connect, Property, Publish, Version};
 use serde_json::json;
 
 use crate::dead_letters::{POLICY, refuse};
-use crate::harness::{
-    Broker, Setup, Stop, each, expect_numbers, files, message, messages, padded,
-};
+use crate::harness::{Broker, Setup, Stop, each, expect_numbers, files, message, messages, padded};
 use crate::replay::STREAM;
 use crate::site::{SIZES, Site};
 use crate::{GROUP, hold, numbers, worker};
@@ -61,7 +59,10 @@ async fn expect_all(broker: &Broker) {
     expect_numbers(&mut patient, 0..1).await;
     broker.expect_no_more(&mut patient, "later", 1).await;
     let delayed = broker.call("GET", "delayed").await;
-    assert_eq!((&delayed["pending"], &delayed["messages"][1]["payload"]), (&json!(2), &json!("000002")));
+    assert_eq!(
+        (&delayed["pending"], &delayed["messages"][1]["payload"]),
+        (&json!(2), &json!("000002"))
+    );
 }
 
 async fn run(setup: &Setup, args: &[&str]) -> String {

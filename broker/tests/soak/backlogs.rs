@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use keelmq_conformance::wire::{Connect, Version};
 
-use crate::harness::{Broker, MIB, Stop, expect_numbers, messages, number, padded, persistent, preload_faketime};
+use crate::harness::{
+    Broker, MIB, Stop, expect_numbers, messages, number, padded, persistent, preload_faketime,
+};
 
 const STEPS: usize = 4;
 
@@ -52,7 +54,8 @@ async fn a_million_delayed_messages_wait_on_disk_and_fall_due_at_once() {
 
     // The wall clock says that it has been down for two hours.
     broker.stop(Stop::Term).await;
-    let later = [&*preload_faketime(), "FAKETIME=+2h", "FAKETIME_DONT_FAKE_MONOTONIC=1"].map(Into::into);
+    let later =
+        [&*preload_faketime(), "FAKETIME=+2h", "FAKETIME_DONT_FAKE_MONOTONIC=1"].map(Into::into);
     broker.setup.launcher = later.into();
     broker.resume().await;
     let started = Instant::now();

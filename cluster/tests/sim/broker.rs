@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use keelmq_cluster::{Demand, Route, RouteUpdate, Service, Uptime};
-use keelmq_storage::{ConnectionId, Event, Message, Origin, Relay, Request, RouteChange, Targets, Timestamp};
+use keelmq_storage::{
+    ConnectionId, Event, Message, Origin, Relay, Request, RouteChange, Targets, Timestamp,
+};
 
 use crate::history::History;
 use crate::link::{Context, Link};

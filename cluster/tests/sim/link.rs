@@ -9,9 +9,10 @@ use keelmq_protocol::{
     AnswerKind, Grant, PacketId, Position, QoS, ReceiveWindow, SendWindow, Stage, Terms, Transmit,
 };
 use keelmq_storage::{
-    Change, Connect, Connected, ConnectionId, Delay, Delivery, Disconnect, DropCause, Event, Lease, Message,
-    OtherUser, Principal, Progress, Publish, Receipt, Replay, Reply, Request, RetainedCursor, RetainedPage,
-    RetainedQuery, SessionKey, Subscription, Targets, Tenure, Timestamp,
+    Change, Connect, Connected, ConnectionId, Delay, Delivery, Disconnect, DropCause, Event, Lease,
+    Message, OtherUser, Principal, Progress, Publish, Receipt, Replay, Reply, Request,
+    RetainedCursor, RetainedPage, RetainedQuery, SessionKey, Subscription, Targets, Tenure,
+    Timestamp,
 };
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self, Receiver};
@@ -460,7 +461,11 @@ impl Link {
                     if grant.qos == QoS::AtMostOnce =>
                 {
                     let publish = Some(Received { message, grant, dup, handed_over: true });
-                    cx.history.arrive(Arrival { session, packet_id: position.packet_id(), publish });
+                    cx.history.arrive(Arrival {
+                        session,
+                        packet_id: position.packet_id(),
+                        publish,
+                    });
                     self.end(position, None);
                     continue;
                 }

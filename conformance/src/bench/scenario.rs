@@ -75,7 +75,10 @@ pub(super) enum Shape {
     FanOut(usize),
     FanIn(usize),
     /// The members count as one subscriber, which gets its messages in any order.
-    Group { publishers: usize, members: usize },
+    Group {
+        publishers: usize,
+        members: usize,
+    },
     /// Its one subscriber begins when the publishers have finished.
     Replay(usize),
 }

@@ -52,7 +52,10 @@ fn every_scenario_gives_a_figure_without_loss() {
     let report = bench(&format!("{url} --pid {pid} -d 1s --connections 3000 --json")).json(0);
     let runs = report["runs"].as_array().unwrap();
     let names: Vec<_> = runs.iter().map(|run| run["scenario"].as_str().unwrap()).collect();
-    assert_eq!(names.join(" "), "firehose fan-out fleet durable-1 durable-2 group replay ping idle");
+    assert_eq!(
+        names.join(" "),
+        "firehose fan-out fleet durable-1 durable-2 group replay ping idle"
+    );
     assert!(runs[6]["skipped"].as_str().unwrap().contains("stream"));
     for run in runs[..6].iter().chain([&runs[7]]) {
         assert_eq!(run["loss"], json!({ "gaps": 0, "repeats": 0 }), "{run}");

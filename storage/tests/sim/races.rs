@@ -3,8 +3,8 @@
 use keelmq_protocol::{PacketId, Position, QoS, Stage, Terms};
 use keelmq_storage::disk::Family;
 use keelmq_storage::{
-    Change, Connect, ConnectionId, Disconnect, Event, Identity, Lease, OtherUser, Overflow,
-    Parts, Progress, Quota, Request, RetainedCursor, RetainedQuery,
+    Change, Connect, ConnectionId, Disconnect, Event, Identity, Lease, OtherUser, Overflow, Parts,
+    Progress, Quota, Request, RetainedCursor, RetainedQuery,
 };
 
 use crate::node::Node;

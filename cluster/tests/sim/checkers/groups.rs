@@ -62,7 +62,8 @@ pub fn a_job_is_given_up_as_the_policy_says(history: &History) -> Verdict {
 pub fn a_lane_is_done_in_order(history: &History) -> Verdict {
     let dispatch = history.policies.queues.first().map(|it| it.dispatch).unwrap_or_default();
     // The group goes on past a job that it gives up, or that stays with its member at QoS 2.
-    let kept = came(history, Way::Shared).filter(|(_, it)| it.dup && it.grant.qos == QoS::ExactlyOnce);
+    let kept =
+        came(history, Way::Shared).filter(|(_, it)| it.dup && it.grant.qos == QoS::ExactlyOnce);
     let mut passed = BTreeSet::from_iter(kept.chain(came(history, Way::DeadLetter)).map(|it| it.0));
     let mut latest = BTreeMap::new();
     for (label, job) in came(history, Way::Shared) {

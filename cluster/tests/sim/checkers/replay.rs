@@ -37,7 +37,10 @@ pub fn a_reader_misses_only_what_it_is_told_of(history: &History) -> Verdict {
             let labels = owed.map(|it| Label::of(&it.message));
             let missed = Vec::from_iter(labels.filter(|it| !got.contains(&it.message)));
             let most = if keeps_all { 0 } else { skipped };
-            ensure!(missed.len() <= most, "{reader:?} missed {missed:?}, and was told of {skipped}");
+            ensure!(
+                missed.len() <= most,
+                "{reader:?} missed {missed:?}, and was told of {skipped}"
+            );
             if keeps_all || Some(since) < first_publish {
                 lengths.insert(read.len() + skipped);
             }

@@ -30,7 +30,12 @@ pub async fn layouts(program: &OsStr, notes: &mut Vec<String>) -> Result<Vec<Bro
 }
 
 /// Returns once every node is ready and no shard moves.
-pub async fn start(broker: &Broker, replicas: u8, bench: &Bench, more_config: &str) -> Result<Vec<Running>, Error> {
+pub async fn start(
+    broker: &Broker,
+    replicas: u8,
+    bench: &Bench,
+    more_config: &str,
+) -> Result<Vec<Running>, Error> {
     let secret = secret().map_err(Error::setup)?;
     let reserved = (0..NODES).map(|_| reserve_port()).collect::<io::Result<Vec<_>>>();
     let reserved = reserved.map_err(Error::setup)?;

@@ -135,7 +135,9 @@ impl Subscriber {
                 }
                 frame::SUBACK if self.is_replay => {
                     if frame.body.last() != Some(&self.format.qos) {
-                        return Err(Error::Protocol("a refusal to replay: has it a stream of site/#?"));
+                        return Err(Error::Protocol(
+                            "a refusal to replay: has it a stream of site/#?",
+                        ));
                     }
                 }
                 _ => frame.unsolicited()?,

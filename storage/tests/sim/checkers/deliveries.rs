@@ -65,7 +65,8 @@ pub fn messages_arrive_in_publish_order(history: &History) -> Verdict {
             || matches!(received.way(), Way::Shared | Way::DeadLetter);
         if seen.insert((session, packet_id)) && !is_exempt {
             // Nothing waits for a message at QoS 0, not even its publisher's next connection.
-            let publisher = (parts.origin, (parts.qos == QoS::AtMostOnce).then_some(label.connection));
+            let publisher =
+                (parts.origin, (parts.qos == QoS::AtMostOnce).then_some(label.connection));
             let stream = (session, received.way(), publisher, parts.qos, received.grant.qos);
             let before = latest.insert(stream, label);
             ensure!(before < Some(label), "{session:?} got {label:?} after {before:?}");
