@@ -11,7 +11,7 @@ Usage: ./x COMMAND [ARGS]
   soak [ARGS]    Test memory, disk and start-up at full size, and simulate 10,000 clusters
                  (KEELMQ_SEED, KEELMQ_SEEDS); needs half an hour and 5 GB of disk
   build          Leave all binaries in target/release
-  lint           Run rustfmt, clippy, ESLint, tsc, shellcheck and promtool
+  lint           Run rustfmt, clippy, ESLint, tsc, ruff, mypy, shellcheck and promtool
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
                  ARGS go to `keelmq-bench compare`
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
