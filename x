@@ -246,7 +246,9 @@ lint() {
     NODE_PATH=/usr/share/nodejs eslint --max-warnings 0 --ignore-path .gitignore .
     tsc --checkJs --strict --noEmit --project broker/dashboard
     cargo fmt --all --check
-    compile clippy --workspace --all-targets --test soak --locked -- -D warnings
+    compile clippy --workspace --all-targets --locked -- -D warnings
+    # --all-targets leaves it out, even beside --test soak.
+    compile clippy --workspace --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
         cargo fmt --manifest-path fuzz/Cargo.toml --check
         compile clippy --manifest-path fuzz/Cargo.toml -- -D warnings

@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+#[allow(dead_code, reason = "the soak needs only a part of it")]
 #[path = "../bridges/site.rs"]
 pub mod site;
 
