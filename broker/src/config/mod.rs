@@ -44,6 +44,7 @@ use error::Mistakes;
 use reader::{Reader, Section};
 pub(crate) use secret::read_secret;
 use source::Source;
+pub(crate) use value::parse_duration;
 
 /// All settings, one field for each section of the file.
 #[derive(Clone, Debug, PartialEq)]

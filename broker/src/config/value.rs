@@ -50,6 +50,12 @@ impl Size {
     }
 }
 
+/// `humantime` panics on a sum that just overflows, which so few digits cannot reach.
+pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+    let is_short = text.bytes().filter(u8::is_ascii_digit).count() <= 11;
+    is_short.then(|| humantime::parse_duration(text).ok())?
+}
+
 /// The values that a duration may take, both ends included. A bare number is seconds.
 pub(super) struct Period(pub Duration, pub Duration);
 
@@ -58,7 +64,7 @@ impl Period {
         move |value| {
             let duration = numeral(value).and_then(|text| match text.parse() {
                 Ok(seconds) => Some(Duration::from_secs(seconds)),
-                Err(_) => humantime::parse_duration(&text).ok(),
+                Err(_) => parse_duration(&text),
             });
             let allowed = duration.filter(|duration| (self.0..=self.1).contains(duration));
             allowed.ok_or_else(|| self.refuse(describe(value)))

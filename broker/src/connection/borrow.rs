@@ -6,6 +6,7 @@ use keelmq_protocol::{Filter, REPLAY_PREFIX, Reason, Violation, intersection};
 use keelmq_storage::{Change, Connect, Replay, Request, Timestamp};
 
 use super::{Connection, End};
+use crate::config::parse_duration;
 use crate::worker::Worker;
 
 const MALFORMED: Violation = Violation::new(
@@ -48,7 +49,7 @@ fn parse_start(text: &str, now: Timestamp) -> Option<Timestamp> {
         return Some(Timestamp::default());
     }
     let Ok(time) = humantime::parse_rfc3339(text) else {
-        return Some(now.before(humantime::parse_duration(text).ok()?));
+        return Some(now.before(parse_duration(text)?));
     };
     // The broker's clock does not follow when the wall clock is set, so a date counts as an age.
     Some(match SystemTime::now().duration_since(time) {

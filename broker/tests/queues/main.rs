@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod bounds;
 mod dead_letters;
 mod delay;
 mod example;

@@ -99,6 +99,7 @@ async fn a_replay_that_cannot_work_is_refused_with_the_reason() {
         ("$replay/#", "$replay/FROM/FILTER"),
         ("$replay/yesterday/sensors/#", "earliest"),
         ("$replay/2030-01-31T12:00:00/sensors/#", "earliest"),
+        ("$replay/18446744073709551615s1000000000ns/sensors/#", "earliest"),
         ("$replay/1h/other/#", "[[streams]]"),
         ("$share/g/$replay/1h/sensors/#", "shared"),
         ("$replay/1h/$share/g/sensors/#", "shared"),
@@ -134,4 +135,19 @@ async fn old_messages_leave_a_stream_that_nobody_reads() {
     })
     .await;
     assert_eq!(broker.status().await.dropped_by_cause.get("retention"), None);
+}
+
+/// This is how `0s` looks to the stream when the reader's node has a clock that is ahead.
+#[tokio::test]
+async fn a_start_that_is_only_just_ahead_misses_nothing() {
+    let broker = Broker::start(STREAM).await;
+    let from = |ahead| {
+        let time = SystemTime::now() + Duration::from_millis(ahead);
+        format!("$replay/{}/sensors/#", humantime::format_rfc3339_millis(time))
+    };
+    let mut early = broker.subscriber(clean("early"), &from(3_600_000), 1).await;
+    let mut reader = broker.subscriber(clean("r"), &from(900), 1).await;
+    broker.publish(messages("sensors/a", 1, 0..1)).await;
+    expect_numbers(&mut reader, 0..1).await;
+    expect_silence(&mut early).await;
 }

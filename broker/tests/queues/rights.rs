@@ -54,3 +54,29 @@ async fn a_delayed_message_needs_the_right_to_its_topic_when_sent_and_when_due()
     expect_numbers(&mut subscriber, 0..1).await;
     broker.status_where(|it| it.dropped_by_cause.get("not_authorized") == Some(&2)).await;
 }
+
+#[tokio::test]
+async fn a_group_does_not_turn_what_no_member_may_read_into_dead_letters() {
+    let toml = format!("limits.max_queue_messages = 1\n{}", crate::dead_letters::POLICY);
+    let broker = start(&toml, "topic write #\ntopic read jobs/#\ntopic read dead/#").await;
+    broker.subscribe_and_leave(worker("w", 1), "$share/workers/#", 1).await;
+    let mut watcher = broker.subscriber(Connect::new(Version::V5, "u"), "dead/#", 1).await;
+    broker.publish(messages("secret", 1, 100..103).chain(messages("jobs", 1, 0..2))).await;
+    expect_numbers(&mut watcher, 0..1).await;
+    broker.status_where(|it| it.dropped_by_cause.get("not_authorized") == Some(&3)).await;
+}
+
+#[tokio::test]
+async fn a_begun_job_at_qos_2_goes_to_no_other_member_when_its_own_loses_the_right() {
+    let broker = start("", "topic #").await;
+    let mut first = broker.subscriber(worker("a", 1), GROUP, 2).await;
+    broker.publish(messages("jobs/b", 2, 0..1)).await;
+    hold(&mut first, 1).await;
+    drop(first);
+    let mut other = broker.subscriber(worker("b", 1), GROUP, 2).await;
+    broker.setup.write("acl", "topic write #\npattern read jobs/%c");
+    assert!(broker.setup.keelmq(&["reload"]).await.status.success());
+    let _first = broker.connect(worker("a", 1)).await;
+    broker.status_where(|it| it.dropped_by_cause.get("not_authorized") == Some(&1)).await;
+    crate::expect_silence(&mut other).await;
+}

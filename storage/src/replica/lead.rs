@@ -191,7 +191,10 @@ impl Replica {
             lead.confirmed = last;
         }
         if lead.confirmed > before {
-            desk.propose(self.shard.id(), Command::Forwarded(lead.confirmed), Haste::Linger);
+            let outbox = self.shard.outbox();
+            let is_awaited = outbox.is_congested() || !outbox.can_lend();
+            let haste = if is_awaited { Haste::Now } else { Haste::Linger };
+            desk.propose(self.shard.id(), Command::Forwarded(lead.confirmed), haste);
         }
         let confirmed = lead.confirmed.max(self.shard.outbox().confirmed());
         let settled = std::iter::from_fn(|| lead.unsettled.pop_front_if(|it| it.0 <= confirmed));

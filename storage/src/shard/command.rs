@@ -197,7 +197,7 @@ pub struct Share {
     pub(crate) message: Message,
     /// Queue it for the ordinary subscriptions that match.
     pub(crate) to_subscribers: bool,
-    /// But not for these sessions, which may not read its topic. Sorted.
+    /// But not for these sessions and groups, which may not read its topic. Sorted.
     pub(crate) barred: Vec<SessionId>,
     /// Queue it in these groups and streams.
     pub(crate) backlogs: SmallVec<[SessionId; 2]>,

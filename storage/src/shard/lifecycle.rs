@@ -219,6 +219,7 @@ impl Shard {
         let Session { record, subscriptions, inflight: Inflight { mut queue, .. }, .. } = *session;
         if record.is_backlog() {
             self.backlogs.remove(&Name::of(&record));
+            self.header.stalled.remove(&id);
         } else {
             self.by_client_id.remove(&record.client_id);
             self.totals.count_queue(queue.all, -1);

@@ -84,6 +84,34 @@ impl Shard {
         })
     }
 
+    /// Gives back what a subscription that is ending has borrowed and not handed out. Otherwise
+    /// each new seat would add another window to a queue that no quota limits.
+    pub(super) fn return_unsent(
+        &mut self,
+        id: SessionId,
+        filter: &str,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        let borrower = self.sessions.get(&id).and_then(|it| it.inflight.borrower.as_ref());
+        let Some(seat) = borrower.and_then(|it| Some(it.places.get(filter)?.number)) else {
+            return Ok(());
+        };
+        self.edit(id, effects, |session, cx| {
+            let Some(borrower) = &mut session.inflight.borrower else { return Ok(()) };
+            let (queue, mut unsent) = (&mut session.inflight.queue, Vec::new());
+            borrower.loans.retain(|loan| {
+                let stays = loan.seat.number != seat || loan.position < queue.mark;
+                unsent.extend((!stays).then_some(*loan));
+                stays
+            });
+            unsent.iter().try_for_each(|loan| {
+                loan.settle(Outcome::Unsent, cx.outbox);
+                let entry = queue.get(loan.position, cx.tables)?;
+                entry.map_or(Ok(()), |entry| queue.remove(&entry, cx.tables))
+            })
+        })
+    }
+
     /// The sessions that have held a job for longer than its group allows.
     pub(super) fn overdue(&mut self, now: Timestamp) -> Vec<SessionId> {
         let deadline = |id: &SessionId| self.sessions.get(id)?.ack_deadline();

@@ -120,6 +120,8 @@ struct Header {
     policies: Policies,
     /// The backlogs that take a step at the end of this log entry.
     stirred: BTreeSet<SessionId>,
+    /// Those that take one when the outbox has room again, and the entry since which they wait.
+    stalled: BTreeMap<SessionId, u64>,
     delayed: Delayed,
 }
 
@@ -257,8 +259,11 @@ impl Shard {
                 Ok(())
             }
             SessionCommand::Change(Change::Unsubscribe(filters)) => {
-                filters.iter().for_each(|filter| self.unsubscribe(id, filter, effects));
-                Ok(())
+                filters.iter().try_for_each(|filter| {
+                    self.return_unsent(id, filter, effects)?;
+                    self.unsubscribe(id, filter, effects);
+                    Ok(())
+                })
             }
             SessionCommand::Change(Change::Lease(lease)) => self.lease(id, *lease, effects),
             SessionCommand::Change(Change::Disconnect(how)) => self.disconnect(id, how, effects),

@@ -11,7 +11,7 @@ use keelmq_protocol::{Grant, Position};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::backlog::{Address, Note, Outcome, Seat};
+use super::backlog::{Address, Lot, Note, Outcome, Seat};
 use super::command::Share;
 use super::queue::Amount;
 use super::tables::Tables;
@@ -23,6 +23,9 @@ use crate::{
 
 /// At this weight, what can wait on disk is not posted.
 const CONGESTED_BYTES: usize = 32 << 20;
+
+/// While its notes weigh this much, no backlog lends. Each loan is a copy of its message.
+const MAX_NOTE_BYTES: usize = 8 << 20;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outbox {
@@ -38,6 +41,12 @@ pub(crate) struct Outbox {
     parcels: VecDeque<(u64, Item)>,
     #[serde(skip)]
     bytes: usize,
+    /// The part of `bytes` that is notes.
+    #[serde(skip)]
+    note_bytes: usize,
+    /// The loans among the drafts. They are made and sealed with no checkpoint between.
+    #[serde(skip)]
+    drafted_bytes: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -173,6 +182,20 @@ impl Outbox {
         self.drafts.entry(to).or_default().push(note);
     }
 
+    pub(super) fn lend(&mut self, lot: Lot) {
+        let (to, note) = (lot.seat.session.shard.into(), Note::Lend(lot));
+        self.drafted_bytes += note.weight();
+        self.note(to, note);
+    }
+
+    pub(super) fn bytes_to_lend(&self) -> usize {
+        MAX_NOTE_BYTES.saturating_sub(self.note_bytes + self.drafted_bytes)
+    }
+
+    pub(crate) fn can_lend(&self) -> bool {
+        self.bytes_to_lend() > 0
+    }
+
     /// The parts of the [`Note::Settle`] that a loan's outcome is added to.
     pub(super) fn settlement(
         &mut self,
@@ -193,6 +216,7 @@ impl Outbox {
 
     /// Posts the notes of a log entry, together for each address.
     pub(super) fn seal(&mut self) {
+        self.drafted_bytes = 0;
         while let Some((to, notes)) = self.drafts.pop_first() {
             self.last += 1;
             self.push(self.last, Item::Notes(to, notes));
@@ -200,7 +224,9 @@ impl Outbox {
     }
 
     fn push(&mut self, number: u64, item: Item) {
-        self.bytes += item.weight();
+        let weight = item.weight();
+        self.bytes += weight;
+        self.note_bytes += if item.parcel().is_none() { weight } else { 0 };
         self.parcels.push_back((number, item));
     }
 
@@ -259,7 +285,9 @@ impl Outbox {
 
     pub(super) fn confirm(&mut self, up_to: u64, tables: &mut Tables) {
         while let Some((number, item)) = self.parcels.pop_front_if(|(number, _)| *number <= up_to) {
-            self.bytes -= item.weight();
+            let weight = item.weight();
+            self.bytes -= weight;
+            self.note_bytes -= if item.parcel().is_none() { weight } else { 0 };
             if number <= self.saved {
                 tables.delete(Family::Outbox, tables.key(&[number], &[]));
             }

@@ -109,6 +109,7 @@ impl Place {
         };
         let member = Member {
             client_id: record.client_id.clone(),
+            identity: record.identity.clone(),
             is_persistent: record.persistent,
             terms: self.terms,
             attendance,

@@ -69,25 +69,30 @@ impl Shard {
         if let Some(delay) = &share.delay {
             self.delay(message, delay);
         }
-        share.backlogs.iter().try_for_each(|id| self.store_in_backlog(*id, message))
+        share.backlogs.iter().try_for_each(|id| match share.barred.binary_search(id) {
+            Ok(_) => self.bar_from_backlog(*id),
+            Err(_) => self.store_in_backlog(*id, message),
+        })
     }
 
     /// Notes in `share` which of its recipients may not read it. This is not part of applying it:
     /// the verdicts go into the log, so that a replay needs no ACL.
     pub(crate) fn screen(&mut self, share: &mut Share, host: &impl Host) {
-        if !share.to_subscribers {
-            return;
+        let (message, backlogs) = (&share.message, share.backlogs.iter().copied());
+        share.barred =
+            backlogs.filter(|id| self.is_barred_from_backlog(*id, message, host)).collect();
+        if share.to_subscribers {
+            let topic = message.topic();
+            let mut matches = std::mem::take(&mut self.matches);
+            let is_barred = |id: &SessionId| {
+                let record = &self.sessions[id].record;
+                !host.may_read(&record.client_id, &record.identity, topic)
+            };
+            let recipients = self.recipients(message, &mut matches).map(|(id, _)| id);
+            share.barred.extend(recipients.filter(is_barred));
+            self.matches = matches;
         }
-        let topic = share.message.topic();
-        let mut matches = std::mem::take(&mut self.matches);
-        let is_barred = |id: &SessionId| {
-            let record = &self.sessions[id].record;
-            !host.may_read(&record.client_id, &record.identity, topic)
-        };
-        let recipients = self.recipients(&share.message, &mut matches).map(|(id, _)| id);
-        share.barred = recipients.filter(is_barred).collect();
         share.barred.sort_unstable();
-        self.matches = matches;
     }
 
     /// The sessions that are owed `share` and have no room for it.
@@ -107,7 +112,8 @@ impl Shard {
                 !drops_instead && !session.has_room(&quota, size)
             })
         });
-        owed.extend(share.backlogs.iter().filter(|id| self.is_backlog_full(**id, size)));
+        let backlogs = share.backlogs.iter().filter(|id| share.barred.binary_search(id).is_err());
+        owed.extend(backlogs.filter(|id| self.is_backlog_full(**id, size)));
         owed
     }
 

@@ -19,6 +19,10 @@ use crate::{DropCause, Intervention, Message, Overflow, StoreError};
 /// The most jobs that are passed over in search of one that some member can take.
 const LOOKAHEAD: usize = 1024;
 
+/// A message evicts about this much beyond its own size. So a backlog shrinks to a lowered quota
+/// in steps, and its dead letters are never all in memory.
+const EVICTION_STEP_BYTES: u64 = 4 << 20;
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Group {
     pub(super) policy: Option<QueuePolicy>,
@@ -56,6 +60,8 @@ pub(super) struct Job {
     pub(super) holder: Option<Seat>,
     /// How often it may have been sent.
     pub(super) deliveries: u32,
+    /// Its holder may have begun it at QoS 2, so it goes to no other (MQTT-4.8.2-5).
+    pub(super) is_begun: bool,
     /// The members that may not read it.
     pub(super) barred: Vec<Seat>,
 }
@@ -111,14 +117,17 @@ impl Group {
     ) -> Result<(), StoreError> {
         let (quota, size) = (scope.quota, message.parts().size() as u64);
         let has_room = |held: Amount| quota.admits(held.len, held.bytes, size);
-        if quota.overflow == Overflow::DropOldest && has_room(scope.queue.handed_out) {
+        let evicts = quota.overflow == Overflow::DropOldest && has_room(scope.queue.handed_out);
+        if evicts {
+            let least = scope.queue.all.bytes.saturating_sub(size + EVICTION_STEP_BYTES);
             while !has_room(scope.queue.all)
+                && scope.queue.all.bytes >= least
                 && let Some(oldest) = scope.queue.skip_to_waiting(scope.tables)?
             {
                 self.fail(&oldest, DropCause::Overflow, 0, scope)?;
             }
         }
-        if has_room(scope.queue.all) || quota.overflow == Overflow::Reject {
+        if evicts || has_room(scope.queue.all) || quota.overflow == Overflow::Reject {
             scope.push(message.clone());
         } else {
             let letter = self.wants_letter(DropCause::Overflow, scope).then(|| message.clone());
@@ -156,7 +165,7 @@ impl Group {
             self.workers.entry(seat).and_modify(|it| _ = it.on_trial.take_if(|it| *it == at));
             if outcome == Outcome::Kept {
                 // It has been sent, so the jobs behind it need not wait for its member.
-                job.lane = None;
+                (job.lane, job.is_begun) = (None, true);
                 continue;
             }
             let Some(entry) = scope.queue.get(at, scope.tables)? else { continue };
@@ -167,7 +176,8 @@ impl Group {
                     self.close(&entry, None, scope)?;
                     continue;
                 }
-                Outcome::Dropped(DropCause::NotAuthorized) => {
+                Outcome::Dropped(DropCause::NotAuthorized) if !job.is_begun => {
+                    job.barred.retain(|seat| self.workers.contains_key(seat));
                     job.barred.push(seat);
                     None
                 }
@@ -201,7 +211,7 @@ impl Group {
         if self.waiting.is_empty() && !scope.queue.has_waiting() {
             return Ok(());
         }
-        let mut round = Round::new(self);
+        let mut round = Round::new(self, scope.outbox.bytes_to_lend());
         let mut from = Position::default();
         while let Some(&at) = self.waiting.range(from..).next().filter(|_| round.has_room()) {
             from = at.next();

@@ -32,7 +32,7 @@ use super::session::{Inflight, Presence, Record};
 use super::tables::Tables;
 use super::{Effects, Quota, RouteChange, Shard};
 use crate::ids::{Epoch, SessionId};
-use crate::{DropCause, Identity, Message, SessionKey, StoreError, Timestamp};
+use crate::{DropCause, Host, Identity, Message, SessionKey, StoreError, Timestamp};
 
 /// The most entries that one step looks at, so that other work gets its turn.
 const ENTRIES_PER_STEP: usize = 4096;
@@ -129,6 +129,26 @@ impl Shard {
                 Ok(())
             }
         })
+    }
+
+    /// Whether this is a group of which no member may read `message`. If it were queued, whoever
+    /// may read the group's dead letters could get any topic by subscribing and staying away.
+    pub(super) fn is_barred_from_backlog(
+        &self,
+        id: SessionId,
+        message: &Message,
+        host: &impl Host,
+    ) -> bool {
+        let Some(Role::Group(group)) = self.role(id) else { return false };
+        let (topic, mut members) = (message.topic(), group.workers.values().map(|it| &it.member));
+        !group.workers.is_empty()
+            && !members.any(|it| host.may_read(&it.client_id, &it.identity, topic))
+            && message.parts().origin != self.sessions[&id].record.client_id.as_bytes()
+    }
+
+    pub(super) fn bar_from_backlog(&mut self, id: SessionId) -> Result<(), StoreError> {
+        self.touch(id);
+        self.give_up(id, Failure { cause: DropCause::NotAuthorized, deliveries: 0, letter: None })
     }
 
     /// Whether the `reject` policy refuses a message of `size` for this backlog.
@@ -243,15 +263,37 @@ impl Shard {
 
     /// Lets each backlog that this log entry has touched lend what it can, once for all of it.
     pub(super) fn step_backlogs(&mut self, effects: &mut impl Effects) -> Result<(), StoreError> {
+        if !self.header.stalled.is_empty() && self.outbox().can_lend() {
+            let mut stalled = Vec::from_iter(self.header.stalled.iter().map(|(id, at)| (*at, *id)));
+            stalled.sort_unstable();
+            for (_, id) in stalled {
+                if !self.outbox().can_lend() {
+                    break;
+                }
+                self.header.stalled.remove(&id);
+                self.step_backlog(id, effects)?;
+            }
+        }
         while let Some(&id) = self.header.stirred.first() {
-            self.edit_backlog(id, |role, scope| match role {
-                Role::Group(group) => group.step(scope),
-                Role::Stream(stream) => stream.step(scope),
-            })?;
-            self.header.stirred.remove(&id);
-            self.route_backlog(id, effects)?;
+            self.step_backlog(id, effects)?;
         }
         Ok(())
+    }
+
+    fn step_backlog(
+        &mut self,
+        id: SessionId,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        self.edit_backlog(id, |role, scope| match role {
+            Role::Group(group) => group.step(scope),
+            Role::Stream(stream) => stream.step(scope),
+        })?;
+        self.header.stirred.remove(&id);
+        if !self.outbox().can_lend() {
+            self.header.stalled.entry(id).or_insert(self.header.applied);
+        }
+        self.route_backlog(id, effects)
     }
 
     /// Brings a backlog's route up to date, and ends it if nothing keeps it.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Name;
 use crate::ids::{Epoch, SessionId};
 use crate::shard::queue::Amount;
-use crate::{DropCause, Message, SessionKey, ShardId, Timestamp};
+use crate::{DropCause, Identity, Message, SessionKey, ShardId, Timestamp};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) enum Note {
@@ -43,6 +43,7 @@ pub(crate) struct Seat {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Member {
     pub(in crate::shard) client_id: Arc<str>,
+    pub(in crate::shard) identity: Identity,
     pub(in crate::shard) is_persistent: bool,
     pub(in crate::shard) terms: Terms,
     /// `None` while it is away.

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelmq_protocol::{Grant, Position, Terms};
 
 use super::group::{Group, Job, Lane};
-use super::{Attendance, Dispatch, Lender, Lot, Note, Scope, Seat};
+use super::{Attendance, Dispatch, Lender, Lot, Scope, Seat};
 use crate::Message;
 use crate::ids::Epoch;
 use crate::shard::entry::Entry;
@@ -28,6 +28,8 @@ pub(super) struct Round {
     blocked: BTreeSet<Lane>,
     is_narrowed: bool,
     turn: u64,
+    /// What the outbox still takes.
+    bytes_left: usize,
 }
 
 struct Taker {
@@ -42,7 +44,7 @@ struct Taker {
 }
 
 impl Round {
-    pub(super) fn new(group: &Group) -> Self {
+    pub(super) fn new(group: &Group, bytes_left: usize) -> Self {
         let takers = Vec::from_iter(group.workers.iter().filter_map(|(seat, worker)| {
             Some(Taker {
                 seat: *seat,
@@ -63,12 +65,15 @@ impl Round {
             blocked: BTreeSet::new(),
             is_narrowed: false,
             turn: group.turn,
+            bytes_left,
         }
     }
 
     /// Whether a later job could still be lent.
     pub(super) fn has_room(&self) -> bool {
-        !self.ready.is_empty() && (self.dispatch != Dispatch::Single || self.blocked.is_empty())
+        self.bytes_left > 0
+            && !self.ready.is_empty()
+            && (self.dispatch != Dispatch::Single || self.blocked.is_empty())
     }
 
     pub(super) fn page_len(&self) -> usize {
@@ -119,6 +124,7 @@ impl Round {
         let taker = &mut self.takers[index];
         taker.rank(index).into_iter().for_each(|rank| _ = self.ready.remove(&rank));
         self.turn += 1;
+        self.bytes_left = self.bytes_left.saturating_sub(message.as_stored().len());
         taker.last_turn = self.turn;
         taker.lent.add(entry);
         self.ready.extend(taker.rank(index));
@@ -154,8 +160,7 @@ impl Round {
                 (it.lent, it.last_turn, it.on_trial) = (lent, last_turn, on_trial);
             }
             let lender = Lender::Group { epoch: attendance.epoch, ack_timeout };
-            let lot = Lot { backlog: scope.key, seat, lender, entries };
-            scope.outbox.note(seat.session.shard.into(), Note::Lend(lot));
+            scope.outbox.lend(Lot { backlog: scope.key, seat, lender, entries });
         }
     }
 }

@@ -2,11 +2,13 @@
 //! removes nothing. History and live messages are one sequence, so there is no seam between them.
 
 use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::time::Duration;
 
 use keelmq_protocol::{Position, Properties, Property, matches};
 use serde::{Deserialize, Serialize};
 
-use super::{ENTRIES_PER_STEP, Lender, Lot, Member, Note, Retention, Scope, Seat, StreamPolicy};
+use super::{ENTRIES_PER_STEP, Lender, Lot, Member, Retention, Scope, Seat, StreamPolicy};
 use crate::shard::entry::Entry;
 use crate::shard::queue::Amount;
 use crate::shard::session::hand_out_limit;
@@ -21,6 +23,13 @@ const PAGE_LEN: usize = 256;
 /// A reader's step ends once it has read this much, whether or not any of it matched.
 const BYTES_PER_STEP: u64 = 4 << 20;
 
+/// The same for all readers together.
+const READ_PER_STEP: Amount =
+    Amount { len: 4 * ENTRIES_PER_STEP as u64, bytes: 4 * BYTES_PER_STEP };
+
+/// A start that is no further ahead means now, by the clock of the reader's node.
+const CLOCK_SLACK: Duration = Duration::from_secs(1);
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Stream {
     /// What it records.
@@ -29,6 +38,8 @@ pub(super) struct Stream {
     pub(super) retention: Retention,
     is_configured: bool,
     pub(super) readers: BTreeMap<Seat, Reader>,
+    /// The first reader that the last step did not get to.
+    next_reader: Option<Seat>,
     /// No entry was queued before this. `None` if there is none.
     oldest: Option<Timestamp>,
     /// The messages that retention took before a reader had them, summed over all readers.
@@ -38,6 +49,8 @@ pub(super) struct Stream {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Reader {
     pub(super) member: Member,
+    /// It wants nothing that was queued before this.
+    from: Timestamp,
     /// The next entry to look at.
     pub(super) cursor: Position,
     pub(super) lent: Amount,
@@ -90,9 +103,11 @@ impl Stream {
         }
         // What is past the limits is no part of the history, even if it has not been removed yet.
         let aged = self.retention.max_age.map(|age| scope.now.before(age));
-        let from = member.replay.as_ref().map(|(_, from)| *from).max(aged).unwrap_or_default();
-        let cursor = scope.queue.first_since(from, scope.tables)?;
-        self.readers.insert(seat, Reader { member, cursor, lent: Amount::default(), skipped: 0 });
+        let asked = member.replay.as_ref().map(|(_, from)| *from).unwrap_or_default();
+        let from = if asked > scope.now.after(CLOCK_SLACK) { asked } else { asked.min(scope.now) };
+        let cursor = scope.queue.first_since(from.max(aged.unwrap_or_default()), scope.tables)?;
+        let lent = Amount::default();
+        self.readers.insert(seat, Reader { member, from, cursor, lent, skipped: 0 });
         Ok(())
     }
 
@@ -109,14 +124,28 @@ impl Stream {
 
     /// Readers go first, so that one who keeps up gets even what is too large to be kept.
     pub(super) fn step(&mut self, scope: &mut Scope<'_>) -> Result<(), StoreError> {
-        let mut has_more = false;
-        for (seat, reader) in &mut self.readers {
-            has_more |= reader.read(*seat, scope)?;
-        }
+        let has_more = self.lend(scope)?;
         if self.trim(scope)? || has_more {
             scope.go_on();
         }
         Ok(())
+    }
+
+    /// Gives the readers a turn each. Returns whether another step could get further at once.
+    fn lend(&mut self, scope: &mut Scope<'_>) -> Result<bool, StoreError> {
+        let first = self.next_reader.take().or(self.readers.keys().next().copied());
+        let Some(first) = first else { return Ok(false) };
+        let (mut seen, mut has_more) = (Amount::default(), false);
+        for seats in [(Included(first), Unbounded), (Unbounded, Excluded(first))] {
+            for (seat, reader) in self.readers.range_mut(seats) {
+                if !scope.outbox.can_lend() || !seen.is_under(READ_PER_STEP) {
+                    self.next_reader = Some(*seat);
+                    return Ok(scope.outbox.can_lend());
+                }
+                has_more |= reader.read(*seat, &mut seen, scope)?;
+            }
+        }
+        Ok(has_more)
     }
 
     /// Forgets what is lent, and counts the readers as away until they join anew.
@@ -195,7 +224,12 @@ impl Stream {
 
 impl Reader {
     /// Lends what it has room for. Returns whether it has stopped with room to spare.
-    fn read(&mut self, seat: Seat, scope: &mut Scope<'_>) -> Result<bool, StoreError> {
+    fn read(
+        &mut self,
+        seat: Seat,
+        seen_by_all: &mut Amount,
+        scope: &mut Scope<'_>,
+    ) -> Result<bool, StoreError> {
         let Some(attendance) = self.member.attendance else { return Ok(false) };
         let window = hand_out_limit(attendance.window);
         let budget = Amount { len: ENTRIES_PER_STEP as u64, bytes: BYTES_PER_STEP };
@@ -212,6 +246,7 @@ impl Reader {
                     break;
                 }
                 seen.add(&entry);
+                seen_by_all.add(&entry);
                 self.cursor = entry.position.next();
                 let message = entry.message(scope.tables)?;
                 if self.wants(&entry, &message) && !message.parts().has_expired(scope.now) {
@@ -225,17 +260,17 @@ impl Reader {
         }
         if !entries.is_empty() {
             let lot = Lot { backlog: scope.key, seat, lender: Lender::Stream { skipped }, entries };
-            scope.outbox.note(seat.session.shard.into(), Note::Lend(lot));
+            scope.outbox.lend(lot);
         }
         Ok(self.cursor < tail && self.lent.is_under(window))
     }
 
     fn wants(&self, entry: &Entry, message: &Message) -> bool {
-        let Member { client_id, terms, replay: Some((pattern, from)), .. } = &self.member else {
+        let Member { client_id, terms, replay: Some((pattern, _)), .. } = &self.member else {
             return false;
         };
         let is_own = terms.options.no_local && message.parts().origin == client_id.as_bytes();
-        entry.queued_at >= *from && !is_own && matches(pattern, message.topic())
+        entry.queued_at >= self.from && !is_own && matches(pattern, message.topic())
     }
 
     fn tell_of_gap(&mut self, message: Message) -> Message {
