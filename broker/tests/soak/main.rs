@@ -11,6 +11,7 @@ mod backlogs;
 mod bridges;
 mod cluster;
 mod paging;
+mod scale;
 mod workloads;
 
 use std::time::Duration;

@@ -3,25 +3,17 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use keelmq_conformance::wire::{Packet, Reason, Version};
+use keelmq_conformance::wire::Version;
 
-use crate::harness::{Broker, each, expect_numbers, message, persistent};
-
-const AT_ONCE: usize = 100;
+use crate::harness::{Broker, expect_numbers, message, persistent};
+use crate::scale::{device, leave_sessions};
 
 /// `KEELMQ_SESSIONS` sets another size.
 #[tokio::test]
 async fn paging_a_million_sessions_leaves_traffic_alone() {
     let count = std::env::var("KEELMQ_SESSIONS").map_or(1_000_000, |it| it.parse().unwrap());
     let broker = Broker::start("").await;
-    each(0..AT_ONCE, async |first| {
-        for number in (first..count).step_by(AT_ONCE) {
-            let mut client = broker.connect(persistent(Version::V5, &id(number))).await;
-            // The broker closes first, or the client ports would all end up in TIME_WAIT.
-            client.send(Packet::Disconnect(Reason::new(0))).await.unwrap();
-            client.until_closed().await.unwrap();
-        }
-    });
+    leave_sessions(&broker, 0..count);
 
     let quiet =
         beside_traffic(&broker, "nothing", tokio::time::sleep(Duration::from_secs(5))).await;
@@ -31,7 +23,7 @@ async fn paging_a_million_sessions_leaves_traffic_alone() {
             let page =
                 broker.call("GET", &format!("sessions?limit=1000&search=device{cursor}")).await;
             for session in page["sessions"].as_array().unwrap() {
-                assert_eq!(session["client_id"], id(seen));
+                assert_eq!(session["client_id"], device(seen));
                 seen += 1;
             }
             let Some(next) = page["next"].as_str() else { break assert_eq!(seen, count) };
@@ -46,10 +38,6 @@ async fn paging_a_million_sessions_leaves_traffic_alone() {
     let paging = beside_traffic(&broker, "all pages", page_all).await;
     let walking = beside_traffic(&broker, "four walks", walk_all).await;
     assert!(paging.max(walking) < 3 * quiet + Duration::from_millis(25));
-}
-
-fn id(number: usize) -> String {
-    format!("device-{number:08}")
 }
 
 /// Passes stored messages one at a time until `work` is done. Returns the 99th percentile of the
