@@ -34,7 +34,7 @@ deb_packages=(debhelper:dh help2man:help2man patchelf:patchelf)
 # The last four are those that ESLint only recommends, and needs for its config and its report.
 lint_packages=(prometheus:promtool shellcheck:shellcheck node-typescript eslint
     node-chalk node-js-yaml node-strip-ansi node-text-table)
-bench_packages=(mosquitto:mosquitto)
+bench_packages=(mosquitto:mosquitto openssl:openssl)
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/keelmq

@@ -15,6 +15,7 @@ use crate::wire::{self, Connect, Packet, Publish, Reason, Subscribe};
 const CONCURRENT_CONNECTS: usize = 64;
 const KEEP_ALIVE_SECONDS: u16 = 600;
 const SESSION_EXPIRY_SECONDS: u32 = 3600;
+const FILTERS_PER_BYSTANDER: usize = 500;
 const MAX_REPLY_BYTES: usize = 64 * 1024;
 
 /// The clients of one run. Their ids and topics are their own, so a broker may be in other use.
@@ -24,6 +25,16 @@ pub struct Clients<'a> {
     pub progress: &'a Progress,
     site: u16,
     token: u32,
+}
+
+/// A client id ends in the letter of its role, and its index.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Role {
+    Publisher = b'p',
+    Subscriber = b's',
+    /// It holds subscriptions that match nothing.
+    Bystander = b'x',
 }
 
 /// A connection that the broker has accepted, with nothing read ahead.
@@ -42,7 +53,7 @@ impl<'a> Clients<'a> {
 
     pub async fn publishers(&self, count: usize) -> Result<Vec<Connection>, Error> {
         let target = &self.subject.publish_at;
-        self.each(0..count, |index| self.connect(target, self.hello('p', index))).await
+        self.each(0..count, |index| self.connect(target, self.hello(Role::Publisher, index))).await
     }
 
     pub async fn subscribers(&self, load: Load) -> Result<Vec<Connection>, Error> {
@@ -50,7 +61,7 @@ impl<'a> Clients<'a> {
     }
 
     async fn subscriber(&self, load: Load, index: usize) -> Result<Connection, Error> {
-        let mut hello = self.hello('s', index);
+        let mut hello = self.hello(Role::Subscriber, index);
         if load.persistent {
             hello = hello.persistent(SESSION_EXPIRY_SECONDS);
         }
@@ -61,9 +72,37 @@ impl<'a> Clients<'a> {
             Shape::Replay(_) => return Ok(connection),
             shape => self.topic(shape.sources(index).start),
         };
-        let subscribe = Subscribe::new(filter, load.qos).id(1);
-        match self.ask(&mut connection.stream, subscribe.into()).await? {
-            Packet::Suback(suback) if suback.reasons == [load.qos] => Ok(connection),
+        self.subscribe(&mut connection, vec![(filter, load.qos)]).await.map(|()| connection)
+    }
+
+    /// The connections that hold [`Settings::subscriptions`], right beside the run's topics.
+    pub async fn bystanders(&self) -> Result<Vec<Connection>, Error> {
+        let (site, count) = (self.site, self.settings.subscriptions);
+        let filter = |number: usize| match number % 30 {
+            0 => format!("site/{site}/dev/x{number}/+"),
+            10 => format!("site/{site}/dev/x{number}/#"),
+            20 => format!("site/+/dev/x{number}/temp"),
+            _ => self.topic(format_args!("x{number}")),
+        };
+        let bystander = async |first: usize| {
+            let hello = self.hello(Role::Bystander, first);
+            let mut connection = self.connect(&self.subject.subscribe_at, hello).await?;
+            let numbers = first..count.min(first + FILTERS_PER_BYSTANDER);
+            let filters = numbers.map(|number| (filter(number), 0)).collect();
+            self.subscribe(&mut connection, filters).await.map(|()| connection)
+        };
+        self.each((0..count).step_by(FILTERS_PER_BYSTANDER), bystander).await
+    }
+
+    async fn subscribe(
+        &self,
+        to: &mut Connection,
+        filters: Vec<(String, u8)>,
+    ) -> Result<(), Error> {
+        let wanted: Vec<u8> = filters.iter().map(|(_, qos)| *qos).collect();
+        let subscribe = Subscribe { id: 1, filters, properties: Default::default() };
+        match self.ask(&mut to.stream, subscribe.into()).await? {
+            Packet::Suback(suback) if suback.reasons == wanted => Ok(()),
             answer => Err(Error::Answer { asked: "SUBSCRIBE", answer: answer.into() }),
         }
     }
@@ -99,8 +138,9 @@ impl<'a> Clients<'a> {
     /// Ends the subscribers' persistent sessions by replacing each with a clean one.
     pub async fn end_sessions(&self, subscribers: usize) -> Result<(), Error> {
         for index in 0..subscribers {
-            let connection =
-                self.connect(&self.subject.subscribe_at, self.hello('s', index)).await?;
+            let connection = self
+                .connect(&self.subject.subscribe_at, self.hello(Role::Subscriber, index))
+                .await?;
             self.disconnect([connection.stream]).await;
         }
         Ok(())
@@ -120,8 +160,8 @@ impl<'a> Clients<'a> {
     }
 
     /// The id keeps to the 23 letters and digits that every broker accepts [MQTT-3.1.3-5].
-    fn hello(&self, role: char, index: usize) -> Connect {
-        let id = format!("bench{:08x}{role}{index}", self.token);
+    fn hello(&self, role: Role, index: usize) -> Connect {
+        let id = format!("bench{:08x}{}{index}", self.token, role as u8 as char);
         Connect::new(self.settings.mqtt, id).keep_alive(KEEP_ALIVE_SECONDS)
     }
 
@@ -171,8 +211,18 @@ impl<'a> Clients<'a> {
     }
 }
 
+impl Role {
+    /// The role and index in a CONNECT that ends in its client id.
+    pub fn at_end_of(connect: &[u8]) -> Option<(Self, usize)> {
+        let at = connect.iter().rposition(|byte| !byte.is_ascii_digit())?;
+        let mut roles = [Self::Publisher, Self::Subscriber, Self::Bystander].into_iter();
+        let index = str::from_utf8(&connect[at + 1..]).ok()?.parse().ok()?;
+        Some((roles.find(|role| *role as u8 == connect[at])?, index))
+    }
+}
+
 /// Reads one packet and no further, since the load generator takes the stream over.
-async fn read_frame(stream: &mut Stream) -> Result<Vec<u8>, Error> {
+pub async fn read_frame(stream: &mut Stream) -> Result<Vec<u8>, Error> {
     let mut frame = Vec::new();
     loop {
         let (have, need) = (frame.len(), wire::frame_length(&frame)?.unwrap_or(frame.len() + 1));

@@ -17,10 +17,13 @@ mod settings;
 pub mod single;
 mod traffic;
 
+use std::path::PathBuf;
+
 pub use self::error::Error;
+pub use self::load::relay;
 
 use self::clients::Clients;
-use self::outcome::{Finding, Latency, Loss, Memory, Outcome, Traffic};
+use self::outcome::{Finding, Latency, Loss, Memory, Outcome, Period, Traffic};
 use self::progress::Progress;
 use self::scenario::Scenario;
 use self::settings::Settings;
@@ -36,6 +39,8 @@ struct Subject {
     /// Its processes on this machine, if they are known. What they use is summed.
     pids: Vec<u32>,
     has_stream: bool,
+    /// Where it keeps its data, if that is known.
+    folder: Option<PathBuf>,
 }
 
 /// Runs one scenario once, and leaves no session behind if the broker still answers.
@@ -56,7 +61,7 @@ async fn measure(
         });
     };
     load.window = settings.window.map_or(load.window, u16::from);
-    let traffic = traffic::measure(&clients, load, &subject.pids).await;
+    let traffic = traffic::measure(&clients, load, subject).await;
     let sessions = if load.persistent { load.shape.receivers() } else { 0 };
     let ended = clients.end_sessions(sessions).await;
     let traffic = traffic?;

@@ -38,6 +38,17 @@ pub struct Traffic {
     /// The share of one core that the load generator used.
     pub load_cpu: f64,
     pub broker_cpu: Option<f64>,
+    /// Only with `--every`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub periods: Vec<Period>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Period {
+    pub rate: f64,
+    pub p99_us: f64,
+    pub resident_bytes: Option<u64>,
+    pub disk_bytes: Option<u64>,
 }
 
 #[derive(Debug, Serialize)]
@@ -131,7 +142,17 @@ impl fmt::Display for Traffic {
         match self.loss {
             loss if loss.is_none() => write!(f, "  no loss"),
             Loss { gaps, repeats } => write!(f, "  DOES NOT COUNT: {gaps} gaps, {repeats} repeats"),
-        }
+        }?;
+        self.periods.iter().try_for_each(|period| write!(f, "\n    {period}"))
+    }
+}
+
+impl fmt::Display for Period {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:>9}  p99 {:>7}", rate(self.rate), latency(self.p99_us))?;
+        let sizes = [("memory", self.resident_bytes), ("disk", self.disk_bytes)];
+        let mut known = sizes.into_iter().filter_map(|(name, bytes)| Some((name, bytes? >> 20)));
+        known.try_for_each(|(name, mib)| write!(f, "  {name} {mib} MiB"))
     }
 }
 

@@ -1,5 +1,7 @@
 //! What the operating system says of a process on this machine.
 
+use std::fs;
+use std::path::Path;
 use std::time::Duration;
 
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
@@ -26,6 +28,15 @@ pub fn usage(pids: &[u32]) -> Result<Usage, Error> {
         sum.resident_bytes += process.memory();
     }
     Ok(sum)
+}
+
+/// The length of all files under `folder`. Those that vanish meanwhile are left out.
+pub fn folder_bytes(folder: &Path) -> u64 {
+    let bytes = |entry: fs::DirEntry| match entry.metadata() {
+        Ok(about) if about.is_dir() => folder_bytes(&entry.path()),
+        about => about.map_or(0, |about| about.len()),
+    };
+    fs::read_dir(folder).into_iter().flatten().flatten().map(bytes).sum()
 }
 
 /// Raises this process's limit on open files, which the brokers that it starts inherit.

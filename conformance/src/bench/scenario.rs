@@ -23,6 +23,10 @@ pub enum Scenario {
     #[serde(rename = "durable-2")]
     #[value(name = "durable-2")]
     Durable2,
+    /// 1 publisher to 200 persistent subscribers, QoS 1, window 64
+    DurableFanOut,
+    /// 500 pairs with persistent subscribers, QoS 1, window 2
+    Crowd,
     /// 16 publishers to a shared subscription with 4 persistent members, QoS 1, window 64
     Group,
     /// One persistent subscriber reads what 16 publishers have left in a stream of site/#, QoS 1
@@ -42,12 +46,19 @@ impl Scenario {
             Self::Fleet => (Shape::FanIn(1000), 1, 1, true),
             Self::Durable1 => (Shape::Pairs(16), 1, 64, true),
             Self::Durable2 => (Shape::Pairs(16), 2, 64, true),
+            Self::DurableFanOut => (Shape::FanOut(200), 1, 64, true),
+            Self::Crowd => (Shape::Pairs(500), 1, 2, true),
             Self::Group => (Shape::Group { publishers: 16, members: 4 }, 1, 64, true),
             Self::Replay => (Shape::Replay(16), 1, 64, true),
             Self::Ping => (Shape::Pairs(1), 0, 1, false),
             Self::Idle => return None,
         };
         Some(Load { shape, qos, window, persistent })
+    }
+
+    /// Whether a lower figure is better.
+    pub(super) fn is_a_cost(self) -> bool {
+        matches!(self, Self::Ping | Self::Idle)
     }
 }
 

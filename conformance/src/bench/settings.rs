@@ -33,6 +33,13 @@ pub struct Settings {
     /// Messages that a publisher may have unacknowledged or undelivered [default: the scenario's]
     #[arg(short, long, value_name = "MESSAGES")]
     pub window: Option<NonZeroU16>,
+    /// Other subscriptions that the broker holds meanwhile, a tenth of them with a wildcard
+    #[arg(long, value_name = "COUNT", default_value = "0")]
+    pub subscriptions: usize,
+    /// Also give rate, latency, memory and disk for each such period of a run
+    #[arg(long, value_name = "PERIOD", value_parser = period)]
+    #[serde(skip)]
+    pub every: Option<Duration>,
     /// Connections of the idle scenario
     #[arg(long, value_name = "COUNT", default_value = "10000")]
     pub connections: NonZeroUsize,
@@ -57,6 +64,10 @@ impl Settings {
         self.scenarios.contains(&scenario)
     }
 
+    pub(super) fn version_name(&self) -> String {
+        self.mqtt.to_possible_value().expect("no version is hidden").get_name().to_owned()
+    }
+
     pub(super) fn has_properties(&self) -> bool {
         self.mqtt == Version::V5
     }
@@ -64,9 +75,11 @@ impl Settings {
 
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let version = self.mqtt.to_possible_value().expect("no version is hidden");
-        let (duration, version) = (humantime::format_duration(self.duration), version.get_name());
+        let (duration, version) = (humantime::format_duration(self.duration), self.version_name());
         write!(f, "{duration}, MQTT {version}, {}-byte payloads", self.payload)?;
+        if self.subscriptions > 0 {
+            write!(f, ", {} other subscriptions", self.subscriptions)?;
+        }
         self.window.map_or(Ok(()), |window| write!(f, ", window {window}"))
     }
 }

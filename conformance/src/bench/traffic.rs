@@ -2,23 +2,31 @@
 
 use std::time::{Duration, Instant};
 
+use hdrhistogram::Histogram;
+
 use super::clients::Clients;
 use super::load::Generator;
 use super::scenario::{Load, Shape};
-use super::{Error, Latency, Progress, Settings, Traffic, process};
+use super::{Error, Latency, Period, Progress, Settings, Subject, Traffic, process};
 
 /// How often the generator is looked in on.
 const TICK: Duration = Duration::from_millis(100);
 const MAX_WARM_UP: Duration = Duration::from_secs(1);
 
-pub async fn measure(clients: &Clients<'_>, load: Load, pids: &[u32]) -> Result<Traffic, Error> {
+pub async fn measure(
+    clients: &Clients<'_>,
+    load: Load,
+    subject: &Subject,
+) -> Result<Traffic, Error> {
     let (settings, shape) = (clients.settings, load.shape);
     process::allow_connections(shape.publishers() + shape.receivers())?;
+    let mut bystanders = clients.bystanders().await?;
     let subscribers = clients.subscribers(load).await?;
     let publishers = clients.publishers(shape.publishers()).await?;
     let keep_alive = publishers.iter().chain(&subscribers).map(|each| each.keep_alive).min();
     let mut run = Run {
         generator: Generator::new(load, clients, publishers, subscribers),
+        subject,
         settings,
         progress: clients.progress,
         ping_interval: keep_alive.unwrap_or_default() / 2,
@@ -26,15 +34,19 @@ pub async fn measure(clients: &Clients<'_>, load: Load, pids: &[u32]) -> Result<
         delivered: Instant::now(),
     };
     let traffic = match shape {
-        Shape::Replay(_) => run.replay(|age| clients.replay(age, load.qos), pids).await?,
-        _ => run.measure(pids).await?,
+        Shape::Replay(_) => run.replay(|age| clients.replay(age, load.qos)).await?,
+        _ => run.measure().await?,
     };
-    clients.disconnect(run.generator.into_streams()).await;
+    // A broker that had dropped them would have had less to search.
+    clients.ping(&mut bystanders).await?;
+    let bystanders = bystanders.into_iter().map(|connection| connection.stream);
+    clients.disconnect(run.generator.into_streams().chain(bystanders)).await;
     Ok(traffic)
 }
 
 struct Run<'a> {
     generator: Generator,
+    subject: &'a Subject,
     settings: &'a Settings,
     progress: &'a Progress,
     ping_interval: Duration,
@@ -44,23 +56,34 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn measure(&mut self, pids: &[u32]) -> Result<Traffic, Error> {
+    async fn measure(&mut self) -> Result<Traffic, Error> {
         let duration = self.settings.duration;
-        self.sustain(MAX_WARM_UP.min(duration / 5), |_| 0.0).await?;
-        self.generator.take_latency();
-        let start = self.sample(pids)?;
-        self.sustain(duration, |elapsed| elapsed.div_duration_f64(duration)).await?;
-        let end = self.sample(pids)?;
-        let latency_us = self.generator.take_latency();
+        self.sustain(MAX_WARM_UP.min(duration / 5), || 0.0).await?;
+        let mut latency_ns = Histogram::new_from(&self.generator.take_latency_ns());
+        let (start, mut periods) = (self.sample()?, Vec::new());
+        let mut end = start;
+        while let Some(left) = duration.checked_sub(end.at - start.at) {
+            let period = self.settings.every.map_or(left, |every| every.min(left));
+            self.sustain(period, || start.at.elapsed().div_duration_f64(duration)).await?;
+            let (before, latest_ns) = (end, self.generator.take_latency_ns());
+            end = self.sample()?;
+            periods.extend(self.settings.every.map(|_| Period {
+                rate: (end.deliveries - before.deliveries) as f64
+                    / (end.at - before.at).as_secs_f64(),
+                p99_us: Latency::of(&latest_ns).p99,
+                resident_bytes: end.broker.map(|usage| usage.resident_bytes),
+                disk_bytes: self.subject.folder.as_deref().map(process::folder_bytes),
+            }));
+            latency_ns += latest_ns;
+        }
         self.drain().await?;
-        self.sum_up(start, end, latency_us)
+        Ok(Traffic { periods, ..self.sum_up(start, end, &latency_ns)? })
     }
 
     /// Publishes for the duration, and then measures the reading of all that.
     async fn replay(
         &mut self,
         subscribe: impl FnOnce(Duration) -> Vec<u8>,
-        pids: &[u32],
     ) -> Result<Traffic, Error> {
         let (duration, begun) = (self.settings.duration, Instant::now());
         while let Some(left) = duration.checked_sub(begun.elapsed()) {
@@ -76,14 +99,19 @@ impl Run<'_> {
             self.tick(TICK).await?;
         }
 
-        let start = self.sample(pids)?;
+        let start = self.sample()?;
         self.generator.send_from_subscribers(&subscribe(begun.elapsed()));
         self.drain().await?;
-        let (end, latency_us) = (self.sample(pids)?, self.generator.take_latency());
-        self.sum_up(start, end, latency_us)
+        let (end, latency_ns) = (self.sample()?, self.generator.take_latency_ns());
+        self.sum_up(start, end, &latency_ns)
     }
 
-    fn sum_up(&self, start: Sample, end: Sample, latency_us: Latency) -> Result<Traffic, Error> {
+    fn sum_up(
+        &self,
+        start: Sample,
+        end: Sample,
+        latency_ns: &Histogram<u64>,
+    ) -> Result<Traffic, Error> {
         let (elapsed, deliveries) = (end.at - start.at, end.deliveries - start.deliveries);
         let loss = self.generator.loss();
         if deliveries == 0 && loss.is_none() {
@@ -94,22 +122,19 @@ impl Run<'_> {
             seconds: elapsed.as_secs_f64(),
             deliveries,
             rate: deliveries as f64 / elapsed.as_secs_f64(),
-            latency_us,
+            latency_us: Latency::of(latency_ns),
             loss,
             load_cpu: share(start.load_cpu, end.load_cpu),
-            broker_cpu: start.broker_cpu.zip(end.broker_cpu).map(|(from, to)| share(from, to)),
+            broker_cpu: start.broker.zip(end.broker).map(|(from, to)| share(from.cpu, to.cpu)),
+            periods: Vec::new(),
         })
     }
 
-    async fn sustain(
-        &mut self,
-        period: Duration,
-        fraction: impl Fn(Duration) -> f64,
-    ) -> Result<(), Error> {
+    async fn sustain(&mut self, period: Duration, fraction: impl Fn() -> f64) -> Result<(), Error> {
         let start = Instant::now();
         while let Some(left) = period.checked_sub(start.elapsed()) {
             self.tick(left).await?;
-            self.progress.show(fraction(start.elapsed()))?;
+            self.progress.show(fraction())?;
             if self.is_stalled() {
                 return Err(self.stall());
             }
@@ -152,19 +177,21 @@ impl Run<'_> {
         }
     }
 
-    fn sample(&self, pids: &[u32]) -> Result<Sample, Error> {
+    fn sample(&self) -> Result<Sample, Error> {
+        let pids = &self.subject.pids;
         Ok(Sample {
             at: Instant::now(),
             deliveries: self.generator.deliveries(),
             load_cpu: process::usage(&[std::process::id()])?.cpu,
-            broker_cpu: if pids.is_empty() { None } else { Some(process::usage(pids)?.cpu) },
+            broker: if pids.is_empty() { None } else { Some(process::usage(pids)?) },
         })
     }
 }
 
+#[derive(Clone, Copy)]
 struct Sample {
     at: Instant,
     deliveries: u64,
     load_cpu: Duration,
-    broker_cpu: Option<Duration>,
+    broker: Option<process::Usage>,
 }

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use keelmq_conformance::bench::{compare, single};
+use keelmq_conformance::bench::{compare, relay, single};
 
 /// Loads any MQTT broker, and reports rate, latency and loss.
 #[derive(Parser)]
@@ -21,6 +21,9 @@ struct Cli {
 enum Command {
     /// Start KeelMQ and its peers in turn, and print medians and ratios
     Compare(compare::Args),
+    /// What `compare --floor` starts
+    #[command(hide = true)]
+    Relay(relay::Args),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -28,6 +31,7 @@ async fn main() -> ExitCode {
     let cli = Cli::parse();
     let all_count = match cli.command {
         Some(Command::Compare(args)) => compare::run(args).await,
+        Some(Command::Relay(args)) => relay::run(args).await,
         None => single::run(cli.single).await,
     };
     match all_count {

@@ -12,6 +12,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, rustls::pki_types::ServerName};
 use url::{Host, Url};
 
+pub(crate) use tls::acceptor;
 pub(crate) use websocket::ByteStream;
 pub use websocket::WebSocket;
 

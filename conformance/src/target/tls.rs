@@ -1,9 +1,8 @@
-//! The TLS client configuration.
+//! TLS for a client, and for the benchmark's relay.
 
 use std::path::Path;
 use std::sync::Arc;
 
-use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::client::danger::{
     HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
 };
@@ -12,14 +11,14 @@ use tokio_rustls::rustls::pki_types::{
     CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject,
 };
 use tokio_rustls::rustls::{
-    self, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme,
+    self, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
 };
+use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::{Error, Options};
 
 pub(super) fn connector(options: &Options) -> Result<TlsConnector, Error> {
-    #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
-    let provider = crypto::ring::default_provider();
+    let provider = provider();
     let algorithms = provider.signature_verification_algorithms;
     let builder = ClientConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()
@@ -30,17 +29,32 @@ pub(super) fn connector(options: &Options) -> Result<TlsConnector, Error> {
         builder.with_root_certificates(roots(options.cafile.as_deref())?)
     };
     let config = match (&options.cert, &options.key) {
-        (Some(cert), Some(key)) => {
-            let private =
-                PrivateKeyDer::from_pem_file(key).map_err(|error| unusable(key, error))?;
-            builder
-                .with_client_auth_cert(certificates(cert)?, private)
-                .map_err(|error| unusable(cert, error))?
-        }
+        (Some(cert), Some(key)) => builder
+            .with_client_auth_cert(certificates(cert)?, private_key(key)?)
+            .map_err(|error| unusable(cert, error))?,
         (None, None) => builder.with_no_client_auth(),
         _ => return Err(Error::Tls("--cert and --key go together".into())),
     };
     Ok(Arc::new(config).into())
+}
+
+pub(crate) fn acceptor(cert: &Path, key: &Path) -> Result<TlsAcceptor, Error> {
+    let config = ServerConfig::builder_with_provider(provider().into())
+        .with_safe_default_protocol_versions()
+        .map_err(|error| Error::Tls(error.to_string()))?
+        .with_no_client_auth()
+        .with_single_cert(certificates(cert)?, private_key(key)?)
+        .map_err(|error| unusable(cert, error))?;
+    Ok(Arc::new(config).into())
+}
+
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
+fn provider() -> crypto::CryptoProvider {
+    crypto::ring::default_provider()
+}
+
+fn private_key(path: &Path) -> Result<PrivateKeyDer<'static>, Error> {
+    PrivateKeyDer::from_pem_file(path).map_err(|error| unusable(path, error))
 }
 
 fn roots(cafile: Option<&Path>) -> Result<RootCertStore, Error> {

@@ -52,19 +52,18 @@ fn every_scenario_gives_a_figure_without_loss() {
     let report = bench(&format!("{url} --pid {pid} -d 1s --connections 3000 --json")).json(0);
     let runs = report["runs"].as_array().unwrap();
     let names: Vec<_> = runs.iter().map(|run| run["scenario"].as_str().unwrap()).collect();
-    assert_eq!(
-        names.join(" "),
-        "firehose fan-out fleet durable-1 durable-2 group replay ping idle"
-    );
-    assert!(runs[6]["skipped"].as_str().unwrap().contains("stream"));
-    for run in runs[..6].iter().chain([&runs[7]]) {
+    let all = "firehose fan-out fleet durable-1 durable-2 durable-fan-out crowd group replay";
+    assert_eq!(names.join(" "), format!("{all} ping idle"));
+    let [others @ .., replay, ping, idle] = &runs[..] else { unreachable!() };
+    assert!(replay["skipped"].as_str().unwrap().contains("stream"));
+    for run in others.iter().chain([ping]) {
         assert_eq!(run["loss"], json!({ "gaps": 0, "repeats": 0 }), "{run}");
         let figures = [&run["rate"], &run["latency_us"]["p50"]];
         assert!(figures.iter().all(|figure| figure.as_f64().unwrap() > 0.0), "{run}");
         assert!(run["broker_cpu"].is_f64() && run["load_cpu"].is_f64(), "{run}");
     }
-    assert_eq!(runs[8]["connections"], 3000);
-    assert!(runs[8]["resident_bytes_after"].as_u64().unwrap() > 0);
+    assert_eq!(idle["connections"], 3000);
+    assert!(idle["resident_bytes_after"].as_u64().unwrap() > 0);
 }
 
 #[test]
@@ -189,4 +188,31 @@ fn a_comparison_prints_a_table_and_leaves_no_folder() {
     }
     bench(&format!("compare --keelmq false --dir {name}")).says(2, "the broker ended");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_floor_carries_every_shape_and_has_its_bars_in_the_chart() {
+    let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let (dir, chart) = (folder.path().display(), folder.path().join("chart.svg"));
+    let options = format!("-r 1 -d 500ms --floor --dir {dir} --chart {} --json", chart.display());
+    for (more, bars) in [("-s fleet,durable-2,durable-fan-out", 3), ("-s ping --tls --mqtt 5", 1)] {
+        let report = bench(&format!("compare {more} {options}")).json(0);
+        assert!(report["machine"]["sync_us"].as_f64().unwrap() > 0.0);
+        let svg = std::fs::read_to_string(&chart).unwrap();
+        let svg = roxmltree::Document::parse(&svg).unwrap();
+        let count = |class| svg.descendants().filter(|it| it.attribute("class") == Some(class));
+        assert_eq!([count("peer").count(), count("floor").count()], [bars, bars]);
+    }
+}
+
+#[test]
+fn a_long_run_is_told_by_period_and_may_have_bystanders() {
+    let broker = Mosquitto::start("");
+    let (url, pid) = (broker.url(), broker.pid());
+    let args = format!("{url} --pid {pid} -s ping -d 2s --every 1s --subscriptions 1200 --json");
+    let report = bench(&args).json(0);
+    let periods = report["runs"][0]["periods"].as_array().unwrap();
+    assert_eq!(periods.len(), 2);
+    assert!(periods.iter().all(|period| period["resident_bytes"].as_u64().unwrap() > 0));
 }

@@ -11,14 +11,14 @@ use std::{fmt, io};
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Serialize;
 use tempfile::TempDir;
-use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::time::{sleep, timeout};
 
 use super::Bench;
 use super::machine::pin_thread;
-use crate::bench::Error;
-use crate::target::Target;
+use super::tls::Identity;
+use crate::bench::{Error, Scenario, Settings};
+use crate::target::{Options, Target};
 
 pub const START_TIMEOUT: Duration = Duration::from_secs(20);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,6 +32,8 @@ pub enum Kind {
     /// Three KeelMQ nodes with one copy of each shard.
     OneReplica,
     ThreeReplicas,
+    /// No broker, but the floor that the sockets set.
+    Relay,
 }
 
 impl Kind {
@@ -40,19 +42,25 @@ impl Kind {
         match self {
             Self::OneReplica => Some(1),
             Self::ThreeReplicas => Some(3),
-            Self::KeelMQ | Self::FlashMQ | Self::Mosquitto => None,
+            Self::KeelMQ | Self::FlashMQ | Self::Mosquitto | Self::Relay => None,
         }
     }
 
     pub fn is_keelmq(self) -> bool {
-        !matches!(self, Self::FlashMQ | Self::Mosquitto)
+        !matches!(self, Self::FlashMQ | Self::Mosquitto | Self::Relay)
     }
 
     /// KeelMQ keeps its defaults. The peers drop nothing, log nothing per client and store nothing.
-    fn config(self, port: u16, admin_port: u16) -> String {
+    fn config(self, port: u16, admin_port: u16, tls: Option<&Identity>) -> String {
+        let tls = tls.map_or_else(String::new, |Identity { cert, key, .. }| match self {
+            Self::FlashMQ => format!("fullchain {}\nprivkey {}\n", cert.display(), key.display()),
+            Self::Mosquitto => format!("certfile {}\nkeyfile {}\n", cert.display(), key.display()),
+            _ => format!(", tls = {{ cert = {cert:?}, key = {key:?} }}"),
+        });
         match self {
+            Self::Relay => String::new(),
             Self::KeelMQ | Self::OneReplica | Self::ThreeReplicas => format!(
-                "listeners = [{{ bind = \"127.0.0.1:{port}\" }}]\n\
+                "listeners = [{{ bind = \"127.0.0.1:{port}\"{tls} }}]\n\
                  admin.bind = \"127.0.0.1:{admin_port}\"\n\
                  node.data_dir = \"data\"\n"
             ),
@@ -69,7 +77,7 @@ impl Kind {
                  inet4_bind_address 127.0.0.1\n\
                  port {port}\n\
                  tcp_nodelay true\n\
-                 }}\n"
+                 {tls}}}\n"
             ),
             Self::Mosquitto => format!(
                 "listener {port} 127.0.0.1\n\
@@ -79,7 +87,8 @@ impl Kind {
                  persistence false\n\
                  max_inflight_messages 65535\n\
                  max_queued_messages 1000000\n\
-                 set_tcp_nodelay true\n"
+                 set_tcp_nodelay true\n\
+                 {tls}"
             ),
         }
     }
@@ -125,20 +134,53 @@ impl Broker {
         Ok(Self { kind, version: version.unwrap_or("(version unknown)").to_owned(), program })
     }
 
+    /// This program itself.
+    pub fn relay() -> Result<Self, Error> {
+        let program = std::env::current_exe().map_err(Error::setup)?;
+        Ok(Self { kind: Kind::Relay, version: env!("CARGO_PKG_VERSION").to_owned(), program })
+    }
+
     pub fn title(&self) -> String {
-        match self.kind.replicas() {
-            Some(_) => self.kind.to_string(),
-            None => format!("{} {}", self.kind, self.version),
+        match self.kind {
+            Kind::OneReplica | Kind::ThreeReplicas | Kind::Relay => self.kind.to_string(),
+            _ => format!("{} {}", self.kind, self.version),
         }
     }
 
     /// Starts a new process with an empty folder, and waits until it listens.
     pub(super) async fn start(&self, bench: &Bench, more_config: &str) -> Result<Running, Error> {
-        let mut running = self.spawn(bench, more_config).map_err(|error| {
+        self.launch(bench, more_config, |command, _, config| {
+            command.args(self.kind.is_keelmq().then_some("run")).arg("-c").arg(config);
+        })
+        .await
+    }
+
+    pub(super) async fn start_relay(
+        &self,
+        bench: &Bench,
+        scenario: Scenario,
+        settings: &Settings,
+    ) -> Result<Running, Error> {
+        self.launch(bench, "", |command, address, _| {
+            command.args(["relay", &address.to_string(), &scenario.to_string()]);
+            command.args([settings.version_name(), settings.payload.to_string()]);
+            command.args(bench.tls.iter().flat_map(|tls| [&tls.cert, &tls.key]));
+        })
+        .await
+    }
+
+    /// `arguments` is given the address to listen on, and the config file.
+    async fn launch(
+        &self,
+        bench: &Bench,
+        more_config: &str,
+        arguments: impl FnOnce(&mut Command, SocketAddr, &Path),
+    ) -> Result<Running, Error> {
+        let mut running = self.spawn(bench, more_config, arguments).map_err(|error| {
             Error::Setup(format!("cannot start {}: {error}", self.program.display()))
         })?;
         let start = Instant::now();
-        while TcpStream::connect(running.address).await.is_err() {
+        while running.target.open().await.is_err() {
             if let Some(death) = running.death(Duration::from_millis(5)).await {
                 return Err(death);
             }
@@ -153,21 +195,30 @@ impl Broker {
         Ok(running)
     }
 
-    fn spawn(&self, bench: &Bench, more_config: &str) -> io::Result<Running> {
+    fn spawn(
+        &self,
+        bench: &Bench,
+        more_config: &str,
+        arguments: impl FnOnce(&mut Command, SocketAddr, &Path),
+    ) -> io::Result<Running> {
         let folder = TempDir::with_prefix_in("keelmq-bench-", &bench.folder)?;
         let (address, admin) = free_addresses()?;
         let config = folder.path().join(self.kind.config_file());
-        fs::write(&config, self.kind.config(address.port(), admin.port()) + more_config)?;
+        let text = self.kind.config(address.port(), admin.port(), bench.tls.as_ref());
+        fs::write(&config, text + more_config)?;
+        let url = format!("{}://{address}", if bench.tls.is_some() { "mqtts" } else { "mqtt" });
+        let options = Options { insecure: true, ..Options::default() };
+        let target = Target::new(&url, &options).map_err(io::Error::other)?;
         let log = File::create(folder.path().join(LOG_FILE))?;
 
         let mut command = Command::new(&self.program);
-        command.args(self.kind.is_keelmq().then_some("run")).arg("-c").arg(&config);
+        arguments(&mut command, address, &config);
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).kill_on_drop(true);
         // A broker sizes its thread pools as it starts, so it must be born on its core.
         pin_thread(bench.broker_core)?;
         let child = command.spawn();
         pin_thread(bench.load_core)?;
-        Ok(Running { child: child?, address, config, folder })
+        Ok(Running { child: child?, target, config, folder })
     }
 }
 
@@ -181,18 +232,14 @@ fn free_addresses() -> io::Result<(SocketAddr, SocketAddr)> {
 /// A broker's process and folder. Dropping it kills the one and removes the other.
 pub struct Running {
     child: Child,
-    address: SocketAddr,
+    pub target: Target,
     pub config: PathBuf,
-    folder: TempDir,
+    pub folder: TempDir,
 }
 
 impl Running {
     pub fn pid(&self) -> Option<u32> {
         self.child.id()
-    }
-
-    pub fn target(&self) -> Target {
-        format!("mqtt://{}", self.address).parse().expect("a socket address makes a valid URL")
     }
 
     /// Why the process ended, if it does so within `wait`.

@@ -1,9 +1,11 @@
 //! `keelmq-bench compare`: starts each broker in turn and runs the same scenarios against it.
 
 mod broker;
+mod chart;
 mod cluster;
 mod machine;
 mod table;
+mod tls;
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -16,9 +18,13 @@ use futures_util::future::join_all;
 use serde::Serialize;
 
 use self::broker::{Broker, Kind, Running};
+use self::chart::Chart;
 use self::machine::Machine;
 use self::table::Row;
-use super::{Error, Finding, Outcome, Progress, Scenario, Settings, Subject, measure, process};
+use self::tls::Identity;
+use super::{
+    Error, Finding, Outcome, Progress, Scenario, Settings, Subject, measure, process, relay,
+};
 
 /// Where Debian installs Mosquitto, which is not on every user's `PATH`.
 const SYSTEM_MOSQUITTO: &str = "/usr/sbin/mosquitto";
@@ -43,6 +49,15 @@ pub struct Args {
     /// Instead of the peers, run three KeelMQ nodes, with publishers on one and subscribers on another
     #[arg(long, requires = "keelmq", conflicts_with_all = ["flashmq", "mosquitto"])]
     cluster: bool,
+    /// Also run a relay that only copies bytes between the same sockets
+    #[arg(long, conflicts_with_all = ["cluster", "subscriptions", "every"])]
+    floor: bool,
+    /// Connect over TLS, with a certificate that `openssl` makes for the run
+    #[arg(long)]
+    tls: bool,
+    /// Draw the medians into this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
     /// How many times each broker runs each scenario
     #[arg(long, short, default_value = "3")]
     rounds: NonZeroUsize,
@@ -87,8 +102,14 @@ impl Report {
 /// Prints the comparison, and says whether every run counts. It pins the calling thread, so it
 /// needs a single-threaded runtime.
 pub async fn run(args: Args) -> Result<bool, Error> {
+    let chart = args.chart.clone();
     let report = compare(args).await?;
     report.print().map_err(Error::setup)?;
+    if let Some(file) = chart {
+        fs::write(&file, format!("{}\n", Chart::of(&report))).map_err(|error| {
+            Error::Setup(format!("cannot write {} (--chart): {error}", file.display()))
+        })?;
+    }
     Ok(!report.runs.iter().any(|run| run.outcome.is_failure()))
 }
 
@@ -101,8 +122,8 @@ async fn compare(args: Args) -> Result<Report, Error> {
         Some(program) => cluster::layouts(program, &mut notes).await?,
         None => brokers(&args, &mut notes).await?,
     };
-    let bench = Bench::prepare(&args.dir, &mut notes)?;
-    let machine = Machine::describe().map_err(Error::setup)?;
+    let bench = Bench::prepare(&args, &mut notes).await?;
+    let machine = Machine::describe(&bench.folder)?;
     let Args { settings, rounds, .. } = args;
     let scenarios = settings.scenarios();
     // Brokers inherit the limit. A scenario that needs more than there is will say so.
@@ -113,7 +134,7 @@ async fn compare(args: Args) -> Result<Report, Error> {
     for round in 1..=rounds.get() {
         for &scenario in &scenarios {
             for broker in &brokers {
-                let title = format!("{round}/{rounds} {scenario:9} {:10}", broker.kind);
+                let title = format!("{round}/{rounds} {scenario:15} {:10}", broker.kind);
                 progress.begin(title.clone());
                 let result = bench.run(broker, scenario, &settings, &progress).await?;
                 progress.show(1.0)?;
@@ -153,6 +174,10 @@ async fn brokers(args: &Args, notes: &mut Vec<String>) -> Result<Vec<Broker>, Er
     if brokers.is_empty() {
         return Err(Error::setup("name a broker: --keelmq, --flashmq or --mosquitto"));
     }
+    if args.floor {
+        brokers.push(Broker::relay()?);
+        notes.push("The relay only copies bytes between the same sockets.".to_owned());
+    }
     Ok(brokers)
 }
 
@@ -167,19 +192,22 @@ struct Bench {
     folder: PathBuf,
     broker_core: usize,
     load_core: usize,
+    tls: Option<Identity>,
 }
 
 impl Bench {
-    fn prepare(folder: &Path, notes: &mut Vec<String>) -> Result<Self, Error> {
+    async fn prepare(args: &Args, notes: &mut Vec<String>) -> Result<Self, Error> {
         let cores = machine::allowed_cores().map_err(Error::setup)?;
         let broker_core = cores[0];
         let apart = cores.iter().find(|&&core| !machine::share_a_core(core, broker_core));
         let load_core = *apart.or(cores.last()).unwrap_or(&broker_core);
         notes.push(format!("The broker ran on CPU {broker_core} and the load on CPU {load_core}."));
-        let folder = folder_on_disk(folder).map_err(|error| {
-            Error::Setup(format!("cannot use {} (--dir): {error}", folder.display()))
+        let folder = folder_on_disk(&args.dir).map_err(|error| {
+            Error::Setup(format!("cannot use {} (--dir): {error}", args.dir.display()))
         })?;
-        Ok(Self { folder, broker_core, load_core })
+        let tls = if args.tls { Some(Identity::make().await?) } else { None };
+        notes.extend(args.tls.then(|| "All connections used TLS.".to_owned()));
+        Ok(Self { folder, broker_core, load_core, tls })
     }
 
     /// The outer error says that the broker did not start, the inner that it failed under load.
@@ -193,14 +221,21 @@ impl Bench {
         let has_stream = scenario == Scenario::Replay && broker.kind.is_keelmq();
         let config = if has_stream { STREAM } else { "" };
         let mut nodes = match broker.kind.replicas() {
+            None if broker.kind == Kind::Relay && !relay::carries(scenario) => {
+                return Ok(Ok(Finding::Skipped { skipped: "this takes more than a relay" }));
+            }
+            None if broker.kind == Kind::Relay => {
+                vec![broker.start_relay(self, scenario, settings).await?]
+            }
             Some(replicas) => cluster::start(broker, replicas, self, config).await?,
             None => vec![broker.start(self, config).await?],
         };
         let subject = Subject {
-            publish_at: nodes[0].target(),
-            subscribe_at: nodes[nodes.len() - 1].target(),
+            publish_at: nodes[0].target.clone(),
+            subscribe_at: nodes[nodes.len() - 1].target.clone(),
             pids: nodes.iter().filter_map(Running::pid).collect(),
             has_stream,
+            folder: Some(nodes[0].folder.path().into()),
         };
         let mut result = measure(&subject, scenario, settings, progress).await;
         for node in &mut nodes {

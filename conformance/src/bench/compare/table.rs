@@ -12,9 +12,9 @@ use crate::bench::{Finding, Scenario, Traffic};
 /// One scenario's medians over the runs that count.
 #[derive(Serialize)]
 pub struct Row {
-    scenario: Scenario,
+    pub scenario: Scenario,
     /// In the order of the report's brokers.
-    medians: Vec<Option<f64>>,
+    pub medians: Vec<Option<f64>>,
     /// The first broker's median divided by the second's.
     ratio: Option<f64>,
 }
@@ -143,6 +143,7 @@ mod tests {
             loss: Loss { gaps, repeats: 0 },
             load_cpu: 0.5,
             broker_cpu: None,
+            periods: Vec::new(),
         };
         let outcome = Outcome::new(Scenario::Firehose, Ok(Finding::Traffic(traffic)));
         Run { broker, round: 1, outcome }

@@ -11,6 +11,7 @@ pub const SUBACK: u8 = 9;
 pub const PINGRESP: u8 = 13;
 pub const DISCONNECT: u8 = 14;
 
+pub const ACKNOWLEDGEMENT_BYTES: usize = 4;
 pub const PINGREQ_PACKET: [u8; 2] = [0xC0, 0];
 
 /// One packet, borrowed from the read buffer.
@@ -83,7 +84,7 @@ fn varint(bytes: &[u8]) -> Result<Option<(usize, &[u8])>, Error> {
 }
 
 /// A PUBACK, PUBREC, PUBREL or PUBCOMP, in the short form that every version accepts.
-pub fn acknowledgement(kind: u8, [high, low]: [u8; 2]) -> [u8; 4] {
+pub fn acknowledgement(kind: u8, [high, low]: [u8; 2]) -> [u8; ACKNOWLEDGEMENT_BYTES] {
     let flags = if kind == PUBREL { 2 } else { 0 };
     [kind << 4 | flags, 2, high, low]
 }

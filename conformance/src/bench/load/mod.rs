@@ -7,6 +7,7 @@ mod agenda;
 mod frame;
 mod link;
 mod publisher;
+pub mod relay;
 mod subscriber;
 
 use std::future::poll_fn;
@@ -14,13 +15,15 @@ use std::pin::pin;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use hdrhistogram::Histogram;
+
 use self::agenda::{Agenda, Woken};
 use self::link::Link;
 use self::publisher::Publisher;
 use self::subscriber::{Format, Subscriber, Tally};
 use super::clients::{Clients, Connection};
 use super::scenario::{Load, Shape};
-use super::{Error, Latency, Loss};
+use super::{Error, Loss};
 use crate::target::Stream;
 
 pub use self::publisher::Template;
@@ -184,10 +187,9 @@ impl Generator {
     }
 
     /// The latencies since the last call.
-    pub fn take_latency(&mut self) -> Latency {
-        let latency = Latency::of(&self.tally.latency_ns);
-        self.tally.latency_ns.reset();
-        latency
+    pub fn take_latency_ns(&mut self) -> Histogram<u64> {
+        let empty = Histogram::new_from(&self.tally.latency_ns);
+        std::mem::replace(&mut self.tally.latency_ns, empty)
     }
 
     /// The loss of the whole run, taking what is still undelivered as lost.
