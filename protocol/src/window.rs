@@ -91,6 +91,20 @@ impl<T> SendWindow<T> {
         }
     }
 
+    /// Adds a new delivery as sent, if [`Self::poll_transmit`] would have it sent next.
+    #[inline]
+    pub fn try_begin(&mut self, position: Position, qos: QoS) -> bool {
+        let is_next = self.sent == self.slots.len()
+            && self.has_room()
+            && position >= self.end
+            && self.slots.front().is_none_or(|first| first.position.has_ids_up_to(position));
+        if is_next {
+            self.slots.push_back(Slot { position, qos, stage: Stage::Published, item: None });
+            (self.sent, self.end) = (self.sent + 1, position.next());
+        }
+        is_next
+    }
+
     /// Takes the next packet that Receive Maximum (MQTT-3.3.4-9) and the free packet ids allow.
     #[inline]
     pub fn poll_transmit(&mut self) -> Option<Transmit<T>> {
@@ -261,6 +275,19 @@ mod tests {
         assert_eq!(window.poll_transmit(), None);
         window.remove(Position(3));
         assert_eq!(window.poll_transmit(), publish(65_538, false));
+    }
+
+    #[test]
+    fn a_delivery_skips_the_wait_only_if_it_is_next_and_fits() {
+        let begin =
+            |window: &mut SendWindow<u64>, at| window.try_begin(Position(at), QoS::AtLeastOnce);
+        let mut window = window(2, &[(3, Stage::Unsent)]);
+        assert!(!begin(&mut window, 4), "another waits");
+        assert_eq!(window.poll_transmit(), publish(3, false));
+        assert!(!begin(&mut window, 65_538), "its packet id is in use");
+        assert!(begin(&mut window, 4));
+        assert!(!begin(&mut window, 5), "the window is full");
+        assert_eq!((window.poll_transmit(), window.unsent_from()), (None, Position(5)));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! An application message, in one shared allocation that is also its stored form.
 
 use std::fmt;
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use keelmq_protocol::QoS;
@@ -10,16 +11,20 @@ use crate::Timestamp;
 
 /// A header, then the topic, the publisher's client id, the properties and the payload.
 ///
-/// The header is the QoS (1 byte), RETAIN (1), the expiry time or zero (8), and the lengths of
-/// the topic (2), the client id (2) and the properties (4), all little-endian.
+/// The header is a byte of flags, whose low bits are the QoS, and the lengths of the topic (2 bytes)
+/// and the client id (2). The expiry time (8) and the length of the properties (4) follow if their
+/// flags are set. Numbers are little-endian.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Message(Arc<[u8]>);
 
-const HEADER_LEN: usize = 18;
+const QOS: u8 = 0b11;
+const RETAIN: u8 = 1 << 2;
+const EXPIRES: u8 = 1 << 3;
+const HAS_PROPERTIES: u8 = 1 << 4;
+
 /// Each message holds its publisher's client id. Left uncounted, a long one would let tiny
 /// messages take many times their quota, and their window's share of memory.
 const FREE_ORIGIN_BYTES: usize = 256;
-const EXPIRY: std::ops::Range<usize> = 2..10;
 
 /// The parts of a message, borrowed from a packet or from a [`Message`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,21 +57,27 @@ impl Parts<'_> {
 impl Message {
     /// The topic and the client id are UTF-8 of at most 65,535 bytes, as on the wire.
     pub fn new(parts: Parts<'_>) -> Self {
-        let fields = [parts.topic, parts.origin, parts.properties, parts.payload];
-        let len = HEADER_LEN + fields.iter().map(|field| field.len()).sum::<usize>();
-        let mut bytes: Arc<[u8]> = std::iter::repeat_n(0, len).collect();
-        let (header, mut rest) = Arc::make_mut(&mut bytes).split_at_mut(HEADER_LEN);
-        header[0] = parts.qos as u8;
-        header[1] = parts.retain.into();
-        header[EXPIRY].copy_from_slice(&parts.expires_at.map_or(0, |at| at.0).to_le_bytes());
-        header[10..12].copy_from_slice(&(parts.topic.len() as u16).to_le_bytes());
-        header[12..14].copy_from_slice(&(parts.origin.len() as u16).to_le_bytes());
-        header[14..18].copy_from_slice(&(parts.properties.len() as u32).to_le_bytes());
-        for part in fields {
-            let (field, after) = rest.split_at_mut(part.len());
-            field.copy_from_slice(part);
-            rest = after;
+        let Parts { qos, retain, expires_at, topic, origin, properties, payload } = parts;
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let flags = qos as u8
+            | flag(RETAIN, retain)
+            | flag(EXPIRES, expires_at.is_some())
+            | flag(HAS_PROPERTIES, !properties.is_empty());
+        let header_len = 5 + flag(8, expires_at.is_some()) + flag(4, !properties.is_empty());
+        let body_len = topic.len() + origin.len() + properties.len() + payload.len();
+        let mut bytes: Arc<[u8]> = repeat_n(0, usize::from(header_len) + body_len).collect();
+
+        let mut rest = Arc::make_mut(&mut bytes);
+        put(&mut rest, &[flags]);
+        put(&mut rest, &(topic.len() as u16).to_le_bytes());
+        put(&mut rest, &(origin.len() as u16).to_le_bytes());
+        if let Some(at) = expires_at {
+            put(&mut rest, &at.0.to_le_bytes());
         }
+        if !properties.is_empty() {
+            put(&mut rest, &(properties.len() as u32).to_le_bytes());
+        }
+        [topic, origin, properties, payload].into_iter().for_each(|part| put(&mut rest, part));
         Self(bytes)
     }
 
@@ -100,24 +111,32 @@ impl Message {
 }
 
 #[inline]
-fn split(bytes: &[u8]) -> Option<Parts<'_>> {
-    let (header, rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
-    let expires_at = u64::from_le_bytes(header[EXPIRY].try_into().ok()?);
-    let topic_len = u16::from_le_bytes([header[10], header[11]]);
-    let origin_len = u16::from_le_bytes([header[12], header[13]]);
-    let properties_len = u32::from_le_bytes([header[14], header[15], header[16], header[17]]);
-    let (topic, rest) = rest.split_at_checked(topic_len.into())?;
-    let (origin, rest) = rest.split_at_checked(origin_len.into())?;
-    let (properties, payload) = rest.split_at_checked(properties_len as usize)?;
+fn split(mut bytes: &[u8]) -> Option<Parts<'_>> {
+    let rest = &mut bytes;
+    let [flags] = take(rest)?;
+    let (topic_len, origin_len) =
+        (u16::from_le_bytes(take(rest)?), u16::from_le_bytes(take(rest)?));
+    let expires_at = if flags & EXPIRES == 0 { None } else { Some(take(rest)?) };
+    let properties_len = if flags & HAS_PROPERTIES == 0 { [0; 4] } else { take(rest)? };
     Some(Parts {
-        qos: QoS::from_u8(header[0])?,
-        retain: header[1] != 0,
-        expires_at: (expires_at != 0).then_some(Timestamp(expires_at)),
-        topic,
-        origin,
-        properties,
-        payload,
+        qos: QoS::from_u8(flags & QOS)?,
+        retain: flags & RETAIN != 0,
+        expires_at: expires_at.map(|at| Timestamp(u64::from_le_bytes(at))),
+        topic: rest.split_off(..topic_len.into())?,
+        origin: rest.split_off(..origin_len.into())?,
+        properties: rest.split_off(..u32::from_le_bytes(properties_len) as usize)?,
+        payload: rest,
     })
+}
+
+#[inline]
+fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
+    rest.split_off(..N)?.try_into().ok()
+}
+
+#[inline]
+fn put(rest: &mut &mut [u8], bytes: &[u8]) {
+    rest.split_off_mut(..bytes.len()).expect("the message was measured").copy_from_slice(bytes);
 }
 
 impl fmt::Debug for Message {

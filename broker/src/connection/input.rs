@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 use keelmq_protocol::{
-    Ack, Answer, DELAY_PREFIX, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth,
+    Answer, DELAY_PREFIX, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth,
     frame_len,
 };
 use keelmq_storage::{Delay, DropCause, Parts};
@@ -54,13 +54,25 @@ impl Session {
                 Ok(packet) if self.is_for_link(&packet) => {
                     self.on_link(worker, packet, frame.len())?;
                 }
-                Ok(Packet::Publish(publish)) => {
-                    self.on_publish(worker, &publish)?;
+                Ok(Packet::Publish(ref publish)) => {
+                    self.on_publish(worker, publish)?;
                     if let Some(pause) = self.charge(worker, frame.len()) {
                         return Ok(Some(pause));
                     }
                 }
                 Ok(Packet::PubRel(ack)) => worker.release(self.id, ack.id, self.stored()),
+                Ok(Packet::PubAck(ack)) => {
+                    worker.clients.own(self.id).outbound.on_puback(ack)?;
+                    continue;
+                }
+                Ok(Packet::PubRec(ack)) => {
+                    worker.clients.own(self.id).outbound.on_pubrec(ack)?;
+                    continue;
+                }
+                Ok(Packet::PubComp(ack)) => {
+                    worker.clients.own(self.id).outbound.on_pubcomp(ack.id)?;
+                    continue;
+                }
                 Ok(packet) => match self.on_other(worker, packet)? {
                     None => continue,
                     errand => return Ok(errand),
@@ -180,13 +192,9 @@ impl Session {
         Ok(())
     }
 
-    #[inline]
     fn on_other(&mut self, worker: &mut Worker, packet: Packet<'_>) -> Result<Option<Errand>, End> {
         let client = worker.clients.own(self.id);
         match packet {
-            Packet::PubAck(ack) => client.outbound.on_puback(ack)?,
-            Packet::PubRec(ack) => client.outbound.on_pubrec(ack)?,
-            Packet::PubComp(Ack { id, .. }) => client.outbound.on_pubcomp(id)?,
             Packet::PingReq => {
                 client.outbound.reply(&Packet::PingResp);
                 // A client pings when it is idle.

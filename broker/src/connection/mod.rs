@@ -103,22 +103,27 @@ enum Errand {
     Retained,
 }
 
-pub async fn serve(worker: SharedWorker, socket: Socket, listener: Arc<Listener>) {
-    // What is boxed takes no room in the task of an idle connection.
-    let Some(mut connection) = Box::pin(handshake::accept(worker, socket, listener)).await else {
-        return;
-    };
-    connection.report_arrival();
-    let end = loop {
-        let done = match poll_fn(|cx| connection.poll(cx)).await {
-            Ok(errand) => Box::pin(connection.run(errand)).await,
-            Err(end) => Err(end),
+/// The future is all that the task of an idle connection holds, so what is rare is boxed.
+pub fn serve(
+    worker: SharedWorker,
+    socket: Socket,
+    listener: Arc<Listener>,
+) -> impl Future<Output = ()> {
+    let handshake = Box::pin(handshake::accept(worker, socket, listener));
+    async {
+        let Some(mut connection) = handshake.await else { return };
+        connection.report_arrival();
+        let end = loop {
+            let done = match poll_fn(|cx| connection.poll(cx)).await {
+                Ok(errand) => Box::pin(connection.run(errand)).await,
+                Err(end) => Err(end),
+            };
+            if let Err(end) = done {
+                break end;
+            }
         };
-        if let Err(end) = done {
-            break end;
-        }
-    };
-    Box::pin(connection.leave(end)).await;
+        Box::pin(connection.leave(end)).await;
+    }
 }
 
 impl Connection {

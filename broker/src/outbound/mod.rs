@@ -90,7 +90,9 @@ impl Outbound {
     /// Takes over the deliveries that an earlier connection began.
     pub fn resume(&mut self, persistent: bool, begun: Vec<Delivery>) {
         self.ledger = persistent.then(Box::default);
-        begun.into_iter().for_each(|delivery| self.deliver(delivery));
+        for Delivery { position, stage, grant, message } in begun {
+            self.deliver(position, stage, &Publication::of(&message), &grant);
+        }
     }
 
     /// From here on the store may have deliveries even for a clean session.
@@ -149,9 +151,7 @@ impl Outbound {
     pub fn send(&mut self, publication: &Publication<'_>, grant: &Grant) {
         self.note_update(publication, grant, UNQUEUED);
         if grant.qos > QoS::AtMostOnce {
-            let (message, grant) = (publication.message().clone(), grant.clone());
-            let (position, stage) = (self.window.end(), Stage::Unsent);
-            return self.deliver(Delivery { position, stage, grant, message });
+            return self.deliver(self.window.end(), Stage::Unsent, publication, grant);
         }
         if self.is_uplink() {
             return self.send_up(publication, grant);
@@ -163,70 +163,74 @@ impl Outbound {
 
     /// Takes an entry of the stored queue.
     #[inline]
-    pub fn on_stored(&mut self, mut delivery: Delivery) {
-        if self.updated.is_some() {
-            let Delivery { message, grant, position, .. } = &delivery;
-            self.note_update(&Publication::of(message), grant, *position);
-        }
+    pub fn on_stored(&mut self, delivery: &Delivery) {
+        let Delivery { mut position, stage, ref grant, ref message } = *delivery;
+        let publication = Publication::of(message);
+        self.note_update(&publication, grant, position);
         if let Some(borrowed) = &mut self.borrowed {
-            let stored = std::mem::replace(&mut delivery.position, self.window.end());
-            borrowed.insert(delivery.position, stored);
+            let stored = std::mem::replace(&mut position, self.window.end());
+            borrowed.insert(position, stored);
         }
         // A group's message must not wait behind the window of a member that may not read it.
-        let is_barred = self.is_open
-            && !self.window.has_room()
-            && !self.may_read(&Publication::of(&delivery.message));
-        let position = delivery.position;
-        self.deliver(delivery);
+        let is_barred = self.is_open && !self.window.has_room() && !self.may_read(&publication);
+        self.deliver(position, stage, &publication, grant);
         if is_barred {
             self.end(position, Some(DropCause::NotAuthorized));
         }
     }
 
+    /// A message is kept only if it has to wait.
     #[inline]
-    fn deliver(&mut self, delivery: Delivery) {
-        let Delivery { position, stage, grant, message } = delivery;
-        self.unsent_bytes += Publication::of(&message).weight();
-        self.window.insert(position, grant.qos, stage, (message, grant));
+    fn deliver(&mut self, at: Position, stage: Stage, message: &Publication<'_>, grant: &Grant) {
+        if stage == Stage::Unsent && self.can_transmit() && self.window.try_begin(at, grant.qos) {
+            return self.publish(at, false, message, grant);
+        }
+        self.unsent_bytes += message.weight();
+        self.window.insert(at, grant.qos, stage, (message.message().clone(), grant.clone()));
         self.transmit();
     }
 
     /// Encodes the deliveries that the client's window and the buffer have room for.
     #[inline]
     pub fn transmit(&mut self) {
-        while self.is_open
-            && self.encoder.buffer.len() < self.max_bytes
-            && !self.is_paused()
+        while self.can_transmit()
             && let Some(transmit) = self.window.poll_transmit()
         {
-            let (position, dup, (message, grant)) = match transmit {
-                Transmit::Publish { position, dup, item } => (position, dup, item),
-                Transmit::Release(id) => {
-                    self.reply(&Packet::PubRel(Ack::new(id)));
-                    continue;
+            match transmit {
+                Transmit::Publish { position, dup, item: (message, grant) } => {
+                    let publication = Publication::of(&message);
+                    self.unsent_bytes -= publication.weight();
+                    self.publish(position, dup, &publication, &grant);
                 }
-            };
-            let (publication, id) = (Publication::of(&message), position.packet_id());
-            self.unsent_bytes -= publication.weight();
-            if self.is_uplink() {
-                self.transmit_up(position, dup, &message, &grant);
-                continue;
+                Transmit::Release(id) => self.reply(&Packet::PubRel(Ack::new(id))),
             }
-            // Its rights may have shrunk since this was queued.
-            if !self.may_read(&publication) {
-                // It may have had the first copy, and would then hold on to the packet id.
-                if dup && grant.qos == QoS::ExactlyOnce {
-                    self.reply(&Packet::PubRel(Ack::new(id)));
-                }
-                self.end(position, Some(DropCause::NotAuthorized));
-                continue;
+        }
+    }
+
+    #[inline]
+    fn can_transmit(&self) -> bool {
+        self.is_open && self.encoder.buffer.len() < self.max_bytes && !self.is_paused()
+    }
+
+    /// Encodes a delivery that the window counts as sent.
+    fn publish(&mut self, at: Position, dup: bool, publication: &Publication<'_>, grant: &Grant) {
+        if self.is_uplink() {
+            return self.transmit_up(at, dup, publication.message(), grant);
+        }
+        let id = at.packet_id();
+        // Its rights may have shrunk since this was queued.
+        if !self.may_read(publication) {
+            // It may have had the first copy, and would then hold on to the packet id.
+            if dup && grant.qos == QoS::ExactlyOnce {
+                self.reply(&Packet::PubRel(Ack::new(id)));
             }
-            // A stored delivery at QoS 0 ends with its PUBLISH.
-            let attempt = (grant.qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
-            let sent = self.encoder.publish(&publication, &grant, attempt, &self.clock);
-            if sent.is_err() || attempt.is_none() {
-                self.end(position, sent.err());
-            }
+            return self.end(at, Some(DropCause::NotAuthorized));
+        }
+        // A stored delivery at QoS 0 ends with its PUBLISH.
+        let attempt = (grant.qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
+        let sent = self.encoder.publish(publication, grant, attempt, &self.clock);
+        if sent.is_err() || attempt.is_none() {
+            self.end(at, sent.err());
         }
     }
 

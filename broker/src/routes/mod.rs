@@ -25,7 +25,7 @@ pub struct SharedRoutes(Arc<ShardedLock<Routes>>);
 
 #[derive(Default)]
 pub struct Routes {
-    tree: TopicTree<Route>,
+    tree: TopicTree<Box<Route>>,
     /// `None` if everyone may read everything.
     gate: Option<Arc<Gate>>,
     /// In a cluster, the changes that the other nodes have yet to be told of.
@@ -188,7 +188,7 @@ impl Routes {
     fn edit<T>(&mut self, pattern: &str, edit: impl FnOnce(&mut Route) -> T) -> T {
         let route = self.tree.get_or_default(pattern);
         let result = edit(route);
-        let Route { connected, shards: [shards, ..], nodes, groups, .. } = route;
+        let Route { connected, shards: [shards, ..], nodes, groups, .. } = &**route;
         if connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty() {
             self.tree.remove(pattern);
         }

@@ -36,7 +36,8 @@ pub const DRAINING: Violation =
 
 pub struct Clients {
     worker: usize,
-    slots: Slab<Client>,
+    /// Boxed, so that growing leaves no large block behind.
+    slots: Slab<Box<Client>>,
     generation: u32,
     /// The drops of connections that have ended.
     drops: Drops,
@@ -112,7 +113,7 @@ impl Clients {
         self.generation = self.generation.wrapping_add(1);
         let place = (self.worker as u64) << FIELD_BITS | self.slots.vacant_key() as u64;
         let id = ConnectionId(place << FIELD_BITS | u64::from(self.generation) & FIELD_MASK);
-        self.slots.insert(Client {
+        self.slots.insert(Box::new(Client {
             id,
             login,
             peer: None,
@@ -127,7 +128,7 @@ impl Clients {
             dismissal: None,
             successor: None,
             waker: None,
-        });
+        }));
         id
     }
 
@@ -150,7 +151,7 @@ impl Clients {
     /// For everyone else, whose id may have outlived the connection.
     #[inline]
     pub fn get(&mut self, id: ConnectionId) -> Option<&mut Client> {
-        self.slots.get_mut(id.slot()).filter(|client| client.id == id)
+        self.slots.get_mut(id.slot()).map(Box::as_mut).filter(|client| client.id == id)
     }
 
     /// Like [`Self::own`].
@@ -159,12 +160,13 @@ impl Clients {
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
-        self.slots.iter_mut().map(|(_, client)| client)
+        self.slots.iter_mut().map(|(_, client)| &mut **client)
     }
 
     /// `None` past the last slot.
     pub fn in_slots(&self, slots: Range<usize>) -> Option<impl Iterator<Item = &Client>> {
-        (slots.start < self.slots.capacity()).then(|| slots.filter_map(|it| self.slots.get(it)))
+        (slots.start < self.slots.capacity())
+            .then(|| slots.filter_map(|it| self.slots.get(it).map(Box::as_ref)))
     }
 
     #[inline]

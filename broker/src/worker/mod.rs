@@ -135,31 +135,33 @@ impl Worker {
         }
         let mut mails = std::mem::take(mails);
         node.mailboxes[*index].take(&mut mails);
-        for mail in mails.drain(..) {
+        for mail in &mut mails {
             match mail {
                 Mail::Publish(to, message, grant) => {
-                    worker.clients.offer(to, &Publication::of(&message), &grant);
+                    worker.clients.offer(*to, &Publication::of(message), grant);
                 }
-                Mail::Event(to, event) => worker.on_event(to, event),
+                Mail::Event(to, event) => worker.on_event(*to, event),
                 Mail::Call(call) => {
+                    let call = std::mem::replace(call, Box::new(|_| ()));
                     drop(worker);
                     call(shared);
                     worker = shared.borrow_mut();
                 }
             }
         }
+        mails.clear();
         worker.mails = mails;
         worker.end_turn();
     }
 
     #[inline]
-    fn on_event(&mut self, to: ConnectionId, event: Event) {
+    fn on_event(&mut self, to: ConnectionId, event: &Event) {
         match (event, self.clients.get(to)) {
-            (Event::Committed(receipt), _) => self.on_outcome(receipt, true),
-            (Event::Rejected(receipt), _) => self.on_outcome(receipt, false),
+            (Event::Committed(receipt), _) => self.on_outcome(*receipt, true),
+            (Event::Rejected(receipt), _) => self.on_outcome(*receipt, false),
             (Event::Abandoned(receipt), client) => {
                 client.into_iter().for_each(Client::cut_off);
-                self.on_outcome(receipt, false);
+                self.on_outcome(*receipt, false);
             }
             (Event::Evicted, Some(client)) => client.dismiss(TAKEN_OVER),
             (Event::Overdue, Some(client)) => client.dismiss(clients::OVERDUE),
@@ -168,7 +170,7 @@ impl Worker {
                 client.wake();
             }
             (Event::Released(count), Some(client)) => {
-                client.outbound.on_released(count);
+                client.outbound.on_released(*count);
                 client.wake();
             }
             (Event::Deposed, Some(client)) => {

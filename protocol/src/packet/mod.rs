@@ -49,19 +49,22 @@ pub enum Packet<'a> {
 impl<'a> Packet<'a> {
     /// Reads exactly one packet, as measured by [`frame_len`](crate::frame_len). A CONNECT names its
     /// own version and ignores `version`. Whether this peer may send it now is the caller's to judge.
-    #[inline]
+    #[inline(always)]
     pub fn decode(frame: &'a [u8], version: Version) -> Result<Self, Violation> {
         let (first, body) = frame::split(frame)?;
         match (first, body) {
             _ if first & TYPE_BITS == kind::PUBLISH => {
-                Publish::decode(first, Reader(body), version).map(Self::Publish)
+                Publish::decode(first, Reader(body), version)
             }
             (kind::PUBACK, [_, _]) => Ok(Self::PubAck(Ack::new(Reader(body).packet_id()?))),
+            (kind::PUBREC, [_, _]) => Ok(Self::PubRec(Ack::new(Reader(body).packet_id()?))),
+            (kind::PUBREL, [_, _]) => Ok(Self::PubRel(Ack::new(Reader(body).packet_id()?))),
+            (kind::PUBCOMP, [_, _]) => Ok(Self::PubComp(Ack::new(Reader(body).packet_id()?))),
             _ => Self::decode_other(first, Reader(body), version),
         }
     }
 
-    /// Kept out of line, so that what callers inline is only a message and its usual answer.
+    /// Kept out of line, so that what callers inline is only a message and its usual answers.
     fn decode_other(first: u8, mut body: Reader<'a>, version: Version) -> Result<Self, Violation> {
         let first = if version == Version::V31 { first & !DUP } else { first };
         let reader = &mut body;

@@ -5,7 +5,7 @@ use crate::frame::{DUP, QOS_3, kind};
 use crate::property::{MISPLACED, id, put_property};
 use crate::topic::decode_topic;
 use crate::wire::{Put, Reader, Varint, varint_len};
-use crate::{PacketId, Properties, QoS, Reason, Version, Violation};
+use crate::{Packet, PacketId, Properties, QoS, Reason, Version, Violation};
 
 /// The identifiers of the subscriptions that a message matched.
 pub type SubscriptionIds = SmallVec<[u32; 2]>;
@@ -48,12 +48,13 @@ pub struct PublishHead<'a> {
 const RETAIN: u8 = 0x01;
 
 impl<'a> Publish<'a> {
-    #[inline]
+    /// Builds the packet in its final place: moving one costs as much as reading it.
+    #[inline(always)]
     pub(super) fn decode(
         first: u8,
         mut reader: Reader<'a>,
         version: Version,
-    ) -> Result<Self, Violation> {
+    ) -> Result<Packet<'a>, Violation> {
         let (dup, retain) = (first & DUP != 0, first & RETAIN != 0);
         let qos = QoS::from_u8(first >> 1 & 0b11).ok_or(QOS_3)?;
         let topic = decode_topic(reader.binary()?)?;
@@ -66,8 +67,12 @@ impl<'a> Publish<'a> {
             _ => Some(reader.packet_id()?),
         };
         let block = if version == Version::V5 { reader.property_block()? } else { Reader(&[]) };
-        let plain = Self { dup, qos, retain, id, topic, payload: reader.rest(), ..Self::default() };
-        if block.is_empty() && !topic.is_empty() { Ok(plain) } else { plain.with_properties(block) }
+        let payload = reader.rest();
+        let plain = || Self { dup, qos, retain, id, topic, payload, ..Self::default() };
+        if block.is_empty() && !topic.is_empty() {
+            return Ok(Packet::Publish(plain()));
+        }
+        plain().with_properties(block).map(Packet::Publish)
     }
 
     fn with_properties(mut self, block: Reader<'a>) -> Result<Self, Violation> {

@@ -37,7 +37,9 @@ pub struct TopicTree<T> {
 
 /// One level of one or more patterns.
 struct Node {
-    name: SmallVec<[u8; 16]>,
+    /// Its name, as in a [`Name`].
+    head: Box<[u8]>,
+    tail: u64,
     parent: Id,
     value: Option<Id>,
     /// The child `+`.
@@ -49,6 +51,18 @@ struct Node {
     /// its siblings have gone.
     literal_xor: u32,
 }
+
+/// The name of a level. Few are longer than a word, so comparing or hashing one is one step.
+#[derive(Clone, Copy)]
+struct Name<'a> {
+    /// All but the last eight bytes.
+    head: &'a [u8],
+    /// Those, as a big-endian number. No name has a NUL, so the number also tells how many.
+    tail: u64,
+}
+
+const ANY_LEVEL: u64 = b'+' as u64;
+const ANY_SUFFIX: u64 = b'#' as u64;
 
 const ROOT: Id = Id(NonZeroU32::MIN);
 
@@ -78,7 +92,7 @@ impl<T> TopicTree<T> {
     where
         T: Default,
     {
-        let id = levels(pattern)
+        let id = names(pattern)
             .fold(ROOT, |id, name| self.child(id, name).unwrap_or_else(|| self.attach(id, name)));
         let value = *self.nodes[id].value.get_or_insert_with(|| self.values.insert(T::default()));
         &mut self.values[value]
@@ -96,16 +110,17 @@ impl<T> TopicTree<T> {
     /// Visits the value of each pattern that matches `topic`, once. The order depends only on the
     /// patterns: where two part, `#` comes first, then the literal, then `+`.
     #[inline]
-    pub fn for_each_match<'t>(&'t self, topic: &str, mut visit: impl FnMut(&'t T)) {
+    pub fn for_each_match<'t>(&'t self, topic: impl AsRef<[u8]>, mut visit: impl FnMut(&'t T)) {
+        let topic = topic.as_ref();
         let mut visit = |node: &Node| {
             if let Some(value) = node.value {
                 visit(&self.values[value]);
             }
         };
         // A place in the walk is a node and the levels left to match below it.
-        let mut place = (ROOT, Some(topic.as_bytes()));
+        let mut place = (ROOT, Some(topic));
         let mut untried = SmallVec::<[_; 16]>::new();
-        let mut wildcards = !topic.starts_with('$'); // [MQTT-4.7.2-1]
+        let mut wildcards = !topic.starts_with(b"$"); // [MQTT-4.7.2-1]
         loop {
             let (id, rest) = place;
             let node = &self.nodes[id];
@@ -130,23 +145,23 @@ impl<T> TopicTree<T> {
     }
 
     fn find(&self, pattern: &str) -> Option<Id> {
-        levels(pattern).try_fold(ROOT, |id, name| self.child(id, name))
+        names(pattern).try_fold(ROOT, |id, name| self.child(id, name))
     }
 
-    fn child(&self, parent: Id, name: &[u8]) -> Option<Id> {
+    fn child(&self, parent: Id, name: Name<'_>) -> Option<Id> {
         let node = &self.nodes[parent];
-        match name {
-            b"+" => node.any_level,
-            b"#" => node.any_suffix,
+        match name.tail {
+            ANY_LEVEL => node.any_level,
+            ANY_SUFFIX => node.any_suffix,
             _ => self.literal(parent, node, name),
         }
     }
 
-    #[inline]
-    fn literal(&self, parent: Id, node: &Node, name: &[u8]) -> Option<Id> {
+    #[inline(always)]
+    fn literal(&self, parent: Id, node: &Node, name: Name<'_>) -> Option<Id> {
         let is_it = |&id: &Id| {
             let child = &self.nodes[id];
-            child.parent == parent && *child.name == *name
+            child.parent == parent && child.name() == name
         };
         match node.literal_count {
             0 => None,
@@ -155,17 +170,17 @@ impl<T> TopicTree<T> {
         }
     }
 
-    fn attach(&mut self, parent: Id, name: &[u8]) -> Id {
+    fn attach(&mut self, parent: Id, name: Name<'_>) -> Id {
         let Self { nodes, literals, hasher, .. } = self;
         let id = nodes.insert(Node::new(parent, name));
         let above = &mut nodes[parent];
-        match name {
-            b"+" => above.any_level = Some(id),
-            b"#" => above.any_suffix = Some(id),
+        match name.tail {
+            ANY_LEVEL => above.any_level = Some(id),
+            ANY_SUFFIX => above.any_suffix = Some(id),
             _ => {
                 above.literal_count += 1;
                 above.literal_xor ^= id.0.get();
-                let rehash = |&id: &Id| hash(hasher, nodes[id].parent, &nodes[id].name);
+                let rehash = |&id: &Id| hash(hasher, nodes[id].parent, nodes[id].name());
                 literals.insert_unique(rehash(&id), id, rehash);
             }
         }
@@ -174,12 +189,13 @@ impl<T> TopicTree<T> {
 
     /// Removes a leaf and returns its parent.
     fn detach(&mut self, id: Id) -> Id {
-        let Node { parent, name, .. } = self.nodes.remove(id);
+        let leaf = self.nodes.remove(id);
+        let (parent, name) = (leaf.parent, leaf.name());
         let above = &mut self.nodes[parent];
-        match &*name {
-            b"+" => above.any_level = None,
-            b"#" => above.any_suffix = None,
-            name => {
+        match name.tail {
+            ANY_LEVEL => above.any_level = None,
+            ANY_SUFFIX => above.any_suffix = None,
+            _ => {
                 above.literal_count -= 1;
                 above.literal_xor ^= id.0.get();
                 let entry = self
@@ -195,7 +211,7 @@ impl<T> TopicTree<T> {
 impl<T> Default for TopicTree<T> {
     fn default() -> Self {
         let mut nodes = Arena(Slab::new());
-        nodes.insert(Node::new(ROOT, b""));
+        nodes.insert(Node::new(ROOT, split_level(b"").0));
         Self {
             nodes,
             values: Arena(Slab::new()),
@@ -215,10 +231,10 @@ impl<T> fmt::Debug for TopicTree<T> {
 }
 
 impl Node {
-    fn new(parent: Id, name: &[u8]) -> Self {
-        let name = SmallVec::from_slice(name);
+    fn new(parent: Id, Name { head, tail }: Name<'_>) -> Self {
         Self {
-            name,
+            head: head.into(),
+            tail,
             parent,
             value: None,
             any_level: None,
@@ -226,6 +242,11 @@ impl Node {
             literal_count: 0,
             literal_xor: 0,
         }
+    }
+
+    #[inline]
+    fn name(&self) -> Name<'_> {
+        Name { head: &self.head, tail: self.tail }
     }
 
     fn is_unused(&self) -> bool {
@@ -236,21 +257,37 @@ impl Node {
     }
 }
 
+impl PartialEq for Name<'_> {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        (self.tail, self.head.len()) == (other.tail, other.head.len())
+            && (self.head.is_empty() || self.head == other.head)
+    }
+}
+
 #[inline]
-fn hash(state: &RandomState, parent: Id, name: &[u8]) -> u64 {
+fn hash(state: &RandomState, parent: Id, name: Name<'_>) -> u64 {
     let mut hasher = state.build_hasher();
-    hasher.write(name);
+    if !name.head.is_empty() {
+        hasher.write(name.head);
+    }
+    hasher.write_u64(name.tail);
     hasher.write_u32(parent.0.get());
     hasher.finish()
 }
 
+fn names(pattern: &str) -> impl Iterator<Item = Name<'_>> {
+    levels(pattern).map(|level| split_level(level).0)
+}
+
 /// The first level, and the others if there are any.
 #[inline]
-fn split_level(levels: &[u8]) -> (&[u8], Option<&[u8]>) {
-    match levels.iter().position(|&byte| byte == b'/') {
-        Some(slash) => (&levels[..slash], Some(&levels[slash + 1..])),
-        None => (levels, None),
+fn split_level(levels: &[u8]) -> (Name<'_>, Option<&[u8]>) {
+    let (mut len, mut tail) = (0_usize, 0);
+    for &byte in levels.iter().take_while(|&&byte| byte != b'/') {
+        (len, tail) = (len + 1, tail << 8 | u64::from(byte));
     }
+    (Name { head: &levels[..len.saturating_sub(8)], tail }, levels.get(len + 1..))
 }
 
 /// A slab whose keys take four bytes, even in an `Option`.

@@ -156,7 +156,7 @@ fn naive_match(pattern: &str, topic: &str) -> bool {
         && rest_matches(&pattern, &topic)
 }
 
-const NAMES: &[&str] = &["a", "b", "", "$s", "a name too long to be inline"];
+const NAMES: &[&str] = &["a", "b", "", "$s", "12345678", "x12345678", "y12345678"];
 
 fn topic() -> impl Strategy<Value = String> {
     vec(select(NAMES), 1..5).prop_map(|levels| levels.join("/"))

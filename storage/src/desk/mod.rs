@@ -303,13 +303,13 @@ impl Desk {
         self.lanes.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn propose(&mut self, shard: ShardId, command: Command, haste: Haste) {
         if self.lanes[shard.index()].bytes >= MAX_BATCH_BYTES {
             self.seal(shard);
         }
-        let (lane, weight) = (&mut self.lanes[shard.index()], command.weight());
-        lane.commands.push(command);
+        let lane = &mut self.lanes[shard.index()];
+        let weight = lane.commands.push_mut(command).weight();
         lane.bytes += weight;
         self.lingering_bytes += weight;
         if haste == Haste::Now || self.lingering_bytes >= MAX_LINGERING_BYTES {
@@ -342,7 +342,7 @@ impl Desk {
         if !lane.commands.is_empty() {
             lane.sealed += 1;
             // The next batch is likely to be about as long.
-            let next = Vec::with_capacity(lane.commands.len().min(1024));
+            let next = Vec::with_capacity(lane.commands.len().min(1024) + 1);
             let (commands, bytes) = (std::mem::replace(&mut lane.commands, next), lane.bytes);
             self.sealed.push(Batch { shard, number: lane.sealed, commands, bytes });
             lane.bytes = 0;

@@ -60,7 +60,10 @@ impl Entry {
         stage: Stage,
         tables: &mut Tables,
     ) -> Result<Delivery, StoreError> {
-        let message = self.message(tables)?;
+        let message = match self.body {
+            Body::Inline(message) => message,
+            Body::Apart { .. } => self.message(tables)?,
+        };
         Ok(Delivery { position: self.position, stage, grant: self.grant, message })
     }
 

@@ -147,6 +147,7 @@ impl Targets {
         &mut self.relays[index]
     }
 
+    #[inline]
     pub(crate) fn shares(
         &self,
         message: &Message,
@@ -158,12 +159,15 @@ impl Targets {
         let backlogs = self.backlogs.iter().map(|backlog| backlog.shard);
         backlogs.chain(retainer).chain(delayer).for_each(|shard| all.insert(shard));
         all.iter().map(move |shard| {
-            let backlogs = self.backlogs.iter().filter(|backlog| backlog.shard == shard);
+            let mut backlogs = SmallVec::new();
+            for backlog in self.backlogs.iter().filter(|backlog| backlog.shard == shard) {
+                backlogs.push(backlog.id);
+            }
             let share = Share {
                 message: message.clone(),
                 to_subscribers: self.shards.contains(shard),
                 barred: Vec::new(),
-                backlogs: backlogs.map(|backlog| backlog.id).collect(),
+                backlogs,
                 delay: self.delay.as_ref().filter(|_| delayer == Some(shard)).cloned(),
                 retain: retainer == Some(shard),
             };

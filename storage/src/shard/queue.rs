@@ -70,6 +70,7 @@ impl Queue {
         Self { owner, ..Self::default() }
     }
 
+    #[inline]
     pub(super) fn push(&mut self, message: Message, grant: Grant, now: Timestamp) {
         let parts = message.parts();
         let entry = Entry {
@@ -195,6 +196,18 @@ impl Queue {
         Ok(())
     }
 
+    /// Like [`Self::hand_out`], if the entry that has just been pushed is all that waits.
+    #[inline]
+    pub(super) fn hand_out_only(&mut self, window: Amount) -> Option<Position> {
+        let last = self.fresh.back().filter(|_| self.all.len == self.handed_out.len + 1)?.position;
+        let head = if self.handed_out.len == 0 { last } else { self.head };
+        let fits = self.handed_out.is_under(window) && head.has_ids_up_to(last);
+        if fits {
+            (self.head, self.mark, self.handed_out) = (head, self.tail, self.all);
+        }
+        fits.then_some(last)
+    }
+
     /// Moves the mark over `entry`, which is the first that waits.
     pub(super) fn pass(&mut self, entry: &Entry) {
         self.handed_out.add(entry);
@@ -278,10 +291,12 @@ impl Queue {
             self.read((self.head, until.min(self.spilled)), tables, &mut stored, |_| true)?;
             stored.iter().try_for_each(|entry| self.remove(entry, tables))?;
         }
-        while let Some(entry) = self.fresh.pop_front_if(|entry| entry.position < until) {
-            self.all.subtract(&entry);
-            self.handed_out.subtract(&entry);
+        let ended = ..self.fresh_index(until);
+        for entry in self.fresh.range(ended) {
+            self.all.subtract(entry);
+            self.handed_out.subtract(entry);
         }
+        self.fresh.drain(ended);
         self.head = self.head.max(until);
         self.close_up();
         Ok(())

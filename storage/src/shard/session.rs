@@ -113,6 +113,7 @@ impl Session {
         quota.admits(len, bytes, size)
     }
 
+    #[inline]
     pub(super) fn enqueue(
         &mut self,
         message: &Message,
@@ -124,7 +125,15 @@ impl Session {
             self.count_drop(DropCause::Overflow, cx);
             return Ok(());
         }
-        self.push(message.clone(), grant, cx);
+        self.push(message.clone(), grant.clone(), cx);
+        // While a connection keeps up, there is nothing to read back.
+        if let Some((holder, window)) = self.outlet()
+            && let Some(position) = self.inflight.queue.hand_out_only(window)
+        {
+            let (stage, message) = (Stage::Unsent, message.clone());
+            cx.effects.deliver(holder, Delivery { position, stage, grant, message });
+            return Ok(());
+        }
         self.hand_out(cx)
     }
 
@@ -221,18 +230,25 @@ impl Session {
         &mut self,
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
-        let Presence::Connected { holder, window: window @ 1.. } = self.record.presence else {
-            return Ok(());
-        };
-        let mut window = hand_out_limit(window);
-        if self.record.bridge.is_some() {
-            window.bytes = bridge::MAX_HANDED_OUT_BYTES;
-        }
+        let Some((holder, window)) = self.outlet() else { return Ok(()) };
         self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
         for entry in cx.scratch.drain(..) {
             cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);
         }
         Ok(())
+    }
+
+    /// The connection that takes deliveries, and how much of the queue it may hold.
+    #[inline]
+    fn outlet(&self) -> Option<(Holder, Amount)> {
+        let Presence::Connected { holder, window: window @ 1.. } = self.record.presence else {
+            return None;
+        };
+        let mut window = hand_out_limit(window);
+        if self.record.bridge.is_some() {
+            window.bytes = bridge::MAX_HANDED_OUT_BYTES;
+        }
+        Some((holder, window))
     }
 
     /// The deliveries that an earlier connection may have begun (MQTT-4.4.0-1).
@@ -261,6 +277,7 @@ impl Session {
         cx.drops.add(cause, 1);
     }
 
+    #[inline]
     fn push(&mut self, message: Message, grant: Grant, cx: &mut Context<'_, impl Effects>) {
         cx.tables.weight += size_of::<Entry>();
         self.inflight.queue.push(message, grant, cx.now);

@@ -127,11 +127,13 @@ impl Shard {
         let is_publisher =
             |id: &SessionId| self.sessions[id].record.client_id.as_bytes() == parts.origin;
         matches.clear();
-        self.subscribers.for_each_match(message.topic(), |subscribers| {
+        self.subscribers.for_each_match(parts.topic, |subscribers| {
             // MQTT-3.8.3-3
-            let list = subscribers.list.iter();
-            matches
-                .extend(list.filter(|(id, terms)| !(terms.options.no_local && is_publisher(id))));
+            for entry @ (id, terms) in &subscribers.list {
+                if !(terms.options.no_local && is_publisher(id)) {
+                    matches.push(*entry);
+                }
+            }
         });
         Grant::merge(matches, parts.qos, parts.retain)
             .filter(|(_, grant)| grant.qos > QoS::AtMostOnce)

@@ -88,6 +88,11 @@ fn family(family: Family, sizes: Sizes, cache: &Cache) -> Options {
     options.set_block_based_table_factory(&tables(family, cache));
     // A read sorts all the range deletions in a write buffer again after each new one.
     let options = with(options, "memtable_max_range_deletions=1000");
+    // A shard's log only grows at its end, so the write buffer can remember where that is.
+    let options = match family {
+        Family::Log => with(options, "memtable_insert_with_hint_prefix_extractor=fixed:1"),
+        _ => options,
+    };
     // An index of whole keys lets the reclaimer look up the size of a single large value.
     let mut options = with(options, "block_based_table_factory={index_shortening=kNoShortening}");
     // The size of the log triggers a flush before this does.
