@@ -201,7 +201,8 @@ fn the_floor_carries_every_shape_and_has_its_bars_in_the_chart() {
         assert!(report["machine"]["sync_us"].as_f64().unwrap() > 0.0);
         let svg = std::fs::read_to_string(&chart).unwrap();
         let svg = roxmltree::Document::parse(&svg).unwrap();
-        let count = |class| svg.descendants().filter(|it| it.attribute("class") == Some(class));
+        let count =
+            |class| svg.descendants().filter(move |it| it.attribute("class") == Some(class));
         assert_eq!([count("peer").count(), count("floor").count()], [bars, bars]);
     }
 }
