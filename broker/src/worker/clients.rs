@@ -77,10 +77,12 @@ pub struct Held {
     pub recipients: Vec<(ConnectionId, Grant)>,
 }
 
-/// A connection id is its worker (8 bits), its slot there (28) and a generation (28).
+/// A connection id is its worker (8 bits), its slot there (28) a generation (27), and whether
+/// it is the operator's (1).
 pub trait Address {
     fn worker(self) -> usize;
     fn slot(self) -> usize;
+    fn is_operator(self) -> bool;
 }
 
 const FIELD_BITS: u32 = 28;
@@ -95,6 +97,10 @@ impl Address for ConnectionId {
     #[inline]
     fn slot(self) -> usize {
         (self.0 >> FIELD_BITS & FIELD_MASK) as usize
+    }
+
+    fn is_operator(self) -> bool {
+        self.0 & 1 == 1
     }
 }
 
@@ -112,7 +118,8 @@ impl Clients {
     ) -> ConnectionId {
         self.generation = self.generation.wrapping_add(1);
         let place = (self.worker as u64) << FIELD_BITS | self.slots.vacant_key() as u64;
-        let id = ConnectionId(place << FIELD_BITS | u64::from(self.generation) & FIELD_MASK);
+        let serial = u64::from(self.generation) << 1 | u64::from(login.is_operator());
+        let id = ConnectionId(place << FIELD_BITS | serial & FIELD_MASK);
         self.slots.insert(Box::new(Client {
             id,
             login,
@@ -172,7 +179,8 @@ impl Clients {
     #[inline]
     pub fn offer(&mut self, to: ConnectionId, publication: &Publication<'_>, grant: &Grant) {
         let Some(client) = self.get(to) else {
-            return self.drops.add(DropCause::SessionEnded, 1);
+            // A tail is owed nothing.
+            return self.drops.add(DropCause::SessionEnded, u64::from(!to.is_operator()));
         };
         if client.outbound.offer(publication, grant).is_err() {
             client.dismiss(TOO_SLOW);

@@ -1,5 +1,6 @@
 //! Publishing through the API, and tailing a filter.
 
+use std::cell::Cell;
 use std::io::{BufRead, BufReader};
 
 use keelmq_conformance::wire::{Property, Publish, Version};
@@ -151,4 +152,23 @@ async fn tails_are_few_and_one_that_ends_leaves_nothing() {
     })
     .await;
     assert!(Tail::open(&broker, "b", "").await.is_ok());
+}
+
+#[tokio::test]
+async fn tails_that_close_in_a_flood_count_as_no_drop() {
+    let broker = Broker::start("").await;
+    let (mut publisher, is_done) = (broker.client("").await, Cell::new(false));
+    let flood = async {
+        while !is_done.get() {
+            publisher.publish_all(messages("a", 0, 0..500)).await.unwrap();
+            publisher.ping().await.unwrap();
+        }
+    };
+    tokio::join!(flood, async {
+        for _ in 0..10 {
+            Tail::open(&broker, "a", "").await.unwrap().next().await;
+        }
+        is_done.set(true);
+    });
+    assert_eq!(broker.status().await.dropped, 0);
 }
