@@ -11,7 +11,7 @@ Usage: ./x COMMAND [ARGS]
   soak [ARGS]    Test memory, disk and start-up at full size, and simulate 10,000 clusters
                  (KEELMQ_SEED, KEELMQ_SEEDS); needs half an hour and 5 GB of disk
   build          Leave all binaries in target/release
-  lint           Run rustfmt, clippy, ESLint, tsc, ruff, mypy, shellcheck and promtool
+  lint           Run rustfmt, clippy, cargo-deny, ESLint, tsc, ruff, mypy, shellcheck and promtool
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
                  ARGS go to `keelmq-bench compare`
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
@@ -101,16 +101,15 @@ has_browser() {
 has_shared_rocksdb() { [[ -e $1/librocksdb.so || -e $1/librocksdb.dylib ]]; }
 has_rocksdb() { has_shared_rocksdb "$1" || [[ -e $1/librocksdb.a ]]; }
 
-download_rocksdb() {
-    local version=$1 prefix=$2 tool
+# `download PACKAGE=VERSION PREFIX` installs a prebuilt package, if there is a tool for that.
+download() {
+    local package=$1 prefix=$2 tool
     for tool in micromamba mamba conda; do
         have "$tool" || continue
-        say "fetching RocksDB $version with $tool"
+        say "fetching $package with $tool"
         rm -rf "$prefix"
-        if "$tool" create --yes --quiet --prefix "$prefix" --override-channels \
-            --channel conda-forge "rocksdb=$version" >&2 && has_shared_rocksdb "$prefix/lib"; then
-            return 0
-        fi
+        "$tool" create --yes --quiet --prefix "$prefix" --override-channels \
+            --channel conda-forge "$package" >&2 && return 0
         say "$tool could not provide it"
     done
     return 1
@@ -150,7 +149,9 @@ install_rocksdb() {
             flock 9
         fi
         has_rocksdb "$prefix/lib" && return
-        download_rocksdb "$version" "$prefix.partial" || compile_rocksdb "$version" "$prefix.partial"
+        if ! download "rocksdb=$version" "$prefix.partial" || ! has_rocksdb "$prefix.partial/lib"; then
+            compile_rocksdb "$version" "$prefix.partial"
+        fi
         rm -rf "$prefix"
         mv "$prefix.partial" "$prefix"
     } 9>"$cache/lock"
@@ -234,9 +235,18 @@ lint_examples() {
     "$python/bin/mypy" --strict --cache-dir target/mypy examples
 }
 
+lint_dependencies() {
+    local version=0.19.0
+    local prefix=$cache/cargo-deny-$version
+    [[ -x $prefix/bin/cargo-deny ]] || download "cargo-deny=$version" "$prefix" ||
+        cargo install --locked --root "$prefix" --version "$version" cargo-deny
+    "$prefix/bin/cargo-deny" --locked check --deny warnings --hide-inclusion-graph licenses bans sources
+}
+
 lint() {
     cd "$root"
     lint_examples
+    lint_dependencies
     cargo fmt --version &>/dev/null || rustup component add rustfmt
     cargo clippy --version &>/dev/null || rustup component add clippy
     shellcheck x .ci/run docker/faults/run packaging/deb/build packaging/deb/debian/postinst
