@@ -1,5 +1,7 @@
 //! Writes packets in the form that one client has asked for.
 
+use std::time::Duration;
+
 use foldhash::HashMap;
 use keelmq_protocol::{Grant, Packet, PacketId, PublishHead, Version};
 use keelmq_storage::{Clock, DropCause};
@@ -12,6 +14,9 @@ const SHARED_PAYLOAD_BYTES: usize = 16 << 10;
 
 /// A longer topic gets no alias, which bounds what a connection remembers.
 const MAX_ALIASED_TOPIC_BYTES: usize = 512;
+
+/// How far this node's clock may lag behind that of the node which took a message.
+const CLOCK_SLACK: Duration = Duration::from_millis(100);
 
 pub struct Encoder {
     pub buffer: SendBuffer,
@@ -71,7 +76,7 @@ impl Encoder {
             if parts.has_expired(now) && !head.dup {
                 return Err(DropCause::Expired);
             }
-            head.expiry_secs = Some(expires_at.since(now).as_millis().div_ceil(1000) as u32);
+            head.expiry_secs = Some(whole_secs(expires_at.since(now)));
         }
         if head.packet_len(self.version) > self.max_packet_size {
             return Err(DropCause::TooLarge); // MQTT-3.1.2-25
@@ -105,5 +110,22 @@ impl Encoder {
                 *head = defining;
             }
         }
+    }
+}
+
+/// Rounds what is left of an expiry interval up, but not past what its publisher gave.
+fn whole_secs(left: Duration) -> u32 {
+    let secs = left.saturating_sub(CLOCK_SLACK).as_millis().div_ceil(1000) as u32;
+    secs.max((!left.is_zero()).into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_expiry_interval_does_not_grow_between_nodes() {
+        let left_ms = [0, 1, 1000, 599_500, 600_000, 600_040];
+        assert_eq!(left_ms.map(Duration::from_millis).map(whole_secs), [0, 1, 1, 600, 600, 600]);
     }
 }
