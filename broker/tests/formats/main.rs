@@ -1,0 +1,110 @@
+//! Data that a release has written opens whole in every later one.
+//!
+//! `format-N/` holds what was written in that format: the folder of a lone node, that of a cluster's
+//! node, and a backup. A released format's files never change. For a new format, run these tests
+//! with `KEELMQ_FIXTURE` as the absolute path of its folder, and add it to [`FORMATS`].
+
+#[path = "../harness/mod.rs"]
+pub mod harness;
+
+mod state;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use harness::{Broker, Cluster, Setup, Stop, each, files, pairs, reserve_port};
+
+const FORMATS: [&str; 1] = ["format-1"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Alone,
+    Clustered,
+    Backup,
+}
+
+const KINDS: [Kind; 3] = [Kind::Alone, Kind::Clustered, Kind::Backup];
+
+#[test]
+fn every_format_opens_whole() {
+    each(pairs(FORMATS, KINDS), async |(format, kind)| {
+        let format = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats").join(format);
+        open(&format, kind).await;
+    });
+}
+
+#[test]
+fn what_is_written_today_opens_whole() {
+    let scratch = tempfile::tempdir().unwrap();
+    let format = std::env::var_os("KEELMQ_FIXTURE").map_or(scratch.path().into(), PathBuf::from);
+    each(KINDS, async |kind| {
+        write(&format, kind).await;
+        open(&format, kind).await;
+    });
+}
+
+/// The first half of the state is in a checkpoint, and the second in the log.
+async fn write(format: &Path, kind: Kind) {
+    let (_port, nowhere) = reserve_port();
+    let mut nodes = prepare(kind, &state::config(nowhere));
+    let (broker, folder) = (&mut nodes.nodes[0], kind.folder(format));
+    for half in state::HALVES {
+        broker.spawn();
+        broker.until_ready().await;
+        let _connections = state::fill(broker, half).await;
+        if half == state::HALVES[0] {
+            broker.stop(Stop::Term).await;
+        } else if kind == Kind::Backup {
+            run(&broker.setup, "backup", &folder).await;
+        } else {
+            broker.stop(Stop::Kill).await;
+            copy(&broker.setup.data_dir(), &folder);
+        }
+    }
+}
+
+async fn open(format: &Path, kind: Kind) {
+    let hub = Broker::start("").await;
+    let mut upstream = state::listen_upstream(&hub).await;
+    let mut nodes = prepare(kind, &state::config(hub.setup.address(0)));
+    let broker = &mut nodes.nodes[0];
+    match kind {
+        Kind::Backup => run(&broker.setup, "restore", &kind.folder(format)).await,
+        _ => copy(&kind.folder(format), &broker.setup.data_dir()),
+    }
+    broker.spawn();
+    broker.until_ready().await;
+    state::expect(broker, &mut upstream).await;
+}
+
+/// One node that has not been started.
+fn prepare(kind: Kind, toml: &str) -> Cluster {
+    let mut cluster = Cluster::prepare(1, &format!("cluster.replicas = 1\n{toml}"));
+    if kind != Kind::Clustered {
+        cluster[0].setup.configure(&format!("node.name = 'n0'\n{toml}"));
+    }
+    cluster
+}
+
+impl Kind {
+    fn folder(self, format: &Path) -> PathBuf {
+        format.join(format!("{self:?}").to_lowercase())
+    }
+}
+
+async fn run(setup: &Setup, command: &str, folder: &Path) {
+    let output = setup.keelmq(&[command, folder.to_str().unwrap()]).await;
+    assert!(output.status.success(), "{output:?}");
+}
+
+/// Leaves out what a start makes anew, or never reads.
+fn copy(from: &Path, to: &Path) {
+    for file in files(from).into_keys() {
+        let name = file.file_name().unwrap().to_str().unwrap();
+        if !["reserve", "pid", "admin.token", "OPTIONS-"].iter().any(|it| name.starts_with(it)) {
+            let target = to.join(file.strip_prefix(from).unwrap());
+            fs::create_dir_all(target.parent().unwrap()).unwrap();
+            fs::copy(&file, target).unwrap();
+        }
+    }
+}
