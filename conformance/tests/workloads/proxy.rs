@@ -39,9 +39,11 @@ fn serve(client: &TcpStream, broker: &TcpStream, rule: Rule) -> io::Result<()> {
     broker.set_nodelay(true)?;
     // Each direction ends with an error or the end of its stream, and either closes the other.
     thread::scope(|scope| {
-        scope.spawn(|| (io::copy(&mut &*client, &mut &*broker), broker.shutdown(Shutdown::Both)));
+        scope.spawn(|| (io::copy(&mut &*client, &mut &*broker), broker.shutdown(Shutdown::Write)));
         let _ = tamper(broker, client, rule);
-        client.shutdown(Shutdown::Both)
+        let _ = client.shutdown(Shutdown::Both);
+        // If a write fails amid its resends, Mosquitto forgets PUBRECs and repeats those messages.
+        io::copy(&mut &*broker, &mut io::sink()).map(drop)
     })
 }
 
