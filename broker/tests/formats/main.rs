@@ -101,7 +101,7 @@ async fn run(setup: &Setup, command: &str, folder: &Path) {
 fn copy(from: &Path, to: &Path) {
     for file in files(from).into_keys() {
         let name = file.file_name().unwrap().to_str().unwrap();
-        if !["reserve", "pid", "admin.token", "OPTIONS-"].iter().any(|it| name.starts_with(it)) {
+        if !["reserve", "pid", ".token", "OPTIONS-"].iter().any(|it| name.contains(it)) {
             let target = to.join(file.strip_prefix(from).unwrap());
             fs::create_dir_all(target.parent().unwrap()).unwrap();
             fs::copy(&file, target).unwrap();
