@@ -82,7 +82,7 @@ pub struct Held {
 pub trait Address {
     fn worker(self) -> usize;
     fn slot(self) -> usize;
-    fn is_operator(self) -> bool;
+    fn is_operator(&self) -> bool;
 }
 
 const FIELD_BITS: u32 = 28;
@@ -99,7 +99,7 @@ impl Address for ConnectionId {
         (self.0 >> FIELD_BITS & FIELD_MASK) as usize
     }
 
-    fn is_operator(self) -> bool {
+    fn is_operator(&self) -> bool {
         self.0 & 1 == 1
     }
 }
