@@ -9,8 +9,9 @@ use super::{Control, Moment};
 use crate::roster::Run;
 use crate::{Network, Uptime};
 
-/// The broker's clock is set when it is this far from the chair's.
-const MAX_SKEW: Duration = Duration::from_millis(200);
+/// The broker's clock is set when it is this far from the chair's. A delay or an expiry that begins
+/// on one node and ends on another may be off by twice as much.
+const MAX_SKEW: Duration = Duration::from_millis(20);
 
 pub(super) struct Holding {
     run: Run,
