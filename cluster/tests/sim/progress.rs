@@ -66,10 +66,14 @@ impl World {
 
     /// Waits until no client has received anything for a while. Returns the retained messages.
     fn await_agreement(&mut self) -> Vec<keelmq_storage::Message> {
-        let deadline = self.now() + 60 * SECOND;
+        // With a window of one on slow links, the absentee's backlog alone can take minutes.
+        let (mut deadline, last_delivery) = (self.now() + 60 * SECOND, self.now() + 300 * SECOND);
         loop {
             let before = self.history.arrivals.len();
             self.run_for(SECOND / 2);
+            if self.history.arrivals.len() > before && self.now() < last_delivery {
+                deadline = deadline.max(self.now() + SECOND);
+            }
             // A drain that was ordered just before the faults ended may finish only now.
             for node in Vec::from_iter(self.in_service().filter(|it| self.status(*it).has_left)) {
                 self.nodes[node].kill();
