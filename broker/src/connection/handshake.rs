@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use keelmq_protocol::{
-    self as protocol, ConnAck, DELAY_PREFIX, MAX_PACKET_SIZE, Packet, Reason, ReceiveWindow,
+    self as protocol, ConnAck, DELAY_PREFIX, MAX_PACKET_SIZE, Packet, QoS, Reason, ReceiveWindow,
     Version, Violation,
 };
 use keelmq_storage::{Connect, Connected, DropCause, Message, Parts, Request, Will};
@@ -197,6 +197,8 @@ impl Stranger {
             is_persistent: false,
             has_stale_ids: false,
             may_outlive: requested_expiry(connect) > 0,
+            will_may_overtake: worker.node.cluster.is_some()
+                && connect.will.as_ref().is_some_and(|will| will.qos == QoS::AtMostOnce),
             max_packet_size: MAX_PACKET_SIZE.min(limits.max_packet_size as usize),
             aliases: Aliases::new(limits.max_topic_aliases),
             subscriptions: Default::default(),

@@ -51,9 +51,12 @@ impl Connection {
             self.report_departure(end);
         }
         // What it has published is acknowledged, and counts against it, until it is stored.
-        let id = self.session.id;
+        let Session { id, will_may_overtake, .. } = self.session;
         self.wait_until(|worker| {
-            worker.clients.own(id).inbound.owed() == 0 && !worker.is_waiting_for_disk(id)
+            let client = worker.clients.own(id);
+            client.inbound.owed() == 0
+                && !(will_may_overtake && client.storing_bytes > 0)
+                && !worker.is_waiting_for_disk(id)
         })
         .await;
 

@@ -67,6 +67,8 @@ struct Session {
     has_stale_ids: bool,
     /// Whether the CONNECT asked for a session that outlives the connection.
     may_outlive: bool,
+    /// Its will is at QoS 0, and takes another way to other nodes than its messages at QoS 0.
+    will_may_overtake: bool,
     max_packet_size: usize,
     aliases: Aliases,
     subscriptions: HashMap<Box<str>, Terms>,

@@ -99,6 +99,9 @@ pub struct Link {
     /// Nothing more may be acknowledged.
     is_muted: bool,
     discards_will: bool,
+    /// Its will is at QoS 0, and must not overtake those of its publishes that nothing else awaits.
+    will_may_overtake: bool,
+    unticketed: usize,
     /// With the index in the history of each publish.
     inbound: ReceiveWindow<usize>,
     window: SendWindow<(Message, Grant)>,
@@ -134,6 +137,9 @@ impl Link {
             socket,
             is_hasty,
             window: SendWindow::new(connect.window),
+            will_may_overtake: (connect.will.iter())
+                .any(|will| will.message.parts().qos == QoS::AtMostOnce),
+            unticketed: 0,
             errand: Some(Errand::Admission(connect.into())),
             tenure: None,
             is_persistent: false,
@@ -176,9 +182,8 @@ impl Link {
 
     pub fn on_event(&mut self, event: Event) {
         match event {
-            Event::Committed(receipt) => {
-                receipt.ticket.into_iter().for_each(|it| self.inbound.settle(it))
-            }
+            Event::Committed(Receipt { ticket: Some(ticket), .. }) => self.inbound.settle(ticket),
+            Event::Committed(_) => self.unticketed -= 1,
             Event::Abandoned(receipt) => {
                 self.cut_off();
                 self.on_event(Event::Committed(receipt));
@@ -264,8 +269,7 @@ impl Link {
     ) -> Errand {
         let mut earlier: Vec<_> = rivals.iter_mut().filter(|rival| rival.id < self.id).collect();
         earlier.iter_mut().for_each(|rival| rival.is_dismissed = true);
-        if !earlier.iter().all(|it| self.is_hasty && it.tenure.is_some() && it.inbound.owed() == 0)
-        {
+        if !earlier.iter().all(|it| self.is_hasty && it.tenure.is_some() && it.is_settled()) {
             return Errand::Predecessor(connect);
         }
         let answer = cx.ask(|reply| Request::Connect(connect, reply));
@@ -384,6 +388,7 @@ impl Link {
         let is_sent = !self.is_muted && secs.is_none();
         let recipients = cx.routes.recipients(&message).into_iter().filter(|_| is_sent);
         cx.mail.extend(recipients.map(|to| Mail::Publish(to, message.clone())));
+        self.unticketed += usize::from(ticket.is_none());
         let receipt = Receipt { connection: self.id, ticket, bytes: 0 };
         cx.requests.push(Request::Publish(Publish { message, targets, claim, receipt }));
     }
@@ -461,11 +466,12 @@ impl Link {
                     if grant.qos == QoS::AtMostOnce =>
                 {
                     let publish = Some(Received { message, grant, dup, handed_over: true });
-                    cx.history.arrive(Arrival {
-                        session,
-                        packet_id: position.packet_id(),
-                        publish,
-                    });
+                    let packet_id = position.packet_id();
+                    // But not if its client has given this node up, and has had it elsewhere.
+                    let is_same = |it: &Arrival| (it.session, it.packet_id) == (session, packet_id);
+                    if cx.is_leased || !cx.history.arrivals.iter().any(is_same) {
+                        cx.history.arrive(Arrival { session, packet_id, publish });
+                    }
                     self.end(position, None);
                     continue;
                 }
@@ -484,13 +490,17 @@ impl Link {
         if !filters.is_empty() {
             cx.ask(Request::Announce);
         }
-        if let Some(tenure) = self.tenure.filter(|_| self.inbound.owed() == 0) {
+        if let Some(tenure) = self.tenure.filter(|_| self.is_settled()) {
             let unsent_from = self.is_persistent.then(|| self.window.unsent_from());
             let how =
                 Disconnect { expiry_secs: None, discard_will: self.discards_will, unsent_from };
             cx.ask(|reply| Request::Change(tenure, Change::Disconnect(how), reply));
         }
-        self.inbound.owed() == 0
+        self.is_settled()
+    }
+
+    fn is_settled(&self) -> bool {
+        self.inbound.owed() == 0 && !(self.will_may_overtake && self.unticketed > 0)
     }
 
     fn insert(&mut self, Delivery { position, stage, grant, message }: Delivery) {

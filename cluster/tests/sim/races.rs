@@ -213,3 +213,19 @@ fn a_drained_node_that_crashes_between_its_last_roster_and_leaving_still_leaves(
     }
     world.wait("it does not leave", |world| world.status(0).has_left);
 }
+
+#[test]
+fn a_will_at_qos_0_does_not_overtake_the_last_message_on_a_slow_link() {
+    let mut world = World::formed(0, Layout::of(3, 3));
+    let (watcher, device) = (world.client_on(2, false), world.client_under(0, 1));
+    world.listen(watcher, "t");
+    let will = Some((world.draft("t", QoS::AtMostOnce), 0));
+    world.connect(device, 1, Hello { will, is_hasty: false });
+    world.await_answers(device);
+
+    world.network.trouble(1, 2, Trouble::Cut, world.now() + SECOND / 2);
+    let last = world.post(device, QoS::AtMostOnce, false);
+    world.disconnect(device, false);
+    world.wait("the will does not arrive", |world| world.inbox(watcher).len() == 2);
+    assert_eq!(world.inbox(watcher)[0], last);
+}
