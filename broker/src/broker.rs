@@ -103,9 +103,8 @@ impl Broker {
         Ok(reloaded)
     }
 
-    /// The reloads that the admin API asks for. This is for the `keelmq` command, and no promise.
-    #[doc(hidden)]
-    pub fn reload_requests(&self) -> mpsc::Receiver<ReloadReply> {
+    /// The reloads that the admin API asks for.
+    pub(crate) fn reload_requests(&self) -> mpsc::Receiver<ReloadReply> {
         let (reloader, requests) = mpsc::channel(1);
         self.reloadable.iter().for_each(|it| _ = it.node.reloader.set(reloader.clone()));
         requests

@@ -12,6 +12,7 @@ mod auth;
 mod bridge;
 mod broker;
 mod check;
+mod cli;
 mod cluster;
 pub mod config;
 mod connection;
@@ -29,11 +30,11 @@ mod stats;
 mod transport;
 mod worker;
 
-pub use auth::{Authenticator, Credentials, PasswordFile, PasswordScheme, Verdict};
+pub use auth::{Authenticator, Credentials, Verdict};
 pub use broker::Broker;
+/// Only for the `keelmq` command, and no part of the library's interface.
+#[doc(hidden)]
+pub use cli::main;
 pub use config::{Config, ConfigError};
 pub use error::Error;
 pub use reload::Reloaded;
-/// Only for the `keelmq` command, and no part of the library's interface.
-#[doc(hidden)]
-pub use transport::{Connector, FileError};

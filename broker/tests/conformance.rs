@@ -5,7 +5,6 @@ pub mod harness;
 use std::collections::BTreeSet;
 
 use harness::{Authority, Broker, PATIENCE, Setup, each};
-use keelmq::{PasswordFile, PasswordScheme};
 use keelmq_conformance::report::Outcome;
 use keelmq_conformance::suite::Suite;
 use keelmq_conformance::target::Target;
@@ -62,7 +61,7 @@ fn every_case_passes_on_every_transport() {
 #[tokio::test]
 async fn the_cases_that_need_other_settings_pass_with_them() {
     let setup = Setup::new("auth.password_file = 'passwd'\nlimits.max_topic_aliases = 0");
-    PasswordFile::new(setup.path("passwd")).set("user", b"secret", PasswordScheme::Scram).unwrap();
+    assert!(setup.passwd(&["user", "--scram"], "secret").status.success());
     let broker = setup.start().await;
     let target = broker.setup.url(0).replace("//", "//user:secret@").parse().unwrap();
     let mut suite = Suite { strict: true, timeout: PATIENCE, ..Suite::new(vec![target]) };

@@ -3,9 +3,8 @@
 use std::io::{self, Write};
 use std::path;
 
-use keelmq::Config;
-
 use super::{Error, logging};
+use crate::Config;
 
 pub fn check(config: &Config) -> Result<(), Error> {
     logging::init(&config.log);

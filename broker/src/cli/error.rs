@@ -12,9 +12,9 @@ const TIMED_OUT: u8 = 27;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Config(#[from] keelmq::ConfigError),
+    Config(#[from] crate::ConfigError),
     #[error(transparent)]
-    Broker(#[from] keelmq::Error),
+    Broker(#[from] crate::Error),
     #[error(transparent)]
     Client(#[from] client::Error),
     #[error(transparent)]

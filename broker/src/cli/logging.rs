@@ -2,10 +2,11 @@
 
 use std::io::{self, IsTerminal};
 
-use keelmq::config::{Log, LogFormat, LogLevel};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{Registry, fmt, reload};
+
+use crate::config::{Log, LogFormat, LogLevel};
 
 /// Changes the level afterwards.
 pub struct Level(reload::Handle<LevelFilter, Registry>);

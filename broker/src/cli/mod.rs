@@ -26,15 +26,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use keelmq::Config;
 
+use crate::Config;
 use api::Api;
 pub use error::Error;
 use output::Output;
 
 #[derive(Parser)]
 #[command(version, about)]
-pub struct Cli {
+struct Cli {
     /// The config file. Without one, defaults and KEELMQ_SECTION__KEY variables apply
     #[arg(short, long, global = true, value_name = "FILE", display_order = 100)]
     config: Option<PathBuf>,
@@ -82,8 +82,12 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
+pub fn main() -> ExitCode {
+    Cli::parse().execute().unwrap_or_else(Error::report)
+}
+
 impl Cli {
-    pub fn execute(self) -> Result<ExitCode, Error> {
+    fn execute(self) -> Result<ExitCode, Error> {
         let config = Config::load(self.config.as_deref())?;
         let api = || Api::new(&config);
         match self.command {

@@ -3,9 +3,8 @@
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use keelmq::{PasswordFile, PasswordScheme};
-
 use super::Error;
+use crate::auth::{PasswordFile, PasswordScheme};
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -8,12 +8,12 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use clap::Args;
-use keelmq::Config;
 use keelmq_protocol::{Ack, MAX_PACKET_SIZE, Packet, PacketId, Publish, QoS, validate_topic};
 use tokio::io::{AsyncBufReadExt, BufReader, Split, Stdin};
 
 use super::Error;
 use super::client::{self, Client, Terms};
+use crate::Config;
 
 const STANDARD_INPUT: &str = "standard input";
 

@@ -4,11 +4,11 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use keelmq::Config;
 use keelmq_storage::disk::{DataDir, DataDirError, Disk, DiskError, Family, RocksDisk};
 use keelmq_storage::{CLUSTER_KEY, StoreError};
 
 use super::logging;
+use crate::Config;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use keelmq::{Broker, Config, Reloaded};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{Error, logging, runtime, systemd};
+use crate::{Broker, Config, Reloaded};
 
 pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
     let level = logging::init(&config.log);
@@ -43,7 +43,7 @@ fn reload(
     file: Option<&Path>,
     level: &logging::Level,
 ) -> Result<Reloaded, String> {
-    let config = Config::load(file).map_err(keelmq::Error::from);
+    let config = Config::load(file).map_err(crate::Error::from);
     let reloaded = config.and_then(|config| Ok((config.log.level, broker.reload(config)?)));
     let (new_level, reloaded) = reloaded
         .map_err(|error| error.to_string())

@@ -7,7 +7,6 @@ use std::num::{NonZeroU32, NonZeroU64};
 use std::time::Duration;
 
 use clap::Args;
-use keelmq::Config;
 use keelmq_protocol::{
     Ack, Filter, Packet, PacketId, Publish, QoS, SubAck, Subscribe, SubscriptionOptions,
 };
@@ -15,6 +14,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Error;
 use super::client::{self, Client};
+use crate::Config;
 
 /// How long the QoS 2 handshakes of printed messages may delay the exit.
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(5);

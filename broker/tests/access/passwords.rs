@@ -22,8 +22,8 @@ async fn each_form_of_hash_takes_its_password_and_no_other() {
         tool.args(["-H", form, "-b"]).arg(setup.path("passwd")).args([form, &password(form)]);
         assert!(tool.status().unwrap().success());
     }
-    assert!(passwd(&setup, &["argon"], &password("argon")).status.success());
-    assert!(passwd(&setup, &["scram", "--scram"], &password("scram")).status.success());
+    assert!(setup.passwd(&["argon"], &password("argon")).status.success());
+    assert!(setup.passwd(&["scram", "--scram"], &password("scram")).status.success());
     let file = fs::read_to_string(setup.path("passwd")).unwrap();
     for form in ["sha512:$6$", "pbkdf2:$7$", "argon:$argon2id$", "scram:SCRAM-SHA-256$"] {
         assert!(file.contains(form), "{file}");
@@ -56,14 +56,14 @@ async fn passwd_changes_one_line_and_keeps_the_rest() {
     let setup = Setup::new(USERS);
     let mode = || fs::metadata(setup.path("passwd")).unwrap().permissions().mode() & 0o777;
     let text = || fs::read_to_string(setup.path("passwd")).unwrap();
-    assert!(passwd(&setup, &["ann"], "old\n").status.success());
+    assert!(setup.passwd(&["ann"], "old\n").status.success());
     assert_eq!(mode(), 0o600);
 
     let before = format!("# staff\r\n{}", text().trim());
     fs::write(setup.path("passwd"), &before).unwrap();
     fs::set_permissions(setup.path("passwd"), PermissionsExt::from_mode(0o640)).unwrap();
-    assert!(passwd(&setup, &["bob"], "any\n").status.success());
-    assert!(passwd(&setup, &["bob", "--delete"], "").status.success());
+    assert!(setup.passwd(&["bob"], "any\n").status.success());
+    assert!(setup.passwd(&["bob", "--delete"], "").status.success());
     assert_eq!((text(), mode()), (before + "\r\n", 0o640));
 
     for (args, input, complaint) in [
@@ -72,11 +72,11 @@ async fn passwd_changes_one_line_and_keeps_the_rest() {
         (&["a\nb"], "x", "control character"),
         (&["bob"], "\n", "empty"),
     ] {
-        let output = passwd(&setup, args, input);
+        let output = setup.passwd(args, input);
         assert_eq!(output.status.code(), Some(1));
         assert!(String::from_utf8_lossy(&output.stderr).contains(complaint), "{output:?}");
     }
-    assert!(passwd(&setup, &["ann"], &format!("{}\r\n", password("ann"))).status.success());
+    assert!(setup.passwd(&["ann"], &format!("{}\r\n", password("ann"))).status.success());
     let broker = setup.start().await;
     assert_eq!(code(&broker, anonymous("").login("ann", "old")).await, WRONG_PASSWORD);
     assert_eq!(code(&broker, user("ann", "")).await, 0);
@@ -205,7 +205,7 @@ async fn five_thousand_password_clients_all_get_in_at_once() {
     let mut names = Vec::from_iter((0..4000).map(|n| format!("device{n}")));
     write_users(&setup.path("passwd"), &names);
     for name in (0..20).map(|n| format!("fleet{n}")) {
-        assert!(passwd(&setup, &[&name], &password(&name)).status.success());
+        assert!(setup.passwd(&[&name], &password(&name)).status.success());
         names.extend(vec![name; 50]);
     }
     let broker = setup.start().await;

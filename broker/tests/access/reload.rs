@@ -17,8 +17,8 @@ async fn a_user_who_is_deleted_or_has_a_new_password_is_disconnected_and_told_wh
         clients.push(broker.connect(connect).await);
         clients.last_mut().unwrap().subscribe("#", 1).await.unwrap();
     }
-    assert!(passwd(&broker.setup, &["ann", "--delete"], "").status.success());
-    assert!(passwd(&broker.setup, &["bob"], "new").status.success());
+    assert!(broker.setup.passwd(&["ann", "--delete"], "").status.success());
+    assert!(broker.setup.passwd(&["bob"], "new").status.success());
     broker.setup.configure(USERS);
     reload(&mut broker).await;
     for (client, words) in

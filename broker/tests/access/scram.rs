@@ -14,7 +14,7 @@ const AGAIN: u8 = 0x19;
 async fn start() -> Broker {
     let setup = setup(USERS_AND_ACL, "pattern %u");
     for name in ["eve", "a,b=c"] {
-        assert!(passwd(&setup, &[name, "--scram"], &password(name)).status.success());
+        assert!(setup.passwd(&[name, "--scram"], &password(name)).status.success());
     }
     setup.start().await
 }
@@ -103,7 +103,7 @@ async fn the_exchange_also_runs_over_a_secure_websocket() {
     let authority = Authority::new("site");
     let tls = authority.server().toml();
     let setup = setup(&format!("{USERS}[[listeners]]\ntransport = 'websocket'\n{tls}"), "");
-    assert!(passwd(&setup, &["eve", "--scram"], "x").status.success());
+    assert!(setup.passwd(&["eve", "--scram"], "x").status.success());
     let target = Target::new(&setup.url(0), &authority.options(None)).unwrap();
     let _broker = setup.start().await;
     let (mut client, challenge) = begin(&target, "eve").await;

@@ -1,8 +1,6 @@
 //! A broker with users, and what tests do as one of them.
 
-use std::io::Write;
 use std::path::Path;
-use std::process::{Output, Stdio};
 
 use keelmq_conformance::client::Client;
 use keelmq_conformance::target::Target;
@@ -34,16 +32,6 @@ pub fn write_users(file: &Path, users: &[impl AsRef<str>]) {
     let line = |user: &str| format!("{user}:{}\n", password(user));
     std::fs::write(file, String::from_iter(users.iter().map(|it| line(it.as_ref())))).unwrap();
     assert!(command("mosquitto_passwd").arg("-U").arg(file).status().unwrap().success());
-}
-
-/// `keelmq passwd FILE ARGS`, with `input` on standard input.
-pub fn passwd(setup: &Setup, args: &[&str], input: &str) -> Output {
-    let mut command = setup.command(&[&["passwd", "passwd"], args].concat());
-    command.current_dir(setup.path("")).stdin(Stdio::piped()).stderr(Stdio::piped());
-    let mut child = command.spawn().unwrap();
-    // It may not ask for a password at all.
-    _ = child.stdin.take().unwrap().write_all(input.as_bytes());
-    child.wait_with_output().unwrap()
 }
 
 pub fn user(name: &str, client_id: &str) -> Connect {

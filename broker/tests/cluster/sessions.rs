@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use keelmq::{PasswordFile, PasswordScheme};
 use keelmq_conformance::client::Client;
 use keelmq_conformance::report::Outcome;
 use keelmq_conformance::suite::Suite;
@@ -92,9 +91,7 @@ async fn rights_and_quotas_hold_on_every_node() {
                 limits.max_queue_messages = 5\nlimits.queue_overflow = 'reject'";
     let mut cluster = Cluster::prepare(3, toml);
     for node in &mut cluster.nodes {
-        PasswordFile::new(node.setup.path("passwd"))
-            .set("ann", b"pw", PasswordScheme::Scram)
-            .unwrap();
+        assert!(node.setup.passwd(&["ann", "--scram"], "pw").status.success());
         node.setup.write("acl", "topic readwrite #\nuser ann\ntopic read open/#\n");
         node.spawn();
     }

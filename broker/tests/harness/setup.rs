@@ -2,9 +2,10 @@
 
 use std::ffi::OsString;
 use std::fs;
+use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use tempfile::TempDir;
 use tokio::net::TcpSocket;
@@ -112,6 +113,16 @@ impl Setup {
         let output = tokio::process::Command::from(self.command(args)).kill_on_drop(true).output();
         let output = tokio::time::timeout(PATIENCE, output).await;
         output.unwrap_or_else(|_| panic!("keelmq {args:?} did not exit")).unwrap()
+    }
+
+    /// `keelmq passwd passwd ARGS`, with `input` on standard input.
+    pub fn passwd(&self, args: &[&str], input: &str) -> Output {
+        let mut command = self.command(&[&["passwd", "passwd"], args].concat());
+        command.current_dir(self.path("")).stdin(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
+        // It may not ask for a password at all.
+        _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+        child.wait_with_output().unwrap()
     }
 
     /// What `keelmq run` says when it refuses to start, as it must.

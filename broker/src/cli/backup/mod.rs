@@ -12,12 +12,12 @@ use std::time::{Duration, SystemTime};
 use bytesize::ByteSize;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use keelmq::Config;
 use keelmq_storage::backup::{self, Contents, Reader};
 
 use self::draft::Draft;
 use self::input::{Download, Interruptible, Signals};
 use super::api::{self, Api};
+use crate::Config;
 
 /// The one file in a backup's folder.
 const ARCHIVE: &str = "keelmq.backup";

@@ -10,7 +10,6 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use keelmq::Config;
 use keelmq_protocol::{
     ConnAck, Connect, Disconnect, MAX_PACKET_SIZE, Packet, QoS, Reason, Version, Violation,
     frame_len,
@@ -20,6 +19,8 @@ use tokio::net::TcpStream;
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, sleep_until, timeout};
 
+use crate::Config;
+use crate::transport::FileError;
 pub use options::Options;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -66,8 +67,8 @@ impl Error {
     }
 }
 
-impl From<keelmq::FileError> for Error {
-    fn from(error: keelmq::FileError) -> Self {
+impl From<FileError> for Error {
+    fn from(error: FileError) -> Self {
         Self::File { path: error.path, cause: error.cause }
     }
 }

@@ -5,11 +5,11 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use clap::{ArgAction, Args};
-use keelmq::Config;
-use keelmq::config::{Listener, Transport};
 use keelmq_protocol::{Connect, QoS, Version};
 
 use super::{Error, tls};
+use crate::Config;
+use crate::config::{Listener, Transport};
 
 const NEVER_EXPIRES: u32 = u32::MAX;
 const MQTT_PORT: u16 = 1883;

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use keelmq::Connector;
-use keelmq::config::ClientTls;
 
 use super::Error;
+use crate::config::ClientTls;
+use crate::transport::Connector;
 
 #[derive(Args, Default, PartialEq)]
 #[group(id = "tls")]

@@ -10,11 +10,11 @@ use bytesize::ByteSize;
 use clap::Subcommand;
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
-use keelmq::Config;
 
 use self::status::Status;
 use super::Error;
 use super::api::{Api, escape};
+use crate::Config;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use clap::Args;
-use keelmq::Config;
 use keelmq_cluster::{Fate, Recovery};
 use keelmq_storage::disk::{DataDir, Disk, RocksDisk};
 
+use crate::Config;
 use crate::cli::{Error, repair};
 
 #[derive(Args)]

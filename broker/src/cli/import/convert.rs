@@ -3,7 +3,6 @@
 //! Where a check on who may connect cannot be carried over, the listeners that rely on it are
 //! written as comments.
 
-use keelmq::Config;
 use toml::Value;
 
 use super::Error;
@@ -11,6 +10,7 @@ use super::bridge::{self, Bridge};
 use super::directive::Directive;
 use super::draft::Draft;
 use super::listener::{self, HELD, Listener};
+use crate::Config;
 
 const MAX_PACKET_BYTES: i64 = 256 << 20;
 

@@ -10,9 +10,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use clap::Args;
-use keelmq::{Config, ConfigError};
 
 use self::directive::Place;
+use crate::{Config, ConfigError};
 
 #[derive(Args)]
 pub struct Options {
