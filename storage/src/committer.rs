@@ -7,11 +7,11 @@ use crate::disk::{Disk, Durability, Family, Write};
 use crate::format::{CLOCK_KEY, decode, encode};
 use crate::{Reading, Replica, ShardSet, StoreError, Timestamp};
 
-/// A shard is checkpointed at this weight. Most messages are acknowledged well before, and so
-/// never get a key of their own.
-const SHARD_CHECKPOINT_WEIGHT: usize = 2 << 20;
+/// A shard is checkpointed when that takes this many keys, so that it delays a commit only briefly.
+const SHARD_CHECKPOINT_KEYS: usize = 10_000;
 
-/// Past this sum over all shards, the heaviest are checkpointed.
+/// Past this sum over all shards, the heaviest are checkpointed. Most messages are acknowledged
+/// well before, and so never get a key of their own.
 const TOTAL_CHECKPOINT_WEIGHT: usize = 12 << 20;
 
 /// No change waits longer than this for its checkpoint.
@@ -106,19 +106,15 @@ impl Committer {
         replicas: impl Iterator<Item = &'a Replica> + Clone,
     ) -> ShardSet {
         let all = self.next_checkpoint.take_if(|at| *at <= now).is_some();
-        let mut total: usize = replicas.clone().map(|replica| replica.shard().weight()).sum();
-        let mut due = ShardSet::default();
+        let is_large = |it: &&Replica| it.shard().unwritten_keys() >= SHARD_CHECKPOINT_KEYS;
+        let mut due: ShardSet = replicas.clone().filter(is_large).map(Replica::id).collect();
         loop {
             let left = replicas.clone().filter(|replica| !due.contains(replica.id()));
-            let Some((weight, id)) = left.map(|it| (it.shard().weight(), it.id())).max() else {
-                return due;
-            };
-            let is_heavy = weight >= SHARD_CHECKPOINT_WEIGHT || total >= TOTAL_CHECKPOINT_WEIGHT;
-            if !(is_heavy || (all && total > 0)) {
-                return due;
-            }
-            due.insert(id);
-            total -= weight;
+            let weights = left.map(|replica| (replica.shard().weight(), replica.id()));
+            let total: usize = weights.clone().map(|(weight, _)| weight).sum();
+            let is_over = total >= TOTAL_CHECKPOINT_WEIGHT || (all && total > 0);
+            let Some((_, heaviest)) = weights.max().filter(|_| is_over) else { return due };
+            due.insert(heaviest);
         }
     }
 

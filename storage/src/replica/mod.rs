@@ -21,9 +21,10 @@ use crate::log::{self, Batch, LogEntry};
 use crate::shard::{Effects, Shard, Unheard};
 use crate::{Host, RouteChange, ShardId, StoreError};
 
-/// One log entry can weigh any amount if its messages fan out widely. At this weight a shard
+/// One log entry can weigh any amount if its messages fan out widely. At either of these a shard
 /// does not wait for the entry's end.
-const URGENT_CHECKPOINT_WEIGHT: usize = 4 << 20;
+const URGENT_CHECKPOINT_KEYS: usize = 40_000;
+const URGENT_CHECKPOINT_WEIGHT: usize = 16 << 20;
 
 pub struct Replica {
     shard: Shard,
@@ -95,7 +96,9 @@ impl Replica {
             self.shard.apply(command, effects)?;
             if self.shard.last_cut() != last_cut {
                 self.take_snapshot(self.shard.last_cut())?;
-            } else if self.shard.weight() >= URGENT_CHECKPOINT_WEIGHT {
+            } else if self.shard.unwritten_keys() >= URGENT_CHECKPOINT_KEYS
+                || self.shard.weight() >= URGENT_CHECKPOINT_WEIGHT
+            {
                 self.write_checkpoint(self.durability)?;
             }
         }

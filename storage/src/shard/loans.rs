@@ -77,8 +77,7 @@ impl Shard {
                     source,
                     message.parts().size() as u32,
                 ));
-                cx.tables.weight += size_of::<super::Entry>();
-                session.inflight.queue.push(message, grant, now);
+                session.inflight.queue.push(message, grant, now, cx.tables);
             }
             session.hand_out(cx)
         })

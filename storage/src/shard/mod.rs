@@ -12,6 +12,7 @@ mod command;
 mod delayed;
 mod effect;
 mod entry;
+mod fresh;
 mod identity;
 mod in_use;
 mod inspection;
@@ -331,6 +332,11 @@ impl Shard {
     /// How much a checkpoint would gain, in bytes. Zero if nothing has changed since the last.
     pub(crate) fn weight(&self) -> usize {
         self.tables.weight
+    }
+
+    /// About how many keys a checkpoint would write.
+    pub(crate) fn unwritten_keys(&self) -> usize {
+        self.tables.keys
     }
 
     pub(crate) fn route_version(&self) -> u64 {

@@ -10,12 +10,11 @@
 //! The first row is the shard's state. The second depends on when checkpoints happened, and no
 //! result depends on it. Entries that were removed leave holes among the positions.
 
-use std::collections::VecDeque;
-
 use keelmq_protocol::{Grant, Position};
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Bodies, Body, Entry};
+use super::fresh::Fresh;
 use super::tables::Tables;
 use super::timers::Timer;
 use crate::disk::{Family, Scan, Write};
@@ -35,7 +34,7 @@ pub(super) struct Queue {
     pub(super) handed_out: Amount,
     pub(super) spilled: Position,
     #[serde(skip)]
-    fresh: VecDeque<Entry>,
+    fresh: Fresh,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,7 +70,13 @@ impl Queue {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, message: Message, grant: Grant, now: Timestamp) {
+    pub(super) fn push(
+        &mut self,
+        message: Message,
+        grant: Grant,
+        now: Timestamp,
+        tables: &mut Tables,
+    ) {
         let parts = message.parts();
         let entry = Entry {
             position: self.tail,
@@ -84,7 +89,9 @@ impl Queue {
         };
         self.all.add(&entry);
         self.tail = self.tail.next();
-        self.fresh.push_back(entry);
+        self.fresh.push(entry);
+        tables.weight += size_of::<Entry>();
+        tables.keys += 1;
     }
 
     pub(super) fn has_waiting(&self) -> bool {
@@ -110,7 +117,7 @@ impl Queue {
             })?;
         }
         if more {
-            let fresh = self.fresh.range(self.fresh_index(from)..);
+            let fresh = self.fresh.from(from);
             out.extend(fresh.take_while(|entry| entry.position < until && wanted(entry)).cloned());
         }
         Ok(())
@@ -161,7 +168,7 @@ impl Queue {
 
     pub(super) fn get(&self, at: Position, tables: &Tables) -> Result<Option<Entry>, StoreError> {
         if at >= self.spilled {
-            return Ok(self.fresh.get(self.fresh_index(at)).filter(|e| e.position == at).cloned());
+            return Ok(self.fresh.get(at).cloned());
         }
         if at < self.head || !self.has_stored() {
             return Ok(None);
@@ -196,10 +203,11 @@ impl Queue {
         Ok(())
     }
 
-    /// Like [`Self::hand_out`], if the entry that has just been pushed is all that waits.
+    /// Like [`Self::hand_out`], for an entry that has just been pushed, if it is all that waits.
     #[inline]
     pub(super) fn hand_out_only(&mut self, window: Amount) -> Option<Position> {
-        let last = self.fresh.back().filter(|_| self.all.len == self.handed_out.len + 1)?.position;
+        let last =
+            (self.all.len == self.handed_out.len + 1).then_some(Position(self.tail.0 - 1))?;
         let head = if self.handed_out.len == 0 { last } else { self.head };
         let fits = self.handed_out.is_under(window) && head.has_ids_up_to(last);
         if fits {
@@ -247,8 +255,7 @@ impl Queue {
         tables: &mut Tables,
     ) -> Result<(), StoreError> {
         if at >= self.spilled {
-            let index = self.fresh_index(at);
-            if let Some(entry) = self.fresh.get_mut(index).filter(|entry| entry.position == at) {
+            if let Some(entry) = self.fresh.get_mut(at) {
                 entry.released = released;
             }
         } else if let Some(entry) = self.get(at, tables)? {
@@ -261,7 +268,7 @@ impl Queue {
     /// Removes `entry`, which is a copy of one that is in this queue.
     pub(super) fn remove(&mut self, entry: &Entry, tables: &mut Tables) -> Result<(), StoreError> {
         if entry.position >= self.spilled {
-            self.fresh.remove(self.fresh_index(entry.position));
+            tables.keys -= usize::from(self.fresh.remove(entry.position).is_some());
         } else {
             tables.delete(Family::Queues, self.key(tables.shard, entry.position));
             if let Some(timer) = Timer::of_entry(self.owner, entry) {
@@ -291,12 +298,11 @@ impl Queue {
             self.read((self.head, until.min(self.spilled)), tables, &mut stored, |_| true)?;
             stored.iter().try_for_each(|entry| self.remove(entry, tables))?;
         }
-        let ended = ..self.fresh_index(until);
-        for entry in self.fresh.range(ended) {
-            self.all.subtract(entry);
-            self.handed_out.subtract(entry);
+        while let Some(entry) = self.fresh.pop_before(until) {
+            self.all.subtract(&entry);
+            self.handed_out.subtract(&entry);
+            tables.keys -= 1;
         }
-        self.fresh.drain(ended);
         self.head = self.head.max(until);
         self.close_up();
         Ok(())
@@ -311,13 +317,13 @@ impl Queue {
 
     /// Forgets the entries in memory, and returns whether some remain on disk.
     pub(super) fn abandon(&mut self) -> bool {
-        std::mem::take(&mut self.fresh).iter().for_each(|entry| self.all.subtract(entry));
+        self.fresh.take_all().for_each(|entry| self.all.subtract(&entry));
         (self.mark, self.tail, self.handed_out) = (self.spilled, self.spilled, self.all);
         self.all.len > 0
     }
 
     pub(super) fn fresh(&self) -> impl Iterator<Item = &Entry> {
-        self.fresh.iter()
+        self.fresh.from(self.spilled)
     }
 
     /// Moves the entries in memory to `batch`, and returns when the first of them expires.
@@ -327,8 +333,8 @@ impl Queue {
         bodies: &mut Bodies<'_>,
         batch: &mut Vec<Write>,
     ) -> Option<Timestamp> {
-        let first_expiry = self.fresh.iter().filter_map(|entry| entry.expires_at).min();
-        for mut entry in std::mem::take(&mut self.fresh) {
+        let first_expiry = self.fresh().filter_map(|entry| entry.expires_at).min();
+        for mut entry in self.fresh.take_all() {
             bodies.place(&mut entry, batch);
             if let Some(timer) = Timer::of_entry(self.owner, &entry) {
                 let key = timer.key(shard);
@@ -353,16 +359,6 @@ impl Queue {
 
     fn has_stored(&self) -> bool {
         self.all.len > self.fresh.len() as u64
-    }
-
-    /// The index of the first fresh entry at or after `at`.
-    fn fresh_index(&self, at: Position) -> usize {
-        // Counting back from the tail is right unless there is a hole on the way.
-        let guess = self.fresh.len().wrapping_sub(self.tail.0.wrapping_sub(at.0) as usize);
-        match self.fresh.get(guess) {
-            Some(entry) if entry.position == at => guess,
-            _ => self.fresh.partition_point(|entry| entry.position < at),
-        }
     }
 
     fn key(&self, shard: ShardId, position: Position) -> Vec<u8> {

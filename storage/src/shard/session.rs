@@ -125,7 +125,7 @@ impl Session {
             self.count_drop(DropCause::Overflow, cx);
             return Ok(());
         }
-        self.push(message.clone(), grant.clone(), cx);
+        self.inflight.queue.push(message.clone(), grant.clone(), cx.now, cx.tables);
         // While a connection keeps up, there is nothing to read back.
         if let Some((holder, window)) = self.outlet()
             && let Some(position) = self.inflight.queue.hand_out_only(window)
@@ -176,7 +176,7 @@ impl Session {
         }
         for (message, grant) in lease.messages {
             if !updated.contains(message.topic()) {
-                self.push(message, grant, cx);
+                self.inflight.queue.push(message, grant, cx.now, cx.tables);
             }
         }
         self.hand_out(cx)
@@ -275,12 +275,6 @@ impl Session {
     pub(super) fn count_drop(&mut self, cause: DropCause, cx: &mut Context<'_, impl Effects>) {
         self.inflight.drops.add(cause, 1);
         cx.drops.add(cause, 1);
-    }
-
-    #[inline]
-    fn push(&mut self, message: Message, grant: Grant, cx: &mut Context<'_, impl Effects>) {
-        cx.tables.weight += size_of::<Entry>();
-        self.inflight.queue.push(message, grant, cx.now);
     }
 }
 

@@ -24,12 +24,15 @@ pub(crate) struct Tables {
     /// Roughly the bytes that the next checkpoint frees from memory or saves a recovery from
     /// reading.
     pub(super) weight: usize,
+    /// Roughly how many keys it writes: the changes, and the entries that queues hold in memory.
+    pub(super) keys: usize,
     pub(super) in_use: InUse,
 }
 
 impl Tables {
     pub(super) fn new(shard: ShardId, disk: Arc<dyn Disk>) -> Self {
-        Self { shard, disk, changes: Default::default(), weight: 0, in_use: InUse::default() }
+        let (changes, in_use) = Default::default();
+        Self { shard, disk, changes, weight: 0, keys: 0, in_use }
     }
 
     pub(super) fn key(&self, numbers: &[u64], rest: &[u8]) -> Vec<u8> {
@@ -53,12 +56,12 @@ impl Tables {
 
     pub(super) fn put(&mut self, family: Family, key: Vec<u8>, value: Vec<u8>) {
         self.weight += CHANGE_OVERHEAD + key.len() + value.len();
-        self.changes[family as usize].insert(key, Some(value));
+        self.keys += usize::from(self.changes[family as usize].insert(key, Some(value)).is_none());
     }
 
     pub(super) fn delete(&mut self, family: Family, key: Vec<u8>) {
         self.weight += CHANGE_OVERHEAD + key.len();
-        self.changes[family as usize].insert(key, None);
+        self.keys += usize::from(self.changes[family as usize].insert(key, None).is_none());
     }
 
     /// Shows `visit` the keys in `from..until`, in order.
@@ -104,7 +107,7 @@ impl Tables {
                 None => Write::Delete { family, key },
             }));
         }
-        self.weight = 0;
+        (self.weight, self.keys) = (0, 0);
     }
 }
 

@@ -103,7 +103,7 @@ fn a_session_that_expired_before_a_restart_is_not_counted_again() {
 
 #[test]
 fn a_crash_around_a_checkpoint_inside_a_log_entry_neither_skips_nor_repeats() {
-    let padding = " ".repeat(1 << 20);
+    let padding = " ".repeat(4 << 20);
     for (after_writes, lands) in [(1, false), (1, true), (2, false)] {
         let mut node = Node::new(1, Quota::default());
         node.absentee("a", "t");

@@ -66,8 +66,7 @@ impl Scope<'_> {
     /// The entries of a backlog have no receiver yet, so their grants say nothing.
     fn push(&mut self, message: Message) {
         let grant = Terms::default().grant_apart(QoS::AtMostOnce, false);
-        self.tables.weight += size_of::<super::Entry>();
-        self.queue.push(message, grant, self.now);
+        self.queue.push(message, grant, self.now, self.tables);
     }
 
     /// Has the backlog take another step, once other work has had its turn.
