@@ -27,8 +27,11 @@ const MALFORMED_DELAY: Violation = Violation::new(
 /// The topics that the client has given aliases to.
 pub struct Aliases {
     max: u16,
-    topics: HashMap<u16, Box<str>>,
+    topics: Option<Box<AliasedTopics>>,
 }
+
+#[derive(Default)]
+struct AliasedTopics(HashMap<u16, Box<str>>);
 
 /// Splits off the first packet, if all of it has arrived.
 #[inline]
@@ -257,11 +260,11 @@ pub fn check_depth(topic: &str, max_depth: usize) -> Result<(), Violation> {
 
 impl Aliases {
     pub fn new(max: u16) -> Self {
-        Self { max, topics: HashMap::default() }
+        Self { max, topics: None }
     }
 
     pub(super) fn clear(&mut self) {
-        self.topics.clear();
+        self.topics = None;
     }
 
     #[inline]
@@ -271,10 +274,11 @@ impl Aliases {
             let detail = "the topic alias is above limits.max_topic_aliases";
             return Err(Violation::new(Reason::TopicAliasInvalid, detail)); // MQTT-3.3.2-9
         }
+        let topics = &mut self.topics.get_or_insert_default().0;
         if !publish.topic.is_empty() {
-            self.topics.insert(alias, publish.topic.into());
+            topics.insert(alias, publish.topic.into());
         }
-        let topic = self.topics.get(&alias).map(|topic| &**topic);
+        let topic = topics.get(&alias).map(|topic| &**topic);
         topic.ok_or(Violation::protocol("the topic alias has not been given a topic"))
     }
 }

@@ -18,7 +18,11 @@ const MAX_PAGES_IN_A_ROW: u8 = 16;
 
 /// The filters that are still owed retained messages: each once, in the order of subscribing.
 #[derive(Default)]
-pub struct Owed {
+pub struct Owed(Option<Box<Filters>>);
+
+/// At least one.
+#[derive(Default)]
+struct Filters {
     order: VecDeque<Box<str>>,
     cursors: HashMap<Box<str>, RetainedCursor>,
     pages_since_input: u8,
@@ -28,8 +32,7 @@ impl Session {
     #[inline]
     pub(super) fn is_ready_for_retained(&self, outbound: &Outbound) -> bool {
         // A lease that has not reached the window yet is backlog too, though it lies on disk.
-        !self.retained.order.is_empty()
-            && self.retained.pages_since_input < MAX_PAGES_IN_A_ROW
+        self.retained.0.as_ref().is_some_and(|owed| owed.pages_since_input < MAX_PAGES_IN_A_ROW)
             && outbound.backlog_bytes() < LOW_WATER_BYTES.min(outbound.max_bytes() / 2)
             && (outbound.window.end() >= self.leased_until || outbound.window.is_empty())
     }
@@ -91,46 +94,53 @@ impl Connection {
 
 impl Owed {
     pub fn is_empty(&self) -> bool {
-        self.order.is_empty()
+        self.0.is_none()
     }
 
     pub fn get(&self, filter: &str) -> Option<&RetainedCursor> {
-        self.cursors.get(filter)
+        self.0.as_ref()?.cursors.get(filter)
     }
 
     pub fn set(&mut self, filter: &str, cursor: RetainedCursor) {
-        if self.cursors.insert(filter.into(), cursor).is_none() {
-            self.order.push_back(filter.into());
+        let owed = self.0.get_or_insert_default();
+        if owed.cursors.insert(filter.into(), cursor).is_none() {
+            owed.order.push_back(filter.into());
         }
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(&str) -> bool) {
-        self.order.retain(|filter| is_kept(filter));
-        self.cursors.retain(|filter, _| is_kept(filter));
+        let Some(owed) = &mut self.0 else { return };
+        owed.order.retain(|filter| is_kept(filter));
+        owed.cursors.retain(|filter, _| is_kept(filter));
+        self.0.take_if(|owed| owed.order.is_empty());
     }
 
     /// The client's input has had its turn.
     #[inline]
     pub fn on_input(&mut self) {
-        self.pages_since_input = 0;
+        if let Some(owed) = &mut self.0 {
+            owed.pages_since_input = 0;
+        }
     }
 
     fn first(&self) -> Option<(Box<str>, RetainedCursor)> {
-        let filter = self.order.front()?;
-        Some((filter.clone(), self.cursors[filter].clone()))
+        let owed = self.0.as_ref()?;
+        let filter = owed.order.front()?;
+        Some((filter.clone(), owed.cursors[filter].clone()))
     }
 
     /// `None` after the last page.
     fn advance_first(&mut self, next: Option<RetainedCursor>) {
-        let Some(filter) = self.order.pop_front() else { return };
-        self.pages_since_input += 1;
+        let Some(owed) = &mut self.0 else { return };
+        let Some(filter) = owed.order.pop_front() else { return };
+        owed.pages_since_input += 1;
         match next {
             Some(cursor) => {
-                self.cursors.insert(filter.clone(), cursor);
-                self.order.push_front(filter);
+                owed.cursors.insert(filter.clone(), cursor);
+                owed.order.push_front(filter);
             }
-            None if self.order.is_empty() => *self = Self::default(),
-            None => _ = self.cursors.remove(&filter),
+            None if owed.order.is_empty() => self.0 = None,
+            None => _ = owed.cursors.remove(&filter),
         }
     }
 }
