@@ -61,7 +61,9 @@ impl Socket {
         consume: impl FnOnce(&mut &[u8]) -> Option<T>,
     ) -> Poll<io::Result<Option<T>>> {
         READ_BUFFER.with_borrow_mut(|buffer| {
-            let mut fresh = ReadBuf::new(buffer);
+            // A short rest goes in front of what is read, which then needs no copying.
+            let gap = if self.rest.len() <= READ_BYTES / 2 { self.rest.len() } else { 0 };
+            let mut fresh = ReadBuf::new(&mut buffer[gap..]);
             let mut read = Poll::Ready(());
             if !self.was_interrupted {
                 read = self.poll_fill(cx, &mut fresh)?;
@@ -70,11 +72,15 @@ impl Socket {
                 }
                 Counter::BytesReceived.add(fresh.filled().len());
             }
-            let mut input = fresh.filled();
-            if !self.rest.is_empty() {
-                self.rest.extend_from_slice(input);
-                input = &self.rest;
-            }
+            let fresh = gap..gap + fresh.filled().len();
+            let mut input: &[u8] = if gap == self.rest.len() && gap <= fresh.len() {
+                buffer[..gap].copy_from_slice(&self.rest);
+                self.rest.clear();
+                &buffer[..fresh.end]
+            } else {
+                self.rest.extend_from_slice(&buffer[fresh]);
+                &self.rest
+            };
             let before = input.len();
             let outcome = consume(&mut input);
             if input.len() < before || self.rest.is_empty() {

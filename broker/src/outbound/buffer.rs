@@ -53,7 +53,7 @@ impl SendBuffer {
             self.seal();
         }
         if self.tail.capacity() == 0 {
-            self.tail.reserve(self.last_len.max(128));
+            self.tail.reserve((self.last_len + self.last_len / 8).max(128));
         }
         &mut self.tail
     }
