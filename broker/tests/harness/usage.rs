@@ -33,6 +33,11 @@ impl Broker {
         self.memory_bytes("VmRSS")
     }
 
+    /// The part of that which is not mapped from files, such as the program's own.
+    pub fn private_bytes(&self) -> u64 {
+        self.memory_bytes("RssAnon")
+    }
+
     /// The highest RSS since the process started.
     pub fn peak_rss_bytes(&self) -> u64 {
         self.memory_bytes("VmHWM")
