@@ -64,7 +64,8 @@ async fn a_node_that_is_far_behind_or_has_lost_its_disk_is_sent_a_copy() {
     let mut cluster = Cluster::start(3, "storage.shards = 1").await;
     cluster[0].subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
     cluster[2].stop(Stop::Term).await;
-    cluster[0].publish(messages("jobs", 1, 0..400).map(|job| padded(job, 100_000))).await;
+    // More than the 32 MiB of log that are kept, and the 12 MiB until a checkpoint cuts it.
+    cluster[0].publish(messages("jobs", 1, 0..500).map(|job| padded(job, 100_000))).await;
     cluster[2].spawn();
     cluster[2].logged(&["received a copy"]).await;
     cluster.settle(3).await;
@@ -77,7 +78,7 @@ async fn a_node_that_is_far_behind_or_has_lost_its_disk_is_sent_a_copy() {
         cluster.settle(3).await;
         cluster[2].cluster_where(|status| status.nodes.len() == 3).await;
     }
-    expect_numbers(&mut cluster[0].connect(persistent(Version::V5, "away")).await, 0..400).await;
+    expect_numbers(&mut cluster[0].connect(persistent(Version::V5, "away")).await, 0..500).await;
 }
 
 #[tokio::test]

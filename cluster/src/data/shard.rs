@@ -19,6 +19,9 @@ use crate::{NodeId, record};
 /// The log is kept for a copy that is behind, but only this much. Past that it is copied anew.
 const KEPT_LOG_BYTES: u64 = 32 << 20;
 
+/// How finely such a log is cut.
+const MARK_BYTES: u64 = 1 << 20;
+
 pub(super) struct Shard {
     pub(super) group: Group,
     pub(super) replica: Replica,
@@ -38,8 +41,8 @@ struct Retention {
     replicated: u64,
     /// The size of the entries applied since the start.
     bytes: u64,
-    /// The checkpoints that the log still reaches: their last entry, and `bytes` then.
-    checkpoints: VecDeque<(u64, u64)>,
+    /// Entries at which the log may be cut, and `bytes` after each.
+    marks: VecDeque<(u64, u64)>,
 }
 
 impl Shard {
@@ -63,7 +66,7 @@ impl Shard {
         replica.replay(state.as_ref().map_or(u64::MAX, |state| state.applied))?;
         Ok(Self {
             group: Group::open(node, state.unwrap_or_default(), id, disk.clone(), seed)?,
-            retention: Retention::starting_at(replica.applied()),
+            retention: Retention::default(),
             replica,
             office: None,
             last_token: 0,
@@ -88,7 +91,7 @@ impl Shard {
         self.replica.apply(LogEntry::default(), &mut Nobody)?;
         self.replica.checkpoint(writes);
         let point = Point { term: 1, index: self.replica.applied() };
-        self.retention = Retention::starting_at(point.index);
+        self.retention = Retention::default();
         self.group.install(point, Seats { voters: vec![node], ..Seats::default() }, writes)
     }
 
@@ -106,7 +109,7 @@ impl Shard {
         self.stop_copying();
         self.disk.write(writes, Durability::Fsync)?;
         self.replica = Replica::load(self.id(), self.disk.clone(), self.durability)?;
-        (self.retention, self.incoming) = (Retention::starting_at(self.replica.applied()), None);
+        (self.retention, self.incoming) = (Retention::default(), None);
         Ok(())
     }
 
@@ -124,10 +127,9 @@ impl Shard {
         let mut leading = self.office.as_mut().zip(post);
         // A checkpoint may be ahead of the group's record.
         let applied = self.replica.applied();
-        for (_, value) in progress.committed.into_iter().filter(|(index, _)| *index > applied) {
+        for (index, value) in progress.committed.into_iter().filter(|(index, _)| *index > applied) {
             let entry = LogEntry::decode(&value)?;
-            self.retention.bytes += value.len() as u64;
-            self.retention.replicated = self.retention.replicated.max(entry.replicated);
+            self.retention.note(index, value.len(), entry.replicated);
             if let Some((office, post)) = &mut leading {
                 let mut crier = office.crier(post);
                 self.replica.apply(entry, &mut crier)?;
@@ -231,22 +233,22 @@ impl Shard {
 }
 
 impl Retention {
-    fn starting_at(applied: u64) -> Self {
-        Self { checkpoints: [(applied, 0)].into(), ..Self::default() }
+    fn note(&mut self, index: u64, len: usize, replicated: u64) {
+        self.replicated = self.replicated.max(replicated);
+        self.bytes += len as u64;
+        if self.marks.back().is_none_or(|&(_, bytes)| bytes + MARK_BYTES <= self.bytes) {
+            self.marks.push_back((index, self.bytes));
+        }
     }
 
     /// The last entry that can be deleted, after a checkpoint at `applied`.
     fn needless(&mut self, applied: u64, is_low_on_space: bool) -> u64 {
-        self.checkpoints.push_back((applied, self.bytes));
         let mut needless = if is_low_on_space { applied } else { self.replicated.min(applied) };
-        // A trickle of small entries must not keep a long list either.
-        while let Some(&(index, bytes)) = self.checkpoints.front()
-            && (index <= needless
-                || bytes + KEPT_LOG_BYTES <= self.bytes
-                || self.checkpoints.len() > 4096)
+        while let Some(&(index, bytes)) = self.marks.front()
+            && (index <= needless || bytes + KEPT_LOG_BYTES <= self.bytes)
         {
             needless = needless.max(index);
-            self.checkpoints.pop_front();
+            self.marks.pop_front();
         }
         needless
     }
