@@ -1,6 +1,7 @@
 //! Counts of the messages that were not delivered, by cause.
 
 use serde::{Deserialize, Serialize};
+use thin_vec::ThinVec;
 
 macro_rules! causes {
     ($($(#[$doc:meta])* $cause:ident = $name:literal,)*) => {
@@ -50,7 +51,7 @@ causes! {
 
 /// Holds only the causes that have occurred, so most sessions pay nothing for it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Drops(Vec<(DropCause, u64)>);
+pub struct Drops(ThinVec<(DropCause, u64)>);
 
 impl Drops {
     pub fn add(&mut self, cause: DropCause, count: u64) {

@@ -15,6 +15,7 @@ use keelmq_storage::{
     ConnectionId, Message, Origin, Principal, RouteChange, SessionKey, ShardSet, Targets,
 };
 use smallvec::SmallVec;
+use thin_vec::ThinVec;
 
 use self::group::Group;
 use crate::auth::Gate;
@@ -42,9 +43,9 @@ struct Route {
     /// The shards that queue a message, by the lift that it needs.
     shards: [ShardSet; 3],
     /// The other nodes with such connections, and whether any of those takes all messages.
-    nodes: Vec<(Origin, bool)>,
+    nodes: ThinVec<(Origin, bool)>,
     /// Sorted by name.
-    groups: Vec<Group>,
+    groups: ThinVec<Group>,
 }
 
 /// The connections of each pattern that matches a topic.

@@ -1,17 +1,22 @@
 //! Writes a shard's state to the column families so that its log can be trimmed, and reads it back.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::command::Subscription;
 use super::entry::Bodies;
+use super::session::Inflight;
 use super::{Shard, Tables, Unheard};
-use crate::disk::{Disk, Family, Write};
+use crate::disk::{Disk, Family, Scan, Write};
 use crate::format::{self, decode, encode};
 use crate::ids::SessionId;
 use crate::{ShardId, StoreError};
 
 /// How many entries of ended sessions one sweep deletes.
 const ENTRIES_PER_SWEEP: usize = 512;
+
+/// How many sessions' queues a start reads with one seek.
+const QUEUES_PER_READ: usize = 256;
 
 impl Shard {
     /// Reads the last checkpoint.
@@ -24,12 +29,11 @@ impl Shard {
         shard.header = stored.load(Family::Meta, &stored.key(&[], &[]))?.unwrap_or_default();
         shard.header.outbox.load(stored)?;
         let route_version = shard.header.route_version;
+        let mut ahead = VecDeque::new();
         stored.scan_all(Family::Sessions, |key, value| {
             let (id, filter) = format::split_key(Family::Sessions, key)?;
             if filter.is_empty() {
-                let inflight = stored.load(Family::Inflight, key)?.ok_or_else(|| {
-                    StoreError::inconsistent(Family::Inflight, "a session's queue is missing")
-                })?;
+                let inflight = read_inflight(stored, key, &mut ahead)?;
                 shard.insert(SessionId(id), decode(Family::Sessions, value)?, inflight);
                 return Ok(());
             }
@@ -61,7 +65,7 @@ impl Shard {
         let mut expiries = Vec::new();
         for id in dirty {
             let Some(session) = self.sessions.get_mut(&id) else { continue };
-            session.dirty = false;
+            session.inflight.dirty = false;
             expiries.extend(session.inflight.queue.spill(shard, &mut bodies, batch));
             let (key, value) = (format::key(shard, &[id.0], &[]), encode(&session.inflight));
             batch.push(Write::Put { family: Family::Inflight, key, value });
@@ -89,5 +93,24 @@ impl Shard {
             _ => drop(self.header.abandoned.pop()),
         }
         Ok(!self.header.abandoned.is_empty())
+    }
+}
+
+/// For ascending keys. A lookup for each would take longer than the rest of a start.
+fn read_inflight(
+    stored: &Tables,
+    key: &[u8],
+    ahead: &mut VecDeque<(Vec<u8>, Vec<u8>)>,
+) -> Result<Inflight, StoreError> {
+    while ahead.pop_front_if(|(known, _)| **known < *key).is_some() {}
+    if ahead.is_empty() {
+        stored.scan(Family::Inflight, key, &format::end_of(stored.shard), |key, value| {
+            ahead.push_back((key.to_vec(), value.to_vec()));
+            Ok(if ahead.len() < QUEUES_PER_READ { Scan::Next } else { Scan::Stop })
+        })?;
+    }
+    match ahead.pop_front_if(|(known, _)| known == key) {
+        Some((_, value)) => decode(Family::Inflight, &value),
+        None => Err(StoreError::inconsistent(Family::Inflight, "a session's queue is missing")),
     }
 }

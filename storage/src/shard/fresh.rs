@@ -57,8 +57,8 @@ impl Fresh {
         self.remove(self.first().filter(|first| *first < until)?)
     }
 
-    pub(super) fn take_all(&mut self) -> impl Iterator<Item = Entry> + use<> {
-        std::mem::take(self).slots.into_iter().flatten()
+    pub(super) fn into_entries(self) -> impl Iterator<Item = Entry> {
+        self.slots.into_iter().flatten()
     }
 
     #[inline]

@@ -93,7 +93,7 @@ impl Shard {
         self.timed.extend(inflight.borrower.is_some().then_some(id));
         self.deadlines.extend(record.deadline().map(|at| (at, id)));
         self.totals.count_record(&record, 1);
-        let session = Session { record, subscriptions: Vec::new(), inflight, dirty: false };
+        let session = Session { record, subscriptions: Vec::new(), inflight };
         self.sessions.insert(id, Box::new(session));
     }
 

@@ -280,7 +280,7 @@ impl Shard {
         edit: impl FnOnce(&mut Session, &mut Context<'_, E>) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
-        if !std::mem::replace(&mut session.dirty, true) {
+        if !std::mem::replace(&mut session.inflight.dirty, true) {
             self.dirty.push(id);
         }
         let mut cx = Context {
@@ -300,7 +300,11 @@ impl Shard {
 
     /// Has the next checkpoint write the inflight state of a session.
     fn touch(&mut self, id: SessionId) {
-        if self.sessions.get_mut(&id).is_some_and(|it| !std::mem::replace(&mut it.dirty, true)) {
+        if self
+            .sessions
+            .get_mut(&id)
+            .is_some_and(|it| !std::mem::replace(&mut it.inflight.dirty, true))
+        {
             self.dirty.push(id);
         }
     }

@@ -33,8 +33,9 @@ pub(super) struct Queue {
     pub(super) all: Amount,
     pub(super) handed_out: Amount,
     pub(super) spilled: Position,
+    /// `None` until a message comes, since most sessions are idle.
     #[serde(skip)]
-    fresh: Fresh,
+    fresh: Option<Box<Fresh>>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,7 +90,7 @@ impl Queue {
         };
         self.all.add(&entry);
         self.tail = self.tail.next();
-        self.fresh.push(entry);
+        self.fresh.get_or_insert_default().push(entry);
         tables.weight += size_of::<Entry>();
         tables.keys += 1;
     }
@@ -117,7 +118,7 @@ impl Queue {
             })?;
         }
         if more {
-            let fresh = self.fresh.from(from);
+            let fresh = self.fresh.iter().flat_map(|fresh| fresh.from(from));
             out.extend(fresh.take_while(|entry| entry.position < until && wanted(entry)).cloned());
         }
         Ok(())
@@ -168,7 +169,7 @@ impl Queue {
 
     pub(super) fn get(&self, at: Position, tables: &Tables) -> Result<Option<Entry>, StoreError> {
         if at >= self.spilled {
-            return Ok(self.fresh.get(at).cloned());
+            return Ok(self.fresh.as_ref().and_then(|fresh| fresh.get(at)).cloned());
         }
         if at < self.head || !self.has_stored() {
             return Ok(None);
@@ -255,7 +256,7 @@ impl Queue {
         tables: &mut Tables,
     ) -> Result<(), StoreError> {
         if at >= self.spilled {
-            if let Some(entry) = self.fresh.get_mut(at) {
+            if let Some(entry) = self.fresh.as_mut().and_then(|fresh| fresh.get_mut(at)) {
                 entry.released = released;
             }
         } else if let Some(entry) = self.get(at, tables)? {
@@ -268,7 +269,8 @@ impl Queue {
     /// Removes `entry`, which is a copy of one that is in this queue.
     pub(super) fn remove(&mut self, entry: &Entry, tables: &mut Tables) -> Result<(), StoreError> {
         if entry.position >= self.spilled {
-            tables.keys -= usize::from(self.fresh.remove(entry.position).is_some());
+            let removed = self.fresh.as_mut().and_then(|fresh| fresh.remove(entry.position));
+            tables.keys -= usize::from(removed.is_some());
         } else {
             tables.delete(Family::Queues, self.key(tables.shard, entry.position));
             if let Some(timer) = Timer::of_entry(self.owner, entry) {
@@ -298,7 +300,7 @@ impl Queue {
             self.read((self.head, until.min(self.spilled)), tables, &mut stored, |_| true)?;
             stored.iter().try_for_each(|entry| self.remove(entry, tables))?;
         }
-        while let Some(entry) = self.fresh.pop_before(until) {
+        while let Some(entry) = self.fresh.as_mut().and_then(|fresh| fresh.pop_before(until)) {
             self.all.subtract(&entry);
             self.handed_out.subtract(&entry);
             tables.keys -= 1;
@@ -317,13 +319,17 @@ impl Queue {
 
     /// Forgets the entries in memory, and returns whether some remain on disk.
     pub(super) fn abandon(&mut self) -> bool {
-        self.fresh.take_all().for_each(|entry| self.all.subtract(&entry));
+        self.take_fresh().for_each(|entry| self.all.subtract(&entry));
         (self.mark, self.tail, self.handed_out) = (self.spilled, self.spilled, self.all);
         self.all.len > 0
     }
 
     pub(super) fn fresh(&self) -> impl Iterator<Item = &Entry> {
-        self.fresh.from(self.spilled)
+        self.fresh.iter().flat_map(|fresh| fresh.from(self.spilled))
+    }
+
+    fn take_fresh(&mut self) -> impl Iterator<Item = Entry> + use<> {
+        self.fresh.take().into_iter().flat_map(|fresh| fresh.into_entries())
     }
 
     /// Moves the entries in memory to `batch`, and returns when the first of them expires.
@@ -334,7 +340,7 @@ impl Queue {
         batch: &mut Vec<Write>,
     ) -> Option<Timestamp> {
         let first_expiry = self.fresh().filter_map(|entry| entry.expires_at).min();
-        for mut entry in self.fresh.take_all() {
+        for mut entry in self.take_fresh() {
             bodies.place(&mut entry, batch);
             if let Some(timer) = Timer::of_entry(self.owner, &entry) {
                 let key = timer.key(shard);
@@ -358,7 +364,7 @@ impl Queue {
     }
 
     fn has_stored(&self) -> bool {
-        self.all.len > self.fresh.len() as u64
+        self.all.len > self.fresh.as_ref().map_or(0, |fresh| fresh.len() as u64)
     }
 
     fn key(&self, shard: ShardId, position: Position) -> Vec<u8> {

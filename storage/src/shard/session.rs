@@ -27,9 +27,10 @@ pub(super) struct Session {
     /// Sorted by filter.
     pub(super) subscriptions: Vec<Subscription>,
     pub(super) inflight: Inflight,
-    /// Whether `inflight` has changed since the last checkpoint.
-    pub(super) dirty: bool,
 }
+
+// There may be millions, and the allocator's next size is 320 bytes.
+const _: () = assert!(size_of::<Session>() <= 256);
 
 /// The part of a session that changes when a connection comes or goes.
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,6 +64,9 @@ pub(super) struct Inflight {
     pub(super) borrower: Option<Box<Borrower>>,
     /// If the session is no client's, but a group or a stream.
     pub(super) backlog: Option<Box<Backlog>>,
+    /// Whether this has changed since the last checkpoint.
+    #[serde(skip)]
+    pub(super) dirty: bool,
 }
 
 /// What a session may use of its shard.

@@ -221,13 +221,15 @@ impl Shard {
 
     pub(crate) fn routes(&self, mut visit: impl FnMut(RouteChange<'_>)) {
         let stores = |(_, terms): &&(SessionId, Terms)| terms.can_queue();
-        let first_storing =
-            |pattern| Some(self.subscribers.get(pattern)?.list.iter().find(stores)?.0);
-        for (id, session) in &self.sessions {
+        // Sessions and their patterns lie in memory in about this order.
+        let mut sessions = Vec::from_iter(self.sessions.iter().map(|(id, it)| (*id, &**it)));
+        sessions.sort_unstable_by_key(|(id, _)| *id);
+        for (id, session) in sessions {
             for Subscription { filter: pattern, .. } in &session.subscriptions {
-                if first_storing(pattern) == Some(*id) {
-                    let wanted = self.subscribers.get(pattern).and_then(Subscribers::wanted);
-                    visit(RouteChange::Shard { pattern, shard: self.id(), wanted });
+                if let Some(all) = self.subscribers.get(pattern)
+                    && all.list.iter().find(stores).is_some_and(|(first, _)| *first == id)
+                {
+                    visit(RouteChange::Shard { pattern, shard: self.id(), wanted: all.wanted() });
                 }
             }
         }

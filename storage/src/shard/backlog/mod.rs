@@ -394,10 +394,10 @@ impl Shard {
     ) -> Result<(), StoreError> {
         let (key, mut failures) = (self.key_of(id), Vec::new());
         let Some(session) = self.sessions.get_mut(&id) else { return Ok(()) };
-        let Inflight { backlog: Some(backlog), queue, .. } = &mut session.inflight else {
+        let Inflight { backlog: Some(backlog), queue, dirty, .. } = &mut session.inflight else {
             return Ok(());
         };
-        if !std::mem::replace(&mut session.dirty, true) {
+        if !std::mem::replace(dirty, true) {
             self.dirty.push(id);
         }
         self.header.stirred.insert(id);

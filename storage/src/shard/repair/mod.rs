@@ -79,7 +79,7 @@ impl Shard {
     pub(crate) fn forget_received(&mut self) {
         for (id, session) in &mut self.sessions {
             session.inflight.received.clear();
-            if !std::mem::replace(&mut session.dirty, true) {
+            if !std::mem::replace(&mut session.inflight.dirty, true) {
                 self.dirty.push(*id);
             }
         }
