@@ -4,8 +4,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
+use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Packet, Reason, Subscribe, Version};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::net::TcpSocket;
 
 use crate::harness::{Broker, MIB, Stop, each, expect_numbers, message, padded, persistent};
 
@@ -88,12 +90,21 @@ async fn eighteen_thousand_persistent_clients_reconnect_at_once() {
         leave_sessions(&broker, 0..count);
         broker.restart(Stop::Term).await;
         let started = Instant::now();
-        let connect = |number| broker.connect(persistent(Version::V5, &device(number)));
-        let clients = join_all((0..count).map(connect)).await;
+        let clients = join_all((0..count).map(|number| reconnect(&broker, number))).await;
         println!("{count} are in after {:.2?}", started.elapsed());
         assert!(started.elapsed() < Duration::from_secs(5));
         assert!(clients.iter().all(|client| client.connack.session_present));
     }
+}
+
+/// From one of many addresses, or the kernel's search for a free port would take most of the time.
+async fn reconnect(broker: &Broker, number: usize) -> Client {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 1, number as u8], 0).into()).unwrap();
+    let stream = socket.connect(broker.setup.address(0)).await.unwrap();
+    let mut client = Client::over(Box::new(stream), Version::V5);
+    client.handshake(persistent(Version::V5, &device(number))).await.unwrap();
+    client
 }
 
 /// Leaves a persistent session for each device, with a subscription of its own.
