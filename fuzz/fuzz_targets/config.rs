@@ -3,8 +3,6 @@
 #![no_main]
 #![allow(dead_code, unused_imports)]
 
-extern crate self as keelmq;
-
 #[path = "../../broker/src/auth/authenticator.rs"]
 mod authenticator;
 #[path = "../../broker/src/cli/import/bridge.rs"]
