@@ -74,10 +74,8 @@ impl<N: Network> Control<N> {
         let Some(lease) = lease.filter(|lease| lease.origin == origin) else { return };
         holding.granted = holding.granted.max(Some((origin, asked_at + lease.length)));
         holding.learn_time(time);
-        let skew = Duration::from_millis(time.0.abs_diff(holding.time(now).0));
-        if skew > MAX_SKEW + now.uptime.saturating_sub(asked_at) {
-            holding.correction = Some(time);
-        }
+        let round_trip = now.uptime.saturating_sub(asked_at);
+        holding.correction = correct(holding.time(now), time, round_trip).or(holding.correction);
     }
 
     /// Gives up a lease that is past saving, and reports to all members when that is due.
@@ -110,5 +108,25 @@ impl<N: Network> Control<N> {
             health: health.clone(),
         };
         self.out.extend(roster.members.keys().map(|id| (*id, Message::Report(report.clone()))));
+    }
+}
+
+/// The least change that makes `ours` agree with a grant, which may have been on its way for any
+/// part of the round trip.
+fn correct(ours: Timestamp, granted: Timestamp, round_trip: Duration) -> Option<Timestamp> {
+    let nearest = ours.clamp(granted, granted.after(round_trip));
+    (Duration::from_millis(nearest.0.abs_diff(ours.0)) > MAX_SKEW).then_some(nearest)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_grant_moves_the_clock_only_as_far_as_it_proves_it_wrong() {
+        let round_trip = Duration::from_secs(2);
+        let set = |ours| correct(Timestamp(ours), Timestamp(10_000), round_trip).map(|it| it.0);
+        assert_eq!([9_980, 11_000, 12_020].map(set), [None; 3]);
+        assert_eq!([9_700, 12_120].map(set), [Some(10_000), Some(12_000)]);
     }
 }

@@ -10,7 +10,7 @@ pub fn nothing_is_published_early(history: &History) -> Verdict {
         let (since, delay) = history.publishes[*copy].delay.expect("it has the topic of a delay");
         let waited = seen.saturating_sub(since);
         let is_due = waited + delay / 10 + 200 * MILLISECOND >= delay;
-        ensure!(is_due, "copy {copy} has waited {waited} µs of {delay}");
+        ensure!(is_due, "copy {copy} has waited {waited} µs of {delay}, from {since}");
     }
     Ok(())
 }
