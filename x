@@ -9,7 +9,7 @@ Usage: ./x COMMAND [ARGS]
   run [ARGS]     Build the broker and start it; ARGS go to `keelmq run`
   test [ARGS]    Run the tests; ARGS go to `cargo test`
   soak [ARGS]    Test memory, disk and start-up at full size, and simulate 10,000 clusters
-                 (KEELMQ_SEED, KEELMQ_SEEDS); needs half an hour and 5 GB of disk
+                 (KEELMQ_SEED, KEELMQ_SEEDS); needs up to two hours and 5 GB of disk
   build          Leave all binaries in target/release
   lint           Run rustfmt, clippy, cargo-deny, ESLint, tsc, ruff, mypy, shellcheck and promtool
   bench [ARGS]   Compare KeelMQ with its peers, or with --cluster three nodes with one;
