@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use keelmq_storage::Origin;
+use keelmq_storage::{Origin, ShardSet};
 
 use super::Reports;
 use super::forming::name_taken;
@@ -137,15 +137,19 @@ impl Chair {
                 let is_replaceable =
                     others.count() >= roster.replicas.into() && roster.dependent_on(id) == 0;
                 let is_needed = roster.held_by(id) > 0 || council.voters.contains(&id);
+                let shards = roster.shards.len();
                 let Some(member) = roster.members.get_mut(&id) else { continue };
                 member.lease.take_if(|lease| unrenewed > lease.length + lease.length / 10);
                 let is_drained = reports.latest(id).is_some_and(|it| it.health.is_drained);
+                // A shard may have given it a vote that the roster has yet to hear of.
+                let is_spare =
+                    || member.standing == Standing::Removed || unseated(id, reports, now) == shards;
                 match member.standing {
                     Standing::Active if silence > settings.replace_after && is_replaceable => {
                         member.standing = Standing::Absent;
                     }
                     Standing::Draining | Standing::Removed
-                        if !is_needed && (is_drained || member.lease.is_none()) =>
+                        if !is_needed && (is_drained || member.lease.is_none() && is_spare()) =>
                     {
                         roster.members.remove(&id);
                     }
@@ -283,6 +287,14 @@ fn take_seats(roster: &mut Roster, report: &Report) {
             (placement.seats, placement.as_of) = (seats.clone(), leading.applied);
         }
     }
+}
+
+/// How many shards have a leader that has just said that `node` has no seat.
+fn unseated(node: NodeId, reports: &Reports, now: Uptime) -> usize {
+    let fresh = reports.current(now).filter(|(id, _)| reports.is_fresh(*id, now));
+    let leads = fresh.flat_map(|(_, report)| &report.health.leads);
+    let without = leads.filter(|it| it.seats.as_ref().is_some_and(|seats| !seats.contains(node)));
+    ShardSet::from_iter(without.map(|it| it.shard)).iter().count()
 }
 
 /// `cluster.replicas` changes once all active members are up and agree on it.

@@ -197,6 +197,35 @@ fn a_drain_outlives_the_death_of_any_node_in_the_middle_of_it() {
 }
 
 #[test]
+fn a_node_that_dies_as_a_shard_arrives_does_not_leave_with_its_vote() {
+    let mut world = World::formed(0, Layout { shards: 1, ..Layout::of(4, 1) });
+    let source = world.leader_for(0);
+    let client = world.client_on(source, true);
+    world.post(client, QoS::AtLeastOnce, true);
+    world.await_answers(client);
+    world.order(source, Order::Drain(source.to_string()));
+    world.wait("no move is planned", |world| world.status(source).shards[0].is_moving);
+
+    // The roster hears nothing of the new seat.
+    world.nodes[source].hold(&[Thread::Control], Time::MAX);
+    let has_copy = |world: &World, node: usize| {
+        node != source && world.nodes[node].disk.inner.keys(Family::Retained) > 0
+    };
+    let arrival = |world: &World| (0..4).find(|node| has_copy(world, *node));
+    world.wait("no copy arrives", |world| arrival(world).is_some());
+    world.run_for(20 * MILLISECOND);
+    let target = arrival(&world).unwrap();
+    world.nodes[target].kill();
+    world.run_for(1200 * MILLISECOND);
+    world.nodes[source].hold(&[Thread::Control], 0);
+    world.run_for(100 * MILLISECOND);
+    world.order(source, Order::Drain(target.to_string()));
+    world.run_for(4 * SECOND);
+    world.boot(target);
+    world.conclude();
+}
+
+#[test]
 fn a_drained_node_that_crashes_between_its_last_roster_and_leaving_still_leaves() {
     let mut world = World::formed(0, Layout::of(2, 1));
     world.order(1, Order::Drain("0".into()));
