@@ -50,6 +50,8 @@ pub struct Process {
     phase: Phase,
     started: Time,
     start: Reading,
+    /// The date, which does not drift with the monotonic clock.
+    wall: Timestamp,
     /// The broker's time at `started`, which the cluster sets.
     dial: i64,
     /// By thread: when it wants to run, and before when it cannot.
@@ -96,6 +98,7 @@ impl Node {
             phase: Phase::Running,
             started: now,
             start,
+            wall: start.wall,
             dial: start.now.0 as i64,
             wake_at: [now; 3],
             held_until: [now; 3],
@@ -153,6 +156,7 @@ impl Node {
         let (now, writes) = (history.now, self.disk.inner.writes());
         let (uptime, Some(process)) = (self.uptime(now), &mut self.process) else { return };
         process.wake_at[thread as usize] = Time::MAX;
+        process.wall = Timestamp(self.epoch + now / MILLISECOND);
         let wait = match thread {
             Thread::Control => process.run_control(uptime, &self.settings),
             Thread::Commit => process.run_commit(uptime, now + rng.u64(..500)),
@@ -274,6 +278,6 @@ impl Process {
 
     fn read(&self, uptime: Uptime) -> Reading {
         let now = Timestamp(self.dial.saturating_add_unsigned(uptime.as_millis() as u64) as u64);
-        Reading { now, wall: self.start.wall.after(uptime) }
+        Reading { now, wall: self.wall.max(self.start.wall.after(uptime)) }
     }
 }

@@ -47,10 +47,13 @@ pub fn a_subscription_ends_up_with_the_last_value(history: &History) -> Verdict 
             let seen = queued.chain(direct.map(|it| (&it.message, it.is_retained)));
             let seen = seen.filter(|(message, _)| message.topic() == topic);
             let seen = Vec::from_iter(
-                seen.map(|(message, is_read)| (Label::of(message).message, is_read)),
+                seen.map(|(it, is_read)| (Label::of(it), it.parts().retain, is_read)),
             );
-            let is_current =
-                seen.iter().rfind(|it| it.0 == last || it.1).is_some_and(|it| it.0 == last);
+            // A later update that was never acknowledged may reach a queue and not the store.
+            let is_last = |&(label, retain, is_read): &(Label, bool, bool)| {
+                label.message == last || (retain && !is_read && label > Label::of(value))
+            };
+            let is_current = seen.iter().rfind(|it| is_last(it) || it.2).is_some_and(is_last);
             let is_over = connection.session.is_none() && history.has_ended(connection);
             ensure!(
                 is_current || is_over,
