@@ -213,5 +213,6 @@ impl Scan {
 }
 
 pub(super) fn is_literal(pattern: &str) -> bool {
-    !pattern.contains(['+', '#'])
+    // A search for one character goes a word at a time, and one for either does not.
+    !pattern.contains('+') && !pattern.contains('#')
 }
