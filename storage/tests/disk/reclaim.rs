@@ -66,7 +66,11 @@ fn a_log_that_is_deleted_promptly_reaches_no_table_and_does_not_pile_up() {
         let trim = Write::DeleteRange { family: Family::Log, from: key(0), until: key(index) };
         write(&disk, [entry, trim]);
     }
-    wait_until("old logs are gone", || file_bytes(folder.path(), ".log") < 25 * MIB);
+    wait_until("old logs are gone", || {
+        // A log that has outgrown its limit behind a slow flush is closed by the next write.
+        write(&disk, []);
+        file_bytes(folder.path(), ".log") < 25 * MIB
+    });
     assert!(file_bytes(folder.path(), ".sst") < MIB);
     assert_shrinks_to(&disk, 2 * MIB);
 }
