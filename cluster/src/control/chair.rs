@@ -142,8 +142,9 @@ impl Chair {
                 member.lease.take_if(|lease| unrenewed > lease.length + lease.length / 10);
                 let is_drained = reports.latest(id).is_some_and(|it| it.health.is_drained);
                 // A shard may have given it a vote that the roster has yet to hear of.
-                let is_spare =
-                    || member.standing == Standing::Removed || unseated(id, reports, now) == shards;
+                let unseated =
+                    || led_with(reports, now, |seats| !seats.contains(id)).iter().count();
+                let is_spare = || member.standing == Standing::Removed || unseated() == shards;
                 match member.standing {
                     Standing::Active if silence > settings.replace_after && is_replaceable => {
                         member.standing = Standing::Absent;
@@ -173,68 +174,80 @@ impl Chair {
         by_majority.map_or(self.since, |at| self.since.min(*at))
     }
 
-    pub(super) fn join(&mut self, card: &Card, now: Uptime) -> Result<(), String> {
+    /// Lists a new node. Returns its namesake instead, for as long as that is in the way.
+    pub(super) fn join(
+        &mut self,
+        card: &Card,
+        displaces: Option<NodeId>,
+        now: Uptime,
+    ) -> Result<Option<NodeId>, String> {
         let roster = &self.draft;
         if roster.members.contains_key(&card.id) {
-            return Ok(());
+            return Ok(None);
         }
         if usize::from(card.shards) != roster.shards.len() {
             let (ours, theirs) = (roster.shards.len(), card.shards);
             return Err(format!("the cluster has {ours} shards, and `storage.shards` is {theirs}"));
         }
-        let twin =
+        let namesake =
             roster.named(&card.name).filter(|it| roster.standing(*it) != Some(Standing::Removed));
-        if let Some(twin) = twin {
-            let Member { address, lease, .. } = &roster.members[&twin];
+        if let Some(namesake) = namesake {
+            let Member { address, lease, .. } = &roster.members[&namesake];
             if *address != card.address {
                 return Err(name_taken(&card.name, address));
             }
-            // It has the address of its namesake, so that one has lost its disk.
-            if lease.is_some() {
-                return Ok(());
+            if lease.is_some() || displaces != Some(namesake) {
+                return Ok(Some(namesake));
             }
-            self.obey(&Order::Remove(card.name.clone()))?;
+            // It has the address of its namesake, so that one has lost its disk.
+            check_dispensable(roster, namesake)?;
+            self.set_standing(namesake, Standing::Removed);
         }
         let (name, address) = (card.name.clone(), card.address.clone());
         let member = Member { name, address, standing: Standing::Active, lease: None };
         self.amend(|roster| drop(roster.members.insert(card.id, member)));
         // Or it would count as silent since this chair's election, and as absent.
         self.renewed.insert(card.id, now);
-        Ok(())
+        Ok(None)
     }
 
-    pub(super) fn obey(&mut self, order: &Order) -> Result<(), String> {
+    pub(super) fn obey(
+        &mut self,
+        order: &Order,
+        reports: &Reports,
+        now: Uptime,
+    ) -> Result<(), String> {
         let (roster, Order::Drain(name) | Order::Remove(name)) = (&self.draft, order);
         let node = roster.named(name).ok_or_else(|| format!("the cluster has no node {name:?}"))?;
         let (is_up, replicas) = (roster.lease(node).is_some(), usize::from(roster.replicas));
         let left = roster.active().filter(|it| *it != node && roster.lease(*it).is_some()).count();
-        let standing = match (order, roster.dependent_on(node)) {
-            (Order::Drain(_), _) if roster.standing(node) == Some(Standing::Draining) => {
-                return Ok(());
-            }
-            (Order::Drain(_), _) if !is_up => {
+        let standing = match order {
+            Order::Drain(_) if roster.standing(node) == Some(Standing::Draining) => return Ok(()),
+            Order::Drain(_) if !is_up => {
                 return Err(format!("{name:?} is down. Start it, or use `keelmq cluster remove`"));
             }
-            (Order::Drain(_), _) if left < replicas => {
+            Order::Drain(_) if left < replicas => {
                 return Err(format!(
                     "without {name:?} there would be {left} nodes up for {replicas} copies of each \
                      shard. Add a node, or lower `cluster.replicas` on all of them"
                 ));
             }
-            (Order::Drain(_), _) => Standing::Draining,
-            (Order::Remove(_), _) if is_up => {
+            Order::Drain(_) => Standing::Draining,
+            Order::Remove(_) if is_up => {
                 return Err(format!("{name:?} is up. Use `keelmq cluster drain`"));
             }
-            (Order::Remove(_), 0) => Standing::Removed,
-            (Order::Remove(_), shards) => {
-                return Err(format!(
-                    "{shards} shards have no majority without the data folder of {name:?}, and \
-                     are unavailable until it is back. If it is gone for good, see `keelmq cluster recover`"
-                ));
+            Order::Remove(_) => {
+                check_dispensable(roster, node)?;
+                check_no_unknown_vote(roster, node, reports, now)?;
+                Standing::Removed
             }
         };
-        self.amend(|roster| _ = roster.members.entry(node).and_modify(|it| it.standing = standing));
+        self.set_standing(node, standing);
         Ok(())
+    }
+
+    fn set_standing(&mut self, node: NodeId, standing: Standing) {
+        self.amend(|roster| _ = roster.members.entry(node).and_modify(|it| it.standing = standing));
     }
 
     /// The draft, if it has changed since it was last taken.
@@ -289,12 +302,42 @@ fn take_seats(roster: &mut Roster, report: &Report) {
     }
 }
 
-/// How many shards have a leader that has just said that `node` has no seat.
-fn unseated(node: NodeId, reports: &Reports, now: Uptime) -> usize {
+/// The shards whose leaders have just told of seats that pass `test`.
+fn led_with(reports: &Reports, now: Uptime, test: impl Fn(&Seats) -> bool) -> ShardSet {
     let fresh = reports.current(now).filter(|(id, _)| reports.is_fresh(*id, now));
     let leads = fresh.flat_map(|(_, report)| &report.health.leads);
-    let without = leads.filter(|it| it.seats.as_ref().is_some_and(|seats| !seats.contains(node)));
-    ShardSet::from_iter(without.map(|it| it.shard)).iter().count()
+    leads.filter(|it| it.seats.as_ref().is_some_and(&test)).map(|it| it.shard).collect()
+}
+
+fn check_dispensable(roster: &Roster, node: NodeId) -> Result<(), String> {
+    match (roster.dependent_on(node), &roster.members[&node].name) {
+        (0, _) => Ok(()),
+        (shards, name) => Err(format!(
+            "{shards} shards have no majority without the data folder of {name:?}, and are \
+             unavailable until it is back. If it is gone for good, see `keelmq cluster recover`"
+        )),
+    }
+}
+
+/// A shard that gave `node` a vote just before it died may have lost its leader before the roster
+/// heard of that.
+fn check_no_unknown_vote(
+    roster: &Roster,
+    node: NodeId,
+    reports: &Reports,
+    now: Uptime,
+) -> Result<(), String> {
+    let led = led_with(reports, now, |_| true);
+    let is_led = |index| led.iter().any(|shard| shard.index() == index);
+    let shards = roster.shards.iter().enumerate();
+    let doubtful = shards.filter(|(index, it)| !it.seats.voters.contains(&node) && !is_led(*index));
+    match (doubtful.count(), &roster.members[&node].name) {
+        (0, _) => Ok(()),
+        (shards, name) => Err(format!(
+            "{shards} shards have no leader, and may need the data folder of {name:?}. Try again \
+             when they have one. If they never will, see `keelmq cluster recover`"
+        )),
+    }
 }
 
 /// `cluster.replicas` changes once all active members are up and agree on it.

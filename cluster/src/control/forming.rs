@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::message::{Card, Past};
-use crate::{Address, ClusterError, ClusterId};
+use crate::{Address, ClusterError, ClusterId, NodeId};
 
 /// The seeds, each with the addresses that its name stands for at present.
 pub type Seeds = Vec<(String, Vec<Address>)>;
@@ -17,6 +17,8 @@ pub(super) struct Search {
     answers: BTreeMap<Address, Card>,
     /// The cluster that this node has asked to join. It asks no second one.
     pub(super) chosen: Option<ClusterId>,
+    /// The member whose place it would take.
+    pub(super) namesake: Option<NodeId>,
     tries: usize,
 }
 

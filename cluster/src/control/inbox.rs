@@ -1,7 +1,7 @@
 //! What the control plane does with each message.
 
 use super::message::{Card, Message, Past, Report};
-use super::{Control, Membership, Moment};
+use super::{Chair, Control, Membership, Moment};
 use crate::frame::{self, Envelope};
 use crate::{Address, ClusterError, ClusterId, Network, NodeId};
 
@@ -22,9 +22,10 @@ impl<N: Network> Control<N> {
                     self.send(&card.address, Some(card.id), &Message::Welcome(via, self.card()));
                 }
                 (Message::Welcome(via, card), _) => self.on_welcome(via, card),
-                (Message::Join(card), _) if self.membership.is_some() => {
-                    self.on_join(card, is_fellow, now)
+                (Message::Join(card, namesake), _) if self.membership.is_some() => {
+                    self.on_join(card, namesake, is_fellow, now)
                 }
+                (Message::Namesake(id), Some(_)) if is_chosen => self.search.namesake = Some(id),
                 (Message::Accepted, Some(cluster)) if is_chosen => self.on_accepted(cluster)?,
                 (Message::Refused(why), Some(_)) if is_chosen => {
                     return Err(ClusterError::Refused(why));
@@ -58,8 +59,8 @@ impl<N: Network> Control<N> {
             Message::Farewell => self.leave()?,
             Message::Order(token, order) => {
                 let no_chair = || Err("the cluster is electing a leader. Try again".into());
-                let decision =
-                    self.chair.as_mut().map_or_else(no_chair, |chair| chair.obey(&order));
+                let obey = |chair: &mut Chair| chair.obey(&order, &self.reports, now.uptime);
+                let decision = self.chair.as_mut().map_or_else(no_chair, obey);
                 self.out.push((from, Message::Decision(token, decision)));
             }
             Message::Decision(token, decision) => self.decisions.push((token, decision)),
@@ -89,17 +90,18 @@ impl<N: Network> Control<N> {
         }
     }
 
-    fn on_join(&mut self, card: Card, is_passed_on: bool, now: Moment) {
+    fn on_join(&mut self, card: Card, namesake: Option<NodeId>, is_passed_on: bool, now: Moment) {
         let Some(chair) = &mut self.chair else {
             let chair = self.council.group.leader().filter(|it| *it != self.id && !is_passed_on);
-            return self.out.extend(chair.map(|chair| (chair, Message::Join(card))));
+            return self.out.extend(chair.map(|chair| (chair, Message::Join(card, namesake))));
         };
         let is_member =
             self.council.roster.as_ref().is_some_and(|it| it.members.contains_key(&card.id));
-        let answer = match chair.join(&card, now.uptime) {
-            Ok(()) if is_member => Message::Accepted,
+        let answer = match chair.join(&card, namesake, now.uptime) {
+            Ok(Some(namesake)) => Message::Namesake(namesake),
+            Ok(None) if is_member => Message::Accepted,
             // It asks again.
-            Ok(()) => return,
+            Ok(None) => return,
             Err(why) => Message::Refused(why),
         };
         self.send(&card.address, Some(card.id), &answer);

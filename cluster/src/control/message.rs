@@ -15,8 +15,11 @@ pub(super) enum Message {
     /// To a seed, with the address that it was sent to. The answer repeats that.
     Hello(Address, Card),
     Welcome(Address, Card),
-    /// To any member, which passes it to the chair.
-    Join(Card),
+    /// To any member, which passes it to the chair. It repeats the last `Namesake`.
+    Join(Card, Option<NodeId>),
+    /// The member that has the applicant's name and address. Only a node that came after that one
+    /// can repeat its id, so a late `Join` from an earlier node displaces nobody.
+    Namesake(NodeId),
     Accepted,
     Refused(String),
 

@@ -278,7 +278,7 @@ impl<N: Network> Control<N> {
             Plan::Found => return self.found(),
             Plan::Wait(why) => why,
             Plan::Join(address) => {
-                self.send(&address, None, &Message::Join(card));
+                self.send(&address, None, &Message::Join(card, self.search.namesake));
                 format!("asking to join the cluster of {address}")
             }
         };

@@ -34,6 +34,8 @@ pub enum Trouble {
     Slow(Time),
     /// Only the connection for messages is cut, and heartbeats pass.
     Choked,
+    /// Keeps the frames until [`Network::release`], while those of a later connection pass.
+    Stalled,
 }
 
 #[derive(Default)]
@@ -46,6 +48,7 @@ pub struct Network {
     last_arrivals: BTreeMap<(usize, usize, Urgency), Time>,
     /// By when they arrive, and then by the order of sending.
     in_flight: BTreeMap<(Time, u64), (usize, Vec<u8>)>,
+    stalled: Vec<(usize, Vec<u8>)>,
     pub frames: u64,
 }
 
@@ -58,6 +61,13 @@ impl Network {
         self.troubles.clear();
     }
 
+    pub fn release(&mut self, now: Time) {
+        for arrival in self.stalled.drain(..) {
+            self.frames += 1;
+            self.in_flight.insert((now, self.frames), arrival);
+        }
+    }
+
     /// Takes what the node `from` has put on the wire.
     pub fn carry(&mut self, from: usize, now: Time, rng: &mut Rng) {
         for (to, urgency, frame) in self.wire.0.borrow_mut().drain(..) {
@@ -67,6 +77,10 @@ impl Network {
                 Some(Trouble::Choked) if urgency == Urgency::Bulk => continue,
                 Some(Trouble::Flapping(period)) if (now / period).is_multiple_of(2) => continue,
                 Some(Trouble::Lossy(percent)) if rng.u8(..100) < percent => continue,
+                Some(Trouble::Stalled) => {
+                    self.stalled.push((to, frame));
+                    continue;
+                }
                 Some(Trouble::Slow(most)) => rng.u64(1..most),
                 _ => rng.u64(self.latency / 2..=self.latency),
             };

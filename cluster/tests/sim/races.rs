@@ -196,8 +196,9 @@ fn a_drain_outlives_the_death_of_any_node_in_the_middle_of_it() {
     }
 }
 
-#[test]
-fn a_node_that_dies_as_a_shard_arrives_does_not_leave_with_its_vote() {
+/// Returns a world whose only shard has given a vote to a dead node, with the shard's first holder
+/// and that node. The roster knows nothing of the vote.
+fn die_as_a_shard_arrives() -> (World, usize, usize) {
     let mut world = World::formed(0, Layout { shards: 1, ..Layout::of(4, 1) });
     let source = world.leader_for(0);
     let client = world.client_on(source, true);
@@ -218,11 +219,49 @@ fn a_node_that_dies_as_a_shard_arrives_does_not_leave_with_its_vote() {
     world.nodes[target].kill();
     world.run_for(1200 * MILLISECOND);
     world.nodes[source].hold(&[Thread::Control], 0);
+    (world, source, target)
+}
+
+#[test]
+fn a_node_that_dies_as_a_shard_arrives_does_not_leave_with_its_vote() {
+    let (mut world, source, target) = die_as_a_shard_arrives();
     world.run_for(100 * MILLISECOND);
     world.order(source, Order::Drain(target.to_string()));
     world.run_for(4 * SECOND);
     world.boot(target);
     world.conclude();
+}
+
+#[test]
+fn a_node_that_dies_as_a_shard_arrives_is_not_removed_with_its_vote() {
+    let (mut world, source, target) = die_as_a_shard_arrives();
+    world.run_for(4 * SECOND);
+    world.order(source, Order::Remove(target.to_string()));
+    world.run_for(4 * SECOND);
+    world.boot(target);
+    world.conclude();
+}
+
+#[test]
+fn a_late_request_to_join_does_not_displace_the_node_that_came_after() {
+    let mut world = World::formed(0, Layout::of(3, 3));
+    let new = world.add_node();
+    world.boot(new);
+    world.run_for(60 * MILLISECOND);
+    (0..3).for_each(|to| world.network.trouble(new, to, Trouble::Stalled, Time::MAX));
+    world.run_for(SECOND);
+    assert_eq!(world.status(0).nodes.len(), 3);
+
+    world.wipe(new);
+    world.network.heal();
+    world.boot(new);
+    world.wait("it does not join", |world| world.is_leased(new));
+    world.nodes[new].kill();
+    world.run_for(4 * SECOND);
+    world.network.release(world.now());
+    world.run_for(4 * SECOND);
+    world.boot(new);
+    world.wait("it has lost its place", |world| world.is_leased(new));
 }
 
 #[test]
