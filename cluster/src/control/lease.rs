@@ -107,7 +107,11 @@ impl<N: Network> Control<N> {
             hears: self.reports.current(now.uptime).map(|(node, _)| node).collect(),
             health: health.clone(),
         };
-        self.out.extend(roster.members.keys().map(|id| (*id, Message::Report(report.clone()))));
+        // All whom it knew may have left while it was down, and only the others can tell it so.
+        let unlisted = self.gossip.peers().map(|peer| peer.id);
+        let unlisted = unlisted.filter(|id| !holding.is_listed && !roster.members.contains_key(id));
+        let receivers = roster.members.keys().copied().chain(unlisted);
+        self.out.extend(receivers.map(|id| (id, Message::Report(report.clone()))));
     }
 }
 

@@ -283,6 +283,26 @@ fn a_drained_node_that_crashes_between_its_last_roster_and_leaving_still_leaves(
 }
 
 #[test]
+fn a_node_learns_that_it_was_removed_although_all_whom_it_knew_have_left() {
+    let mut world = World::formed(0, Layout { shards: 1, ..Layout::of(3, 1) });
+    let [removed, second, third] = [1, 2, 3].map(|offset| (world.leader_for(0) + offset) % 3);
+    world.nodes[removed].kill();
+    world.run_for(4 * SECOND);
+    world.order(second, Order::Remove(removed.to_string()));
+    let new = world.add_node();
+    world.boot(new);
+    world.wait("it does not join", |world| world.is_leased(new));
+    for old in [second, third] {
+        world.run_for(2 * SECOND);
+        world.order(new, Order::Drain(old.to_string()));
+        world.wait("the drain does not end", |world| world.status(old).has_left);
+        world.nodes[old].kill();
+    }
+    world.boot(removed);
+    world.wait("it waits for ever", |world| world.status(removed).has_left);
+}
+
+#[test]
 fn a_will_at_qos_0_does_not_overtake_the_last_message_on_a_slow_link() {
     let mut world = World::formed(0, Layout::of(3, 3));
     let (watcher, device) = (world.client_on(2, false), world.client_under(0, 1));
