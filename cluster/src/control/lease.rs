@@ -61,6 +61,14 @@ impl<N: Network> Control<N> {
         self.holding.correction.take()
     }
 
+    /// For a new chair, whose clock may have run ahead while its grants were slow or missing. To
+    /// pass that on would cut every delay and expiry in the cluster short.
+    pub(super) fn fall_in_with_other_clocks(&mut self, now: Moment) {
+        let theirs = self.reports.furthest_time(self.id, now.uptime);
+        let earlier = theirs.filter(|theirs| theirs.after(MAX_SKEW) < self.holding.time(now));
+        self.holding.correction = earlier.or(self.holding.correction);
+    }
+
     pub(super) fn on_grant(
         &mut self,
         origin: Origin,

@@ -339,7 +339,10 @@ impl<N: Network> Control<N> {
         }
         let term = self.council.group.lead();
         if self.chair.as_ref().map(|chair| chair.term) != term {
-            term.inspect(|term| tracing::info!(term, "this node now grants the leases"));
+            if let Some(term) = term {
+                tracing::info!(term, "this node now grants the leases");
+                self.fall_in_with_other_clocks(now);
+            }
             let voters = self.council.group.seats().voters.clone();
             self.chair = term.map(|term| Chair::new(self.id, term, voters, &roster, now.uptime));
         } else if let Some((chair, token)) = self.chair.as_mut().zip(confirmed) {

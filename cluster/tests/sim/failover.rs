@@ -2,6 +2,7 @@
 
 use keelmq_protocol::QoS;
 
+use crate::arrival::DELAYED;
 use crate::label::Label;
 use crate::network::Trouble;
 use crate::node::Thread;
@@ -190,5 +191,26 @@ fn a_new_node_joins_although_a_seed_that_has_answered_it_is_dead() {
         world.run_for(60 * MILLISECOND);
         world.nodes[dead].kill();
         world.wait("it does not join", |world| world.is_leased(new));
+    }
+}
+
+#[test]
+fn a_clock_that_ran_ahead_on_a_slow_link_cuts_no_delay_short_when_its_node_takes_over() {
+    for [victim, fast, other] in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]]
+    {
+        let mut world = World::new(0, Layout::of(3, 3));
+        (0..3).for_each(|it| world.nodes[it].clock_rate = if it == fast { 1045 } else { 955 });
+        world.wait("the cluster does not form", |world| world.is_healthy());
+        let client = world.client_under(other, other);
+        world.listen(client, DELAYED);
+        world.network.trouble(fast, victim, Trouble::Slow(900 * MILLISECOND), Time::MAX);
+        world.run_for(8 * SECOND);
+
+        let draft = world.draft(&format!("$delayed/2/{DELAYED}"), QoS::AtLeastOnce);
+        world.publish(client, draft);
+        world.await_answers(client);
+        world.nodes[victim].kill();
+        world.wait("it is not published", |world| !world.inbox(client).is_empty());
+        world.conclude();
     }
 }
