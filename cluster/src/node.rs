@@ -296,7 +296,9 @@ impl ControlPlane {
             self.control.set_health(health, at);
         }
         let wake_at = self.control.step(self.now())?;
-        self.control.take_time().into_iter().for_each(|time| self.store.clock().set(time));
+        if let Some(time) = self.control.take_time(self.now()) {
+            self.store.clock().set(time);
+        }
         for (token, decision) in self.control.take_decisions() {
             self.orders
                 .remove(&token)

@@ -1,4 +1,4 @@
-//! The broker's time, which only moves forward, whatever happens to the wall clock.
+//! The broker's time, which does not jump with the wall clock. Only a cluster sets it.
 //!
 //! While the broker runs, it follows the monotonic clock. The wall clock serves only to measure
 //! how long the broker was down.

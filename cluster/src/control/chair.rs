@@ -179,6 +179,7 @@ impl Chair {
         &mut self,
         card: &Card,
         displaces: Option<NodeId>,
+        reports: &Reports,
         now: Uptime,
     ) -> Result<Option<NodeId>, String> {
         let roster = &self.draft;
@@ -201,6 +202,9 @@ impl Chair {
             }
             // It has the address of its namesake, so that one has lost its disk.
             check_dispensable(roster, namesake)?;
+            if check_no_unknown_vote(roster, namesake, reports, now).is_err() {
+                return Ok(Some(namesake));
+            }
             self.set_standing(namesake, Standing::Removed);
         }
         let (name, address) = (card.name.clone(), card.address.clone());

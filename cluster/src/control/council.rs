@@ -31,6 +31,8 @@ struct Contact {
     latest: Uptime,
     /// The last in any term before `term`.
     earlier: Uptime,
+    /// The first in `term`.
+    first: Option<Uptime>,
     term: u64,
 }
 
@@ -52,13 +54,19 @@ impl Council {
         (self.contact.term, self.contact.earlier)
     }
 
+    /// When this node first heard the chair of its term, or became it.
+    pub(super) fn chaired_since(&self) -> Option<Uptime> {
+        self.contact.first
+    }
+
     fn note_contact(&mut self, is_contact: bool, now: Uptime) {
-        let Contact { latest, earlier, term } = &mut self.contact;
+        let Contact { latest, earlier, first, term } = &mut self.contact;
         if *term != self.group.term() {
-            (*term, *earlier) = (self.group.term(), *latest);
+            (*term, *earlier, *first) = (self.group.term(), *latest, None);
         }
         if is_contact {
             *latest = now;
+            first.get_or_insert(now);
         }
     }
 

@@ -97,7 +97,7 @@ impl<N: Network> Control<N> {
         };
         let is_member =
             self.council.roster.as_ref().is_some_and(|it| it.members.contains_key(&card.id));
-        let answer = match chair.join(&card, namesake, now.uptime) {
+        let answer = match chair.join(&card, namesake, &self.reports, now.uptime) {
             Ok(Some(namesake)) => Message::Namesake(namesake),
             Ok(None) if is_member => Message::Accepted,
             // It asks again.
@@ -119,7 +119,12 @@ impl<N: Network> Control<N> {
         if roster.is_some_and(|roster| !roster.members.contains_key(&from)) {
             return self.send(&report.address, Some(from), &Message::Farewell);
         }
-        report.time.into_iter().for_each(|time| self.holding.learn_time(time));
+        report.time.into_iter().for_each(|time| self.time.learn(time, now));
+        if self.council.group.lead() == Some(report.term.0)
+            && let Some(elected_at) = self.council.chaired_since()
+        {
+            self.time.check(&report, elected_at, now);
+        }
         if self.reports.insert(from, report, now.uptime)
             && let Some(chair) = &mut self.chair
             && let Some(token) = chair.consider(from, &self.reports, now.uptime)

@@ -1,4 +1,6 @@
 //! What the control planes say to each other.
+//!
+//! Variants and fields are encoded by position, so a change needs a new version in `net/tls.rs`.
 
 use std::time::Duration;
 
@@ -72,6 +74,8 @@ pub(super) struct Report {
     pub(super) sent_at: Uptime,
     /// The cluster's time, if the node has learnt it.
     pub(super) time: Option<Timestamp>,
+    /// How long ago it first heard the chair of its term, if a recent grant vouches for `time`.
+    pub(super) chaired_for: Option<Duration>,
     pub(super) roster_version: u64,
     /// Its term in the council, and for how long it has vouched for no chair of an earlier one.
     pub(super) term: (u64, Duration),

@@ -12,6 +12,7 @@ mod lease;
 mod message;
 mod reports;
 mod status;
+mod time;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -30,6 +31,7 @@ pub use self::message::{Health, Order};
 pub(crate) use self::message::{Intent, Leading};
 use self::reports::Reports;
 pub use self::status::{CopyStatus, NodeStatus, ShardStatus, Status};
+use self::time::ClusterTime;
 use crate::consensus::{Goal, Point, Seats};
 use crate::frame::{self, Envelope, Plane};
 use crate::record::{self, CLUSTER_KEY, Identity, Membership, NODE_KEY};
@@ -61,6 +63,7 @@ pub struct Control<N> {
     chair: Option<Chair>,
     reports: Reports,
     holding: Holding,
+    time: ClusterTime,
     /// With when the data plane gave it.
     health: (Uptime, Health),
     /// The answers to [`Control::order`].
@@ -121,6 +124,7 @@ impl<N: Network> Control<N> {
             council: Council::open(id, disk.clone(), random.u64(..))?,
             reports: Reports::new(settings.failure_timeout),
             holding: Holding::new(starts),
+            time: ClusterTime::default(),
             settings,
             disk,
             network,
@@ -162,6 +166,11 @@ impl<N: Network> Control<N> {
 
     pub fn take_decisions(&mut self) -> Vec<(u64, Result<(), String>)> {
         std::mem::take(&mut self.decisions)
+    }
+
+    /// What the broker's clock has to be set to, before the next view is passed on.
+    pub fn take_time(&mut self, now: Moment) -> Option<Timestamp> {
+        self.time.take_correction(now)
     }
 
     /// Does what is due, and returns when to call again if no frame comes first.
@@ -339,14 +348,11 @@ impl<N: Network> Control<N> {
         }
         let term = self.council.group.lead();
         if self.chair.as_ref().map(|chair| chair.term) != term {
-            if let Some(term) = term {
-                tracing::info!(term, "this node now grants the leases");
-                self.fall_in_with_other_clocks(now);
-            }
+            term.inspect(|term| tracing::info!(term, "this node now grants the leases"));
             let voters = self.council.group.seats().voters.clone();
             self.chair = term.map(|term| Chair::new(self.id, term, voters, &roster, now.uptime));
         } else if let Some((chair, token)) = self.chair.as_mut().zip(confirmed) {
-            let time = self.holding.time(now);
+            let time = self.time.at(now);
             for chair::Renewal { node, origin, asked_at } in chair.confirmed(token) {
                 // A later chair must find the lease in the roster, or it would not wait for it.
                 if roster.lease(node).is_some_and(|lease| lease.origin == origin) {

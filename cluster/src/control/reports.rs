@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use keelmq_storage::Timestamp;
-
 use super::message::Report;
 use crate::roster::Roster;
 use crate::{NodeId, Uptime};
@@ -65,13 +63,6 @@ impl Reports {
     pub(super) fn current(&self, now: Uptime) -> impl Iterator<Item = (NodeId, &Report)> {
         let current = self.by_node.iter().filter(move |(_, (at, _))| now <= *at + self.timeout);
         current.map(|(node, (_, report))| (*node, report))
-    }
-
-    /// The furthest that the clock of any node but `but` is known to have come.
-    pub(super) fn furthest_time(&self, but: NodeId, now: Uptime) -> Option<Timestamp> {
-        let others = self.by_node.iter().filter(|(node, _)| **node != but);
-        let recent = others.filter(|(_, (at, _))| now <= *at + self.timeout);
-        recent.filter_map(|(_, (at, it))| Some(it.time?.after(now.saturating_sub(*at)))).max()
     }
 
     /// A node that dies stops being fresh well before the others say that they miss it.

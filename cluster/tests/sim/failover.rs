@@ -214,3 +214,20 @@ fn a_clock_that_ran_ahead_on_a_slow_link_cuts_no_delay_short_when_its_node_takes
         world.conclude();
     }
 }
+
+#[test]
+fn late_reports_do_not_make_a_new_leader_set_a_right_clock_back() {
+    for seed in 0..6 {
+        let mut world = World::formed(seed, Layout::of(3, 3));
+        let slow = Trouble::Slow(150 * MILLISECOND);
+        (0..3).for_each(|node| world.isolate(node, slow));
+        let (victim, others) = (seed as usize % 3, [1, 2].map(|it| (seed as usize + it) % 3));
+        world.run_for(2 * SECOND);
+        let offsets = |world: &World| others.map(|it| world.nodes[it].clock_offset());
+        let before = offsets(&world);
+        world.nodes[victim].kill();
+        world.run_for(10 * SECOND);
+        assert!(others.iter().all(|node| world.is_leased(*node)));
+        assert_eq!(offsets(&world), before);
+    }
+}

@@ -126,6 +126,11 @@ impl Node {
         self.process.is_some()
     }
 
+    /// It changes only when the cluster sets the clock.
+    pub fn clock_offset(&self) -> Option<i64> {
+        self.process.as_ref().map(|process| process.dial)
+    }
+
     pub fn is_running(&self) -> bool {
         self.process.as_ref().is_some_and(|process| process.phase == Phase::Running)
     }
@@ -218,7 +223,7 @@ impl Process {
             self.control.set_health(health, at);
         }
         let wake_at = self.control.step(now)?;
-        if let Some(time) = self.control.take_time() {
+        if let Some(time) = self.control.take_time(now) {
             self.dial = time.0 as i64 - uptime.as_millis() as i64;
         }
         for (_, decision) in self.control.take_decisions() {

@@ -243,6 +243,19 @@ fn a_node_that_dies_as_a_shard_arrives_is_not_removed_with_its_vote() {
 }
 
 #[test]
+fn a_node_that_dies_as_a_shard_arrives_keeps_its_vote_if_it_is_started_on_an_empty_folder() {
+    let (mut world, _, target) = die_as_a_shard_arrives();
+    let folder = world.nodes[target].disk.clone();
+    world.wipe(target);
+    world.boot(target);
+    world.run_for(8 * SECOND);
+    world.nodes[target].kill();
+    world.nodes[target].disk = folder;
+    world.boot(target);
+    world.conclude();
+}
+
+#[test]
 fn a_late_request_to_join_does_not_displace_the_node_that_came_after() {
     let mut world = World::formed(0, Layout::of(3, 3));
     let new = world.add_node();

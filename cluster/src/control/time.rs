@@ -1,0 +1,99 @@
+//! The cluster's time. It is the chair's, and comes with each grant.
+//!
+//! A step in either direction can cut a delay or an expiry short, since a shard's time never goes
+//! back. So a clock is moved only as far as a round trip proves it wrong.
+
+use std::time::Duration;
+
+use keelmq_storage::Timestamp;
+
+use super::Moment;
+use super::message::Report;
+use crate::Uptime;
+
+/// The broker's clock is set when it is this far off. A delay or an expiry that begins on one node
+/// and ends on another may be off by twice as much.
+const MAX_SKEW: Duration = Duration::from_millis(20);
+
+#[derive(Default)]
+pub(super) struct ClusterTime {
+    is_known: bool,
+    /// The milliseconds that the broker's clock has yet to be moved by.
+    correction: i64,
+}
+
+impl ClusterTime {
+    pub(super) fn at(&self, now: Moment) -> Timestamp {
+        Timestamp(now.time.0.saturating_add_signed(self.correction))
+    }
+
+    pub(super) fn known(&self, now: Moment) -> Option<Timestamp> {
+        self.is_known.then(|| self.at(now))
+    }
+
+    pub(super) fn take_correction(&mut self, now: Moment) -> Option<Timestamp> {
+        let time = self.at(now);
+        (std::mem::take(&mut self.correction) != 0).then_some(time)
+    }
+
+    /// A node that has just started takes the time from whoever has it. If nobody does, the
+    /// chair's own becomes the cluster's.
+    pub(super) fn learn(&mut self, time: Timestamp, now: Moment) {
+        if !std::mem::replace(&mut self.is_known, true) {
+            self.set(time, now);
+        }
+    }
+
+    /// The grant may have been on its way for any part of the round trip.
+    pub(super) fn follow(&mut self, granted: Timestamp, round_trip: Duration, now: Moment) {
+        self.learn(granted, now);
+        self.approach(self.at(now).clamp(granted, granted.after(round_trip)), now);
+    }
+
+    /// For a chair, whose clock may have run ahead while its own grants were slow or missing. The
+    /// round trip is from its election to a report of that term, less the sender's part of it.
+    pub(super) fn check(&mut self, report: &Report, elected_at: Uptime, now: Moment) {
+        if let Some((time, held)) = report.time.zip(report.chaired_for) {
+            let round_trip = now.uptime.saturating_sub(elected_at + held * 9 / 10);
+            self.approach(self.at(now).min(time.after(round_trip)), now);
+        }
+    }
+
+    fn approach(&mut self, time: Timestamp, now: Moment) {
+        if Duration::from_millis(time.0.abs_diff(self.at(now).0)) > MAX_SKEW {
+            self.set(time, now);
+        }
+    }
+
+    fn set(&mut self, time: Timestamp, now: Moment) {
+        self.correction = time.0.wrapping_sub(now.time.0).cast_signed();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn moment(time: u64) -> Moment {
+        Moment { uptime: Uptime::ZERO, time: Timestamp(time) }
+    }
+
+    #[test]
+    fn a_late_grant_moves_the_clock_only_as_far_as_it_proves_it_wrong() {
+        let set = |ours| {
+            let mut time = ClusterTime { is_known: true, correction: 0 };
+            time.follow(Timestamp(10_000), Duration::from_secs(2), moment(ours));
+            time.take_correction(moment(ours)).map(|it| it.0)
+        };
+        assert_eq!([9_980, 11_000, 12_020].map(set), [None; 3]);
+        assert_eq!([9_700, 12_120].map(set), [Some(10_000), Some(12_000)]);
+    }
+
+    #[test]
+    fn a_correction_that_waits_for_a_slow_disk_loses_no_time() {
+        let mut time = ClusterTime::default();
+        time.learn(Timestamp(10_000), moment(50_000));
+        assert_eq!(time.take_correction(moment(53_000)), Some(Timestamp(13_000)));
+        assert_eq!(time.take_correction(moment(13_000)), None);
+    }
+}
