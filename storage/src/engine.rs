@@ -125,7 +125,7 @@ impl<H: Host> Engine<H> {
                     }
                 }
                 // There are no other nodes.
-                Errand::Relay(.., part) | Errand::Announce(part) | Errand::FlushPeers(part) => {
+                Errand::Relay(.., part) | Errand::Announce(part) | Errand::FlushPeers(_, part) => {
                     desk.finish(part, host);
                 }
                 Errand::Flushed(_) => {}

@@ -27,6 +27,12 @@ pub enum Request {
     Progress(Tenure, Box<Progress>),
     /// Answered once every node that holds a lease has the routes that this one has made so far.
     Announce(Reply<()>),
+    /// Comes between a new subscription and its first page. Answered once the retained updates that
+    /// any node has submitted have arrived, also in the queue of a persistent reader.
+    ///
+    /// A page yields to an update that arrives while it is read. One from before the subscription
+    /// may have been overtaken by its successor at another QoS, which then is only in the page.
+    FlushRetained(Option<Tenure>, Reply<()>),
     ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
     ReadSession(String, Reply<Option<SessionReport>>),
     ReadTotals(Reply<Totals>),

@@ -26,6 +26,8 @@ struct Filters {
     order: VecDeque<Box<str>>,
     cursors: HashMap<Box<str>, RetainedCursor>,
     pages_since_input: u8,
+    /// Since the last of them was added.
+    is_flushed: bool,
 }
 
 impl Session {
@@ -44,6 +46,10 @@ impl Connection {
         let Some(&terms) = self.session.subscriptions.get(&filter) else { return Ok(()) };
         let reader = self.session.stored();
         let can_lease = reader.is_some() && terms.can_queue();
+        if self.session.retained.take_flush() {
+            let done = self.worker.borrow_mut().ask(|reply| Request::FlushRetained(reader, reply));
+            self.wait(done).await?;
+        }
         let query = RetainedQuery { pattern: filter.clone(), cursor, reader };
         let RetainedPage { messages, next, read_at } = self.read_retained(query).await?;
         self.session.retained.advance_first(next.clone());
@@ -103,6 +109,7 @@ impl Owed {
 
     pub fn set(&mut self, filter: &str, cursor: RetainedCursor) {
         let owed = self.0.get_or_insert_default();
+        owed.is_flushed = false;
         if owed.cursors.insert(filter.into(), cursor).is_none() {
             owed.order.push_back(filter.into());
         }
@@ -121,6 +128,11 @@ impl Owed {
         if let Some(owed) = &mut self.0 {
             owed.pages_since_input = 0;
         }
+    }
+
+    /// Whether a [`Request::FlushRetained`] has to come before the next page.
+    fn take_flush(&mut self) -> bool {
+        self.0.as_mut().is_some_and(|owed| !std::mem::replace(&mut owed.is_flushed, true))
     }
 
     fn first(&self) -> Option<(Box<str>, RetainedCursor)> {

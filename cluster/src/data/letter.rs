@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use keelmq_storage::{
-    Members, Message, Notice, Origin, Piece, Query, QueryId, Reader, Relay, ShardId,
+    Members, Message, Notice, Origin, Piece, Query, QueryId, Reader, Relay, ShardId, ShardSet,
 };
 use serde::{Deserialize, Serialize};
 
@@ -37,8 +37,9 @@ pub(super) enum Letter {
     Routes(RouteNews),
     /// Asks for a `Done` with this number, once the receiver holds these routes.
     Confirm(u64, Digest),
-    /// Likewise, once the retained updates that it has taken so far are applied.
-    Flush(u64),
+    /// Likewise, once the retained updates that it has taken so far are applied, and all that it
+    /// has for these shards.
+    Flush(u64, ShardSet),
     Done(u64),
 
     /// With the number that the sender gave the copy.

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_storage::{Origin, Part};
+use keelmq_storage::{Origin, Part, ShardSet};
 
 use super::letter::Letter;
 use super::post::Post;
@@ -16,6 +16,7 @@ pub(super) struct Rounds {
     /// What waits for the next round of each kind.
     pub(super) to_confirm: Vec<Part>,
     pub(super) to_flush: Vec<Part>,
+    pub(super) queues_to_flush: ShardSet,
     /// By number.
     under_way: BTreeMap<u64, Round>,
     last: u64,
@@ -48,7 +49,8 @@ impl Rounds {
         }
         if !self.to_flush.is_empty() {
             let parts = std::mem::take(&mut self.to_flush);
-            self.begin(parts, Letter::Flush, post);
+            let queues = std::mem::take(&mut self.queues_to_flush);
+            self.begin(parts, |number| Letter::Flush(number, queues), post);
         }
         for (asker, number, _) in self.owed_confirms.extract_if(.., |owed| routes.holds(&owed.2)) {
             post.send(asker, Letter::Done(number));
@@ -62,7 +64,7 @@ impl Rounds {
         self.last += 1;
         let letter = letter(self.last);
         post.send_to_peers(&letter);
-        let (awaited, is_flush) = (post.peers().collect(), matches!(letter, Letter::Flush(_)));
+        let (awaited, is_flush) = (post.peers().collect(), matches!(letter, Letter::Flush(..)));
         self.under_way.insert(self.last, Round { awaited, parts, is_flush });
     }
 

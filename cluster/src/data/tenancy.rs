@@ -226,7 +226,9 @@ impl Tenancy {
                 node.routes.hear_digest(from, &digest);
                 rounds.owe_confirm(from, number, digest);
             }
-            Letter::Flush(number) => desk.flush_retained(rounds.owe_flush(from, number), node.host),
+            Letter::Flush(number, queues) => {
+                desk.flush_retained(queues, rounds.owe_flush(from, number), node.host);
+            }
             Letter::Done(number) => rounds.on_done(from, number),
             Letter::Copy(shard, number, step) => {
                 node.shards[shard.index()].hear_of_copy(from, number, step, post)?;
@@ -262,7 +264,10 @@ impl Tenancy {
                 node.routes.publish_own(node.host.take_route_updates(), Some(post));
                 rounds.to_confirm.push(part);
             }
-            Errand::FlushPeers(part) => rounds.to_flush.push(part),
+            Errand::FlushPeers(queues, part) => {
+                rounds.queues_to_flush.extend(queues);
+                rounds.to_flush.push(part);
+            }
             Errand::Flushed(token) => rounds.on_flushed(token, post),
         }
     }

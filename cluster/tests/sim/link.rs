@@ -111,6 +111,8 @@ pub struct Link {
     subscriptions: BTreeMap<Box<str>, Terms>,
     /// The filters that are still owed retained messages.
     retained: VecDeque<(Box<str>, RetainedCursor)>,
+    /// Since the last of those was added.
+    is_flushed: bool,
     /// The topics whose retained message has been updated since the reading of a page began,
     /// with the last position of that in the queue.
     updated: BTreeMap<String, Position>,
@@ -151,6 +153,7 @@ impl Link {
             releasing: VecDeque::new(),
             subscriptions: BTreeMap::new(),
             retained: VecDeque::new(),
+            is_flushed: false,
             updated: BTreeMap::new(),
         }
     }
@@ -311,11 +314,17 @@ impl Link {
         }
         self.retained.retain(|(owed, _)| *owed != filter);
         self.retained.extend(retained.map(|cursor| (filter.clone(), cursor)));
+        self.is_flushed = false;
         self.subscriptions.insert(filter, terms);
     }
 
     /// Returns whether there was anything to take.
     fn take_input(&mut self, cx: &mut Context) -> bool {
+        if !self.retained.is_empty() && !std::mem::replace(&mut self.is_flushed, true) {
+            let done = cx.ask(|reply| Request::FlushRetained(self.stored(), reply));
+            self.errand = Some(Errand::Commit(done));
+            return true;
+        }
         if let Some((pattern, cursor)) = self.retained.pop_front() {
             let query = RetainedQuery { pattern: pattern.clone(), cursor, reader: self.stored() };
             self.updated.clear();

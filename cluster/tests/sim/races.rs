@@ -104,6 +104,37 @@ fn a_subscribe_reads_the_retained_update_that_another_node_routed_without_it() {
     world.conclude();
 }
 
+/// A client on node 2 updates a retained topic twice. The link from there to `stalled` holds up the
+/// first update alone, until `wait` after the SUBACK of a new subscriber on another node.
+fn subscribe_between_updates(qos: [QoS; 2], stalled: usize, wait: Time, is_persistent: bool) {
+    let mut world = World::formed(0, Layout { shards: 3, ..Layout::of(3, 3) });
+    let publisher = world.client_under(0, 2);
+    // Its neighbour's route takes both updates to where the subscriber will be.
+    let [neighbour, subscriber] = [(); 2].map(|()| match is_persistent {
+        true => world.client_under(1, 1 - stalled),
+        false => world.client_on(1 - stalled, false),
+    });
+    world.listen(neighbour, "t");
+    world.network.trouble(2, stalled, Trouble::Stalled, Time::MAX);
+    let [_, last] = qos.map(|qos| world.post(publisher, qos, true));
+    world.run_for(100 * MILLISECOND);
+    world.listen(subscriber, "t");
+    world.run_for(wait);
+    world.network.heal();
+    world.network.release(world.now());
+    world.run_for(2 * SECOND);
+    assert!(world.inbox(subscriber).contains(&last), "{qos:?} after {wait} µs");
+}
+
+#[test]
+fn an_overtaken_update_does_not_hide_the_retained_value_from_a_new_subscriber() {
+    let (one, two) = (QoS::AtLeastOnce, QoS::ExactlyOnce);
+    for is_persistent in [false, true] {
+        subscribe_between_updates([two, one], 0, 50 * MILLISECOND, is_persistent);
+    }
+    subscribe_between_updates([one, two], 1, 8 * MILLISECOND, true);
+}
+
 #[test]
 fn a_forward_whose_reply_is_lost_in_a_failover_is_not_repeated() {
     let mut world = World::formed(0, Layout::of(3, 3));

@@ -8,7 +8,7 @@ use super::{Desk, Haste, Waiter};
 use crate::ids::SessionId;
 use crate::replica::{Answer, Query};
 use crate::shard::Command;
-use crate::{Event, Host, Overflow, Request, ShardId};
+use crate::{Event, Host, Overflow, Request, ShardId, ShardSet};
 
 #[derive(Default)]
 pub(super) struct Line {
@@ -20,7 +20,7 @@ pub(super) struct Line {
 
 enum Job {
     Request(Request),
-    FlushRetained(u64),
+    FlushRetained(ShardSet, u64),
 }
 
 /// What the shards have said of the publish at one place in the line.
@@ -62,9 +62,9 @@ impl Desk {
     }
 
     /// Answers with [`super::Errand::Flushed`] once the retained updates that have been submitted
-    /// are applied.
-    pub fn flush_retained(&mut self, token: u64, host: &mut impl Host) {
-        self.line.jobs.push_back((Job::FlushRetained(token), Some(true)));
+    /// are applied, and all else for the shards in `queues`.
+    pub fn flush_retained(&mut self, queues: ShardSet, token: u64, host: &mut impl Host) {
+        self.line.jobs.push_back((Job::FlushRetained(queues, token), Some(true)));
         self.serve_line(host);
     }
 
@@ -86,9 +86,9 @@ impl Desk {
                     host.notify(publish.receipt.connection, Event::Rejected(publish.receipt));
                 }
                 (Job::Request(request), _) => self.carry_out(request, host),
-                (Job::FlushRetained(token), _) => {
+                (Job::FlushRetained(queues, token), _) => {
                     let part = self.begin(Waiter::Flushed(token));
-                    self.await_retained(part);
+                    self.await_retained(queues, part);
                     self.finish(part, host);
                 }
             }
@@ -100,7 +100,7 @@ impl Line {
     pub(super) fn into_requests(self) -> impl Iterator<Item = Request> {
         self.jobs.into_iter().filter_map(|(job, _)| match job {
             Job::Request(request) => Some(request),
-            Job::FlushRetained(_) => None,
+            Job::FlushRetained(..) => None,
         })
     }
 }

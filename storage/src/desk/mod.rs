@@ -96,7 +96,7 @@ pub enum Errand {
     /// See that all nodes hold the routes that this one has made.
     Announce(Part),
     /// Call [`Desk::flush_retained`] on all other nodes.
-    FlushPeers(Part),
+    FlushPeers(ShardSet, Part),
     /// The answer to [`Desk::flush_retained`].
     Flushed(u64),
 }
@@ -177,6 +177,12 @@ impl Desk {
             Request::Announce(reply) => {
                 let part = self.begin(Waiter::Done(reply));
                 self.errands.push_back(Errand::Announce(part));
+            }
+            Request::FlushRetained(reader, reply) => {
+                let queues = reader.iter().map(|tenure| tenure.session.shard).collect();
+                let part = self.begin(Waiter::Done(reply));
+                self.await_retained_everywhere(queues, part);
+                self.finish(part, host);
             }
             Request::ReadRetained(query, reply) => self.read_retained(*query, reply, host),
             Request::ReadSession(client_id, reply) => self.read_session(client_id, reply, host),
@@ -271,6 +277,12 @@ impl Desk {
             Request::ReadSnapshot(shard, ..) => return [*shard].into_iter().collect(),
             Request::ReadRetained(..) | Request::ReadTotals(_) | Request::Cut(_) => {
                 return self.shard_ids().collect();
+            }
+            Request::FlushRetained(..) => {
+                let is_awaited = |shard: &ShardId| {
+                    self.settled_batch(*shard) < self.lanes[shard.index()].last_retained
+                };
+                return self.shard_ids().filter(is_awaited).collect();
             }
             Request::CancelDelayed(id, _) => return [id.shard].into_iter().collect(),
             Request::Inspect(shard, ..) | Request::Intervene(SessionKey { shard, .. }, ..) => {

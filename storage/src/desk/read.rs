@@ -143,9 +143,19 @@ impl Desk {
         self.finish(part, host);
     }
 
-    pub(super) fn await_retained(&mut self, part: Part) {
+    pub(super) fn await_retained_everywhere(&mut self, queues: ShardSet, part: Part) {
+        self.await_retained(queues, part);
+        let part = self.extend(part);
+        self.errands.push_back(Errand::FlushPeers(queues, part));
+    }
+
+    pub(super) fn await_retained(&mut self, queues: ShardSet, part: Part) {
         for shard in self.shard_ids() {
             self.flush_lane(shard, self.lanes[shard.index()].last_retained, part);
+        }
+        for shard in queues.iter() {
+            self.hurry_lane(shard, self.latest_batch(shard));
+            self.await_applied(shard, self.latest_batch(shard), part);
         }
     }
 
@@ -176,9 +186,7 @@ impl Desk {
         if is_flushed {
             self.ask(shard, query, part);
         } else {
-            self.await_retained(part);
-            let part = self.extend(part);
-            self.errands.push_back(Errand::FlushPeers(part));
+            self.await_retained_everywhere(ShardSet::default(), part);
         }
         self.finish(part, host);
     }

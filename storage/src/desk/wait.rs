@@ -91,10 +91,14 @@ impl Desk {
 
     /// Like [`Self::await_settled`], for commands that others proposed and that may linger.
     pub(super) fn flush_lane(&mut self, shard: ShardId, batch: u64, part: Part) {
+        self.hurry_lane(shard, batch);
+        self.await_settled(shard, batch, part);
+    }
+
+    pub(super) fn hurry_lane(&mut self, shard: ShardId, batch: u64) {
         if self.lanes[shard.index()].sealed < batch {
             self.hurry();
         }
-        self.await_settled(shard, batch, part);
     }
 
     pub(super) fn on_applied(&mut self, shard: ShardId, batch: u64, host: &mut impl Host) {
