@@ -1,5 +1,6 @@
 //! Nodes that die, hang or lose their disk.
 
+use keelmq_conformance::client::Client;
 use keelmq_conformance::durability;
 use keelmq_conformance::wire::{Connect, Version, Will};
 use rustix::process::Signal;
@@ -107,6 +108,17 @@ async fn without_replicas_a_dead_nodes_shards_wait_for_it() {
     cluster[0]
         .cluster_where(|it| it.shards.iter().filter(|it| it.leader.is_none()).count() < 7)
         .await;
+    let mut served = 0;
+    for index in 0..16 {
+        // A client id and a topic of one name are in one shard.
+        let name = format!("r/{index}");
+        let connect = persistent(Version::V5, &name);
+        let Ok(mut client) = Client::connect(&cluster[0].target(), connect).await else { continue };
+        client.subscribe(name, 1).await.unwrap();
+        expect_numbers(&mut client, index..index + 1).await;
+        served += 1;
+    }
+    assert!((1..16).contains(&served), "{served} of 16 clients were served");
     let refusal = cluster[0].setup.keelmq(&["cluster", "remove", "n2"]).await.stderr;
     assert!(String::from_utf8_lossy(&refusal).contains("unavailable until it is back"));
     cluster[2].spawn();
