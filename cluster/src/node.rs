@@ -299,6 +299,7 @@ impl ControlPlane {
         if let Some(time) = self.control.take_time(self.now()) {
             self.store.clock().set(time);
         }
+        self.store.clock().set_lag(self.control.clock_lag());
         for (token, decision) in self.control.take_decisions() {
             self.orders
                 .remove(&token)

@@ -61,15 +61,27 @@ struct Dial {
     /// The broker's time and the wall time at `started`.
     start: AtomicU64,
     start_wall: Timestamp,
+    lag_millis: AtomicU64,
+    /// The highest answer of [`Clock::latest`].
+    latest: AtomicU64,
 }
 
 impl Clock {
     pub(crate) fn starting_at(started: Instant, start: Reading) -> Self {
-        Self(Arc::new(Dial { started, start: start.now.0.into(), start_wall: start.wall }))
+        let (start, start_wall) = (start.now.0.into(), start.wall);
+        let (lag_millis, latest) = Default::default();
+        Self(Arc::new(Dial { started, start, start_wall, lag_millis, latest }))
     }
 
     pub fn now(&self) -> Timestamp {
         Timestamp(self.0.start.load(Ordering::Relaxed)).after(self.uptime())
+    }
+
+    /// The latest that the cluster's time can be, from which a delay counts. It never goes back, so
+    /// that equal delays keep their order.
+    pub fn latest(&self) -> Timestamp {
+        let latest = self.now().0.saturating_add(self.0.lag_millis.load(Ordering::Relaxed));
+        Timestamp(latest.max(self.0.latest.fetch_max(latest, Ordering::Relaxed)))
     }
 
     /// The monotonic time since the store started, which nothing sets.
@@ -84,6 +96,10 @@ impl Clock {
         self.0.start.store(start, Ordering::Relaxed);
     }
 
+    pub fn set_lag(&self, lag: Duration) {
+        self.0.lag_millis.store(lag.as_millis() as u64, Ordering::Relaxed);
+    }
+
     /// The wall time never falls behind the start, or setting the date right again would later
     /// pass for downtime.
     pub(crate) fn read(&self) -> Reading {
@@ -93,4 +109,19 @@ impl Clock {
 
 pub(crate) fn wall() -> Timestamp {
     Timestamp(0).after(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_latest_time_includes_the_lag_and_stays_when_that_shrinks() {
+        let clock = Clock::starting_at(Instant::now(), Reading::default());
+        clock.set_lag(Duration::from_secs(3600));
+        let first = clock.latest();
+        clock.set_lag(Duration::ZERO);
+        assert!(first >= Timestamp(3_600_000));
+        assert_eq!(clock.latest(), first);
+    }
 }

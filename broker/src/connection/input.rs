@@ -146,7 +146,7 @@ impl Session {
             .and_then(|()| match delay_secs {
                 None => worker.publish(&incoming),
                 Some(secs) => {
-                    let due = worker.node.store.clock().now().after_secs(secs);
+                    let due = worker.node.store.clock().latest().after_secs(secs);
                     let author = worker.clients.login(self.id).principal.clone();
                     worker.delay(&incoming, Delay { due, expiry_secs: publish.expiry_secs, author })
                 }

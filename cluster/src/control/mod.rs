@@ -16,6 +16,7 @@ mod time;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use keelmq_storage::disk::{Disk, Durability};
 use keelmq_storage::{Origin, StoreError, Timestamp};
@@ -171,6 +172,11 @@ impl<N: Network> Control<N> {
     /// What the broker's clock has to be set to, before the next view is passed on.
     pub fn take_time(&mut self, now: Moment) -> Option<Timestamp> {
         self.time.take_correction(now)
+    }
+
+    /// How far the broker's clock may be behind because grants are slow. Any grant can take a tick.
+    pub fn clock_lag(&self) -> Duration {
+        self.time.lag.saturating_sub(self.settings.tick())
     }
 
     /// Does what is due, and returns when to call again if no frame comes first.

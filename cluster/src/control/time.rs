@@ -20,6 +20,8 @@ pub(super) struct ClusterTime {
     is_known: bool,
     /// The milliseconds that the broker's clock has yet to be moved by.
     correction: i64,
+    /// How far it may be behind even then, for all that the last grant proves.
+    pub(super) lag: Duration,
 }
 
 impl ClusterTime {
@@ -47,7 +49,9 @@ impl ClusterTime {
     /// The grant may have been on its way for any part of the round trip.
     pub(super) fn follow(&mut self, granted: Timestamp, round_trip: Duration, now: Moment) {
         self.learn(granted, now);
-        self.approach(self.at(now).clamp(granted, granted.after(round_trip)), now);
+        let latest = granted.after(round_trip);
+        self.approach(self.at(now).clamp(granted, latest), now);
+        self.lag = latest.since(self.at(now));
     }
 
     /// For a chair, whose clock may have run ahead while its own grants were slow or missing. The
@@ -81,7 +85,7 @@ mod tests {
     #[test]
     fn a_late_grant_moves_the_clock_only_as_far_as_it_proves_it_wrong() {
         let set = |ours| {
-            let mut time = ClusterTime { is_known: true, correction: 0 };
+            let mut time = ClusterTime { is_known: true, ..ClusterTime::default() };
             time.follow(Timestamp(10_000), Duration::from_secs(2), moment(ours));
             time.take_correction(moment(ours)).map(|it| it.0)
         };

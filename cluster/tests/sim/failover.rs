@@ -231,3 +231,23 @@ fn late_reports_do_not_make_a_new_leader_set_a_right_clock_back() {
         assert_eq!(offsets(&world), before);
     }
 }
+
+#[test]
+fn a_clock_that_fell_behind_on_a_slow_link_cuts_no_delay_short() {
+    for (far, slow) in [(0, 1), (1, 2), (2, 0)] {
+        let mut world = World::new(0, Layout::of(3, 3));
+        (0..3).for_each(|it| world.nodes[it].clock_rate = if it == slow { 955 } else { 1045 });
+        world.wait("the cluster does not form", |world| world.is_healthy());
+        let client = world.client_under(far, slow);
+        world.listen(client, DELAYED);
+        let late = Trouble::Slow(900 * MILLISECOND);
+        (0..3).for_each(|from| world.network.trouble(from, slow, late, Time::MAX));
+        world.run_for(10 * SECOND);
+
+        let draft = world.draft(&format!("$delayed/2/{DELAYED}"), QoS::AtLeastOnce);
+        world.publish(client, draft);
+        world.network.heal();
+        world.wait("it is not published", |world| !world.inbox(client).is_empty());
+        world.conclude();
+    }
+}

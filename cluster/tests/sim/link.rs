@@ -71,7 +71,7 @@ pub struct Context<'a> {
     pub requests: &'a mut Vec<Request>,
     pub mail: &'a mut Vec<Mail>,
     pub history: &'a mut History,
-    /// By this node's clock.
+    /// The latest that the time can be, by this node's clock.
     pub now: Timestamp,
     pub is_leased: bool,
     /// The node is draining or shutting down.

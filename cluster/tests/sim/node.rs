@@ -273,8 +273,8 @@ impl Process {
     }
 
     fn run_worker(&mut self, uptime: Uptime, history: &mut History) -> Wait {
-        let now = self.read(uptime).now;
-        self.data.host().work(uptime, now, history);
+        let latest = self.read(uptime).now.after(self.control.clock_lag());
+        self.data.host().work(uptime, latest, history);
         if !self.data.host().requests.is_empty() {
             self.wake(Thread::Commit, 0);
         }
