@@ -40,6 +40,8 @@ pub struct History {
 pub struct Connection {
     pub client: usize,
     pub will: Option<Will>,
+    /// Its acceptance, or its CONNECT if its node had lost the lease by then.
+    pub will_not_before: Moment,
     pub accepted: Option<Moment>,
     /// If not, its CONNECT may have taken effect after that of a later connection.
     pub is_known_to_client: bool,

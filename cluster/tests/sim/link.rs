@@ -301,6 +301,9 @@ impl Link {
         (self.tenure, self.is_persistent) = (tenure, persistent);
         let session = self.stored().map(|tenure| tenure.session);
         cx.history.accept(self.index(), session, resumed);
+        if cx.is_leased {
+            cx.history.connections[self.index()].will_not_before = cx.history.moment();
+        }
         self.send(Down::ConnAck(session));
         self.inbound.resume(received);
         begun.into_iter().for_each(|delivery| self.insert(delivery));

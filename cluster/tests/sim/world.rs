@@ -181,7 +181,9 @@ impl World {
             delay_secs,
             expiry_secs: None,
         });
+        let will_not_before = self.history.moment();
         self.history.connections.push(Connection {
+            will_not_before,
             client,
             will: will.clone(),
             ..Default::default()

@@ -35,7 +35,8 @@ pub(super) fn promised(history: &History) -> Vec<(&Message, Moment, Moment)> {
             .as_ref()
             .filter(|it| it.delay_secs == 0 && !connection.discards_will)?;
         let is_due = will.message.parts().qos > QoS::AtMostOnce && history.has_ended(connection);
-        Some((&will.message, connection.accepted.filter(|_| is_due)?, Moment::MAX - 1))
+        connection.accepted.filter(|_| is_due)?;
+        Some((&will.message, connection.will_not_before, Moment::MAX - 1))
     });
     let publishes = history.acknowledged().into_iter().map(|(first, acked)| {
         (&first.message, first.submitted, first.delay.map_or(acked, |_| Moment::MAX - 1))
