@@ -4,6 +4,7 @@
 //! above their values for ever. A family is purged once about a quarter of it is dead.
 
 use std::collections::{HashSet, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
@@ -11,11 +12,13 @@ use rocksdb::{BottommostLevelCompaction, CompactOptions, LiveFile, Range};
 
 use super::database::Database;
 use super::recovery::numbered_files;
-use crate::disk::{Family, Write, key_after};
+use crate::disk::{Durability, Family, Write, key_after};
 
 /// How many of a family's latest deletions are looked up. They stand in for the earlier ones.
 const SAMPLE_SIZE: usize = 4096;
 const LAST_LEVEL: i32 = 6;
+/// The log's keys begin with a shard's number, which is lower.
+const UNUSED_LOG_KEY: [u8; 4] = [0xff; 4];
 
 type PerFamily<T> = [T; Family::ALL.len()];
 
@@ -106,7 +109,7 @@ struct Pass {
 
 impl Pass {
     fn run(&self, deletions: &PerFamily<Deletions>, mut dead: PerFamily<u64>) -> PerFamily<u64> {
-        let mut needs_flush = self.is_log_worth_a_flush();
+        let mut needs_flush = self.is_worth_a_flush(&self.logs());
         for (family, dead_bytes) in Family::ALL.into_iter().zip(&mut dead) {
             let found = deletions[family as usize].table_bytes(&self.database, family);
             *dead_bytes = dead_bytes.saturating_add(found);
@@ -122,7 +125,20 @@ impl Pass {
             }
         }
         self.delete_obsolete_files();
+        self.release_old_logs();
         dead
+    }
+
+    /// RocksDB decides which logs to keep only when it flushes, and on a busy machine sometimes
+    /// keeps one too many. An empty write buffer is not flushed, so one is given a deletion.
+    fn release_old_logs(&self) {
+        if self.logs().split_last().is_some_and(|(_, old)| self.is_worth_a_flush(old)) {
+            let deletion = Write::Delete { family: Family::Log, key: UNUSED_LOG_KEY.into() };
+            _ = self
+                .database
+                .write(&[deletion], Durability::Os)
+                .and_then(|_| self.database.flush());
+        }
     }
 
     /// If a read outlasts a compaction, RocksDB keeps the old tables until its next job, which on
@@ -134,8 +150,7 @@ impl Pass {
     }
 
     /// A flush costs compactions later, so a larger store waits for a longer log.
-    fn is_log_worth_a_flush(&self) -> bool {
-        let logs = numbered_files(self.database.path(), "log").unwrap_or_default();
+    fn is_worth_a_flush(&self, logs: &[PathBuf]) -> bool {
         let bytes: u64 = logs.iter().filter_map(|it| it.metadata().ok()).map(|it| it.len()).sum();
         bytes >= self.worthwhile_bytes(self.database.table_bytes())
     }
@@ -176,6 +191,11 @@ impl Pass {
             self.database.rocks.compact_range_cf_opt(handle, key.as_ref(), key.as_ref(), &options);
         }
         false
+    }
+
+    /// The oldest first.
+    fn logs(&self) -> Vec<PathBuf> {
+        numbered_files(self.database.path(), "log").unwrap_or_default()
     }
 
     fn tables(&self, family: Family) -> Vec<LiveFile> {
