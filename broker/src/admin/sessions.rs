@@ -239,7 +239,8 @@ impl Session {
             (Some(stored), Some((_, live))) => {
                 let mut report = stored.report.clone();
                 report.drops.add_all(&live.report.drops);
-                SessionReport { inflight: live.report.inflight, ..report }
+                // What has left the queue since is no longer in flight.
+                SessionReport { inflight: live.report.inflight.min(report.queued), ..report }
             }
             (Some(stored), None) => stored.report.clone(),
             (None, live) => live.as_ref()?.1.report.clone(),
