@@ -1,20 +1,26 @@
 //! Sends a new subscription its retained messages, a page at a time as the client takes them.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Position, QoS};
-use keelmq_storage::{Change, Lease, Request, RetainedCursor, RetainedPage, RetainedQuery};
+use keelmq_protocol::{Position, QoS, Reason};
+use keelmq_storage::{Change, Lease, Reply, Request, RetainedCursor, RetainedPage, RetainedQuery};
 
 use super::{Connection, End, Session};
 use crate::bridge::SESSION_PREFIX;
 use crate::outbound::{Outbound, Publication};
+use crate::worker::Worker;
 
 /// The next page is read once the client's backlog is under this.
 const LOW_WATER_BYTES: usize = 128 << 10;
 
 /// Up to this many pages go before further input. A client that has gone is not noticed meanwhile.
 const MAX_PAGES_IN_A_ROW: u8 = 16;
+
+/// In a cluster, a read that takes this long waits for a shard that is down. The client is not read
+/// from meanwhile, and its next connection would wait for this one.
+const READ_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// The filters that are still owed retained messages: each once, in the order of subscribing.
 #[derive(Default)]
@@ -46,10 +52,7 @@ impl Connection {
         let Some(&terms) = self.session.subscriptions.get(&filter) else { return Ok(()) };
         let reader = self.session.stored();
         let can_lease = reader.is_some() && terms.can_queue();
-        if self.session.retained.take_flush() {
-            let done = self.worker.borrow_mut().ask(|reply| Request::FlushRetained(reader, reply));
-            self.wait(done).await?;
-        }
+        self.flush_retained().await?;
         let query = RetainedQuery { pattern: filter.clone(), cursor, reader };
         let RetainedPage { messages, next, read_at } = self.read_retained(query).await?;
         self.session.retained.advance_first(next.clone());
@@ -81,20 +84,47 @@ impl Connection {
         self.commit(|| Change::Lease(Box::new(lease))).await
     }
 
+    /// Waits for the updates from before the newest subscription, once.
+    pub(super) async fn flush_retained(&mut self) -> Result<(), End> {
+        if self.session.retained.take_flush() {
+            let reader = self.session.stored();
+            self.ask_in_time(|reply| Request::FlushRetained(reader, reply)).await?;
+        }
+        Ok(())
+    }
+
     /// Leaves out the topics whose next value has reached the client while the page was read.
     async fn read_retained(&mut self, query: RetainedQuery) -> Result<RetainedPage, End> {
         let id = self.session.id;
         let first_of = (query.cursor == RetainedCursor::default()).then(|| query.pattern.clone());
         self.worker.borrow_mut().clients.own(id).outbound.watch_retained_updates();
-        let page =
-            self.worker.borrow_mut().ask(|reply| Request::ReadRetained(Box::new(query), reply));
-        let mut page = self.wait(page).await?;
+        let mut page = self.ask_in_time(|reply| Request::ReadRetained(query.into(), reply)).await?;
+        if !page.messages.is_empty() {
+            // An update that is in the page is in the mail too, once its worker lets go of the routes.
+            drop(self.worker.borrow().node.routes.write());
+            Worker::collect_mail(&self.worker);
+        }
         if let Some(pattern) = first_of {
             page.messages.extend(self.worker.borrow().node.sys.matching(&pattern));
         }
         let updated = self.worker.borrow_mut().clients.own(id).outbound.take_retained_updates();
         page.messages.retain(|message| !updated.since(page.read_at, message.parts().topic));
         Ok(page)
+    }
+
+    /// Submits before a SUBACK can be written, and so ahead of any update that follows it.
+    async fn ask_in_time<T>(
+        &mut self,
+        request: impl FnOnce(Reply<T>) -> Request,
+    ) -> Result<T, End> {
+        let answer = self.worker.borrow_mut().ask(request);
+        self.worker.borrow_mut().submit_requests();
+        if self.worker.borrow().node.cluster.is_none() {
+            return Ok(self.wait(answer).await?);
+        }
+        let detail = "the retained messages wait for a shard that is unavailable";
+        let answer = self.wait(tokio::time::timeout(READ_TIMEOUT, answer)).await;
+        Ok(answer.map_err(|_| End::dismissed(Reason::ServerBusy, detail))??)
     }
 }
 

@@ -29,7 +29,7 @@ pub struct Unsubscribe {
 
 impl Connection {
     pub(super) async fn subscribe(&mut self, request: Subscribe) -> Result<(), End> {
-        // For a clean session nothing below waits, so a flood of these would keep the worker.
+        // For a clean session nothing below may wait, so a flood of these would keep the worker.
         tokio::task::yield_now().await;
         let mut suback = SubAck { id: request.id, reasons: Vec::new(), reason_string: None };
         let mut granted = Vec::new();
@@ -55,6 +55,8 @@ impl Connection {
         let granted = granted.into_iter().map(|(subscription, _)| subscription).collect();
         self.session.adopt(&mut self.worker.borrow_mut(), granted);
         self.announce().await?;
+        // Before the SUBACK, since an update that comes during this wait is sent again in the page.
+        self.flush_retained().await?;
 
         let worker = &mut *self.worker.borrow_mut();
         let client = worker.clients.own(self.session.id);

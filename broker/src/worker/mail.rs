@@ -39,6 +39,8 @@ pub struct Courier {
     batches: Vec<Batch>,
     /// The workers whose batch is not empty.
     addressed: Vec<usize>,
+    /// A worker that was far behind when it got mail from [`Self::post_early`].
+    congested: Option<usize>,
 }
 
 impl Mail {
@@ -102,7 +104,7 @@ impl Mailbox {
 impl Courier {
     pub fn new(mailboxes: Arc<[Mailbox]>) -> Self {
         let batches = mailboxes.iter().map(|_| Batch::default()).collect();
-        Self { mailboxes, batches, addressed: Vec::new() }
+        Self { mailboxes, batches, addressed: Vec::new(), congested: None }
     }
 
     /// `bytes` is the weight of a mail that nothing else bounds.
@@ -124,12 +126,17 @@ impl Courier {
     /// Posts what has been gathered, and returns a worker that is far behind if there is one.
     #[inline]
     pub fn post(&mut self) -> Option<usize> {
-        let mut congested = None;
+        self.post_early();
+        self.congested.take()
+    }
+
+    /// Leaves it to the next [`Self::post`] to name a worker that is far behind.
+    #[inline]
+    pub fn post_early(&mut self) {
         while let Some(worker) = self.addressed.pop() {
             if self.mailboxes[worker].post(&mut self.batches[worker]) {
-                congested = Some(worker);
+                self.congested = Some(worker);
             }
         }
-        congested
     }
 }

@@ -87,7 +87,8 @@ impl Worker {
     }
 
     /// Submits under the lock that a new subscription needs. So a subscriber that is not among
-    /// the recipients reads the retained messages after this update.
+    /// the recipients reads the retained messages after this update. One that is among them can
+    /// take the lock to be sure of its copy.
     fn publish_retained(
         &mut self,
         incoming: &Incoming<'_>,
@@ -99,8 +100,9 @@ impl Worker {
         self.clients.count_barred(&self.recipients);
         self.store(incoming, targets)?;
         self.submit_requests();
-        drop(routes);
         self.fan_out(&incoming.publication);
+        self.courier.post_early();
+        drop(routes);
         Ok(())
     }
 

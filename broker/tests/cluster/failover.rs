@@ -2,10 +2,12 @@
 
 use keelmq_conformance::client::Client;
 use keelmq_conformance::durability;
-use keelmq_conformance::wire::{Connect, Version, Will};
+use keelmq_conformance::wire::{Connect, Subscribe, Version, Will};
 use rustix::process::Signal;
 
-use crate::harness::{Cluster, Stop, expect_numbers, message, messages, padded, persistent};
+use crate::harness::{
+    Cluster, ClusterStatus, Stop, expect_numbers, message, messages, padded, persistent,
+};
 use crate::{assert_all_pairs_deliver, load};
 
 #[tokio::test]
@@ -97,6 +99,11 @@ async fn a_minority_acknowledges_nothing_and_rejoins_by_itself() {
     assert_all_pairs_deliver(&cluster).await;
 }
 
+fn lacks_only_shards(status: &ClusterStatus) -> bool {
+    status.nodes[2].state == "down"
+        && status.problem.as_ref().is_some_and(|it| it.contains("shards have no leader"))
+}
+
 #[tokio::test]
 async fn without_replicas_a_dead_nodes_shards_wait_for_it() {
     let mut cluster = Cluster::start(3, "cluster.replicas = 1\ncluster.replace_after = '1s'").await;
@@ -104,7 +111,7 @@ async fn without_replicas_a_dead_nodes_shards_wait_for_it() {
         .publish((0..50).map(|index| message(&format!("r/{index}"), 1, index).retain()))
         .await;
     cluster[2].stop(Stop::Kill).await;
-    cluster[0].cluster_where(|it| it.nodes[2].state == "down" && it.problem.is_some()).await;
+    cluster[0].cluster_where(lacks_only_shards).await;
     cluster[0]
         .cluster_where(|it| it.shards.iter().filter(|it| it.leader.is_none()).count() < 7)
         .await;
@@ -124,4 +131,35 @@ async fn without_replicas_a_dead_nodes_shards_wait_for_it() {
     cluster[2].spawn();
     cluster.settle(3).await;
     assert_eq!(cluster[1].status().await.retained, 50);
+}
+
+#[tokio::test]
+async fn a_subscriber_does_not_hang_behind_a_retained_update_for_a_dead_shard() {
+    let mut cluster = Cluster::start(3, "cluster.replicas = 1\nstorage.shards = 3").await;
+    let ids = Vec::from_iter((0..12).map(|index| format!("c{index}")));
+    cluster[2].stop(Stop::Kill).await;
+    cluster[1].cluster_where(lacks_only_shards).await;
+    let mut served = Vec::new();
+    for id in &ids {
+        let client = Client::connect(&cluster[1].target(), Connect::new(Version::V5, id)).await;
+        served.extend(client.ok().map(|_| id));
+    }
+    let mut publisher = cluster[0].client(served[0]).await;
+    ids.iter().for_each(|topic| publisher.queue(message(topic, 0, 0).retain()));
+    publisher.ping().await.unwrap();
+
+    // The node that holds the update for the dead shard refuses at once. The other cannot know.
+    let mut reasons = String::new();
+    for node in [0, 1] {
+        let mut subscriber = cluster[node].client(served[1]).await;
+        subscriber.send(Subscribe::new(served[1], 1).id(1)).await.unwrap();
+        let reason = subscriber.expect_closed().await.unwrap().unwrap();
+        reasons += &reason.properties.reason_string().unwrap();
+    }
+    assert!(reasons.contains("wait for a shard that is unavailable"), "{reasons}");
+    // What needs no retained messages is served.
+    let mut subscriber = cluster[1].client(served[1]).await;
+    subscriber.subscribe("live", 1 | Subscribe::RETAINED_NEVER).await.unwrap();
+    publisher.publish(message("live", 1, 0)).await.unwrap();
+    expect_numbers(&mut subscriber, 0..1).await;
 }

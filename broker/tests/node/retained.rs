@@ -37,10 +37,30 @@ fn an_old_value_from_a_backlog_does_not_hide_the_retained_one() {
     });
 }
 
+/// Other updates keep the store busy, so that reading the page takes longer than publishing.
+#[tokio::test]
+async fn an_update_that_follows_the_suback_arrives_once() {
+    let broker = Broker::start("").await;
+    let mut publisher = broker.client("publisher").await;
+    let connects = [Connect::new(Version::V5, "clean"), persistent(Version::V5, "stored")];
+    for (connect, qos) in pairs(connects, 0..=2) {
+        let (id, mut subscriber) = (connect.client_id.clone(), broker.connect(connect).await);
+        for round in 0..30 {
+            let topic = format!("{id}/{qos}/{round}");
+            publisher.publish(message("other", 0, round).retain()).await.unwrap();
+            subscriber.subscribe(&topic, qos).await.unwrap();
+            publisher.publish(message(&topic, qos, round).retain()).await.unwrap();
+            let update = subscriber.receive().await.unwrap();
+            assert_eq!((&update.topic, update.retain), (&topic, false));
+        }
+        broker.expect_no_more(&mut subscriber, &format!("{id}/{qos}/0"), qos).await;
+    }
+}
+
 #[tokio::test]
 async fn a_slow_subscriber_gets_100_000_retained_messages_in_flat_memory() {
     let mut broker = Broker::start("").await;
-    broker.publish(many_retained(1000)).await;
+    broker.publish(many_retained(2000)).await;
     broker.restart(Stop::Term).await;
     let before = broker.rss_bytes();
     each([Connect::new(Version::V311, "clean"), persistent(Version::V5, "stored")], async |who| {
@@ -57,7 +77,8 @@ async fn a_slow_subscriber_gets_100_000_retained_messages_in_flat_memory() {
         reader.receive_each(MANY - 20, tick).await.unwrap();
     });
     let growth = broker.peak_rss_bytes() - before;
-    assert!(growth < 80 * MIB, "sending 200 MB took {} MiB", growth / MIB);
+    // One copy of them is 200 MB. The store's cache and buffers take up to 90 MiB at any size.
+    assert!(growth < 120 * MIB, "sending 400 MB took {} MiB", growth / MIB);
 }
 
 #[test]
@@ -121,8 +142,15 @@ async fn messages_that_expire_unseen_give_back_their_space() {
     let broker = Broker::start("").await;
     broker.subscribe_and_leave(persistent(Version::V5, "away"), "many/#", 1).await;
     broker.publish([message("many/lasting", 1, 0).retain()]).await;
-    broker.publish(many_retained(200).map(|it| it.with(Property::MessageExpiry(5)))).await;
-    assert!(broker.disk_bytes() > 10 * MIB);
+    // The first of them may be gone before the last is stored.
+    let mut peak = 0;
+    let brief = many_retained(200).map(|it| it.with(Property::MessageExpiry(5))).inspect(|it| {
+        if number(it).is_multiple_of(1000) {
+            peak = peak.max(broker.disk_bytes());
+        }
+    });
+    broker.publish(brief).await;
+    assert!(peak > 10 * MIB, "they took only {peak} bytes");
     eventually("the storage to be freed", async || match broker.disk_bytes() {
         bytes if bytes < 4 * MIB => Ok(()),
         bytes => Err(bytes),

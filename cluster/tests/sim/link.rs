@@ -239,6 +239,9 @@ impl Link {
                 Some(Errand::Announce(cx.ask(Request::Announce), index))
             }),
             Errand::Announce(ref mut done, index) => done.try_recv().map(|()| {
+                if let Some(flushed) = self.flush_retained(cx) {
+                    return Some(Errand::Announce(flushed, index));
+                }
                 if let Some(index) = index.filter(|_| !self.is_muted) {
                     cx.history.subscriptions[index].acked = Some(cx.history.moment());
                     self.send(Down::SubAck);
@@ -321,13 +324,13 @@ impl Link {
         self.subscriptions.insert(filter, terms);
     }
 
+    fn flush_retained(&mut self, cx: &mut Context) -> Option<Receiver<()>> {
+        let is_due = !self.retained.is_empty() && !std::mem::replace(&mut self.is_flushed, true);
+        is_due.then(|| cx.ask(|reply| Request::FlushRetained(self.stored(), reply)))
+    }
+
     /// Returns whether there was anything to take.
     fn take_input(&mut self, cx: &mut Context) -> bool {
-        if !self.retained.is_empty() && !std::mem::replace(&mut self.is_flushed, true) {
-            let done = cx.ask(|reply| Request::FlushRetained(self.stored(), reply));
-            self.errand = Some(Errand::Commit(done));
-            return true;
-        }
         if let Some((pattern, cursor)) = self.retained.pop_front() {
             let query = RetainedQuery { pattern: pattern.clone(), cursor, reader: self.stored() };
             self.updated.clear();

@@ -97,7 +97,8 @@ fn a_subscribe_reads_the_retained_update_that_another_node_routed_without_it() {
     world.network.trouble(1, 0, Trouble::Choked, world.now() + SECOND);
     let update = world.post(publisher, QoS::AtLeastOnce, true);
     world.run_for(10 * MILLISECOND);
-    world.listen(subscriber, "t");
+    world.subscribe(subscriber, "t", Some(QoS::ExactlyOnce));
+    world.run_for(100 * MILLISECOND);
     assert!(!world.clients[publisher].is_idle());
     world.run_for(2 * SECOND);
     assert_eq!(world.inbox(subscriber), [update]);
@@ -105,7 +106,7 @@ fn a_subscribe_reads_the_retained_update_that_another_node_routed_without_it() {
 }
 
 /// A client on node 2 updates a retained topic twice. The link from there to `stalled` holds up the
-/// first update alone, until `wait` after the SUBACK of a new subscriber on another node.
+/// first update alone, until `wait` after the SUBSCRIBE of a new subscriber on another node.
 fn subscribe_between_updates(qos: [QoS; 2], stalled: usize, wait: Time, is_persistent: bool) {
     let mut world = World::formed(0, Layout { shards: 3, ..Layout::of(3, 3) });
     let publisher = world.client_under(0, 2);
@@ -118,7 +119,7 @@ fn subscribe_between_updates(qos: [QoS; 2], stalled: usize, wait: Time, is_persi
     world.network.trouble(2, stalled, Trouble::Stalled, Time::MAX);
     let [_, last] = qos.map(|qos| world.post(publisher, qos, true));
     world.run_for(100 * MILLISECOND);
-    world.listen(subscriber, "t");
+    world.subscribe(subscriber, "t", Some(QoS::ExactlyOnce));
     world.run_for(wait);
     world.network.heal();
     world.network.release(world.now());

@@ -47,6 +47,9 @@ const MAX_LINGERING_BYTES: usize = 128 << 10;
 /// A batch takes no further command at this weight.
 const MAX_BATCH_BYTES: usize = 1 << 20;
 
+/// With this many flushes waiting, a further one is not worth keeping for a shard that is down.
+const MAX_FLUSHES: usize = 1024;
+
 pub struct Desk {
     origin: Origin,
     now: Timestamp,
@@ -67,6 +70,8 @@ pub struct Desk {
     questions: BTreeMap<QueryId, Question>,
     last_question: QueryId,
     last_cut: Cut,
+    /// How many of [`Request::FlushRetained`] are unanswered.
+    flushes: usize,
     /// The client ids with a retained update in an outbox, and the batch that posted it.
     detours: HashMap<Box<[u8]>, (ShardId, u64)>,
 }
@@ -126,6 +131,7 @@ impl Desk {
             questions: BTreeMap::new(),
             last_question: QueryId::default(),
             last_cut: Cut::default(),
+            flushes: 0,
             detours: HashMap::default(),
         }
     }
@@ -180,7 +186,8 @@ impl Desk {
             }
             Request::FlushRetained(reader, reply) => {
                 let queues = reader.iter().map(|tenure| tenure.session.shard).collect();
-                let part = self.begin(Waiter::Done(reply));
+                self.flushes += 1;
+                let part = self.begin(Waiter::Flush(reply));
                 self.await_retained_everywhere(queues, part);
                 self.finish(part, host);
             }
@@ -279,8 +286,10 @@ impl Desk {
                 return self.shard_ids().collect();
             }
             Request::FlushRetained(..) => {
+                // What the other nodes and the outboxes wait for cannot be seen from here.
                 let is_awaited = |shard: &ShardId| {
                     self.settled_batch(*shard) < self.lanes[shard.index()].last_retained
+                        || self.flushes >= MAX_FLUSHES
                 };
                 return self.shard_ids().filter(is_awaited).collect();
             }

@@ -23,6 +23,7 @@ pub(crate) enum Waiter {
     Receipt(Receipt),
     Released(ConnectionId, usize),
     Done(Reply<()>),
+    Flush(Reply<()>),
     Connect(Box<Outcome>),
     Read(Box<Read>),
     Verdict(Box<Verdict>),
@@ -132,6 +133,10 @@ impl Desk {
             Waiter::Receipt(receipt) => host.notify(receipt.connection, Event::Committed(receipt)),
             Waiter::Released(connection, count) => host.notify(connection, Event::Released(count)),
             Waiter::Done(reply) => _ = reply.send(()),
+            Waiter::Flush(reply) => {
+                self.flushes -= 1;
+                _ = reply.send(());
+            }
             Waiter::Connect(outcome) => self.welcome(*outcome),
             Waiter::Read(read) => self.read_on(*read, host),
             Waiter::Verdict(verdict) => self.on_verdict(*verdict, host),
