@@ -51,6 +51,14 @@ impl Broker {
     /// Recovers the data folder, and returns once every listener accepts connections. A node of a
     /// cluster refuses clients until it has found the others.
     pub fn start(config: Config) -> Result<Self, Error> {
+        Self::start_with(config, None)
+    }
+
+    /// `reloader` gets the reloads that the admin API asks for.
+    pub(crate) fn start_with(
+        config: Config,
+        reloader: Option<mpsc::Sender<ReloadReply>>,
+    ) -> Result<Self, Error> {
         config.validate()?;
         let config = Arc::new(config);
         let gates = watch::Sender::new(Arc::new(Gate::load(config.clone(), None)?));
@@ -65,7 +73,8 @@ impl Broker {
         let access = config.admin.enabled.then(|| admin::Access::load(&config)).transpose()?;
 
         let (fail, failure) = watch::channel(());
-        let (node, storing) = open(dir, gates.subscribe(), move || fail.send_replace(()))?;
+        let (node, storing) =
+            open(dir, gates.subscribe(), reloader, move || fail.send_replace(()))?;
         let (running, is_running) = watch::channel(());
         let mut broker = Self {
             listeners: ports.iter().map(|port| port.address).collect(),
@@ -101,13 +110,6 @@ impl Broker {
         let reloaded = reloadable.reload(config)?;
         self.listeners = reloadable.listening.ports.iter().map(|port| port.address).collect();
         Ok(reloaded)
-    }
-
-    /// The reloads that the admin API asks for.
-    pub(crate) fn reload_requests(&self) -> mpsc::Receiver<ReloadReply> {
-        let (reloader, requests) = mpsc::channel(1);
-        self.reloadable.iter().for_each(|it| _ = it.node.reloader.set(reloader.clone()));
-        requests
     }
 
     /// The addresses of the MQTT listeners, in the config's order and with their real ports.
@@ -169,6 +171,7 @@ impl Drop for Broker {
 fn open(
     dir: DataDir,
     gates: watch::Receiver<Arc<Gate>>,
+    reloader: Option<mpsc::Sender<ReloadReply>>,
     on_failure: impl FnOnce() + Clone + Send + 'static,
 ) -> Result<(Arc<Node>, Storing), Error> {
     let gate = gates.borrow().clone();
@@ -218,7 +221,7 @@ fn open(
         cluster,
         sys: Default::default(),
         oldest: Default::default(),
-        reloader: Default::default(),
+        reloader,
         mailboxes,
     };
     Ok((Arc::new(node), storing))

@@ -1,7 +1,7 @@
 //! What all the threads of a broker share.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use keelmq_storage::{
@@ -32,8 +32,8 @@ pub struct Node {
     pub cluster: Option<Membership>,
     pub sys: sys::Board,
     pub oldest: Oldest,
-    /// Whoever can read the config again, if anyone has offered to.
-    pub reloader: OnceLock<mpsc::Sender<ReloadReply>>,
+    /// Whoever can read the config again. `None` in a program that embeds the broker.
+    pub reloader: Option<mpsc::Sender<ReloadReply>>,
     pub bridges: Bridges,
     /// One for each worker.
     pub mailboxes: Arc<[Mailbox]>,

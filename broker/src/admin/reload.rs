@@ -64,7 +64,7 @@ impl Inquiry for Reload {
     type Answer = Result<Vec<String>, String>;
 
     async fn answer(self, node: &Arc<Node>) -> Self::Answer {
-        let reloader = node.reloader.get();
+        let reloader = node.reloader.as_ref();
         let reloader = reloader.ok_or("it is embedded in a program, which has to reload it")?;
         let (reply, answer) = oneshot::channel();
         _ = reloader.send(reply).await;

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
 
 use super::{Error, logging, runtime, systemd};
 use crate::{Broker, Config, Reloaded};
@@ -16,9 +17,9 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
         let mut terminate = signal(SignalKind::terminate()).map_err(Error::Runtime)?;
         let mut interrupt = signal(SignalKind::interrupt()).map_err(Error::Runtime)?;
         let mut hang_up = signal(SignalKind::hangup()).map_err(Error::Runtime)?;
-        let mut broker = Broker::start(config)?;
+        let (reloader, mut reloads) = mpsc::channel(1);
+        let mut broker = Broker::start_with(config, Some(reloader))?;
         systemd::notify("READY=1");
-        let mut reloads = broker.reload_requests();
         loop {
             tokio::select! {
                 _ = terminate.recv() => break tracing::info!(signal = "SIGTERM", "shutting down"),
