@@ -125,6 +125,7 @@ impl<N: Network> Control<N> {
         {
             self.time.check(&report, elected_at, now);
         }
+        self.notice_pause(now.uptime);
         if self.reports.insert(from, report, now.uptime)
             && let Some(chair) = &mut self.chair
             && let Some(token) = chair.consider(from, &self.reports, now.uptime)

@@ -43,6 +43,9 @@ use crate::{Address, ClusterError, ClusterId, Network, NodeId, Settings, Uptime,
 const REPORT_TICKS: u64 = 2;
 const GREETING_TICKS: u64 = 20;
 
+const NAMESAKE: &str = ". It has a node of this name with another data folder, which is replaced \
+                        once its lease has ended and the other nodes' shards have a leader";
+
 pub struct Control<N> {
     id: NodeId,
     settings: Settings,
@@ -241,6 +244,7 @@ impl<N: Network> Control<N> {
         if now > self.next_tick + self.settings.failure_timeout / 3 {
             self.chair.iter_mut().for_each(|chair| chair.forgive(now));
         }
+        self.notice_pause(now);
         self.next_tick = now + self.settings.tick();
         self.ticks += 1;
         self.holding.is_report_due |= self.ticks.is_multiple_of(REPORT_TICKS);
@@ -265,6 +269,12 @@ impl<N: Network> Control<N> {
         }
         self.out.extend(self.council.copy());
         Ok(())
+    }
+
+    fn notice_pause(&mut self, now: Uptime) {
+        if now > self.next_tick + self.settings.tick() {
+            self.reports.forgive(now);
+        }
     }
 
     /// Who may chair the council, this node first.
@@ -294,7 +304,8 @@ impl<N: Network> Control<N> {
             Plan::Wait(why) => why,
             Plan::Join(address) => {
                 self.send(&address, None, &Message::Join(card, self.search.namesake));
-                format!("asking to join the cluster of {address}")
+                let obstacle = self.search.namesake.map_or("", |_| NAMESAKE);
+                format!("asking to join the cluster of {address}{obstacle}")
             }
         };
         if self.waiting.as_ref() != Some(&why) {

@@ -16,12 +16,19 @@ pub(super) struct Reports {
     by_node: BTreeMap<NodeId, (Uptime, Report)>,
     /// How often each has been silent for as long as an election waits, and when it last was.
     lapses: BTreeMap<NodeId, (u32, Uptime)>,
+    /// When this node last woke from a pause of its own.
+    woke_at: Uptime,
     timeout: Duration,
 }
 
 impl Reports {
     pub(super) fn new(timeout: Duration) -> Self {
-        Self { by_node: BTreeMap::new(), lapses: BTreeMap::new(), timeout }
+        Self { by_node: BTreeMap::new(), lapses: BTreeMap::new(), woke_at: Uptime::ZERO, timeout }
+    }
+
+    /// After a pause of its own, a node cannot tell who else was silent.
+    pub(super) fn forgive(&mut self, now: Uptime) {
+        self.woke_at = now;
     }
 
     /// Returns whether it is newer than the last.
@@ -32,7 +39,7 @@ impl Reports {
         if is_new
             && let Some((at, last)) = self.by_node.insert(node, (now, report))
             && last.run.0 == starts
-            && now > at + self.timeout / 3
+            && now > at.max(self.woke_at) + self.timeout / 3
         {
             let (count, latest) = self.lapses.entry(node).or_default();
             (*count, *latest) = (count.saturating_add(1), now);

@@ -138,6 +138,23 @@ fn a_flapping_node_causes_no_endless_elections() {
 }
 
 #[test]
+fn a_node_that_pauses_does_not_take_the_others_for_unsteady() {
+    for seed in 0..3 {
+        let mut world = World::formed(seed, Layout { shards: 9, ..Layout::of(3, 3) });
+        for _ in 0..3 {
+            let until = world.now() + 600 * MILLISECOND;
+            world.nodes[0].hold(&[Thread::Control], until);
+            world.run_for(SECOND);
+        }
+        world.nodes[1].kill();
+        world.run_for(3 * SECOND);
+        world.boot(1);
+        let took = world.wait("the leads do not go back", |world| world.is_healthy());
+        assert!(took < 5 * SECOND, "the leads went back after {took} µs");
+    }
+}
+
+#[test]
 fn a_new_leader_whose_only_follower_is_too_far_behind_sends_it_a_copy() {
     for behind in 0..3 {
         let mut world = World::formed(0, Layout::of(3, 3));
