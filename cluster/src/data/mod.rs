@@ -235,6 +235,10 @@ impl<H: Host, N: Network> Data<H, N> {
             let replicas = self.shards.iter_mut().map(|shard| &mut shard.replica);
             let is_round = self.committer.run_round(time, replicas)?;
             self.attend(time.now, now, is_round)?;
+            // A renewal of the lease does not wait for the sync.
+            if self.service.until > Uptime::ZERO {
+                self.update_service();
+            }
             self.commit(time, now)?;
         }
         self.update_service();
