@@ -65,6 +65,10 @@ impl Run<'_> {
         while let Some(left) = duration.checked_sub(end.at - start.at) {
             let period = self.settings.every.map_or(left, |every| every.min(left));
             self.sustain(period, || start.at.elapsed().div_duration_f64(duration)).await?;
+            // A short run may fall within one pause of the broker.
+            while self.generator.deliveries() == start.deliveries && !self.is_stalled() {
+                self.tick(TICK).await?;
+            }
             let (before, latest_ns) = (end, self.generator.take_latency_ns());
             end = self.sample()?;
             periods.extend(self.settings.every.map(|_| Period {

@@ -20,7 +20,7 @@ use super::tls::Identity;
 use crate::bench::{Error, Scenario, Settings};
 use crate::target::{Options, Target};
 
-pub const START_TIMEOUT: Duration = Duration::from_secs(20);
+pub const START_TIMEOUT: Duration = Duration::from_secs(60);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 const LOG_FILE: &str = "broker.log";
 
