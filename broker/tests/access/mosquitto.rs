@@ -1,12 +1,11 @@
 //! One ACL file must mean the same here and in the real Mosquitto.
 
-use std::net::TcpListener;
 use std::process::Stdio;
 
 use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::{Connect, Publish};
 
-use crate::harness::{Setup, command, eventually};
+use crate::harness::{Setup, command, eventually, reserve_port};
 use crate::site::*;
 
 const ACL: &str = "\
@@ -78,7 +77,7 @@ async fn every_client_has_the_rights_that_mosquitto_gives_it() {
     let setup = Setup::new(&format!("{USERS_AND_ACL}auth.allow_anonymous = true"));
     write_users(&setup.path("passwd"), &["ann", "bob", "two words", "a+", "root"]);
     setup.write("acl", ACL);
-    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let (_port, address) = reserve_port();
     let settings =
         "allow_anonymous true\nuser root\nset_tcp_nodelay true\npassword_file passwd\nacl_file acl";
     setup.write("mosquitto.conf", format!("listener {} 127.0.0.1\n{settings}\n", address.port()));

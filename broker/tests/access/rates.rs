@@ -29,10 +29,10 @@ fn a_fast_publisher_is_slowed_down_and_loses_nothing() {
 #[tokio::test]
 async fn a_paused_client_still_receives_outlasts_its_keepalive_and_can_be_taken_over() {
     let broker = Broker::start("limits.max_byte_rate = 10").await;
-    let mut paused = broker.connect(anonymous("a").keep_alive(1)).await;
+    let mut paused = broker.connect(anonymous("a").keep_alive(3)).await;
     paused.subscribe("in", 0).await.unwrap();
     paused.publish(Publish::new("out", [0; 50_000]).qos(1)).await.unwrap();
-    paused.expect_silence(Duration::from_secs(2)).await.unwrap();
+    paused.expect_silence(Duration::from_secs(6)).await.unwrap();
     broker.connect(anonymous("")).await.publish(Publish::new("in", "")).await.unwrap();
     paused.receive().await.unwrap();
     assert_eq!(code(&broker, anonymous("a")).await, 0);

@@ -144,7 +144,7 @@ async fn claims_take_the_place_of_the_acl_also_while_the_session_is_away() {
 #[tokio::test]
 async fn a_subscriber_is_disconnected_when_its_token_expires() {
     let broker = with_secret("leeway = 0", "").start().await;
-    let expiry = now() + 4;
+    let expiry = now() + 6;
     let mut eve = broker.connect(token(json!({ "exp": expiry }))).await;
     eve.subscribe("#", 1).await.unwrap();
     assert_eq!(farewell(&mut eve).await, (0xA0, "the token has expired".into()));

@@ -115,6 +115,7 @@ async fn a_message_after_a_purge_waits_for_a_packet_id_that_is_still_in_use() {
     for wanted in 1..kept {
         assert_eq!(number(&client.receive().await.unwrap()), wanted);
     }
+    client.ping().await.unwrap();
     let session = broker.session_where("slow", |it| it.queued == 2).await;
     assert_eq!(session.inflight, 1);
     client.acknowledge(&first).await.unwrap();

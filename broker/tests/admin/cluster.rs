@@ -8,7 +8,7 @@ use crate::column;
 use crate::events::next_event;
 use crate::harness::{Cluster, Stop, eventually, messages, persistent};
 use crate::messages::Tail;
-use crate::metrics::scrape;
+use crate::metrics::{scrape, scrape_once};
 
 #[tokio::test]
 async fn any_node_sees_and_acts_on_the_clients_of_the_others() {
@@ -96,7 +96,7 @@ async fn a_node_that_hangs_or_is_down_is_named() {
     assert_eq!(reload.status.code(), Some(1));
     assert!(String::from_utf8_lossy(&reload.stderr).contains("n2 has not answered"), "{reload:?}");
 
-    let metrics = scrape(node).await;
+    let metrics = scrape_once(node).await;
     assert_eq!(metrics["cluster_nodes{state=\"serving\"}"], 2.0);
     assert_eq!(metrics["cluster_tolerated_failures"], 0.0);
     assert!(metrics.contains_key("cluster_replication_lag_entries{member=\"n2\"}"));

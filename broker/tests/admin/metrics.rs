@@ -7,8 +7,19 @@ use keelmq_conformance::wire::Version;
 
 use crate::harness::{Broker, command, eventually, messages, persistent};
 
-/// Each series with its value, once promtool has found nothing wrong with them.
+/// Each series with its value. A scrape leaves out the figures that the store is slow to give.
 pub async fn scrape(broker: &Broker) -> BTreeMap<String, f64> {
+    eventually("a whole scrape", async || {
+        let series = scrape_once(broker).await;
+        let is_whole =
+            series["store_up"] == 1.0 && series.contains_key("store_oldest_message_age_seconds");
+        if is_whole { Ok(series) } else { Err(series) }
+    })
+    .await
+}
+
+/// Fails if promtool finds anything wrong.
+pub async fn scrape_once(broker: &Broker) -> BTreeMap<String, f64> {
     let (code, text) =
         broker.http_get("/metrics", Some(&format!("Bearer {}", broker.token()))).await;
     assert_eq!(code, 200);
@@ -55,6 +66,6 @@ async fn the_metrics_follow_the_traffic_and_their_series_are_fixed() {
     ] {
         assert_eq!(busy[series], f64::from(value), "{series}");
     }
-    assert!(busy["store_oldest_message_age_seconds"] < busy["uptime_seconds"]);
+    assert!(busy["store_oldest_message_age_seconds"] < scrape(&broker).await["uptime_seconds"]);
     assert!(busy["disk_free_bytes"] < busy["disk_size_bytes"]);
 }

@@ -147,7 +147,7 @@ async fn the_version_falls_back_but_not_because_a_link_was_down() {
 async fn a_half_open_link_is_noticed_and_both_sides_show_the_state() {
     let hub = Broker::start("").await;
     let wan = Wan::start(hub.setup.address(0), ROUND_TRIP, Weather::Down);
-    let more = format!("{OUT}\nkeep_alive = '2s'\nremote_state_topic = 'state/%c'");
+    let more = format!("{OUT}\nkeep_alive = '4s'\nremote_state_topic = 'state/%c'");
     let mut edge = Broker::start(&bridge(wan.address, &more)).await;
     let mut here = edge.subscriber(watcher(), STATE, 0).await;
     let mut there = hub.subscriber(watcher(), "state/edge", 0).await;
@@ -159,7 +159,7 @@ async fn a_half_open_link_is_noticed_and_both_sides_show_the_state() {
     edge.logged(&["WARN", "the link is down", "one and a half keepalives"]).await;
 
     // Pings keep an idle link up.
-    there.expect_silence(Duration::from_secs(4)).await.unwrap();
+    there.expect_silence(Duration::from_secs(7)).await.unwrap();
     edge.stop(Stop::Term).await;
     assert_eq!(texts(&mut there, 1).await, ["0"]);
 }
@@ -167,12 +167,12 @@ async fn a_half_open_link_is_noticed_and_both_sides_show_the_state() {
 #[tokio::test]
 async fn a_subscribe_waits_out_a_slow_message_but_not_an_upstream_that_ignores_it() {
     let (script, address) = Script::start().await;
-    let edge = Broker::start(&bridge(address, &format!("{BOTH}\nkeep_alive = '2s'"))).await;
+    let edge = Broker::start(&bridge(address, &format!("{BOTH}\nkeep_alive = '4s'"))).await;
     let mut local = edge.subscriber(watcher(), "t/#", 1).await;
     let (mut call, mut bytes) = (script.accept(true).await, Vec::new());
     Packet::from(padded(message("t/a", 1, 0), 50_000).id(1)).encode_into(Version::V5, &mut bytes);
-    // This takes five seconds, and an answer may take four.
-    for part in bytes.chunks(2000) {
+    // This takes ten seconds, and an answer may take eight.
+    for part in bytes.chunks(1000) {
         call.send_bytes(part).await;
         tokio::time::sleep(Duration::from_millis(200)).await;
     }

@@ -3,7 +3,9 @@
 use keelmq_conformance::wire::{Connect, Subscribe, Version};
 
 use crate::assert_all_pairs_deliver;
-use crate::harness::{Cluster, Stop, expect_numbers, message, messages, number, persistent};
+use crate::harness::{
+    Cluster, ClusterStatus, Stop, expect_numbers, message, messages, number, persistent,
+};
 
 #[tokio::test]
 async fn a_publish_on_any_node_right_after_a_suback_arrives() {
@@ -91,6 +93,7 @@ async fn a_joining_node_fetches_all_filters_and_takes_its_share() {
             .await;
         expect_numbers(subscriber, 0..30).await;
     }
-    let status = cluster.settle(4).await;
-    assert!(status.nodes.iter().all(|node| (node.copies, node.leads) == (6, 2)), "{status:?}");
+    cluster.settle(4).await;
+    let is_even = |it: &ClusterStatus| it.nodes.iter().all(|it| (it.copies, it.leads) == (6, 2));
+    cluster[0].cluster_where(is_even).await;
 }

@@ -6,7 +6,7 @@ use std::process::{Child, ExitStatus};
 use keelmq_conformance::client::Client;
 use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::Connect;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use super::log::LOG_FILE;
 use super::{PATIENCE, Setup, eventually};
@@ -73,7 +73,13 @@ impl Broker {
 
     pub fn signal(&mut self, signal: Signal) {
         assert_eq!(self.exit_status(), None, "the broker has died");
-        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), signal).unwrap();
+        let pid = Pid::from_raw(self.pid().cast_signed()).unwrap();
+        kill_process(pid, signal).unwrap();
+        // Its other threads go on until the one that got the signal has had its turn.
+        if signal == Signal::STOP {
+            let changes = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+            waitid(WaitId::Pid(pid), changes).unwrap();
+        }
     }
 
     /// Waits for the process to end.

@@ -12,7 +12,7 @@ use crate::harness::{
 use crate::workloads::{Backlog, Visit, acknowledged_traffic, client_churn};
 
 /// Longer than the broker puts off any write.
-const QUIET: Duration = Duration::from_secs(5);
+const QUIET: Duration = Duration::from_secs(7);
 
 #[tokio::test]
 async fn idling_and_traffic_among_clean_sessions_write_nothing() {

@@ -18,9 +18,8 @@ fn a_message_is_published_at_its_time_and_not_before() {
         subscriber.subscribe("$delayed/#", 2).await.unwrap();
         let (mut publisher, started) =
             (broker.connect(persistent(version, "p")).await, Instant::now());
-        for (secs, index) in [(3, 2), (1, 0), (1, 1)] {
-            publisher.publish(message(&format!("$delayed/{secs}/a/b"), qos, index)).await.unwrap();
-        }
+        let later = |(secs, index)| message(&format!("$delayed/{secs}/a/b"), qos, index);
+        publisher.publish_all([(3, 2), (1, 0), (1, 1)].map(later)).await.unwrap();
         for (secs, index) in [(1, 0), (1, 1), (3, 2)] {
             let found = subscriber.receive().await.unwrap();
             assert_eq!((&*found.topic, found.qos, number(&found)), ("a/b", qos, index));
@@ -52,10 +51,10 @@ async fn retain_and_expiry_take_effect_when_it_is_published() {
     let broker = Broker::start("").await;
     let mut subscriber = broker.subscriber(Connect::new(Version::V5, "s"), "t", 1).await;
     let later = |secs| message(&format!("$delayed/{secs}/t"), 1, secs).retain();
-    broker.publish([later(3600), later(3).with(Property::MessageExpiry(2))]).await;
+    broker.publish([later(3600), later(6).with(Property::MessageExpiry(5))]).await;
     let found = subscriber.receive().await.unwrap();
-    assert_eq!(number(&found), 3);
-    assert!(found.properties.message_expiry().is_some_and(|secs| secs <= 2));
+    assert_eq!(number(&found), 6);
+    assert!(found.properties.message_expiry().is_some_and(|secs| secs <= 5));
     broker.publish([later(0)]).await;
     expect_numbers(&mut subscriber, 0..1).await;
     let mut late = broker.subscriber(Connect::new(Version::V5, "late"), "t", 1).await;

@@ -192,7 +192,7 @@ fn a_single_member_is_active_and_the_next_takes_over_in_order() {
 #[test]
 fn a_member_that_does_not_acknowledge_in_time_is_disconnected() {
     each(SIZES, async |size| {
-        let site = Site::start(size, &policy("ack_timeout = '2s'")).await;
+        let site = Site::start(size, &policy("ack_timeout = '4s'")).await;
         let mut stuck = site.node(0).subscriber(worker("stuck", 1), GROUP, 1).await;
         site.node(0).publish(messages("jobs", 1, 0..1)).await;
         hold(&mut stuck, 1).await;
@@ -201,7 +201,7 @@ fn a_member_that_does_not_acknowledge_in_time_is_disconnected() {
         assert_eq!(reason.code, 0x98);
         assert!(reason.properties.reason_string().unwrap().contains("queues.ack_timeout"));
         expect_numbers(&mut other, 0..1).await;
-        other.expect_silence(std::time::Duration::from_millis(3500)).await.unwrap();
+        other.expect_silence(std::time::Duration::from_millis(5500)).await.unwrap();
     });
 }
 

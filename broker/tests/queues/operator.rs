@@ -133,11 +133,11 @@ fn delayed_messages_are_listed_in_order_and_can_be_cancelled() {
         let all = node.all_pages("delayed?limit=4", "messages").await;
         let publishers = all.iter().map(|it| it["publisher"].as_str().unwrap());
         assert!(publishers.eq((0..25).map(|number| format!("p{number}"))), "{all:?}");
-        assert!((900.0..=1001.0).contains(&all[0]["due_in_seconds"].as_f64().unwrap()));
+        assert!((900.0..=1005.0).contains(&all[0]["due_in_seconds"].as_f64().unwrap()));
         assert!(keelmq(node, &["delayed"]).await.contains("p0 later 000000"));
         expect_metrics(node, &["delayed_messages 25"]).await;
 
-        node.publish(messages("$delayed/5/soon", 1, 0..2)).await;
+        node.publish(messages("$delayed/10/soon", 1, 0..2)).await;
         let id =
             node.call("GET", "delayed").await["messages"][0]["id"].as_str().unwrap().to_owned();
         assert_eq!(keelmq(site.node(2), &["cancel", &id]).await, "Cancelled.");

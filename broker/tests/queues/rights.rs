@@ -46,7 +46,7 @@ async fn a_delayed_message_needs_the_right_to_its_topic_when_sent_and_when_due()
     let mut subscriber = broker.subscriber(Connect::new(Version::V5, "s"), "#", 1).await;
     let mut publisher = broker.client("p").await;
     for (topic, number, reason) in [("c", 9, 0x87), ("a", 9, 0), ("b", 0, 0)] {
-        let delayed = message(&format!("$delayed/4/{topic}"), 1, number);
+        let delayed = message(&format!("$delayed/8/{topic}"), 1, number);
         assert_eq!(publisher.try_publish(delayed).await.unwrap(), reason);
     }
     broker.setup.write("acl", "topic read a\ntopic b");

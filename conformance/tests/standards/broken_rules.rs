@@ -35,7 +35,7 @@ const SAMPLES: &[(&str, Fault)] = &[
     ("connect gets one connack", ToClient(|packet| if let Connack(_) = packet { twice(packet) })),
     ("session present tells whether one was found", ToClient(on!(Connack(p) => p.session_present = false))),
     ("an unknown authentication method is refused", ToBroker(on!(Connect(p) => p.properties.0.clear()))),
-    ("silence ends a connection and sends its will", ToBroker(on!(Connect(p) => p.keep_alive = 1))),
+    ("silence ends a connection and sends its will", ToBroker(cut_short)),
     ("a clean start discards the session", ToBroker(on!(Connect(p) => p.clean_start = false))),
     ("a clean session lasts as long as its connection", ToClient(on!(Publish(p) if p.payload == b"late" => drop))),
     ("messages wait for an absent client", ToClient(on!(Publish(p) if p.qos == 1 => drop))),
@@ -70,6 +70,15 @@ const SAMPLES: &[(&str, Fault)] = &[
 fn twice(packet: &mut Packet) {
     let is_v5 = packet.properties().is_some_and(|properties| !properties.0.is_empty());
     *packet = Raw(packet.encode(if is_v5 { Version::V5 } else { Version::V311 }).repeat(2));
+}
+
+/// A second CONNECT ends the connection at once. Mosquitto checks keepalives only every six seconds.
+fn cut_short(packet: &mut Packet) {
+    if let Connect(connect) = &*packet
+        && connect.will.is_some()
+    {
+        *packet = Raw(packet.encode(connect.version).repeat(2));
+    }
 }
 
 fn unshare(filter: &mut String) {

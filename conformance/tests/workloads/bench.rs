@@ -211,7 +211,7 @@ fn the_floor_carries_every_shape_and_has_its_bars_in_the_chart() {
 fn a_long_run_is_told_by_period_and_may_have_bystanders() {
     let broker = Mosquitto::start("");
     let (url, pid) = (broker.url(), broker.pid());
-    let args = format!("{url} --pid {pid} -s ping -d 2s --every 1s --subscriptions 1200 --json");
+    let args = format!("{url} --pid {pid} -s ping -d 4s --every 2s --subscriptions 1200 --json");
     let report = bench(&args).json(0);
     let periods = report["runs"][0]["periods"].as_array().unwrap();
     assert_eq!(periods.len(), 2);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::process::{Child, Command};
 use std::time::{Duration, Instant};
 
@@ -10,11 +10,14 @@ use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Connect, Version};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
+use tokio::net::TcpSocket;
 
 pub struct Mosquitto {
     pub address: SocketAddr,
     child: Child,
     folder: TempDir,
+    /// Bound but not listening: Mosquitto can take it, and nothing else is given it.
+    _port: TcpSocket,
 }
 
 impl Mosquitto {
@@ -22,7 +25,10 @@ impl Mosquitto {
     /// drops QoS 2 messages and reorders deliveries.
     pub fn start(more: &str) -> Self {
         let folder = TempDir::new().unwrap();
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let port = TcpSocket::new_v4().unwrap();
+        port.set_reuseaddr(true).unwrap();
+        port.bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let address = port.local_addr().unwrap();
         // Started by root, it would otherwise become a user who cannot write to the folder.
         let config = format!(
             "listener {} 127.0.0.1\nallow_anonymous true\nuser root\nset_tcp_nodelay true\n\
@@ -30,7 +36,7 @@ impl Mosquitto {
             address.port()
         );
         fs::write(folder.path().join("config"), config).unwrap();
-        Self { address, child: spawn(&folder, address), folder }
+        Self { address, child: spawn(&folder, address), folder, _port: port }
     }
 
     pub fn url(&self) -> String {

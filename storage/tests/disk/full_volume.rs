@@ -88,13 +88,17 @@ fn a_backlog_stops_at_the_watermark_and_draining_makes_room() {
     on_volume(32, |folder| {
         let disk = open(folder);
         for _ in 0..3 {
-            let stored = store_while(&disk, |_| {
+            let stored = store_while(&disk, |count| {
+                // Until then it can only be a compaction that takes the room, for a while.
+                if count * MESSAGE_BYTES <= 12 << 20 {
+                    wait_until("more than 12 MiB fit", || !disk.is_low_on_space());
+                    return true;
+                }
                 wait_until("compaction has settled", || {
                     !disk.is_low_on_space() || file_bytes(folder, "") > 20 * MIB
                 });
                 !disk.is_low_on_space()
             });
-            assert!(stored.len() * MESSAGE_BYTES > 12 << 20, "only {} fitted", stored.len());
             drain(&disk, &stored);
             wait_until("the space is back", || {
                 disk.reclaim();
