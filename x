@@ -261,7 +261,7 @@ lint() {
     compile clippy --workspace --test soak --locked -- -D warnings
     if [[ -d fuzz ]]; then
         cargo fmt --manifest-path fuzz/Cargo.toml --check
-        compile clippy --manifest-path fuzz/Cargo.toml -- -D warnings
+        compile clippy --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
     fi
 }
 
