@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use keelmq_protocol::matches;
-use keelmq_storage::{Quota, Request, RetainedCursor, RetainedQuery};
+use keelmq_storage::{Desk, Errand, Origin, Quota, Request, RetainedCursor, RetainedQuery};
+use tokio::sync::oneshot;
 
 use crate::node::Node;
+use crate::routes::Routes;
 use crate::script::{A_WHILE, retained, text};
 use crate::seeds;
 use crate::world::pick;
@@ -89,4 +91,20 @@ fn pattern(rng: &mut Rng) -> String {
         levels.push("#");
     }
     levels.join("/")
+}
+
+/// Their subscribers give up and come again, and a cluster refuses what needs a shard that is down.
+#[test]
+fn flushes_that_are_never_answered_do_not_pile_up_without_bound() {
+    let (mut desk, host) = (Desk::new(Origin::ALONE, 4, Quota::default()), &mut Routes::default());
+    let flush = || Request::FlushRetained(None, oneshot::channel().0);
+    for _ in 0..1024 {
+        assert_eq!(desk.needed_by(&flush()).iter().count(), 0);
+        desk.submit(flush(), host);
+    }
+    assert_eq!(desk.needed_by(&flush()).iter().count(), 4);
+
+    let Some(Errand::FlushPeers(_, part)) = desk.take_errand() else { panic!("no peer is asked") };
+    desk.finish(part, host);
+    assert_eq!(desk.needed_by(&flush()).iter().count(), 0);
 }
