@@ -133,7 +133,7 @@ fn an_overtaken_update_does_not_hide_the_retained_value_from_a_new_subscriber() 
     for is_persistent in [false, true] {
         subscribe_between_updates([two, one], 0, 50 * MILLISECOND, is_persistent);
     }
-    subscribe_between_updates([one, two], 1, 8 * MILLISECOND, true);
+    subscribe_between_updates([one, two], 1, 23 * MILLISECOND, true);
 }
 
 #[test]
