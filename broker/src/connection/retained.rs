@@ -1,7 +1,6 @@
 //! Sends a new subscription its retained messages, a page at a time as the client takes them.
 
 use std::collections::VecDeque;
-use std::time::Duration;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Position, QoS, Reason};
@@ -18,9 +17,9 @@ const LOW_WATER_BYTES: usize = 128 << 10;
 /// Up to this many pages go before further input. A client that has gone is not noticed meanwhile.
 const MAX_PAGES_IN_A_ROW: u8 = 16;
 
-/// In a cluster, a read that takes this long waits for a shard that is down. The client is not read
-/// from meanwhile, and its next connection would wait for this one.
-const READ_TIMEOUT: Duration = Duration::from_secs(15);
+/// A read that takes this many of `cluster.failure_timeout` waits for a shard that is down. The client
+/// is not read from meanwhile, and its next connection would wait for this one.
+const READ_TIMEOUTS: u32 = 10;
 
 /// The filters that are still owed retained messages: each once, in the order of subscribing.
 #[derive(Default)]
@@ -100,7 +99,7 @@ impl Connection {
         self.worker.borrow_mut().clients.own(id).outbound.watch_retained_updates();
         let mut page = self.ask_in_time(|reply| Request::ReadRetained(query.into(), reply)).await?;
         if !page.messages.is_empty() {
-            // An update that is in the page is in the mail too, once its worker lets go of the routes.
+            // A worker may have submitted an update that is in the page, and not yet mailed it.
             drop(self.worker.borrow().node.routes.write());
             Worker::collect_mail(&self.worker);
         }
@@ -119,11 +118,10 @@ impl Connection {
     ) -> Result<T, End> {
         let answer = self.worker.borrow_mut().ask(request);
         self.worker.borrow_mut().submit_requests();
-        if self.worker.borrow().node.cluster.is_none() {
-            return Ok(self.wait(answer).await?);
-        }
+        let timeout = self.worker.borrow().config.cluster.as_ref().map(|it| it.failure_timeout);
+        let Some(timeout) = timeout else { return Ok(self.wait(answer).await?) };
         let detail = "the retained messages wait for a shard that is unavailable";
-        let answer = self.wait(tokio::time::timeout(READ_TIMEOUT, answer)).await;
+        let answer = self.wait(tokio::time::timeout(READ_TIMEOUTS * timeout, answer)).await;
         Ok(answer.map_err(|_| End::dismissed(Reason::ServerBusy, detail))??)
     }
 }

@@ -87,8 +87,8 @@ impl Worker {
     }
 
     /// Submits under the lock that a new subscription needs. So a subscriber that is not among
-    /// the recipients reads the retained messages after this update. One that is among them can
-    /// take the lock to be sure of its copy.
+    /// the recipients reads the retained messages after this update. The copies for other workers
+    /// are posted under it too, unless they are held, so that a page need not repeat them.
     fn publish_retained(
         &mut self,
         incoming: &Incoming<'_>,
@@ -100,9 +100,12 @@ impl Worker {
         self.clients.count_barred(&self.recipients);
         self.store(incoming, targets)?;
         self.submit_requests();
-        self.fan_out(&incoming.publication);
+        let elsewhere = self.recipients.list.extract_if(.., |(to, _)| to.worker() != self.index);
+        let elsewhere = Vec::from_iter(elsewhere);
+        self.send_to(&elsewhere, &incoming.publication);
         self.courier.post_early();
         drop(routes);
+        self.fan_out(&incoming.publication);
         Ok(())
     }
 

@@ -135,7 +135,8 @@ async fn without_replicas_a_dead_nodes_shards_wait_for_it() {
 
 #[tokio::test]
 async fn a_subscriber_does_not_hang_behind_a_retained_update_for_a_dead_shard() {
-    let mut cluster = Cluster::start(3, "cluster.replicas = 1\nstorage.shards = 3").await;
+    let toml = "cluster.replicas = 1\nstorage.shards = 3\ncluster.failure_timeout = '2s'";
+    let mut cluster = Cluster::start(3, toml).await;
     let ids = Vec::from_iter((0..12).map(|index| format!("c{index}")));
     cluster[2].stop(Stop::Kill).await;
     cluster[1].cluster_where(lacks_only_shards).await;
@@ -148,7 +149,7 @@ async fn a_subscriber_does_not_hang_behind_a_retained_update_for_a_dead_shard() 
     ids.iter().for_each(|topic| publisher.queue(message(topic, 0, 0).retain()));
     publisher.ping().await.unwrap();
 
-    // The node that holds the update for the dead shard refuses at once. The other cannot know.
+    // Whichever node holds the update for the dead shard refuses at once. The other cannot know.
     let mut reasons = String::new();
     for node in [0, 1] {
         let mut subscriber = cluster[node].client(served[1]).await;
