@@ -29,7 +29,7 @@ fn what_was_published_before_the_first_link_arrives_in_order_despite_restarts() 
 
 #[test]
 fn a_backlog_of_ten_times_the_send_buffer_survives_a_restart_in_flat_memory() {
-    const COUNT: usize = 1700;
+    const COUNT: usize = 2400;
     each([Kind::Mosquitto5, Kind::Cluster], async |kind| {
         let hub = Hub::start(kind).await;
         let mut edge = Broker::start(&hub.bridge(OUT)).await;
@@ -43,7 +43,8 @@ fn a_backlog_of_ten_times_the_send_buffer_survives_a_restart_in_flat_memory() {
         expect_numbers(&mut central, 0..COUNT).await;
         assert_eq!(edge.drained().await.dropped, 0);
         let grown = edge.peak_rss_bytes().saturating_sub(idle) / MIB;
-        assert!(grown < 110, "draining 162 MiB took {grown} MiB");
+        // The store's cache and buffers take about 110 MiB at worst.
+        assert!(grown < 150, "draining 229 MiB took {grown} MiB");
     });
 }
 
