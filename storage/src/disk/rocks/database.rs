@@ -1,7 +1,7 @@
 //! An open RocksDB, in the terms of the `Disk` trait.
 
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rocksdb::{
     ColumnFamily, DB, DBRawIterator, ErrorKind, Options, ReadOptions, WriteBatch, WriteOptions,
@@ -13,6 +13,7 @@ use super::{damaged, io_failure, rocks_failure};
 use crate::disk::{DiskError, Durability, Family, Scan, Write};
 
 const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
+const MAX_STALL_PAUSE: Duration = Duration::from_millis(250);
 
 pub struct Database {
     pub rocks: DB,
@@ -102,15 +103,28 @@ impl Database {
         let mut options = WriteOptions::default();
         options.set_sync(durability == Durability::Fsync);
         options.set_no_slowdown(true);
-        let mut written = self.write_with(writes, &options);
-        if written.as_ref().is_err_and(|error| error.kind() == ErrorKind::Incomplete) {
-            while self.has(properties::IS_WRITE_STOPPED) && !self.has_background_errors() {
-                std::thread::sleep(STALL_POLL_INTERVAL);
+        let mut pause = STALL_POLL_INTERVAL;
+        loop {
+            let written = self.write_with(writes, &options);
+            let is_stalled = written.as_ref().is_err_and(|it| it.kind() == ErrorKind::Incomplete);
+            if !is_stalled || self.has_background_errors() {
+                return written.map_err(rocks_failure(self.path()));
             }
-            options.set_no_slowdown(self.has_background_errors());
-            written = self.write_with(writes, &options);
+            std::thread::sleep(pause);
+            // While writes are throttled, each refused one counts against their rate too.
+            if self.has(properties::ACTUAL_DELAYED_WRITE_RATE) {
+                pause = MAX_STALL_PAUSE.min(2 * pause);
+            }
+            self.wait_while_stopped();
         }
-        written.map_err(rocks_failure(self.path()))
+    }
+
+    /// Not for long, since only a write finds out that the database is closing.
+    fn wait_while_stopped(&self) {
+        let until = Instant::now() + MAX_STALL_PAUSE;
+        while self.has(properties::IS_WRITE_STOPPED) && Instant::now() < until {
+            std::thread::sleep(STALL_POLL_INTERVAL);
+        }
     }
 
     fn write_with(&self, writes: &[Write], options: &WriteOptions) -> Result<u64, rocksdb::Error> {
