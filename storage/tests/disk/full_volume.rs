@@ -143,6 +143,18 @@ fn a_restart_with_no_byte_free_drains_and_recovers() {
 }
 
 #[test]
+fn a_restart_deletes_the_unfinished_table_that_has_taken_the_reserve() {
+    on_volume(32, |folder| {
+        let stored = store_while(&open(folder), |count| count < 4000);
+        fs::remove_file(folder.join("reserve")).unwrap();
+        fs::rename(fill(folder), folder.join("db/999999.sst")).unwrap();
+        let disk = open(folder);
+        assert_eq!(messages(&disk).len(), stored.len());
+        drain(&disk, &stored);
+    });
+}
+
+#[test]
 fn writes_fail_while_even_the_reserve_is_taken_and_lose_nothing() {
     on_volume(32, |folder| {
         let disk = open(folder);

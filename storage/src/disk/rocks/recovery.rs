@@ -6,6 +6,8 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use rocksdb::LiveFile;
+
 use super::database::Database;
 use super::options::{self, Sizes};
 use super::records::{self, Condition, Contents};
@@ -28,7 +30,11 @@ pub fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Database, Di
     if tables.table_bytes() <= verify_bytes {
         tables.verify()?;
     }
+    let live = tables.rocks.live_files();
     drop(tables);
+    if let Ok(live) = live {
+        delete_dead_tables(path, &live).map_err(io_failure(path))?;
+    }
     logs.cut_torn_ends().map_err(io_failure(path))?;
 
     // An attempt that runs out of room leaves files behind, so none is made without enough.
@@ -41,6 +47,17 @@ pub fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Database, Di
     let database = Database::open(path, sizes, &options::database(sizes))?;
     database.begin_log()?;
     Ok(database)
+}
+
+/// A compaction that was cut short may have taken the last room. RocksDB deletes its files too, but
+/// only after it has written a manifest.
+fn delete_dead_tables(path: &Path, live: &[LiveFile]) -> io::Result<()> {
+    if space::volume(path)?.free_bytes >= OPENING_BYTES {
+        return Ok(());
+    }
+    let is_live =
+        |table: &PathBuf| live.iter().any(|it| table.ends_with(it.name.trim_matches('/')));
+    numbered_files(path, "sst")?.iter().filter(|it| !is_live(it)).try_for_each(fs::remove_file)
 }
 
 fn create(path: &Path, sizes: Sizes) -> Result<(), DiskError> {
