@@ -29,7 +29,7 @@ pub struct Unsubscribe {
 
 impl Connection {
     pub(super) async fn subscribe(&mut self, request: Subscribe) -> Result<(), End> {
-        // For a clean session nothing below may wait, so a flood of these would keep the worker.
+        // For a clean session nothing below has to wait, so a flood of these would keep the worker.
         tokio::task::yield_now().await;
         let mut suback = SubAck { id: request.id, reasons: Vec::new(), reason_string: None };
         let mut granted = Vec::new();
