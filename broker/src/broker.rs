@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use keelmq_cluster::ClusterThreads;
 use keelmq_storage::disk::{self, DataDir, RocksDisk};
-use keelmq_storage::{CommitThread, Engine, Machine, Settings, Store};
+use keelmq_storage::{CommitThread, Engine, Settings, Store};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 
@@ -17,14 +17,14 @@ use crate::bridge::{self, Bridges, BrokerId, Plan};
 use crate::config::{Durability, Listener};
 use crate::error::Cause;
 use crate::listener::Acceptor;
-use crate::node::{self, Node};
+use crate::node::Node;
 use crate::ports::{self, Ports};
 use crate::registry::Registry;
 use crate::reload::{Listening, ReloadReply, Reloadable, Reloaded};
 use crate::routes::SharedRoutes;
 use crate::stats::sys;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
-use crate::{Config, Error, admin, cluster, inquiry};
+use crate::{Config, Error, admin, cluster, declaration, inquiry};
 
 /// A running broker. It has threads of its own, so it works with or without an async runtime.
 ///
@@ -184,7 +184,7 @@ fn open(
             Durability::Fsync => disk::Durability::Fsync,
             Durability::Os => disk::Durability::Os,
         },
-        quota: node::quota(&config.limits),
+        declaration: declaration::of(config),
     };
     let disk = RocksDisk::open(dir, config.storage.min_free_space).map_err(Error::new)?;
     let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(256);
@@ -197,15 +197,10 @@ fn open(
     let (store, cluster, storing) = if let Some(cluster) = &config.cluster {
         let (stored, served) = ((name.clone(), disk as _, settings), (host, registry.clone()));
         let (store, cluster, threads) = cluster::join(cluster, stored, served, on_failure)?;
-        store.submit(&mut vec![node::set_policies(config)]);
+        cluster.digests.send_replace(cluster::digests::of(config));
         (store, Some(cluster), Storing::Clustered(threads))
     } else {
-        let open = |disk, wall, _| {
-            let (mut engine, time) = Engine::open(disk, settings, host, wall)?;
-            // A stream misses nothing that is published once the broker listens.
-            engine.submit(node::set_policies(config), time.now)?;
-            engine.step(time).map(|_| (engine, time))
-        };
+        let open = |disk, wall, _| Engine::open(disk, settings, host, wall);
         let (store, thread) = Store::start(disk, open, |_| on_failure()).map_err(Error::new)?;
         (store, None, Storing::Alone(thread))
     };
@@ -215,7 +210,7 @@ fn open(
         started,
         data_dir,
         store,
-        shards: settings.shards,
+        shards: config.storage.shards,
         routes,
         registry,
         cluster,
@@ -244,6 +239,7 @@ fn listen(
         if let Some(cluster) = &config.cluster {
             runtime.spawn(cluster::send_clients_away(node.clone(), cluster.drain_rate));
             runtime.spawn(inquiry::serve(node.clone()));
+            runtime.spawn(cluster::differences::watch(node.clone()));
         }
         if let Some((socket, access)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;

@@ -10,8 +10,8 @@ pub use keelmq_cluster::Silence;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::admin;
 use crate::node::Node;
+use crate::{admin, cluster};
 
 const KINDS: &[Kind] = &[
     Kind::of::<admin::bridges::ReadBridges>(),
@@ -21,6 +21,7 @@ const KINDS: &[Kind] = &[
     Kind::of::<admin::connections::ReadSubscriptions>(),
     Kind::of::<admin::reload::Reload>(),
     Kind::of::<admin::stats::ReadStats>(),
+    Kind::of::<cluster::differences::ReadDigests>(),
 ];
 
 /// A question or an order. It travels as JSON, so a later version can add fields.

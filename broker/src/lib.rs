@@ -16,6 +16,7 @@ mod cli;
 mod cluster;
 pub mod config;
 mod connection;
+mod declaration;
 mod error;
 mod inquiry;
 mod listener;

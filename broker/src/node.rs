@@ -4,16 +4,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelmq_storage::{
-    Dispatch, Overflow, Policies, QueuePolicy, Quota, Request, Retention, ShardId, Store,
-    StreamPolicy,
-};
+use keelmq_storage::{ShardId, Store};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::admin::backlog::Oldest;
 use crate::bridge::Bridges;
 use crate::cluster::Membership;
-use crate::config::{self, Config, Limits, QueueOverflow};
 use crate::registry::Registry;
 use crate::reload::ReloadReply;
 use crate::routes::SharedRoutes;
@@ -81,44 +77,4 @@ impl Node {
         }
         answers
     }
-}
-
-pub fn quota(limits: &Limits) -> Quota {
-    Quota {
-        max_bytes: limits.max_queue_size,
-        max_messages: limits.max_queue_messages.unwrap_or(u64::MAX),
-        overflow: match limits.queue_overflow {
-            QueueOverflow::DropOldest => Overflow::DropOldest,
-            QueueOverflow::DropNewest => Overflow::DropNewest,
-            QueueOverflow::Reject => Overflow::Reject,
-        },
-    }
-}
-
-/// The request that gives the store the config's `[[queues]]` and `[[streams]]`.
-pub fn set_policies(config: &Config) -> Request {
-    let queue = |queue: &config::Queue| QueuePolicy {
-        group: queue.group.clone(),
-        dispatch: match queue.dispatch {
-            config::Dispatch::Spread => Dispatch::Spread,
-            config::Dispatch::Sticky => Dispatch::Sticky,
-            config::Dispatch::Single => Dispatch::Single,
-        },
-        max_deliveries: queue.max_deliveries,
-        ack_timeout: queue.ack_timeout,
-        dead_letter: queue.dead_letter.clone(),
-        keep_dead_letters: Retention {
-            max_age: Some(queue.dead_letter_max_age),
-            max_bytes: Some(config.limits.max_queue_size),
-        },
-    };
-    let stream = |stream: &config::Stream| StreamPolicy {
-        name: stream.name.clone(),
-        pattern: stream.filter.clone(),
-        retention: Retention { max_age: stream.max_age, max_bytes: Some(stream.max_size) },
-    };
-    Request::SetPolicies(Arc::new(Policies {
-        queues: config.queues.iter().map(queue).collect(),
-        streams: config.streams.iter().map(stream).collect(),
-    }))
 }

@@ -1,6 +1,7 @@
 //! Changes the config of a running broker. All that can fail is done before anything changes.
 
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use keelmq_storage::Request;
 use tokio::runtime::Handle;
@@ -12,10 +13,13 @@ use crate::auth::Gate;
 use crate::bridge::{self, Plan};
 use crate::error::Cause;
 use crate::listener::Acceptor;
-use crate::node::{self, Node};
+use crate::node::Node;
 use crate::ports::Ports;
 use crate::worker::Mail;
-use crate::{Config, Error};
+use crate::{Config, Error, cluster, declaration};
+
+/// How long a reload waits for the shards, of which some may be down.
+const DECLARE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The outcome of [`Broker::reload`](crate::Broker::reload).
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,8 +86,10 @@ impl Reloadable {
         // The store goes first, to judge the wills of the clients that are about to be dismissed.
         self.gates.send_replace(gate.clone());
         self.node.routes.write().set_gate(&gate);
-        let quota = Request::SetQuota(node::quota(&gate.config.limits));
-        self.node.store.submit(&mut vec![quota, node::set_policies(&gate.config)]);
+        if let Some(membership) = &self.node.cluster {
+            membership.digests.send_replace(cluster::digests::of(&gate.config));
+        }
+        let declared = self.declare(&gate.config);
         let (busy, all_done) = mpsc::channel::<()>();
         for mailbox in self.node.mailboxes.iter() {
             let (gate, busy) = (gate.clone(), busy.clone());
@@ -94,6 +100,24 @@ impl Reloadable {
         }
         drop(busy);
         _ = all_done.recv();
+        if declared.recv_timeout(DECLARE_TIMEOUT).is_err() {
+            tracing::warn!(
+                "some shards are out of reach, and get the new config when they are back"
+            );
+        }
+    }
+
+    /// The receiver hears when the queues and streams of `config` get what any node is sent.
+    fn declare(&self, config: &Config) -> mpsc::Receiver<()> {
+        let ((reply, applied), (done, declared)) = (oneshot::channel(), mpsc::channel());
+        let store = self.node.store.clone();
+        store.submit(&mut vec![Request::Declare(declaration::of(config), reply)]);
+        self.listening.runtime.spawn(async move {
+            if applied.await.is_ok() && store.call(Request::Announce).await.is_ok() {
+                _ = done.send(());
+            }
+        });
+        declared
     }
 }
 

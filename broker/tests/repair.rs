@@ -8,7 +8,7 @@ use std::sync::Arc;
 use keelmq_protocol::QoS;
 use keelmq_storage::disk::{DataDir, Durability, RocksDisk};
 use keelmq_storage::{
-    ConnectionId, DropCause, Engine, Event, Host, Machine, Message, Parts, Publish, Quota, Reading,
+    ConnectionId, DropCause, Engine, Event, Host, Machine, Message, Parts, Publish, Reading,
     Receipt, Request, RouteChange, Settings, Targets, Timestamp,
 };
 
@@ -35,7 +35,8 @@ fn data_dir(folder: &Path) -> DataDir {
 
 fn start(folder: &Path) -> (Engine<Nobody>, Reading) {
     let disk = Arc::new(RocksDisk::open(data_dir(folder), None).unwrap());
-    let settings = Settings { shards: SHARDS, durability: Durability::Os, quota: Quota::default() };
+    let settings =
+        Settings { shards: SHARDS, durability: Durability::Os, declaration: Default::default() };
     Engine::open(disk, settings, Nobody, Timestamp(1)).unwrap()
 }
 

@@ -40,6 +40,21 @@ tests:
         values: 1x20 0x40
       - series: 'keelmq_bridge_up{job="keelmq", instance="b", bridge="hub"}'
         values: 0x60
+      - series: 'keelmq_large_queue_bytes{job="keelmq", instance="a", kind="session", name="gone"}'
+        values: _x21 3221225472x39
+      - series: 'keelmq_large_queue_refusing{job="keelmq", instance="a", kind="session", name="gone"}'
+        values: _x21 0x20 1x18
+      - series: 'keelmq_cluster_config_differs{job="keelmq", instance="a", part="acl_file"}'
+        values: 0x20 1x40
+    alert_rule_test:
+      - alertname: KeelMQQueueLarge
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: { job: keelmq, kind: session, name: gone, severity: warning }
+            exp_annotations: { summary: "The session gone holds 3GiB, much of the disk" }
+      - alertname: KeelMQQueueRefusing
+        eval_time: 30m
+        exp_alerts: []
     promql_expr_test:
       - expr: ALERTS
         eval_time: 20m
@@ -51,6 +66,9 @@ tests:
           - { labels: '{alertname="KeelMQNotReady"}', value: 1 }
           - { labels: '{alertname="KeelMQDiskFull"}', value: 1 }
           - { labels: '{alertname="KeelMQDiskFillingUp"}', value: 1 }
+          - { labels: '{alertname="KeelMQQueueLarge"}', value: 1 }
+          - { labels: '{alertname="KeelMQQueueRefusing"}', value: 1 }
+          - { labels: '{alertname="KeelMQNodesDiffer"}', value: 1 }
           - { labels: '{alertname="KeelMQSlowCommits"}', value: 1 }
           - { labels: '{alertname="KeelMQConsumerBehind"}', value: 1 }
           - { labels: '{alertname="KeelMQQueuesDropping"}', value: 1 }

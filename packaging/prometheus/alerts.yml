@@ -31,6 +31,18 @@ groups:
         annotations:
           summary: "The disk of {{ $labels.instance }} will be full within four hours"
 
+      - alert: KeelMQQueueLarge
+        expr: max by (job, cluster, kind, name) (keelmq_large_queue_bytes)
+        labels: { severity: warning }
+        annotations:
+          summary: "The {{ $labels.kind }} {{ $labels.name }} holds {{ $value | humanize1024 }}B, much of the disk"
+
+      - alert: KeelMQQueueRefusing
+        expr: max by (job, cluster, kind, name) (keelmq_large_queue_refusing) == 1
+        labels: { severity: critical }
+        annotations:
+          summary: "Publishes for the {{ $labels.kind }} {{ $labels.name }} are refused: it takes most of the disk"
+
       - alert: KeelMQSlowCommits
         expr: histogram_quantile(0.99, rate(keelmq_commit_latency_seconds_bucket[5m])) > 0.25
         for: 10m
@@ -67,6 +79,13 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "A node of the cluster is down; see `keelmq cluster status`"
+
+      - alert: KeelMQNodesDiffer
+        expr: max by (job, cluster, part) (keelmq_cluster_config_differs) == 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "The nodes differ in {{ $labels.part }}; `keelmq status` names them"
 
       - alert: KeelMQShardsUnavailable
         expr: min by (job, cluster) (keelmq_cluster_leaderless_shards) > 0

@@ -11,8 +11,8 @@ use crate::format::CLUSTER_KEY;
 use crate::log::{self, LogEntry};
 use crate::shard::Command;
 use crate::{
-    Audience, Committer, Desk, Errand, Host, Machine, Notice, Origin, Publish, Quota, Reading,
-    Replica, Request, RouteChange, SessionKey, ShardId, StoreError, Timestamp,
+    Audience, Committer, Declaration, Declarer, Desk, Errand, Host, Machine, Notice, Origin,
+    Publish, Reading, Replica, Request, RouteChange, SessionKey, ShardId, StoreError, Timestamp,
 };
 
 pub struct Engine<H> {
@@ -22,12 +22,12 @@ pub struct Engine<H> {
     host: H,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Settings {
     /// From 1 to 64, and the same at every start.
     pub shards: u8,
     pub durability: Durability,
-    pub quota: Quota,
+    pub declaration: Arc<Declaration>,
 }
 
 impl<H: Host> Engine<H> {
@@ -45,7 +45,7 @@ impl<H: Host> Engine<H> {
             return Err(StoreError::Clustered);
         }
         let (committer, time) = Committer::open(disk.clone(), settings.durability, wall)?;
-        let mut desk = Desk::new(Origin::ALONE, settings.shards, settings.quota);
+        let mut desk = Desk::new(Origin::ALONE, settings.shards);
         desk.set_time(time.now);
         let mut replicas = Vec::new();
         for id in ShardId::all(settings.shards) {
@@ -53,10 +53,13 @@ impl<H: Host> Engine<H> {
             replica.replay(u64::MAX)?;
             replica.routes(|change| host.route(change));
             replica.lead();
-            if replica.shard().has_connections() {
-                desk.propose(id, Command::Restart, Haste::Now);
-            }
             replicas.push(replica);
+        }
+        let is_known =
+            |id: ShardId, part: &Declaration| replicas[id.index()].shard().has_only(part);
+        desk.declare(Declarer::default(), &settings.declaration, is_known);
+        for replica in replicas.iter().filter(|it| it.shard().has_connections()) {
+            desk.propose(replica.id(), Command::Restart, Haste::Now);
         }
         let mut engine = Self { committer, desk, replicas, host };
         engine.attend(time.now, false)?;
@@ -105,6 +108,8 @@ impl<H: Host> Engine<H> {
         for replica in &mut self.replicas {
             replica.keep_time(&mut self.desk, now, is_round)?;
             replica.forward(&mut self.desk, &mut self.host);
+            let (shard, desk, host) = (replica.id(), &mut self.desk, &mut self.host);
+            replica.watch_queues(is_round, &mut Neighbours { shard, desk, host });
         }
         self.run_errands(now)
     }
@@ -165,10 +170,6 @@ impl<H: Host> Machine for Engine<H> {
                     desk.hurry();
                 }
                 desk.submit(request, host);
-            }
-            Request::SetQuota(_) | Request::SetPolicies(_) => {
-                desk.submit(request, host);
-                return self.attend(now, false);
             }
             _ => desk.submit(request, host),
         }

@@ -21,6 +21,9 @@
 //! | `delayed` | time, number | a message, and its author |
 //!
 //! A group, its dead letters and a stream are each stored as a session.
+//!
+//! Format 2 differs from format 1 by new commands, and by the last field of a shard's header and of
+//! a group. So format 1 is read in place: see [`with_added_field`].
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -63,6 +66,12 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
 
 pub(crate) fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
     postcard::to_io(value, bytes).expect("a Vec takes any write, and every length is known");
+}
+
+/// Makes a header or an `inflight` value of format 1 one of format 2, whose added field is an
+/// `Option` at its very end. A zero reads as `None` there, and decoding ignores it anywhere else.
+pub(crate) fn with_added_field(value: &[u8]) -> Vec<u8> {
+    [value, &[0]].concat()
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(family: Family, bytes: &[u8]) -> Result<T, StoreError> {

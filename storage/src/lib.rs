@@ -34,7 +34,9 @@ pub use format::CLUSTER_KEY;
 pub use ids::{ConnectionId, Members, Origin, SessionKey, ShardId, ShardSet, Tenure};
 pub use message::{Message, Parts};
 pub use repair::{RepairReport, repair};
-pub use replica::{Answer, Audience, Chore, CopyError, Notice, Piece, Query, Replica, wipe};
+pub use replica::{
+    Answer, Audience, Chore, CopyError, LargeQueue, Notice, Piece, Query, Replica, wipe,
+};
 pub use request::{
     Event, Host, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery, Ticket,
 };
@@ -49,5 +51,6 @@ pub use shard::{
     Branch, Branches, Browse, Excerpt, Finding, Inspection, Intervention, Listing, Order, Peek,
     Queued, Rank, StoredSession, Subset,
 };
+pub use shard::{Declaration, Declarer, Inlet, QueueKind, QueueName};
 pub use store::{CommitThread, Machine, Store};
 pub use time::{Clock, Reading, Timestamp};

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Write};
+use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -90,6 +90,10 @@ impl Disk for PatientDisk {
 
     fn is_low_on_space(&self) -> bool {
         self.disk.is_low_on_space()
+    }
+
+    fn usage(&self) -> Usage {
+        self.disk.usage()
     }
 
     fn reclaim(&self) {

@@ -8,8 +8,8 @@ use tokio::sync::oneshot;
 
 use crate::replica::{Bookmark, Page};
 use crate::{
-    Change, Connect, Connected, ConnectionId, Cut, DelayedId, Delivery, Finding, Identity,
-    Inspection, Intervention, Message, Origin, OtherUser, Policies, Principal, Progress, Quota,
+    Change, Connect, Connected, ConnectionId, Cut, Declaration, DelayedId, Delivery, Finding,
+    Identity, Inlet, Inspection, Intervention, Message, Origin, OtherUser, Principal, Progress,
     RetainedCursor, RouteChange, SessionKey, SessionReport, ShardId, Targets, Tenure, Totals,
 };
 
@@ -38,12 +38,13 @@ pub enum Request {
     ReadTotals(Reply<Totals>),
     Inspect(ShardId, Box<Inspection>, Reply<Finding>),
     Intervene(SessionKey, Intervention, Reply<()>),
-    SetQuota(Quota),
+    /// Replaces the node's declaration. Answered once every shard has it.
+    Declare(Arc<Declaration>, Reply<()>),
     /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
     Cut(Reply<(Cut, u8)>),
     ReadSnapshot(ShardId, Cut, Bookmark, Reply<Result<Page, String>>),
-    /// Until the first of these, the shards keep the policies that they have.
-    SetPolicies(Arc<Policies>),
+    /// Ends a group's backlog, unless it has members or a config names it.
+    DeleteBacklog(SessionKey, Reply<()>),
     CancelDelayed(DelayedId, Reply<()>),
 }
 
@@ -135,6 +136,9 @@ pub trait Host {
     fn may_read(&self, _client_id: &str, _identity: &Identity, _topic: &str) -> bool {
         true
     }
+
+    /// From now on, publishes that would pass these inlets of `shard` are to be refused.
+    fn refuse(&mut self, _shard: ShardId, _inlets: Vec<Inlet>) {}
 
     /// Ends a run of notifications.
     fn flush(&mut self);

@@ -8,8 +8,11 @@
  * @typedef {Dropped & {
  *   connections: number, sessions: number, subscriptions: number,
  *   queued: number, queued_bytes: number, retained: number,
+ *   large_queues: LargeQueue[], differences: { part: string, nodes: string[][] }[],
  * }} Status
  */
+
+/** @typedef {{ kind: string, name: string, bytes: number, refusing: boolean }} LargeQueue */
 
 /**
  * @typedef {{
@@ -80,6 +83,7 @@
 /**
  * @typedef {Dropped & {
  *   group: string, filters: string[], dispatch: string | null, durable: boolean,
+ *   declared: boolean, unused_filters: string[], blocked: number,
  *   members: number, connected: number, member_list: QueueMember[],
  *   depth: number, bytes: number, inflight: number, oldest_age_seconds: number | null,
  *   redeliveries: number, dead_lettered: number, dead_letters: number,

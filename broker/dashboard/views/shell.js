@@ -4,12 +4,13 @@ import { signOut } from '../data/access.js';
 import { UNREACHABLE } from '../data/http.js';
 import { startPulse } from '../data/pulse.js';
 import { h } from '../page/dom.js';
-import { clock } from '../page/format.js';
+import { bytes, clock } from '../page/format.js';
 import { currentRoute, link } from '../page/route.js';
 import { focusOn } from '../page/screen.js';
 import { isDark, toggleTheme } from '../page/theme.js';
 import { icon, logo } from '../widgets/icons.js';
 import { badge, notice, tag } from '../widgets/layout.js';
+import { sessionLink } from '../widgets/message.js';
 import { empty } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
 import { bridges } from './bridges.js';
@@ -135,5 +136,19 @@ function troublesOf({ stats, status }) {
       problem && notice('bad', `${node} is not ready: ${problem}.`),
       isLow && notice('bad', `${node} is low on disk space, and refuses what needs storing.`),
     ]),
+    ...(status.data?.large_queues ?? []).map(largeQueue),
+    ...(status.data?.differences ?? []).map(({ part, nodes: groups }) => notice('warn',
+      `The nodes differ in ${part}: ${groups.map((it) => it.join(', ')).join(' against ')}.`)),
   ].filter(Boolean);
+}
+
+/** @param {import('../data/schema.js').LargeQueue} it */
+function largeQueue(it) {
+  const kind = it.kind === 'dead_letters' ? 'list of dead letters of' : it.kind;
+  const outlook = it.refusing
+    ? 'are refused until it drains or is purged'
+    : 'will be refused if it goes on growing';
+  return notice(it.refusing ? 'bad' : 'warn',
+    `The ${kind} `, it.kind === 'session' ? sessionLink(it.name) : name(it.name),
+    ` holds ${bytes(it.bytes)}. Publishes that it is owed ${outlook}.`);
 }

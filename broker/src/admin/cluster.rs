@@ -101,6 +101,14 @@ async fn remove(State(node): State<Arc<Node>>, Path(name): Path<String>) -> Orde
 }
 
 pub async fn metrics(node: &Node, metrics: &mut Metrics) {
+    if let Some(membership) = &node.cluster {
+        let differences = membership.differences.borrow();
+        for part in membership.digests.borrow().keys() {
+            let differs = differences.iter().any(|it| it.part == *part);
+            let help = "Whether the nodes differ in a part of the config, or in a file.";
+            metrics.gauge("cluster_config_differs", help, differs).label("part", part);
+        }
+    }
     let Ok(Cluster { nodes, shards, tolerated_failures, .. }) = Cluster::of(node).await else {
         return;
     };

@@ -1,5 +1,5 @@
 //! `/metrics`, in Prometheus's text format. Each scrape gathers them anew, so they cost nothing
-//! in between. A label's values must be few: never a client id or a topic.
+//! in between. A label's values must be few, whatever clients do.
 
 use std::fmt;
 use std::sync::Arc;

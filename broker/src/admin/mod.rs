@@ -14,6 +14,7 @@ mod dead_letters;
 mod delayed;
 mod error;
 mod health;
+mod large_queues;
 mod message;
 mod metrics;
 mod openapi;

@@ -1,15 +1,17 @@
 //! `/api/v1/queues`: the groups of shared subscriptions, each with its backlog.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use keelmq_storage::{Backlogs, Dispatch, DropCause, Extent, GroupReport, Intervention, ShardId};
-use serde::Serialize;
-use utoipa::ToSchema;
+use keelmq_storage::{
+    Backlogs, Dispatch, DropCause, Extent, GroupReport, Intervention, Request, ShardId,
+};
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
 use super::params::Page;
@@ -32,6 +34,10 @@ struct Queue {
     group: String,
     /// Each has a backlog of its own.
     filters: Vec<String>,
+    /// Whether it has a `[[queues]]` section, so that its backlogs outlive their members.
+    declared: bool,
+    /// The filters that have no member, and that no config names. These can be deleted.
+    unused_filters: Vec<String>,
     /// `spread`, `sticky` or `single`. `null` if only dead letters are left of the group.
     dispatch: Option<&'static str>,
     /// Whether it has a backlog. If not, its clean members take turns.
@@ -45,6 +51,8 @@ struct Queue {
     depth: u64,
     bytes: u64,
     inflight: u64,
+    /// Those that wait because no member may read them, or takes packets of their size.
+    blocked: u64,
     oldest_age_seconds: Option<f64>,
     /// How often a message has come back unacknowledged, to be sent again.
     redeliveries: u64,
@@ -69,14 +77,21 @@ pub struct Emptied {
     pub purged: u64,
 }
 
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct Unused {
+    /// One of the group's `unused_filters`.
+    filter: String,
+}
+
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list_queues))
-        .routes(routes!(get_queue))
+        .routes(routes!(get_queue, delete_queue))
         .routes(routes!(purge_queue))
 }
 
-/// The groups that have members or dead letters, by name
+/// The groups that have members, a backlog or dead letters, by name
 #[utoipa::path(get, path = "/queues", tag = "queues", params(Page),
     responses((status = OK, description = "A page", body = QueuePage)))]
 async fn list_queues(
@@ -101,6 +116,37 @@ async fn get_queue(
 ) -> Result<Json<Queue>, ApiError> {
     let backlogs = shards::backlogs(&node, node.shard_of(&group)).await?;
     by_group(&backlogs, |group| group).remove(&group).map(Json).ok_or_else(no_group)
+}
+
+/// Delete a backlog that no member uses any more
+///
+/// It stops collecting, and what it holds counts as `session_ended` drops.
+#[utoipa::path(delete, path = "/queues/{group}", tag = "queues",
+    params(("group" = String, Path), Unused),
+    responses((status = OK, description = "It is gone, on disk", body = Emptied)))]
+async fn delete_queue(
+    State(node): State<Arc<Node>>,
+    Path(group): Path<String>,
+    Query(Unused { filter }): Query<Unused>,
+) -> Result<Json<Emptied>, ApiError> {
+    let find = async || {
+        let all = shards::backlogs(&node, node.shard_of(&group)).await?.groups;
+        Ok::<_, ApiError>(all.into_iter().find(|it| it.group == group && it.pattern == filter))
+    };
+    let queue = find().await?;
+    let queue = queue.ok_or_else(|| ApiError::not_found("the group has no such filter"))?;
+    if queue.is_named {
+        return Err(ApiError::conflict("a [[queues]] section names this filter; remove it first"));
+    }
+    let Extent { key, depth: purged, .. } = queue.extent;
+    ApiError::timely(node.store.call(|reply| Request::DeleteBacklog(key, reply))).await?;
+    if find().await?.is_some_and(|it| it.extent.key == key) {
+        return Err(ApiError::conflict(
+            "it has members; unsubscribe them, or delete their sessions",
+        ));
+    }
+    tracing::info!(group, filter, purged, "deleted a group's backlog for an operator");
+    Ok(Json(Emptied { purged }))
 }
 
 /// Purge a group's backlog
@@ -143,18 +189,19 @@ pub async fn purge(node: &Node, shard: ShardId, first: &Extent) -> Result<u64, A
 }
 
 pub fn no_group() -> ApiError {
-    ApiError::not_found("no group of this name has members or dead letters")
+    ApiError::not_found("no group of this name has members, a backlog or dead letters")
 }
 
-/// These cover the whole cluster. Clients choose the names of groups, so only those in the config
+/// These cover the whole cluster. Clients choose the names of groups, so only the declared ones
 /// have a label of their own.
 pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     let backlogs = tokio::time::timeout(SCRAPE_TIMEOUT, shards::all_backlogs(node)).await;
     let config = node.call(0, |worker| worker.config.clone()).await;
     let (Ok(Ok(backlogs)), Some(config)) = (backlogs, config) else { return };
-    let is_configured = |group: &str| config.queues.iter().any(|it| it.group == group);
-    let mut queues = by_group(&backlogs, |group| if is_configured(group) { group } else { "" });
-    for group in config.queues.iter().map(|it| &*it.group).chain([""]) {
+    let elsewhere = backlogs.groups.iter().filter(|it| it.is_declared).map(|it| &*it.group);
+    let declared = BTreeSet::from_iter(config.queues.iter().map(|it| &*it.group).chain(elsewhere));
+    let mut queues = by_group(&backlogs, |group| if declared.contains(group) { group } else { "" });
+    for group in declared.into_iter().chain([""]) {
         let queue = queues.remove(group).unwrap_or_default();
         for (name, help, value) in [
             ("queue_messages", "Messages that no member of a group has acknowledged.", queue.depth),
@@ -197,6 +244,10 @@ impl Queue {
     fn add(&mut self, report: &GroupReport) {
         let Extent { depth, bytes, oldest_age, drops, .. } = &report.extent;
         self.filters.push(report.pattern.clone());
+        self.declared |= report.is_declared;
+        if report.members == 0 && !report.is_named {
+            self.unused_filters.push(report.pattern.clone());
+        }
         self.dispatch = Some(match report.dispatch {
             Dispatch::Spread => "spread",
             Dispatch::Sticky => "sticky",
@@ -213,6 +264,7 @@ impl Queue {
         }));
         (self.depth, self.bytes) = (self.depth + depth, self.bytes + bytes);
         self.inflight += report.inflight;
+        self.blocked += report.blocked;
         let ages = self.oldest_age_seconds.into_iter().chain(oldest_age.map(|it| it.as_secs_f64()));
         self.oldest_age_seconds = ages.reduce(f64::max);
         self.redeliveries += report.redeliveries;

@@ -10,7 +10,8 @@ use tokio::sync::oneshot;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{ApiError, Routes, streams};
+use super::{ApiError, Routes};
+use crate::cluster::differences::{self, Difference};
 use crate::inquiry::Inquiry;
 use crate::node::Node;
 
@@ -19,6 +20,8 @@ struct Reloads {
     nodes: Vec<NodeReload>,
     /// The nodes that have not answered, and may have their old config.
     unanswered: Vec<String>,
+    /// Where the nodes' configs and files differ now.
+    differences: Vec<Difference>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -50,8 +53,8 @@ async fn reload(State(node): State<Arc<Node>>) -> Result<Json<Reloads>, ApiError
         }
     }
     if failures.is_empty() {
-        streams::await_recording(&node).await;
-        return Ok(Json(Reloads { nodes, unanswered }));
+        let differences = differences::find(&node).await;
+        return Ok(Json(Reloads { nodes, unanswered, differences }));
     }
     failures.extend(nodes.iter().map(|it| format!("{} has reloaded", it.node)));
     failures.extend(unanswered.iter().map(|node| format!("{node} has not answered")));

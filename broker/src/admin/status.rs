@@ -10,9 +10,11 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
+use super::large_queues::{self, LargeQueue};
 use super::stats::{Dropped, Stats};
 use super::token::Role;
 use super::{ApiError, Metrics, Routes};
+use crate::cluster::differences::{self, Difference};
 use crate::node::Node;
 
 /// A scrape that waited longer for the store would be given up, with the node's own metrics.
@@ -37,6 +39,10 @@ struct Status {
     dropped: Dropped,
     /// Whether any node refuses publishes that need storing.
     low_on_space: bool,
+    /// Up to ten queues that take much of their volume, the largest first.
+    large_queues: Vec<LargeQueue>,
+    /// Where the nodes' configs and files differ.
+    differences: Vec<Difference>,
     /// The nodes that have not answered. Their connections and clean sessions are left out.
     unanswered: Vec<String>,
 }
@@ -52,7 +58,8 @@ async fn get_status(
     State(node): State<Arc<Node>>,
     Extension(role): Extension<Role>,
 ) -> Result<Json<Status>, ApiError> {
-    let Stats { total: live, nodes, unanswered } = Stats::gather(&node).await;
+    let (Stats { total: live, nodes, unanswered }, differences) =
+        tokio::join!(Stats::gather(&node), differences::find(&node));
     let stored = ApiError::timely(node.store.call(Request::ReadTotals)).await?;
     let mut dropped = Dropped::from(&stored.drops);
     dropped.add(&live.dropped);
@@ -69,6 +76,8 @@ async fn get_status(
         retained: stored.retained,
         dropped,
         low_on_space: nodes.iter().any(|node| node.low_on_space),
+        large_queues: large_queues::list(&stored),
+        differences,
         unanswered,
     }))
 }
@@ -89,6 +98,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     ] {
         metrics.gauge(name, help, count);
     }
+    large_queues::metrics(&totals, metrics);
     let help = "Messages dropped from stored queues, or refused by them.";
     Dropped::from(&totals.drops).add_to("store_messages_dropped", help, metrics);
 }

@@ -1,11 +1,10 @@
 //! `/api/v1/streams`: what is kept for replay, and who reads it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use keelmq_storage::{Request, StreamReport};
+use keelmq_storage::StreamReport;
 use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
@@ -13,9 +12,6 @@ use utoipa_axum::routes;
 use super::queues::{self, Emptied};
 use super::{ApiError, Metrics, Routes, shards};
 use crate::node::Node;
-
-/// A stream's shard may be down, or be led by a node with another config.
-const RECORDING_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, ToSchema)]
 struct Streams {
@@ -25,7 +21,7 @@ struct Streams {
 #[derive(Serialize, ToSchema)]
 struct Stream {
     name: String,
-    /// `null` if it is no longer in the config, and takes no new messages.
+    /// `null` if it is in no node's config any more, and takes no new messages.
     filter: Option<String>,
     max_age_seconds: Option<f64>,
     max_bytes: Option<u64>,
@@ -76,29 +72,6 @@ async fn purge_stream(
     let purged = queues::purge(&node, shard, &stream.extent).await?;
     tracing::info!(stream = name, purged, "purged a stream for an operator");
     Ok(Json(Emptied { purged }))
-}
-
-/// Waits until the streams of this node's config get what is published on any node.
-pub async fn await_recording(node: &Arc<Node>) {
-    let Some(config) = node.call(0, |worker| worker.config.clone()).await else { return };
-    let recording = async {
-        for wanted in &config.streams {
-            let is_it = |it: &StreamReport| {
-                it.name == wanted.name && it.pattern.as_ref() == Some(&wanted.filter)
-            };
-            let shard = node.shard_of(&wanted.name);
-            while !shards::backlogs(node, shard).await.is_ok_and(|it| it.streams.iter().any(is_it))
-            {
-                tokio::time::sleep(Duration::from_millis(10)).await;
-            }
-        }
-        node.store.call(Request::Announce).await
-    };
-    if !config.streams.is_empty()
-        && tokio::time::timeout(RECORDING_TIMEOUT, recording).await.is_err()
-    {
-        tracing::warn!("some stream of the new config is not recording yet");
-    }
 }
 
 pub fn metrics(streams: &[StreamReport], metrics: &mut Metrics) {

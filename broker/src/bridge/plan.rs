@@ -10,7 +10,7 @@ use keelmq_storage::{
 use super::topics::TopicMap;
 use crate::config::{self, Direction, read_secret};
 use crate::error::Cause;
-use crate::{Config, Error, node, transport};
+use crate::{Config, Error, declaration, transport};
 
 /// A bridge's session has this and its name as client id. No client may use such an id.
 pub const SESSION_PREFIX: &str = "$bridge/";
@@ -56,7 +56,7 @@ impl Plan {
             outgoing: TopicMap::new(&bridge.topics, Direction::Out),
             incoming: TopicMap::new(&bridge.topics, Direction::In),
             password,
-            quota: node::quota(&limits),
+            quota: declaration::quota(&limits),
         })
     }
 

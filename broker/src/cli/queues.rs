@@ -20,14 +20,17 @@ const QUEUES: [Column; 9] = [
     ("FILTERS", "filters", plain),
 ];
 
-const QUEUE: [Column; 12] = [
+const QUEUE: [Column; 15] = [
     ("Group", "group", plain),
     ("Filters", "filters", plain),
+    ("Unused filters", "unused_filters", plain),
+    ("Declared", "declared", plain),
     ("Dispatch", "dispatch", plain),
     ("Durable", "durable", plain),
     ("Depth", "depth", plain),
     ("Size", "bytes", bytes),
     ("In flight", "inflight", plain),
+    ("No member can take", "blocked", plain),
     ("Oldest", "oldest_age_seconds", seconds),
     ("Redeliveries", "redeliveries", plain),
     ("Dead letters made", "dead_lettered", plain),
@@ -89,6 +92,8 @@ enum Command {
     Show { group: String },
     /// Drop a group's backlog, except for what is in flight
     Purge { group: String },
+    /// Delete the backlog of a filter that no member uses any more, so that it stops collecting
+    Delete { group: String, filter: String },
     /// List a group's dead letters
     DeadLetters {
         group: String,
@@ -145,6 +150,10 @@ pub async fn queues(api: Api, Options { command, list, output }: Options) -> Res
         }
         Command::Purge { group } => {
             act(Method::DELETE, format!("queues/{}/messages", escape(&group)), purged).await
+        }
+        Command::Delete { group, filter } => {
+            let path = format!("queues/{}?filter={}", escape(&group), escape(&filter));
+            act(Method::DELETE, path, purged).await
         }
         Command::DeadLetters { group, paging } => {
             let path = format!("queues/{}/dead-letters?", escape(&group));

@@ -1,5 +1,7 @@
 //! `keelmq status` and `keelmq reload`.
 
+use std::fmt::Display;
+
 use hyper::Method;
 use serde_json::Value;
 
@@ -37,7 +39,10 @@ pub async fn status(api: Api, output: Output) -> Result<(), Error> {
         stats["unanswered"].take();
         output.print(&stats, |stats| format!("{}\n", Table::of(&stats["nodes"], NODES)))?;
     }
-    output.print(&api.call(Method::GET, "status").await?, |it| Table::fields(it, &TOTALS))
+    output.print(&api.call(Method::GET, "status").await?, |status| {
+        let large = list(&status["large_queues"]).iter().map(large_queue);
+        with_warnings(Table::fields(status, &TOTALS), large.chain(differences(status)))
+    })
 }
 
 pub async fn reload(api: Api, output: Output) -> Result<(), Error> {
@@ -46,6 +51,38 @@ pub async fn reload(api: Api, output: Output) -> Result<(), Error> {
         (name, keys) => format!("{name} has reloaded. These need a restart: {}", plain(keys)),
     };
     let answer = api.call(Method::POST, "reload").await?;
-    output.print(&answer, |it| Vec::from_iter(list(&it["nodes"]).iter().map(line)).join("\n"))?;
+    output.print(&answer, |it| {
+        with_warnings(
+            Vec::from_iter(list(&it["nodes"]).iter().map(line)).join("\n"),
+            differences(it),
+        )
+    })?;
     if list(&answer["unanswered"]).is_empty() { Ok(()) } else { Err(Error::NotAllNodes) }
+}
+
+fn with_warnings(text: impl Display, warnings: impl Iterator<Item = String>) -> String {
+    let warnings = String::from_iter(warnings.map(|it| format!("\nWarning: {it}")));
+    format!("{text}{}{warnings}", if warnings.is_empty() { "" } else { "\n" })
+}
+
+fn large_queue(it: &Value) -> String {
+    let (name, size) = (plain(&it["name"]), bytes(&it["bytes"]));
+    let queue = match it["kind"].as_str() {
+        Some("dead_letters") => format!("the list of dead letters of {name}"),
+        _ => format!("the {} {name}", plain(&it["kind"])),
+    };
+    let verb = if it["refusing"] == true { "are" } else { "will be" };
+    let when = if it["refusing"] == true {
+        "until it drains or is purged"
+    } else {
+        "if it goes on growing"
+    };
+    format!("{queue} holds {size}. Publishes that it is owed {verb} refused {when}.")
+}
+
+fn differences(answer: &Value) -> impl Iterator<Item = String> {
+    list(&answer["differences"]).iter().map(|it| {
+        let groups = Vec::from_iter(list(&it["nodes"]).iter().map(plain));
+        format!("the nodes differ in {}: {}.", plain(&it["part"]), groups.join(" against "))
+    })
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use keelmq_cluster::{Demand, Route, RouteUpdate};
 use keelmq_storage::{
-    ConnectionId, Event, Identity, Message, Origin, Principal, Relay, RouteChange, Targets,
+    ConnectionId, Event, Identity, Inlet, Message, Origin, Principal, Relay, RouteChange, ShardId,
+    Targets,
 };
 
 use super::Service;
@@ -103,6 +104,10 @@ impl keelmq_storage::Host for ClusterHost {
 
     fn may_read(&self, client_id: &str, identity: &Identity, topic: &str) -> bool {
         self.local.may_read(client_id, identity, topic)
+    }
+
+    fn refuse(&mut self, shard: ShardId, inlets: Vec<Inlet>) {
+        self.local.refuse(shard, inlets);
     }
 
     /// A pause delays this node's acknowledgements, and so slows the publishers on the others.

@@ -1,5 +1,7 @@
 //! What the broker does differently as a node of a cluster.
 
+pub mod differences;
+pub mod digests;
 mod drain;
 mod host;
 mod service;
@@ -9,7 +11,10 @@ use std::sync::Arc;
 use keelmq_cluster::{Access, Cluster, ClusterThreads, Settings};
 use keelmq_storage::Store;
 use keelmq_storage::disk::Disk;
+use tokio::sync::watch;
 
+use self::differences::Difference;
+use self::digests::Digests;
 pub use self::drain::send_clients_away;
 use self::host::ClusterHost;
 pub use self::service::Service;
@@ -24,6 +29,10 @@ const MIN_SECRET_LEN: usize = 16;
 pub struct Membership {
     pub handle: Cluster,
     pub service: Arc<Service>,
+    /// Of the config that this node has loaded.
+    pub digests: watch::Sender<Digests>,
+    /// As of the last check.
+    pub differences: watch::Sender<Vec<Difference>>,
 }
 
 pub fn read_cluster_secret(config: &config::Cluster) -> Result<String, Error> {
@@ -57,5 +66,6 @@ pub fn join(
     let host = ClusterHost::new(host, service.clone(), registry);
     let (store, handle, threads) =
         Cluster::start(disk, settings, access, host, on_failure).map_err(Error::new)?;
-    Ok((store, Membership { handle, service }, threads))
+    let (digests, differences) = Default::default();
+    Ok((store, Membership { handle, service, digests, differences }, threads))
 }

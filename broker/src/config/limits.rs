@@ -38,9 +38,9 @@ pub(super) const OVERFLOWS: [(&str, QueueOverflow); 3] = [
 pub struct Limits {
     /// The largest packet that a client may send. At most 268,435,455 is announced.
     pub max_packet_size: u32,
-    /// For each session. A message counts its topic, properties and payload.
+    /// For each session. A message counts its topic, properties and payload. `u64::MAX` is no limit.
     pub max_queue_size: u64,
-    /// For each session. `None` leaves only the size.
+    /// For each session. `None` is no limit.
     pub max_queue_messages: Option<u64>,
     pub queue_overflow: QueueOverflow,
     /// Caps the unacknowledged messages on their way to one subscriber.
@@ -88,7 +88,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             max_packet_size: 16 << 20,
-            max_queue_size: 1 << 30,
+            max_queue_size: u64::MAX,
             max_queue_messages: None,
             queue_overflow: QueueOverflow::DropOldest,
             max_inflight: 1024,
@@ -133,13 +133,15 @@ impl Limits {
 
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
         mistakes.check("limits.max_packet_size", PACKET_SIZE.check(self.max_packet_size));
-        mistakes.check("limits.max_queue_size", QUEUE_SIZE.check(self.max_queue_size));
         mistakes.check("limits.max_inflight", WINDOW.check(self.max_inflight));
         mistakes.check("limits.receive_maximum", WINDOW.check(self.receive_maximum));
         mistakes.check("limits.max_send_buffer", SEND_BUFFER.check(self.max_send_buffer));
         mistakes.check("limits.max_subscriptions", SUBSCRIPTIONS.check(self.max_subscriptions));
         mistakes.check("limits.max_topic_depth", TOPIC_DEPTH.check(self.max_topic_depth));
         mistakes.check("limits.connect_timeout", CONNECT_TIMEOUT.check(self.connect_timeout));
+        if self.max_queue_size < u64::MAX {
+            mistakes.check("limits.max_queue_size", QUEUE_SIZE.check(self.max_queue_size));
+        }
         if let Some(messages) = self.max_queue_messages {
             mistakes.check("limits.max_queue_messages", QUEUE_MESSAGES.check(messages));
         }

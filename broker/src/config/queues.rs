@@ -1,8 +1,8 @@
-//! `[[queues]]` and `[[streams]]`: the policies of work queues, and what is kept for replay.
+//! `[[queues]]` and `[[streams]]`: the declared work queues, and what is kept for replay.
 
 use std::time::Duration;
 
-use bytesize::{GIB, PIB};
+use bytesize::PIB;
 use keelmq_protocol::{DELAY_PREFIX, Filter, REPLAY_PREFIX, intersection, validate_topic};
 
 use super::error::Mistakes;
@@ -16,11 +16,13 @@ const ACK_TIMEOUT: Period = Period(Duration::from_secs(1), DAY.saturating_mul(30
 const AGE: Period = Period(Duration::from_secs(1), Duration::from_secs(3_155_760_000));
 const STREAM_SIZE: Size = Size(1, PIB);
 
-/// The policy of the shared subscriptions `$share/GROUP/...`.
+/// Declares the shared subscriptions `$share/GROUP/...` a queue, whose backlog outlives its members.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Queue {
     pub group: String,
+    /// `$share/GROUP/FILTER` collects from the start, before it has had a member.
+    pub filter: Option<String>,
     pub dispatch: Dispatch,
     /// How often a message is sent before the group gives up on it. `None` is no limit.
     pub max_deliveries: Option<u32>,
@@ -28,7 +30,7 @@ pub struct Queue {
     pub ack_timeout: Option<Duration>,
     /// What the group gives up on is published as `DEAD_LETTER/TOPIC`. With `None` it is dropped.
     pub dead_letter: Option<String>,
-    /// How long a dead letter can be listed and sent back.
+    /// How long a dead letter can be listed and sent back. `Duration::MAX` is no limit.
     pub dead_letter_max_age: Duration,
 }
 
@@ -50,9 +52,9 @@ pub enum Dispatch {
 pub struct Stream {
     pub name: String,
     pub filter: String,
-    /// `None` leaves only the size.
+    /// `None` is no limit.
     pub max_age: Option<Duration>,
-    /// In bytes. A message counts its topic, properties and payload.
+    /// In bytes. A message counts its topic, properties and payload. `u64::MAX` is no limit.
     pub max_size: u64,
 }
 
@@ -60,11 +62,12 @@ impl Queue {
     pub fn new(group: impl Into<String>) -> Self {
         Self {
             group: group.into(),
+            filter: None,
             dispatch: Dispatch::Spread,
             max_deliveries: None,
             ack_timeout: None,
             dead_letter: None,
-            dead_letter_max_age: 7 * DAY,
+            dead_letter_max_age: Duration::MAX,
         }
     }
 
@@ -75,6 +78,7 @@ impl Queue {
             ("single", Dispatch::Single),
         ]);
         let mut queue = Self::new(section.require("group", value::text).unwrap_or_default());
+        queue.filter = section.get("filter", value::text);
         section.set("dispatch", dispatch, &mut queue.dispatch);
         queue.max_deliveries = section.get("max_deliveries", DELIVERIES.parse());
         queue.ack_timeout = section.get("ack_timeout", ACK_TIMEOUT.parse());
@@ -86,7 +90,7 @@ impl Queue {
 
 impl Stream {
     pub fn new(name: impl Into<String>, filter: impl Into<String>) -> Self {
-        Self { name: name.into(), filter: filter.into(), max_age: None, max_size: GIB }
+        Self { name: name.into(), filter: filter.into(), max_age: None, max_size: u64::MAX }
     }
 
     pub(super) fn read(section: &Section) -> Option<Self> {
@@ -104,13 +108,16 @@ pub(super) fn check_queues(queues: &[Queue], mistakes: &mut Mistakes) {
             |key: &str, result| mistakes.check(&format!("queues[{index}].{key}"), result);
         let twin = queues[..index].iter().position(|other| other.group == queue.group);
         check("group", check_name(&queue.group, twin.map(|at| format!("queues[{at}]"))));
+        check("filter", queue.filter.as_deref().map_or(Ok(()), check_filter));
         check(
             "max_deliveries",
             queue.max_deliveries.map_or(Ok(()), |it| DELIVERIES.check(it).map(drop)),
         );
         check("ack_timeout", queue.ack_timeout.map_or(Ok(()), |it| ACK_TIMEOUT.check(it)));
         check("dead_letter", queue.dead_letter.as_deref().map_or(Ok(()), check_prefix));
-        check("dead_letter_max_age", AGE.check(queue.dead_letter_max_age));
+        if queue.dead_letter_max_age < Duration::MAX {
+            check("dead_letter_max_age", AGE.check(queue.dead_letter_max_age));
+        }
     }
 }
 
@@ -120,9 +127,12 @@ pub(super) fn check_streams(streams: &[Stream], mistakes: &mut Mistakes) {
             |key: &str, result| mistakes.check(&format!("streams[{index}].{key}"), result);
         let twin = streams[..index].iter().position(|other| other.name == stream.name);
         check("name", check_name(&stream.name, twin.map(|at| format!("streams[{at}]"))));
-        check("filter", check_filter(&stream.filter, &streams[..index]));
+        let overlap = || check_overlap(&stream.filter, &streams[..index]);
+        check("filter", check_filter(&stream.filter).and_then(|()| overlap()));
         check("max_age", stream.max_age.map_or(Ok(()), |it| AGE.check(it)));
-        check("max_size", STREAM_SIZE.check(stream.max_size).map(drop));
+        if stream.max_size < u64::MAX {
+            check("max_size", STREAM_SIZE.check(stream.max_size).map(drop));
+        }
     }
 }
 
@@ -142,10 +152,13 @@ fn check_prefix(prefix: &str) -> Result<(), String> {
     check_not_reserved(prefix)
 }
 
-fn check_filter(filter: &str, earlier: &[Stream]) -> Result<(), String> {
+fn check_filter(filter: &str) -> Result<(), String> {
     check_not_reserved(filter)?;
-    Filter::parse(filter)
-        .map_err(|error| format!("must be a topic filter, but {}", error.detail))?;
+    let parsed = Filter::parse(filter);
+    parsed.map(drop).map_err(|error| format!("must be a topic filter, but {}", error.detail))
+}
+
+fn check_overlap(filter: &str, earlier: &[Stream]) -> Result<(), String> {
     let overlap = earlier.iter().find_map(|it| Some((&it.name, intersection(&it.filter, filter)?)));
     overlap.map_or(Ok(()), |(name, both)| {
         Err(format!("shares {both:?} with the stream {name:?}, but a topic can be in only one"))

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use keelmq_protocol::{Filter, REPLAY_PREFIX, Reason, Violation, intersection};
+use keelmq_protocol::{Filter, REPLAY_PREFIX, Reason, Violation};
 use keelmq_storage::{Change, Connect, Replay, Request, Timestamp};
 
 use super::{Connection, End};
@@ -35,9 +35,7 @@ pub fn parse_replay(filter: Filter<'_>, worker: &Worker) -> Result<Option<Replay
         return Err(SHARED);
     }
     let from = parse_start(from, worker.node.store.clock().now()).ok_or(MALFORMED)?;
-    let streams =
-        worker.config.streams.iter().filter(|it| intersection(&it.filter, pattern).is_some());
-    let streams = Vec::from_iter(streams.map(|stream| stream.name.clone()));
+    let streams = worker.node.routes.read().streams_of(pattern);
     if streams.is_empty() {
         return Err(NO_STREAM);
     }

@@ -9,11 +9,13 @@ use smallvec::SmallVec;
 use super::{Envelope, Subscriber, set_sorted};
 use crate::auth::{Access, Gate};
 
+/// The name of the group that has a pattern's streams as its backlogs, and no members.
+pub const STREAMS: &str = "";
+
 pub struct Group {
-    /// Empty for a stream, which has a backlog and no members.
     name: Box<str>,
     connected: SmallVec<[(Subscriber, Seat); 1]>,
-    /// There are two only while one replaces the other.
+    /// A shared subscription has two only while one replaces the other.
     backlogs: SmallVec<[SessionKey; 1]>,
     turn: AtomicUsize,
 }
@@ -55,13 +57,17 @@ impl Group {
         direct: &mut Vec<(ConnectionId, Grant)>,
         targets: &mut Targets,
     ) -> Result<(), Barred> {
-        if let Some(backlog) = self.backlogs.last()
-            && (qos > QoS::AtMostOnce || self.name.is_empty())
-        {
-            // A stream whose filter changes has both for a moment.
-            if !targets.backlogs.contains(backlog) {
-                targets.backlogs.push(*backlog);
+        if &*self.name == STREAMS {
+            for backlog in &self.backlogs {
+                // A stream whose filter changes has both for a moment.
+                if !targets.backlogs.contains(backlog) {
+                    targets.backlogs.push(*backlog);
+                }
             }
+            return Ok(());
+        }
+        if let Some(backlog) = self.backlogs.last().filter(|_| qos > QoS::AtMostOnce) {
+            targets.backlogs.push(*backlog);
             return Ok(());
         }
         let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.connected.len());

@@ -6,11 +6,12 @@
 mod group;
 mod remote;
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use keelmq_cluster::RouteUpdate;
-use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree};
+use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree, intersection};
 use keelmq_storage::{
     ConnectionId, Message, Origin, Principal, RouteChange, SessionKey, ShardSet, Targets,
 };
@@ -27,6 +28,8 @@ pub struct SharedRoutes(Arc<ShardedLock<Routes>>);
 #[derive(Default)]
 pub struct Routes {
     tree: TopicTree<Box<Route>>,
+    /// The name and the pattern of each stream that records, whichever node declares it.
+    streams: BTreeSet<(String, Box<str>)>,
     /// `None` if everyone may read everything.
     gate: Option<Arc<Gate>>,
     /// In a cluster, the changes that the other nodes have yet to be told of.
@@ -136,6 +139,12 @@ impl Routes {
         is_wanted
     }
 
+    /// The names of the streams that keep some of the topics of `pattern`.
+    pub fn streams_of(&self, pattern: &str) -> Vec<String> {
+        let touched = self.streams.iter().filter(|(_, kept)| intersection(kept, pattern).is_some());
+        touched.map(|(name, _)| name.clone()).collect()
+    }
+
     /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
     pub fn set(
         &mut self,
@@ -182,6 +191,17 @@ impl Routes {
                 self.edit(pattern, |route| {
                     route.edit_group(group, |group| group.set_backlog(backlog, wanted));
                 })
+            }
+            RouteChange::Stream { pattern, name, backlog, wanted } => {
+                let stream = (name.into(), pattern.into());
+                self.streams.remove(&stream);
+                self.streams.extend(wanted.then_some(stream));
+                self.apply(RouteChange::Backlog {
+                    pattern,
+                    group: group::STREAMS,
+                    backlog,
+                    wanted,
+                });
             }
         }
     }

@@ -1,14 +1,15 @@
 //! Carries what the commit thread has to say to the workers.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use keelmq_storage::{
-    ConnectionId, DropCause, Event, Host, Identity, Message, Origin, Principal, RouteChange,
-    Targets,
+    ConnectionId, DropCause, Event, Host, Identity, Inlet, Message, Origin, Principal, RouteChange,
+    ShardId, Targets,
 };
 use tokio::sync::watch;
 
-use super::{Courier, Mail};
+use super::{ClosedInlets, Courier, Mail};
 use crate::auth::{Access, Gate};
 use crate::routes::{Envelope, Recipients, SharedRoutes};
 
@@ -18,12 +19,14 @@ pub struct StoreHost {
     gates: watch::Receiver<Arc<Gate>>,
     /// The last of `gates` that was seen, which is read without a lock.
     gate: Arc<Gate>,
+    /// What each shard has last asked to be refused.
+    closed: BTreeMap<ShardId, Vec<Inlet>>,
 }
 
 impl StoreHost {
     pub fn new(routes: SharedRoutes, courier: Courier, gates: watch::Receiver<Arc<Gate>>) -> Self {
         let gate = gates.borrow().clone();
-        Self { routes, courier, gates, gate }
+        Self { routes, courier, gates, gate, closed: BTreeMap::new() }
     }
 
     #[inline]
@@ -81,6 +84,19 @@ impl Host for StoreHost {
 
     fn may_read(&self, client_id: &str, identity: &Identity, topic: &str) -> bool {
         self.gate.allows(client_id, identity, Access::Read, topic)
+    }
+
+    fn refuse(&mut self, shard: ShardId, inlets: Vec<Inlet>) {
+        let known = self.closed.entry(shard).or_default();
+        if *known == inlets {
+            return;
+        }
+        *known = inlets;
+        let closed = ClosedInlets::of(self.closed.values().flatten()).map(Arc::new);
+        self.courier.add_to_all(|| {
+            let closed = closed.clone();
+            Mail::call(move |worker| worker.borrow_mut().closed = closed)
+        });
     }
 
     fn flush(&mut self) {

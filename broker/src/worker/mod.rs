@@ -5,6 +5,7 @@
 //! sockets, once for all that has gathered. Requests for the store gather in the same way.
 
 mod clients;
+mod closed;
 mod guest;
 mod host;
 mod mail;
@@ -20,6 +21,7 @@ use tokio::sync::oneshot::error::RecvError;
 use tokio::sync::{Notify, oneshot};
 
 pub use self::clients::{Address, Client, Clients, DRAINING, Inquirers, TAKEN_OVER};
+use self::closed::ClosedInlets;
 pub use self::guest::{Failure, Guest, Heard, packets};
 pub use self::host::StoreHost;
 pub use self::mail::{Courier, Mail, Mailbox};
@@ -44,6 +46,8 @@ pub struct Worker {
     pub stopwatch: Stopwatch,
     /// Each connection that has to be told of a shutdown holds a clone. `None` once that began.
     pub presence: Option<Rc<()>>,
+    /// `None` unless some queue takes most of its volume.
+    closed: Option<Arc<ClosedInlets>>,
     courier: Courier,
     requests: Vec<Request>,
     has_requests: Rc<Notify>,
@@ -68,6 +72,7 @@ impl Worker {
             clients: Clients::new(index),
             stopwatch: Stopwatch::default(),
             presence: Some(Rc::default()),
+            closed: None,
             requests: Vec::new(),
             has_requests: Rc::default(),
             storing_bytes: 0,

@@ -28,6 +28,11 @@ const DISK_FULL: Violation = Violation::new(
     "the broker's disk is too full to store the message (storage.min_free_space)",
 );
 
+const QUEUE_TOO_LARGE: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the message is owed to a queue that takes most of the broker's disk; `keelmq status` names it",
+);
+
 const QUEUE_FULL: Violation = Violation::new(
     Reason::QuotaExceeded,
     "a subscriber's queue is full (limits.max_queue_size, limits.max_queue_messages)",
@@ -110,7 +115,7 @@ impl Worker {
     }
 
     fn store(&mut self, incoming: &Incoming<'_>, mut targets: Targets) -> Result<(), Violation> {
-        let Incoming { from, ref publication, answer, claim, .. } = *incoming;
+        let Incoming { from, topic, ref publication, answer, claim } = *incoming;
         let takes_space =
             targets.queues() || (targets.retain && !publication.parts.payload.is_empty());
         if takes_space && self.node.store.is_low_on_space() {
@@ -120,6 +125,14 @@ impl Worker {
                 return answer.map_or(Ok(()), |_| Err(DISK_FULL));
             }
             targets = Targets { relays: targets.relays, ..Targets::default() };
+        }
+        if let Some(closed) = &self.closed
+            && closed.remove_from(&mut targets, topic, &publication.parts, &self.gate)
+        {
+            self.clients.count_drop(DropCause::DiskFull);
+            if answer.is_some() {
+                return Err(QUEUE_TOO_LARGE);
+            }
         }
         let held = answer.and_then(|_| self.hold(publication));
         let receipt = self.await_outcome(from, answer, held, publication.weight());

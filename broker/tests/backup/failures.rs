@@ -24,16 +24,16 @@ async fn a_bad_backup_is_named_and_leaves_no_data_folder() {
     fill(&broker, 30).await;
     let whole = fs::read(back_up(&broker).await.join(ARCHIVE)).unwrap();
     let flipped = |index: usize| [&whole[..index], &[!whole[index]], &whole[index + 1..]].concat();
-    // The format 2, and its checksum.
+    // The format 3, and its checksum.
     let newer =
-        [&whole[..14], &[2, 0, 0, 0], &0xF700_6846_u32.to_le_bytes(), &whole[22..]].concat();
+        [&whole[..14], &[3, 0, 0, 0], &0x2A45_C2FE_u32.to_le_bytes(), &whole[22..]].concat();
     let cases = [
         (flipped(whole.len() / 2), "damaged"),
         (flipped(whole.len() - 1), "damaged"),
         (whole[..whole.len() - 13].into(), "breaks off"),
         (Vec::new(), "breaks off"),
         (b"{\"error\": \"this token is read-only\"}".into(), "not a KeelMQ backup"),
-        (newer, "format 2"),
+        (newer, "format 3"),
     ];
     let setup = Setup::new("node.data_dir = 'deep/data'");
     refusal(&setup, "restore", &setup.path(""), ARCHIVE).await;

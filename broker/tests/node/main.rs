@@ -12,6 +12,7 @@ mod damage;
 mod delivery;
 mod footprint;
 mod full_disk;
+mod large_queues;
 mod limits;
 mod malformed;
 mod oddities;

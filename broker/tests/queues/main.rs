@@ -3,8 +3,10 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod agreement;
 mod bounds;
 mod dead_letters;
+mod declared;
 mod delay;
 mod example;
 mod groups;

@@ -96,6 +96,7 @@ async fn dead_letters_are_listed_and_go_back_to_their_group_alone() {
     expect(&broker, LIST, "/messages/0", first).await;
     assert!(keelmq(&broker, &["dead-letters", "workers"]).await.contains("0 refused 1"));
     expect_metrics(&broker, &[r#"queue_dead_letters{group="workers"} 700"#]).await;
+    assert_eq!(keelmq(&broker, &["delete", "workers", "jobs/#"]).await, "Removed: 0.");
     assert_eq!(broker.request("POST", &format!("{LIST}/retry"), None).await.0, 409);
 
     let mut member = broker.subscriber(worker("w", 100), GROUP, 1).await;

@@ -47,7 +47,7 @@ fn assert_light(broker: &Broker, started: Instant) {
 
 #[tokio::test]
 async fn a_million_delayed_messages_wait_on_disk_and_fall_due_at_once() {
-    let mut broker = Broker::start("limits.max_queue_size = '4 GiB'").await;
+    let mut broker = Broker::start("").await;
     broker.subscribe_and_leave(session("reader"), "later", 1).await;
     fill(&mut broker, "$delayed/3600/later").await;
     assert_eq!(broker.call("GET", "delayed?limit=1").await["pending"], count());
@@ -67,7 +67,7 @@ async fn a_million_delayed_messages_wait_on_disk_and_fall_due_at_once() {
 #[tokio::test]
 async fn four_members_work_off_a_million_jobs_in_flat_memory() {
     const MEMBERS: [&str; 4] = ["a", "b", "c", "d"];
-    let mut broker = Broker::start("limits.max_queue_size = '4 GiB'").await;
+    let mut broker = Broker::start("").await;
     for id in MEMBERS {
         broker.subscribe_and_leave(session(id), "$share/workers/jobs", 1).await;
     }
@@ -91,7 +91,7 @@ async fn four_members_work_off_a_million_jobs_in_flat_memory() {
 
 #[tokio::test]
 async fn two_readers_replay_a_million_messages_in_flat_memory() {
-    let stream = "[[streams]]\nname = 's'\nfilter = 'history'\nmax_size = '4 GiB'";
+    let stream = "[[streams]]\nname = 's'\nfilter = 'history'";
     let mut broker = Broker::start(stream).await;
     fill(&mut broker, "history").await;
     let read = async |connect| {

@@ -20,7 +20,7 @@ use std::time::Duration;
 
 use keelmq_storage::disk::{Disk, Durability};
 use keelmq_storage::{
-    Committer, Message, Origin, Policies, Quota, Reading, Relay, Request, ShardId, StoreError,
+    Committer, Declaration, Message, Origin, Reading, Relay, Request, ShardId, StoreError,
     Timestamp,
 };
 
@@ -77,8 +77,7 @@ pub struct Data<H, N> {
     host: H,
     frames: Frames<N>,
     random: fastrand::Rng,
-    quota: Quota,
-    policies: Option<Arc<Policies>>,
+    declaration: Arc<Declaration>,
     shards: Vec<Shard>,
     /// Whether the shards have their groups' records.
     is_adopted: bool,
@@ -104,7 +103,7 @@ impl<H: Host, N: Network> Data<H, N> {
         wall: Timestamp,
         seed: u64,
     ) -> Result<(Self, Reading), StoreError> {
-        let keelmq_storage::Settings { shards, durability, quota } = settings.store;
+        let keelmq_storage::Settings { shards, durability, declaration } = settings.store.clone();
         let (committer, time) = Committer::open(disk.clone(), durability, wall)?;
         let mut random = fastrand::Rng::with_seed(seed);
         let open = |shard| Shard::open(shard, id, disk.clone(), durability, random.u64(..));
@@ -119,8 +118,7 @@ impl<H: Host, N: Network> Data<H, N> {
             host,
             frames: Frames::new(network, id),
             random,
-            quota,
-            policies: None,
+            declaration,
             routes: RouteTable::default(),
             view: None,
             tenancy: None,
@@ -161,9 +159,9 @@ impl<H: Host, N: Network> Data<H, N> {
             ended.end(node);
         }
         if let Some((origin, view)) = origin.zip(view.as_ref()) {
-            let new = || Tenancy::new(origin, self.settings.store.shards, self.quota);
+            let new = || Tenancy::new(origin, self.settings.store.shards);
             let tenancy = self.tenancy.get_or_insert_with(new);
-            self.policies.iter().for_each(|it| tenancy.desk.set_policies(it.clone()));
+            tenancy.declare(self.id, &view.roster, &self.declaration);
             tenancy.follow(&view.roster, node);
         }
         self.view = view;
@@ -206,15 +204,12 @@ impl<H: Host, N: Network> Data<H, N> {
 
     #[inline]
     pub fn submit(&mut self, request: Request, now: Timestamp) {
-        if let Request::SetQuota(quota) = request {
-            self.quota = quota;
-        }
-        if let Request::SetPolicies(policies) = request {
-            self.tenancy.iter_mut().for_each(|it| it.desk.set_policies(policies.clone()));
-            return self.policies = Some(policies);
+        // Without a lease, it is declared with the next.
+        if let Request::Declare(declaration, _) = &request {
+            self.declaration = declaration.clone();
         }
         match &mut self.tenancy {
-            Some(it) if it.can_take(&request) || matches!(request, Request::SetQuota(_)) => {
+            Some(it) if it.can_take(&request) || matches!(request, Request::Declare(..)) => {
                 it.desk.set_time(now);
                 it.desk.submit(request, &mut self.host);
             }
@@ -297,6 +292,9 @@ impl<H: Host, N: Network> Data<H, N> {
         for shard in node.shards.iter_mut() {
             shard.take_office(&mut tenancy.post, node.routes, node.host);
             shard.replica.keep_time(&mut tenancy.desk, time, is_round)?;
+            if let Some(office) = &mut shard.office {
+                shard.replica.watch_queues(is_round, &mut office.crier(&mut tenancy.post));
+            }
             // Its parcels may be for origins that this node has yet to hear of.
             if may_route && shard.replica.members().version <= view.roster.version {
                 shard.replica.forward(&mut tenancy.desk, node.host);

@@ -27,14 +27,15 @@ pub(super) enum Source {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Route {
     pub pattern: Box<str>,
-    /// For a shared subscription, the group and who is in it.
+    /// For a shared subscription, the group and who is in it. For a stream, its name.
     pub member: Option<Box<(Box<str>, Member)>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Member {
-    /// The queue of the group, or a stream if the group has no name.
+    /// The queue of the group.
     Backlog(SessionKey),
+    Stream(SessionKey),
     /// With its session, if that is persistent.
     Connected(ConnectionId, Option<SessionKey>),
 }
@@ -249,6 +250,10 @@ pub(super) fn update_of(change: RouteChange<'_>) -> RouteUpdate {
             let member = Some(Box::new((group.into(), Member::Backlog(backlog))));
             (Route { pattern: pattern.into(), member }, wanted.then_some(Demand::All))
         }
+        RouteChange::Stream { pattern, name, backlog, wanted } => {
+            let member = Some(Box::new((name.into(), Member::Stream(backlog))));
+            (Route { pattern: pattern.into(), member }, wanted.then_some(Demand::All))
+        }
     }
 }
 
@@ -259,6 +264,10 @@ fn install(source: Source, route: &Route, demand: Option<&Demand>, host: &mut im
         (Source::Shard(_), Some((group, Member::Backlog(backlog)))) => {
             let (backlog, wanted) = (*backlog, demand.is_some());
             host.route(RouteChange::Backlog { pattern, group, backlog, wanted });
+        }
+        (Source::Shard(_), Some((name, Member::Stream(backlog)))) => {
+            let (backlog, wanted) = (*backlog, demand.is_some());
+            host.route(RouteChange::Stream { pattern, name, backlog, wanted });
         }
         (Source::Shard(shard), _) => {
             let wanted = if let Some(Demand::Queued(lift)) = demand { Some(*lift) } else { None };

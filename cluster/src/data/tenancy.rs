@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use keelmq_storage::{
-    Audience, Desk, Errand, Members, Message, Origin, Quota, Relay, Request, ShardId, StoreError,
+    Audience, Declaration, Declarer, Desk, Errand, Members, Message, Origin, Relay, Request,
+    ShardId, StoreError,
 };
 
 use super::Host;
@@ -13,7 +14,8 @@ use super::post::Post;
 use super::rounds::Rounds;
 use super::routes::{RouteNews, RouteTable};
 use super::shard::Shard;
-use crate::roster::Roster;
+use crate::NodeId;
+use crate::roster::{Roster, Standing};
 
 pub(super) struct Tenancy {
     pub(super) desk: Desk,
@@ -41,9 +43,9 @@ pub(super) struct Lasting<'a, H> {
 }
 
 impl Tenancy {
-    pub(super) fn new(origin: Origin, shards: u8, quota: Quota) -> Self {
+    pub(super) fn new(origin: Origin, shards: u8) -> Self {
         Self {
-            desk: Desk::new(origin, shards, quota),
+            desk: Desk::new(origin, shards),
             post: Post::new(origin),
             lanes: ShardId::all(shards).map(Lane::new).collect(),
             rounds: Rounds::default(),
@@ -53,6 +55,17 @@ impl Tenancy {
             fences: Vec::new(),
             is_replicated: false,
             is_serving: false,
+        }
+    }
+
+    /// Declares this node's config at the start of the lease, and whenever a member has come or
+    /// gone. The first goes ahead of the fence, so the node's streams record before it serves.
+    pub(super) fn declare(&mut self, id: NodeId, roster: &Roster, declaration: &Declaration) {
+        let members = roster.members.iter().filter(|(_, it)| it.standing != Standing::Removed);
+        let members = Vec::from_iter(members.map(|(member, _)| member.0));
+        if members != self.desk.declarer().members {
+            let declarer = Declarer { node: id.0, members, version: roster.version };
+            self.desk.declare(declarer, declaration, |_, _| false);
         }
     }
 

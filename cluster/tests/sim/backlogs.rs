@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelmq_storage::{Dispatch, Message, Policies, QueuePolicy, Request, Retention, StreamPolicy};
+use keelmq_storage::{
+    Declaration, Dispatch, Message, Policies, QueuePolicy, Request, Retention, StreamPolicy,
+};
+use tokio::sync::oneshot;
 
 use crate::arrival::{DEAD, SHARED};
 use crate::label::Label;
@@ -70,19 +73,27 @@ pub fn added<'a>(message: &'a Message, wanted: &str) -> Option<&'a str> {
 }
 
 impl World {
-    /// Gives all nodes these policies, now and at each start, and waits until the stream records.
+    /// Gives the nodes these policies, now and at each start, and waits until the stream records.
     pub fn configure(&mut self, policies: Policies) {
         self.history.policies = Arc::new(policies);
-        (0..self.nodes.len()).for_each(|node| self.pass_policies(node));
+        for node in 0..self.nodes.len() {
+            let declaration = self.declaration_of(node);
+            if let Some(broker) = self.nodes[node].broker() {
+                broker.requests.push(Request::Declare(declaration, oneshot::channel().0));
+                self.nodes[node].wake(Thread::Commit, 0);
+            }
+        }
         self.wait("the stream has no route", |world| {
             world.nodes.iter_mut().flat_map(|it| it.broker()).all(|it| it.routes.has_stream())
         });
     }
 
-    pub fn pass_policies(&mut self, node: usize) {
-        if let Some(broker) = self.nodes[node].broker() {
-            broker.requests.push(Request::SetPolicies(self.history.policies.clone()));
-            self.nodes[node].wake(Thread::Commit, 0);
-        }
+    /// One node's config lacks the policies, which must make no difference while it leads. With
+    /// three replicas, drains never leave it as the only member.
+    pub fn declaration_of(&self, node: usize) -> Arc<Declaration> {
+        let policies = Policies::clone(&self.history.policies);
+        let policies =
+            if node == 1 && self.layout.replicas == 3 { Policies::default() } else { policies };
+        Arc::new(Declaration { policies, ..Declaration::default() })
     }
 }

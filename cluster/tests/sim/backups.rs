@@ -48,7 +48,7 @@ impl World {
         let (disk, wall) = (Arc::new(SimulatedDisk::new()), Timestamp(0));
         backup::restore_onto(&mut Reader::open(archive).unwrap(), disk.clone(), wall, |_| ())
             .unwrap();
-        let settings = self.nodes[0].settings.store;
+        let settings = self.nodes[0].settings.store.clone();
         let (mut engine, time) = Engine::open(disk, settings, Broker::default(), wall).unwrap();
         let queued = clients.iter().map(|client| {
             let (reply, mut report) = oneshot::channel();

@@ -54,8 +54,9 @@ impl Routes {
             RouteChange::Shard { pattern, shard, wanted: None } => {
                 self.shards.remove(&(pattern.into(), shard));
             }
-            RouteChange::Backlog { pattern, group, backlog, wanted } => {
-                let route = (pattern.into(), group.is_empty(), backlog);
+            RouteChange::Backlog { pattern, backlog, wanted, .. }
+            | RouteChange::Stream { pattern, backlog, wanted, .. } => {
+                let route = (pattern.into(), matches!(change, RouteChange::Stream { .. }), backlog);
                 self.backlogs.remove(&route);
                 self.backlogs.extend(wanted.then_some(route));
             }

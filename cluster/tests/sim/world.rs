@@ -8,7 +8,7 @@ use fastrand::Rng;
 use keelmq_cluster::{Order, Settings, Standing, Status};
 use keelmq_protocol::{QoS, SubscriptionOptions, Terms};
 use keelmq_storage::disk::Durability;
-use keelmq_storage::{Connect, ConnectionId, Quota, Timestamp, Will};
+use keelmq_storage::{Connect, ConnectionId, Timestamp, Will};
 
 use crate::backlogs::subscription_id;
 use crate::client::{Client, Line, client_id};
@@ -103,7 +103,7 @@ impl World {
                 store: keelmq_storage::Settings {
                     shards,
                     durability: Durability::Fsync,
-                    quota: Quota::default(),
+                    declaration: Default::default(),
                 },
             },
             disk: Arc::default(),
@@ -119,8 +119,8 @@ impl World {
     pub fn boot(&mut self, node: usize) {
         let seeds = self.in_service().map(|it| (it.to_string(), vec![it.to_string().into()]));
         let (seeds, _span) = (seeds.collect(), span(node, self.now()));
+        self.nodes[node].settings.store.declaration = self.declaration_of(node);
         self.nodes[node].boot(seeds, &self.network.wire, self.history.now, &mut self.rng);
-        self.pass_policies(node);
     }
 
     /// Forgets all that the node's disk has not synced, but for the first `keep` writes.

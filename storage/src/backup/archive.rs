@@ -92,7 +92,7 @@ impl<R: Read> Reader<R> {
             return Err(Error::Foreign);
         }
         match reader.read_number()? {
-            FORMAT => {}
+            1..=FORMAT => {}
             format if format > FORMAT => return Err(Error::NewerFormat(format)),
             _ => return Err(Error::Foreign),
         }

@@ -36,8 +36,8 @@ impl Desk {
     pub(super) fn must_stand_in_line(&self, request: &Request) -> bool {
         match request {
             // These are what makes room.
-            Request::Progress(..) => false,
-            Request::Publish(_) if self.quota.overflow == Overflow::Reject => true,
+            Request::Progress(..) | Request::Declare(..) => false,
+            Request::Publish(_) if self.overflow == Overflow::Reject => true,
             _ => !self.line.jobs.is_empty(),
         }
     }
@@ -46,7 +46,7 @@ impl Desk {
         let place = self.line.served + self.line.jobs.len() as u64;
         let part = self.begin(Waiter::Verdict(Box::new(Verdict { place, ..Verdict::default() })));
         if let Request::Publish(publish) = &request
-            && self.quota.overflow == Overflow::Reject
+            && self.overflow == Overflow::Reject
         {
             for (shard, share) in publish.targets.shares(&publish.message, self.lanes.len()) {
                 if share.to_subscribers || !share.backlogs.is_empty() {

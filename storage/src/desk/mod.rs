@@ -7,12 +7,12 @@
 mod admission;
 mod connect;
 mod cut;
+mod overflow;
 mod publish;
 mod read;
 mod wait;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -22,6 +22,7 @@ use self::admission::Line;
 use self::connect::Connecting;
 pub use self::connect::Reader;
 pub use self::cut::Cut;
+use self::overflow::OverflowLog;
 pub use self::read::QueryId;
 use self::read::Question;
 pub use self::wait::Part;
@@ -31,8 +32,8 @@ use crate::log::Batch;
 use crate::replica::Chore;
 use crate::shard::{Command, SessionCommand};
 use crate::{
-    ConnectionId, Event, Host, Members, Message, Notice, Origin, Policies, Query, Quota, Relay,
-    Request, SessionKey, ShardId, ShardSet, Tenure, Timestamp,
+    ConnectionId, Declaration, Declarer, Event, Host, Members, Message, Notice, Origin, Overflow,
+    Query, Relay, Request, SessionKey, ShardId, ShardSet, Tenure, Timestamp,
 };
 
 /// How long a commit that nobody waits for may gather company.
@@ -53,8 +54,10 @@ const MAX_FLUSHES: usize = 1024;
 pub struct Desk {
     origin: Origin,
     now: Timestamp,
-    quota: Quota,
-    policies: Option<Arc<Policies>>,
+    declarer: Declarer,
+    /// What this node's config wants done when a queue is full.
+    overflow: Overflow,
+    pub(crate) overflows: OverflowLog,
     lanes: Vec<Lane>,
     /// The batches that have not been taken.
     sealed: Vec<Batch>,
@@ -113,12 +116,13 @@ pub(crate) enum Haste {
 }
 
 impl Desk {
-    pub fn new(origin: Origin, shards: u8, quota: Quota) -> Self {
+    pub fn new(origin: Origin, shards: u8) -> Self {
         Self {
             origin,
             now: Timestamp::default(),
-            quota,
-            policies: None,
+            declarer: Declarer::default(),
+            overflow: Overflow::DropOldest,
+            overflows: OverflowLog::default(),
             lanes: (0..shards).map(|_| Lane::default()).collect(),
             sealed: Vec::new(),
             due: None,
@@ -200,12 +204,19 @@ impl Desk {
             Request::Intervene(key, how, reply) => {
                 self.propose_then(key.shard, Command::Intervene(key.id, how), Waiter::Done(reply));
             }
-            Request::SetQuota(quota) => self.quota = quota,
+            Request::Declare(declaration, reply) => {
+                let part = self.begin(Waiter::Done(reply));
+                self.declare(self.declarer.clone(), &declaration, |_, _| false);
+                self.shard_ids().for_each(|it| self.await_applied(it, self.latest_batch(it), part));
+                self.finish(part, host);
+            }
             Request::Cut(reply) => self.begin_cut(reply, host),
             Request::ReadSnapshot(shard, cut, from, reply) => {
                 self.read_snapshot(shard, Query::Snapshot(cut, from), reply, host);
             }
-            Request::SetPolicies(policies) => self.set_policies(policies),
+            Request::DeleteBacklog(key, reply) => {
+                self.propose_then(key.shard, Command::DeleteBacklog(key.id), Waiter::Done(reply));
+            }
             Request::CancelDelayed(id, reply) => {
                 self.propose_then(id.shard, Command::CancelDelayed(id), Waiter::Done(reply));
             }
@@ -230,6 +241,7 @@ impl Desk {
             Notice::Settled(batch) => self.on_settled(shard, batch, host),
             Notice::Answer(id, answer) => self.on_answer(id, *answer, host),
             Notice::Cut(cut) => self.pass_on(cut),
+            Notice::Refuse(inlets) => host.refuse(shard, inlets),
         }
     }
 
@@ -294,7 +306,9 @@ impl Desk {
                 return self.shard_ids().filter(is_awaited).collect();
             }
             Request::CancelDelayed(id, _) => return [id.shard].into_iter().collect(),
-            Request::Inspect(shard, ..) | Request::Intervene(SessionKey { shard, .. }, ..) => {
+            Request::Inspect(shard, ..)
+            | Request::Intervene(SessionKey { shard, .. }, ..)
+            | Request::DeleteBacklog(SessionKey { shard, .. }, _) => {
                 return [*shard].into_iter().collect();
             }
             _ => return ShardSet::default(),
@@ -306,18 +320,25 @@ impl Desk {
         self.origin
     }
 
-    pub fn quota(&self) -> Quota {
-        self.quota
+    /// Who this node was in its last declaration.
+    pub fn declarer(&self) -> &Declarer {
+        &self.declarer
     }
 
-    /// The shards that this node leads are given these.
-    pub fn set_policies(&mut self, policies: Arc<Policies>) {
-        self.policies = Some(policies);
-    }
-
-    #[inline]
-    pub(crate) fn policies(&self) -> Option<&Arc<Policies>> {
-        self.policies.as_ref()
+    /// Gives each shard its part of this node's config, unless it `is_known` there.
+    pub fn declare(
+        &mut self,
+        declarer: Declarer,
+        declaration: &Declaration,
+        is_known: impl Fn(ShardId, &Declaration) -> bool,
+    ) {
+        for shard in self.shard_ids() {
+            let part = Box::new(declaration.of_shard(shard, self.shards()));
+            if !is_known(shard, &part) {
+                self.propose(shard, Command::Declare(Box::new(declarer.clone()), part), Haste::Now);
+            }
+        }
+        (self.declarer, self.overflow) = (declarer, declaration.quota.overflow);
     }
 
     pub(crate) fn shards(&self) -> usize {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 /// Of the data folder, and of backups.
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 const HASH: &str = "xxh3-64";
 
 pub(super) const MANIFEST: &str = "manifest.toml";
@@ -41,7 +41,8 @@ struct Manifest {
 
 impl DataDir {
     /// Opens the folder, or makes it. The node is called `name`, else what it was called before,
-    /// else after the host.
+    /// else after the host. A folder of an earlier format is marked with the present one, so that
+    /// an earlier KeelMQ refuses it from here on.
     pub fn open(path: &Path, name: Option<&str>, shards: u8) -> Result<Self, DataDirError> {
         let path = std::path::absolute(path).map_err(failed_at(path))?;
         create_folder(&path).map_err(failed_at(&path))?;
@@ -122,7 +123,7 @@ impl Manifest {
             return Err(DataDirError::NewerFormat { path: folder.into(), format });
         }
         let manifest: Self = toml::from_slice(&bytes).map_err(|it| unreadable(it.message()))?;
-        if format != FORMAT {
+        if format == 0 {
             return Err(unreadable(&format!("there is no format {format}")));
         }
         if manifest.hash != HASH {

@@ -37,12 +37,27 @@ pub trait Disk: Send + Sync {
     /// Whether free space is under the watermark. Cheap enough to ask before every commit.
     fn is_low_on_space(&self) -> bool;
 
+    /// As cheap as [`Self::is_low_on_space`].
+    fn usage(&self) -> Usage;
+
     /// Starts giving back the space of deleted keys, without waiting. The store calls this when
     /// it falls idle; it writes nothing if there is little to gain.
     fn reclaim(&self);
 
     /// The keys as they are now. Their space is not given back while it lives.
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError>;
+}
+
+/// How full the volume is, with whatever else it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    pub used_bytes: u64,
+    /// What can be written before space is low.
+    pub room_bytes: u64,
+}
+
+impl Usage {
+    pub const UNLIMITED: Self = Self { used_bytes: 0, room_bytes: u64::MAX };
 }
 
 /// A view of a [`Disk`] that later writes do not change. A write that fails may end it.

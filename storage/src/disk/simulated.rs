@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Disk, DiskError, Durability, Family, Scan, Write};
+use super::{Disk, DiskError, Durability, Family, Scan, Usage, Write};
 
 /// A deterministic [`Disk`] for simulations. Share it through an `Arc` to outlive a "crash".
 #[derive(Default)]
@@ -114,6 +114,10 @@ impl Disk for SimulatedDisk {
 
     fn is_low_on_space(&self) -> bool {
         self.state().low_on_space
+    }
+
+    fn usage(&self) -> Usage {
+        Usage::UNLIMITED
     }
 
     fn reclaim(&self) {}

@@ -2,15 +2,15 @@
 //! proposes what is due by the clock. None of this is stored, so the next leader starts afresh.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 
+use super::pressure::Pressure;
 use super::{Audience, Notice, Replica};
 use crate::desk::{Haste, Waiter};
-use crate::ids::Holder;
+use crate::ids::{Holder, SessionId};
 use crate::shard::{Command, Effects, Item, Outbox, Parcel, Stamp, TIMERS_PER_COMMAND, Welcome};
 use crate::{
-    Cut, Delivery, Desk, Host, Members, Origin, Policies, Quota, Reader, RouteChange, ShardId,
-    StoreError, Targets, Timestamp,
+    Cut, Delivery, Desk, Host, Members, Origin, Reader, RouteChange, ShardId, StoreError, Targets,
+    Timestamp,
 };
 
 #[derive(Default)]
@@ -33,9 +33,9 @@ pub(super) struct Lead {
     /// Whether a command for the clock is on its way.
     is_ticking: bool,
     has_more_timers: bool,
-    proposed_quota: Option<Quota>,
-    /// The desk's policies when they were last looked at, and this shard's part of them.
-    policies: Option<(Arc<Policies>, Policies)>,
+    pub(super) pressure: Pressure,
+    /// How many messages have met a full queue since the last round, and the last such queue.
+    overflowed: Option<(u64, SessionId)>,
 }
 
 /// Something that a leader has proposed and waits for.
@@ -69,6 +69,7 @@ impl Replica {
         }
         let applied = self.shard.last_batch(origin);
         audience.tell(origin, Notice::Resumed(applied));
+        audience.tell(origin, Notice::Refuse(lead.pressure.closed.clone()));
         for Reader { tenure, next } in readers {
             let Some(deliveries) = self.shard.handed_out(tenure, next)? else {
                 audience.tell(origin, Notice::Deposed(tenure.connection));
@@ -87,7 +88,7 @@ impl Replica {
         Ok(())
     }
 
-    /// Proposes the settings, and what is due by the clock. `is_round` about once a second.
+    /// Proposes what is due by the clock. `is_round` about once a second.
     pub fn keep_time(
         &mut self,
         desk: &mut Desk,
@@ -98,11 +99,15 @@ impl Replica {
             self.drop_idle_snapshots(now);
         }
         let (Some(lead), id) = (&mut self.lead, self.shard.id()) else { return Ok(()) };
-        if desk.quota() != lead.proposed_quota.unwrap_or(self.shard.quota()) {
-            lead.proposed_quota = Some(desk.quota());
-            desk.propose(id, Command::SetQuota(desk.quota()), Haste::Now);
+        if is_round {
+            if let Some((count, last)) = lead.overflowed.take() {
+                self.shard
+                    .queue_name(last)
+                    .into_iter()
+                    .for_each(|it| desk.overflows.add(count, it));
+            }
+            desk.overflows.write(now);
         }
-        lead.propose_policies(desk, id, self.shard.policies());
         lead.has_more_timers |= is_round;
         if lead.is_ticking {
             return Ok(());
@@ -209,18 +214,6 @@ fn route_will(will: &Parcel, here: Origin, host: &mut impl Host) -> Targets {
 }
 
 impl Lead {
-    #[inline]
-    fn propose_policies(&mut self, desk: &mut Desk, id: ShardId, stored: &Policies) {
-        let is_new =
-            |all: &&Arc<Policies>| self.policies.as_ref().is_none_or(|it| !Arc::ptr_eq(all, &it.0));
-        let Some(all) = desk.policies().filter(is_new).cloned() else { return };
-        let own = all.of_shard(id, desk.shards());
-        if own != *self.policies.as_ref().map_or(stored, |(_, proposed)| proposed) {
-            desk.propose(id, Command::SetPolicies(Box::new(own.clone())), Haste::Now);
-        }
-        self.policies = Some((all, own));
-    }
-
     /// Answers the batches that have just been applied.
     pub(super) fn acknowledge(&mut self, outbox: &Outbox, audience: &mut impl Audience) {
         // The previous leader's last confirmation may arrive in this one's time.
@@ -280,6 +273,13 @@ impl<A: Audience> Effects for Voice<'_, A> {
 
     fn overdue(&mut self, holder: Holder) {
         self.audience.tell(holder.origin, Notice::Overdue(holder.connection));
+    }
+
+    fn overflowed(&mut self, queue: SessionId, count: u64) {
+        if count > 0 {
+            let earlier = self.lead.overflowed.map_or(0, |(count, _)| count);
+            self.lead.overflowed = Some((earlier + count, queue));
+        }
     }
 
     fn route(&mut self, change: RouteChange<'_>) {

@@ -3,6 +3,7 @@
 mod copy;
 mod lead;
 mod notice;
+mod pressure;
 mod query;
 mod snapshot;
 
@@ -13,6 +14,7 @@ pub use self::copy::{CopyError, Piece, wipe};
 pub use self::lead::Chore;
 use self::lead::{Lead, Voice};
 pub use self::notice::{Audience, Notice};
+pub use self::pressure::LargeQueue;
 pub use self::query::{Answer, Query};
 use self::snapshot::Snapshots;
 pub(crate) use self::snapshot::{Bookmark, Page};

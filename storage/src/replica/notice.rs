@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Answer;
 use crate::shard::Welcome;
-use crate::{ConnectionId, Cut, Delivery, Origin, QueryId, RouteChange};
+use crate::{ConnectionId, Cut, Delivery, Inlet, Origin, QueryId, RouteChange};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
@@ -27,6 +27,8 @@ pub enum Notice {
     Cut(Cut),
     /// This connection has held a group's message for too long.
     Overdue(ConnectionId),
+    /// Publishes that would pass these inlets are to be refused. It replaces the shard's last list.
+    Refuse(Vec<Inlet>),
 }
 
 /// Carries a leader's words away.

@@ -56,7 +56,10 @@ impl Replica {
         Ok(match query {
             Query::Session(client_id) => Answer::Session(shard.report(&client_id, now)?),
             Query::Inspect(inspection) => Answer::Inspect(shard.inspect(*inspection, now)?),
-            Query::Totals => Answer::Totals(shard.totals()),
+            Query::Totals => {
+                let totals = shard.totals();
+                Answer::Totals(Totals { large_queues: self.large_queues(), ..totals })
+            }
             Query::Retained(pattern, from, spent) => {
                 let mut page = Gathered { messages: Vec::new(), spent };
                 let rest = shard.gather_retained(&pattern, &from, now, &mut page)?;

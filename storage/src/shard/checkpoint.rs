@@ -8,7 +8,7 @@ use super::entry::Bodies;
 use super::session::Inflight;
 use super::{Shard, Tables, Unheard};
 use crate::disk::{Disk, Family, Scan, Write};
-use crate::format::{self, decode, encode};
+use crate::format::{self, decode, encode, with_added_field};
 use crate::ids::SessionId;
 use crate::{ShardId, StoreError};
 
@@ -26,7 +26,9 @@ impl Shard {
 
     pub(super) fn read(stored: &Tables) -> Result<Self, StoreError> {
         let mut shard = Self::empty(stored.shard, stored.disk.clone());
-        shard.header = stored.load(Family::Meta, &stored.key(&[], &[]))?.unwrap_or_default();
+        if let Some(header) = stored.get(Family::Meta, &stored.key(&[], &[]))? {
+            shard.header = decode(Family::Meta, &with_added_field(&header))?;
+        }
         shard.header.outbox.load(stored)?;
         let route_version = shard.header.route_version;
         let mut ahead = VecDeque::new();
@@ -105,7 +107,7 @@ fn read_inflight(
     while ahead.pop_front_if(|(known, _)| **known < *key).is_some() {}
     if ahead.is_empty() {
         stored.scan(Family::Inflight, key, &format::end_of(stored.shard), |key, value| {
-            ahead.push_back((key.to_vec(), value.to_vec()));
+            ahead.push_back((key.to_vec(), with_added_field(value)));
             Ok(if ahead.len() < QUEUES_PER_READ { Scan::Next } else { Scan::Stop })
         })?;
     }

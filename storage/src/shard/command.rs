@@ -13,8 +13,8 @@ use super::retained::RetainedCursor;
 use super::timers::Timer;
 use crate::ids::SessionId;
 use crate::{
-    ConnectionId, Cut, Delay, DelayedId, DropCause, Identity, Members, Message, Origin, Policies,
-    Tenure, Timestamp,
+    ConnectionId, Cut, Declaration, Declarer, Delay, DelayedId, DropCause, Identity, Members,
+    Message, Origin, Policies, Tenure, Timestamp,
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -25,6 +25,7 @@ pub(crate) enum Command {
     Tick(Vec<Timer>),
     /// The node has started, so every connection that it had is gone.
     Restart,
+    /// Only in logs of format 1, like `SetPolicies`.
     SetQuota(Quota),
     Connect(Box<Connect>),
     /// A command from the connection that holds a session.
@@ -51,6 +52,10 @@ pub(crate) enum Command {
     Notes(Stamp, Vec<Note>),
     SetPolicies(Box<Policies>),
     CancelDelayed(DelayedId),
+    /// Replaces what one node's config says of queues and streams.
+    Declare(Box<Declarer>, Box<Declaration>),
+    /// Ends a group's backlog, unless it has members or a config names it.
+    DeleteBacklog(SessionId),
 }
 
 impl Command {

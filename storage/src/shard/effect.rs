@@ -5,7 +5,7 @@ use keelmq_protocol::{Grant, Lift, PacketId, Position, Stage};
 use serde::{Deserialize, Serialize};
 
 use super::{Subscription, Upstream};
-use crate::ids::Holder;
+use crate::ids::{Holder, SessionId};
 use crate::{Cut, Message, Origin, SessionKey, ShardId, Tenure};
 
 /// Only a leader's effects go anywhere.
@@ -31,6 +31,9 @@ pub(crate) trait Effects {
 
     /// A connection has held a group's message for too long.
     fn overdue(&mut self, _holder: Holder) {}
+
+    /// A queue at its quota has dropped or rejected this many messages.
+    fn overflowed(&mut self, _queue: SessionId, _count: u64) {}
 
     fn route(&mut self, _change: RouteChange<'_>) {}
 }
@@ -83,6 +86,7 @@ pub enum RouteChange<'a> {
     /// What a shard's queues take of a pattern: nothing, or QoS 1 and 2 and what is lifted to it.
     Shard { pattern: &'a str, shard: ShardId, wanted: Option<Lift> },
     /// The queue of a shared subscription has begun, or ceased, to take its QoS 1 and 2 messages.
-    /// If `group` is empty it is a stream, which takes QoS 0 too.
     Backlog { pattern: &'a str, group: &'a str, backlog: SessionKey, wanted: bool },
+    /// The same for a stream, which takes QoS 0 too.
+    Stream { pattern: &'a str, name: &'a str, backlog: SessionKey, wanted: bool },
 }

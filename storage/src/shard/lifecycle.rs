@@ -90,6 +90,7 @@ impl Shard {
             self.by_client_id.insert(record.client_id.clone(), id);
             self.totals.count_queue(inflight.queue.all, 1);
         }
+        self.largest.resize(id, 0, inflight.queue.all.bytes);
         self.timed.extend(inflight.borrower.is_some().then_some(id));
         self.deadlines.extend(record.deadline().map(|at| (at, id)));
         self.totals.count_record(&record, 1);
@@ -227,6 +228,7 @@ impl Shard {
         if let Some(at) = record.deadline() {
             self.deadlines.remove(&(at, id));
         }
+        self.largest.resize(id, queue.all.bytes, 0);
         self.totals.count_record(&record, -1);
         subscriptions.iter().for_each(|gone| self.forget_subscription(id, &gone.filter, effects));
         self.tables.delete(Family::Sessions, self.tables.key(&[id.0], &[]));

@@ -9,6 +9,7 @@ mod bridge;
 mod browse;
 mod checkpoint;
 mod command;
+mod declaration;
 mod delayed;
 mod effect;
 mod entry;
@@ -17,6 +18,7 @@ mod identity;
 mod in_use;
 mod inspection;
 mod intervention;
+mod largest;
 mod lifecycle;
 mod listing;
 mod loans;
@@ -51,6 +53,8 @@ pub use self::command::{
     Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Replay, Subscription, Will,
 };
 pub(crate) use self::command::{Command, SessionCommand, Share};
+use self::declaration::Declarations;
+pub use self::declaration::{Declaration, Declarer};
 use self::delayed::Delayed;
 pub use self::delayed::{Delay, DelayedId, DelayedReport};
 pub use self::effect::{Connected, Delivery, OtherUser, RouteChange};
@@ -59,6 +63,8 @@ use self::entry::Entry;
 pub use self::identity::{Identity, Principal, Scope};
 pub use self::inspection::{Excerpt, Finding, Inspection, Peek, Queued, StoredSession};
 pub use self::intervention::Intervention;
+use self::largest::Largest;
+pub use self::largest::{Inlet, QueueKind, QueueName};
 pub use self::listing::{Listing, Order, Rank};
 use self::origins::Origins;
 pub(crate) use self::outbox::{Item, Outbox, Parcel, Stamp};
@@ -93,6 +99,7 @@ pub(crate) struct Shard {
     /// No timer runs out before this.
     first_timer: Option<Timestamp>,
     totals: Totals,
+    largest: Largest,
 
     // Kept only for their capacity.
     matches: Vec<(SessionId, Terms)>,
@@ -124,6 +131,8 @@ struct Header {
     /// Those that take one when the outbox has room again, and the entry since which they wait.
     stalled: BTreeMap<SessionId, u64>,
     delayed: Delayed,
+    /// `None` while the log of format 1 is replayed, which has to end as it did the first time.
+    declarations: Option<Declarations>,
 }
 
 impl Shard {
@@ -140,6 +149,7 @@ impl Shard {
             deadlines: BTreeSet::new(),
             first_timer: Some(Timestamp::default()),
             totals: Totals::default(),
+            largest: Largest::default(),
             matches: Vec::new(),
             entries: Vec::new(),
         }
@@ -221,6 +231,8 @@ impl Shard {
             }
             Command::SetPolicies(policies) => self.set_policies(*policies)?,
             Command::CancelDelayed(id) => self.cancel_delayed(id)?,
+            Command::Declare(declarer, declaration) => self.declare(*declarer, *declaration)?,
+            Command::DeleteBacklog(id) => self.delete_backlog(id)?,
         }
         Ok(())
     }
@@ -292,9 +304,12 @@ impl Shard {
             effects,
             scratch: &mut self.entries,
         };
-        self.totals.count_queue(session.inflight.queue.all, -1);
+        let before = session.inflight.queue.all;
         edit(session, &mut cx)?;
-        self.totals.count_queue(session.inflight.queue.all, 1);
+        let after = session.inflight.queue.all;
+        self.totals.count_queue(before, -1);
+        self.totals.count_queue(after, 1);
+        self.largest.resize(id, before.bytes, after.bytes);
         Ok(())
     }
 
@@ -356,14 +371,6 @@ impl Shard {
 
     pub(crate) fn last_cut(&self) -> Cut {
         self.header.last_cut
-    }
-
-    pub(crate) fn quota(&self) -> Quota {
-        self.header.quota
-    }
-
-    pub(crate) fn policies(&self) -> &Policies {
-        &self.header.policies
     }
 
     pub(crate) fn outbox(&self) -> &Outbox {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Shard, Unheard};
+use super::{Declarations, Effects, Shard, Unheard};
 use crate::{Members, Origin, StoreError};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -61,6 +61,7 @@ impl Shard {
 
     pub(crate) fn forget_origins(&mut self) -> Result<(), StoreError> {
         self.header.origins = Origins::default();
+        self.header.declarations.iter_mut().for_each(Declarations::forget_version);
         self.header.outbox.forget_relays(&mut self.tables);
         self.disconnect_where(|_| true, &mut Unheard)
     }

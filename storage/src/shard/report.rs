@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Shard;
 use super::queue::Amount;
 use super::session::{Presence, Record};
-use crate::{Drops, StoreError, Timestamp};
+use crate::{Drops, LargeQueue, StoreError, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SessionReport {
@@ -35,6 +35,8 @@ pub struct Totals {
     pub queued_bytes: u64,
     pub retained: u64,
     pub drops: Drops,
+    /// Groups and streams are among these too.
+    pub large_queues: Vec<LargeQueue>,
 }
 
 impl Totals {
@@ -47,6 +49,7 @@ impl Totals {
         self.queued_bytes += other.queued_bytes;
         self.retained += other.retained;
         self.drops.add_all(&other.drops);
+        self.large_queues.extend_from_slice(&other.large_queues);
     }
 
     /// Adds a record to the sums if `sign` is 1, and takes it out if `sign` is -1.
@@ -72,7 +75,8 @@ impl Shard {
     }
 
     pub(crate) fn totals(&self) -> Totals {
-        Totals { retained: self.header.retained, drops: self.header.drops.clone(), ..self.totals }
+        let (retained, drops) = (self.header.retained, self.header.drops.clone());
+        Totals { retained, drops, ..self.totals.clone() }
     }
 
     /// `None` unless `client_id` has a persistent session.

@@ -71,7 +71,12 @@ impl Shard {
         }
         share.backlogs.iter().try_for_each(|id| match share.barred.binary_search(id) {
             Ok(_) => self.bar_from_backlog(*id),
-            Err(_) => self.store_in_backlog(*id, message),
+            Err(_) => {
+                let before = self.header.drops.of(DropCause::Overflow);
+                self.store_in_backlog(*id, message)?;
+                effects.overflowed(*id, self.header.drops.of(DropCause::Overflow) - before);
+                Ok(())
+            }
         })
     }
 
@@ -244,11 +249,7 @@ impl Shard {
         terms: Option<Terms>,
         effects: &mut impl Effects,
     ) {
-        // The others get their messages from a backlog.
-        let Ok(Filter { group: None, pattern }) = Filter::parse(filter) else { return };
-        if pattern.starts_with(REPLAY_PREFIX) {
-            return;
-        }
+        let Some(pattern) = ordinary_pattern(filter) else { return };
         let subscribers = self.subscribers.get_or_default(pattern);
         let was_wanted = subscribers.wanted();
         subscribers.set(id, terms);
@@ -261,4 +262,10 @@ impl Shard {
             effects.route(RouteChange::Shard { pattern, shard: self.id(), wanted });
         }
     }
+}
+
+/// `None` for a subscription that gets its messages from a backlog.
+pub(super) fn ordinary_pattern(filter: &str) -> Option<&str> {
+    let Filter { group, pattern } = Filter::parse(filter).ok()?;
+    (group.is_none() && !pattern.starts_with(REPLAY_PREFIX)).then_some(pattern)
 }

@@ -54,6 +54,10 @@ impl Disk for FaultyDisk {
         self.inner.is_low_on_space()
     }
 
+    fn usage(&self) -> keelmq_storage::disk::Usage {
+        self.inner.usage()
+    }
+
     fn reclaim(&self) {}
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {

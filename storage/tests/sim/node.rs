@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use keelmq_storage::disk::{DiskError, Durability, Family};
 use keelmq_storage::{
-    Backlogs, Engine, Finding, Inspection, Machine, Message, Quota, Reading, Reply, Request,
-    RetainedCursor, RetainedQuery, SessionReport, Settings, ShardId, StoreError, Timestamp, Totals,
+    Backlogs, Declaration, Engine, Finding, Inspection, Machine, Message, Quota, Reading, Reply,
+    Request, RetainedCursor, RetainedQuery, SessionReport, Settings, ShardId, StoreError,
+    Timestamp, Totals,
 };
 use tokio::sync::oneshot;
 
@@ -23,11 +24,19 @@ pub struct Node {
     now: Timestamp,
 }
 
+pub fn declaration(quota: Quota) -> Arc<Declaration> {
+    Arc::new(Declaration { quota, ..Declaration::default() })
+}
+
 impl Node {
     pub fn new(shards: u8, quota: Quota) -> Self {
         let mut node = Self {
             disk: Arc::default(),
-            settings: Settings { shards, durability: Durability::Fsync, quota },
+            settings: Settings {
+                shards,
+                durability: Durability::Fsync,
+                declaration: declaration(quota),
+            },
             routes: Routes::default(),
             date: 1_800_000_000_000,
             engine: None,
@@ -42,7 +51,7 @@ impl Node {
     pub fn boot(&mut self) -> Result<(), StoreError> {
         (self.engine, self.routes) = (None, Routes::default());
         let (routes, date) = (self.routes.clone(), Timestamp(self.date));
-        let (engine, start) = Engine::open(self.disk.clone(), self.settings, routes, date)?;
+        let (engine, start) = Engine::open(self.disk.clone(), self.settings.clone(), routes, date)?;
         (self.engine, self.start, self.now) = (Some(engine), start, start.now);
         Ok(())
     }

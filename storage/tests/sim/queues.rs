@@ -35,8 +35,9 @@ fn each_overflow_policy_drops_and_counts_exactly_the_excess() {
 fn the_last_of_two_quota_changes_in_one_commit_holds() {
     let mut node = Node::new(4, Quota::default());
     node.absentee("a", "t");
-    node.submit(Request::SetQuota(Quota { max_messages: 0, ..Quota::default() }));
-    node.submit(Request::SetQuota(Quota::default()));
+    for quota in [Quota { max_messages: 0, ..Quota::default() }, Quota::default()] {
+        node.ask(|reply| Request::Declare(crate::node::declaration(quota), reply));
+    }
     node.publish(parts("t", "fits"));
     assert_eq!(node.queued("a"), 1);
 }

@@ -96,7 +96,7 @@ fn pattern(rng: &mut Rng) -> String {
 /// Their subscribers give up and come again, and a cluster refuses what needs a shard that is down.
 #[test]
 fn flushes_that_are_never_answered_do_not_pile_up_without_bound() {
-    let (mut desk, host) = (Desk::new(Origin::ALONE, 4, Quota::default()), &mut Routes::default());
+    let (mut desk, host) = (Desk::new(Origin::ALONE, 4), &mut Routes::default());
     let flush = || Request::FlushRetained(None, oneshot::channel().0);
     for _ in 0..1024 {
         assert_eq!(desk.needed_by(&flush()).iter().count(), 0);

@@ -72,9 +72,10 @@ impl Host for Routes {
                     "the route of {pattern} to {shard:?} was announced twice"
                 );
             }
-            RouteChange::Backlog { pattern, group, backlog, wanted } => {
-                let (route, all) =
-                    ((pattern.into(), backlog, group.is_empty()), &mut state.backlogs);
+            RouteChange::Backlog { pattern, backlog, wanted, .. }
+            | RouteChange::Stream { pattern, backlog, wanted, .. } => {
+                let is_stream = matches!(change, RouteChange::Stream { .. });
+                let (route, all) = ((pattern.into(), backlog, is_stream), &mut state.backlogs);
                 let changed = if wanted { all.insert(route) } else { all.remove(&route) };
                 assert!(changed, "the route of {pattern} to {backlog:?} was announced twice");
             }

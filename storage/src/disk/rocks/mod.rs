@@ -20,7 +20,7 @@ use self::snapshot::Snapshots;
 use self::space::Space;
 pub use self::space::{Volume, volume};
 use super::data_dir::DATABASE;
-use super::{DataDir, Disk, DiskError, Durability, Family, Scan, Snapshot, Write};
+use super::{DataDir, Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
 
 /// Up to this size, every table is read at start-up so that damage shows at once.
 const VERIFY_AT_OPEN_BYTES: u64 = 32 << 20;
@@ -131,6 +131,10 @@ impl Disk for RocksDisk {
 
     fn is_low_on_space(&self) -> bool {
         self.state().space.is_low()
+    }
+
+    fn usage(&self) -> Usage {
+        self.state().space.usage()
     }
 
     fn reclaim(&self) {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
+use crate::disk::Usage;
 use crate::disk::data_dir::RESERVE;
 
 const DEFAULT_WATERMARK_BYTES: u64 = 256 << 20;
@@ -23,6 +24,7 @@ pub struct Space {
     has_reserve: bool,
     released_at: Option<Instant>,
     is_low: bool,
+    usage: Usage,
     measured_at: Option<Instant>,
     /// How much may be written before free space is measured again.
     allowance_bytes: u64,
@@ -40,17 +42,20 @@ impl Space {
                 .is_ok_and(|it| it.len() == reserve_bytes),
             released_at: None,
             is_low: false,
+            usage: Usage::UNLIMITED,
             measured_at: None,
             allowance_bytes: 0,
         }
     }
 
     pub fn is_low(&mut self) -> bool {
-        let is_fresh = self.measured_at.is_some_and(|at| at.elapsed() < MEASURE_INTERVAL);
-        if !is_fresh || self.allowance_bytes == 0 {
-            self.measure();
-        }
+        self.refresh();
         self.is_low
+    }
+
+    pub fn usage(&mut self) -> Usage {
+        self.refresh();
+        self.usage
     }
 
     pub fn count_written(&mut self, bytes: u64) {
@@ -71,15 +76,26 @@ impl Space {
         }
     }
 
+    fn refresh(&mut self) {
+        let is_fresh = self.measured_at.is_some_and(|at| at.elapsed() < MEASURE_INTERVAL);
+        if !is_fresh || self.allowance_bytes == 0 {
+            self.measure();
+        }
+    }
+
     fn measure(&mut self) {
         self.measured_at = Some(Instant::now());
         self.allowance_bytes = self.reserve_bytes / 32;
         // If the volume cannot even be asked, the next write will report why.
-        let Ok(Volume { free_bytes, .. }) = volume(&self.folder) else { return };
+        let Ok(Volume { total_bytes, free_bytes }) = volume(&self.folder) else { return };
         // A released reserve is for draining, so it never counts as room for new messages.
         let owed_bytes = if self.has_reserve { 0 } else { self.reserve_bytes };
         let hysteresis_bytes = if self.is_low { self.reserve_bytes / 4 } else { 0 };
         let needed_bytes = self.watermark_bytes.saturating_add(owed_bytes + hysteresis_bytes);
+        self.usage = Usage {
+            used_bytes: total_bytes.saturating_sub(free_bytes),
+            room_bytes: free_bytes.saturating_sub(needed_bytes),
+        };
         let is_low = free_bytes < needed_bytes;
         if is_low != self.is_low {
             self.is_low = is_low;

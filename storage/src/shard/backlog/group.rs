@@ -4,17 +4,19 @@
 //! its jobs: each is either lent, or waits because it came back or its member has no room.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use keelmq_protocol::{Position, QoS};
 use serde::{Deserialize, Serialize};
 
 use super::dead::Failure;
+use super::declared::Declared;
 use super::round::Round;
 use super::{Dispatch, Member, Name, Outcome, QueuePolicy, Scope, Seat};
 use crate::ids::Epoch;
 use crate::shard::entry::Entry;
 use crate::shard::queue::Amount;
-use crate::{DropCause, Intervention, Message, Overflow, StoreError};
+use crate::{DropCause, Identity, Intervention, Message, Overflow, Principal, StoreError};
 
 /// The most jobs that are passed over in search of one that some member can take.
 const LOOKAHEAD: usize = 1024;
@@ -38,6 +40,8 @@ pub(super) struct Group {
     pub(super) dead_lettered: u64,
     /// Its members have been told to join anew, so it must not end for want of them.
     is_recalled: bool,
+    /// Set by a `[[queues]]` section. If that goes, this stays until the backlog has drained.
+    declared: Option<Declared>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -62,8 +66,15 @@ pub(super) struct Job {
     pub(super) deliveries: u32,
     /// Its holder may have begun it at QoS 2, so it goes to no other (MQTT-4.8.2-5).
     pub(super) is_begun: bool,
-    /// The members that may not read it.
+    /// The members that may not read it, or for which it is too large.
     pub(super) barred: Vec<Seat>,
+}
+
+impl Job {
+    fn pass_over(&mut self, seat: Seat, workers: &BTreeMap<Seat, Worker>) {
+        self.barred.retain(|known| workers.contains_key(known));
+        self.barred.push(seat);
+    }
 }
 
 impl Group {
@@ -77,7 +88,46 @@ impl Group {
             self.policy.is_some()
                 || (member.is_persistent && member.terms.options.qos > QoS::AtMostOnce)
         };
-        self.is_recalled || self.workers.values().any(is_owed)
+        let collects =
+            self.policy.is_some() && self.declared.as_ref().is_some_and(Declared::collects);
+        collects || self.is_recalled || self.workers.values().any(is_owed)
+    }
+
+    /// Whether a config's `filter` names this backlog.
+    pub(super) fn is_named(&self) -> bool {
+        self.declared.as_ref().is_some_and(|it| it.is_named)
+    }
+
+    /// It takes what one of these may read. `None` if it takes all that matches.
+    pub(super) fn readers(&self) -> Option<impl Iterator<Item = (&Arc<str>, &Identity)>> {
+        let former = self.declared.iter().flat_map(|it| &it.former);
+        let members = self.workers.values().map(|it| (&it.member.client_id, &it.member.identity));
+        let mut all = members.chain(former.map(|it| (&it.client_id, &it.identity))).peekable();
+        (!self.is_named() && all.peek().is_some()).then_some(all)
+    }
+
+    /// Follows a new declaration, once `policy` is set. The ACLs may have changed along with it.
+    pub(super) fn declare(&mut self, is_named: bool) {
+        if self.policy.is_some() || self.declared.is_some() {
+            self.declared.get_or_insert_default().is_named = is_named;
+            self.jobs.values_mut().for_each(|job| job.barred.clear());
+        }
+    }
+
+    pub(super) fn delete(&mut self) {
+        if self.workers.is_empty() && !self.is_named() {
+            (self.declared, self.is_recalled) = (None, false);
+        }
+    }
+
+    /// The jobs that wait because none of the present members can take them.
+    pub(super) fn blocked(&self) -> u64 {
+        let jobs = self.waiting.iter().map(|at| &self.jobs[at]);
+        jobs.filter(|job| !self.workers.is_empty() && !self.may_find_taker(job)).count() as u64
+    }
+
+    fn may_find_taker(&self, job: &Job) -> bool {
+        self.workers.keys().any(|seat| !job.barred.contains(seat))
     }
 
     /// A poison message takes with it all that its member holds. So that those are not given up
@@ -87,8 +137,9 @@ impl Group {
         job.deliveries > 0 && limit.is_some_and(|limit| job.deliveries >= limit - 1)
     }
 
-    pub(super) fn is_deserted(&self) -> bool {
-        self.workers.is_empty() && !self.is_recalled
+    /// Whether it ends, with the `depth` messages that it holds.
+    pub(super) fn is_deserted(&self, depth: u64) -> bool {
+        self.workers.is_empty() && !self.stores() && (self.declared.is_none() || depth == 0)
     }
 
     pub(super) fn lent(&self) -> u64 {
@@ -101,13 +152,22 @@ impl Group {
         let lent = old.as_ref().map(|old| old.lent).unwrap_or_default();
         let on_trial = old.as_ref().and_then(|old| old.on_trial);
         let same_connection = old.filter(|old| old.member.attendance == member.attendance);
+        // A new connection may have other rights, and take larger packets.
+        if same_connection.is_none() && self.declared.is_some() {
+            for at in &self.waiting {
+                self.jobs.entry(*at).and_modify(|job| job.barred.retain(|it| *it != seat));
+            }
+        }
         let since = same_connection.map_or(self.turn, |old| old.since);
         self.workers.insert(seat, Worker { member, lent, since, last_turn: self.turn, on_trial });
     }
 
     /// What the member holds is settled later, since it completes what it has begun.
     pub(super) fn leave(&mut self, seat: Seat) {
-        self.workers.remove(&seat);
+        if let Some((worker, declared)) = self.workers.remove(&seat).zip(self.declared.as_mut()) {
+            let Member { client_id, identity, .. } = worker.member;
+            declared.remember(Principal { client_id, identity });
+        }
     }
 
     pub(super) fn admit(
@@ -177,9 +237,17 @@ impl Group {
                     continue;
                 }
                 Outcome::Dropped(DropCause::NotAuthorized) if !job.is_begun => {
-                    job.barred.retain(|seat| self.workers.contains_key(seat));
-                    job.barred.push(seat);
+                    job.pass_over(seat, &self.workers);
                     None
+                }
+                // Another member may take what is too large for this one (MQTT 5, 3.1.2.11.4).
+                Outcome::Dropped(DropCause::TooLarge) if !job.is_begun && !scope.is_format_1 => {
+                    job.pass_over(seat, &self.workers);
+                    let has_others = self.workers.keys().any(|it| !job.barred.contains(it));
+                    let has_letters =
+                        self.policy.as_ref().is_some_and(|it| it.dead_letter.is_some());
+                    let waits = has_others || (self.declared.is_some() && !has_letters);
+                    (!waits).then_some(DropCause::TooLarge)
                 }
                 Outcome::Dropped(cause) => Some(cause),
                 Outcome::Unsent | Outcome::Unacknowledged | Outcome::Kept => None,
@@ -208,6 +276,7 @@ impl Group {
     /// Lends the jobs that wait, and then new ones, while any member has room.
     pub(super) fn step(&mut self, scope: &mut Scope<'_>) -> Result<(), StoreError> {
         scope.queue.move_head(self.jobs.keys().next().copied());
+        self.declared.take_if(|_| self.policy.is_none() && scope.queue.all.len == 0);
         if self.waiting.is_empty() && !scope.queue.has_waiting() {
             return Ok(());
         }
@@ -256,7 +325,9 @@ impl Group {
     pub(super) fn recall(&mut self, scope: &mut Scope<'_>) -> Result<(), StoreError> {
         let Self { redeliveries, dead_lettered, .. } = *self;
         let is_recalled = scope.queue.all.len > 0;
-        *self = Self { redeliveries, dead_lettered, is_recalled, ..Self::default() };
+        Vec::from_iter(self.workers.keys().copied()).into_iter().for_each(|seat| self.leave(seat));
+        let declared = self.declared.take();
+        *self = Self { redeliveries, dead_lettered, is_recalled, declared, ..Self::default() };
         scope.queue.pull_back(Position::default(), scope.tables).map(drop)
     }
 
@@ -292,7 +363,8 @@ impl Group {
     ) -> Result<(), StoreError> {
         let job = &self.jobs[&at];
         let is_on_trial = self.is_on_trial(job);
-        let is_unreadable = self.workers.keys().all(|seat| job.barred.contains(seat));
+        // In a declared queue it waits for a member that can take it.
+        let is_unreadable = self.declared.is_none() && !self.may_find_taker(job);
         let taker = if is_unreadable { None } else { round.choose(job, self) };
         if taker.is_none() && !is_unreadable {
             return Ok(());

@@ -5,6 +5,7 @@
 //! time, and they report what became of those. Both ways that is a [`Note`] through the outbox.
 
 mod dead;
+mod declared;
 mod group;
 mod name;
 mod note;
@@ -26,16 +27,20 @@ pub(super) use self::note::{Attendance, Lender, Lot, Member, Outcome, Seat};
 pub use self::policy::{Dispatch, Policies, QueuePolicy, Retention, StreamPolicy};
 pub use self::report::{Backlogs, DeadLetter, Extent, GroupReport, MemberReport, StreamReport};
 use self::stream::Stream;
+use super::declaration::Declarations;
 use super::outbox::Outbox;
 use super::queue::Queue;
 use super::session::{Inflight, Presence, Record};
 use super::tables::Tables;
 use super::{Effects, Quota, RouteChange, Shard};
 use crate::ids::{Epoch, SessionId};
-use crate::{DropCause, Host, Identity, Message, SessionKey, StoreError, Timestamp};
+use crate::{DropCause, Host, Identity, Message, Principal, SessionKey, StoreError, Timestamp};
 
 /// The most entries that one step looks at, so that other work gets its turn.
 const ENTRIES_PER_STEP: usize = 4096;
+
+/// The most members by whose rights the nodes judge what a group is owed.
+const MAX_READERS: usize = 512;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Backlog {
@@ -56,6 +61,8 @@ struct Scope<'a> {
     key: SessionKey,
     now: Timestamp,
     quota: Quota,
+    /// The command is from a log of format 1, and has to end as it did the first time.
+    is_format_1: bool,
     queue: &'a mut Queue,
     tables: &'a mut Tables,
     outbox: &'a mut Outbox,
@@ -84,10 +91,13 @@ impl Backlog {
         Self { route: None, role }
     }
 
-    fn configure(&mut self, name: &Name, policies: &Policies) {
+    fn configure(&mut self, name: &Name, policies: &Policies, declarations: Option<&Declarations>) {
         match (&mut self.role, name.kind()) {
-            (Role::Group(it), Kind::Group { group, .. }) => {
-                it.policy = policies.queue(group).cloned()
+            (Role::Group(it), Kind::Group { group, pattern }) => {
+                it.policy = policies.queue(group).cloned();
+                if let Some(declarations) = declarations {
+                    it.declare(declarations.filters().any(|named| named == (group, pattern)));
+                }
             }
             (Role::Stream(it), Kind::Stream(name)) => it.configure(policies.stream(name)),
             (Role::Stream(it), Kind::DeadLetters(group)) => {
@@ -139,10 +149,19 @@ impl Shard {
         host: &impl Host,
     ) -> bool {
         let Some(Role::Group(group)) = self.role(id) else { return false };
-        let (topic, mut members) = (message.topic(), group.workers.values().map(|it| &it.member));
-        !group.workers.is_empty()
-            && !members.any(|it| host.may_read(&it.client_id, &it.identity, topic))
+        let Some(mut readers) = group.readers() else { return false };
+        !readers.any(|(client_id, identity)| host.may_read(client_id, identity, message.topic()))
             && message.parts().origin != self.sessions[&id].record.client_id.as_bytes()
+    }
+
+    /// Some of those by whose rights a backlog is screened. `None` if it takes all that matches.
+    pub(super) fn backlog_readers(&self, id: SessionId) -> Option<Vec<Principal>> {
+        let Some(Role::Group(group)) = self.role(id) else { return None };
+        let readers = group.readers()?.take(MAX_READERS);
+        Some(Vec::from_iter(readers.map(|(client_id, identity)| Principal {
+            client_id: client_id.clone(),
+            identity: identity.clone(),
+        })))
     }
 
     pub(super) fn bar_from_backlog(&mut self, id: SessionId) -> Result<(), StoreError> {
@@ -209,13 +228,28 @@ impl Shard {
     pub(super) fn set_policies(&mut self, policies: Policies) -> Result<(), StoreError> {
         self.header.policies = policies;
         let streams = self.header.policies.streams.iter().map(|it| Name::stream(&it.name));
-        Vec::from_iter(streams).iter().for_each(|name| _ = self.open_backlog(name));
+        let filters = self.header.declarations.iter().flat_map(Declarations::filters);
+        let queues =
+            filters.filter_map(|(group, it)| Name::shared(&format!("$share/{group}/{it}")));
+        Vec::from_iter(streams.chain(queues)).iter().for_each(|name| _ = self.open_backlog(name));
         for (name, id) in self.backlogs.clone() {
             let backlog = self.sessions.get_mut(&id).and_then(|it| it.inflight.backlog.as_mut());
-            backlog.into_iter().for_each(|it| it.configure(&name, &self.header.policies));
+            if let Some(backlog) = backlog {
+                backlog.configure(&name, &self.header.policies, self.header.declarations.as_ref());
+            }
             self.stir(id)?;
         }
         Ok(())
+    }
+
+    /// The backlog ends with this log entry, as one of a group that is not declared would.
+    pub(super) fn delete_backlog(&mut self, id: SessionId) -> Result<(), StoreError> {
+        self.edit_backlog(id, |role, _| {
+            if let Role::Group(group) = role {
+                group.delete();
+            }
+            Ok(())
+        })
     }
 
     /// Removes an entry whose Message Expiry Interval has passed.
@@ -313,17 +347,11 @@ impl Shard {
             let changes = backlog.route.iter().map(|it| (it, true));
             for (pattern, wanted) in changes.chain(old.iter().map(|it| (it, false))) {
                 self.header.route_version += 1;
-                let group = name.route_group();
-                effects.route(RouteChange::Backlog {
-                    pattern,
-                    group,
-                    backlog: backlog_key,
-                    wanted,
-                });
+                effects.route(route_change(&name, pattern, backlog_key, wanted));
             }
         }
         let is_over = match &backlog.role {
-            Role::Group(group) => group.is_deserted(),
+            Role::Group(group) => group.is_deserted(queue.all.len),
             Role::Stream(stream) => stream.is_deserted() && queue.all.len == 0,
         };
         if is_over { self.end(id, effects) } else { Ok(()) }
@@ -334,8 +362,7 @@ impl Shard {
             let route =
                 self.sessions[id].inflight.backlog.as_ref().and_then(|it| it.route.as_ref());
             if let Some(pattern) = route {
-                let (group, backlog) = (name.route_group(), self.key_of(*id));
-                visit(RouteChange::Backlog { pattern, group, backlog, wanted: true });
+                visit(route_change(name, pattern, self.key_of(*id), true));
             }
         }
     }
@@ -365,7 +392,7 @@ impl Shard {
         self.header.last_session.0 += 1;
         let id = self.header.last_session;
         let mut backlog = Box::new(Backlog::new(name));
-        backlog.configure(name, &self.header.policies);
+        backlog.configure(name, &self.header.policies, self.header.declarations.as_ref());
         let record = Record {
             client_id: Arc::from(name.clone()),
             identity: Identity::default(),
@@ -401,17 +428,32 @@ impl Shard {
             self.dirty.push(id);
         }
         self.header.stirred.insert(id);
+        let bytes_before = queue.all.bytes;
         let mut scope = Scope {
             key,
             now: self.header.now,
             quota: self.header.quota,
+            is_format_1: self.header.declarations.is_none(),
             queue,
             tables: &mut self.tables,
             outbox: &mut self.header.outbox,
             failures: &mut failures,
         };
         edit(&mut backlog.role, &mut scope)?;
+        self.largest.resize(id, bytes_before, queue.all.bytes);
         failures.into_iter().try_for_each(|failure| self.give_up(id, failure))
+    }
+}
+
+fn route_change<'a>(
+    name: &'a Name,
+    pattern: &'a str,
+    backlog: SessionKey,
+    wanted: bool,
+) -> RouteChange<'a> {
+    match name.kind() {
+        Kind::Stream(name) => RouteChange::Stream { pattern, name, backlog, wanted },
+        _ => RouteChange::Backlog { pattern, group: name.route_group(), backlog, wanted },
     }
 }
 

@@ -4,8 +4,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::ShardId;
-
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Policies {
     pub queues: Vec<QueuePolicy>,
@@ -50,20 +48,11 @@ pub struct Retention {
 }
 
 impl Policies {
-    /// Those of the groups and streams that `shard` holds.
-    pub(crate) fn of_shard(&self, shard: ShardId, shards: usize) -> Self {
-        let is_here = |name: &str| ShardId::of(name.as_bytes(), shards) == shard;
-        Self {
-            queues: self.queues.iter().filter(|it| is_here(&it.group)).cloned().collect(),
-            streams: self.streams.iter().filter(|it| is_here(&it.name)).cloned().collect(),
-        }
-    }
-
-    pub(super) fn queue(&self, group: &str) -> Option<&QueuePolicy> {
+    pub(in crate::shard) fn queue(&self, group: &str) -> Option<&QueuePolicy> {
         self.queues.iter().find(|policy| policy.group == group)
     }
 
-    pub(super) fn stream(&self, name: &str) -> Option<&StreamPolicy> {
+    pub(in crate::shard) fn stream(&self, name: &str) -> Option<&StreamPolicy> {
         self.streams.iter().find(|policy| policy.name == name)
     }
 }

@@ -45,10 +45,15 @@ pub struct GroupReport {
     pub dispatch: Dispatch,
     /// If not, its members take turns without a queue.
     pub stores: bool,
+    /// Whether some node has a `[[queues]]` section for the group, and one that names this pattern.
+    pub is_declared: bool,
+    pub is_named: bool,
     pub members: u64,
     pub connected: u64,
     pub listed: Vec<MemberReport>,
     pub inflight: u64,
+    /// The jobs that none of the present members can take.
+    pub blocked: u64,
     pub redeliveries: u64,
     pub dead_lettered: u64,
 }
@@ -149,10 +154,13 @@ impl Group {
             extent,
             dispatch: self.dispatch(),
             stores: self.stores(),
+            is_declared: self.policy.is_some(),
+            is_named: self.is_named(),
             members: self.workers.len() as u64,
             connected: self.workers.values().filter_map(|it| it.member.attendance).count() as u64,
             listed: listed.map(|it| it.member.describe(it.lent.len, 0)).collect(),
             inflight: self.lent(),
+            blocked: self.blocked(),
             redeliveries: self.redeliveries,
             dead_lettered: self.dead_lettered,
         }

@@ -7,7 +7,7 @@ use keelmq_protocol::{Filter, Terms};
 use serde::de::DeserializeOwned;
 
 use crate::disk::{Disk, Family};
-use crate::format::{self, encode};
+use crate::format::{self, encode, with_added_field};
 use crate::ids::SessionId;
 use crate::shard::delayed;
 use crate::shard::entry::Entry;
@@ -47,7 +47,7 @@ impl Mender {
         };
         let key = stored.key(&[], &[]);
         let value = stored.get(Family::Meta, &key)?.unwrap_or_else(|| encode(&mender.shard.header));
-        mender.shard.header = decoded(&value).unwrap_or_default();
+        mender.shard.header = decoded(&with_added_field(&value)).unwrap_or_default();
         let last_session = mender.shard.header.last_session;
 
         mender.choose_records(&stored)?;
@@ -204,7 +204,10 @@ impl Mender {
         found: Option<&[u8]>,
         right: Vec<u8>,
     ) {
-        if found != Some(&right) {
+        let is_format_1 = |found: &[u8]| {
+            matches!(family, Family::Meta | Family::Inflight) && with_added_field(found) == right
+        };
+        if !found.is_some_and(|found| found == right || is_format_1(found)) {
             self.report.records_corrected += 1;
             self.shard.tables.put(family, key, right);
         }

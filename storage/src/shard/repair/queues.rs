@@ -109,7 +109,8 @@ impl Mender {
             if is_abandoned || !self.is_kept(id) {
                 self.remove(Family::Inflight, key);
             }
-            let inflight = decoded::<Inflight>(value).filter(|it| it.queue.owner == id);
+            let inflight = decoded::<Inflight>(&crate::format::with_added_field(value));
+            let inflight = inflight.filter(|it| it.queue.owner == id);
             recounts.extend(inflight.filter(|_| !is_abandoned).map(|it| (id, Recount::from(it))));
             Ok(())
         })?;

@@ -105,6 +105,7 @@ fn defused(command: Command) -> Command {
         Command::Session(_, SessionCommand::Progress(_))
         | Command::Tick(_)
         | Command::CancelDelayed(_)
+        | Command::DeleteBacklog(_)
         | Command::Intervene(_, Intervention::Retry(..) | Intervention::Discard(_))
         | Command::Routed(..) => Command::Tick(Vec::new()),
         // The parcel before it will never come.

@@ -1,0 +1,142 @@
+//! Keeps one queue from filling the volume, which would stop every publisher.
+//!
+//! A queue is measured against the room that is left, and not against the volume's size. So other
+//! files count, and a second abandoned queue is stopped sooner than the first, with room to spare.
+//! Only a leader does this, by its own disk. Nothing is logged, and the next leader starts afresh.
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+use serde::{Deserialize, Serialize};
+
+use super::{Audience, Notice, Replica};
+use crate::ids::SessionId;
+use crate::shard::{Inlet, QueueName, Shard};
+
+/// How many of a shard's largest queues are watched.
+const WATCHED_QUEUES: usize = 16;
+
+/// A queue that takes much of its volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LargeQueue {
+    pub queue: QueueName,
+    pub bytes: u64,
+    /// Whether publishes that it is owed are refused.
+    pub is_refusing: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Pressure {
+    levels: BTreeMap<SessionId, Level>,
+    /// The inlets of the queues that refuse, as the desks have been told.
+    pub(super) closed: Vec<Inlet>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Level {
+    Large,
+    Refusing,
+}
+
+impl Level {
+    /// A queue that is alone on its volume is large at a quarter of it, and refuses at three
+    /// quarters. It has to shrink further to leave a level, so that it does not flap.
+    fn of(bytes: u64, room_bytes: u64, before: Option<Self>) -> Option<Self> {
+        let refuses_over = if before == Some(Self::Refusing) { 2 } else { 3 };
+        let large_over = if before.is_some() { 4 } else { 3 };
+        if bytes > room_bytes.saturating_mul(refuses_over) {
+            Some(Self::Refusing)
+        } else {
+            (bytes > room_bytes / large_over).then_some(Self::Large)
+        }
+    }
+}
+
+impl Replica {
+    /// Tells the desks when a queue begins or ceases to refuse. `is_round` about once a second.
+    #[inline]
+    pub fn watch_queues(&mut self, is_round: bool, audience: &mut impl Audience) {
+        let (Some(lead), shard) = (&mut self.lead, &self.shard) else { return };
+        let pressure = &mut lead.pressure;
+        if pressure.levels.is_empty() && shard.largest_queues().next().is_none() {
+            return;
+        }
+        let usage = self.disk.usage();
+        let levels = shard.largest_queues().take(WATCHED_QUEUES).filter_map(|(id, bytes)| {
+            // Messages that compress well take less than their size.
+            let taken_bytes = bytes.min(usage.used_bytes);
+            let before = pressure.levels.get(&id).copied();
+            Some((id, Level::of(taken_bytes, usage.room_bytes, before)?))
+        });
+        let levels = BTreeMap::from_iter(levels);
+        // Its subscriptions may have changed, even if its level has not.
+        if levels != pressure.levels || is_round {
+            pressure.log_changes(&levels, shard, usage.room_bytes);
+            pressure.levels = levels;
+            pressure.close_inlets(shard, audience);
+        }
+    }
+
+    pub(super) fn large_queues(&self) -> Vec<LargeQueue> {
+        let Some(lead) = &self.lead else { return Vec::new() };
+        let watched = self.shard.largest_queues().take(WATCHED_QUEUES);
+        let large = watched.filter_map(|(id, bytes)| {
+            let is_refusing = *lead.pressure.levels.get(&id)? == Level::Refusing;
+            Some(LargeQueue { queue: self.shard.queue_name(id)?, bytes, is_refusing })
+        });
+        large.collect()
+    }
+}
+
+impl Pressure {
+    fn close_inlets(&mut self, shard: &Shard, audience: &mut impl Audience) {
+        let refusing = self.levels.iter().filter(|(_, level)| **level == Level::Refusing);
+        let closed = Vec::from_iter(refusing.flat_map(|(id, _)| shard.inlets(*id)));
+        if closed != self.closed {
+            audience.tell_all(|| Notice::Refuse(closed.clone()));
+            self.closed = closed;
+        }
+    }
+
+    fn log_changes(&self, levels: &BTreeMap<SessionId, Level>, shard: &Shard, room_bytes: u64) {
+        let room = ByteSize(room_bytes);
+        for (id, bytes) in shard.largest_queues().take(WATCHED_QUEUES) {
+            let (size, level) = (ByteSize(bytes), levels.get(&id));
+            match shard.queue_name(id).filter(|_| level > self.levels.get(&id)).zip(level) {
+                Some((queue, Level::Large)) => tracing::warn!(
+                    "{queue} holds {size}, and the volume has room for {room} more. If it grows to \
+                     three times that room, publishes that it is owed will be refused"
+                ),
+                Some((queue, Level::Refusing)) => tracing::warn!(
+                    "{queue} holds {size}, and only {room} is left above storage.min_free_space: \
+                     publishes that it is owed are refused until it drains or is purged"
+                ),
+                None => {}
+            }
+        }
+        for (id, _) in self.levels.iter().filter(|(_, level)| **level == Level::Refusing) {
+            if let Some(queue) = shard.queue_name(*id)
+                && levels.get(id) != Some(&Level::Refusing)
+            {
+                tracing::info!("{queue} takes publishes again");
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lone_queue_warns_at_a_quarter_refuses_at_three_and_does_not_flap() {
+        let (mut level, mut changes) = (None, Vec::new());
+        for percent in (0..=80).chain((0..80).rev()) {
+            let next = Level::of(percent * 100, (100 - percent) * 100, level);
+            changes.extend((next != level).then_some((percent, next)));
+            level = next;
+        }
+        let (large, refusing) = (Some(Level::Large), Some(Level::Refusing));
+        assert_eq!(changes, [(26, large), (76, refusing), (66, large), (20, None)]);
+    }
+}
