@@ -11,14 +11,15 @@ use keelmq_conformance::wire::{Connect, Publish, Version};
 
 use crate::harness::{Authority, Mosquitto, Setup, command, reserve_port};
 
-struct Imported {
-    toml: String,
-    notes: String,
-    config: Config,
+pub struct Imported {
+    pub toml: String,
+    pub notes: String,
+    /// It has no listeners if all are held back.
+    pub config: Config,
 }
 
 /// Runs in the setup's folder. An error is what the command has said.
-fn try_import(setup: &Setup, conf: impl AsRef<[u8]>) -> Result<Imported, String> {
+pub fn try_import(setup: &Setup, conf: impl AsRef<[u8]>) -> Result<Imported, String> {
     setup.write("m.conf", conf);
     let mut keelmq = command(env!("CARGO_BIN_EXE_keelmq"));
     let output = keelmq.args(["import", "m.conf"]).current_dir(setup.path("")).output().unwrap();
@@ -27,11 +28,26 @@ fn try_import(setup: &Setup, conf: impl AsRef<[u8]>) -> Result<Imported, String>
         assert_eq!((output.status.code(), &*toml), (Some(1), ""));
         return Err(notes);
     }
-    Ok(Imported { config: Config::from_toml(&toml).unwrap(), toml, notes })
+    let rest = toml.replace("\nlisteners = []", "\n");
+    let mut config = Config::from_toml(&rest).unwrap();
+    if rest != toml {
+        config.listeners.clear();
+    }
+    Ok(Imported { config, toml, notes })
 }
 
 fn import(conf: &str) -> Imported {
     try_import(&Setup::new(""), conf).unwrap()
+}
+
+/// With these files in `conf.d`.
+fn import_with(conf: &str, included: &[&str]) -> Result<Imported, String> {
+    let setup = Setup::new("");
+    fs::create_dir(setup.path("conf.d")).unwrap();
+    for (index, text) in included.iter().enumerate() {
+        setup.write(&format!("conf.d/{index}.conf"), text);
+    }
+    try_import(&setup, conf)
 }
 
 impl Imported {
@@ -41,7 +57,11 @@ impl Imported {
 
     /// The directives that the notes name.
     fn named(&self) -> Vec<&str> {
-        self.notes.lines().map(|note| note.split(": ").nth(1).unwrap()).collect()
+        self.notes
+            .lines()
+            .filter(|note| note.contains(".conf:"))
+            .map(|note| note.split(": ").nth(1).unwrap())
+            .collect()
     }
 }
 
@@ -56,15 +76,16 @@ async fn a_whole_site_moves_in_with_its_files() {
     let (server, ports) = (authority.server(), [0, 1].map(|index| setup.address(index).port()));
     fs::create_dir(setup.path("conf.d")).unwrap();
     setup.write("conf.d/a.conf", format!("listener {} localhost\nprotocol websockets", ports[0]));
-    setup.write("conf.d/B.conf", format!("listener {} 127.0.0.1 # devices", ports[1]));
     let tls = format!(
-        "cafile {}\ncertfile {}\nkeyfile {}\ncrlfile crl.pem\nrequire_certificate true\n\
+        "listener {} 127.0.0.1 # devices\n\
+         cafile {}\ncertfile {}\nkeyfile {}\ncrlfile crl.pem\nrequire_certificate true\n\
          use_identity_as_username true\nuse_username_as_clientid true\ntls_version tlsv1.2",
+        ports[1],
         authority.cert().display(),
         server.cert.display(),
         server.key.display()
     );
-    setup.write("conf.d/b.conf", tls);
+    setup.write("conf.d/B.conf", tls);
     setup.write("conf.d/b.conf.old", "listener 1");
     let conf = "persistence true\npassword_file my passwords\nacl_file acl\ninclude_dir conf.d\n";
     let imported = try_import(&setup, conf).unwrap();
@@ -152,6 +173,7 @@ fn listeners_keep_their_addresses_and_their_defaults() {
             "mqtt://[::1]:1885 mqtt://10.0.0.1:9",
             false,
         ),
+        ("listener 1884 localhost\nsocket_domain ipv6", "mqtt://[::1]:1884", false),
         ("listener 0 /run/m.sock\nlistener 80 ::\nprotocol websockets", "ws://[::]:80", false),
     ];
     for (conf, urls, allows_anonymous) in cases {
@@ -192,7 +214,7 @@ fn limits_keep_their_meaning() {
     let Config { limits, node, log, .. } = imported.config;
     assert_eq!((limits.max_connections, limits.max_topic_aliases), (Some(50), 0));
     assert_eq!((limits.max_packet_size, limits.max_inflight), (5096, 65_535));
-    assert_eq!((limits.max_queue_messages, limits.max_queue_size), (Some(500), 1 << 50));
+    assert_eq!(limits.max_queue_messages, Some(500));
     assert_eq!(limits.queue_overflow, QueueOverflow::DropNewest);
     assert_eq!(limits.max_keep_alive, Some(Duration::from_secs(300)));
     assert_eq!(limits.max_session_expiry, Some(Duration::from_secs(60 * 86_400)));
@@ -206,9 +228,8 @@ fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
         "pid_file /run/m.pid",
         "log_dest file /var/log/m.log",
         "persistence false",
-        "max_packet_size 5",
-        "max_qos 1",
-        "no_such_thing 1",
+        "memory_limit 5",
+        "psk_file /keys",
         "auth_opt_dbPassword hunter2",
     ];
     let imported = import(&format!("{}\nlistener 1", lines.join("\n")));
@@ -222,6 +243,7 @@ fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
         assert!(imported.toml.contains(note));
     }
     assert!(!imported.toml.contains("hunter2"));
+    assert_eq!(imported.urls().len(), 2);
 }
 
 #[test]
@@ -233,6 +255,11 @@ fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
         "plugin /lib/auth.so",
         "use_username_as_clientid true",
         "use_subject_as_username true",
+        "max_qos 1",
+        "max_qos 2\nmaximum_qos 0",
+        "allow_zero_length_clientid false",
+        "accept_protocol_versions 4, 5",
+        "certfile /c\nkeyfile /k\ntls_version tlsv1.3",
         "require_certificate true",
         "certfile /c\nkeyfile /k\ncapath /ca\nrequire_certificate true",
     ];
@@ -241,13 +268,140 @@ fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
             "per_listener_settings true\nlistener 1 ::1\nlistener 2 ::\nallow_anonymous true";
         let imported = import(&format!("{open}\n{guard}"));
         assert_eq!(imported.urls(), ["mqtt://[::1]:1"], "{guard}");
-        assert!(
-            imported.toml.contains("#bind = \"[::]:2\"") && imported.notes.contains("commented")
-        );
+        assert!(imported.notes.contains("commented"), "{guard}");
+        let (_, held) = imported.toml.split_once("\n# Held back by m.conf:").expect(guard);
+        assert!(held.contains("\n#bind = \"[::]:2\""), "{guard}");
     }
-    let Config { auth, listeners, .. } =
-        import("listener 1\nallow_anonymous true\nplugin /p.so").config;
-    assert_eq!((listeners, auth.allow_anonymous), (Config::default().listeners, Some(false)));
+}
+
+#[test]
+fn a_guard_that_is_turned_off_holds_nothing_back() {
+    let imported = import(
+        "retain_available true\nallow_zero_length_clientid true\ncheck_retain_source true\n\
+         listener 1 ::1\nmax_qos 1\nmax_qos 2\naccept_protocol_versions 3,4, 5\n\
+         require_certificate true\nrequire_certificate false\nmax_connections -1",
+    );
+    assert_eq!((imported.urls(), &*imported.notes), (vec!["mqtt://[::1]:1".into()], ""));
+}
+
+#[test]
+fn a_guard_of_the_whole_broker_or_an_unknown_directive_holds_every_listener_back() {
+    let guards = [
+        "plugin /p.so",
+        "global_plugin /p.so",
+        "clientid_prefixes site-",
+        "retain_available false",
+        "allow_zero_length_clientid false",
+        "acl_file /a\ncheck_retain_source true",
+        "pasword_file /p",
+        "plugin_of_tomorrow on",
+        "per_listener_settings true\nper_listener_settings false",
+    ];
+    for guard in guards {
+        let imported = import(&format!("listener 1 ::1\nlistener 2 ::1\n{guard}"));
+        assert_eq!(imported.urls(), [""; 0], "{guard}");
+        assert_eq!(imported.toml.matches("\n# Held back by m.conf:").count(), 2, "{guard}");
+    }
+}
+
+#[tokio::test]
+async fn with_no_listener_left_the_default_one_does_not_open() {
+    for listener in ["plugin /p.so", "listener 1\nplugin /p.so", "listener 0 /run/m.sock"] {
+        let setup = Setup::new("");
+        let conf = format!("allow_anonymous true\npassword_file /p\n{listener}");
+        let Imported { toml, notes, config } = try_import(&setup, conf).unwrap();
+        assert!(notes.contains("No listener is left"), "{notes}");
+        setup.write("keelmq.toml", &toml);
+        let said = String::from_utf8(setup.keelmq(&["check"]).await.stderr).unwrap();
+        assert!(said.contains("listeners: must have at least one entry"), "{said}");
+        // Nor does it admit anyone if the operator deletes the line that keeps it shut.
+        assert_eq!((config.auth.allow_anonymous, config.auth.password_file), (Some(false), None));
+    }
+}
+
+#[test]
+fn a_listener_that_is_held_back_has_its_login_once_it_is_uncommented() {
+    let imported = import("password_file /p\nacl_file /a\nlistener 1 ::1\nmax_qos 1");
+    let toml = imported.toml.replace("listeners = []", "");
+    let lines = toml.lines().filter(|line| !line.starts_with("# "));
+    let toml = Vec::from_iter(lines.map(|line| line.trim_start_matches('#'))).join("\n");
+    let auth = Config::from_toml(&toml).unwrap().listeners.remove(0).auth;
+    assert_eq!((auth.password_file, auth.acl_file), (Some("/p".into()), Some("/a".into())));
+    assert_eq!(auth.allow_anonymous, Some(false));
+}
+
+#[test]
+fn the_main_file_goes_on_with_its_own_listener_and_bridge_after_an_include() {
+    let bridge = |name| format!("connection {name}\naddress hub\ntopic {name}\n");
+    let conf = format!("listener 1 ::1\n{}include_dir conf.d\ntopic secret/#", bridge("own"));
+    let bridges = import_with(&conf, &[&bridge("other")]).unwrap().config.bridges;
+    assert_eq!(Vec::from_iter(bridges.iter().map(|bridge| bridge.topics.len())), [2, 1]);
+    let said = import_with(&conf, &["topic #"]).err().unwrap();
+    assert!(said.contains("0.conf:1: topic: must follow a connection line in the same"), "{said}");
+
+    let conf = "listener 1 ::1\ninclude_dir conf.d\nprotocol websockets";
+    let imported = import_with(conf, &["max_qos 0"]).unwrap();
+    assert_eq!((imported.urls(), imported.named()), (vec!["ws://[::1]:1".into()], vec!["max_qos"]));
+}
+
+#[test]
+fn a_setting_whose_listener_is_in_doubt_holds_the_candidates_back() {
+    let cases = [
+        ("listener 1 ::1\ninclude_dir conf.d", "move it above include_dir"),
+        ("include_dir conf.d\nlistener 1 ::1\nport 3", "2.0 and 2.1"),
+    ];
+    for (conf, advice) in cases {
+        let conf = format!("per_listener_settings true\n{conf}\nallow_anonymous true");
+        let imported = import_with(&conf, &["listener 2 ::1"]).unwrap();
+        assert_eq!(imported.urls(), ["mqtt://[::1]:2"], "{conf}");
+        assert!(imported.notes.contains(advice), "{}", imported.notes);
+    }
+}
+
+#[test]
+fn the_last_of_two_ways_to_allow_anonymous_clients_counts() {
+    let imported = import(
+        "per_listener_settings true\nlistener 1 ::1\nlistener_allow_anonymous true\n\
+         allow_anonymous false",
+    );
+    assert_eq!(imported.config.listeners[0].auth.allow_anonymous, Some(false));
+}
+
+#[test]
+fn a_bridge_that_would_check_less_is_commented_out() {
+    for (line, bridges) in
+        [("bridge_require_ocsp true", 0), ("bridge_cafil /ca", 0), ("bridge_require_ocsp false", 1)]
+    {
+        let imported = import(&format!("connection a\naddress hub\ntopic #\n{line}"));
+        assert_eq!(imported.config.bridges.len(), bridges, "{line}");
+    }
+}
+
+#[test]
+fn a_queue_has_a_cap_only_if_the_config_states_one() {
+    let newest = "queue_overflow = \"drop-newest\"";
+    let cases = [
+        ("", vec![]),
+        ("max_queued_messages 0\nmax_queued_bytes 0", vec![]),
+        ("max_queued_messages 5\nmax_queued_messages 0", vec![]),
+        ("max_queued_messages 5\nmax_queued_bytes 0", vec!["max_queue_messages = 5", newest]),
+        ("max_queued_bytes 9000", vec!["max_queue_size = 9000", newest]),
+    ];
+    for (conf, expected) in cases {
+        let toml = import(conf).toml;
+        assert_eq!(Vec::from_iter(toml.lines().filter(|line| line.contains("queue"))), expected);
+    }
+}
+
+#[test]
+fn the_lowest_of_several_limits_holds() {
+    let limits = import(
+        "global_max_connections 7\nglobal_max_clients 9\nmax_packet_size 20\nlistener 1\n\
+         max_connections 50",
+    )
+    .config
+    .limits;
+    assert_eq!((limits.max_connections, limits.max_packet_size), (Some(7), 32));
 }
 
 #[test]
@@ -266,7 +420,10 @@ fn a_file_reads_the_same_however_it_was_saved() {
 
 #[test]
 fn a_bad_line_is_named_and_nothing_is_printed() {
-    let cases: [(&[u8], _); 11] = [
+    let cases: [(&[u8], _); 14] = [
+        (b"# off:\rallow_anonymous true", "m.conf:1: Mosquitto does not end a line at a lone"),
+        (b"acl_file /a\nper_listener_settings true", "must come before acl_file at m.conf:1"),
+        (b"listener 1 ::1\nsocket_domain ipv4", "m.conf:2: socket_domain: the listener's address"),
         (b"topic # out", "m.conf:1: topic: must follow a connection line"),
         (b"connection a\naddress b", "m.conf:1: connection: needs an address and a topic"),
         (b"connection a\ntopic # up", "m.conf:2: topic: the direction must be"),

@@ -4,12 +4,20 @@ use toml::{Table, Value};
 
 use super::Error;
 use super::directive::Directive;
-use super::draft::{Keys, Notes};
+use super::draft::{Hold, Keys, Notes, Section};
+use super::guard;
 
 /// Besides those that start with `bridge_`, `local_` or `remote_`.
 const DIRECTIVES: &str = "address addresses cleansession clientid idle_timeout keepalive_interval \
     notification_topic notifications notifications_local_only password restart_timeout \
     round_robin start_type threshold topic try_private username";
+
+/// Those with such a prefix that a bridge can do without.
+const LEFT_OUT: &str = "bridge_attempt_unsubscribe bridge_bind_address bridge_ciphers \
+    bridge_ciphers_tls1.3 bridge_max_topic_alias bridge_outgoing_retain bridge_receive_maximum \
+    bridge_reload_type bridge_require_ocsp bridge_session_expiry_interval bridge_tcp_keepalive \
+    bridge_tcp_user_timeout bridge_tls_use_os_certs local_cleansession local_clientid \
+    local_password local_username";
 
 const STATE_TOPIC: &str = "$SYS/broker/connection/%c/state";
 
@@ -19,20 +27,20 @@ pub struct Bridge<'a> {
 }
 
 #[derive(Default)]
-struct Section {
+struct Settings {
     keys: Keys,
     addresses: Vec<String>,
     topics: Vec<Value>,
     is_tls: bool,
     is_silent: bool,
     state_topic: Option<String>,
-    /// Whether it could not connect as Mosquitto does.
-    is_held: bool,
+    /// Why it could not connect as Mosquitto does, or would check less.
+    holds: Vec<Hold>,
 }
 
-pub fn is_directive(name: &str) -> bool {
-    DIRECTIVES.split(' ').any(|known| known == name)
-        || ["bridge_", "local_", "remote_"].iter().any(|prefix| name.starts_with(prefix))
+pub fn is_directive(line: &Directive) -> bool {
+    line.is_among(DIRECTIVES)
+        || ["bridge_", "local_", "remote_"].iter().any(|prefix| line.name.starts_with(prefix))
 }
 
 impl<'a> Bridge<'a> {
@@ -40,17 +48,16 @@ impl<'a> Bridge<'a> {
         Self { connection, directives: Vec::new() }
     }
 
-    /// Returns its section, and whether that is to be commented out.
-    pub fn convert(&self, queues_qos0: bool, notes: &mut Notes) -> Result<(Keys, bool), Error> {
-        let mut section = Section::default();
+    pub fn convert(&self, queues_qos0: bool, notes: &mut Notes) -> Result<Section, Error> {
+        let mut settings = Settings::default();
         let plain = |c: char| if c.is_ascii_alphanumeric() || "_.".contains(c) { c } else { '-' };
-        section.keys.set("name", String::from_iter(self.connection.word().chars().map(plain)));
-        section.keys.set("url", "");
+        settings.keys.set("name", String::from_iter(self.connection.word().chars().map(plain)));
+        settings.keys.set("url", "");
         for line in &self.directives {
-            section.take(line, notes)?;
+            settings.take(line, notes)?;
         }
-        let Section { mut keys, addresses, topics, is_tls, is_silent, state_topic, is_held } =
-            section;
+        let Settings { mut keys, addresses, topics, is_tls, is_silent, state_topic, holds } =
+            settings;
         let scheme = if is_tls { "mqtts" } else { "mqtt" };
         let urls = Vec::from_iter(addresses.iter().map(|address| format!("{scheme}://{address}")));
         let Some((url, fallbacks)) = urls.split_first().filter(|_| !topics.is_empty()) else {
@@ -69,11 +76,11 @@ impl<'a> Bridge<'a> {
         keys.set("topics", topics);
         // Mosquitto ignores the other TLS settings unless it is told whom to trust.
         keys.retain(|key| is_tls || !key.starts_with("tls."));
-        Ok((keys, is_held))
+        Ok(Section { keys, holds })
     }
 }
 
-impl Section {
+impl Settings {
     fn take(&mut self, line: &Directive, notes: &mut Notes) -> Result<(), Error> {
         let keys = &mut self.keys;
         match &*line.name {
@@ -123,10 +130,14 @@ impl Section {
             "bridge_alpn" => keys.set("tls.alpn", line.text()?),
             "bridge_tls_version" => keys.set("tls.require_tls13", line.word() == "tlsv1.3"),
             "bridge_psk" | "bridge_identity" => {
-                notes.left_out(line, "there is no TLS-PSK; the bridge is commented out");
-                self.is_held = true;
+                self.holds.push(notes.hold(line, "there is no TLS-PSK; use certificates"));
             }
-            _ => leave_out(line, notes)?,
+            "bridge_require_ocsp" if line.flag()? => {
+                let why = "OCSP is not checked; trust only the upstream's own authority instead";
+                self.holds.push(notes.hold(line, why));
+            }
+            _ if line.is_among(DIRECTIVES) || line.is_among(LEFT_OUT) => leave_out(line, notes)?,
+            _ => self.holds.push(notes.hold(line, guard::UNKNOWN)),
         }
         let trusts = ["tls.ca_file", "tls.ca_dir", "tls.system_roots"];
         self.is_tls = trusts.into_iter().any(|key| keys.get(key).is_some());

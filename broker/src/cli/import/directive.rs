@@ -1,5 +1,6 @@
 //! Reads a `mosquitto.conf` and the files that it includes.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::fs;
 use std::path::{self, Path, PathBuf};
@@ -15,6 +16,8 @@ pub struct Directive {
     pub place: Place,
     /// Its turn among the directives of all files.
     pub order: usize,
+    /// 0 in the main file. Included files count from 1, in the order in which they are read.
+    pub file_number: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -24,31 +27,50 @@ pub struct Place {
 }
 
 pub fn read(file: &Path) -> Result<Vec<Directive>, Error> {
-    let mut all = Vec::new();
-    for directive in read_one(file)? {
+    let (mut all, mut file_number) = (Vec::new(), 0);
+    for directive in read_one(file, 0)? {
         if directive.name != "include_dir" {
             all.push(directive);
             continue;
         }
         for included in list(&directive)? {
-            all.extend(read_one(&included)?);
+            file_number += 1;
+            all.extend(read_one(&included, file_number)?);
         }
     }
     all.iter_mut().enumerate().for_each(|(order, directive)| directive.order = order);
     Ok(all)
 }
 
-fn read_one(file: &Path) -> Result<Vec<Directive>, Error> {
+/// Removes each line that a later one of the same name replaces.
+pub fn drop_replaced(lines: &mut Vec<&Directive>) {
+    let last = HashMap::<_, _>::from_iter(lines.iter().map(|&line| (&line.name, line.order)));
+    lines.retain(|line| line.adds_up() || last[&line.name] == line.order);
+}
+
+/// Removes all the lines with one of these names, and returns the last, which is the one that counts.
+pub fn take<'a>(lines: &mut Vec<&'a Directive>, names: &str) -> Option<&'a Directive> {
+    lines.extract_if(.., |line| line.is_among(names)).last()
+}
+
+fn read_one(file: &Path, file_number: usize) -> Result<Vec<Directive>, Error> {
     let bytes = fs::read(file).map_err(|cause| Error::File { path: file.into(), cause })?;
     // Comments may be in any encoding.
-    let text = String::from_utf8_lossy(&bytes).replace("\r\n", "\n");
+    let text = String::from_utf8_lossy(&bytes);
     let file: Rc<Path> = file.into();
     let mut directives = Vec::new();
-    for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').split(['\n', '\r'])) {
-        let (text, place) = (text.trim(), Place { file: file.clone(), line });
+    for (line, text) in (1..).zip(text.trim_start_matches('\u{feff}').split('\n')) {
+        let place = Place { file: file.clone(), line };
         if text.contains('\0') {
             return Err(Error::Line(place, "this is not UTF-8; save the file as that".into()));
         }
+        // An editor may show a directive after it, where Mosquitto sees the rest of a comment.
+        if text.trim_end().contains('\r') {
+            let advice = "Mosquitto does not end a line at a lone carriage return; save the file \
+                          with LF or CRLF line endings";
+            return Err(Error::Line(place, advice.into()));
+        }
+        let text = text.trim();
         if text.is_empty() || text.starts_with('#') {
             continue;
         }
@@ -60,10 +82,11 @@ fn read_one(file: &Path) -> Result<Vec<Directive>, Error> {
             return Err(Error::Line(place, advice.into()));
         }
         directives.push(Directive {
-            name: name.into(),
+            name: if name == "maximum_qos" { "max_qos" } else { name }.into(),
             value: value.trim().into(),
             place,
             order: 0,
+            file_number,
         });
     }
     Ok(directives)
@@ -85,6 +108,18 @@ fn list(directive: &Directive) -> Result<Vec<PathBuf>, Error> {
 }
 
 impl Directive {
+    /// `names` are separated by spaces.
+    pub fn is_among(&self, names: &str) -> bool {
+        names.split(' ').any(|name| name == self.name)
+    }
+
+    /// Whether a second line of this name adds to the first, and does not replace it.
+    fn adds_up(&self) -> bool {
+        self.is_among("include_dir log_dest log_type websockets_origin")
+            || self.name.contains("plugin")
+            || self.name.contains("_opt_")
+    }
+
     /// Up to a comment. As in Mosquitto, only a path or a text takes the whole rest of its line.
     pub fn words(&self) -> impl Iterator<Item = &str> {
         self.value.split_whitespace().take_while(|word| !word.starts_with('#'))

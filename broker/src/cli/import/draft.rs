@@ -1,22 +1,33 @@
 //! The config file that is being written.
 
-use std::fmt;
-
 use toml::Value;
 
 use super::directive::Directive;
 
+/// Without this line, a config that has no listener gets the default one on loopback.
+const NO_LISTENERS: &str = "listeners = [] # Delete this line once the file has a listener.";
+
 #[derive(Default)]
 pub struct Draft {
     pub node: Keys,
-    /// Those that are held back are written as comments.
-    pub listeners: Vec<(Keys, bool)>,
+    pub listeners: Vec<Section>,
     pub auth: Keys,
     pub limits: Keys,
     pub log: Keys,
-    pub bridges: Vec<(Keys, bool)>,
+    pub bridges: Vec<Section>,
     pub notes: Notes,
 }
+
+/// A listener or a bridge.
+pub struct Section {
+    pub keys: Keys,
+    /// If there are any, it is written as a comment below them.
+    pub holds: Vec<Hold>,
+}
+
+/// Why a section is held back: a line of Mosquitto's config, and what to do about it.
+#[derive(Clone)]
+pub struct Hold(String);
 
 /// In the order in which they were first set.
 #[derive(Clone, Default)]
@@ -24,6 +35,46 @@ pub struct Keys(Vec<(&'static str, Value)>);
 
 #[derive(Default)]
 pub struct Notes(Vec<(usize, String)>);
+
+impl Draft {
+    pub fn has_open_listener(&self) -> bool {
+        self.listeners.iter().any(|listener| listener.holds.is_empty())
+    }
+
+    /// The whole file. If no listener is open, the broker refuses to start with it.
+    pub fn file(&self) -> String {
+        let mut file =
+            String::from("# Imported from Mosquitto. Test it with `keelmq check -c FILE`.\n");
+        file.extend(self.notes.lines().map(|note| format!("# {note}\n")));
+        if !self.has_open_listener() {
+            file += &format!("\n{NO_LISTENERS}\n");
+        }
+        file + &self.sections()
+    }
+
+    pub fn sections(&self) -> String {
+        let mut text = self.node.table("[node]");
+        text.extend(self.listeners.iter().map(|listener| listener.table("[[listeners]]")));
+        text += &self.auth.table("[auth]");
+        text += &self.limits.table("[limits]");
+        text += &self.log.table("[log]");
+        text.extend(self.bridges.iter().map(|bridge| bridge.table("[[bridges]]")));
+        text
+    }
+}
+
+impl Section {
+    fn table(&self, header: &str) -> String {
+        let table = self.keys.table(header);
+        if self.holds.is_empty() {
+            return table;
+        }
+        let reasons = self.holds.iter().map(|Hold(why)| format!("# Held back by {why}\n"));
+        // By line and not by key, since a value may take several lines.
+        let lines = table.trim_start().lines().map(|line| format!("#{line}\n"));
+        format!("\n{}", String::from_iter(reasons.chain(lines)))
+    }
+}
 
 impl Keys {
     pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
@@ -41,18 +92,18 @@ impl Keys {
         self.0.retain(|(key, _)| is_kept(key));
     }
 
-    fn write(&self, f: &mut fmt::Formatter<'_>, margin: &str, header: &str) -> fmt::Result {
-        if !self.0.is_empty() {
-            writeln!(f, "\n{margin}{header}")?;
+    fn table(&self, header: &str) -> String {
+        if self.0.is_empty() {
+            return String::new();
         }
-        self.0.iter().try_for_each(|(key, value)| match value {
+        let entries = self.0.iter().map(|(key, value)| match value {
             Value::Array(tables) if tables.iter().any(Value::is_table) => {
-                writeln!(f, "{margin}{key} = [")?;
-                tables.iter().try_for_each(|table| writeln!(f, "{margin}    {table},"))?;
-                writeln!(f, "{margin}]")
+                let rows = tables.iter().map(|table| format!("    {table},\n"));
+                format!("{key} = [\n{}]\n", String::from_iter(rows))
             }
-            _ => writeln!(f, "{margin}{key} = {value}"),
-        })
+            _ => format!("{key} = {value}\n"),
+        });
+        format!("\n{header}\n{}", String::from_iter(entries))
     }
 }
 
@@ -67,6 +118,13 @@ impl Notes {
         self.add(directive, "differs", how);
     }
 
+    /// For one without which a listener or a bridge must not open.
+    #[must_use]
+    pub fn hold(&mut self, directive: &Directive, why: &str) -> Hold {
+        self.left_out(directive, &format!("{why}; what relies on it is commented out"));
+        Hold(format!("{}: {}: {why}", directive.place, directive.name.escape_debug()))
+    }
+
     /// In the order of the input.
     pub fn lines(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(_, line)| line.as_str())
@@ -77,22 +135,5 @@ impl Notes {
         if let Err(at) = self.0.binary_search(&note) {
             self.0.insert(at, note);
         }
-    }
-}
-
-impl fmt::Display for Draft {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "# Imported from Mosquitto. Test it with `keelmq check -c FILE`.")?;
-        self.notes.lines().try_for_each(|note| writeln!(f, "# {note}"))?;
-        self.node.write(f, "", "[node]")?;
-        for (listener, is_held) in &self.listeners {
-            listener.write(f, if *is_held { "#" } else { "" }, "[[listeners]]")?;
-        }
-        self.auth.write(f, "", "[auth]")?;
-        self.limits.write(f, "", "[limits]")?;
-        self.log.write(f, "", "[log]")?;
-        self.bridges.iter().try_for_each(|(bridge, is_held)| {
-            bridge.write(f, if *is_held { "#" } else { "" }, "[[bridges]]")
-        })
     }
 }

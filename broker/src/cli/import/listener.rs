@@ -3,18 +3,17 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use super::Error;
-use super::directive::Directive;
-use super::draft::{Keys, Notes};
+use super::directive::{self, Directive};
+use super::draft::{Hold, Keys, Notes};
+use super::guard;
 
-pub const DIRECTIVES: &str = "accept_protocol_versions auto_id_prefix bind_interface cafile capath \
-    certfile ciphers ciphers_tls1.3 crlfile dhparamfile disable_client_cert_date_checks \
+pub const DIRECTIVES: &str = "accept_protocol_versions bind_interface cafile capath certfile \
+    ciphers ciphers_tls1.3 crlfile dhparamfile disable_client_cert_date_checks \
     enable_proxy_protocol http_dir keyfile listener_allow_anonymous listener_auto_id_prefix \
-    max_connections max_topic_alias mount_point plugin_use protocol proxy_protocol_v2_require_tls \
-    psk_hint require_certificate socket_domain tls_engine tls_engine_kpass_sha1 tls_keyform \
-    tls_version use_identity_as_username use_subject_as_username use_username_as_clientid \
-    websockets_origin";
-
-pub const HELD: &str = "each listener that relies on it is commented out";
+    max_connections max_qos max_topic_alias max_topic_alias_broker mount_point plugin_use protocol \
+    proxy_protocol_v2_require_tls psk_hint require_certificate socket_domain tls_engine \
+    tls_engine_kpass_sha1 tls_keyform tls_version use_identity_as_username \
+    use_subject_as_username use_username_as_clientid websockets_origin";
 
 #[derive(Default)]
 pub struct Listener<'a> {
@@ -23,18 +22,23 @@ pub struct Listener<'a> {
     pub host: Option<(&'a Directive, &'a str)>,
     /// Those that are yet to be converted.
     pub directives: Vec<&'a Directive>,
-    /// Whether it would let in clients that Mosquitto keeps out, or could not work.
-    pub is_held: bool,
+    /// Why it would let in clients that Mosquitto keeps out, or could not work.
+    pub holds: Vec<Hold>,
 }
 
 impl<'a> Listener<'a> {
-    /// Takes all the lines with this name, and returns the last, which is the one that counts.
-    pub fn take(&mut self, name: &str) -> Option<&'a Directive> {
-        self.directives.extract_if(.., |directive| directive.name == name).last()
+    /// Whether a line gives it a port or an address.
+    pub fn is_declared(&self) -> bool {
+        self.port.is_some() || self.host.is_some()
     }
 
-    /// Returns a section for each of its addresses.
+    pub fn take(&mut self, name: &str) -> Option<&'a Directive> {
+        directive::take(&mut self.directives, name)
+    }
+
+    /// Returns the keys for each of its addresses. Its login must have been taken out before.
     pub fn convert(&mut self, notes: &mut Notes) -> Result<Vec<Keys>, Error> {
+        directive::drop_replaced(&mut self.directives);
         let addresses = self.addresses(notes)?;
         let mut keys = Keys::default();
         keys.set("bind", "");
@@ -42,7 +46,7 @@ impl<'a> Listener<'a> {
             match protocol.word() {
                 "mqtt" => {}
                 "websockets" => keys.set("transport", "websocket"),
-                _ => self.hold(notes, protocol, "only MQTT and WebSocket are served"),
+                _ => self.hold(notes, protocol, "a listener serves MQTT; HTTP is under [admin]"),
             }
         }
         if let Some(proxy) = self.take("enable_proxy_protocol") {
@@ -50,9 +54,11 @@ impl<'a> Listener<'a> {
             notes.differs(proxy, "both versions are taken; narrow proxies to your own addresses");
         }
         self.tls(&mut keys, notes)?;
-        self.auth(&mut keys)?;
-        for directive in std::mem::take(&mut self.directives) {
-            self.leave_out(directive, notes)?;
+        for line in std::mem::take(&mut self.directives) {
+            match guard::missing(line)? {
+                Some(why) => self.hold(notes, line, why),
+                None => leave_out(line, notes)?,
+            }
         }
         let bound = |address: SocketAddr| {
             keys.set("bind", address.to_string());
@@ -67,21 +73,30 @@ impl<'a> Listener<'a> {
             notes.left_out(line, "there are no Unix sockets");
             return Ok(Vec::new());
         }
+        let domain = self.take("socket_domain");
+        let only_ipv6 = domain.map(|line| match line.word() {
+            "ipv4" => Ok(false),
+            "ipv6" => Ok(true),
+            _ => Err(line.error("must be ipv4 or ipv6")),
+        });
+        let only_ipv6 = only_ipv6.transpose()?;
+        let loopback: IpAddr = match only_ipv6 {
+            Some(true) => Ipv6Addr::LOCALHOST.into(),
+            _ => Ipv4Addr::LOCALHOST.into(),
+        };
         let mut ips: Vec<IpAddr> = match self.host {
             None if self.port.is_some() => {
                 vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
             }
-            None | Some((_, "localhost")) => vec![Ipv4Addr::LOCALHOST.into()],
+            None | Some((_, "localhost")) => vec![loopback],
             Some((line, host)) => vec![host.parse().unwrap_or_else(|_| {
-                self.hold(notes, line, "bind takes an IP address, and not a name");
-                Ipv4Addr::LOCALHOST.into()
+                self.hold(notes, line, "bind takes no name; put the host's IP address there");
+                loopback
             })],
         };
-        match self.take("socket_domain").map(|line| (line, line.word())) {
-            Some((_, "ipv4")) if ips.len() > 1 => ips.retain(IpAddr::is_ipv4),
-            Some((_, "ipv6")) if ips.len() > 1 => ips.retain(IpAddr::is_ipv6),
-            Some((_, "ipv4" | "ipv6")) | None => {}
-            Some((line, _)) => return Err(line.error("must be ipv4 or ipv6")),
+        ips.retain(|ip| only_ipv6.is_none_or(|only_ipv6| ip.is_ipv6() == only_ipv6));
+        if let Some(line) = domain.filter(|_| ips.is_empty()) {
+            return Err(line.error("the listener's address is of the other IP version"));
         }
         Ok(ips.into_iter().map(|ip| (ip, port).into()).collect())
     }
@@ -114,64 +129,33 @@ impl<'a> Listener<'a> {
         Ok(())
     }
 
-    fn auth(&mut self, keys: &mut Keys) -> Result<(), Error> {
-        let shared = self.take("allow_anonymous");
-        if let Some(line) = self.take("listener_allow_anonymous").or(shared) {
-            keys.set("auth.allow_anonymous", line.flag()?);
-        }
-        for (name, key) in [("password_file", "auth.password_file"), ("acl_file", "auth.acl_file")]
-        {
-            if let Some(line) = self.take(name) {
-                keys.set(key, line.path()?);
-            }
-        }
-        Ok(())
-    }
-
-    fn leave_out(&mut self, line: &Directive, notes: &mut Notes) -> Result<(), Error> {
-        let is_switch = line.name.starts_with("use_") || line.name.contains("require_");
-        match &*line.name {
-            _ if is_switch && !line.flag()? => {}
-            "tls_version" if line.word() == "tlsv1.2" => {}
-            "tls_keyform" if line.word() == "pem" => {}
-            "max_connections" if line.word() == "-1" => {}
-            "require_certificate" => self.hold(notes, line, "it needs certfile and keyfile"),
-            "use_identity_as_username" => self.hold(notes, line, "it needs client certificates"),
-            "use_subject_as_username" => self.hold(notes, line, "tls.user_from takes cn or san"),
-            "use_username_as_clientid" => {
-                self.hold(notes, line, "only a certificate can set the client id");
-            }
-            "bind_interface" => self.hold(notes, line, "put that interface's address in bind"),
-            "mount_point" => self.hold(notes, line, "topics get no prefix; an ACL can part them"),
-            "psk_hint" => self.hold(notes, line, "there is no TLS-PSK"),
-            "tls_engine" | "tls_keyform" => self.hold(notes, line, "a key must be a PEM file"),
-            "plugin_use" | "proxy_protocol_v2_require_tls" | "websockets_origin" => {
-                self.hold(notes, line, "there is no such check");
-            }
-            "cafile" | "crlfile" => notes.left_out(
-                line,
-                "no client certificate is required here; any intermediates belong in tls.cert",
-            ),
-            "capath" => notes.left_out(line, "add its authorities to tls.client_ca"),
-            "ciphers" | "ciphers_tls1.3" | "dhparamfile" | "tls_version" => notes.left_out(
-                line,
-                "TLS 1.2 and 1.3 are always offered, with ECDHE and GCM or ChaCha20",
-            ),
-            "max_connections" | "max_topic_alias" => {
-                notes.left_out(line, "[limits] has this for all listeners together");
-            }
-            _ => notes.left_out(line, "there is no such setting"),
-        }
-        Ok(())
-    }
-
     fn take_if_true(&mut self, name: &str) -> Result<Option<&'a Directive>, Error> {
         let Some(line) = self.take(name) else { return Ok(None) };
         Ok(line.flag()?.then_some(line))
     }
 
     fn hold(&mut self, notes: &mut Notes, line: &Directive, why: &str) {
-        notes.left_out(line, &format!("{why}; {HELD}"));
-        self.is_held = true;
+        self.holds.push(notes.hold(line, why));
     }
+}
+
+/// For a directive that guards nothing. Says nothing of one that asks for what is done anyway.
+fn leave_out(line: &Directive, notes: &mut Notes) -> Result<(), Error> {
+    let why = match &*line.name {
+        "tls_version" if line.word() == "tlsv1.2" => return Ok(()),
+        "max_connections" if line.number::<i64>()? <= 0 => return Ok(()),
+        "disable_client_cert_date_checks" if !line.flag()? => return Ok(()),
+        "cafile" | "crlfile" => {
+            "no client certificate is required here; any intermediates belong in tls.cert"
+        }
+        "capath" => "add its authorities to tls.client_ca",
+        "ciphers" | "ciphers_tls1.3" | "dhparamfile" | "tls_version" => {
+            "TLS 1.2 and 1.3 are always offered, with ECDHE and GCM or ChaCha20"
+        }
+        "max_connections" | "max_topic_alias" => "[limits] has this for all listeners together",
+        _ if line.is_among(guard::SETTINGS) => return Ok(()),
+        _ => "there is no such setting",
+    };
+    notes.left_out(line, why);
+    Ok(())
 }

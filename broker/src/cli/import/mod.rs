@@ -1,10 +1,17 @@
 //! `keelmq import`: a `mosquitto.conf` as TOML, with a note on all that does not carry over.
+//!
+//! The result admits no more than Mosquitto did. Where KeelMQ lacks a check, or where versions of
+//! Mosquitto read a line differently, the listeners in question are written as comments.
 
 mod bridge;
 mod convert;
 mod directive;
 mod draft;
+mod guard;
+mod layout;
+mod limits;
 mod listener;
+mod login;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -32,10 +39,12 @@ pub enum Error {
 
 pub fn import(options: Options) -> Result<(), super::Error> {
     let draft = convert::convert(&directive::read(&options.file)?)?;
-    let text = draft.to_string();
-    Config::from_toml(&text).map_err(Error::Invalid)?;
+    Config::from_toml(&draft.sections()).map_err(Error::Invalid)?;
     for note in draft.notes.lines() {
         _ = writeln!(io::stderr(), "{note}");
     }
-    io::stdout().write_all(text.as_bytes()).map_err(super::Error::Output)
+    if !draft.has_open_listener() {
+        _ = writeln!(io::stderr(), "No listener is left: KeelMQ will not start until you add one.");
+    }
+    io::stdout().write_all(draft.file().as_bytes()).map_err(super::Error::Output)
 }
