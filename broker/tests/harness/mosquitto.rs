@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::process::Stdio;
 
 use keelmq_conformance::client::Client;
@@ -43,6 +44,18 @@ impl Mosquitto {
         Self { address, process: spawn(&folder, address).await, folder, _port }
     }
 
+    /// Runs one on a whole config file in `folder`, until the child is dropped. An error is the log
+    /// of one that has refused to start.
+    pub async fn run(folder: &Path, config: &str) -> Result<Child, String> {
+        let mut process = launch(folder, config);
+        let log = || fs::read_to_string(folder.join("log")).unwrap();
+        let is_running = eventually("Mosquitto to run or exit", async || {
+            let has_exited = process.try_wait().unwrap().is_some();
+            if has_exited || log().contains(" running\n") { Ok(!has_exited) } else { Err(log()) }
+        });
+        if is_running.await { Ok(process) } else { Err(log()) }
+    }
+
     pub async fn kill(&mut self) {
         self.process.kill().await.unwrap();
     }
@@ -65,11 +78,15 @@ impl Mosquitto {
 }
 
 async fn spawn(folder: &TempDir, address: SocketAddr) -> Child {
-    let mut mosquitto = Command::from(command("mosquitto"));
-    mosquitto.env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()));
-    mosquitto.args(["-c", "config"]).current_dir(folder).stdout(Stdio::null());
-    mosquitto.stderr(File::create(folder.path().join("log")).unwrap());
-    let process = mosquitto.kill_on_drop(true).spawn().unwrap();
+    let process = launch(folder.path(), "config");
     eventually("Mosquitto to listen", async || TcpStream::connect(address).await).await;
     process
+}
+
+fn launch(folder: &Path, config: &str) -> Child {
+    let mut mosquitto = Command::from(command("mosquitto"));
+    mosquitto.env("PATH", format!("{}:/usr/sbin", std::env::var("PATH").unwrap()));
+    mosquitto.args(["-c", config]).current_dir(folder).stdout(Stdio::null());
+    mosquitto.stderr(File::create(folder.join("log")).unwrap());
+    mosquitto.kill_on_drop(true).spawn().unwrap()
 }

@@ -3,6 +3,7 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod access;
 mod bridge;
 mod import;
 mod sys;
