@@ -12,7 +12,8 @@ mod state;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use harness::{Broker, Cluster, Setup, Stop, each, files, pairs, reserve_port};
+use harness::{Broker, Cluster, Setup, Stop, each, expect_numbers, files, pairs, persistent, reserve_port};
+use keelmq_conformance::wire::Version;
 
 const FORMATS: [&str; 1] = ["format-1"];
 
@@ -40,6 +41,40 @@ fn what_is_written_today_opens_whole() {
     each(KINDS, async |kind| {
         write(&format, kind).await;
         open(&format, kind).await;
+    });
+}
+
+/// `format-1/ended-group` was killed with this in its log: a clean worker of the group `workers`
+/// left three jobs, which ended the backlog. Then `worker` joined the group anew and `away`
+/// subscribed, and both are owed the jobs 3 to 5. Had the first backlog lived on in the replay, the
+/// later sessions would get other ids than those that the log names.
+#[tokio::test]
+async fn a_log_of_format_1_replays_by_its_own_rules_and_then_loses_its_default_caps() {
+    let toml = "storage.shards = 1\n[[queues]]\ngroup = 'workers'\n\
+                [[streams]]\nname = 'history'\nfilter = 'jobs'";
+    let setup = Setup::new(toml);
+    let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats/format-1/ended-group");
+    copy(&fixture, &setup.data_dir());
+    let broker = setup.start().await;
+    assert_eq!(broker.status().await.dropped_by_cause["session_ended"], 3);
+    for id in ["worker", "away"] {
+        let mut client = broker.connect(persistent(Version::V5, id)).await;
+        expect_numbers(&mut client, 3..6).await;
+    }
+    let stream = broker.call("GET", "streams").await["streams"][0].take();
+    assert!(stream["depth"] == 6 && stream["max_bytes"].is_null(), "{stream}");
+    let manifest = fs::read_to_string(broker.setup.data_dir().join("manifest.toml")).unwrap();
+    assert!(manifest.contains("format = 2"), "an earlier KeelMQ has to refuse it: {manifest}");
+}
+
+#[test]
+fn a_repair_finds_nothing_wrong_with_an_earlier_format() {
+    each(FORMATS, async |format| {
+        let setup = Setup::new("storage.shards = 2");
+        let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats");
+        copy(&Kind::Alone.folder(&fixtures.join(format)), &setup.data_dir());
+        let said = String::from_utf8(setup.keelmq(&["repair"]).await.stdout).unwrap();
+        assert!(said.contains("agree with each other, and none was changed"), "{said}");
     });
 }
 
