@@ -65,6 +65,7 @@ impl Broker {
         let bridges = Plan::load_all(&config)?;
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
+        gates.borrow().prepare_decoys();
         // Before the data is recovered, so that a port in use is reported at once.
         let ports = Ports::default().prepare(&config.listeners)?;
         let admin =

@@ -14,7 +14,7 @@ use crate::config::Limits;
 use crate::connection::{self, Socket};
 use crate::node::Node;
 use crate::ports::Registered;
-use crate::transport::{Arrival, Endpoint, Negotiator};
+use crate::transport::{Arrival, ClientVerifier, Endpoint, Negotiator};
 use crate::worker::{Mail, SharedWorker};
 
 /// Open files that are kept for RocksDB, the runtimes and the admin listener.
@@ -79,9 +79,22 @@ impl Acceptor {
         let mut tasks = JoinSet::new();
         for (socket, endpoint) in sockets {
             tasks.spawn(self.clone().accept(socket, endpoint.clone()));
-            tasks.spawn(endpoint.watch_files());
+            let acceptor = self.clone();
+            tasks.spawn(endpoint.watch_files(move |verifier| acceptor.hold_clients_to(verifier)));
         }
         tasks
+    }
+
+    /// Disconnects the clients that a new `client_ca` or `crl` no longer admits.
+    fn hold_clients_to(&self, verifier: Arc<ClientVerifier>) {
+        for mailbox in self.node.mailboxes.iter() {
+            let verifier = verifier.clone();
+            mailbox.send(Mail::call(move |worker| {
+                let gate = worker.borrow().gate.clone();
+                gate.renew(verifier);
+                worker.borrow_mut().reload(gate);
+            }));
+        }
     }
 
     async fn accept(self: Arc<Self>, socket: TcpListener, endpoint: Arc<Endpoint>) {
@@ -140,7 +153,7 @@ impl Acceptor {
             spawn_local(connection::serve(worker, Socket::new(arrival, permit), listener));
         };
         if endpoint.is_plain() {
-            return serve(Arrival { stream: Box::pin(tcp), peer, certificate: None });
+            return serve(Arrival::new(Box::pin(tcp), peer));
         }
         // A task of its own, so that an idle connection keeps none of a handshake's state.
         spawn_local(async move {

@@ -5,6 +5,8 @@
 
 #[path = "../../broker/src/auth/acl.rs"]
 mod acl;
+#[path = "../../broker/src/auth/decoy.rs"]
+mod decoy;
 #[path = "../../broker/src/auth/fingerprint.rs"]
 mod fingerprint;
 #[path = "../../broker/src/auth/hash.rs"]
@@ -21,6 +23,7 @@ mod scram;
 use std::sync::LazyLock;
 
 use acl::Acl;
+use decoy::Decoys;
 use error::Error;
 use hash::Hash;
 use keelmq_protocol::{Reason, Violation, matches, validate_topic};
@@ -68,7 +71,8 @@ fn check_scram(first: &[u8], last: &[u8]) {
         let file = format!("u:{}", Verifier::generate(b"not in the corpus").unwrap());
         Passwords::parse(file.as_bytes(), None).unwrap()
     });
-    let Ok((challenge, answer)) = Challenge::begin(&PASSWORDS, first) else { return };
+    let decoys = Decoys::new(b"secret");
+    let Ok((challenge, answer)) = Challenge::begin(&PASSWORDS, &decoys, first) else { return };
     assert!(answer.len() <= usize::from(u16::MAX));
     // The server's nonce is random, so the input says where it goes.
     let nonce = answer.split(',').next().unwrap_or_default();

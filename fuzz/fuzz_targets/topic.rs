@@ -22,7 +22,9 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             assert_eq!(tree.len(), patterns.len());
         }
 
-        let is_topic = (1..=65_535).contains(&line.len()) && !line.contains(['\0', '+', '#']);
+        let is_non_character = |c| matches!(c, 0xFDD0..=0xFDEF) || c % 0x1_0000 >= 0xFFFE;
+        let is_barred = |c: char| "+#".contains(c) || c.is_control() || is_non_character(c as u32);
+        let is_topic = (1..=65_535).contains(&line.len()) && !line.contains(is_barred);
         assert_eq!(validate_topic(line).is_ok(), is_topic);
         assert_eq!(depth(line), line.split('/').count());
 

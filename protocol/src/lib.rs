@@ -23,6 +23,7 @@ mod packet;
 mod property;
 mod reason;
 mod receive;
+mod text;
 mod topic;
 mod window;
 mod wire;
@@ -37,7 +38,9 @@ pub use packet::{
 pub use property::{Properties, Property};
 pub use reason::{Reason, Violation};
 pub use receive::{Answer, AnswerKind, ReceiveWindow, Ticket};
+pub use text::{has_disallowed_character, is_safe_in_property};
 pub use topic::{
-    DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, depth, intersection, matches, validate_topic,
+    DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, check_topic_text, depth, intersection, matches,
+    validate_topic,
 };
 pub use window::{Position, SendWindow, Stage, Transmit};

@@ -5,7 +5,7 @@ use std::{fmt, iter};
 
 use crate::topic::has_wildcard;
 use crate::wire::{MAX_FIELD_LEN, Put, Reader};
-use crate::{Reason, Violation};
+use crate::{Reason, Violation, is_safe_in_property};
 
 pub(crate) mod id {
     pub const PAYLOAD_FORMAT: u8 = 0x01;
@@ -107,18 +107,11 @@ impl<'a> Properties<'a> {
         Properties(self.0.into_owned().into())
     }
 
-    /// Checks that a payload which is said to be UTF-8 is. The standard leaves this check, and
-    /// whether to answer with an acknowledgement or a DISCONNECT, to the receiver.
-    pub fn check_payload(&self, payload: &[u8]) -> Result<(), Violation> {
-        if self.iter().any(|property| property == Property::PayloadIsUtf8(true))
-            && str::from_utf8(payload).is_err()
-        {
-            return Err(Violation::new(
-                Reason::PayloadFormatInvalid,
-                "the payload is marked as UTF-8 but is not",
-            ));
-        }
-        Ok(())
+    /// Checks that no subscriber will hang up on the text of a property, or on a payload that is
+    /// wrongly said to be UTF-8. The standard leaves this to the receiver (section 5.4.9).
+    #[inline]
+    pub fn check(&self, payload: &[u8]) -> Result<(), Violation> {
+        self.iter().try_for_each(|property| property.check(payload))
     }
 
     /// Keeps the properties of `block` that travel, and leaves the value of each other to `read_other`.
@@ -158,6 +151,38 @@ impl fmt::Debug for Properties<'_> {
 }
 
 impl<'a> Property<'a> {
+    fn check(self, payload: &[u8]) -> Result<(), Violation> {
+        macro_rules! unsafe_text {
+            ($what:literal) => {
+                Err(Violation::new(
+                    Reason::ImplementationSpecificError,
+                    concat!(
+                        $what,
+                        " contains a control character, a Unicode non-character or U+FEFF"
+                    ),
+                ))
+            };
+        }
+        match self {
+            Self::PayloadIsUtf8(true) if str::from_utf8(payload).is_err() => Err(Violation::new(
+                Reason::PayloadFormatInvalid,
+                "the payload is marked as UTF-8 but is not",
+            )),
+            Self::ContentType(text) if !is_safe_in_property(text) => {
+                unsafe_text!("the content type")
+            }
+            Self::ResponseTopic(text) if !is_safe_in_property(text) => {
+                unsafe_text!("the response topic")
+            }
+            Self::User(name, value)
+                if !is_safe_in_property(name) || !is_safe_in_property(value) =>
+            {
+                unsafe_text!("a user property")
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Reads the value of `id`, if it is a property that travels.
     fn decode(id: u8, reader: &mut Reader<'a>) -> Result<Option<Self>, Violation> {
         Ok(Some(match id {

@@ -96,7 +96,7 @@ impl Publish {
         let qos = qos.ok_or_else(|| ApiError::invalid("qos must be 0, 1 or 2"))?;
         let (payload, built) =
             (self.encoding.decode("payload", &self.payload)?, self.properties.encode()?);
-        built.check_payload(&payload).map_err(|why| ApiError::invalid(why.detail))?;
+        built.check(&payload).map_err(|why| ApiError::invalid(why.detail))?;
 
         let (topic, properties) = (self.topic.as_bytes(), built.as_bytes());
         let (id, payload_len) = ((qos > QoS::AtMostOnce).then_some(PacketId::MIN), payload.len());

@@ -55,6 +55,17 @@ impl Hash {
         hash.ok_or("the hash is damaged or cut short")
     }
 
+    /// Equal for hashes that take equally long, and that SCRAM would describe alike.
+    pub fn style(&self) -> String {
+        match self {
+            Self::Sha512 { .. } => "sha512".into(),
+            Self::Pbkdf2 { iterations, .. } => format!("pbkdf2 {iterations}"),
+            // Without the salt and the hash.
+            Self::Argon2id(text) => text.rsplitn(3, '$').last().unwrap_or_default().into(),
+            Self::Scram(it) => format!("scram {} {}", it.iterations, it.salt.len()),
+        }
+    }
+
     /// Slow on purpose.
     pub fn verify(&self, password: &[u8]) -> bool {
         match self {

@@ -11,26 +11,25 @@ use foldhash::HashSet;
 use http_body_util::{BodyExt, Limited};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::{Request, StatusCode, Uri};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use keelmq_protocol::{Reason, Violation};
 use serde_json::json;
 use tokio::sync::Semaphore;
-use tokio_rustls::rustls::pki_types::CertificateDer;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
+use super::answer::Answer;
 use super::fingerprint::{Fingerprint, fingerprint};
 use super::{Credentials, WRONG_PASSWORD};
-use crate::config::{HttpAuth, read_secret};
-use crate::{Error, transport};
+use crate::Error;
+use crate::config::{ClientTls, HttpAuth, read_secret};
+use crate::transport::{self, FileError};
 
 /// More logins wait, so that a reconnecting fleet does not flood the service.
 const MAX_REQUESTS: usize = 32;
 
-/// An answer's body means nothing, but reading it lets the connection serve again.
+/// No yes is longer.
 const MAX_BODY_BYTES: usize = 64 << 10;
 
 const UNAVAILABLE: Violation =
@@ -64,9 +63,10 @@ impl Endpoint {
                 bearer(path).map_err(|cause| Error::file("auth.http.token_file", path, cause));
             headers.insert(AUTHORIZATION, value?);
         }
-        let tls = trust(settings.ca_file.as_deref(), &uri).map_err(|cause| {
-            let path = settings.ca_file.as_deref().unwrap_or("the system's certificates".as_ref());
-            Error::file("auth.http.ca_file", path, cause)
+        let mut tls = ClientTls::default();
+        tls.ca_file.clone_from(&settings.ca_file);
+        let tls = transport::client_config(&tls).map_err(|FileError { path, cause, .. }| {
+            Error::file("auth.http.ca_file", &path, io::Error::other(cause))
         })?;
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
         let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
@@ -81,16 +81,20 @@ impl Endpoint {
             return Ok(());
         }
         let cause = match tokio::time::timeout(self.settings.timeout, self.post(body)).await {
-            Ok(Ok(StatusCode::OK | StatusCode::NO_CONTENT)) => {
+            Ok(Ok(Answer::Yes)) => {
                 self.remember(key);
                 return Ok(());
             }
-            Ok(Ok(StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)) => return Err(WRONG_PASSWORD),
-            Ok(Ok(status)) => format!("it answered {status}"),
+            Ok(Ok(Answer::No)) => return Err(WRONG_PASSWORD),
+            Ok(Ok(Answer::Unclear(why))) => why,
             Ok(Err(error)) => {
-                let first: &dyn std::error::Error = &*error;
+                let first: &(dyn std::error::Error + 'static) = &*error;
                 let chain = std::iter::successors(Some(first), |error| error.source());
-                chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+                let explain = |error| {
+                    transport::explain_distrust(error, "auth.http.ca_file")
+                        .unwrap_or_else(|| error.to_string())
+                };
+                chain.map(explain).collect::<Vec<_>>().join(": ")
             }
             Err(_) => "no answer has come within auth.http.timeout".into(),
         };
@@ -98,13 +102,19 @@ impl Endpoint {
         Err(UNAVAILABLE)
     }
 
-    async fn post(&self, body: String) -> Result<StatusCode, Failure> {
+    async fn post(&self, body: String) -> Result<Answer, Failure> {
         let _place = self.places.acquire().await?;
         let mut request = Request::post(&self.uri).body(body)?;
         *request.headers_mut() = self.headers.clone();
         let (head, body) = self.client.request(request).await?.into_parts();
-        _ = Limited::new(body, MAX_BODY_BYTES).collect().await;
-        Ok(head.status)
+        // Whatever the status, reading the body lets the connection serve again.
+        let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
+        Ok(match head.status {
+            StatusCode::OK => Answer::read(&body?.to_bytes()),
+            StatusCode::NO_CONTENT => Answer::Yes,
+            StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Answer::No,
+            status => Answer::Unclear(format!("it answered {status}")),
+        })
     }
 
     fn remember(&self, key: Fingerprint) {
@@ -143,20 +153,4 @@ fn bearer(path: &Path) -> io::Result<HeaderValue> {
     let mut value = value.map_err(|_| io::Error::other("a token is one line of text"))?;
     value.set_sensitive(true);
     Ok(value)
-}
-
-fn trust(ca_file: Option<&Path>, uri: &Uri) -> io::Result<ClientConfig> {
-    let builder = ClientConfig::builder_with_provider(transport::provider());
-    let builder = builder.with_safe_default_protocol_versions().map_err(io::Error::other)?;
-    let mut roots = RootCertStore::empty();
-    if let Some(path) = ca_file {
-        let pem = std::fs::read(path)?;
-        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(&pem).flatten());
-        if roots.is_empty() {
-            return Err(io::Error::other("there is no PEM certificate in it"));
-        }
-    } else if uri.scheme_str() == Some("https") {
-        return Ok(builder.with_native_roots()?.with_no_client_auth());
-    }
-    Ok(builder.with_root_certificates(roots).with_no_client_auth())
 }

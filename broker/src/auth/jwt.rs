@@ -1,24 +1,21 @@
 //! JSON Web Tokens, presented as the password.
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
-use std::{fs, io};
 
 use jsonwebtoken::crypto::{CryptoProvider, rust_crypto};
 use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::jwk::{JwkSet, PublicKeyUse};
-use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind, Header, Validation};
+use jsonwebtoken::{Algorithm, Validation};
 use keelmq_protocol::{Filter, Reason, Violation};
 use keelmq_storage::{Identity, Scope};
 use serde_json::{Map, Value};
 
 use super::fingerprint::{Fingerprint, fingerprint};
+use super::keys::{Key, read_hmac_secret, read_key_set, read_public_key};
 use crate::Error;
-use crate::config::{Jwt, read_secret};
-
-/// RFC 7518, section 3.2.
-const MIN_SECRET_BYTES: usize = 32;
+use crate::config::Jwt;
 
 /// Three thousand years from now, which a timer can still count to.
 const LAST_EXPIRY_SECS: f64 = 1e11;
@@ -26,14 +23,6 @@ const LAST_EXPIRY_SECS: f64 = 1e11;
 pub struct Tokens {
     settings: Jwt,
     keys: Vec<Key>,
-}
-
-struct Key {
-    key: DecodingKey,
-    id: Option<String>,
-    /// `None` is any of the key's family.
-    algorithm: Option<Algorithm>,
-    fingerprint: Arc<Fingerprint>,
 }
 
 /// What a valid token says.
@@ -59,6 +48,13 @@ impl Tokens {
         for (setting, path, read) in sources {
             let Some(path) = path else { continue };
             keys.extend(read(path).map_err(|cause| Error::file(setting, path, cause))?);
+        }
+        // A token was accepted under these too, so its client must not outlast a change to them.
+        let [audience, issuer] =
+            [&settings.audience, &settings.issuer].map(|it| it.as_deref().unwrap_or_default());
+        for key in &mut keys {
+            key.fingerprint =
+                fingerprint(&[&*key.fingerprint, audience.as_bytes(), issuer.as_bytes()]).into();
         }
         Ok(Self { settings: settings.clone(), keys })
     }
@@ -130,23 +126,6 @@ impl Tokens {
     }
 }
 
-impl Key {
-    fn new(key: DecodingKey) -> Self {
-        let fingerprint = Arc::new(match key.kind() {
-            DecodingKeyKind::SecretOrDer(bytes) => fingerprint(&[bytes]),
-            DecodingKeyKind::RsaModulusExponent { n, e } => fingerprint(&[n, e]),
-        });
-        Self { key, id: None, algorithm: None, fingerprint }
-    }
-
-    /// The key decides the family, or else a public key could be passed off as an HMAC secret.
-    fn suits(&self, header: &Header) -> bool {
-        self.key.family().algorithms().contains(&header.alg)
-            && self.algorithm.is_none_or(|algorithm| algorithm == header.alg)
-            && self.id.as_ref().zip(header.kid.as_ref()).is_none_or(|(ours, theirs)| ours == theirs)
-    }
-}
-
 /// A list of topic filters, or one.
 fn patterns(claim: Option<&Value>) -> Result<Vec<String>, Violation> {
     let list = claim.and_then(Value::as_array).map_or(Vec::from_iter(claim), Vec::from_iter);
@@ -156,47 +135,6 @@ fn patterns(claim: Option<&Value>) -> Result<Vec<String>, Violation> {
     };
     let patterns: Option<_> = list.into_iter().map(pattern).collect();
     patterns.ok_or(refusal("the token's topics are not a list of topic filters"))
-}
-
-fn read_hmac_secret(path: &Path) -> io::Result<Vec<Key>> {
-    let secret = read_secret(path)?;
-    if secret.starts_with("-----BEGIN") {
-        return Err(io::Error::other("this is a PEM key, which belongs in auth.jwt.key_file"));
-    }
-    if secret.len() < MIN_SECRET_BYTES {
-        return Err(io::Error::other("an HMAC secret needs at least 32 bytes"));
-    }
-    Ok(vec![Key::new(DecodingKey::from_secret(secret.as_bytes()).map_err(io::Error::other)?)])
-}
-
-fn read_public_key(path: &Path) -> io::Result<Vec<Key>> {
-    let text = fs::read_to_string(path)?;
-    let readers = [DecodingKey::from_rsa_pem, DecodingKey::from_ec_pem, DecodingKey::from_ed_pem];
-    let key = readers.iter().find_map(|read| read(text.as_bytes()).ok());
-    let key = key.filter(|_| !text.contains("PRIVATE KEY"));
-    let problem = "this is not an RSA, EC or Ed25519 public key in PEM form";
-    Ok(vec![Key::new(key.ok_or_else(|| io::Error::other(problem))?)])
-}
-
-/// Providers publish keys for other purposes in the same set, and those are passed over.
-fn read_key_set(path: &Path) -> io::Result<Vec<Key>> {
-    let text = fs::read_to_string(path)?;
-    // The parser's own message could quote a secret.
-    let set: JwkSet =
-        serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|error| {
-            io::Error::other(format!("line {}: this is not a JSON Web Key Set", error.line()))
-        })?;
-    let usable = set.keys.iter().filter_map(|jwk| {
-        if jwk.common.public_key_use.as_ref().is_some_and(|it| *it != PublicKeyUse::Signature) {
-            return None;
-        }
-        let algorithm =
-            jwk.common.key_algorithm.map(|it| it.to_string().parse()).transpose().ok()?;
-        let key = Key::new(DecodingKey::from_jwk(jwk).ok()?);
-        Some(Key { id: jwk.common.key_id.clone(), algorithm, ..key })
-    });
-    let keys = Some(Vec::from_iter(usable)).filter(|keys| !keys.is_empty());
-    keys.ok_or_else(|| io::Error::other("the set has no key that verifies signatures"))
 }
 
 fn refusal(detail: &'static str) -> Violation {

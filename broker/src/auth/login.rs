@@ -9,6 +9,7 @@ use keelmq_storage::{Identity, Principal, Scope};
 use super::fingerprint::Fingerprint;
 use super::jwt::Token;
 use super::passwords::Account;
+use super::rule::Rule;
 use super::{Challenge, Credentials, Gate, Verdict, WRONG_PASSWORD};
 use crate::config::{Listener, Method};
 use crate::transport::Certificate;
@@ -17,6 +18,9 @@ pub const NO_SUCH_METHOD: Violation = Violation::new(
     Reason::BadAuthenticationMethod,
     "this listener does not offer that authentication method",
 );
+
+pub const FOREIGN_PAGE: Violation =
+    refusal("a web page needs a password or a token, unless the listener's origins name its site");
 
 const NOT_ANONYMOUS: Violation =
     refusal("this listener needs a login (auth.allow_anonymous is false)");
@@ -27,6 +31,8 @@ pub struct Login {
     pub proof: Proof,
     pub listener: Arc<Listener>,
     certificate: Option<Box<Certificate>>,
+    /// The site of a web page that is neither on loopback nor on the listener's own host.
+    foreign_origin: Option<Box<str>>,
 }
 
 pub enum Proof {
@@ -101,7 +107,7 @@ impl Gate {
         message: &[u8],
     ) -> Result<(Challenge, String), Violation> {
         let passwords = self.passwords(self.current(listener)?, Method::Scram);
-        Challenge::begin(passwords.ok_or(NO_SUCH_METHOD)?, message)
+        Challenge::begin(passwords.ok_or(NO_SUCH_METHOD)?, self.decoys(), message)
     }
 
     /// Lets a client in, unless this gate, which may be newer than the check, has objections.
@@ -109,12 +115,17 @@ impl Gate {
         &self,
         client_id: Arc<str>,
         listener: Arc<Listener>,
-        certificate: Option<Box<Certificate>>,
+        (certificate, foreign_origin): (Option<Box<Certificate>>, Option<Box<str>>),
         Admission { mut identity, proof, .. }: Admission,
     ) -> Result<Login, Violation> {
         identity.scope = identity.scope.or(self.scope(self.current(&listener)?).cloned());
-        let login =
-            Login { principal: Principal { client_id, identity }, proof, listener, certificate };
+        let login = Login {
+            principal: Principal { client_id, identity },
+            proof,
+            listener,
+            certificate,
+            foreign_origin,
+        };
         self.review(&login).map(|()| login)
     }
 
@@ -127,8 +138,8 @@ impl Gate {
         if listener.demands_certificate() && !login.listener.demands_certificate() {
             return Err(refusal("this listener needs a client certificate now"));
         }
-        if login.certificate.as_ref().is_some_and(|it| self.is_revoked(listener, it)) {
-            return Err(refusal("the client's certificate is revoked (tls.crl)"));
+        if let Some(certificate) = &login.certificate {
+            self.review_certificate(listener, certificate).map_err(refusal)?;
         }
         let names = |it: &Listener| (it.user_from(), it.client_id_from());
         if names(listener) != names(&login.listener) {
@@ -151,7 +162,7 @@ impl Gate {
             Proof::Scram(account) => check_account(account, Method::Scram),
             Proof::Token(_) if !self.config.offers(listener, Method::Jwt) => Err(withdrawn),
             Proof::Token(key) if !self.tokens.as_ref().is_some_and(|it| it.trusts(key)) => {
-                Err(refusal("the key that has signed the token is no longer trusted"))
+                Err(refusal("the token's key, audience or issuer is no longer trusted"))
             }
             Proof::Http if !self.config.offers(listener, Method::Http) => Err(withdrawn),
             _ => Ok(()),
@@ -161,6 +172,34 @@ impl Gate {
         if !has_claims && scope.as_ref() != self.scope(listener) {
             let detail = "the listener has another ACL file now; connect again";
             return Err(Violation::new(Reason::ServerBusy, detail));
+        }
+        self.review_origin(login, listener).and_then(|()| self.review_name(login))
+    }
+
+    /// A page from another site must not get in only by running in the right person's browser.
+    fn review_origin(&self, login: &Login, listener: &Listener) -> Result<(), Violation> {
+        let Some(origin) = &login.foreign_origin else { return Ok(()) };
+        let may_be_borrowed = match login.proof {
+            Proof::Anonymous => !self.config.is_open_to_anyone(listener),
+            Proof::Certificate => true,
+            _ => false,
+        };
+        let is_listed = listener.origins.iter().any(|it| it.eq_ignore_ascii_case(origin));
+        if may_be_borrowed && !is_listed { Err(FOREIGN_PAGE) } else { Ok(()) }
+    }
+
+    /// A web service or a token's issuer may let people choose their names. With `pattern home/%u/#`,
+    /// the user `ann/safe` would have a part of what is ann's.
+    fn review_name(&self, login: &Login) -> Result<(), Violation> {
+        let Identity { user, scope } = &login.principal.identity;
+        if matches!(login.proof, Proof::Http | Proof::Token(_))
+            && user.as_ref().is_some_and(|user| user.contains('/'))
+            && let Some(acl) = self.acl_of(scope.as_deref())
+            && acl.patterns.iter().any(Rule::grants_by_user)
+        {
+            return Err(refusal(
+                "the user name has a /, so it cannot stand for %u in auth.acl_file",
+            ));
         }
         Ok(())
     }
@@ -187,7 +226,7 @@ impl Gate {
                 .map(|()| Admission::of(user.into(), Proof::Http));
         }
         if let Some((passwords, password)) = passwords.zip(password.as_ref()) {
-            passwords.feign_check(password).await;
+            passwords.feign_check(self.decoys(), user, password).await;
         }
         Err(WRONG_PASSWORD)
     }
@@ -206,7 +245,7 @@ impl Login {
 
     fn without_listener(principal: Principal, proof: Proof) -> Self {
         let listener = Listener::new(([0, 0, 0, 0], 0).into()).into();
-        Self { principal, proof, listener, certificate: None }
+        Self { principal, proof, listener, certificate: None, foreign_origin: None }
     }
 
     pub fn is_operator(&self) -> bool {

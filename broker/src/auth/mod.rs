@@ -1,11 +1,15 @@
 //! Who may connect, and what they may do.
 
 mod acl;
+mod answer;
 mod authenticator;
+mod decoy;
+mod decoy_secret;
 mod fingerprint;
 mod hash;
 mod http;
 mod jwt;
+mod keys;
 mod lines;
 mod login;
 mod password_file;
@@ -15,7 +19,7 @@ mod rule;
 mod scram;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use foldhash::HashMap;
 use keelmq_protocol::{Reason, Violation};
@@ -23,9 +27,10 @@ use keelmq_storage::{Identity, Principal, Scope};
 
 use self::acl::Acl;
 pub use self::authenticator::{Authenticator, Credentials, Verdict};
+use self::decoy::Decoys;
 use self::http::Endpoint;
 use self::jwt::Tokens;
-pub use self::login::{Admission, Login, NO_SUCH_METHOD, Proof};
+pub use self::login::{Admission, FOREIGN_PAGE, Login, NO_SUCH_METHOD, Proof};
 pub use self::password_file::{PasswordFile, PasswordScheme};
 use self::passwords::Passwords;
 pub use self::rights::{Rights, is_reserved};
@@ -34,8 +39,9 @@ pub use self::rule::Access;
 use self::rule::Names;
 pub use self::scram::{Challenge, SCRAM};
 use crate::config::{Listener, Method, Tls};
+use crate::error::Cause;
 use crate::rate::Attempts;
-use crate::transport::{Certificate, Revoked};
+use crate::transport::{Certificate, ClientVerifier};
 use crate::{Config, Error};
 
 const WRONG_PASSWORD: Violation =
@@ -47,7 +53,10 @@ pub struct Gate {
     /// `None` if they are not limited.
     pub attempts: Option<Arc<Attempts>>,
     password_files: HashMap<PathBuf, Passwords>,
-    crl_files: HashMap<PathBuf, Revoked>,
+    /// Made when it is first needed, and then kept across reloads.
+    decoys: Arc<OnceLock<Decoys>>,
+    /// For each listener with `client_ca`. These are also replaced when their files change.
+    verifiers: RwLock<Vec<Arc<ClientVerifier>>>,
     tokens: Option<Tokens>,
     endpoint: Option<Endpoint>,
     acl: Option<Acl>,
@@ -72,10 +81,13 @@ impl Gate {
             let parse = |bytes: &[u8]| Passwords::parse(bytes, previous);
             password_files.insert(path.clone(), lines::load("auth.password_file", path, parse)?);
         }
-        let mut crl_files = HashMap::default();
+        let mut verifiers = Vec::new();
         for (index, listener) in config.listeners.iter().enumerate() {
-            if let Some(tls @ Tls { crl: Some(path), .. }) = &listener.tls {
-                crl_files.insert(path.clone(), Revoked::load(index, tls)?);
+            if let Some(tls @ Tls { client_ca: Some(_), .. }) = &listener.tls {
+                let verifier = ClientVerifier::load(tls);
+                verifiers.push(
+                    verifier.map_err(|cause| Error::new(Cause::Tls { index, cause }))?.into(),
+                );
             }
         }
         let load_acl = |path: &PathBuf| lines::load("auth.acl_file", path, Acl::parse);
@@ -87,13 +99,30 @@ impl Gate {
         Ok(Self {
             attempts: config.limits.max_connection_rate.map(|rate| Attempts::new(rate).into()),
             password_files,
-            crl_files,
+            decoys: previous.map(|gate| gate.decoys.clone()).unwrap_or_default(),
+            verifiers: verifiers.into(),
             tokens: auth.jwt.as_ref().map(Tokens::load).transpose()?,
             endpoint: auth.http.as_ref().map(Endpoint::load).transpose()?,
             acl: auth.acl_file.as_ref().map(load_acl).transpose()?,
             listener_acls: listener_acls.collect::<Result<_, Error>>()?,
             config,
         })
+    }
+
+    /// Spares the first login this work. It may write to the data folder, which must be open.
+    pub fn prepare_decoys(&self) {
+        if !self.password_files.is_empty() {
+            self.decoys();
+        }
+    }
+
+    /// Takes up what a listener has read from its `client_ca` and `crl`.
+    pub fn renew(&self, new: Arc<ClientVerifier>) {
+        for known in self.verifiers.write().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+            if known.settings == new.settings && new.is_newer_than(known) {
+                *known = new.clone();
+            }
+        }
     }
 
     /// Whether any client can have a user name.
@@ -154,9 +183,18 @@ impl Gate {
         self.password_files.get(path).filter(|_| self.config.offers(listener, method))
     }
 
-    fn is_revoked(&self, listener: &Listener, certificate: &Certificate) -> bool {
-        let path = listener.tls.as_ref().and_then(|tls| tls.crl.as_ref());
-        path.and_then(|path| self.crl_files.get(path)).is_some_and(|it| it.includes(certificate))
+    fn decoys(&self) -> &Decoys {
+        self.decoys.get_or_init(|| Decoys::new(&decoy_secret::load(&self.config)))
+    }
+
+    fn review_certificate(
+        &self,
+        listener: &Listener,
+        certificate: &Certificate,
+    ) -> Result<(), &'static str> {
+        let verifiers = self.verifiers.read().unwrap_or_else(PoisonError::into_inner);
+        let verifier = verifiers.iter().find(|it| Some(&it.settings) == listener.tls.as_ref());
+        verifier.map_or(Ok(()), |it| it.review(certificate))
     }
 
     /// What this config says of the listener that a client came through.

@@ -7,9 +7,11 @@ use foldhash::HashMap;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
 
+use super::decoy::Decoys;
 use super::fingerprint::{Fingerprint, fingerprint};
 use super::hash::Hash;
 use super::lines::{self, BadLine};
+use super::scram::Verifier;
 
 /// Hashing gets half of the cores and at most four, which also bounds its memory. Logins wait
 /// here in order, and one whose client gives up leaves the line.
@@ -18,9 +20,14 @@ static HASHERS: LazyLock<Semaphore> = LazyLock::new(|| {
     Semaphore::new((cores / 2).clamp(1, 4))
 });
 
+/// Bounds the work of choosing a sample, in a file where every hash has a style of its own.
+const MAX_SAMPLES: usize = 32;
+
 #[derive(Default)]
 pub struct Passwords {
     accounts: HashMap<Arc<str>, Arc<Account>>,
+    /// One account for each style of hash. A user who does not exist is made to look like one.
+    samples: HashMap<String, Arc<Account>>,
 }
 
 pub struct Account {
@@ -33,19 +40,22 @@ pub struct Account {
 impl Passwords {
     /// Accounts that are as in `previous` are shared with it.
     pub fn parse(bytes: &[u8], previous: Option<&Self>) -> Result<Self, BadLine> {
-        let mut accounts = HashMap::default();
+        let Self { mut accounts, mut samples } = Self::default();
         lines::each(bytes, |line| {
             let (user, hash) = split_entry(line).ok_or("a line is USER:HASH")?;
             let hash = Hash::parse(hash)?;
             let known = previous.and_then(|it| it.get(user)).filter(|known| known.hash == hash);
             let new = || Arc::new(Account { user: user.into(), hash, proven: OnceLock::new() });
             let account = known.cloned().unwrap_or_else(new);
+            if samples.len() < MAX_SAMPLES {
+                samples.entry(account.hash.style()).or_insert_with(|| account.clone());
+            }
             match accounts.insert(account.user.clone(), account) {
                 Some(_) => Err(format!("the user {user:?} is on an earlier line too")),
                 None => Ok(()),
             }
         })?;
-        Ok(Self { accounts })
+        Ok(Self { accounts, samples })
     }
 
     pub fn get(&self, user: &str) -> Option<&Arc<Account>> {
@@ -53,10 +63,20 @@ impl Passwords {
     }
 
     /// Takes as long as a wrong password does, so that a refusal does not tell which users exist.
-    pub async fn feign_check(&self, password: &[u8]) {
-        if let Some(account) = self.accounts.values().next() {
+    pub async fn feign_check(&self, decoys: &Decoys, user: &str, password: &[u8]) {
+        let samples = self.samples.iter().map(|(style, account)| (&**style, account));
+        if let Some(account) = decoys.choose(user, samples) {
             account.hash_in_turn(password, || false).await;
         }
+    }
+
+    /// The entry that `user` is made to look like in SCRAM, if it has none of its own.
+    pub fn scram_sample(&self, decoys: &Decoys, user: &str) -> Option<&Verifier> {
+        let samples = self.samples.iter().filter_map(|(style, account)| match &account.hash {
+            Hash::Scram(verifier) => Some((&**style, &**verifier)),
+            _ => None,
+        });
+        decoys.choose(user, samples)
     }
 }
 

@@ -29,6 +29,9 @@ pub struct Rule {
     /// The other levels, with the slash before them.
     tail: Box<str>,
     has_placeholder: bool,
+    has_client_id: bool,
+    /// A name could make the first level that of a `$` topic.
+    starts_with_name: bool,
 }
 
 /// What `%c` and `%u` stand for.
@@ -43,12 +46,25 @@ impl Rule {
     pub fn new(permission: Permission, filter: &str, is_template: bool) -> Result<Self, Violation> {
         // Rights are to topics, so `$share/` is no prefix here, and must not be parsed as one.
         Filter::parse(&filter[usize::from(filter.starts_with("$share/"))..])?;
-        let has_placeholder = is_template && (filter.contains("%c") || filter.contains("%u"));
+        let has_name = |text: &str| is_template && (text.contains("%c") || text.contains("%u"));
+        let has_placeholder = has_name(filter);
         let varies = |c| matches!(c, '+' | '#') || (c == '%' && has_placeholder);
         let end =
             filter.find(varies).map_or(filter.len(), |at| filter[..at].rfind('/').unwrap_or(0));
         let (head, tail) = filter.split_at(end);
-        Ok(Self { permission, head: head.into(), tail: tail.into(), has_placeholder })
+        Ok(Self {
+            permission,
+            head: head.into(),
+            tail: tail.into(),
+            has_placeholder,
+            has_client_id: is_template && filter.contains("%c"),
+            starts_with_name: filter.split('/').next().is_some_and(has_name),
+        })
+    }
+
+    /// Whether it gives a right to topics that have the user's name in them.
+    pub fn grants_by_user(&self) -> bool {
+        self.has_placeholder && self.permission != Permission::Deny && self.tail.contains("%u")
     }
 
     /// Whether it has a say on this access, as a denial has on both.
@@ -74,12 +90,14 @@ impl Rule {
         }
     }
 
-    /// `None` if it has `%u` and there is no user.
+    /// `None` if it covers nothing for these names.
     pub fn filter(&self, names: Names<'_>) -> Option<String> {
         let mut filter = self.head.to_string();
         self.expand_tail(names, &mut filter).map(|()| filter)
     }
 
+    /// A name cannot widen a right: a client id fills one level, and no name opens a `$` topic.
+    /// A denial takes names as they are, so that an odd one does not escape it.
     fn expand_tail(&self, names: Names<'_>, out: &mut String) -> Option<()> {
         let mut rest = &*self.tail;
         while self.has_placeholder
@@ -94,7 +112,9 @@ impl Rule {
             rest = &rest[at + len..];
         }
         out.push_str(rest);
-        Some(())
+        let is_widened = (self.has_client_id && names.client_id.contains('/'))
+            || (self.starts_with_name && out.starts_with('$'));
+        (!is_widened || self.permission == Permission::Deny).then_some(())
     }
 }
 
@@ -124,10 +144,10 @@ mod tests {
     }
 
     #[test]
-    fn a_rule_covers_what_its_expanded_filter_matches() {
+    fn a_denial_covers_what_its_expanded_filter_matches() {
         let names = Names { client_id: "a/b", user: Some("$u") };
         for template in paths(&["a", "", "+", "#", "%c", "%u", "a%c", "%"]) {
-            let rule = Rule::new(Permission::Read, &template, true).unwrap();
+            let rule = Rule::new(Permission::Deny, &template, true).unwrap();
             let filter = template.replace("%c", "a/b").replace("%u", "$u");
             assert_eq!(rule.filter(names).unwrap(), filter);
             for topic in paths(&["a", "aa", "b", "", "$u", "%"]) {

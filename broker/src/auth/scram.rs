@@ -10,7 +10,7 @@ use ring::{digest, hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
 use super::WRONG_PASSWORD;
-use super::fingerprint::fingerprint;
+use super::decoy::Decoys;
 use super::hash::Hash;
 use super::passwords::{Account, Passwords};
 
@@ -29,6 +29,10 @@ const MALFORMED: Violation =
 
 type Key = [u8; digest::SHA256_OUTPUT_LEN];
 
+/// No password has this hash. It makes the refusal of a stranger take as long as any other.
+static NOBODY: Verifier =
+    Verifier { iterations: ITERATIONS, salt: Vec::new(), stored_key: [0; 32], server_key: [0; 32] };
+
 /// An exchange that awaits the client's proof.
 pub struct Challenge {
     /// `None` if there is no such user, which shows only at the end.
@@ -42,19 +46,24 @@ pub struct Challenge {
 /// What is stored of a password. It is written as in RFC 5803.
 #[derive(PartialEq)]
 pub struct Verifier {
-    iterations: NonZeroU32,
-    salt: Vec<u8>,
+    pub iterations: NonZeroU32,
+    pub salt: Vec<u8>,
     stored_key: Key,
     server_key: Key,
 }
 
 impl Challenge {
     /// Reads the client's first message, and returns the server's.
-    pub fn begin(passwords: &Passwords, message: &[u8]) -> Result<(Self, String), Violation> {
+    pub fn begin(
+        passwords: &Passwords,
+        decoys: &Decoys,
+        message: &[u8],
+    ) -> Result<(Self, String), Violation> {
         let mut nonce = [0; 18];
         let no_nonce = Violation::new(Reason::UnspecifiedError, "cannot make a nonce");
         getrandom::fill(&mut nonce).or(Err(no_nonce))?;
-        Self::with_nonce(passwords, message, &BASE64_STANDARD.encode(nonce)).ok_or(MALFORMED)
+        Self::with_nonce(passwords, decoys, message, &BASE64_STANDARD.encode(nonce))
+            .ok_or(MALFORMED)
     }
 
     /// Reads the client's last message, and returns the server's.
@@ -63,9 +72,10 @@ impl Challenge {
         let extensions = body.strip_prefix(&self.expected);
         extensions.filter(|rest| rest.is_empty() || rest.starts_with(',')).ok_or(MALFORMED)?;
         let mut client_key = decode_key(proof).ok_or(MALFORMED)?;
-        let account = self.account.ok_or(WRONG_PASSWORD)?;
-        let Hash::Scram(verifier) = &account.hash else { return Err(WRONG_PASSWORD) };
-
+        let verifier = match self.account.as_ref().map(|account| &account.hash) {
+            Some(Hash::Scram(verifier)) => verifier,
+            _ => &NOBODY,
+        };
         let signed = format!("{},{body}", self.transcript);
         let signature = sign(&verifier.stored_key, &signed);
         client_key.iter_mut().zip(signature).for_each(|(byte, mask)| *byte ^= mask);
@@ -73,10 +83,15 @@ impl Challenge {
             return Err(WRONG_PASSWORD);
         }
         let answer = format!("v={}", BASE64_STANDARD.encode(sign(&verifier.server_key, &signed)));
-        Ok((account, answer))
+        Ok((self.account.ok_or(WRONG_PASSWORD)?, answer))
     }
 
-    fn with_nonce(passwords: &Passwords, message: &[u8], ours: &str) -> Option<(Self, String)> {
+    fn with_nonce(
+        passwords: &Passwords,
+        decoys: &Decoys,
+        message: &[u8],
+        ours: &str,
+    ) -> Option<(Self, String)> {
         let message = text(message)?;
         let (binding, rest) = message.split_once(',')?;
         let (acting_as, bare) = rest.split_once(',')?;
@@ -90,9 +105,12 @@ impl Challenge {
 
         let user = name.replace("=2C", ",").replace("=3D", "=");
         let account = passwords.get(&user).cloned();
+        // Made for every user, so that the time does not tell either.
+        let sample = passwords.scram_sample(decoys, &user);
+        let decoy = decoys.salt(&user, sample.map_or(SALT_BYTES, |it| it.salt.len()));
         let (salt, iterations) = match account.as_ref().map(|account| &account.hash) {
-            Some(Hash::Scram(verifier)) => (verifier.salt.clone(), verifier.iterations),
-            _ => (fingerprint(&[b"salt", b"", user.as_bytes()])[..SALT_BYTES].into(), ITERATIONS),
+            Some(Hash::Scram(verifier)) => (&verifier.salt, verifier.iterations),
+            _ => (&decoy, sample.map_or(ITERATIONS, |it| it.iterations)),
         };
         let answer = format!("r={theirs}{ours},s={},i={iterations}", BASE64_STANDARD.encode(salt));
         let header = BASE64_STANDARD.encode(&message[..message.len() - bare.len()]);
@@ -170,7 +188,8 @@ mod tests {
         let verifier = Verifier::derive(b"pencil", salt, NonZeroU32::new(4096).unwrap());
         let passwords = Passwords::parse(format!("user:{verifier}").as_bytes(), None).unwrap();
         let (first, ours) = (b"n,,n=user,r=rOprNGfwEbeRWgbNEkqO", "%hvYDpWUa2RaTCAfuxFIlj)hNlF$k0");
-        let (challenge, answer) = Challenge::with_nonce(&passwords, first, ours).unwrap();
+        let (challenge, answer) =
+            Challenge::with_nonce(&passwords, &Decoys::new(b""), first, ours).unwrap();
         let nonce = format!("rOprNGfwEbeRWgbNEkqO{ours}");
         assert_eq!(answer, format!("r={nonce},s=W22ZaJ0SNY7soEsUEjb6gQ==,i=4096"));
         let last = format!("c=biws,r={nonce},p=dHzbZapWIk4jUhN+Ute9ytag9zjfMHgsqmmiz7AndVQ=");

@@ -209,10 +209,15 @@ impl HttpAuth {
 impl Config {
     /// Whether a client may connect to this listener without credentials.
     pub(crate) fn allows_anonymous(&self, listener: &Listener) -> bool {
-        let by_default = || {
-            !self.has_login(listener) && (listener.is_loopback() || listener.demands_certificate())
-        };
+        let by_default =
+            || !self.has_login(listener) && (listener.is_local() || listener.demands_certificate());
         listener.auth.allow_anonymous.or(self.auth.allow_anonymous).unwrap_or_else(by_default)
+    }
+
+    /// Whether the operator has said so, and asks for no certificate either.
+    pub(crate) fn is_open_to_anyone(&self, listener: &Listener) -> bool {
+        listener.auth.allow_anonymous.or(self.auth.allow_anonymous) == Some(true)
+            && !listener.demands_certificate()
     }
 
     /// Whether `method` is configured, and this listener takes it.
@@ -256,8 +261,11 @@ pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
         }
         let is_decided = listener.auth.allow_anonymous.or(config.auth.allow_anonymous).is_some();
         if !is_decided && !config.allows_anonymous(listener) && !config.has_login(listener) {
-            let advice = "set auth.allow_anonymous = true to let anyone in, set \
-                          auth.password_file, or bind to 127.0.0.1";
+            let local = if listener.proxies.is_empty() { "" } else { " with no proxies" };
+            let advice = format!(
+                "set auth.allow_anonymous = true to let anyone in, set auth.password_file, or \
+                 bind to 127.0.0.1{local}"
+            );
             let message =
                 format!("{} is open to the network without a login; {advice}", listener.bind);
             mistakes.add(format!("listeners[{index}].bind"), message);

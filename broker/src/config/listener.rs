@@ -24,6 +24,8 @@ pub struct Listener {
     pub tls: Option<Tls>,
     /// If there are any, only they may connect, and each connection starts with a PROXY header.
     pub proxies: Vec<Network>,
+    /// The sites whose pages need no more of a login than other clients, as `https://app.example`.
+    pub origins: Vec<String>,
     pub auth: ListenerAuth,
 }
 
@@ -70,8 +72,8 @@ pub struct Network(IpNet);
 impl Listener {
     /// Plain TCP.
     pub fn new(bind: SocketAddr) -> Self {
-        let (transport, tls, proxies, auth) = Default::default();
-        Self { bind, transport, tls, proxies, auth }
+        let (transport, tls, proxies, origins, auth) = Default::default();
+        Self { bind, transport, tls, proxies, origins, auth }
     }
 
     /// How a client's URL for this listener starts: `mqtt`, `mqtts`, `ws` or `wss`.
@@ -90,11 +92,15 @@ impl Listener {
         let transport = section.get("transport", value::choice(&transports)).unwrap_or_default();
         let tls = Tls::read(&section.section("tls"));
         let proxies = section.get("proxies", networks).unwrap_or_default();
+        let origins = section.get("origins", texts).unwrap_or_default();
         let auth = ListenerAuth::read(&section.section("auth"));
-        Some(Self { bind: bind?, transport, tls, proxies, auth })
+        Some(Self { bind: bind?, transport, tls, proxies, origins, auth })
     }
 
     pub(super) fn check(&self, index: usize, mistakes: &mut Mistakes) {
+        for origin in &self.origins {
+            mistakes.check(&format!("listeners[{index}].origins"), check_origin(origin));
+        }
         let Some(tls) = &self.tls else { return };
         let key = |name| format!("listeners[{index}].tls.{name}");
         let about_clients = [
@@ -124,8 +130,9 @@ impl Listener {
         self.tls.as_ref()?.client_id_from
     }
 
-    pub(super) fn is_loopback(&self) -> bool {
-        self.bind.ip().to_canonical().is_loopback()
+    /// Whether its clients are all on this machine. Those of a proxy come from anywhere.
+    pub(super) fn is_local(&self) -> bool {
+        self.bind.ip().to_canonical().is_loopback() && self.proxies.is_empty()
     }
 }
 
@@ -166,11 +173,27 @@ impl std::str::FromStr for Network {
     }
 }
 
-/// A list, or text with commas, since a variable holds nothing else.
 fn networks(value: &Value) -> Result<Vec<Network>, String> {
+    texts(value)?.iter().map(|text| text.parse()).collect()
+}
+
+/// A list, or text with commas, since a variable holds nothing else.
+fn texts(value: &Value) -> Result<Vec<String>, String> {
     let texts = match value {
         Value::Array(list) => list.iter().map(value::text).collect::<Result<_, _>>()?,
         other => vec![value::text(other)?],
     };
-    texts.iter().flat_map(|text| text.split(',')).map(|text| text.trim().parse()).collect()
+    Ok(texts.iter().flat_map(|text| text.split(',')).map(|text| text.trim().into()).collect())
+}
+
+/// Anything else would never equal what a browser sends.
+fn check_origin(text: &str) -> Result<(), String> {
+    match text.split_once("://") {
+        Some((scheme, host))
+            if !scheme.is_empty() && !host.is_empty() && !host.contains(['/', '*']) =>
+        {
+            Ok(())
+        }
+        _ => Err(format!("{text:?} is not a scheme and a host, such as \"https://app.example\"")),
+    }
 }

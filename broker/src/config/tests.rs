@@ -33,8 +33,11 @@ fn each_commented_setting_in_the_example_works() {
     let settings: Vec<_> = alone.lines().filter_map(commented_setting).collect();
     assert!(!settings.is_empty());
     for setting in settings {
-        let text = EXAMPLE.replace(&format!("#{setting}"), setting);
-        assert_ne!(Config::from_toml(&text).unwrap(), Config::default(), "{setting}");
+        // A listener behind a proxy has to say who may connect.
+        let login = if setting.starts_with("proxies") { "auth.allow_anonymous = true" } else { "" };
+        let with = |line| EXAMPLE.replace(&format!("#{setting}"), &format!("{line}\n{login}"));
+        let [on, off] = [setting, ""].map(|line| Config::from_toml(&with(line)).unwrap());
+        assert_ne!(on, off, "{setting}");
     }
 }
 

@@ -1,15 +1,21 @@
-//! The AUTH packets of a SCRAM exchange, before CONNACK and later (MQTT 5, section 4.12).
+//! How a connection proves who it is: by a certificate, a password, or the AUTH packets of a SCRAM
+//! exchange, before CONNACK and later (MQTT 5, section 4.12).
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use keelmq_protocol::{Auth, Connect, Packet, Reason, Version, Violation};
 
 use super::input::next_frame;
 use super::{End, Session, Socket};
-use crate::auth::{Admission, Credentials, Gate, NO_SUCH_METHOD, Proof, SCRAM};
+use crate::auth::{
+    Admission, Credentials, FOREIGN_PAGE, Gate, Login, NO_SUCH_METHOD, Proof, SCRAM,
+};
 use crate::config::{CertificateName, Listener};
 use crate::outbound::Encoder;
+use crate::transport::Certificate;
 use crate::worker::Worker;
 
 /// No SCRAM message comes near this.
@@ -37,6 +43,34 @@ pub fn by_certificate(user: &str, connect: &Connect<'_>) -> Result<Admission, Vi
         Some(_) => Err(NO_SUCH_METHOD), // MQTT-4.12.0-1
         None => Ok(Admission::of(user.into(), Proof::Certificate)),
     }
+}
+
+/// How long until its token or its certificate expires, and what to tell the client then.
+pub fn lifetime(
+    admission: &Admission,
+    certificate: Option<&Certificate>,
+) -> Option<(Duration, Violation)> {
+    let token = admission.lifetime.map(|it| (it, "the token has expired"));
+    let certificate =
+        certificate.and_then(Certificate::lifetime).map(|it| (it, Certificate::EXPIRED));
+    let (time, detail) = token.into_iter().chain(certificate).min()?;
+    Some((time, Violation::new(Reason::MaximumConnectTime, detail)))
+}
+
+/// Moves what the transport has learnt of the client into its login.
+pub fn admit(
+    gate: &Gate,
+    socket: &mut Socket,
+    listener: &Arc<Listener>,
+    client_id: Arc<str>,
+    admission: Admission,
+) -> Result<Login, End> {
+    let (certificate, origin) = (socket.certificate.take(), socket.foreign_origin.take());
+    let login = gate.admit(client_id, listener.clone(), (certificate, origin.clone()), admission);
+    login.map_err(|why| match origin.filter(|_| why == FOREIGN_PAGE) {
+        Some(origin) => End::dismissed(why.reason, format!("{}: {origin:.200}", why.detail)),
+        None => why.into(),
+    })
 }
 
 /// Checks a name and password, or a token. It gives up if the client does, which spares the hash.

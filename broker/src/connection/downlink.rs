@@ -1,6 +1,6 @@
 //! What an upstream's packets do, where that differs from a client's.
 
-use keelmq_protocol::{Packet, Publish, QoS, Violation};
+use keelmq_protocol::{Packet, Publish, QoS, Violation, check_topic_text};
 use keelmq_storage::DropCause;
 
 use super::input::check_depth;
@@ -111,6 +111,9 @@ fn localize<'a>(
     len: usize,
 ) -> crate::bridge::Crossing<'a> {
     let limits = &worker.config.limits;
+    check_topic_text(remote)
+        .inspect_err(|why| link.warn(remote, why.detail))
+        .or(Err(DropCause::Refused))?;
     let mut crossing = link.incoming(remote, publish.properties.clone());
     if len > limits.max_packet_size as usize {
         crossing = Err(Some(DropCause::TooLarge));
@@ -118,7 +121,7 @@ fn localize<'a>(
     let (topic, properties) =
         crossing.inspect_err(|cause| cause.iter().for_each(|it| link.log_drop(remote, *it)))?;
     let checked = check_depth(&topic, limits.max_topic_depth)
-        .and_then(|()| properties.check_payload(publish.payload));
+        .and_then(|()| properties.check(publish.payload));
     checked.inspect_err(|why| link.warn(remote, why.detail)).or(Err(DropCause::Refused))?;
     Ok((topic, properties))
 }

@@ -1,24 +1,27 @@
-//! Ends a connection when its token runs out.
+//! Ends a connection when its token or its certificate runs out.
 
 use std::time::Duration;
 
-use keelmq_protocol::{Reason, Violation};
+use keelmq_protocol::Violation;
 use keelmq_storage::ConnectionId;
 use tokio::task::{AbortHandle, spawn_local};
 
 use crate::worker::SharedWorker;
 
-const EXPIRED: Violation = Violation::new(Reason::MaximumConnectTime, "the token has expired");
-
 /// A task of its own, so that it fires whatever the connection waits for. Dropping it cancels it.
 pub struct Expiry(AbortHandle);
 
 impl Expiry {
-    pub fn start(worker: SharedWorker, id: ConnectionId, lifetime: Duration) -> Self {
+    pub fn start(
+        worker: SharedWorker,
+        id: ConnectionId,
+        lifetime: Duration,
+        why: Violation,
+    ) -> Self {
         let task = spawn_local(async move {
             tokio::time::sleep(lifetime).await;
             if let Some(client) = worker.borrow_mut().clients.get(id) {
-                client.dismiss(EXPIRED);
+                client.dismiss(why);
             }
         });
         Self(task.abort_handle())

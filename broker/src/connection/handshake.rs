@@ -112,12 +112,13 @@ impl Stranger {
         started.await.or(Err(STARTING))?;
         let broker_id = if connect.broker_id.is_some() { BrokerId::of(&node).await } else { None };
 
-        let (lifetime, certificate) = (admission.lifetime, socket.certificate.take());
+        let lifetime = authenticate::lifetime(&admission, socket.certificate.as_deref());
         let login =
-            worker.borrow().gate.admit(client_id, listener.clone(), certificate, admission)?;
+            authenticate::admit(&worker.borrow().gate, socket, listener, client_id, admission)?;
         let mut session = self.enter(&mut worker.borrow_mut(), &connect, login);
         worker.borrow_mut().clients.own(session.id).peer = Some(socket.peer);
-        session._expiry = lifetime.map(|it| Expiry::start(worker.clone(), session.id, it));
+        session._expiry =
+            lifetime.map(|(time, why)| Expiry::start(worker.clone(), session.id, time, why));
         match take_session(worker, &session, &connect, &gate).await {
             Ok(connected) => {
                 let words = (last_word.as_deref(), broker_id.as_deref());
@@ -209,6 +210,7 @@ impl Stranger {
             challenge: None,
             was_denied: false,
             was_refused: false,
+            was_invalid: false,
             _expiry: None,
         }
     }
@@ -256,7 +258,7 @@ fn check_service(node: &Node) -> Result<(), Violation> {
 fn check_will(connect: &protocol::Connect<'_>, limits: &Limits) -> Result<(), End> {
     if let Some(will) = &connect.will {
         check_depth(will.topic, limits.max_topic_depth)?;
-        will.properties.check_payload(will.payload)?;
+        will.properties.check(will.payload)?;
         if will.topic.starts_with(DELAY_PREFIX) {
             let detail = "a will takes a Will Delay Interval, and no $delayed topic";
             return Err(End::dismissed(Reason::TopicNameInvalid, detail));

@@ -2,8 +2,8 @@
 
 use foldhash::HashMap;
 use keelmq_protocol::{
-    Answer, DELAY_PREFIX, Disconnect, Packet, Publish, QoS, Reason, Version, Violation, depth,
-    frame_len,
+    Answer, DELAY_PREFIX, Disconnect, Packet, Publish, QoS, Reason, Version, Violation,
+    check_topic_text, depth, frame_len,
 };
 use keelmq_storage::{Delay, DropCause, Parts};
 
@@ -142,7 +142,9 @@ impl Session {
         });
         let incoming = Incoming { from: self.id, topic, publication, answer, claim };
         let outcome = check_depth(topic, worker.config.limits.max_topic_depth)
-            .and_then(|()| publish.properties.check_payload(payload))
+            .and_then(|()| check_topic_text(topic))
+            .and_then(|()| publish.properties.check(payload))
+            .inspect_err(|why| warn_once(&mut self.was_invalid, &self.client_id, topic, why))
             .and_then(|()| match delay_secs {
                 None => worker.publish(&incoming),
                 Some(secs) => {
@@ -228,6 +230,14 @@ impl Session {
             discard_will: packet.reason == Reason::Success,
             expiry_secs: packet.session_expiry_secs.map(|secs| cap_expiry(secs, limits)),
         }
+    }
+}
+
+/// An MQTT 5 client stays connected, and may send the same again and again.
+#[cold]
+fn warn_once(has_warned: &mut bool, client: &str, topic: &str, why: &Violation) {
+    if !std::mem::replace(has_warned, true) {
+        tracing::warn!(client, topic, detail = why.detail, "refused a publish");
     }
 }
 

@@ -85,6 +85,8 @@ struct Session {
     was_denied: bool,
     /// Likewise for subscriptions that are refused.
     was_refused: bool,
+    /// Likewise for publishes whose topic, properties or payload are refused.
+    was_invalid: bool,
     _expiry: Option<Expiry>,
 }
 

@@ -28,6 +28,8 @@ pub struct Socket {
     pub peer: SocketAddr,
     /// Only one that has been verified.
     pub certificate: Option<Box<Certificate>>,
+    /// As in [`Arrival`].
+    pub foreign_origin: Option<Box<str>>,
     stream: Stream,
     /// What has arrived and not been consumed.
     rest: Vec<u8>,
@@ -37,17 +39,28 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn new(Arrival { stream, peer, certificate }: Arrival, permit: Permit) -> Self {
+    pub fn new(
+        Arrival { stream, peer, certificate, foreign_origin }: Arrival,
+        permit: Permit,
+    ) -> Self {
         Counter::Connections.add(1);
         let rest = Vec::new();
-        Self { peer, certificate, stream, rest, was_interrupted: false, _permit: permit }
+        Self {
+            peer,
+            certificate,
+            foreign_origin,
+            stream,
+            rest,
+            was_interrupted: false,
+            _permit: permit,
+        }
     }
 
     /// Goes nowhere, and must not be read from.
     pub fn unconnected() -> Self {
         let (peer, stream) = (([0, 0, 0, 0], 0).into(), Box::pin(tokio::io::empty()));
         let (certificate, rest, was_interrupted, _permit) = Default::default();
-        Self { peer, certificate, stream, rest, was_interrupted, _permit }
+        Self { peer, certificate, foreign_origin: None, stream, rest, was_interrupted, _permit }
     }
 
     /// Shows `consume` the bytes that have arrived, if there are any. It moves the start of the

@@ -2,7 +2,7 @@
 
 use keelmq_protocol::{
     self as protocol, Filter, Packet, PacketId, QoS, REPLAY_PREFIX, Reason, RetainHandling, SubAck,
-    SubscriptionOptions, Terms, UnsubAck, Violation, depth,
+    SubscriptionOptions, Terms, UnsubAck, Violation, depth, is_safe_in_property,
 };
 use keelmq_storage::{Change, Replay, Request, RetainedCursor, Subscription};
 
@@ -181,6 +181,12 @@ impl Session {
         terms: Terms,
     ) -> Result<(Subscription, Option<Replay>), Violation> {
         let parsed = Filter::parse(&filter)?;
+        // Its dead letters carry the name to other clients, in a property.
+        if parsed.group.is_some_and(|name| !is_safe_in_property(name)) {
+            let detail =
+                "the group's name contains a control character, a Unicode non-character or U+FEFF";
+            return Err(Violation::new(Reason::TopicFilterInvalid, detail));
+        }
         let replay = parse_replay(parsed, worker)?;
         let pattern = replay.as_ref().map_or(parsed.pattern, |replay| &replay.pattern);
         self.check_limits(&filter, pattern, &worker.config.limits)?;

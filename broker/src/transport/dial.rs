@@ -27,5 +27,5 @@ pub async fn dial(url: &Url, tls: &ClientTls) -> io::Result<Arrival> {
     if url.transport == Transport::WebSocket {
         stream = websocket::connect(stream, url).await?;
     }
-    Ok(Arrival { stream, peer, certificate: None })
+    Ok(Arrival::new(stream, peer))
 }

@@ -16,7 +16,10 @@ use tokio::net::TcpStream;
 
 pub use self::dial::{dial, load_connector};
 pub use self::negotiator::Negotiator;
-pub use self::tls::{Certificate, Connector, FileError, Revoked, Server as TlsServer, provider};
+pub use self::tls::{
+    Certificate, ClientVerifier, Connector, FileError, Server as TlsServer, client_config,
+    explain_distrust,
+};
 use crate::config::{Listener, Transport};
 use crate::error::{Cause, Error};
 use crate::rate::{Attempts, TOO_OFTEN};
@@ -39,6 +42,14 @@ pub struct Arrival {
     pub stream: Stream,
     pub peer: SocketAddr,
     pub certificate: Option<Box<Certificate>>,
+    /// The site of the web page that has connected, unless it is on loopback or the listener's host.
+    pub foreign_origin: Option<Box<str>>,
+}
+
+impl Arrival {
+    pub fn new(stream: Stream, peer: SocketAddr) -> Self {
+        Self { stream, peer, certificate: None, foreign_origin: None }
+    }
 }
 
 impl Endpoint {
@@ -55,10 +66,11 @@ impl Endpoint {
         *transport == Transport::Tcp && tls.is_none() && proxies.is_empty()
     }
 
-    /// Takes up changed certificates for as long as it is polled.
-    pub async fn watch_files(self: Arc<Self>) {
+    /// Takes up changed certificates for as long as it is polled. `enforce` is shown what
+    /// clients are held to, at once and after each change.
+    pub async fn watch_files(self: Arc<Self>, enforce: impl Fn(Arc<ClientVerifier>)) {
         if let Some(tls) = &self.tls {
-            tls.watch_files().await;
+            tokio::join!(tls.watch_files(), tls.report_verifiers(enforce));
         }
     }
 
@@ -72,7 +84,7 @@ impl Endpoint {
         if !self.listener.proxies.is_empty() {
             *peer = proxy::accept(&mut tcp, *peer, &self.listener.proxies).await?;
         }
-        let (mut stream, certificate) = match &self.tls {
+        let (stream, certificate) = match &self.tls {
             // A CONNACK could say why, but the handshake is the cost that the limit is to spare.
             Some(_) if attempts.is_some_and(|it| !it.allow(peer.ip())) => {
                 return Err(invalid(TOO_OFTEN.detail));
@@ -80,10 +92,11 @@ impl Endpoint {
             Some(tls) => tls.accept(tcp).await?,
             None => (Box::pin(tcp) as Stream, None),
         };
-        if self.listener.transport == Transport::WebSocket {
-            stream = websocket::accept(stream).await?;
-        }
-        Ok(Arrival { stream, peer: *peer, certificate })
+        let (stream, foreign_origin) = match self.listener.transport {
+            Transport::Tcp => (stream, None),
+            Transport::WebSocket => websocket::accept(stream, self.tls.is_some()).await?,
+        };
+        Ok(Arrival { stream, peer: *peer, certificate, foreign_origin })
     }
 }
 

@@ -195,3 +195,60 @@ fn suback_can_refuse_a_filter_through_which_nothing_may_be_read() {
         assert_eq!(broker.session("c").await.unwrap().subscriptions, 5);
     });
 }
+
+#[tokio::test]
+async fn a_client_id_fills_one_level_and_opens_no_dollar_topic() {
+    let acl = "pattern %c/#\npattern dev/%c\npattern $a%c/#\npattern $own/%c\n\
+               pattern all/#\npattern deny all/%c/locked";
+    let toml = format!("{USERS_AND_ACL}auth.check_subscriptions = true");
+    let broker = setup(&toml, acl).start().await;
+    for (id, topic, is_allowed) in [
+        ("pump", "pump/x", true),
+        ("pump", "dev/pump", true),
+        ("pump", "$own/pump", true),
+        ("$pump", "dev/$pump", true),
+        ("$SYS", "$SYS/broker/connection/x/state", false),
+        ("$own", "$own/pump", false),
+        ("pp", "$app/x", false),
+        ("pump/secret", "dev/pump/secret", false),
+        ("dev/pump", "dev/pump", false),
+        ("/", "//x", false),
+        ("a/b", "all/x", true),
+        ("a/b", "all/a/b/locked", false),
+        ("$a", "all/$a/locked", false),
+        ("+", "all/x/locked", false),
+    ] {
+        let mut client = broker.connect(user("ann", id)).await;
+        let suback = client.subscribe_with(Subscribe::new(topic, 0)).await.unwrap();
+        assert_eq!(suback.reasons == [0], is_allowed, "{id} reads {topic}");
+        client.unsubscribe(topic).await.unwrap();
+        let code = client.try_publish(Publish::new(topic, "").qos(1)).await.unwrap();
+        assert_eq!(code != NOT_AUTHORIZED, is_allowed, "{id} writes {topic}");
+    }
+}
+
+#[tokio::test]
+async fn a_session_with_an_odd_id_is_sent_nothing_of_others_live_or_queued() {
+    let acl = "pattern read %c/#\npattern read dev/%c\npattern read end";
+    let broker = setup(USERS_AND_ACL, acl).start().await;
+    for (id, expiry) in pairs(["$SYS", "pump/secret"], [0, 600]) {
+        let mut client = broker.connect(user("ann", id).persistent(expiry)).await;
+        for filter in ["$SYS/#", "#"] {
+            client.subscribe(filter, 1).await.unwrap();
+        }
+        publish(&broker, &["dev/pump/secret", "pump/secret/x", "end"]).await;
+        assert_eq!(topics_before(&mut client, "end").await, [""; 0], "{id}");
+    }
+}
+
+#[tokio::test]
+async fn a_name_from_the_password_file_may_span_levels_but_opens_no_dollar_topic() {
+    let setup = setup(USERS_AND_ACL, "pattern %u/#");
+    write_users(&setup.path("passwd"), &["site/pump", "$app"]);
+    let broker = setup.start().await;
+    for (name, is_allowed) in [("site/pump", true), ("$app", false)] {
+        let mut client = broker.connect(user(name, "")).await;
+        let code = client.try_publish(Publish::new(name, "").qos(1)).await.unwrap();
+        assert_eq!(code != NOT_AUTHORIZED, is_allowed, "{name}");
+    }
+}

@@ -1,11 +1,12 @@
 use std::net::SocketAddr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Json, Router};
 use serde_json::{Value, json};
-use tokio::io::copy_bidirectional;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
@@ -38,6 +39,33 @@ async fn service() -> (SocketAddr, Requests) {
     let router = Router::new().route("/login", axum::routing::post(answer));
     tokio::spawn(axum::serve(socket, router.with_state(requests.clone())).into_future());
     (address, requests)
+}
+
+/// Answers each request with the text of its password, and hangs up. Counts the requests.
+async fn parrot() -> (SocketAddr, Arc<AtomicUsize>) {
+    let socket = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (address, count) = (socket.local_addr().unwrap(), Arc::new(AtomicUsize::new(0)));
+    let counter = count.clone();
+    tokio::spawn(async move {
+        while let Ok((mut tcp, _)) = socket.accept().await {
+            let mut request = String::new();
+            let login: Value = loop {
+                let mut chunk = vec![0; 4096];
+                let len = tcp.read(&mut chunk).await.unwrap();
+                assert_ne!(len, 0, "the request is cut short");
+                request += str::from_utf8(&chunk[..len]).unwrap();
+                let body = request.split_once("\r\n\r\n").unwrap_or_default().1;
+                if let Ok(login) = serde_json::from_str(body) {
+                    break login;
+                }
+            };
+            counter.fetch_add(1, Ordering::Relaxed);
+            let response =
+                login["password"].as_str().unwrap().replace("PADDING", &" ".repeat(70_000));
+            _ = tcp.write_all(response.as_bytes()).await;
+        }
+    });
+    (address, count)
 }
 
 async fn behind_tls(service: SocketAddr, issued: Issued) -> SocketAddr {
@@ -139,5 +167,101 @@ async fn https_trusts_only_the_given_authority() {
             authority.cert()
         );
         assert_eq!(code(&Broker::start(&toml).await, user("200", "")).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn https_does_not_trust_what_an_expired_authority_or_a_device_has_signed() {
+    let expired = Authority::new("expired");
+    expired.redate(-3 * 86_400);
+    let device = Authority::with("device", None, &["basicConstraints=CA:FALSE"]);
+    for (issuer, cause) in [(expired, "has expired"), (device, "may not sign others")] {
+        let address = behind_tls(service().await.0, issuer.server()).await;
+        let toml =
+            format!("[auth.http]\nurl = 'https://{address}/login'\nca_file = {:?}", issuer.cert());
+        let broker = Broker::start(&toml).await;
+        assert_eq!(code(&broker, user("200", "")).await, UNAVAILABLE);
+        broker.logged(&["auth.http.url", cause]).await;
+    }
+}
+
+#[tokio::test]
+async fn only_a_clear_yes_in_a_200_admits_and_only_that_is_remembered() {
+    let yeses = [
+        "",
+        "ok",
+        "OK\n",
+        "allow",
+        "allow administrator management",
+        r#"{"result":"allow"}"#,
+        r#"{"result":"allow","is_superuser":false,"client_attrs":{"a":"b"},"acl":null}"#,
+        r#"{"result":"ok"}"#,
+        r#"{"ok":true}"#,
+        r#"{"Ok":true,"Error":""}"#,
+    ];
+    let noes = [
+        "deny",
+        r#"{"result":"deny"}"#,
+        r#"{"result":"ignore"}"#,
+        r#"{"ok":false,"error":"no"}"#,
+        r#"{"ok":"true"}"#,
+    ];
+    let unclear = [
+        "<html><form>Sign in to allow access</form></html>",
+        "not ok",
+        "allow nobody",
+        "{}",
+        r#"["allow"]"#,
+        r#"{"result":"allow""#,
+        r#"{"result":"allow"}{"result":"deny"}"#,
+        r#"{"result":"deny","result":"allow"}"#,
+        r#"{"result":"allow","Result":"allow"}"#,
+        r#"{"result":"allow","ok":false}"#,
+        r#"{"ok":true,"error":"wrong password"}"#,
+        r#"{"ok":true,"authenticated":false}"#,
+        r#"{"result":"allow","expire_at":1}"#,
+        r#"{"result":"allow","acl":[]}"#,
+        "okPADDING",
+    ];
+    let whole = |body| format!("\r\n{body}");
+    let cut_short = [
+        "Content-Length: 4\r\n\r\n",
+        "Content-Length: 9\r\n\r\nok",
+        "Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n",
+    ];
+    let (address, requests) = parrot().await;
+    let broker = asking(address, "").await;
+    for (rests, expected) in [
+        (&yeses.map(whole)[..], 0),
+        (&noes.map(whole), WRONG_PASSWORD),
+        (&unclear.map(whole), UNAVAILABLE),
+        (&cut_short.map(String::from), UNAVAILABLE),
+    ] {
+        for rest in rests {
+            let connect = anonymous("a")
+                .login("ann", format!("HTTP/1.1 200 OK\r\nConnection: close\r\n{rest}"));
+            for _ in 0..2 {
+                assert_eq!(code(&broker, connect.clone()).await, expected, "{rest}");
+            }
+            assert_eq!(
+                requests.swap(0, Ordering::Relaxed),
+                if expected == 0 { 1 } else { 2 },
+                "{rest}"
+            );
+        }
+    }
+    broker.logged(&["WARN", "auth.http.url", "the field expire_at"]).await;
+    assert!(broker.lines_with(&["Sign in"]).is_empty());
+}
+
+#[tokio::test]
+async fn a_name_that_a_client_has_chosen_cannot_span_the_levels_of_a_pattern() {
+    let (address, _) = parrot().await;
+    for (acl, expected) in [("pattern home/%u/#", NOT_AUTHORIZED), ("pattern home/%c/#", 0)] {
+        let toml = format!("{USERS_AND_ACL}auth.http.url = 'http://{address}'");
+        let broker = setup(&toml, acl).start().await;
+        let yes = "HTTP/1.1 204 No Content\r\nConnection: close\r\n\r\n";
+        assert_eq!(code(&broker, anonymous("").login("eve", yes)).await, 0);
+        assert_eq!(code(&broker, anonymous("").login("ann/safe", yes)).await, expected);
     }
 }

@@ -8,6 +8,7 @@ mod embedded;
 mod http;
 mod mosquitto;
 mod passwords;
+mod poison;
 mod rates;
 mod reload;
 mod scram;

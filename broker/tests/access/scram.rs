@@ -1,10 +1,12 @@
+use std::collections::BTreeSet;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use keelmq_conformance::client::Client;
 use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Reason, Version};
 use ring::{digest, hmac, pbkdf2};
 
-use crate::harness::{Authority, Broker, PATIENCE};
+use crate::harness::{Authority, Broker, Cluster, PATIENCE, Stop};
 use crate::site::*;
 
 const METHOD: &str = "SCRAM-SHA-256";
@@ -147,4 +149,63 @@ async fn an_exchange_out_of_order_is_refused() {
     let mut plain = broker.connect(user("eve", "")).await;
     plain.send(auth(AGAIN, &first("eve"))).await.unwrap();
     assert_eq!(farewell(&mut plain).await.0, 0x82);
+}
+
+/// The salt and the iteration count that `name` is shown.
+async fn salting(broker: &Broker, name: &str) -> (Vec<u8>, u32) {
+    let challenge = data(&begin(&broker.target(), name).await.1);
+    let fields = Vec::from_iter(challenge.split(',').map(|field| &field[2..]));
+    (BASE64_STANDARD.decode(fields[1]).unwrap(), fields[2].parse().unwrap())
+}
+
+#[tokio::test]
+async fn a_strangers_salt_outlasts_restarts_and_new_users_and_is_this_brokers_own() {
+    let mut broker = start().await;
+    let shown = salting(&broker, "nobody").await;
+    assert_ne!(salting(&broker, "somebody").await, shown);
+    assert!(broker.setup.passwd(&["new", "--scram"], "x").status.success());
+    assert!(broker.setup.passwd(&["eve", "--scram"], "changed").status.success());
+    reload(&mut broker).await;
+    assert_eq!(salting(&broker, "nobody").await, shown);
+    broker.restart(Stop::Kill).await;
+    assert_eq!(salting(&broker, "nobody").await, shown);
+    assert_ne!(salting(&start().await, "nobody").await, shown);
+}
+
+#[tokio::test]
+async fn every_node_of_a_cluster_shows_a_stranger_the_same_salt() {
+    let mut cluster = Cluster::prepare(2, USERS);
+    let mut shown = Vec::new();
+    for node in &mut cluster.nodes {
+        assert!(node.setup.passwd(&["eve", "--scram"], "x").status.success());
+        node.spawn();
+    }
+    for node in &mut cluster.nodes {
+        node.until_listening().await;
+        shown.push(salting(node, "nobody").await);
+    }
+    assert_eq!(shown[0], shown[1]);
+}
+
+#[tokio::test]
+async fn strangers_have_the_salt_lengths_and_iteration_counts_of_real_users() {
+    let entry = |name, iterations, len| {
+        let [salt, key] = [len, 32].map(|len| BASE64_STANDARD.encode(vec![7; len]));
+        format!("{name}:{METHOD}${iterations}:{salt}${key}:{key}\n")
+    };
+    let setup = setup(USERS, "");
+    setup.write("passwd", entry("ann", 4096, 12) + &entry("bob", 10_000, 40));
+    let mut broker = setup.start().await;
+    let survey = async |broker: &Broker| {
+        let mut all = Vec::new();
+        for number in 0..40 {
+            all.push(salting(broker, &format!("stranger{number}")).await);
+        }
+        all
+    };
+    let shown = survey(&broker).await;
+    let styles = BTreeSet::from_iter(shown.iter().map(|(salt, count)| (*count, salt.len())));
+    assert_eq!(styles, [(4096, 12), (10_000, 40)].into());
+    broker.restart(Stop::Term).await;
+    assert_eq!(survey(&broker).await, shown);
 }

@@ -100,12 +100,14 @@ async fn a_tail_shows_what_passes_whatever_the_acl_and_is_no_session() {
     let status = broker.status().await;
     assert_eq!((status.connections, status.sessions, status.subscriptions), (0, 0, 0));
     let typed = Publish::new("a/1", "hello").retain().with(Property::ContentType("x/y".into()));
-    broker.publish([typed, Publish::new("b", "no"), Publish::new("a/\n", [0xff]).qos(2)]).await;
+    broker
+        .publish([typed, Publish::new("b", "no"), Publish::new("a/\u{2028}", [0xff]).qos(2)])
+        .await;
     let (first, second) = (tail.next().await, tail.next().await);
     assert_eq!([&first["type"], &first["topic"], &first["payload"]], ["message", "a/1", "hel"]);
     assert!(first["retain"] == true && first["size"] == 5, "{first}");
     assert_eq!(first["properties"], json!({ "content_type": "x/y" }));
-    assert_eq!([&second["topic"], &second["payload"]], ["a/\n", "/w=="]);
+    assert_eq!([&second["topic"], &second["payload"]], ["a/\u{2028}", "/w=="]);
 }
 
 #[tokio::test]

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::Command;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use keelmq_conformance::target::Options;
@@ -18,6 +19,7 @@ const CA_CONFIG: &str = "[ca]\ndefault_ca=it\n[it]\ndatabase=index\ncrlnumber=nu
 pub struct Authority {
     folder: TempDir,
     issued: AtomicU32,
+    own_request: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -37,11 +39,37 @@ pub enum Key {
 
 impl Authority {
     pub fn new(name: &str) -> Self {
-        let authority = Self { folder: tempfile::tempdir().unwrap(), issued: AtomicU32::new(0) };
+        Self::with(
+            name,
+            None,
+            &["basicConstraints=critical,CA:TRUE", "keyUsage=keyCertSign,cRLSign"],
+        )
+    }
+
+    /// It signs whether or not its `extensions` allow that. Without `issuer` it is self-signed.
+    pub fn with(name: &str, issuer: Option<&Self>, extensions: &[&str]) -> Self {
+        let mut own_flags = "-key ca.key -out ca.pem".to_owned();
+        if let Some(issuer) = issuer {
+            let (cert, key) = (issuer.cert(), issuer.path("ca.key"));
+            own_flags += &format!(" -CA {} -CAkey {}", cert.display(), key.display());
+        }
+        let (folder, issued) = (tempfile::tempdir().unwrap(), AtomicU32::new(0));
+        let mut authority = Self { folder, issued, own_request: Vec::new() };
+        authority.own_request = authority.request(&own_flags, name, extensions);
         authority.generate(Key::EcPkcs8, "ca.key");
-        let extensions = ["basicConstraints=critical,CA:TRUE", "keyUsage=keyCertSign,cRLSign"];
-        authority.certify("-key ca.key -out ca.pem", name, &extensions);
+        authority.run(command("openssl").args(&authority.own_request));
         authority
+    }
+
+    /// Makes its own certificate again, valid for two days from `offset_secs` after now.
+    pub fn redate(&self, offset_secs: i64) {
+        let offset = format!("{offset_secs:+}");
+        self.run(command("faketime").args(["-f", &offset, "openssl"]).args(&self.own_request));
+    }
+
+    /// Its own certificate and key.
+    pub fn own(&self) -> Issued {
+        Issued { cert: self.cert(), key: self.path("ca.key") }
     }
 
     pub fn cert(&self) -> PathBuf {
@@ -62,18 +90,15 @@ impl Authority {
         let number = self.issued.fetch_add(1, Ordering::Relaxed);
         let (cert, key) = (format!("{number}.pem"), format!("{number}.key"));
         self.generate(kind, &key);
-        let mut flags = format!("-CA ca.pem -CAkey ca.key -key {key} -out {cert}");
-        // OpenSSL has needed to be asked since 3.2.
-        if extensions.is_empty() && self.openssl("req -help", &[]).contains("-x509v1") {
-            flags += " -x509v1";
-        }
-        self.certify(&flags, common_name, extensions);
+        let flags = format!("-CA ca.pem -CAkey ca.key -key {key} -out {cert}");
+        self.run(command("openssl").args(self.request(&flags, common_name, extensions)));
         Issued { cert: self.path(&cert), key: self.path(&key) }
     }
 
-    /// The text of a revocation list.
+    /// The text of a revocation list, whose number is higher than that of any before it.
     pub fn crl(&self, revoked: &[&Issued]) -> Vec<u8> {
-        for (name, text) in [("ca.cnf", CA_CONFIG), ("index", ""), ("number", "01\n")] {
+        let number = fs::read_to_string(self.path("number")).unwrap_or("FF\n".into());
+        for (name, text) in [("ca.cnf", CA_CONFIG), ("index", ""), ("number", &number)] {
             fs::write(self.path(name), text).unwrap();
         }
         for issued in revoked {
@@ -91,13 +116,7 @@ impl Authority {
 
     /// Runs in the authority's folder. Returns all that was printed.
     pub fn openssl(&self, words: &str, more: &[&str]) -> String {
-        let mut openssl = command("openssl");
-        openssl.current_dir(self.folder.path()).args(words.split(' ')).args(more);
-        let output = openssl.output().unwrap();
-        let printed =
-            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-        assert!(output.status.success(), "openssl {words} {more:?}: {printed}");
-        printed
+        self.run(command("openssl").args(words.split(' ')).args(more))
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -115,15 +134,37 @@ impl Authority {
         self.openssl(words, &["-out", file]);
     }
 
-    fn certify(&self, flags: &str, common_name: &str, extensions: &[&str]) {
+    /// The arguments with which `openssl` makes a certificate.
+    fn request(&self, flags: &str, common_name: &str, extensions: &[&str]) -> Vec<String> {
+        let words = format!("req -new -x509 -utf8 -config /dev/null -days 2 {flags}");
         let subject = format!("/O=KeelMQ tests/CN={common_name}");
-        let mut more = vec!["-subj", &subject];
-        more.extend(extensions.iter().flat_map(|extension| ["-addext", extension]));
-        self.openssl(&format!("req -new -x509 -utf8 -config /dev/null -days 2 {flags}"), &more);
+        let mut args = Vec::from_iter(words.split(' ').chain(["-subj", &subject]));
+        args.extend(extensions.iter().flat_map(|extension| ["-addext", extension]));
+        // OpenSSL has needed to be asked since 3.2.
+        if extensions.is_empty() && self.openssl("req -help", &[]).contains("-x509v1") {
+            args.push("-x509v1");
+        }
+        args.into_iter().map(Into::into).collect()
+    }
+
+    fn run(&self, command: &mut Command) -> String {
+        let output = command.current_dir(self.folder.path()).output().unwrap();
+        let printed =
+            String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success(), "{command:?}: {printed}");
+        printed
     }
 }
 
 impl Issued {
+    /// Appends the certificates of `intermediates` to its file.
+    pub fn followed_by(self, intermediates: &[&Authority]) -> Self {
+        let files = [self.cert.clone()].into_iter().chain(intermediates.iter().map(|it| it.cert()));
+        let chain = Vec::from_iter(files.flat_map(|file| fs::read(file).unwrap()));
+        fs::write(&self.cert, chain).unwrap();
+        self
+    }
+
     /// The keys of a listener's `tls` section that name this pair.
     pub fn toml(&self) -> String {
         format!("tls.cert = {:?}\ntls.key = {:?}\n", self.cert, self.key)

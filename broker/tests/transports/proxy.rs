@@ -6,9 +6,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use crate::harness::{Broker, PATIENCE, each};
+use crate::harness::{Broker, PATIENCE, Setup, each};
 use crate::site::{Scheme, Site, connect};
 
+const OPEN: &str = "log.level = 'debug'\nauth.allow_anonymous = true\n";
 const V1: &[u8] = b"PROXY TCP4 192.0.2.7 192.0.2.1 4242 1883\r\n";
 
 fn v2(command: u8, family: u8, body: &[u8]) -> Vec<u8> {
@@ -17,7 +18,7 @@ fn v2(command: u8, family: u8, body: &[u8]) -> Vec<u8> {
 }
 
 async fn behind(proxies: &str) -> Broker {
-    Broker::start(&format!("log.level = 'debug'\n[[listeners]]\nproxies = {proxies}")).await
+    Broker::start(&format!("{OPEN}[[listeners]]\nproxies = {proxies}")).await
 }
 
 #[tokio::test]
@@ -55,7 +56,7 @@ async fn each_form_of_header_names_the_client_however_it_is_split() {
 #[test]
 fn the_header_goes_before_tls_and_websocket() {
     each(Scheme::WRAPPED, async |scheme| {
-        let site = Site::start("log.level = 'debug'", "proxies = ['127.0.0.1']").await;
+        let site = Site::start(OPEN, "proxies = ['127.0.0.1']").await;
         let door = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (mut target, address) =
             (site.target(scheme), site.broker.setup.address(scheme as usize));
@@ -89,4 +90,10 @@ fn a_header_counts_only_from_a_proxy_and_a_proxy_must_send_one() {
         assert_eq!(answer, b"");
         broker.logged(&["WARN", "127.0.0.1:", cause]).await;
     });
+}
+
+#[tokio::test]
+async fn a_loopback_listener_behind_a_proxy_is_not_open_by_default() {
+    let said = Setup::new("[[listeners]]\nproxies = ['127.0.0.1']").refusal().await;
+    assert!(said.contains("without a login") && said.contains("proxies"), "{said}");
 }

@@ -9,7 +9,7 @@ use keelmq_conformance::target::{Options, Target};
 use keelmq_conformance::wire::{Connect, Version};
 use rustix::process::Signal;
 
-use crate::harness::{Authority, Broker, Setup, eventually};
+use crate::harness::{Authority, Broker, Setup, each, eventually};
 use crate::site::{connect, enter, mutual};
 
 fn link(setup: &Setup, name: &str, target: &Path) {
@@ -19,6 +19,12 @@ fn link(setup: &Setup, name: &str, target: &Path) {
 
 async fn gets_in(broker: &Broker, options: &Options) {
     eventually("the new files to count", async || enter(broker, options).await).await;
+}
+
+async fn expect_dismissed(client: &mut Client, words: &str) {
+    let farewell = client.expect_closed().await.unwrap().unwrap();
+    assert_eq!(farewell.code, 0x87);
+    assert!(farewell.properties.reason_string().unwrap().contains(words), "{farewell:?}");
 }
 
 #[tokio::test]
@@ -60,7 +66,7 @@ async fn after_a_swap_of_the_client_ca_only_its_certificates_get_in() {
     broker.setup.write("ca.pem", fs::read(new.cert()).unwrap());
     gets_in(&broker, &old.options(Some(&recruit))).await;
     assert!(connect(&target, Connect::new(Version::V5, "b")).await.is_err());
-    established.ping().await.unwrap();
+    expect_dismissed(&mut established, "has left tls.client_ca").await;
 }
 
 #[tokio::test]
@@ -99,10 +105,92 @@ async fn a_reload_disconnects_a_revoked_client_and_one_that_has_only_shaken_hand
 
     broker.setup.write("crl.pem", authority.crl(&[&lost]));
     broker.signal(Signal::HUP);
-    let farewell = connected.expect_closed().await.unwrap().unwrap();
-    assert_eq!(farewell.code, 0x87);
-    assert!(farewell.properties.reason_string().unwrap().contains("revoked"));
+    expect_dismissed(&mut connected, "revoked").await;
     broker.logged(&["reloaded the config"]).await;
     assert_eq!(lurking.handshake(Connect::new(Version::V5, "b")).await.unwrap().reason, 0x87);
     honest.ping().await.unwrap();
+}
+
+#[test]
+fn the_newest_list_counts_without_a_signal_wherever_it_is_in_the_file() {
+    each([false, true], async |is_newest_first| {
+        let authority = Authority::new("site");
+        let (lost, kept) = (authority.client("lost"), authority.client("kept"));
+        let (setup, mut lists) = (mutual(&authority, "tls.crl = 'crl.pem'"), Vec::new());
+        let mut add = |setup: &Setup, revoked: &[_]| {
+            lists.insert(if is_newest_first { 0 } else { lists.len() }, authority.crl(revoked));
+            setup.write("crl.pem", lists.concat());
+        };
+        add(&setup, &[]);
+        let mut broker = setup.start().await;
+        let thief = authority.options(Some(&lost));
+        let mut connected = enter(&broker, &thief).await.unwrap();
+        let mut honest = enter(&broker, &authority.options(Some(&kept))).await.unwrap();
+        // A reload makes the listener anew, which must still reach the clients of the old one.
+        broker.signal(Signal::HUP);
+        broker.logged(&["reloaded the config"]).await;
+
+        add(&broker.setup, &[&lost]);
+        expect_dismissed(&mut connected, "revoked").await;
+        assert!(enter(&broker, &thief).await.is_err());
+        add(&broker.setup, &[]);
+        gets_in(&broker, &thief).await;
+        honest.ping().await.unwrap();
+    });
+}
+
+#[tokio::test]
+async fn two_lists_both_count_if_neither_is_clearly_newer() {
+    let authority = Authority::new("site");
+    let clients = ["one", "two", "kept"].map(|name| authority.client(name));
+    let setup = mutual(&authority, "tls.crl = 'crl.pem'");
+    let list = |revoked, number, issued| {
+        authority.crl(&[revoked]);
+        fs::write(authority.path("number"), number).unwrap();
+        authority.openssl("ca -config ca.cnf -gencrl -out crl.pem -crl_lastupdate", &[issued]);
+        fs::read(authority.path("crl.pem")).unwrap()
+    };
+    let lists =
+        [list(&clients[0], "09", "200101000000Z"), list(&clients[1], "01", "210101000000Z")];
+    setup.write("crl.pem", lists.concat());
+    let broker = setup.start().await;
+    for (client, is_admitted) in clients.iter().zip([false, false, true]) {
+        assert_eq!(enter(&broker, &authority.options(Some(client))).await.is_ok(), is_admitted);
+    }
+}
+
+#[tokio::test]
+async fn a_revocation_reaches_a_device_and_an_intermediate_that_client_ca_itself_holds() {
+    let root = Authority::new("root");
+    let [branch, device] = [("branch", "TRUE"), ("device", "FALSE")].map(|(name, ca)| {
+        Authority::with(name, Some(&root), &[&format!("basicConstraints=CA:{ca}")])
+    });
+    let setup = mutual(&root, "tls.crl = 'crl.pem'");
+    setup
+        .write("ca.pem", [&root, &branch, &device].map(|it| fs::read(it.cert()).unwrap()).concat());
+    setup.write("crl.pem", [root.crl(&[]), branch.crl(&[])].concat());
+    let broker = setup.start().await;
+    let mut clients = Vec::new();
+    for issued in [branch.client("below"), device.own()] {
+        let options = root.options(Some(&issued));
+        clients.push((enter(&broker, &options).await.unwrap(), options));
+    }
+    let lists = [root.crl(&[&branch.own(), &device.own()]), branch.crl(&[])];
+    broker.setup.write("crl.pem", lists.concat());
+    for (mut client, options) in clients {
+        expect_dismissed(&mut client, "revoked").await;
+        assert!(enter(&broker, &options).await.is_err());
+    }
+}
+
+#[tokio::test]
+async fn a_broken_crl_does_not_keep_an_authority_in() {
+    let (site, other) = (Authority::new("site"), Authority::new("other"));
+    let setup = mutual(&site, "tls.crl = 'crl.pem'");
+    setup.write("crl.pem", site.crl(&[]));
+    let broker = setup.start().await;
+    let mut client = enter(&broker, &site.options(Some(&site.client("a")))).await.unwrap();
+    broker.setup.write("crl.pem", "");
+    broker.setup.write("ca.pem", fs::read(other.cert()).unwrap());
+    expect_dismissed(&mut client, "has left tls.client_ca").await;
 }

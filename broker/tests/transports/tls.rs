@@ -81,7 +81,7 @@ async fn only_a_valid_client_certificate_gets_in_and_the_log_says_why() {
         (Some(stranger.client("device")), "not signed by an authority in tls.client_ca"),
         (Some(impostor.client("device")), "not signed by an authority in tls.client_ca"),
         (Some(revoked), "is revoked"),
-        (issue(&["extendedKeyUsage=serverAuth"]), "client authentication"),
+        (issue(&["extendedKeyUsage=serverAuth"]), "extendedKeyUsage"),
         (issue(&["basicConstraints=CA:TRUE"]), "CA:TRUE"),
     ];
     for (count, (client, cause)) in (1..).zip(refused) {

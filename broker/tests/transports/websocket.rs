@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use crate::harness::{PATIENCE, each};
 use crate::site::{Scheme, Site};
 
-const BINARY: u8 = 0x82;
+pub const BINARY: u8 = 0x82;
 const CLOSE: u8 = 0x88;
 const PING: u8 = 0x89;
 const PONG: u8 = 0x8A;
@@ -91,7 +91,7 @@ fn whole_packets((first, payload): (u8, Vec<u8>)) -> Vec<Packet> {
     packets
 }
 
-fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
+pub fn frame(first: u8, payload: &[u8]) -> Vec<u8> {
     let mask = [0x37, 0xfa, 0x21, 0x3d];
     assert!(payload.len() < 126);
     let masked = payload.iter().zip(mask.iter().cycle()).map(|(byte, mask)| byte ^ mask);

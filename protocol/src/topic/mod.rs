@@ -7,7 +7,7 @@ use std::fmt;
 pub use tree::TopicTree;
 
 use crate::wire::{CONTAINS_NUL, MAX_FIELD_LEN, utf8};
-use crate::{Reason, Violation};
+use crate::{Reason, Violation, has_disallowed_character};
 
 pub(crate) const SHARE_PREFIX: &str = "$share/";
 
@@ -123,9 +123,20 @@ pub fn depth(topic: &str) -> usize {
 pub fn validate_topic(topic: &str) -> Result<(), Violation> {
     match topic.len() {
         0 => Err(Violation::new(Reason::TopicNameInvalid, "the topic is empty")), // [MQTT-4.7.3-1]
-        1..=MAX_FIELD_LEN => decode_topic(topic.as_bytes()).map(drop),
+        1..=MAX_FIELD_LEN => decode_topic(topic.as_bytes()).and_then(check_topic_text),
         _ => Err(Violation::new(Reason::TopicNameInvalid, "the topic is longer than 65,535 bytes")), // [MQTT-4.7.3-3]
     }
+}
+
+/// Checks that no subscriber will hang up on a topic. Decoding leaves this to the server, which can
+/// then refuse the message and keep the connection.
+#[inline]
+pub fn check_topic_text(topic: &str) -> Result<(), Violation> {
+    if has_disallowed_character(topic) {
+        let detail = "the topic contains a control character or a Unicode non-character";
+        return Err(Violation::new(Reason::TopicNameInvalid, detail));
+    }
+    Ok(())
 }
 
 /// Validates the topic of a PUBLISH, which may be empty.

@@ -249,7 +249,7 @@ fn a_payload_is_held_to_its_format_indicator() {
     {
         let properties = Properties::build([Property::PayloadIsUtf8(utf8)]).unwrap();
         assert_eq!(
-            properties.check_payload(&wire(payload)).map_err(|violation| violation.reason.code()),
+            properties.check(&wire(payload)).map_err(|violation| violation.reason.code()),
             expected
         );
     }

@@ -59,7 +59,7 @@ fn a_forbidden_character_is_found_at_any_place_in_a_topic() {
     for character in (0..=0xFF).map(char::from) {
         let expected = match character {
             '\0' => Err(Reason::MalformedPacket),
-            '+' | '#' => Err(Reason::TopicNameInvalid),
+            '+' | '#' | '\x01'..='\x1F' | '\x7F'..='\u{9F}' => Err(Reason::TopicNameInvalid),
             _ => Ok(()),
         };
         for (before, after) in (0..20).flat_map(|before| (0..20).map(move |after| (before, after)))
@@ -72,6 +72,21 @@ fn a_forbidden_character_is_found_at_any_place_in_a_topic() {
             );
         }
     }
+}
+
+#[test]
+fn the_66_non_characters_are_refused_in_a_topic_but_not_in_a_filter() {
+    let ends_of_planes = (0..=16).flat_map(|plane| [plane << 16 | 0xFFFE, plane << 16 | 0xFFFF]);
+    let expected = Vec::from_iter((0xFDD0..=0xFDEF).chain(ends_of_planes));
+    let mut refused = Vec::new();
+    for character in '\u{A0}'..=char::MAX {
+        let text = format!("a/{character}");
+        if validate_topic(&text).is_err() {
+            assert!(Filter::parse(&text).is_ok());
+            refused.push(u32::from(character));
+        }
+    }
+    assert_eq!(refused, expected);
 }
 
 #[test]

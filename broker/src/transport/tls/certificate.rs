@@ -1,24 +1,40 @@
 //! What a client's certificate says of it.
 
-use tokio_rustls::rustls::pki_types::CertificateDer;
+use std::time::{Duration, SystemTime};
+
+use foldhash::HashMap;
+use keelmq_protocol::is_safe_in_property;
+use tokio_rustls::rustls::pki_types::{CertificateDer, UnixTime};
+use webpki::EndEntityCert;
 use x509_cert::der::{self, Decode};
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
 use super::revoked::Serial;
+use super::trust::Trust;
+use super::trusted::{Limits, Trusted, TrustedId};
 use crate::config::CertificateName;
 
 /// What is kept of a client certificate that has been verified.
+///
+/// rustls does not say which path it has verified, so this covers every path that the client may
+/// have used. At worst a client is disconnected that can connect again at once.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Certificate {
     common_name: Option<String>,
     /// The first DNS name, URI or email address.
     alt_name: Option<String>,
-    /// Its own, and those of the intermediates that came with it.
+    /// Its own, and those of the authorities above it.
     pub(super) serials: Box<[Serial]>,
+    /// The entries of `client_ca` that it depends on.
+    pub(super) vouchers: Box<[TrustedId]>,
+    /// The first expiry in its chain.
+    not_after: Option<UnixTime>,
 }
 
 impl Certificate {
+    pub const EXPIRED: &str = "the client's certificate or that of its authority has expired";
+
     pub fn name(&self, which: CertificateName) -> Option<&str> {
         match which {
             CertificateName::Common => self.common_name.as_deref(),
@@ -26,10 +42,37 @@ impl Certificate {
         }
     }
 
-    /// `None` for an empty chain.
-    pub(super) fn of(chain: &[CertificateDer<'_>]) -> Option<Self> {
-        let serials = chain.iter().filter_map(Serial::of).collect();
-        Some(Self { serials, ..Self::parse_names(chain.first()?).unwrap_or_default() })
+    /// How long it remains valid.
+    pub fn lifetime(&self) -> Option<Duration> {
+        let end = Duration::from_secs(self.not_after?.as_secs() + 1);
+        Some(end.saturating_sub(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()))
+    }
+
+    /// `trust` has accepted `chain` in a handshake that began at `since`. `None` if it is empty.
+    pub(super) fn of(chain: &[CertificateDer<'_>], trust: &Trust, since: UnixTime) -> Option<Self> {
+        let leaf = EndEntityCert::try_from(chain.first()?).ok()?;
+        let (chain, tops) = match trust.pinned(&leaf) {
+            Some(pinned) => (&chain[..1], vec![pinned]),
+            None => (chain, authorities_over(chain, trust, since)),
+        };
+        // Of an authority that is listed before and after its renewal, the later expiry counts.
+        let mut vouchers = HashMap::default();
+        for Trusted { id, limits, .. } in &tops {
+            let not_after = vouchers.entry(*id).or_insert(limits.not_after);
+            *not_after = limits.not_after.max(*not_after);
+        }
+        let presented = chain.iter().filter_map(|it| Some(Limits::of(it)?.not_after));
+        let not_after = presented.filter(|it| *it >= since).chain(vouchers.values().copied()).min();
+        let mut serials = vec![Serial::of(&leaf)];
+        serials.extend(chain[1..].iter().filter_map(Serial::unless_self_issued));
+        serials.extend(tops.iter().filter_map(|it| it.serial.clone()));
+        let (serials, vouchers) = (serials.into(), vouchers.into_keys().collect());
+        Some(Self {
+            serials,
+            vouchers,
+            not_after,
+            ..Self::parse_names(&chain[0]).unwrap_or_default()
+        })
     }
 
     /// Leaves out a name that MQTT could not carry, or that cannot be decoded.
@@ -48,12 +91,23 @@ impl Certificate {
         Ok(Self {
             common_name: common_name.and_then(|name| usable(&name.value())),
             alt_name: alt_name.and_then(|name| usable(name.as_str())),
-            serials: Box::default(),
+            ..Self::default()
         })
     }
 }
 
+/// The trusted authorities that have the name of an issuer in `chain`, and had not expired.
+fn authorities_over<'a>(
+    chain: &[CertificateDer<'_>],
+    trust: &'a Trust,
+    since: UnixTime,
+) -> Vec<&'a Trusted> {
+    let parsed = chain.iter().filter_map(|it| EndEntityCert::try_from(it).ok());
+    let named = parsed.flat_map(|it| trust.named(it.issuer()));
+    named.filter(|it| it.limits.is_authority && it.limits.not_after >= since).collect()
+}
+
 fn usable(name: &str) -> Option<String> {
     let fits = (1..=usize::from(u16::MAX)).contains(&name.len());
-    (fits && !name.contains(char::is_control)).then(|| name.to_owned())
+    (fits && is_safe_in_property(name)).then(|| name.to_owned())
 }

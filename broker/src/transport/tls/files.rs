@@ -4,18 +4,17 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio_rustls::rustls::RootCertStore;
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{
     CertificateDer, CertificateRevocationListDer, PrivateKeyDer,
 };
-use tokio_rustls::rustls::server::WebPkiClientVerifier;
-use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::sign::CertifiedKey;
-use webpki::{CertRevocationList, OwnedCertRevocationList};
 use x509_cert::der::{self, Decode, Encode};
 
 use super::provider;
+use super::revoked::{List, Revoked};
+use super::trust::Trust;
+use super::trusted::Trusted;
 use crate::config::{ClientTls, Tls};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -46,50 +45,48 @@ pub fn own_certificate(settings: &Tls) -> Result<Arc<CertifiedKey>, FileError> {
     Ok(Arc::new(CertifiedKey::new(chain, signer)))
 }
 
-pub fn client_verifier(settings: &Tls) -> Result<Arc<dyn ClientCertVerifier>, FileError> {
-    let Some(path) = &settings.client_ca else { return Ok(WebPkiClientVerifier::no_client_auth()) };
-    let (ca, crl) = (File("client_ca", path), settings.crl.as_deref().map(|it| File("crl", it)));
-    let mut roots = RootCertStore::empty();
-    for authority in ca.sections("certificate")? {
-        roots.add(authority).map_err(|_| ca.error("it holds a damaged certificate"))?;
-    }
-    let lists = crl.map(|crl| crl.sections("revocation list")).transpose()?.unwrap_or_default();
-    let builder = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
-    builder.with_crls(lists).build().map_err(|error| {
-        revocation_lists(settings).err().unwrap_or_else(|| ca.error(error.to_string()))
-    })
+/// What a listener trusts, which is nothing without `client_ca`.
+pub fn client_trust(settings: &Tls) -> Result<Arc<Trust>, FileError> {
+    let Some(path) = &settings.client_ca else { return Ok(Trust::new([]).into()) };
+    let ca = File("client_ca", path);
+    let parse = |(number, der)| {
+        Trusted::parse(der)
+            .ok_or_else(|| ca.error(format!("certificate number {number} is damaged")))
+    };
+    let trusted = (1..).zip(ca.sections("certificate")?).map(parse);
+    Ok(Trust::new(trusted.collect::<Result<Vec<_>, _>>()?).into())
 }
 
 pub fn first_certificate(file: &Path) -> Result<CertificateDer<'static>, FileError> {
     Ok(File("cert", file).sections("certificate")?.remove(0))
 }
 
-/// The authorities that a client trusts.
-pub fn server_roots(settings: &ClientTls) -> Result<RootCertStore, FileError> {
+/// What a client trusts.
+pub fn server_trust(settings: &ClientTls) -> Result<Trust, FileError> {
     let mut found = Vec::new();
     if let Some(file) = &settings.ca_file {
-        found.extend(File("ca_file", file).sections("certificate")?);
+        found.extend(File("ca_file", file).trusted()?);
     }
     if let Some(folder) = &settings.ca_dir {
         let certs = rustls_native_certs::load_certs_from_paths(None, Some(folder)).certs;
         if certs.is_empty() {
             return Err(File("ca_dir", folder).error("it holds no certificate"));
         }
-        found.extend(certs);
+        found.extend(certs.into_iter().filter_map(Trusted::parse));
     }
-    if settings.system_roots || found.is_empty() {
-        found.extend(rustls_native_certs::load_native_certs().certs);
+    if settings.system_roots || (settings.ca_file.is_none() && settings.ca_dir.is_none()) {
+        let certs = rustls_native_certs::load_native_certs().certs;
+        found.extend(certs.into_iter().filter_map(Trusted::parse));
     }
-    let mut roots = RootCertStore::empty();
-    roots.add_parsable_certificates(found);
-    Ok(roots)
+    Ok(Trust::new(found))
 }
 
-pub fn revocation_lists(settings: &Tls) -> Result<Vec<CertRevocationList<'static>>, FileError> {
-    let Some(crl) = settings.crl.as_deref().map(|it| File("crl", it)) else { return Ok(vec![]) };
-    let parse = |list: CertificateRevocationListDer| match OwnedCertRevocationList::from_der(&list)
-    {
-        Ok(list) => Ok(list.into()),
+pub fn revoked(settings: &Tls) -> Result<Arc<Revoked>, FileError> {
+    let Some(crl) = settings.crl.as_deref().map(|it| File("crl", it)) else {
+        return Ok(Arc::default());
+    };
+    let parse = |list: CertificateRevocationListDer| match List::parse(&list) {
+        Ok(list) => Ok(list),
         Err(
             webpki::Error::UnsupportedCrlVersion
             | webpki::Error::BadDer
@@ -101,7 +98,8 @@ pub fn revocation_lists(settings: &Tls) -> Result<Vec<CertRevocationList<'static
         )),
         Err(other) => Err(crl.error(format!("a list cannot be used: {other:?}"))),
     };
-    crl.sections("revocation list")?.into_iter().map(parse).collect()
+    let lists = crl.sections("revocation list")?.into_iter().map(parse);
+    Ok(Revoked::new(lists.collect::<Result<_, _>>()?).into())
 }
 
 fn public_key(certificate: &[u8]) -> der::Result<Vec<u8>> {
@@ -116,6 +114,16 @@ impl File<'_> {
             Ok(found) if found.is_empty() => Err(self.not_pem(kind, pem::Error::NoItemsFound)),
             found => found.map_err(|error| self.not_pem(kind, error)),
         }
+    }
+
+    /// A public bundle may hold a few that cannot be parsed, and those are trusted for nothing.
+    fn trusted(self) -> Result<Vec<Trusted>, FileError> {
+        let all = self.sections("certificate")?;
+        let usable = Vec::from_iter(all.into_iter().filter_map(Trusted::parse));
+        if usable.is_empty() {
+            return Err(self.error("it holds only damaged certificates"));
+        }
+        Ok(usable)
     }
 
     fn private_key(self) -> Result<PrivateKeyDer<'static>, FileError> {

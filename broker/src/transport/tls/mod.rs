@@ -2,8 +2,12 @@
 
 mod certificate;
 mod client;
+mod fault;
 mod files;
 mod revoked;
+mod trust;
+mod trusted;
+mod verifier;
 mod watched;
 
 use std::io;
@@ -15,15 +19,18 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
+use tokio_rustls::rustls::pki_types::UnixTime;
 use tokio_rustls::rustls::server::NoServerSessionStorage;
-use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{CertificateError, Error, ServerConfig};
 
 pub use self::certificate::Certificate;
-pub use self::client::Connector;
+pub use self::client::{Connector, client_config, explain_distrust};
+use self::fault::Fault;
 pub use self::files::FileError;
-pub use self::revoked::Revoked;
+use self::revoked::Revoked;
+use self::trust::Trust;
+pub use self::verifier::ClientVerifier;
 use self::watched::Watched;
 use super::{Stream, invalid};
 use crate::config::Tls;
@@ -38,31 +45,42 @@ pub struct Server {
     address: SocketAddr,
     credentials: Mutex<Credentials>,
     /// Apart from the credentials, so that no handshake waits for a file.
-    config: watch::Sender<Arc<ServerConfig>>,
+    current: watch::Sender<Current>,
 }
 
-/// Each half is renewed by itself, so that a botched renewal does not hold up a revocation.
+#[derive(Clone)]
+struct Current {
+    config: Arc<ServerConfig>,
+    /// The one in `config`. `None` without `client_ca`.
+    verifier: Option<Arc<ClientVerifier>>,
+}
+
+/// Each is renewed by itself, so that a botched renewal does not hold up a revocation.
 struct Credentials {
     own: Watched<Arc<CertifiedKey>>,
-    clients: Watched<Arc<dyn ClientCertVerifier>>,
+    trust: Watched<Arc<Trust>>,
+    revoked: Watched<Arc<Revoked>>,
 }
 
 impl Server {
     pub fn load(settings: &Tls, address: SocketAddr) -> Result<Self, FileError> {
         let own = [&settings.cert, &settings.key];
-        let clients = settings.client_ca.iter().chain(&settings.crl);
         let credentials = Credentials {
             own: Watched::load(own, || files::own_certificate(settings))?,
-            clients: Watched::load(clients, || files::client_verifier(settings))?,
+            trust: Watched::load(&settings.client_ca, || files::client_trust(settings))?,
+            revoked: Watched::load(&settings.crl, || files::revoked(settings))?,
         };
-        let config = watch::Sender::new(credentials.config(settings));
-        Ok(Self { settings: settings.clone(), address, credentials: credentials.into(), config })
+        let current = watch::Sender::new(credentials.current(settings));
+        Ok(Self { settings: settings.clone(), address, credentials: credentials.into(), current })
     }
 
     pub async fn accept(&self, tcp: TcpStream) -> io::Result<(Stream, Option<Box<Certificate>>)> {
-        let acceptor = TlsAcceptor::from(self.config.borrow().clone());
-        let stream = acceptor.accept(tcp).await.map_err(explain)?;
-        let certificate = stream.get_ref().1.peer_certificates().and_then(Certificate::of);
+        let (Current { config, verifier }, since) =
+            (self.current.borrow().clone(), UnixTime::now());
+        let stream = TlsAcceptor::from(config).accept(tcp).await.map_err(explain)?;
+        let presented = stream.get_ref().1.peer_certificates().zip(verifier);
+        let certificate =
+            presented.and_then(|(chain, it)| Certificate::of(chain, &it.trust, since));
         Ok((Box::pin(stream), certificate.map(Box::new)))
     }
 
@@ -75,15 +93,26 @@ impl Server {
         }
     }
 
+    /// Shows `report` the verifier that is in use, and each later one.
+    pub async fn report_verifiers(&self, report: impl Fn(Arc<ClientVerifier>)) {
+        let mut current = self.current.subscribe();
+        current.mark_changed();
+        while current.changed().await.is_ok() {
+            let verifier = current.borrow_and_update().verifier.clone();
+            verifier.into_iter().for_each(&report);
+        }
+    }
+
     fn refresh(&self) {
         let Self { settings, address, .. } = self;
         let mut credentials = self.credentials.lock().unwrap_or_else(PoisonError::into_inner);
         let own = credentials.own.refresh(|| files::own_certificate(settings));
-        let clients = credentials.clients.refresh(|| files::client_verifier(settings));
-        for (files, news) in [("cert and key", own), ("client_ca and crl", clients)] {
+        let trust = credentials.trust.refresh(|| files::client_trust(settings));
+        let revoked = credentials.revoked.refresh(|| files::revoked(settings));
+        for (files, news) in [("cert and key", own), ("client_ca", trust), ("crl", revoked)] {
             match news {
                 Some(Ok(())) => {
-                    self.config.send_replace(credentials.config(settings));
+                    self.current.send_replace(credentials.current(settings));
                     tracing::info!(%address, files, "reloaded TLS files");
                 }
                 Some(Err(error)) => {
@@ -96,24 +125,33 @@ impl Server {
 }
 
 impl Credentials {
-    fn config(&self, settings: &Tls) -> Arc<ServerConfig> {
-        let mut config = ServerConfig::builder_with_provider(provider())
+    fn current(&self, settings: &Tls) -> Current {
+        let (trust, revoked) = (self.trust.value.clone(), self.revoked.value.clone());
+        let verifier = settings
+            .client_ca
+            .is_some()
+            .then(|| Arc::new(ClientVerifier::new(settings, trust, revoked)));
+        let builder = ServerConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
-            .expect("ring has cipher suites for both versions")
-            .with_client_cert_verifier(self.clients.value.clone())
-            .with_cert_resolver(Arc::new(SingleCertAndKey::from(self.own.value.clone())));
+            .expect("ring has cipher suites for both versions");
+        let builder = match &verifier {
+            Some(verifier) => builder.with_client_cert_verifier(verifier.clone()),
+            None => builder.with_no_client_auth(),
+        };
+        let mut config =
+            builder.with_cert_resolver(Arc::new(SingleCertAndKey::from(self.own.value.clone())));
         // rustls counts a record's header, but not what encryption adds.
         config.max_fragment_size = settings.max_record_size.map(|size| size - SEAL_BYTES);
-        if settings.client_ca.is_some() {
+        if verifier.is_some() {
             // A resumed session would skip the check that its certificate is still valid.
             config.session_storage = Arc::new(NoServerSessionStorage {});
             config.send_tls13_tickets = 0;
         }
-        Arc::new(config)
+        Current { config: config.into(), verifier }
     }
 }
 
-pub fn provider() -> Arc<CryptoProvider> {
+fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
     Arc::new(ring::default_provider())
 }
@@ -124,7 +162,12 @@ fn explain(error: io::Error) -> io::Error {
     let detail = match cause {
         Error::InvalidMessage(_) => "the client does not speak TLS".into(),
         Error::NoCertificatesPresented => "the client has no certificate (tls.client_ca)".into(),
-        Error::InvalidCertificate(fault) => format!("the client's certificate {}", describe(fault)),
+        Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
+            "the client's certificate is not signed by an authority in tls.client_ca".into()
+        }
+        Error::InvalidCertificate(fault) => {
+            format!("the client's certificate {}", Fault::describe(fault))
+        }
         Error::AlertReceived(alert) => format!("the client has given up with the alert {alert:?}"),
         Error::PeerIncompatible(why) => {
             format!("the client needs TLS 1.2 or 1.3, with ECDHE and GCM or ChaCha20 ({why:?})")
@@ -132,24 +175,4 @@ fn explain(error: io::Error) -> io::Error {
         other => other.to_string(),
     };
     invalid(format!("TLS: {detail}"))
-}
-
-fn describe(fault: &CertificateError) -> String {
-    let text = match fault {
-        CertificateError::UnknownIssuer | CertificateError::BadSignature => {
-            "is not signed by an authority in tls.client_ca"
-        }
-        CertificateError::Revoked => "is revoked (tls.crl)",
-        CertificateError::UnknownRevocationStatus => "has an issuer without a list in tls.crl",
-        CertificateError::Other(other) => match other.0.downcast_ref() {
-            Some(webpki::Error::UnsupportedCertVersion) => {
-                "is X.509 version 1, and only version 3 is accepted; issue it again with an \
-                 extension, such as extendedKeyUsage = clientAuth"
-            }
-            Some(webpki::Error::CaUsedAsEndEntity) => "is marked as that of an authority (CA:TRUE)",
-            _ => return format!("is not valid: {other}"),
-        },
-        other => return format!("is not valid: {other}"),
-    };
-    text.into()
 }

@@ -1,41 +1,92 @@
-//! Finds a connected client in revocation lists, without verifying its certificate again.
+//! The revocation lists that count: the newest of each authority, wherever it is in the file.
+
+use std::time::Duration;
 
 use tokio_rustls::rustls::pki_types::CertificateDer;
-use webpki::{CertRevocationList, EndEntityCert};
+use webpki::{Cert, CertRevocationList, EndEntityCert, OwnedCertRevocationList};
+use x509_cert::crl::CertificateList;
+use x509_cert::der::oid::AssociatedOid;
+use x509_cert::der::{self, Decode};
+use x509_cert::ext::pkix::CrlNumber;
 
-use super::{Certificate, files};
-use crate::config::Tls;
-use crate::error::{Cause, Error};
+/// The newest comes first, since webpki consults only the first list that covers a certificate.
+#[derive(Debug, Default)]
+pub struct Revoked(Vec<List>);
 
-/// A listener's revocation lists.
-pub struct Revoked(Vec<CertRevocationList<'static>>);
+#[derive(Debug)]
+pub struct List {
+    entries: CertRevocationList<'static>,
+    /// Its length and then its bytes, which sorts as the number does.
+    number: (usize, Vec<u8>),
+    issued_at: Duration,
+}
 
 /// How a revocation list names a certificate.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Serial {
-    issuer: Box<[u8]>,
+pub struct Serial {
+    pub issuer: Box<[u8]>,
     number: Box<[u8]>,
 }
 
 impl Revoked {
-    /// `index` is the listener's place in the config.
-    pub fn load(index: usize, settings: &Tls) -> Result<Self, Error> {
-        let lists = files::revocation_lists(settings);
-        lists.map(Self).map_err(|cause| Error::new(Cause::Tls { index, cause }))
+    pub fn new(mut lists: Vec<List>) -> Self {
+        lists.sort_by(|a, b| (b.issued_at, &b.number).cmp(&(a.issued_at, &a.number)));
+        let mut current: Vec<List> = Vec::new();
+        for list in lists {
+            if !current.iter().any(|newer| newer.replaces(&list)) {
+                current.push(list);
+            }
+        }
+        Self(current)
     }
 
-    pub fn includes(&self, certificate: &Certificate) -> bool {
-        certificate.serials.iter().any(|Serial { issuer, number }| {
-            let mut lists = self.0.iter().filter(|list| *list.issuer() == **issuer);
-            lists.any(|list| matches!(list.find_serial(number), Ok(Some(_))))
-        })
+    pub fn lists(&self) -> impl Iterator<Item = &CertRevocationList<'static>> {
+        self.0.iter().map(|list| &list.entries)
+    }
+
+    pub fn includes(&self, Serial { issuer, number }: &Serial) -> bool {
+        let mut lists = self.lists().filter(|list| *list.issuer() == **issuer);
+        lists.any(|list| matches!(list.find_serial(number), Ok(Some(_))))
+    }
+}
+
+impl List {
+    pub fn parse(der: &[u8]) -> Result<Self, webpki::Error> {
+        let entries = OwnedCertRevocationList::from_der(der)?.into();
+        let (number, issued_at) = number_and_time(der).or(Err(webpki::Error::BadDer))?;
+        Ok(Self { entries, number: (number.len(), number), issued_at })
+    }
+
+    /// Where the numbers and the dates disagree on which is newer, or are equal, both lists count.
+    fn replaces(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.entries, &other.entries);
+        ours.issuer() == theirs.issuer()
+            && ours.issuing_distribution_point() == theirs.issuing_distribution_point()
+            && self.number >= other.number
+            && self.issued_at >= other.issued_at
+            && (self.number != other.number || self.issued_at != other.issued_at)
     }
 }
 
 impl Serial {
-    pub(super) fn of(certificate: &CertificateDer<'_>) -> Option<Self> {
+    pub fn of(certificate: &Cert<'_>) -> Self {
+        Self { issuer: certificate.issuer().into(), number: certificate.serial().into() }
+    }
+
+    /// A root often shares its number with the first certificate that it has issued.
+    pub fn unless_self_issued(certificate: &CertificateDer<'_>) -> Option<Self> {
         // This only parses, and so takes an authority's certificate too.
         let parsed = EndEntityCert::try_from(certificate).ok()?;
-        Some(Self { issuer: parsed.issuer().into(), number: parsed.serial().into() })
+        (parsed.subject() != parsed.issuer()).then(|| Self::of(&parsed))
     }
+}
+
+fn number_and_time(der: &[u8]) -> der::Result<(Vec<u8>, Duration)> {
+    let list: CertificateList = CertificateList::from_der(der)?;
+    let mut extensions = list.tbs_cert_list.crl_extensions.iter().flatten();
+    let number = match extensions.find(|it| it.extn_id == CrlNumber::OID) {
+        Some(found) => CrlNumber::from_der(found.extn_value.as_bytes())?.0.as_bytes().into(),
+        None => Vec::new(),
+    };
+    Ok((number, list.tbs_cert_list.this_update.to_unix_duration()))
 }

@@ -4,6 +4,7 @@
 //! limits on packets are the only ones needed. A client copies what it sends, in order to mask it.
 
 mod decoder;
+mod origin;
 mod request;
 mod upgrade;
 
@@ -32,9 +33,10 @@ struct WebSocket {
     is_closing: bool,
 }
 
-pub async fn accept(mut stream: Stream) -> io::Result<Stream> {
-    upgrade::upgrade(&mut stream).await?;
-    Ok(WebSocket::over(stream, false))
+/// Also returns the origin of a web page from another site.
+pub async fn accept(mut stream: Stream, is_tls: bool) -> io::Result<(Stream, Option<Box<str>>)> {
+    let request = upgrade::upgrade(&mut stream).await?;
+    Ok((WebSocket::over(stream, false), origin::foreign(&request, is_tls)))
 }
 
 pub async fn connect(mut stream: Stream, url: &Url) -> io::Result<Stream> {

@@ -21,11 +21,11 @@ const REFUSAL: &str = "HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\
     This port serves MQTT over WebSocket, with the subprotocol mqtt.\n";
 
 /// Any path is accepted.
-pub async fn upgrade(stream: &mut Stream) -> io::Result<()> {
-    match read_request(stream).await.and_then(|request| respond(&request)) {
-        Ok(response) => {
+pub async fn upgrade(stream: &mut Stream) -> io::Result<Request> {
+    match read_request(stream).await.and_then(|request| Ok((respond(&request)?, request))) {
+        Ok((response, request)) => {
             stream.write_all(&response).await?;
-            stream.flush().await
+            stream.flush().await.map(|()| request)
         }
         Err(error) if error.kind() == ErrorKind::InvalidData => {
             _ = stream.write_all(REFUSAL.as_bytes()).await;

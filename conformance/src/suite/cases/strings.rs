@@ -74,13 +74,22 @@ async fn a_byte_order_mark_is_kept(cx: &Context<'_>) -> Verdict {
     let mut marked = cx.watch("\u{FEFF}t", 1).await?;
     let mut plain = cx.watch("t", 1).await?;
     let content_type = "\u{FEFF}text".to_owned();
-    cx.publish([cx.message("\u{FEFF}t", "marked").with(ContentType(content_type.clone()))]).await?;
+    let (message, mut publisher) = (cx.message("\u{FEFF}t", "marked"), cx.client("pub").await?);
+    cx.admit(&message.clone().into())?;
+    // Some clients fail on it in a property. A broker may refuse such a message, but not change it.
+    let is_taken =
+        publisher.try_publish(message.clone().with(ContentType(content_type.clone()))).await?
+            < 0x80;
+    if !is_taken {
+        publisher.publish(message).await?;
+    }
+    publisher.leave().await?;
     let message = marked.expect("marked").await?;
     same("the topic", message.topic, cx.topic("\u{FEFF}t"))?;
     same(
         "the Content Type",
         message.properties.content_type(),
-        cx.is_v5().then_some(content_type),
+        (cx.is_v5() && is_taken).then_some(content_type),
     )?;
     plain.expect_nothing().await
 }
