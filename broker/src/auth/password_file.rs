@@ -51,6 +51,10 @@ impl PasswordFile {
 
     fn replace(&self, user: &str, mut entry: Option<String>) -> io::Result<()> {
         let path = fs::canonicalize(&self.0).or_else(|_| path::absolute(&self.0))?;
+        if fs::metadata(&path).is_ok_and(|it| !it.is_file()) {
+            let cause = "it is not a regular file, and would be replaced by one; name another";
+            return Err(io::Error::new(ErrorKind::InvalidInput, cause));
+        }
         // The folder is locked, since the file is replaced.
         let folder = File::open(path.parent().unwrap_or(&path))?;
         folder.lock()?;

@@ -82,6 +82,15 @@ async fn passwd_changes_one_line_and_keeps_the_rest() {
     assert_eq!(code(&broker, user("ann", "")).await, 0);
 }
 
+#[test]
+fn passwd_replaces_nothing_but_a_regular_file() {
+    let setup = Setup::new("");
+    let _socket = std::os::unix::net::UnixListener::bind(setup.path("passwd")).unwrap();
+    let refusal = String::from_utf8(setup.passwd(&["ann"], "any\n").stderr).unwrap();
+    assert!(refusal.contains("not a regular file"), "{refusal}");
+    assert!(!setup.path("passwd").is_file());
+}
+
 #[tokio::test]
 async fn untidy_files_read_as_clean_ones() {
     for ending in ["\r\n", "\r", " \t\n\n\t"] {
