@@ -46,6 +46,10 @@ tests:
         values: _x21 0x20 1x18
       - series: 'keelmq_cluster_config_differs{job="keelmq", instance="a", part="acl_file"}'
         values: 0x20 1x40
+      - series: 'keelmq_bridge_dead_letters{job="keelmq", instance="a", bridge="hub"}'
+        values: 0x20 2x40
+      - series: 'keelmq_bridge_removed_messages{job="keelmq", instance="a", bridge="hbu"}'
+        values: 0x20 9x40
     alert_rule_test:
       - alertname: KeelMQQueueLarge
         eval_time: 30m
@@ -77,3 +81,5 @@ tests:
           - { labels: '{alertname="KeelMQShardsUnavailable"}', value: 1 }
           - { labels: '{alertname="KeelMQReplicationLag"}', value: 1 }
           - { labels: '{alertname="KeelMQBridgeDown"}', value: 1 }
+          - { labels: '{alertname="KeelMQBridgeDeadLetters"}', value: 1 }
+          - { labels: '{alertname="KeelMQBridgeRemoved"}', value: 1 }

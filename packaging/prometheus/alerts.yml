@@ -107,3 +107,17 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "The bridge {{ $labels.bridge }} has no link; `keelmq bridges` says why"
+
+      - alert: KeelMQBridgeDeadLetters
+        expr: max by (job, cluster, bridge) (keelmq_bridge_dead_letters) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "The bridge {{ $labels.bridge }} has set messages aside; see `keelmq bridges dead-letters`"
+
+      - alert: KeelMQBridgeRemoved
+        expr: max by (job, cluster, bridge) (keelmq_bridge_removed_messages) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "The config lacks the bridge {{ $labels.bridge }}, whose queue fills; put it back or delete it"

@@ -129,6 +129,26 @@ impl<T> SendWindow<T> {
         None
     }
 
+    /// The deliveries of which this connection has sent nothing, in order.
+    pub fn waiting(&self) -> impl Iterator<Item = (Position, Stage, &T)> {
+        let unsent = self.slots.range(self.sent..);
+        unsent.filter_map(|slot| Some((slot.position, slot.stage, slot.item.as_ref()?)))
+    }
+
+    /// Takes the PUBLISH of a waiting delivery before its turn. It has to end before
+    /// [`Self::poll_transmit`] is called again. Those that it overtakes count as begun, since only
+    /// the end of a window can be taken back.
+    pub fn take_out_of_turn(&mut self, position: Position) -> Option<Transmit<T>> {
+        let index = self.index_of(position)?;
+        let slot = &mut self.slots[index];
+        let item = slot.item.take_if(|_| matches!(slot.stage, Stage::Unsent | Stage::Published))?;
+        let dup = slot.stage == Stage::Published;
+        for slot in self.slots.range_mut(..=index).filter(|slot| slot.stage == Stage::Unsent) {
+            slot.stage = Stage::Published;
+        }
+        Some(Transmit::Publish { position, dup, item })
+    }
+
     /// The position, QoS and stage of the begun delivery that uses `id`.
     #[inline]
     pub fn find(&self, id: PacketId) -> Option<(Position, QoS, Stage)> {

@@ -51,6 +51,9 @@ pub use shard::{
     Branch, Branches, Browse, Excerpt, Finding, Inspection, Intervention, Listing, Order, Peek,
     Queued, Rank, StoredSession, Subset,
 };
+pub use shard::{
+    BridgeReport, RejectedIncoming, Rejection, RejectionReason, Resend, SetAside, SetAsidePage,
+};
 pub use shard::{Declaration, Declarer, Inlet, QueueKind, QueueName};
 pub use store::{CommitThread, Machine, Store};
 pub use time::{Clock, Reading, Timestamp};

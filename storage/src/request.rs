@@ -10,7 +10,8 @@ use crate::replica::{Bookmark, Page};
 use crate::{
     Change, Connect, Connected, ConnectionId, Cut, Declaration, DelayedId, Delivery, Finding,
     Identity, Inlet, Inspection, Intervention, Message, Origin, OtherUser, Principal, Progress,
-    RetainedCursor, RouteChange, SessionKey, SessionReport, ShardId, Targets, Tenure, Totals,
+    RejectedIncoming, Rejection, RetainedCursor, RouteChange, SessionKey, SessionReport, ShardId,
+    Targets, Tenure, Totals,
 };
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
@@ -46,12 +47,18 @@ pub enum Request {
     /// Ends a group's backlog, unless it has members or a config names it.
     DeleteBacklog(SessionKey, Reply<()>),
     CancelDelayed(DelayedId, Reply<()>),
+    /// Comes before the [`Self::Progress`] that says that these deliveries of a bridge have ended.
+    SetAside(Tenure, Vec<(Position, Rejection)>),
+    SetAsideIncoming(Tenure, Box<RejectedIncoming>, Receipt),
 }
 
 impl Request {
     /// Drops the request with its reply, and gives back its receipt.
     pub fn abandon(self, host: &mut impl Host) {
-        if let Self::Publish(Publish { receipt, .. }) | Self::Complete(.., receipt) = self {
+        if let Self::Publish(Publish { receipt, .. })
+        | Self::Complete(.., receipt)
+        | Self::SetAsideIncoming(.., receipt) = self
+        {
             host.notify(receipt.connection, Event::Abandoned(receipt));
         }
     }

@@ -67,10 +67,8 @@
 /** @typedef {Message & { inflight: boolean, age_seconds: number }} QueuedMessage */
 /** @typedef {Message & { id: string, due_in_seconds: number }} DelayedMessage */
 
-/**
- * @typedef {Message & { id: number, reason: string, count: number, age_seconds: number }
- * } DeadLetter
- */
+/** @typedef {Message & { id: number, reason: string, age_seconds: number }} DeadLetter */
+/** @typedef {DeadLetter & { direction: 'out' | 'in', detail: string }} BridgeLetter */
 
 /** @typedef {{ name: string, topic: string, has_children: boolean, message: Message? }} Level */
 
@@ -105,9 +103,9 @@
 
 /**
  * @typedef {Dropped & {
- *   name: string, url: string, state: 'connected' | 'connecting' | 'standby',
- *   state_seconds: number, node: string | null, protocol_version: string | null,
- *   problem: string | null, session: string,
+ *   name: string, url: string | null, state: 'connected' | 'connecting' | 'standby' | 'removed',
+ *   state_seconds: number | null, node: string | null, protocol_version: string | null,
+ *   problem: string | null, session: string, dead_letters: number | null,
  *   queued: number | null, queued_bytes: number | null, oldest_age_seconds: number | null,
  *   connects: number, sent: number, received: number, looped: number,
  * }} Bridge

@@ -1,9 +1,11 @@
 // Each bridge's link and queue.
 
+import { change } from '../data/api.js';
 import { watch } from '../data/poll.js';
 import { h } from '../page/dom.js';
 import { bytes, capitalized, count, duration, plural } from '../page/format.js';
 import { link } from '../page/route.js';
+import { action } from '../widgets/action.js';
 import { dropsByCause } from '../widgets/drops.js';
 import { icon } from '../widgets/icons.js';
 import { badge, card, heading, notice, tiles } from '../widgets/layout.js';
@@ -13,7 +15,7 @@ import { name } from '../widgets/text.js';
 /** @typedef {import('../data/schema.js').Bridge} Bridge */
 
 /** @type {Record<Bridge['state'], import('../widgets/layout.js').Tone>} */
-const TONES = { connected: 'good', connecting: 'warn', standby: 'plain' };
+const TONES = { connected: 'good', connecting: 'warn', standby: 'plain', removed: 'bad' };
 
 /** @type {import('../page/route.js').View} */
 export function bridges(_, until) {
@@ -31,8 +33,13 @@ export function bridges(_, until) {
 function bridge(it) {
   const tone = TONES[it.state];
   return card([name(it.name), badge(tone, capitalized(it.state))],
-    h('a.button.small', { href: link('session', { id: it.session }) }, 'Open its queue'),
-    h('div.span',
+    [
+      Boolean(it.dead_letters)
+        && h('a.button.small', { href: link('bridge', { name: it.name }) }, 'Open its dead letters'),
+      h('a.button.small', { href: link('session', { id: it.session }) }, 'Open its queue'),
+      it.state === 'removed' && deleteButton(it),
+    ],
+    it.url !== null && h('div.span',
       h('span.end', icon('nodes'), it.node ? name(it.node) : 'No node'),
       h('span.wire', { class: tone },
         h('span', `${it.state} for ${duration(it.state_seconds)}`),
@@ -42,6 +49,12 @@ function bridge(it) {
     tiles([
       { label: 'Queued', value: count(it.queued), note: bytes(it.queued_bytes) },
       { label: 'Oldest', value: duration(it.oldest_age_seconds), note: 'has waited this long' },
+      {
+        label: 'Dead letters',
+        value: count(it.dead_letters),
+        note: 'were set aside',
+        tone: Boolean(it.dead_letters) && 'bad',
+      },
       { label: 'Sent', value: count(it.sent), note: `over ${plural(it.connects, 'link')}` },
       { label: 'Received', value: count(it.received), note: `${count(it.looped)} loops stopped` },
       {
@@ -52,4 +65,21 @@ function bridge(it) {
       },
     ]),
     it.dropped > 0 && dropsByCause(it));
+}
+
+/** @param {Bridge} it */
+function deleteButton(it) {
+  return action({
+    label: 'Delete',
+    kind: 'small danger',
+    question: {
+      title: 'Delete this bridge?',
+      subject: name(it.name),
+      effect: 'Its queue and its dead letters are gone for good.',
+    },
+    async run() {
+      const { queued } = await change('DELETE', `bridges/${encodeURIComponent(it.name)}`);
+      return `Deleted the bridge, with ${plural(queued, 'queued message')}.`;
+    },
+  });
 }

@@ -1,6 +1,5 @@
 // One work queue: its backlog, its members and its dead letters.
 
-import { mayChange } from '../data/access.js';
 import { change } from '../data/api.js';
 import { pages } from '../data/pages.js';
 import { watch } from '../data/poll.js';
@@ -8,16 +7,17 @@ import { h } from '../page/dom.js';
 import { bytes, count, duration, plural } from '../page/format.js';
 import { link } from '../page/route.js';
 import { action } from '../widgets/action.js';
+import { deadLettersCard } from '../widgets/dead-letters.js';
 import { dropsCard } from '../widgets/drops.js';
-import { backLink, card, heading, presence, tag, tiles } from '../widgets/layout.js';
-import { MESSAGE_COLUMNS, sessionLink } from '../widgets/message.js';
+import { backLink, card, heading, presence, tiles } from '../widgets/layout.js';
+import { sessionLink } from '../widgets/message.js';
 import { empty, loaded } from '../widgets/states.js';
-import { figure, pager, table } from '../widgets/table.js';
+import { figure, table } from '../widgets/table.js';
 import { name } from '../widgets/text.js';
 import { attendance } from './groups.js';
 
 /** @typedef {import('../data/schema.js').Queue} Queue */
-/** @typedef {import('../data/schema.js').DeadLetter} DeadLetter */
+/** @typedef {import('../data/schema.js').DeadLetter & { count: number }} DeadLetter */
 
 const DISPATCHES = new Map([
   ['spread', 'Spread over the members that have room'],
@@ -41,8 +41,15 @@ export function group(params, until) {
       Boolean(found.data?.depth) && purgeButton(path, id)),
     loaded(found, (it) => [
       figures(it),
-      card('Dead letters', it.dead_letters > 0 && allLetterButtons(path, it),
-        loaded(letters.page, ({ messages }) => deadLetters(path, messages)), pager(letters)),
+      deadLettersCard({
+        name: it.group,
+        path,
+        listed: it.dead_letters,
+        effect: 'They go to the end of the backlog of this group, and to nobody else.',
+        whyLeft: 'No member subscribes to',
+      }, letters, [
+        { title: 'Deliveries', kind: 'number extra', cell: (letter) => figure(letter.count) },
+      ]),
       h('div.columns', card('Members', null, members(it)), dropsCard(it)),
     ]),
   ];
@@ -82,85 +89,6 @@ function members({ members: all, member_list: listed }) {
     ], listed, (it) => `${it.client_id}\0${it.filter}`),
     all > listed.length && h('p.pager', `And ${count(all - listed.length)} more`),
   ];
-}
-
-/**
- * @param {string} path
- * @param {DeadLetter[]} letters
- */
-function deadLetters(path, letters) {
-  if (letters.length === 0) return empty('check', 'No dead letters');
-  return table('Dead letters', [
-    { title: 'Age', kind: 'extra', cell: (it) => duration(it.age_seconds) },
-    ...MESSAGE_COLUMNS,
-    { title: 'Reason', cell: (it) => tag(it.reason) },
-    { title: 'Deliveries', kind: 'number extra', cell: (it) => figure(it.count) },
-    mayChange() && {
-      title: 'Actions',
-      kind: 'buttons',
-      cell: ({ id, topic }) => h('span.pair',
-        action({ label: 'Send back', kind: 'small', run: () => sendBack(path, id) }),
-        action({
-          label: 'Discard',
-          kind: 'small danger',
-          question: {
-            title: 'Discard this dead letter?',
-            subject: name(topic),
-            effect: 'It can then no longer be sent back.',
-          },
-          run: () => discard(path, id),
-        })),
-    },
-  ], letters, (it) => it.id);
-}
-
-/**
- * @param {string} path
- * @param {Queue} queue
- */
-function allLetterButtons(path, queue) {
-  const subject = name(queue.group);
-  return [
-    action({
-      label: 'Send all back',
-      kind: 'small',
-      question: {
-        title: 'Send all dead letters back?',
-        subject,
-        effect: 'They go to the end of the backlog of this group, and to nobody else.',
-      },
-      run: () => sendBack(path),
-    }),
-    action({
-      label: 'Discard all',
-      kind: 'small danger',
-      question: {
-        title: 'Discard all dead letters?',
-        subject,
-        effect: 'They can then no longer be sent back.',
-      },
-      run: () => discard(path),
-    }),
-  ];
-}
-
-/**
- * @param {string} path
- * @param {number} [id] Without it, all.
- */
-async function sendBack(path, id) {
-  const { retried, left } = await change('POST', `${path}/dead-letters/retry`, { query: { id } });
-  const rest = left ? ` No member subscribes to the other ${count(left)}.` : '';
-  return `Sent ${plural(retried, 'dead letter')} back.${rest}`;
-}
-
-/**
- * @param {string} path
- * @param {number} [id] Without it, all.
- */
-async function discard(path, id) {
-  const { purged } = await change('DELETE', `${path}/dead-letters`, { query: { id } });
-  return `Discarded ${plural(purged, 'dead letter')}.`;
 }
 
 /**

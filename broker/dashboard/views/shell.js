@@ -13,6 +13,7 @@ import { badge, notice, tag } from '../widgets/layout.js';
 import { sessionLink } from '../widgets/message.js';
 import { empty } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
+import { bridgeLetters } from './bridge-letters.js';
 import { bridges } from './bridges.js';
 import { delayed } from './delayed.js';
 import { group } from './group.js';
@@ -91,7 +92,7 @@ function sectionsOf(pulse, about) {
     { picture: 'topics', label: 'Topics', views: { topics } },
     { picture: 'tail', label: 'Live tail', views: { tail } },
     { picture: 'queues', label: 'Queues', views: { groups, group, delayed, streams } },
-    { picture: 'bridges', label: 'Bridges', views: { bridges } },
+    { picture: 'bridges', label: 'Bridges', views: { bridges, bridge: bridgeLetters } },
     { picture: 'nodes', label: 'Nodes', views: { nodes: nodes(pulse, about) } },
   ];
 }

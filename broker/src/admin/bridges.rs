@@ -1,30 +1,32 @@
 //! `/api/v1/bridges`: each bridge's link, from the node that runs it, joined with its queue.
 
-use std::cmp::Reverse;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::State;
-use keelmq_storage::{Listing, Order, Rank, Request, SessionReport};
+use axum::extract::{Path, State};
+use futures_util::future::join_all;
+use keelmq_storage::{BridgeReport, Finding, Inspection, Intervention, Request, ShardId, ShardSet};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
 use super::stats::Dropped;
-use super::{Metrics, Routes, shards};
-use crate::bridge::{self, SESSION_PREFIX};
+use super::{ApiError, Metrics, Routes, connections, publish, retained, shards};
+use crate::bridge::{self, SESSION_PREFIX, session_id};
 use crate::inquiry::Inquiry;
 use crate::node::Node;
 
 /// The links are shown also while the store does not answer.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 
-const MAX_ORPHANS: usize = 1000;
+/// A scrape asks the store for other things too, and has a deadline of its own.
+const SCRAPE_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, ToSchema)]
 struct Bridges {
-    /// In the config's order.
+    /// In the config's order, and then those that were removed.
     bridges: Vec<Bridge>,
     /// The nodes that have not answered.
     unanswered: Vec<String>,
@@ -36,22 +38,24 @@ struct Bridge {
     link: BridgeLink,
     /// The client id under which `/sessions` shows its queue.
     session: String,
-    /// What the upstream has yet to acknowledge. `null`, like the next two, if the store is down.
+    /// What the upstream has yet to acknowledge. `null`, like the next three, if the store is down.
     queued: Option<u64>,
     queued_bytes: Option<u64>,
+    /// How many messages it has set aside, in both directions.
+    dead_letters: Option<u64>,
     /// Also `null` if the queue is empty.
     oldest_age_seconds: Option<f64>,
 }
 
 /// The counts are since the nodes started.
-#[derive(Serialize, Deserialize, ToSchema)]
+#[derive(Default, Serialize, Deserialize, ToSchema)]
 pub struct BridgeLink {
     name: String,
-    /// The one in use, or else the first.
-    url: String,
+    /// The one in use, or else the first. `null`, like `state_seconds`, if it was removed.
+    url: Option<String>,
     state: BridgeState,
     /// How long it has been in that state.
-    state_seconds: f64,
+    state_seconds: Option<f64>,
     /// The node that runs it, if any does.
     node: Option<String>,
     /// `5` or `3.1.1`, while it is connected.
@@ -68,24 +72,36 @@ pub struct BridgeLink {
     dropped: Dropped,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
+#[derive(
+    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
+)]
 #[serde(rename_all = "snake_case")]
 enum BridgeState {
+    /// No config has it, and its queue is kept.
+    Removed,
     /// No node runs it at the moment.
+    #[default]
     Standby,
     Connecting,
     Connected,
+}
+
+/// What has gone with a bridge.
+#[derive(Serialize, ToSchema)]
+struct DeletedBridge {
+    queued: u64,
+    dead_letters: u64,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadBridges {}
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(get_bridges))
+    Routes::new().routes(routes!(get_bridges)).routes(routes!(delete_bridge))
 }
 
 /// The bridges, with their links and queues
-#[utoipa::path(get, path = "/bridges", tag = "status",
+#[utoipa::path(get, path = "/bridges", tag = "bridges",
     responses((status = OK, description = "The bridges", body = Bridges)))]
 async fn get_bridges(State(node): State<Arc<Node>>) -> Json<Bridges> {
     let answers = node.ask_all(ReadBridges {}).await;
@@ -96,13 +112,52 @@ async fn get_bridges(State(node): State<Arc<Node>>) -> Json<Bridges> {
             None => links.push(link),
         }
     }
-    Json(Bridges { bridges: with_queues(&node, links).await, unanswered })
+    Json(Bridges { bridges: with_queues(&node, links, QUEUE_TIMEOUT).await, unanswered })
 }
 
-/// Only the node that runs a bridge shows its queue, so a sum over the nodes is right.
+/// Delete what is kept of a bridge that no node's config has
+///
+/// Its queue counts as `session_ended` drops. Its session at the upstream stays.
+#[utoipa::path(delete, path = "/bridges/{name}", tag = "bridges", params(("name" = String, Path)),
+    responses((status = OK, description = "It is gone, on disk", body = DeletedBridge)))]
+async fn delete_bridge(
+    State(node): State<Arc<Node>>,
+    Path(name): Path<String>,
+) -> Result<Json<DeletedBridge>, ApiError> {
+    let answers = node.ask_all(ReadBridges {}).await;
+    connections::all_have_answered(&answers)?;
+    let has_it = |(_, links): &&(String, Vec<BridgeLink>)| links.iter().any(|it| it.name == name);
+    if let Some((owner, _)) = answers.given.iter().find(has_it) {
+        let why = format!("the config of {owner} has this bridge; remove it there first");
+        return Err(ApiError::conflict(why));
+    }
+    let BridgeReport { key, session, dead_letters, .. } = find_session(&node, &name).await?;
+    if session.connected {
+        return Err(ApiError::conflict("a node still runs this bridge; try again in a moment"));
+    }
+    shards::intervene(&node, key, Intervention::End).await?;
+    tracing::info!(
+        bridge = name,
+        queued = session.queued,
+        dead_letters,
+        "deleted a bridge for an operator"
+    );
+    publish::send(&node, vec![retained::empty_message(&bridge::state_topic(&name))]).await?;
+    Ok(Json(DeletedBridge { queued: session.queued, dead_letters }))
+}
+
+pub async fn find_session(node: &Node, name: &str) -> Result<BridgeReport, ApiError> {
+    let id = session_id(name);
+    let found =
+        read_shard(node, node.shard_of(&id)).await?.into_iter().find(|it| *it.client_id == id);
+    found.ok_or_else(|| ApiError::not_found("no bridge has this name"))
+}
+
+/// Only the node that runs a bridge shows its queue, so a sum over the nodes is right. No node runs
+/// one that was removed, so each shows that, under a name of its own.
 pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
-    let (mut running, links) = (Vec::new(), ReadBridges {}.answer(node).await);
-    for link in links {
+    let links = ReadBridges {}.answer(node).await;
+    for link in &links {
         let (name, is_up) = (&link.name, link.state == BridgeState::Connected);
         metrics.gauge("bridge_up", "Whether this node has the link.", is_up).label("bridge", name);
         for (metric, help, count) in [
@@ -113,19 +168,32 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
         ] {
             metrics.counter(metric, help, count).label("bridge", name);
         }
-        running.extend(link.node.is_some().then_some(link));
     }
-    for Bridge { link, queued, queued_bytes, oldest_age_seconds, .. } in
-        with_queues(node, running).await
+    for Bridge { link, queued, queued_bytes, dead_letters, oldest_age_seconds, .. } in
+        with_queues(node, links, SCRAPE_TIMEOUT).await
     {
-        let (name, Some((queued, bytes))) = (&link.name, queued.zip(queued_bytes)) else {
+        let (Some(queued), Some(bytes), Some(dead_letters)) = (queued, queued_bytes, dead_letters)
+        else {
             continue;
         };
+        let name = &link.name;
+        if link.state == BridgeState::Removed {
+            let help = "Queued messages and dead letters of a bridge that the config lacks.";
+            metrics
+                .gauge("bridge_removed_messages", help, queued + dead_letters)
+                .label("bridge", name);
+        }
+        if link.node.is_none() {
+            continue;
+        }
+        for (metric, help, value) in [
+            ("bridge_queued_messages", "Messages in its queue.", queued),
+            ("bridge_queued_bytes", "Their size.", bytes),
+            ("bridge_dead_letters", "Messages that it has set aside.", dead_letters),
+        ] {
+            metrics.gauge(metric, help, value).label("bridge", name);
+        }
         let age = oldest_age_seconds.unwrap_or(0.0);
-        metrics
-            .gauge("bridge_queued_messages", "Messages in its queue.", queued)
-            .label("bridge", name);
-        metrics.gauge("bridge_queued_bytes", "Their size.", bytes).label("bridge", name);
         metrics
             .gauge("bridge_oldest_age_seconds", "The age of the first.", age)
             .label("bridge", name);
@@ -136,45 +204,57 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     }
 }
 
-/// Names the queues of bridges that the broker was started without. They go on filling.
+/// Names the queues of bridges that the broker was started without.
 pub async fn warn_of_orphans(node: Arc<Node>) {
     node.leased().await;
     node.bridges.started().await;
-    let rank = |id: String| Some(Rank { weight: Reverse(0), client_id: id.into() });
-    let mut listing = Listing {
-        order: Order::ClientId,
-        search: SESSION_PREFIX.into(),
-        only_behind: false,
-        limit: MAX_ORPHANS,
-        after: rank(SESSION_PREFIX.into()),
-        before: rank(format!("{SESSION_PREFIX}{}", char::MAX)),
-    };
-    let mut found = Vec::new();
-    _ = shards::rank(&node, &mut listing, &mut found).await;
-    for session in found.iter().map(|rank| &*rank.client_id) {
-        if node.bridges.of_session(session).is_none() {
-            tracing::warn!(session, "keeping the queue of a bridge that the config lacks");
+    for (name, stored) in read_all(&node, Duration::MAX).await.0 {
+        if node.bridges.of_session(&stored.client_id).is_none() {
+            bridge::warn_of_removed(&name);
         }
     }
 }
 
-async fn with_queues(node: &Node, links: Vec<BridgeLink>) -> Vec<Bridge> {
-    let (mut bridges, deadline) = (Vec::new(), tokio::time::Instant::now() + QUEUE_TIMEOUT);
-    for mut link in links {
-        let session = format!("{SESSION_PREFIX}{}", link.name);
-        let read = node.store.call(|reply| Request::ReadSession(session.clone(), reply));
-        let stored = tokio::time::timeout_at(deadline, read).await.ok().and_then(Result::ok);
-        let stored: Option<SessionReport> = stored.map(Option::unwrap_or_default);
-        stored.iter().for_each(|stored| link.dropped.add(&Dropped::from(&stored.drops)));
-        bridges.push(Bridge {
+/// Also has the queues that belong to none of `links`.
+async fn with_queues(node: &Node, mut links: Vec<BridgeLink>, timeout: Duration) -> Vec<Bridge> {
+    let (mut all, answered) = read_all(node, timeout).await;
+    let missing = all.iter().filter(|(name, _)| links.iter().all(|link| link.name != **name));
+    links.extend(Vec::from_iter(missing.map(|(name, stored)| BridgeLink::missing(name, stored))));
+    let join = |mut link: BridgeLink| {
+        let (session, stored) = (session_id(&link.name), all.remove(&link.name));
+        stored.iter().for_each(|it| link.dropped.add(&Dropped::from(&it.session.drops)));
+        let is_known = answered.contains(node.shard_of(&session));
+        let count = |of: fn(&BridgeReport) -> u64| is_known.then(|| stored.as_ref().map_or(0, of));
+        Bridge {
             link,
             session,
-            queued: stored.as_ref().map(|it| it.queued),
-            queued_bytes: stored.as_ref().map(|it| it.queued_bytes),
-            oldest_age_seconds: stored.and_then(|it| it.oldest_age).map(|age| age.as_secs_f64()),
-        });
+            queued: count(|it| it.session.queued),
+            queued_bytes: count(|it| it.session.queued_bytes),
+            dead_letters: count(|it| it.dead_letters),
+            oldest_age_seconds: stored.and_then(|it| Some(it.session.oldest_age?.as_secs_f64())),
+        }
+    };
+    links.into_iter().map(join).collect()
+}
+
+/// By name, and with the shards that have answered in time.
+async fn read_all(node: &Node, timeout: Duration) -> (BTreeMap<String, BridgeReport>, ShardSet) {
+    let read = |shard| async move {
+        Some((shard, tokio::time::timeout(timeout, read_shard(node, shard)).await.ok()?.ok()?))
+    };
+    let answers = join_all(ShardId::all(node.shards).map(read)).await;
+    let answered = answers.iter().flatten().map(|(shard, _)| *shard).collect();
+    let all = answers.into_iter().flatten().flat_map(|(_, found)| found);
+    let named = all.filter_map(|it| Some((it.client_id.strip_prefix(SESSION_PREFIX)?.into(), it)));
+    (named.collect(), answered)
+}
+
+async fn read_shard(node: &Node, shard: ShardId) -> Result<Vec<BridgeReport>, ApiError> {
+    let question = Box::new(Inspection::Bridges(SESSION_PREFIX.into()));
+    match ApiError::timely(node.store.call(|it| Request::Inspect(shard, question, it))).await? {
+        Finding::Bridges(found) => Ok(found),
+        _ => Err(ApiError::unavailable("a shard has answered another question")),
     }
-    bridges
 }
 
 impl Inquiry for ReadBridges {
@@ -196,9 +276,9 @@ impl BridgeLink {
         };
         Self {
             name: status.name.clone(),
-            url: tally.url.clone(),
+            url: Some(tally.url.clone()),
             state,
-            state_seconds: tally.since.elapsed().as_secs_f64(),
+            state_seconds: Some(tally.since.elapsed().as_secs_f64()),
             node: (state != BridgeState::Standby).then(|| node.name.clone()),
             protocol_version: version.map(|version| version.to_string()),
             problem: tally.problem.clone(),
@@ -208,6 +288,20 @@ impl BridgeLink {
             looped: tally.looped,
             dropped: Dropped::from(&tally.drops),
         }
+    }
+
+    /// For a queue that none of the configs which were asked has.
+    fn missing(name: &str, stored: &BridgeReport) -> Self {
+        let link = Self { name: name.into(), ..Self::default() };
+        // A node that was not asked, or has not answered, runs it.
+        if stored.session.connected {
+            return link;
+        }
+        let problem = format!(
+            "the config lacks it, and its queue goes on filling; put it back, or run \
+             `keelmq bridges delete {name}`"
+        );
+        Self { state: BridgeState::Removed, problem: Some(problem), ..link }
     }
 
     /// Keeps the word of the node that runs it, and adds up what each has counted.

@@ -22,9 +22,9 @@ const RETRY_STEP: usize = 512;
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-struct Which {
+pub struct Which {
     /// One dead letter. Without it, all that are listed now.
-    id: Option<u64>,
+    pub id: Option<u64>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -48,10 +48,10 @@ struct DeadLetter {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Retried {
-    retried: u64,
-    /// Those that stay listed, because no member subscribes to their filter now.
-    left: u64,
+pub struct Retried {
+    pub retried: u64,
+    /// Those that stay listed, because nothing would take them now.
+    pub left: u64,
 }
 
 pub fn routes() -> Routes {

@@ -6,6 +6,7 @@
 mod about;
 pub mod backlog;
 mod backup;
+mod bridge_letters;
 pub mod bridges;
 mod cluster;
 pub mod connections;
@@ -53,6 +54,7 @@ fn resources() -> Routes {
         .merge(about::routes())
         .merge(backlog::routes())
         .merge(backup::routes())
+        .merge(bridge_letters::routes())
         .merge(bridges::routes())
         .merge(cluster::routes())
         .merge(connections::routes())

@@ -201,7 +201,7 @@ fn message_of(branch: &Branch, node: &Node) -> Option<StoredMessage> {
     branch.retained.as_ref().map(|it| StoredMessage::new(it, node.store.clock().now()))
 }
 
-fn empty_message(topic: &str) -> Message {
+pub fn empty_message(topic: &str) -> Message {
     let (qos, topic, [origin, properties, payload]) = (QoS::AtMostOnce, topic.as_bytes(), [b""; 3]);
     Message::new(Parts { qos, retain: true, expires_at: None, topic, origin, properties, payload })
 }

@@ -11,6 +11,10 @@ pub struct Backoff {
 }
 
 impl Backoff {
+    pub fn after(attempts: u32) -> Self {
+        Self { attempts }
+    }
+
     /// Nothing before the very first attempt.
     pub fn next(&mut self, config: &Bridge) -> Duration {
         let earlier = self.attempts.checked_sub(1);

@@ -4,15 +4,18 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use keelmq_protocol::{
-    Packet, Publish, Reason, RetainHandling, Subscribe, SubscriptionOptions, Unsubscribe, Violation,
+    Packet, Position, Publish, Reason, RetainHandling, Subscribe, SubscriptionOptions, Unsubscribe,
+    Violation,
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
+use super::backoff::Backoff;
 use super::greeting::{Dialect, patience};
 use super::status::State;
-use super::suspicion::{Treatment, quiet_time};
+use super::suspicion::{Later, Suspicion, Treatment, quiet_time};
 use super::{Link, plan};
 use crate::connection::Handle;
+use crate::worker::Client;
 
 /// How long a link goes on after one side has had no room, for the rest to be acknowledged.
 const FULL_GRACE: Duration = Duration::from_secs(2);
@@ -36,6 +39,7 @@ pub struct Subscribing {
 pub struct Duties<'a> {
     pub link: &'a Link,
     pub client: Handle,
+    pub suspicion: &'a Suspicion,
 }
 
 impl Duties<'_> {
@@ -55,7 +59,7 @@ impl Duties<'_> {
 
     /// The queue waits for the SUBACKs, so that no answer to its messages can be missed.
     async fn begin(&self, subscribing: Subscribing) {
-        let Self { link, client } = self;
+        let Self { link, client, .. } = self;
         self.subscribe(subscribing);
         let is_answered = || link.unanswered.borrow().is_empty();
         // The answers may be behind a message that takes minutes to arrive, but so is any PINGRESP.
@@ -64,16 +68,51 @@ impl Duties<'_> {
             return client.with(|it| it.dismiss(UNANSWERED));
         }
         self.announce();
-        let Treatment::Try(suspect) = link.treatment else { return self.open(u16::MAX) };
+        client.with(|it| it.outbound.release_out_of_turn());
+        if let Treatment::Try(suspect) = link.treatment {
+            self.try_alone(suspect).await;
+        }
+        self.open(u16::MAX);
+    }
+
+    /// The wait between two tries passes on the link, so that incoming messages go on meanwhile.
+    async fn try_alone(&self, suspect: Position) {
+        let Self { link, client, suspicion } = self;
+        let delay = Backoff::after(suspicion.failures()).next(&link.plan.config);
+        if suspicion.needs_later() {
+            self.try_later(delay).await;
+        } else {
+            sleep(delay).await;
+        }
         sleep(quiet_time(link.agreement.round_trip)).await;
         // The window grows slowly, since the culprit may be any of those that were in flight.
         let mut window = 1;
         while window <= link.agreement.window.into() {
             self.open(window as u16);
             client.until(|it| it.outbound.window.start().0 >= suspect.0 + window).await;
+            self.clear_problem();
             window *= 2;
         }
-        self.open(u16::MAX);
+    }
+
+    /// Sends a message from behind the suspect, if there is one or one comes within `wait`.
+    async fn try_later(&self, wait: Duration) {
+        let Self { link, client, suspicion } = self;
+        let choose = |it: &Client| {
+            suspicion.choose_later(
+                it.outbound.window.waiting().map(|(at, stage, it)| (at, stage, &it.0)),
+            )
+        };
+        client.look_ahead().await;
+        _ = timeout(wait, client.until(|it| choose(it).is_some())).await;
+        let Some(later @ Later { position, .. }) = client.with(|it| choose(it)) else { return };
+        link.later.replace(Some(later));
+        client.with(|it| it.outbound.send_out_of_turn(position));
+        client.until(|it| !it.outbound.is_in_flight(position)).await;
+    }
+
+    fn clear_problem(&self) {
+        self.link.status.tally().problem.take_if(|_| !self.link.lacks_subscription.get());
     }
 
     /// One filter in each packet, since some brokers take only a few.
@@ -101,10 +140,23 @@ impl Duties<'_> {
 
     fn announce(&self) {
         let Link { plan, status, agreement, .. } = self.link;
-        let (bridge, version) = (&*status.name, agreement.dialect.version());
-        status.enter(State::Connected(version), &agreement.url);
+        status.enter(State::Connected(agreement.dialect.version()), &agreement.url);
         status.tally().connects += 1;
-        status.tally().problem.take_if(|_| !self.link.lacks_subscription.get());
+        // While the upstream keeps hanging up, a new link is no news and solves no problem.
+        if self.suspicion.failures() == 0 || matches!(self.link.treatment, Treatment::SetAside(_)) {
+            self.clear_problem();
+            self.log_link();
+        }
+        self.client.publish(&plan.state("1"));
+        if let Some(topic) = &agreement.state_topic {
+            let state = Publish { topic, payload: b"1", retain: true, ..Publish::default() };
+            self.client.with(|it| it.outbound.reply(&Packet::Publish(state)));
+        }
+    }
+
+    fn log_link(&self) {
+        let Link { plan, status, agreement, .. } = self.link;
+        let (bridge, version) = (&*status.name, agreement.dialect.version());
         let (url, window) = (agreement.url.to_string(), agreement.window);
         tracing::info!(bridge, url, %version, window, "the link is up");
         if plan.outgoing.filters().values().any(|qos| *qos > agreement.max_qos) {
@@ -114,15 +166,10 @@ impl Duties<'_> {
         if agreement.dialect == Dialect::V311 && !plan.incoming.filters().is_empty() {
             tracing::warn!(bridge, "the upstream knows no bridges, and may echo what it is sent");
         }
-        self.client.publish(&plan.state("1"));
-        if let Some(topic) = &agreement.state_topic {
-            let state = Publish { topic, payload: b"1", retain: true, ..Publish::default() };
-            self.client.with(|it| it.outbound.reply(&Packet::Publish(state)));
-        }
     }
 
     fn open(&self, window: u16) {
-        let Self { link, client } = self;
+        let Self { link, client, .. } = self;
         link.opened_at.update(|at| at.or(Some(Instant::now())));
         client.with(|it| {
             it.outbound.window.set_limit(window.min(link.agreement.window));

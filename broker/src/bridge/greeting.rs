@@ -14,7 +14,7 @@ use crate::listener::Permit;
 use crate::outbound::Encoder;
 use crate::transport;
 
-/// An MQTT 3 broker cannot say how many open publishes it takes. This is Mosquitto's default.
+/// An MQTT 3 broker cannot say how many open publishes it takes. This many suit QoS 1.
 const V3_WINDOW: u16 = 20;
 const MAX_CONNACK_BYTES: usize = 1 << 20;
 const MAX_PATIENCE: Duration = Duration::from_secs(30);
@@ -36,6 +36,9 @@ pub struct Memory {
     pub was_lost: bool,
     /// Where it is certain to have all subscriptions.
     pub subscribed_at: Option<Url>,
+    /// The dialects in which a CONNECT has had no answer since the last link. Such a CONNECT may
+    /// have made a new session, which the next CONNACK then calls present.
+    pub unanswered: Vec<Dialect>,
 }
 
 /// What the upstream has agreed to.
@@ -43,6 +46,9 @@ pub struct Agreement {
     pub url: Url,
     pub dialect: Dialect,
     pub window: u16,
+    /// Whether a QoS 2 message has its PUBREL before the next message is sent. In MQTT 3 Mosquitto
+    /// acknowledges and discards what exceeds its window, and that may be as small as one.
+    pub releases_each: bool,
     pub max_packet_size: u32,
     pub max_aliases: u16,
     pub max_qos: QoS,
@@ -134,6 +140,8 @@ impl Greeting<'_> {
         encoder.packet(&Packet::Connect(Box::new(self.connect(dialect))));
         // If the answer is lost, so is the news that the session is a new one.
         let (subscribed_at, sent_at) = (self.memory.subscribed_at.take(), Instant::now());
+        let is_first_doubt = !self.memory.unanswered.contains(&dialect);
+        self.memory.unanswered.extend(is_first_doubt.then_some(dialect));
         let frame = exchange(&mut socket, encoder).await.map_err(|end| match &end {
             End::Lost(error) if error.kind() == ErrorKind::InvalidData => {
                 Failure::Other(error.to_string())
@@ -145,6 +153,7 @@ impl Greeting<'_> {
             Ok(Packet::ConnAck(connack)) => connack,
             _ => return Err(Failure::HungUp("its answer is not a valid CONNACK".into())),
         };
+        self.memory.unanswered.pop_if(|_| is_first_doubt);
         let is_new = !connack.reason.is_error() && !connack.session_present;
         self.memory.was_lost |= is_new;
         self.memory.subscribed_at = subscribed_at.filter(|_| !is_new);
@@ -177,7 +186,8 @@ impl Greeting<'_> {
             password: self.plan.password.as_deref().map(str::as_bytes),
             session_expiry_secs: Some(u32::MAX),
             receive_maximum: Some(limits.receive_maximum),
-            maximum_packet_size: Some(limits.max_packet_size.min(MAX_PACKET_SIZE as u32)),
+            // The upstream would discard what is larger (MQTT-3.1.2-25). Here it is set aside.
+            maximum_packet_size: None,
             topic_alias_maximum: Some(limits.max_topic_aliases).filter(|&max| max > 0),
             broker_id: self.broker_id,
             ..Connect::default()
@@ -195,6 +205,7 @@ impl Greeting<'_> {
             url: url.clone(),
             dialect,
             window: window.unwrap_or(unannounced),
+            releases_each: dialect != Dialect::V5 && window.is_none(),
             max_packet_size: sizes.fold(MAX_PACKET_SIZE as u32, u32::min),
             max_aliases: it.topic_alias_maximum.unwrap_or(0),
             max_qos: it.maximum_qos.unwrap_or(QoS::ExactlyOnce),

@@ -5,23 +5,24 @@ use std::io;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Packet, PacketId, Properties, Reason};
-use keelmq_storage::DropCause;
+use keelmq_protocol::{Packet, PacketId, Position, Properties, Reason};
+use keelmq_storage::{DropCause, Drops, Rejection, RejectionReason};
 use tokio::time::Instant;
 
 use super::greeting::{Agreement, quote};
-use super::suspicion::Treatment;
-use super::{Plan, Status, marks};
+use super::marks::{self, Loop, MAX_MARKS};
+use super::suspicion::{Later, Treatment};
+use super::{Plan, Status};
 use crate::connection::End;
 use crate::rate::Account;
-
-const MAX_WARNINGS_A_SECOND: u64 = 10;
 
 pub struct Link {
     pub agreement: Agreement,
     pub treatment: Treatment,
     pub(super) plan: Arc<Plan>,
     pub(super) status: Arc<Status>,
+    /// Those that it has had before a reload, the newest first.
+    earlier_plans: Vec<Arc<Plan>>,
     own_id: Option<String>,
     /// The filter of each SUBSCRIBE and UNSUBSCRIBE that has had no answer.
     pub(super) unanswered: RefCell<HashMap<PacketId, String>>,
@@ -29,6 +30,10 @@ pub struct Link {
     pub(super) has_answered_ping: Cell<bool>,
     /// When it began to send its queue.
     pub(super) opened_at: Cell<Option<Instant>>,
+    /// The message that it has sent ahead of a suspect.
+    pub(super) later: RefCell<Option<Later>>,
+    /// The topics of the released messages that the upstream may have lost with its session.
+    pub(super) unconfirmed: RefCell<HashMap<Position, String>>,
     /// The upstream has had no room for a message.
     pub(super) is_pushed_back: Cell<bool>,
     /// Until when it is over `max_byte_rate`.
@@ -36,12 +41,35 @@ pub struct Link {
     /// The reason in the upstream's DISCONNECT.
     farewell: Cell<Option<Reason>>,
     bytes: RefCell<Account>,
-    warnings: RefCell<Account>,
 }
 
-/// The topic and the properties that a message has on the other side. The error is why it does not
-/// cross, which is `None` if it has been there.
-pub type Crossing<'a> = Result<(String, Properties<'a>), Option<DropCause>>;
+/// The topic and the properties that a message has on the other side.
+pub type Crossing<'a> = Result<(String, Properties<'a>), Obstacle>;
+
+/// Why a message does not cross.
+pub enum Obstacle {
+    /// It has been there.
+    Looped,
+    Dropped(DropCause),
+    /// It is set aside, unless it travels at QoS 0.
+    Rejected(Rejection),
+}
+
+impl Obstacle {
+    /// `destination` is the topic that it would have had.
+    pub fn new(
+        reason: RejectionReason,
+        detail: impl Into<String>,
+        destination: Option<&str>,
+    ) -> Self {
+        let destination = destination.map(marks::fingerprint);
+        Self::Rejected(Rejection { reason, detail: detail.into(), destination })
+    }
+
+    fn not_covered() -> Self {
+        Self::new(RejectionReason::NotCovered, "no entry of the bridge's topics covers it", None)
+    }
+}
 
 impl Link {
     pub(super) fn new(
@@ -51,10 +79,12 @@ impl Link {
         own_id: Option<String>,
     ) -> Self {
         let (unanswered, lacks_subscription, opened_at, is_pushed_back) = Default::default();
-        let (has_answered_ping, paused_until, farewell, bytes, warnings) = Default::default();
+        let (has_answered_ping, paused_until, farewell, bytes) = Default::default();
+        let (later, unconfirmed) = Default::default();
         Self {
             agreement,
             treatment,
+            earlier_plans: status.on_link(&plan),
             plan,
             status,
             own_id,
@@ -62,26 +92,39 @@ impl Link {
             lacks_subscription,
             has_answered_ping,
             opened_at,
+            later,
+            unconfirmed,
             is_pushed_back,
             paused_until,
             farewell,
             bytes,
-            warnings,
         }
     }
 
-    pub fn outgoing<'a>(&self, topic: &str, properties: Properties<'a>) -> Crossing<'a> {
-        let remote = self.plan.outgoing.translate(topic).ok_or(DropCause::NotAuthorized)?;
+    /// A QoS 2 message that the upstream may hold `must_finish`, even if its entry has been removed.
+    /// If it were set aside and sent again, it could arrive twice.
+    pub fn outgoing<'a>(
+        &self,
+        topic: &str,
+        properties: Properties<'a>,
+        must_finish: bool,
+    ) -> Crossing<'a> {
+        // But removing the entry is also the way to get past messages that the upstream hangs up on.
+        let must_finish = must_finish && self.treatment == Treatment::Send;
+        let earlier = self.earlier_plans.iter().filter(|_| must_finish);
+        let mut plans = [&self.plan].into_iter().chain(earlier);
+        let remote = plans.find_map(|plan| plan.outgoing.translate(topic));
+        let remote = remote.ok_or_else(Obstacle::not_covered)?;
         let (here, there) = (self.own_id.as_deref(), self.agreement.broker_id.as_deref());
-        let properties = self.mark(properties, (here, topic), (there, &remote)).ok_or(None)?;
+        let properties = self.mark(properties, (here, topic), (there, &remote))?;
         Ok((remote, properties))
     }
 
     pub fn incoming<'a>(&self, topic: &str, properties: Properties<'a>) -> Crossing<'a> {
         self.status.tally().received += 1;
-        let local = self.plan.incoming.translate(topic).ok_or(DropCause::NotAuthorized)?;
+        let local = self.plan.incoming.translate(topic).ok_or_else(Obstacle::not_covered)?;
         let (here, there) = (self.own_id.as_deref(), self.agreement.broker_id.as_deref());
-        let properties = self.mark(properties, (there, topic), (here, &local)).ok_or(None)?;
+        let properties = self.mark(properties, (there, topic), (here, &local))?;
         Ok((local, properties))
     }
 
@@ -90,13 +133,19 @@ impl Link {
         properties: Properties<'a>,
         from: marks::Place,
         to: marks::Place,
-    ) -> Option<Properties<'a>> {
+    ) -> Result<Properties<'a>, Obstacle> {
         if !self.plan.config.mark_origin {
-            return Some(properties);
+            return Ok(properties);
         }
-        let marked = marks::cross(properties, from, to);
-        self.status.tally().looped += u64::from(marked.is_none());
-        marked
+        marks::cross(properties, from, to).map_err(|kind| {
+            self.status.tally().looped += 1;
+            if kind == Loop::Certain {
+                return Obstacle::Looped;
+            }
+            let detail =
+                format!("it has crossed {MAX_MARKS} bridges; look for a loop in their topics");
+            Obstacle::new(RejectionReason::TooManyHops, detail, Some(to.1))
+        })
     }
 
     pub fn is_paused(&self) -> bool {
@@ -111,33 +160,58 @@ impl Link {
         }
     }
 
-    /// Returns whether the message stays queued. A full upstream would refuse a whole backlog.
-    pub fn on_refused(&self, topic: &str, reason: Reason, detail: Option<&str>) -> bool {
+    /// The upstream has acknowledged a PUBLISH of this link.
+    pub fn on_delivered(&self, at: Position) {
+        if let Some(later) = self.later.borrow_mut().as_mut().filter(|it| it.position == at) {
+            later.is_delivered = true;
+        }
+    }
+
+    /// `None` if the message stays queued. A full upstream would refuse a whole backlog.
+    pub fn on_refused(
+        &self,
+        topic: &str,
+        reason: Reason,
+        detail: Option<&str>,
+    ) -> Option<Rejection> {
         use Reason::*;
-        let is_for_now = matches!(
-            reason,
-            QuotaExceeded | ReceiveMaximumExceeded | MessageRateTooHigh | ServerBusy
-        );
-        if is_for_now {
+        if let QuotaExceeded | ReceiveMaximumExceeded | MessageRateTooHigh | ServerBusy = reason {
             self.is_pushed_back.set(true);
-        } else {
-            self.warn(topic, &format!("the upstream has refused it: {}", quote(reason, detail)));
+            return None;
         }
-        is_for_now
+        let detail = format!("the upstream has refused it: {}", quote(reason, detail));
+        Some(self.reject(topic, RejectionReason::Refused, &detail))
     }
 
-    pub fn log_drop(&self, topic: &str, cause: DropCause) {
-        match cause {
-            DropCause::NotAuthorized => self.warn(topic, "the bridge's topics do not cover it"),
-            DropCause::TooLarge => self.warn(topic, "it is larger than the receiver takes"),
-            DropCause::Refused => self.warn(topic, "the upstream hangs up whenever it is sent"),
-            _ => {}
-        }
+    /// Why a copy is kept of a delivery that has just ended, if one is.
+    pub fn take_unconfirmed(&self, at: Position) -> Option<Rejection> {
+        let topic = self.unconfirmed.borrow_mut().remove(&at)?;
+        let detail = "the upstream may have lost its session after its PUBREC, while a CONNECT had \
+            no answer; if the message has not arrived there, send it again";
+        let why = self.reject(&topic, RejectionReason::Unconfirmed, detail);
+        self.on_set_aside(&topic, &why);
+        Some(why)
     }
 
-    pub fn warn(&self, topic: &str, cause: &str) {
-        if self.warnings.borrow_mut().try_charge(MAX_WARNINGS_A_SECOND, Instant::now()) {
-            tracing::warn!(bridge = self.status.name, topic, cause, "dropped a message");
+    /// For an outgoing message with this local topic.
+    pub fn reject(&self, topic: &str, reason: RejectionReason, detail: &str) -> Rejection {
+        let destination = self.plan.outgoing.translate(topic).as_deref().map(marks::fingerprint);
+        Rejection { reason, detail: detail.into(), destination }
+    }
+
+    pub fn on_set_aside(&self, topic: &str, why: &Rejection) {
+        self.status.warn("set a message aside; see `keelmq bridges dead-letters`", topic, why);
+    }
+
+    /// Accounts for a message at QoS 0, which neither broker has promised to keep.
+    pub fn on_dropped(&self, topic: &str, why: Obstacle, drops: &mut Drops) {
+        match why {
+            Obstacle::Looped => {}
+            Obstacle::Dropped(cause) => drops.add(cause, 1),
+            Obstacle::Rejected(why) => {
+                drops.add(why.reason.drop_cause().unwrap_or(DropCause::NotAuthorized), 1);
+                self.status.warn("dropped a message at QoS 0", topic, &why);
+            }
         }
     }
 

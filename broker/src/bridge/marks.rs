@@ -15,7 +15,7 @@ use crate::node::Node;
 const MARK: &str = "keelmq-via";
 
 /// Ends a loop in which the topic grows, so that no place repeats.
-const MAX_MARKS: usize = 16;
+pub const MAX_MARKS: usize = 16;
 
 const ID_FILE: &str = "broker.id";
 
@@ -50,8 +50,20 @@ impl BrokerId {
     }
 }
 
-/// The properties that a message crosses with. `None` if it has been at either place before.
-pub fn cross<'a>(properties: Properties<'a>, from: Place, to: Place) -> Option<Properties<'a>> {
+#[derive(Debug, PartialEq, Eq)]
+pub enum Loop {
+    /// The message has been at one of the two places before.
+    Certain,
+    /// It has crossed [`MAX_MARKS`] bridges.
+    Likely,
+}
+
+/// The properties that a message crosses with.
+pub fn cross<'a>(
+    properties: Properties<'a>,
+    from: Place,
+    to: Place,
+) -> Result<Properties<'a>, Loop> {
     let [from, to] = [from, to].map(|(broker, topic)| Some(hash(&[broker?, topic])));
     let marks = || {
         properties.iter().filter_map(|property| match property {
@@ -60,17 +72,23 @@ pub fn cross<'a>(properties: Properties<'a>, from: Place, to: Place) -> Option<P
         })
     };
     let is_known = |mark| [from.as_deref(), to.as_deref()].contains(&Some(mark));
-    if marks().any(is_known) || marks().count() >= MAX_MARKS {
-        return None;
+    if marks().any(is_known) {
+        return Err(Loop::Certain);
     }
-    let Some(from) = &from else { return Some(properties) };
+    if marks().count() >= MAX_MARKS {
+        return Err(Loop::Likely);
+    }
+    let Some(from) = &from else { return Ok(properties) };
     let marked = Properties::build(properties.iter().chain([Property::User(MARK, from)]));
-    Some(marked.unwrap_or(properties))
+    Ok(marked.unwrap_or(properties))
 }
 
 fn hash(texts: &[&str]) -> String {
-    let digest = digest(&SHA256, texts.join("\0").as_bytes());
-    format!("{:016x}", digest.as_ref().first_chunk().map_or(0, |it| u64::from_be_bytes(*it)))
+    format!("{:016x}", fingerprint(&texts.join("\0")))
+}
+
+pub fn fingerprint(text: &str) -> u64 {
+    digest(&SHA256, text.as_bytes()).as_ref().first_chunk().map_or(0, |it| u64::from_be_bytes(*it))
 }
 
 #[cfg(test)]
@@ -81,8 +99,8 @@ mod tests {
     fn a_message_does_not_return_but_a_reply_with_its_properties_does() {
         let [a, b, c] = ["a", "b", "c"].map(|broker| (Some(broker), "request"));
         let at_c = cross(cross(Properties::default(), a, b).unwrap(), b, c).unwrap();
-        assert_eq!(cross(at_c.clone(), c, a), None);
-        assert!(cross(at_c, (Some("c"), "reply"), (Some("a"), "reply")).is_some());
+        assert_eq!(cross(at_c.clone(), c, a), Err(Loop::Certain));
+        assert!(cross(at_c, (Some("c"), "reply"), (Some("a"), "reply")).is_ok());
     }
 
     #[test]
@@ -91,6 +109,6 @@ mod tests {
             cross(properties, (Some("a"), &"x/".repeat(hops)), (None, "elsewhere"))
         };
         let last = (0..MAX_MARKS).try_fold(Properties::default(), hop).unwrap();
-        assert_eq!(hop(last, MAX_MARKS), None);
+        assert_eq!(hop(last, MAX_MARKS), Err(Loop::Likely));
     }
 }

@@ -5,6 +5,7 @@
 //! client has to do: dial, subscribe, ping, and come back.
 
 mod backoff;
+mod dead_letters;
 mod duties;
 mod greeting;
 mod link;
@@ -22,10 +23,11 @@ use keelmq_storage::ConnectionId;
 use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_local;
 
-pub use self::link::{Crossing, Link};
+pub use self::dead_letters::{Resending, Selection, read_dead_letters};
+pub use self::link::{Crossing, Link, Obstacle};
 pub use self::marks::BrokerId;
-pub use self::plan::{Plan, SESSION_PREFIX};
-use self::runner::{Runner, Stop};
+pub use self::plan::{Plan, SESSION_PREFIX, session_id, state_topic};
+use self::runner::Runner;
 pub use self::status::{State, Status};
 pub use self::suspicion::Treatment;
 use crate::node::Node;
@@ -42,7 +44,7 @@ pub struct Bridges {
 
 struct Running {
     plan: Arc<Plan>,
-    stop: watch::Sender<Option<Stop>>,
+    stop: watch::Sender<bool>,
     ended: oneshot::Receiver<()>,
 }
 
@@ -70,6 +72,11 @@ impl Bridges {
         self.of_session(client_id)?.tally().connection
     }
 
+    /// If this node's config has that bridge.
+    pub async fn plan(&self, name: &str) -> Option<Arc<Plan>> {
+        self.running.lock().await.get(name).map(|it| it.plan.clone())
+    }
+
     /// In the config's order.
     pub fn statuses(&self) -> Vec<Arc<Status>> {
         self.statuses.lock().unwrap_or_else(PoisonError::into_inner).clone()
@@ -92,14 +99,25 @@ pub fn configure(node: &Arc<Node>, plans: Vec<Plan>) -> mpsc::Receiver<()> {
     done
 }
 
-/// A bridge that has not changed keeps its link.
+pub fn warn_of_removed(name: &str) {
+    tracing::warn!(
+        session = session_id(name),
+        "keeping the queue of a bridge that the config lacks; it goes on filling until you put the \
+         bridge back or run `keelmq bridges delete {name}`"
+    );
+}
+
+/// A bridge that has not changed keeps its link. One that is removed keeps its session.
 async fn replace(node: &Node, plans: Vec<Plan>) -> Vec<oneshot::Receiver<()>> {
     let mut running = node.bridges.running.lock().await;
     let successor = |name: &str| plans.iter().find(|plan| plan.config.name == name);
     let outdated = running.extract_if(.., |name, it| successor(name) != Some(&*it.plan));
     let outdated: Vec<_> = outdated.collect();
     for (name, it) in &outdated {
-        it.stop.send_replace(Some(successor(name).map_or(Stop::Removed, |_| Stop::Changed)));
+        it.stop.send_replace(true);
+        if successor(name).is_none() {
+            warn_of_removed(name);
+        }
     }
     for (_, it) in outdated {
         _ = it.ended.await;
@@ -126,7 +144,7 @@ fn start(
     plan: Arc<Plan>,
     status: Arc<Status>,
 ) -> (Running, oneshot::Receiver<()>) {
-    let (stop, stops) = watch::channel(None);
+    let (stop, stops) = watch::channel(false);
     let ((alive, ended), (lacks_queue, has_queue)) = (oneshot::channel(), oneshot::channel());
     let running = Running { plan: plan.clone(), stop, ended };
     node.mailboxes[index % node.mailboxes.len()].send(Mail::call(move |worker| {

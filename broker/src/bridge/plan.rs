@@ -61,7 +61,7 @@ impl Plan {
     }
 
     pub(super) fn session_id(&self) -> String {
-        format!("{SESSION_PREFIX}{}", self.config.name)
+        session_id(&self.config.name)
     }
 
     /// Asks for the session, and for nothing of its queue. No ACL applies: it has its topics.
@@ -118,8 +118,16 @@ impl Plan {
     }
 
     fn state_topic(&self) -> String {
-        format!("$SYS/broker/connection/{}/state", self.config.name)
+        state_topic(&self.config.name)
     }
+}
+
+pub fn session_id(name: &str) -> String {
+    format!("{SESSION_PREFIX}{name}")
+}
+
+pub fn state_topic(name: &str) -> String {
+    format!("$SYS/broker/connection/{name}/state")
 }
 
 /// On either side, a bridge does not get its own messages back, and passes the retain flag on.

@@ -8,12 +8,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::{Reason, RetainHandling, Violation};
+use foldhash::HashMap;
+use keelmq_protocol::{Position, Reason, RetainHandling, Stage, Violation};
 use keelmq_storage::{Connect, Request, Upstream, Will};
 use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 
 use super::backoff::Backoff;
+use super::dead_letters::{Resending, Selection};
 use super::duties::{Duties, Subscribing};
 use super::greeting::{Agreement, Dialect, Greeting, Memory};
 use super::status::State;
@@ -33,18 +35,16 @@ const STABLE_TIME: Duration = Duration::from_secs(10);
 const RECONFIGURED: Violation =
     Violation::new(Reason::ServerShuttingDown, "the bridge's config has changed");
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stop {
-    Changed,
-    Removed,
-}
+const HANGS_UP: &str = "the upstream hangs up on the first queued message; it may be full, or it \
+    may refuse that message, which is set aside if it takes a later one";
 
 pub struct Runner {
     worker: SharedWorker,
     node: Arc<Node>,
     plan: Arc<Plan>,
     status: Arc<Status>,
-    stop: watch::Receiver<Option<Stop>>,
+    /// Set by a reload that changes or removes the bridge.
+    stop: watch::Receiver<bool>,
     /// Dropped once the queue takes messages.
     lacks_queue: Option<oneshot::Sender<()>>,
 }
@@ -57,6 +57,9 @@ struct Term {
     suspicion: Suspicion,
     /// What the last link has made of the session at the other end, and is not stored yet.
     upstream: Option<Upstream>,
+    /// As the last link has left it. See [`Link::take_unconfirmed`].
+    unconfirmed: HashMap<Position, String>,
+    has_checked_dead_letters: bool,
 }
 
 impl Runner {
@@ -64,7 +67,7 @@ impl Runner {
         worker: SharedWorker,
         plan: Arc<Plan>,
         status: Arc<Status>,
-        stop: watch::Receiver<Option<Stop>>,
+        stop: watch::Receiver<bool>,
         lacks_queue: oneshot::Sender<()>,
     ) -> Self {
         let node = worker.borrow().node.clone();
@@ -77,7 +80,7 @@ impl Runner {
             let mut stop = self.stop.clone();
             tokio::select! {
                 () = self.await_vacancy() => {}
-                _ = stop.wait_for(Option::is_some) => break,
+                _ = stop.wait_for(|is_stopped| *is_stopped) => break,
             }
             let mut term = Term::default();
             while self.goes_on() && !self.is_draining() && self.connect(&mut term).await.is_some() {
@@ -86,13 +89,10 @@ impl Runner {
                 sleep(VACANCY_PERIOD).await;
             }
         }
-        if *self.stop.borrow() == Some(Stop::Removed) {
-            self.remove().await;
-        }
     }
 
     fn goes_on(&self) -> bool {
-        self.stop.borrow().is_none() && self.worker.borrow().presence.is_some()
+        !*self.stop.borrow() && self.worker.borrow().presence.is_some()
     }
 
     fn is_draining(&self) -> bool {
@@ -108,7 +108,7 @@ impl Runner {
                 Some(DRAINING)
             };
             tokio::select! {
-                _ = stop.wait_for(Option::is_some) => RECONFIGURED,
+                _ = stop.wait_for(|is_stopped| *is_stopped) => RECONFIGURED,
                 Some(why) = draining => why,
             }
         }
@@ -155,6 +155,13 @@ impl Runner {
         if parked.is_new {
             parked.handle().publish(&self.plan.state("0"));
         }
+        if parked.has_subscriptions(&self.plan.subscriptions()) {
+            self.lacks_queue = None;
+        }
+        // These are older than anything that a new subscription brings, so they go first.
+        if !std::mem::replace(&mut term.has_checked_dead_letters, true) {
+            self.resend_renamed().await?;
+        }
         parked.subscribe(self.plan.subscriptions()).await.ok()?;
         self.lacks_queue = None;
 
@@ -178,6 +185,23 @@ impl Runner {
                 Err(problem) => self.status.complain("cannot reach the upstream", problem),
             }
         }
+    }
+
+    /// So whoever corrects a slip in `topics` has nothing else to do.
+    async fn resend_renamed(&self) -> Option<()> {
+        let config = self.worker.borrow().config.clone();
+        let mut resending =
+            Resending::new(&self.node, &self.plan, &config.limits, Selection::Renamed);
+        while resending.step().await.ok()? {}
+        if let count @ 1.. = resending.resent {
+            let bridge = &*self.status.name;
+            tracing::info!(
+                bridge,
+                count,
+                "trying dead letters again, since their topics have changed"
+            );
+        }
+        Some(())
     }
 
     /// Takes the session anew, with the upstream's window.
@@ -219,6 +243,7 @@ impl Runner {
             ((self.plan.clone(), self.status.clone()), term.suspicion.treatment());
         let link = Rc::new(Link::new(bridge, agreement, treatment, own_id));
         let seat = Seat::link(&self.worker, claim, socket, link.clone()).await?;
+        link.unconfirmed.replace(term.take_unconfirmed(&seat, &link.agreement));
         Some(Linked { seat, link, subscribing, upstream })
     }
 
@@ -245,7 +270,7 @@ impl Runner {
         Linked { mut seat, link, subscribing, upstream }: Linked,
         term: &mut Term,
     ) {
-        let duties = Duties { link: &link, client: seat.handle() };
+        let duties = Duties { link: &link, client: seat.handle(), suspicion: &term.suspicion };
         self.status.tally().connection = Some(duties.client.id);
         // The duties look at what the connection has just done, so they come second.
         let end = tokio::select! {
@@ -255,11 +280,15 @@ impl Runner {
         };
         self.status.tally().connection = None;
         let open_time = link.opened_at.get().map(|at| at.elapsed());
+        let (may_blame, later) = (link.may_blame_message(&end), link.later.take());
+        let later_time = later.as_ref().map(|it| it.sent_at.elapsed());
         let evidence = Evidence {
             head: duties.client.with(|it| {
                 Some(&it.outbound.window).filter(|it| !it.is_empty()).map(|it| it.start())
             }),
-            hung_up_after: open_time.filter(|_| link.may_blame_message(&end)),
+            hung_up_after: open_time.or(later_time).filter(|_| may_blame),
+            was_head_sent: open_time.is_some(),
+            later,
             round_trip: link.agreement.round_trip,
         };
         if term.suspicion.weigh(evidence) || open_time > Some(STABLE_TIME) {
@@ -268,12 +297,12 @@ impl Runner {
         let is_settled = link.unanswered.borrow().is_empty() && !link.lacks_subscription.get();
         term.memory.subscribed_at = is_settled.then(|| link.agreement.url.clone());
         term.upstream = is_settled.then_some(upstream);
-        self.report(&end);
-        let is_removed = *self.stop.borrow() == Some(Stop::Removed);
-        seat.leave(end, is_removed).await;
+        self.report(&end, may_blame && term.suspicion.failures() > 0);
+        seat.leave(end).await;
+        term.unconfirmed = link.unconfirmed.take();
     }
 
-    fn report(&self, end: &End) {
+    fn report(&self, end: &End, keeps_hanging_up: bool) {
         self.status.enter(State::Connecting, &self.plan.config.url);
         let problem = match end {
             End::Dismissed(_, cause) if end.is_orderly() => {
@@ -283,22 +312,34 @@ impl Runner {
                     "closing the link"
                 );
             }
+            _ if keeps_hanging_up => HANGS_UP.into(),
             End::Dismissed(_, detail) => detail.to_string(),
             End::Lost(error) if error.kind() != ErrorKind::UnexpectedEof => error.to_string(),
             _ => "the upstream has closed the connection".into(),
         };
         self.status.complain("the link is down", problem);
     }
+}
 
-    /// In a cluster, a node that still has the bridge may hold the session. It is then left to it.
-    async fn remove(&self) {
-        let claim =
-            Connect { clean_start: true, expiry_secs: 0, bridge: None, ..self.plan.claim(None) };
-        if let Some(seat) = Seat::hold(&self.worker, claim).await {
-            seat.handle().publish(&self.plan.state(""));
-            seat.vacate();
-            tracing::info!(bridge = self.status.name, "deleted the queue of a removed bridge");
-        }
+impl Term {
+    /// The messages that have had their PUBREC from a session which may be gone. Mosquitto passes
+    /// one on only at its PUBREL, and its PUBCOMP does not say whether it still had it. A second
+    /// PUBLISH is forbidden (MQTT-4.3.3-6), so a copy is kept for the operator.
+    fn take_unconfirmed(
+        &mut self,
+        seat: &Seat,
+        agreement: &Agreement,
+    ) -> HashMap<Position, String> {
+        // A KeelMQ has stored the message for its subscribers before its PUBREC.
+        let is_in_doubt = std::mem::take(&mut self.memory.unanswered).contains(&agreement.dialect)
+            && agreement.broker_id.is_none();
+        let earlier = std::mem::take(&mut self.unconfirmed);
+        seat.handle().with(|client| {
+            let unconfirmed = client.outbound.window.waiting().filter(|(at, stage, _)| {
+                *stage == Stage::Released && (is_in_doubt || earlier.contains_key(at))
+            });
+            unconfirmed.map(|(at, _, (message, _))| (at, message.topic().into())).collect()
+        })
     }
 }
 

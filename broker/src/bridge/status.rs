@@ -1,12 +1,18 @@
 //! What this node can say of one bridge. None of it is stored.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
+use foldhash::HashMap;
 use keelmq_protocol::Version;
-use keelmq_storage::{ConnectionId, Drops};
+use keelmq_storage::{ConnectionId, Drops, Rejection, RejectionReason};
 
 use super::Plan;
+
+/// After a warning of a message, those with the same fate and reason are only counted for this long.
+const WARNING_PERIOD: Duration = Duration::from_secs(60);
+
+const MAX_REMEMBERED_PLANS: usize = 4;
 
 pub struct Status {
     pub name: String,
@@ -31,6 +37,10 @@ pub struct Tally {
     pub looped: u64,
     /// Of messages that were never in its queue.
     pub drops: Drops,
+    /// When each warning was last logged, and how often it has been left out since.
+    warnings: HashMap<(&'static str, RejectionReason), (Option<Instant>, u64)>,
+    /// The last few plans that have had a link, the newest first.
+    linked_plans: Vec<Arc<Plan>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -54,6 +64,8 @@ impl Status {
             received: 0,
             looped: 0,
             drops: Drops::default(),
+            warnings: HashMap::default(),
+            linked_plans: Vec::new(),
         };
         Self { name: plan.config.name.clone(), tally: tally.into() }
     }
@@ -68,6 +80,30 @@ impl Status {
         if std::mem::replace(&mut tally.state, state) != state {
             tally.since = Instant::now();
         }
+    }
+
+    /// Notes that `plan` has a link, and returns the earlier ones that had other outgoing topics.
+    pub(super) fn on_link(&self, plan: &Arc<Plan>) -> Vec<Arc<Plan>> {
+        let plans = &mut self.tally().linked_plans;
+        plans.retain(|earlier| earlier.outgoing != plan.outgoing);
+        let earlier = plans.clone();
+        plans.insert(0, plan.clone());
+        plans.truncate(MAX_REMEMBERED_PLANS);
+        earlier
+    }
+
+    /// `what` has happened to a message.
+    pub(super) fn warn(&self, what: &'static str, topic: &str, why: &Rejection) {
+        let mut tally = self.tally();
+        let (logged_at, left_out) = tally.warnings.entry((what, why.reason)).or_default();
+        if logged_at.is_some_and(|at| at.elapsed() < WARNING_PERIOD) {
+            *left_out += 1;
+            return;
+        }
+        *logged_at = Some(Instant::now());
+        let others = Some(std::mem::take(left_out)).filter(|count| *count > 0);
+        let (bridge, reason, cause) = (&*self.name, why.reason.name(), &*why.detail);
+        tracing::warn!(bridge, topic, reason, cause, others, "{what}");
     }
 
     /// An outage lasts for many attempts, so only a new problem is worth a warning.

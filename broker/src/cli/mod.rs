@@ -67,8 +67,8 @@ enum Command {
     Queues(queues::Options),
     /// List, show or clear retained messages
     Retained(retained::Options),
-    /// Show the bridges, with their links and queues
-    Bridges(Output),
+    /// Show the bridges and their dead letters, or act on them
+    Bridges(bridges::Options),
     /// Have every node read its config again
     Reload(Output),
     /// Show the cluster, or take a node out of it
@@ -102,7 +102,7 @@ impl Cli {
             Command::Sessions(options) => block_on(sessions::sessions(api()?, options))?,
             Command::Queues(options) => block_on(queues::queues(api()?, options))?,
             Command::Retained(options) => block_on(retained::retained(api()?, options))?,
-            Command::Bridges(output) => block_on(bridges::bridges(api()?, output))?,
+            Command::Bridges(options) => block_on(bridges::bridges(api()?, options))?,
             Command::Reload(output) => block_on(status::reload(api()?, output))?,
             Command::Completions { shell } => completions(shell)?,
             Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,

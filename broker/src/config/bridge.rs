@@ -46,7 +46,7 @@ pub struct Bridge {
     pub max_queue_size: Option<u64>,
     pub max_queue_messages: Option<u64>,
     pub queue_overflow: Option<QueueOverflow>,
-    /// `None` is the upstream's Receive Maximum, or 20 in MQTT 3.1.1.
+    /// `None` is the upstream's Receive Maximum, or in MQTT 3.1.1 20 at QoS 1 and one at QoS 2.
     pub max_inflight: Option<u16>,
     /// The largest packet to send, for an upstream that does not announce its limit.
     pub max_packet_size: Option<u32>,

@@ -1,11 +1,11 @@
 //! What an upstream's packets do, where that differs from a client's.
 
 use keelmq_protocol::{Packet, Publish, QoS, Violation, check_topic_text};
-use keelmq_storage::DropCause;
+use keelmq_storage::{Message, Parts, RejectedIncoming, RejectionReason, Request, Tenure};
 
-use super::input::check_depth;
+use super::input::{check_depth, may_publish, split_delay};
 use super::{End, Session};
-use crate::bridge::Link;
+use crate::bridge::{Crossing, Link, Obstacle};
 use crate::worker::Worker;
 
 impl Session {
@@ -34,13 +34,13 @@ impl Session {
         if !self.make_way(worker, &publish) {
             return Ok(());
         }
-        match localize(&link, worker, &remote, &publish, len) {
+        match self.localize(&link, worker, &remote, &publish, len) {
             Ok((topic, properties)) => {
                 let (topic, subscription_ids) = (&*topic, Default::default());
                 let local = Publish { topic, alias: None, subscription_ids, properties, ..publish };
                 self.on_publish(worker, &local)
             }
-            Err(cause) => self.pass_over(worker, &publish, cause),
+            Err(why) => self.pass_over(&link, worker, &Publish { topic: &remote, ..publish }, why),
         }
     }
 
@@ -62,8 +62,9 @@ impl Session {
                 if !self.make_way(worker, &publish) {
                     return Ok(());
                 }
-                link.warn(publish.topic, why.detail);
-                self.pass_over(worker, &publish, Some(DropCause::Refused))
+                let detail = format!("{}; the payload here is the whole packet", why.detail);
+                let why = Obstacle::new(RejectionReason::Malformed, detail, None);
+                self.pass_over(&link, worker, &Publish { payload: frame, ..publish }, why)
             }
             _ => Err(why.into()),
         }
@@ -84,44 +85,82 @@ impl Session {
         true
     }
 
-    /// Acknowledges a message that is not taken, so that it does not block the rest.
+    /// Acknowledges a message that is not published here, so that it does not block the rest. The
+    /// upstream then forgets it, so it is set aside first, unless it has been here before.
     fn pass_over(
         &self,
+        link: &Link,
         worker: &mut Worker,
         publish: &Publish<'_>,
-        cause: Option<DropCause>,
+        why: Obstacle,
     ) -> Result<(), End> {
+        let Publish { qos, retain, topic, payload, .. } = *publish;
         let client = worker.clients.own(self.id);
-        cause.into_iter().for_each(|cause| client.outbound.drops.add(cause, 1));
-        if let Some(id) = publish.id
-            && let Some(answer) = client.inbound.admit(publish.qos, id)?
-        {
-            client.inbound.owe(answer);
+        let Some((id, tenure)) = publish.id.zip(self.stored()) else {
+            link.on_dropped(topic, why, &mut client.outbound.drops);
+            return Ok(());
+        };
+        match (client.inbound.admit(qos, id)?, why) {
+            (Some(answer), Obstacle::Rejected(rejection)) => {
+                link.on_set_aside(topic, &rejection);
+                let now = worker.node.store.clock().now();
+                let message = Message::new(Parts {
+                    qos,
+                    retain,
+                    expires_at: publish.expiry_secs.map(|secs| now.after_secs(secs)),
+                    topic: topic.as_bytes(),
+                    origin: &[],
+                    properties: publish.properties.as_bytes(),
+                    payload,
+                });
+                let packet_id = (qos == QoS::ExactlyOnce).then_some(id);
+                worker.set_aside(
+                    tenure,
+                    answer,
+                    RejectedIncoming { message, rejection, packet_id },
+                );
+            }
+            (Some(answer), _) => client.inbound.owe(answer),
+            (None, _) => {}
         }
         worker.send_answers(self.id);
         Ok(())
     }
-}
 
-fn localize<'a>(
-    link: &Link,
-    worker: &Worker,
-    remote: &str,
-    publish: &Publish<'a>,
-    len: usize,
-) -> crate::bridge::Crossing<'a> {
-    let limits = &worker.config.limits;
-    check_topic_text(remote)
-        .inspect_err(|why| link.warn(remote, why.detail))
-        .or(Err(DropCause::Refused))?;
-    let mut crossing = link.incoming(remote, publish.properties.clone());
-    if len > limits.max_packet_size as usize {
-        crossing = Err(Some(DropCause::TooLarge));
+    /// Makes every check that could have [`Self::on_publish`] refuse the message for good.
+    fn localize<'a>(
+        &self,
+        link: &Link,
+        worker: &mut Worker,
+        remote: &str,
+        publish: &Publish<'a>,
+        len: usize,
+    ) -> Crossing<'a> {
+        use RejectionReason::{InvalidTopic, Malformed, TooLarge};
+        let checked =
+            check_topic_text(remote).and_then(|()| publish.properties.check(publish.payload));
+        let crossing = link.incoming(remote, publish.properties.clone());
+        checked.map_err(|why| Obstacle::new(Malformed, why.detail, None))?;
+        let (topic, properties) = crossing?;
+        let limits = &worker.config.limits;
+        if len > limits.max_packet_size as usize {
+            let detail = format!("its {len} bytes exceed limits.max_packet_size");
+            return Err(Obstacle::new(TooLarge, detail, Some(&topic)));
+        }
+        let invalid = |detail: &str| Obstacle::new(InvalidTopic, detail, Some(&topic));
+        let (_, real) = split_delay(&topic).map_err(|why| invalid(why.detail))?;
+        check_depth(real, limits.max_topic_depth).map_err(|why| invalid(why.detail))?;
+        if !may_publish(worker.clients.own(self.id), real) {
+            return Err(invalid("a bridge may not publish to this topic; change its local_prefix"));
+        }
+        Ok((topic, properties))
     }
-    let (topic, properties) =
-        crossing.inspect_err(|cause| cause.iter().for_each(|it| link.log_drop(remote, *it)))?;
-    let checked = check_depth(&topic, limits.max_topic_depth)
-        .and_then(|()| properties.check(publish.payload));
-    checked.inspect_err(|why| link.warn(remote, why.detail)).or(Err(DropCause::Refused))?;
-    Ok((topic, properties))
+
+    /// The progress that follows would take them off the queue as delivered.
+    pub(super) fn report_set_aside(&self, worker: &mut Worker, tenure: Tenure) {
+        let rejected = worker.clients.own(self.id).outbound.take_set_aside();
+        if !rejected.is_empty() {
+            worker.request(Request::SetAside(tenure, rejected));
+        }
+    }
 }

@@ -243,7 +243,7 @@ fn warn_once(has_warned: &mut bool, client: &str, topic: &str, why: &Violation) 
 
 /// The seconds of `$delayed/SECONDS/TOPIC` if it is that, and the real topic.
 #[inline]
-fn split_delay(topic: &str) -> Result<(Option<u32>, &str), Violation> {
+pub(super) fn split_delay(topic: &str) -> Result<(Option<u32>, &str), Violation> {
     let Some(rest) = topic.strip_prefix(DELAY_PREFIX) else { return Ok((None, topic)) };
     // A sign cannot get through, since no topic holds a `+`.
     let split =

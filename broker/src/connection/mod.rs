@@ -293,6 +293,9 @@ impl Session {
         if let Some(tenure) = self.tenure
             && let Some(progress) = worker.clients.own(self.id).outbound.take_progress()
         {
+            if self.link.is_some() {
+                self.report_set_aside(worker, tenure);
+            }
             worker.request(Request::Progress(tenure, progress));
         }
     }

@@ -9,7 +9,7 @@ use keelmq_protocol::{
 };
 use keelmq_storage::{
     Change, Connect, ConnectionId, Message, Principal, Request, RetainedCursor, Subscription,
-    Upstream,
+    Tenure, Upstream,
 };
 
 use super::handshake::Stranger;
@@ -34,6 +34,7 @@ pub struct Seat {
 pub struct Handle {
     worker: SharedWorker,
     pub id: ConnectionId,
+    tenure: Option<Tenure>,
 }
 
 impl Seat {
@@ -60,7 +61,7 @@ impl Seat {
         let mut seat = Self::take(worker, claim, socket, &peer).await?;
         let (session, worker) = (&mut seat.connection.session, &mut *worker.borrow_mut());
         worker.clients.own(session.id).outbound.set_uplink(link.clone());
-        // A message that is too large is dropped. Hanging up would only bring it again.
+        // A message that is too large is set aside. Hanging up would only bring it again.
         (session.link, session.max_packet_size) = (Some(link), MAX_PACKET_SIZE);
         for statistics in seat.subscriptions.iter_mut().filter(|it| it.filter.starts_with("$SYS")) {
             statistics.retained = Some(RetainedCursor::default());
@@ -104,7 +105,14 @@ impl Seat {
     }
 
     pub fn handle(&self) -> Handle {
-        Handle { worker: self.connection.worker.clone(), id: self.connection.session.id }
+        let Connection { worker, session, .. } = &self.connection;
+        Handle { worker: worker.clone(), id: session.id, tenure: session.tenure }
+    }
+
+    /// Whether its queue already takes the messages for all of these.
+    pub fn has_subscriptions(&self, wanted: &[(&str, Terms)]) -> bool {
+        let is_known = |filter: &str| self.subscriptions.iter().any(|it| *it.filter == *filter);
+        wanted.iter().all(|(filter, _)| is_known(filter))
     }
 
     /// Makes these its only subscriptions, and queues the retained messages for the new ones.
@@ -181,8 +189,8 @@ impl Seat {
         session.vacate(&mut worker.borrow_mut(), &goodbye);
     }
 
-    /// `is_final` asks the upstream to delete its session, which only MQTT 5 can.
-    pub async fn leave(mut self, end: End, is_final: bool) {
+    /// The upstream keeps its session, with what it holds for this broker.
+    pub async fn leave(mut self, end: End) {
         if end.is_orderly() {
             self.handle().with(|client| client.dismissal = None);
             _ = tokio::time::timeout(HANDOVER_TIMEOUT, self.connection.finish_deliveries()).await;
@@ -195,7 +203,6 @@ impl Seat {
         if last.version == Version::V5 {
             last.packet(&Packet::Disconnect(protocol::Disconnect {
                 reason: Reason::DisconnectWithWillMessage,
-                session_expiry_secs: is_final.then_some(0),
                 ..Default::default()
             }));
         }
@@ -225,6 +232,19 @@ impl Handle {
             })
         })
         .await;
+    }
+
+    /// Returns once the connection holds more of the queue than its window, if there is more.
+    pub async fn look_ahead(&self) -> Option<()> {
+        let tenure = self.tenure?;
+        let client_id = self.look(|client| client.login.principal.client_id.to_string());
+        let done =
+            self.worker.borrow_mut().ask(|it| Request::Change(tenure, Change::LookAhead, it));
+        done.await.ok()?;
+        let report = self.worker.borrow_mut().ask(|it| Request::ReadSession(client_id, it));
+        let handed_out = report.await.ok()??.inflight;
+        self.until(|client| client.outbound.window.len() as u64 >= handed_out).await;
+        Some(())
     }
 
     /// Publishes here, with nobody to acknowledge it to.

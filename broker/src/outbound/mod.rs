@@ -172,7 +172,10 @@ impl Outbound {
             borrowed.insert(position, stored);
         }
         // A group's message must not wait behind the window of a member that may not read it.
-        let is_barred = self.is_open && !self.window.has_room() && !self.may_read(&publication);
+        let is_barred = self.is_open
+            && !self.window.has_room()
+            && !self.may_read(&publication)
+            && !self.is_uplink();
         self.deliver(position, stage, &publication, grant);
         if is_barred {
             self.end(position, Some(DropCause::NotAuthorized));
@@ -209,7 +212,7 @@ impl Outbound {
 
     #[inline]
     fn can_transmit(&self) -> bool {
-        self.is_open && self.encoder.buffer.len() < self.max_bytes && !self.is_paused()
+        self.is_open && self.encoder.buffer.len() < self.max_bytes && !self.is_held_up()
     }
 
     /// Encodes a delivery that the window counts as sent.
@@ -361,6 +364,9 @@ impl Outbound {
     }
 
     fn release(&mut self, position: Position) {
+        if let Some(uplink) = &mut self.uplink {
+            uplink.on_released(position);
+        }
         self.window.advance(position, Stage::Released);
         self.reply(&Packet::PubRel(Ack::new(position.packet_id())));
     }
@@ -369,7 +375,9 @@ impl Outbound {
     fn on_answer(&mut self, position: Position, ack: Ack<'_>) {
         if !ack.reason.is_error() {
             self.end(position, None);
-        } else if !self.keeps_refused(position, ack) {
+        } else if self.is_uplink() {
+            self.on_refused(position, ack);
+        } else {
             self.end(position, Some(DropCause::Refused));
         }
     }
@@ -377,7 +385,7 @@ impl Outbound {
     #[inline]
     fn end(&mut self, position: Position, cause: Option<DropCause>) {
         if let Some(uplink) = &mut self.uplink {
-            uplink.in_flight.remove(&position);
+            uplink.on_ended(position);
         }
         let is_first = position == self.window.start();
         if let Some((message, _)) = self.window.remove(position) {

@@ -2,7 +2,8 @@
 
 use keelmq_protocol::{Answer, AnswerKind, Grant, PacketId, QoS, Reason, Violation};
 use keelmq_storage::{
-    ConnectionId, Delay, DropCause, Message, Publish, Receipt, Request, Targets, Tenure,
+    ConnectionId, Delay, DropCause, Message, Publish, Receipt, RejectedIncoming, Request, Targets,
+    Tenure,
 };
 
 use super::clients::Held;
@@ -139,6 +140,21 @@ impl Worker {
         let message = publication.message().clone();
         self.request(Request::Publish(Publish { message, targets, claim, receipt }));
         Ok(())
+    }
+
+    /// Acknowledges a message that a bridge cannot publish, once it is among its dead letters.
+    #[cold]
+    pub fn set_aside(&mut self, tenure: Tenure, answer: Answer, rejected: RejectedIncoming) {
+        let from = tenure.connection;
+        if self.node.store.is_low_on_space() {
+            let inbound = &mut self.clients.own(from).inbound;
+            let ticket = inbound.defer(answer, None);
+            inbound.refuse(ticket, DISK_FULL);
+            return self.send_answers(from);
+        }
+        let weight = Publication::of(&rejected.message).weight();
+        let receipt = self.await_outcome(from, Some(answer), None, weight);
+        self.request(Request::SetAsideIncoming(tenure, rejected.into(), receipt));
     }
 
     /// Answers a PUBREL. `tenure` is given if the packet id is stored.

@@ -7,6 +7,7 @@ use serde_json::Value;
 use crate::harness::{
     Broker, Cluster, Stop, Wan, Weather, each, eventually, expect_numbers, messages, persistent,
 };
+use crate::report::Report;
 use crate::site::*;
 
 /// The index of the node that has the link, in the view of `asked`.
@@ -93,6 +94,11 @@ async fn a_reload_of_all_nodes_adds_changes_and_removes_a_bridge() {
 
     edge[0].drained().await;
     reload(&mut edge, "").await;
+    edge[1].publish(messages("t/a", 2, 40..45)).await;
+    for node in &edge.nodes {
+        node.bridge_where("hub", |it| it["state"] == "removed" && it["queued"] == 5).await;
+    }
+    hub.session_where("edge", |it| !it.connected).await;
+    edge[2].bridges(&["delete", "hub"]).await;
     edge[0].status_where(|it| it.sessions == 0 && it.retained == 0).await;
-    hub.status_where(|it| it.sessions == 1).await;
 }

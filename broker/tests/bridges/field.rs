@@ -136,8 +136,7 @@ fn a_small_window_and_a_small_packet_limit_are_obeyed() {
         let conf = "max_inflight_messages 3\nmax_packet_size 1000";
         let toml = "limits.receive_maximum = 3\nlimits.max_packet_size = 1000";
         let hub = Hub::configured(kind, conf, toml).await;
-        let told = if kind == Kind::Mosquitto311 { "max_inflight = 3" } else { "" };
-        let edge = Broker::start(&hub.bridge(&format!("{OUT}\n{told}"))).await;
+        let edge = Broker::start(&hub.bridge(OUT)).await;
         edge.publish(messages("t/a", 2, 0..20)).await;
         edge.publish([padded(message("t/large", 2, 99), 2000)]).await;
         edge.publish(messages("t/a", 2, 20..40)).await;
@@ -148,7 +147,7 @@ fn a_small_window_and_a_small_packet_limit_are_obeyed() {
         // MQTT 3.1.1 cannot announce its limit, and hangs up instead.
         let cause = if kind == Kind::Mosquitto311 { "refused" } else { "too_large" };
         assert_eq!(edge.drained().await.dropped_by_cause, [(cause.into(), 1)].into());
-        edge.logged(&["WARN", "dropped a message", "t/large"]).await;
+        edge.logged(&["WARN", "set a message aside", "t/large"]).await;
         assert!(kind == Kind::Mosquitto311 || edge.lines_with(&["the link is down"]).is_empty());
     });
 }

@@ -5,10 +5,14 @@ pub mod harness;
 
 mod admin;
 mod cluster;
+mod dead_letters;
 mod exactly_once;
 mod field;
+mod hang_ups;
 mod link;
 mod refusals;
 mod reload;
+mod report;
 mod script;
 mod site;
+mod slips;

@@ -6,6 +6,7 @@ use keelmq_conformance::wire::{Ack, Connack, Connect, Packet, Property, Version}
 use crate::harness::{
     Broker, Setup, Wan, Weather, each, expect_numbers, message, messages, padded, persistent,
 };
+use crate::report::{Report, column};
 use crate::script::Script;
 use crate::site::*;
 
@@ -22,7 +23,7 @@ async fn a_refused_message_is_counted_and_logged_and_blocks_nothing() {
     edge.publish((0..4).flat_map(both)).await;
     expect_numbers(&mut central, 0..4).await;
     assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 4)].into());
-    edge.logged(&["WARN", "dropped a message", "t/forbidden", "not authorized"]).await;
+    edge.logged(&["WARN", "set a message aside", "t/forbidden", "not authorized"]).await;
 }
 
 /// It answers with "packet too large", which the standard does not allow in an acknowledgement.
@@ -36,11 +37,11 @@ async fn a_payload_over_mosquitto_s_message_size_limit_blocks_nothing() {
     hub.wan.set(Weather::Up);
     expect_numbers(&mut central, 0..2).await;
     assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 2)].into());
-    edge.logged(&["WARN", "dropped a message", "t/large", "too large"]).await;
+    edge.logged(&["WARN", "set a message aside", "t/large", "too large"]).await;
 }
 
 #[test]
-fn a_refusal_with_any_code_costs_the_message_unless_it_is_only_for_now() {
+fn a_refusal_with_any_code_sets_the_message_aside_unless_it_is_only_for_now() {
     let cases = [(0x89, true), (0x93, true), (0x96, true), (0x91, false), (0xFE, false)];
     each(cases, async |(code, is_for_now)| {
         let (script, address) = Script::start().await;
@@ -53,12 +54,13 @@ fn a_refusal_with_any_code_costs_the_message_unless_it_is_only_for_now() {
             assert_eq!(script.accept(true).await.publish().await.text(), "m");
         } else {
             assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 1)].into());
+            assert_eq!(column(&edge.dead_letters(1).await, "payload"), ["m"]);
         }
     });
 }
 
 #[tokio::test]
-async fn an_invalid_incoming_message_is_passed_over_and_leaves_no_stale_alias() {
+async fn an_invalid_incoming_message_is_set_aside_and_leaves_no_stale_alias() {
     let (script, address) = Script::start().await;
     let edge = Broker::start(&bridge(address, BOTH)).await;
     let mut local = edge.subscriber(watcher(), "t/#", 2).await;
@@ -81,7 +83,9 @@ async fn an_invalid_incoming_message_is_passed_over_and_leaves_no_stale_alias() 
     }
     assert_eq!(texts(&mut local, 1).await, ["aliased"]);
     assert_eq!(edge.status().await.dropped_by_cause, [("refused".into(), 3)].into());
-    edge.logged(&["WARN", "dropped a message", "t/a", "response topic"]).await;
+    assert_eq!(column(&edge.dead_letters(3).await, "reason"), ["malformed"; 3]);
+    assert_eq!(edge.request("POST", "bridges/hub/dead-letters/retry", None).await.0, 409);
+    edge.logged(&["WARN", "set a message aside", "t/a", "response topic"]).await;
 
     call.send(aliased("t/new").with(Property::ResponseTopic("#".into()))).await;
     call.send(aliased("").id(10)).await;
@@ -120,22 +124,6 @@ fn what_finds_no_room_here_is_not_acknowledged_and_the_queue_still_drains() {
         assert_eq!(texts(&mut central, 1).await, ["still"]);
         expect_numbers(&mut edge.connect(persistent(Version::V5, "slow")).await, 0..8).await;
     });
-}
-
-#[tokio::test]
-async fn an_incoming_message_that_cannot_be_taken_blocks_nothing() {
-    let hub = Broker::start("").await;
-    let limits = "limits.max_packet_size = 1000\nlimits.max_topic_depth = 6";
-    let toml = format!("{limits}\n{}", bridge(hub.setup.address(0), &format!("{BOTH}\n{V311}")));
-    let edge = Broker::start(&toml).await;
-    edge.until_state("1").await;
-    let mut local = edge.subscriber(watcher(), "t/#", 2).await;
-    let large = padded(message("t/large", 2, 0), 2000);
-    hub.publish([large, text("t/2/3/4/5/6/7", "deep"), text("t/a", "fine").qos(2)]).await;
-    assert_eq!(texts(&mut local, 1).await, ["fine"]);
-    assert_eq!(edge.status().await.dropped, 2);
-    assert_eq!(edge.lines_with(&["WARN", "dropped a message"]).len(), 2);
-    hub.session_where("edge", |session| session.queued == 0).await;
 }
 
 #[test]

@@ -31,9 +31,9 @@ async fn a_reload_adds_changes_and_removes_bridges() {
 
     edge.drained().await;
     edge.reload("").await;
-    let status = edge.status_where(|it| it.sessions == 0 && it.retained == 0).await;
-    assert_eq!(status.dropped_by_cause, [("session_ended".into(), 10)].into());
-    hub.status_where(|status| status.sessions == 1).await;
+    hub.session_where("edge", |session| !session.connected).await;
+    let status = edge.status().await;
+    assert_eq!((status.sessions, status.queued, status.dropped), (2, 10, 0));
 }
 
 #[tokio::test]

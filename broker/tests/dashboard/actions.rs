@@ -81,3 +81,33 @@ async fn an_operator_clears_up() {
     browser.see(".tile", "Messages 0").await;
     browser.close().await;
 }
+
+#[tokio::test]
+async fn an_operator_handles_a_bridge_s_dead_letters_and_deletes_it_once_it_is_removed() {
+    let hub = Broker::start("limits.max_packet_size = 200").await;
+    let url = hub.setup.url(0);
+    let toml = format!("[[bridges]]\nname = 'hub'\nurl = '{url}'\ntopics = [{{ filter = '#' }}]");
+    let mut edge = Broker::start(&toml).await;
+    edge.publish([MARKUP, "b"].map(|it| Publish::new(it, "x".repeat(300)).qos(1))).await;
+    let mut browser = Browser::signed_in(&edge).await;
+    browser.visit("Bridges").await;
+    browser.see(".tile", "Dead letters 2").await;
+    browser.click("a", "Open its dead letters").await;
+    browser.see("tbody", MARKUP).await;
+    browser.see("tbody", "too_large out the upstream takes packets of up to 200 bytes").await;
+    browser.click("button", "Send back").await;
+    browser.see(".toast", "Sent 1 dead letter back").await;
+    edge.session_where("$bridge/hub", |it| it.dropped == 3).await;
+    browser.confirm("Discard all").await;
+    browser.see(".toast", "Discarded 2 dead letters").await;
+
+    edge.setup.configure("");
+    edge.call("POST", "reload").await;
+    edge.publish(messages("a", 1, 0..3)).await;
+    browser.visit("Bridges").await;
+    browser.see("h2", "hub Removed").await;
+    browser.confirm("Delete").await;
+    browser.see(".toast", "with 3 queued messages").await;
+    browser.see("h3", "No bridges").await;
+    browser.close().await;
+}

@@ -12,7 +12,9 @@ mod state;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use harness::{Broker, Cluster, Setup, Stop, each, expect_numbers, files, pairs, persistent, reserve_port};
+use harness::{
+    Broker, Cluster, Setup, Stop, each, expect_numbers, files, pairs, persistent, reserve_port,
+};
 use keelmq_conformance::wire::Version;
 
 const FORMATS: [&str; 1] = ["format-1"];

@@ -36,7 +36,7 @@ impl Desk {
     pub(super) fn must_stand_in_line(&self, request: &Request) -> bool {
         match request {
             // These are what makes room.
-            Request::Progress(..) | Request::Declare(..) => false,
+            Request::Progress(..) | Request::SetAside(..) | Request::Declare(..) => false,
             Request::Publish(_) if self.overflow == Overflow::Reject => true,
             _ => !self.line.jobs.is_empty(),
         }

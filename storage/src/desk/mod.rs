@@ -220,6 +220,14 @@ impl Desk {
             Request::CancelDelayed(id, reply) => {
                 self.propose_then(id.shard, Command::CancelDelayed(id), Waiter::Done(reply));
             }
+            Request::SetAside(tenure, list) => {
+                let command = Command::Session(tenure, SessionCommand::SetAside(list));
+                self.propose(tenure.session.shard, command, Haste::Now);
+            }
+            Request::SetAsideIncoming(tenure, it, receipt) => {
+                let command = SessionCommand::SetAsideIncoming(it);
+                self.propose_for(tenure, command, Waiter::Receipt(receipt));
+            }
         }
     }
 

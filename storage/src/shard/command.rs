@@ -10,6 +10,7 @@ use super::backlog::Note;
 use super::bridge::Bridge;
 use super::outbox::{Parcel, Stamp, Targets};
 use super::retained::RetainedCursor;
+use super::set_aside::{RejectedIncoming, Rejection};
 use super::timers::Timer;
 use crate::ids::SessionId;
 use crate::{
@@ -76,8 +77,12 @@ impl Command {
                 Change::Unsubscribe(filters) => filters.iter().map(|it| it.len() + 1).sum(),
                 Change::Lease(lease) => lease.messages.iter().map(|(it, _)| of(it) + 8).sum(),
                 Change::Replay(subscription, _) => 2 * subscription.filter.len(),
-                Change::Disconnect(_) => 0,
+                Change::Disconnect(_) | Change::LookAhead => 0,
             },
+            Self::Session(_, SessionCommand::SetAside(list)) => {
+                list.iter().map(|(_, it)| it.detail.len() + 24).sum()
+            }
+            Self::Session(_, SessionCommand::SetAsideIncoming(it)) => of(&it.message),
             Self::Notes(_, notes) => notes.iter().map(Note::weight).sum(),
             _ => 0,
         };
@@ -100,6 +105,9 @@ pub(crate) enum SessionCommand {
     Receive(PacketId, Option<Box<Parcel>>),
     /// A PUBREL.
     Complete(PacketId),
+    /// Moves these deliveries of a bridge to its dead letters.
+    SetAside(Vec<(Position, Rejection)>),
+    SetAsideIncoming(Box<RejectedIncoming>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -147,6 +155,8 @@ pub enum Change {
     Disconnect(Disconnect),
     /// Subscribes to streams. If the session has that filter already, it keeps its position.
     Replay(Box<Subscription>, Box<Replay>),
+    /// Gives a bridge more of its queue than its window, once, so that it can try a later message.
+    LookAhead,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -6,9 +6,9 @@ use std::time::Duration;
 use keelmq_protocol::{Position, QoS, Terms};
 use serde::{Deserialize, Serialize};
 
-use super::Shard;
 use super::browse::{Branches, Browse};
 use super::listing::{Listing, Stretch};
+use super::{BridgeReport, SetAsidePage, Shard};
 use crate::ids::SessionId;
 use crate::{
     Backlogs, DeadLetter, DelayedId, DelayedReport, Message, Parts, SessionKey, SessionReport,
@@ -32,6 +32,10 @@ pub enum Inspection {
     DeadLetters(Peek),
     /// From which on, how many, and how much of each payload.
     Delayed(DelayedId, usize, usize),
+    /// With the prefix of their client ids.
+    Bridges(String),
+    /// A bridge's dead letters.
+    SetAside(Peek),
 }
 
 /// The answer to the [`Inspection`] of the same name.
@@ -47,6 +51,8 @@ pub enum Finding {
     DeadLetters(Vec<DeadLetter>, bool),
     /// With the first that is left out.
     Delayed(Vec<DelayedReport>, Option<DelayedId>),
+    Bridges(Vec<BridgeReport>),
+    SetAside(Option<SetAsidePage>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -126,6 +132,8 @@ impl Shard {
                 let (found, next) = self.report_delayed(from, limit, max_payload)?;
                 Finding::Delayed(found, next)
             }
+            Inspection::Bridges(prefix) => Finding::Bridges(self.report_bridges(&prefix, now)?),
+            Inspection::SetAside(peek) => Finding::SetAside(self.report_set_aside(&peek, now)?),
         })
     }
 

@@ -3,22 +3,24 @@
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
 
-use super::{Effects, Shard};
+use super::{Effects, Resend, Shard};
 use crate::ids::SessionId;
 use crate::{DropCause, StoreError};
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Intervention {
     /// Drops up to [`Self::PURGE_STEP`] of the messages before this position. Those that may have
     /// been sent stay, so that their handshakes end and their packet ids are not reused.
     Purge(Position),
     /// Ends the session as soon as it has no connection. Ending it sooner would let its client id
-    /// connect on another node while that connection is still live.
+    /// connect on another node while that connection is still live. A bridge's dead letters go at once.
     End,
     /// Sends the dead letters from one position up to another back to their group.
     Retry(Position, Position),
     /// Takes one dead letter off its list.
     Discard(Position),
+    /// Tries these dead letters of a bridge again. The caller keeps them few.
+    Resend(Vec<Resend>),
 }
 
 impl Intervention {
@@ -37,6 +39,9 @@ impl Shard {
         match intervention {
             Intervention::Retry(from, until) => self.unlist(id, (from, until), true),
             Intervention::Discard(at) => self.unlist(id, (at, at.next()), false),
+            Intervention::Resend(letters) => {
+                letters.into_iter().try_for_each(|letter| self.resend(id, letter, effects))
+            }
             Intervention::Purge(until) if is_backlog => self.purge_backlog(id, until),
             Intervention::Purge(until) => self.edit(id, effects, |session, cx| {
                 let (queue, mut entries, mut seen) = (&session.inflight.queue, Vec::new(), 0);
@@ -52,6 +57,11 @@ impl Shard {
                 Ok(())
             }),
             Intervention::End => {
+                let session = self.sessions.get(&id);
+                if let Some(list) = session.and_then(|it| self.set_aside_list(&it.record.client_id))
+                {
+                    self.end(list, effects)?;
+                }
                 self.edit_record(id, |record| record.expiry_secs = 0);
                 self.meet_deadlines(effects)
             }

@@ -23,7 +23,8 @@ pub(super) struct Largest(BTreeSet<(u32, SessionId)>);
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct QueueName {
     pub kind: QueueKind,
-    /// A client id, a `$share/GROUP/FILTER`, or the name of a stream or a group.
+    /// A client id, a `$share/GROUP/FILTER`, or the name of a stream. Dead letters go by their
+    /// group or their bridge's client id.
     pub name: String,
 }
 
@@ -83,7 +84,7 @@ impl Shard {
                 (QueueKind::Group, format!("$share/{group}/{pattern}"))
             }
             Kind::Stream(name) => (QueueKind::Stream, name.into()),
-            Kind::DeadLetters(group) => (QueueKind::DeadLetters, group.into()),
+            Kind::DeadLetters(of) | Kind::SetAside(of) => (QueueKind::DeadLetters, of.into()),
         };
         Some(QueueName { kind, name })
     }
@@ -106,7 +107,12 @@ impl Shard {
                 );
                 sources.flat_map(|(_, source)| self.inlets(*source)).collect()
             }
-            _ => vec![Inlet::Backlog { key: self.key_of(id), readers: self.backlog_readers(id) }],
+            Kind::SetAside(bridge) => {
+                self.by_client_id.get(bridge).map(|it| self.inlets(*it)).unwrap_or_default()
+            }
+            Kind::Group { .. } | Kind::Stream(_) => {
+                vec![Inlet::Backlog { key: self.key_of(id), readers: self.backlog_readers(id) }]
+            }
         }
     }
 }

@@ -31,6 +31,7 @@ mod retained;
 mod revival;
 mod seats;
 mod session;
+mod set_aside;
 mod subscriptions;
 mod tables;
 mod timers;
@@ -47,7 +48,7 @@ pub use self::backlog::{
     Backlogs, DeadLetter, Dispatch, Extent, GroupReport, MemberReport, Policies, QueuePolicy,
     Retention, StreamPolicy, StreamReport,
 };
-pub use self::bridge::{Bridge, Upstream};
+pub use self::bridge::{Bridge, BridgeReport, Upstream};
 pub use self::browse::{Branch, Branches, Browse, Subset};
 pub use self::command::{
     Change, Connect, Disconnect, Lease, Overflow, Progress, Quota, Replay, Subscription, Will,
@@ -75,6 +76,9 @@ pub use self::report::{SessionReport, Totals};
 pub use self::retained::RetainedCursor;
 pub(crate) use self::retained::{Gathered, Spent};
 use self::session::{Context, Presence, Session};
+pub use self::set_aside::{
+    RejectedIncoming, Rejection, RejectionReason, Resend, SetAside, SetAsidePage,
+};
 use self::subscriptions::Subscribers;
 use self::tables::Tables;
 pub(crate) use self::timers::TIMERS_PER_COMMAND;
@@ -280,6 +284,13 @@ impl Shard {
             }
             SessionCommand::Change(Change::Lease(lease)) => self.lease(id, *lease, effects),
             SessionCommand::Change(Change::Disconnect(how)) => self.disconnect(id, how, effects),
+            SessionCommand::Change(Change::LookAhead) => {
+                self.edit(id, effects, |session, cx| session.look_ahead(cx))
+            }
+            SessionCommand::SetAside(list) => {
+                list.into_iter().try_for_each(|(at, why)| self.set_aside(id, at, why, effects))
+            }
+            SessionCommand::SetAsideIncoming(it) => self.set_aside_incoming(id, *it, effects),
         }
     }
 

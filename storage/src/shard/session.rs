@@ -235,6 +235,16 @@ impl Session {
         cx: &mut Context<'_, impl Effects>,
     ) -> Result<(), StoreError> {
         let Some((holder, window)) = self.outlet() else { return Ok(()) };
+        self.hand_out_to(holder, window, cx)
+    }
+
+    #[inline]
+    pub(super) fn hand_out_to(
+        &mut self,
+        holder: Holder,
+        window: Amount,
+        cx: &mut Context<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
         self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
         for entry in cx.scratch.drain(..) {
             cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);

@@ -1,8 +1,10 @@
 //! What is special about the session of a bridge.
 
 use keelmq_protocol::{Lift, Position, QoS, Stage};
+use keelmq_storage::disk::Family;
 use keelmq_storage::{
-    Bridge, Change, Connect, DropCause, Overflow, Parts, Progress, Quota, Request, Upstream,
+    Bridge, Change, Connect, DropCause, Finding, Inspection, Intervention, Overflow, Parts, Peek,
+    Progress, Quota, Rejection, RejectionReason, Request, Resend, SetAsidePage, ShardId, Upstream,
 };
 
 use crate::node::Node;
@@ -65,4 +67,69 @@ fn starting_over_forgets_open_handshakes_for_good() {
     let resumed = node.connect(bridge(4, Quota::default(), None)).connected;
     assert_eq!((resumed.begun[0].stage, resumed.received.len()), (Stage::Published, 0));
     assert_eq!(resumed.upstream.as_deref(), Some(&upstream));
+}
+
+/// Also reports that these deliveries have ended, as a link does.
+fn set_aside(node: &mut Node, peer: &Peer, count: u64) {
+    let why =
+        Rejection { reason: RejectionReason::Refused, detail: "no".into(), destination: None };
+    let list = (0..count).map(|at| (Position(at), why.clone())).collect();
+    node.submit(Request::SetAside(peer.tenure(), list));
+    node.acknowledge(peer, count);
+}
+
+fn dead_letters(node: &mut Node) -> Option<SetAsidePage> {
+    let peek = Peek { client_id: "bridge".into(), from: Position(0), limit: 99, max_payload: 9 };
+    let (shard, question) = (ShardId::of(b"bridge", 4), Inspection::SetAside(peek).into());
+    let Finding::SetAside(page) = node.call(|it| Request::Inspect(shard, question, it)) else {
+        panic!("another question was answered");
+    };
+    page
+}
+
+#[test]
+fn a_message_is_in_the_queue_or_on_the_list_after_any_loss_of_power() {
+    for pause in [0, A_WHILE] {
+        let mut node = Node::new(4, Quota { overflow: Overflow::Reject, ..Quota::default() });
+        let peer = node.subscriber(bridge(1, Quota::default(), None), "t");
+        numbers(0..5).iter().for_each(|it| node.publish(parts("t", &format!("{it:3000}"))));
+        node.settle();
+        node.pass(pause);
+        // Other requests wait behind this one, while the shards are asked whether it fits.
+        node.publish(parts("t", "5"));
+        set_aside(&mut node, &peer, 3);
+        node.settle();
+        node.pass(pause);
+        node.lose_power();
+        let SetAsidePage { list, letters, .. } = dead_letters(&mut node).unwrap();
+        let listed = Vec::from_iter(letters.iter().map(|it| text(&it.queued.excerpt.message)));
+        assert_eq!((listed, node.queued("bridge")), (vec!["0", "1", "2"], 3));
+
+        let resend =
+            Intervention::Resend((0..3).map(|at| Resend::Outgoing(Position(at))).collect());
+        node.call(|reply| Request::Intervene(list, resend, reply));
+        node.pass(pause);
+        node.lose_power();
+        assert!(dead_letters(&mut node).is_none());
+        assert_eq!(node.drain("bridge", 2), ["3", "4", "5", "0", "1", "2"]);
+    }
+}
+
+#[test]
+fn dead_letters_stay_until_the_bridge_is_deleted_and_leave_nothing_on_disk() {
+    let mut node = Node::new(4, Quota::default());
+    let peer = node.subscriber(bridge(1, Quota::default(), None), "t");
+    node.publish(parts("t", &format!("{:3000}", "large")));
+    node.settle();
+    set_aside(&mut node, &peer, 1);
+    node.disconnect(&peer);
+    node.tick(400 * 86_400_000);
+    node.pass(A_WHILE);
+    assert_eq!(dead_letters(&mut node).unwrap().len, 1);
+
+    node.call(|reply| Request::Intervene(peer.tenure().session, Intervention::End, reply));
+    node.pass(4 * A_WHILE);
+    assert!(dead_letters(&mut node).is_none());
+    let used = node.families_in_use();
+    assert!(!used.contains(&Family::Queues) && !used.contains(&Family::Messages), "{used:?}");
 }

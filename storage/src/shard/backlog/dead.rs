@@ -1,4 +1,4 @@
-//! What becomes of a message that a group gives up on.
+//! The lists of dead letters, and what becomes of a message that a group gives up on.
 //!
 //! The command that takes it out of the group also posts its dead letter to the outbox, and adds it
 //! to the group's list for the operator. So there is no moment at which it is in neither place.
@@ -13,6 +13,7 @@ use super::{Address, Kind, Name};
 use crate::disk::Family;
 use crate::format::{decode, encode};
 use crate::ids::SessionId;
+use crate::shard::entry::Entry;
 use crate::shard::{Parcel, Shard};
 use crate::{DropCause, Message, Parts, StoreError};
 
@@ -63,8 +64,27 @@ impl Shard {
             self.header.outbox.post(Parcel { message, targets: None, author: None });
         }
         let epitaph = encode(&Epitaph { cause, deliveries, source: Address::of(name.as_bytes()) });
-        let list = self.open_backlog(&Name::dead_letters(group));
-        self.store_in_backlog(list, &Message::new(Parts { origin: &epitaph, ..parts }))
+        self.add_dead_letter(&Name::dead_letters(group), &epitaph, parts)
+    }
+
+    /// `reason` takes the place of the publisher. The list is opened if this is its first letter.
+    pub(in crate::shard) fn add_dead_letter(
+        &mut self,
+        list: &Name,
+        reason: &[u8],
+        parts: Parts<'_>,
+    ) -> Result<(), StoreError> {
+        let letter = Message::new(Parts { origin: reason, expires_at: None, ..parts });
+        let list = self.open_backlog(list);
+        self.store_in_backlog(list, &letter)
+    }
+
+    pub(in crate::shard) fn remove_dead_letter(
+        &mut self,
+        list: SessionId,
+        entry: &Entry,
+    ) -> Result<(), StoreError> {
+        self.edit_backlog(list, |_, scope| scope.queue.remove(entry, scope.tables))
     }
 
     /// Takes dead letters off their list. With `retry` each goes back to the end of its queue, or
@@ -78,7 +98,11 @@ impl Shard {
         let Some(session) = self.sessions.get(&list) else { return Ok(()) };
         let (name, queue, mut entries) =
             (Name::of(&session.record), &session.inflight.queue, Vec::new());
-        let Kind::DeadLetters(group) = name.kind() else { return Ok(()) };
+        let group = match name.kind() {
+            Kind::DeadLetters(group) => group,
+            Kind::SetAside(bridge) if !retry => bridge,
+            _ => return Ok(()),
+        };
         queue.read((from.max(queue.head), until), &self.tables, &mut entries, |_| true)?;
         let queues = self.backlogs.iter().filter(|(name, _)| name.route_group() == group);
         let queues =
@@ -90,7 +114,7 @@ impl Shard {
                 let message = Message::new(Parts { origin: &[], ..message.parts() });
                 self.store_in_backlog(*queue, &message)?;
             }
-            self.edit_backlog(list, |_, scope| scope.queue.remove(&entry, scope.tables))?;
+            self.remove_dead_letter(list, &entry)?;
         }
         Ok(())
     }

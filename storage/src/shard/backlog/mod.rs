@@ -86,7 +86,9 @@ impl Backlog {
     fn new(name: &Name) -> Self {
         let role = match name.kind() {
             Kind::Group { .. } => Role::Group(Group::default()),
-            Kind::Stream(_) | Kind::DeadLetters(_) => Role::Stream(Stream::default()),
+            Kind::Stream(_) | Kind::DeadLetters(_) | Kind::SetAside(_) => {
+                Role::Stream(Stream::default())
+            }
         };
         Self { route: None, role }
     }

@@ -17,9 +17,14 @@ pub(crate) struct Name(Arc<str>);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Kind<'a> {
-    Group { group: &'a str, pattern: &'a str },
+    Group {
+        group: &'a str,
+        pattern: &'a str,
+    },
     DeadLetters(&'a str),
     Stream(&'a str),
+    /// The dead letters of the bridge that has this client id.
+    SetAside(&'a str),
 }
 
 impl Name {
@@ -31,6 +36,10 @@ impl Name {
 
     pub(crate) fn dead_letters(group: &str) -> Self {
         Self(format!("{PREFIX}d{group}").into())
+    }
+
+    pub(crate) fn set_aside(client_id: &str) -> Self {
+        Self(format!("{PREFIX}b{client_id}").into())
     }
 
     pub(crate) fn stream(name: &str) -> Self {
@@ -54,14 +63,17 @@ impl Name {
                 Kind::Group { group, pattern }
             }
             ("d", group) => Kind::DeadLetters(group),
+            ("b", client_id) => Kind::SetAside(client_id),
             (_, name) => Kind::Stream(name),
         }
     }
 
-    /// All the filters of a group share a shard with its dead letters.
+    /// All the filters of a group share a shard with its dead letters, as a bridge does with its own.
     pub(crate) fn address(&self) -> Address {
-        let (Kind::Group { group: name, .. } | Kind::DeadLetters(name) | Kind::Stream(name)) =
-            self.kind();
+        let (Kind::Group { group: name, .. }
+        | Kind::DeadLetters(name)
+        | Kind::Stream(name)
+        | Kind::SetAside(name)) = self.kind();
         Address::of(name.as_bytes())
     }
 

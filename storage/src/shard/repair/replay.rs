@@ -102,11 +102,14 @@ impl Repaired {
 /// The command, less what could hit the wrong message.
 fn defused(command: Command) -> Command {
     match command {
-        Command::Session(_, SessionCommand::Progress(_))
+        Command::Session(_, SessionCommand::Progress(_) | SessionCommand::SetAside(_))
         | Command::Tick(_)
         | Command::CancelDelayed(_)
         | Command::DeleteBacklog(_)
-        | Command::Intervene(_, Intervention::Retry(..) | Intervention::Discard(_))
+        | Command::Intervene(
+            _,
+            Intervention::Retry(..) | Intervention::Discard(_) | Intervention::Resend(_),
+        )
         | Command::Routed(..) => Command::Tick(Vec::new()),
         // The parcel before it will never come.
         Command::Forward(stamp, share) => Command::Forward(Stamp { after: 0, ..stamp }, share),

@@ -1,0 +1,111 @@
+//! Reads a bridge's dead letters, and sends them again. Only the config knows where they go.
+
+use keelmq_protocol::{DELAY_PREFIX, Position, depth};
+use keelmq_storage::{
+    Finding, Inspection, Intervention, Peek, RejectionReason, Request, Resend, SetAside,
+    SetAsidePage, StoreError,
+};
+
+use super::{Plan, marks, session_id};
+use crate::auth::is_reserved;
+use crate::config::Limits;
+use crate::node::Node;
+
+/// How many are looked at for one commit.
+const STEP: usize = 512;
+
+/// Works through the dead letters that are listed at its first step.
+pub struct Resending<'a> {
+    node: &'a Node,
+    plan: &'a Plan,
+    limits: &'a Limits,
+    selection: Selection,
+    from: Position,
+    until: Option<Position>,
+    pub resent: u64,
+    /// Those that it has looked at, and that are still listed.
+    pub left: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Selection {
+    All,
+    One(Position),
+    /// Those that the config now gives another topic than the one that they have failed with.
+    Renamed,
+}
+
+/// `None` if the bridge has none.
+pub async fn read_dead_letters(
+    node: &Node,
+    name: &str,
+    from: Position,
+    (limit, max_payload): (usize, usize),
+) -> Result<Option<SetAsidePage>, StoreError> {
+    let peek = Peek { client_id: session_id(name).into(), from, limit, max_payload };
+    let (shard, question) = (node.shard_of(&peek.client_id), Box::new(Inspection::SetAside(peek)));
+    match node.store.call(|reply| Request::Inspect(shard, question, reply)).await? {
+        Finding::SetAside(page) => Ok(page),
+        _ => Ok(None),
+    }
+}
+
+impl<'a> Resending<'a> {
+    pub fn new(node: &'a Node, plan: &'a Plan, limits: &'a Limits, selection: Selection) -> Self {
+        let (from, until) = match selection {
+            Selection::One(at) => (at, Some(Position(at.0.saturating_add(1)))),
+            Selection::All | Selection::Renamed => (Position(0), None),
+        };
+        Self { node, plan, limits, selection, from, until, resent: 0, left: 0 }
+    }
+
+    /// Returns whether there may be more to do.
+    pub async fn step(&mut self) -> Result<bool, StoreError> {
+        let Some(page) = self.read().await? else { return Ok(false) };
+        let until = *self.until.get_or_insert(page.end);
+        let letters = Vec::from_iter(page.letters.iter().filter(|it| it.queued.position < until));
+        let Some(last) = letters.last().map(|it| it.queued.position) else { return Ok(false) };
+        let chosen = Vec::from_iter(letters.iter().filter_map(|it| self.choose(it)));
+        let mut left = letters.len();
+        if !chosen.is_empty() {
+            let resend = Intervention::Resend(chosen);
+            self.node.store.call(|reply| Request::Intervene(page.list, resend, reply)).await?;
+            // A list ends with its last letter, and a later one counts its positions anew.
+            let after = self.read().await?.filter(|after| after.list == page.list);
+            let stayed = after.iter().flat_map(|it| &it.letters);
+            left = stayed.filter(|it| it.queued.position <= last).count();
+            if after.is_none() {
+                self.until = Some(Position(0));
+            }
+        }
+        self.resent += letters.len().saturating_sub(left) as u64;
+        (self.left, self.from) = (self.left + left as u64, last.next());
+        Ok(true)
+    }
+
+    async fn read(&self) -> Result<Option<SetAsidePage>, StoreError> {
+        read_dead_letters(self.node, &self.plan.config.name, self.from, (STEP, 0)).await
+    }
+
+    /// `None` if it is not selected, or is certain to fail again.
+    fn choose(&self, SetAside { rejection, is_incoming, queued }: &SetAside) -> Option<Resend> {
+        let topics = if *is_incoming { &self.plan.incoming } else { &self.plan.outgoing };
+        let topic = topics.translate(queued.excerpt.message.topic())?;
+        // Whether an unconfirmed message has arrived is for the operator to say.
+        let is_renamed = rejection.destination != Some(marks::fingerprint(&topic))
+            && rejection.reason != RejectionReason::Unconfirmed;
+        if self.selection == Selection::Renamed && !is_renamed {
+            return None;
+        }
+        if !is_incoming {
+            return Some(Resend::Outgoing(queued.position));
+        }
+        let size = queued.excerpt.message.parts().size() + queued.excerpt.payload_len;
+        let is_valid = rejection.reason != RejectionReason::Malformed
+            && size <= self.limits.max_packet_size as usize
+            && depth(&topic) <= self.limits.max_topic_depth
+            && !is_reserved(&topic)
+            && !topic.starts_with(DELAY_PREFIX);
+        is_valid.then_some(Resend::Incoming(queued.position, topic))
+    }
+}
