@@ -1,5 +1,6 @@
 // One work queue: its backlog, its members and its dead letters.
 
+import { mayChange } from '../data/access.js';
 import { change } from '../data/api.js';
 import { pages } from '../data/pages.js';
 import { watch } from '../data/poll.js';
@@ -9,7 +10,7 @@ import { link } from '../page/route.js';
 import { action } from '../widgets/action.js';
 import { deadLettersCard } from '../widgets/dead-letters.js';
 import { dropsCard } from '../widgets/drops.js';
-import { backLink, card, heading, presence, tiles } from '../widgets/layout.js';
+import { backLink, card, heading, notice, presence, tiles } from '../widgets/layout.js';
 import { sessionLink } from '../widgets/message.js';
 import { empty, loaded } from '../widgets/states.js';
 import { figure, table } from '../widgets/table.js';
@@ -40,6 +41,8 @@ export function group(params, until) {
       found.data && [attendance(found.data), dispatch(found.data)],
       Boolean(found.data?.depth) && purgeButton(path, id)),
     loaded(found, (it) => [
+      it.blocked > 0 && notice('warn', `No member can take ${plural(it.blocked, 'job')}, `,
+        'because of the ACL or its packet size. They wait for one that can.'),
       figures(it),
       deadLettersCard({
         name: it.group,
@@ -51,6 +54,7 @@ export function group(params, until) {
         { title: 'Deliveries', kind: 'number extra', cell: (letter) => figure(letter.count) },
       ]),
       h('div.columns', card('Members', null, members(it)), dropsCard(it)),
+      it.unused_filters.length > 0 && card('Filters without members', null, unused(path, it)),
     ]),
   ];
 }
@@ -89,6 +93,33 @@ function members({ members: all, member_list: listed }) {
     ], listed, (it) => `${it.client_id}\0${it.filter}`),
     all > listed.length && h('p.pager', `And ${count(all - listed.length)} more`),
   ];
+}
+
+/**
+ * @param {string} path
+ * @param {Queue} queue
+ */
+function unused(path, queue) {
+  return table('Filters without members', [
+    { title: 'Filter', kind: 'text', cell: (filter) => name(filter) },
+    mayChange() && {
+      title: 'Actions',
+      kind: 'buttons',
+      cell: (filter) => action({
+        label: 'Delete',
+        kind: 'small danger',
+        question: {
+          title: 'Delete the backlog of this filter?',
+          subject: name(filter),
+          effect: 'It stops collecting, and what it holds is dropped for good.',
+        },
+        async run() {
+          const { purged } = await change('DELETE', path, { query: { filter } });
+          return `Deleted the backlog, with ${plural(purged, 'message')}.`;
+        },
+      }),
+    },
+  ], queue.unused_filters, (filter) => filter);
 }
 
 /**

@@ -193,6 +193,11 @@ async fn a_bridge_takes_no_poison_in_and_keeps_its_link() {
     }
     assert!(topics_before(&mut watcher, "end").await.is_empty());
     for cause in ["the topic contains a control", "a user property contains a control"] {
-        assert_eq!(broker.lines_with(&["WARN", "dropped a message", cause]).len(), 2);
+        for fate in ["dropped a message", "set a message aside"] {
+            assert_eq!(broker.lines_with(&["WARN", fate, cause]).len(), 1, "{fate}: {cause}");
+        }
     }
+    let letters = broker.call("GET", "bridges/up/dead-letters").await["messages"].take();
+    let reasons = Vec::from_iter(letters.as_array().unwrap().iter().map(|it| &it["reason"]));
+    assert_eq!(reasons, ["malformed"; 2]);
 }

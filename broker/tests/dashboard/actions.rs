@@ -3,7 +3,7 @@
 use keelmq_conformance::wire::{Publish, Version};
 
 use crate::browser::Browser;
-use crate::harness::{Broker, messages, persistent};
+use crate::harness::{Broker, MIB, Volume, messages, padded, persistent};
 use crate::{MARKUP, queues_config, stuck_worker};
 
 #[tokio::test]
@@ -109,5 +109,27 @@ async fn an_operator_handles_a_bridge_s_dead_letters_and_deletes_it_once_it_is_r
     browser.confirm("Delete").await;
     browser.see(".toast", "with 3 queued messages").await;
     browser.see("h3", "No bridges").await;
+    browser.close().await;
+}
+
+#[tokio::test]
+async fn a_large_queue_is_named_and_an_unused_backlog_is_deleted() {
+    let volume = Volume::new(64 * MIB);
+    let queue = "[[queues]]\ngroup = 'g'\nfilter = 'jobs'";
+    let broker =
+        Broker::start(&format!("node.data_dir = {:?}\n{queue}", volume.path("data"))).await;
+    broker.subscribe_and_leave(persistent(Version::V5, MARKUP), "bulk", 1).await;
+    broker.publish(messages("bulk", 1, 0..140).map(|it| padded(it, 100_000))).await;
+    let mut passer = broker.subscriber(persistent(Version::V5, "passer"), "$share/g/typo", 1).await;
+    passer.unsubscribe("$share/g/typo").await.unwrap();
+    broker.publish(messages("typo", 1, 0..2)).await;
+
+    let mut browser = Browser::signed_in(&broker).await;
+    browser.see(".troubles", &format!("The session {MARKUP} holds 13")).await;
+    browser.visit("Queues").await;
+    browser.click("tbody a", "g").await;
+    browser.confirm("Delete").await;
+    browser.see(".toast", "Deleted the backlog, with 2 messages").await;
+    browser.see(".tile", "Depth 0").await;
     browser.close().await;
 }

@@ -1,5 +1,7 @@
 //! Queues that are full, under each overflow policy.
 
+use std::time::Instant;
+
 use keelmq_conformance::wire::{Connect, Version};
 
 use crate::harness::{Broker, Stop, each, expect_numbers, message, messages, pairs, persistent};
@@ -87,4 +89,24 @@ async fn a_long_client_id_counts_in_each_message_that_holds_it() {
     writer.publish_all(messages("full", 1, 0..5)).await.unwrap();
     let away = broker.session("away").await.unwrap();
     assert_eq!((away.queued, away.queued_bytes, away.dropped), (2, 20_020, 3));
+}
+
+#[test]
+fn the_drops_of_many_full_queues_are_logged_in_a_line_that_names_one() {
+    each(["drop-oldest", "reject"], async |policy| {
+        let broker = start(policy, "max_queue_messages = 1").await;
+        for index in 0..40 {
+            let session = persistent(Version::V5, &format!("away-{index}"));
+            broker.subscribe_and_leave(session, "full", 1).await;
+        }
+        let (mut writer, started) = (broker.client("writer").await, Instant::now());
+        for number in 0..50 {
+            writer.try_publish(message("full", 1, number)).await.unwrap();
+        }
+        let line = broker.logged(&["WARN", "max_queue_messages"]).await;
+        assert!(line.has_all(&["session \\\"away"]), "{line:?}");
+        assert!(line.fields["messages"].as_u64() > Some(0), "{line:?}");
+        let lines = broker.lines_with(&["WARN"]);
+        assert!(lines.len() as u64 <= 1 + started.elapsed().as_secs() / 10, "{lines:?}");
+    });
 }

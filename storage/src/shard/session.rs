@@ -289,6 +289,9 @@ impl Session {
     pub(super) fn count_drop(&mut self, cause: DropCause, cx: &mut Context<'_, impl Effects>) {
         self.inflight.drops.add(cause, 1);
         cx.drops.add(cause, 1);
+        if matches!(cause, DropCause::Overflow | DropCause::Rejected) {
+            cx.effects.overflowed(self.inflight.queue.owner, 1);
+        }
     }
 }
 
