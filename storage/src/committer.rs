@@ -12,7 +12,11 @@ const SHARD_CHECKPOINT_KEYS: usize = 10_000;
 
 /// Past this sum over all shards, the heaviest are checkpointed. Most messages are acknowledged
 /// well before, and so never get a key of their own.
-const TOTAL_CHECKPOINT_WEIGHT: usize = 12 << 20;
+const TOTAL_CHECKPOINT_WEIGHT: u64 = 12 << 20;
+
+/// On a small volume they are checkpointed sooner. If that fills up, the reserve has to hold a
+/// checkpoint twice, in RocksDB's log and in its tables, and leave room for consumers to drain.
+const CHECKPOINTS_IN_RESERVE: u64 = 4;
 
 /// No change waits longer than this for its checkpoint.
 const CHECKPOINT_INTERVAL: Duration = Duration::from_secs(3);
@@ -22,6 +26,7 @@ const ROUND_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Committer {
     disk: Arc<dyn Disk>,
     durability: Durability,
+    max_weight: usize,
     /// The time of the last commit, or of the start.
     last_commit: Reading,
     next_round: Timestamp,
@@ -41,10 +46,12 @@ impl Committer {
         let stored = stored.map(|value| decode::<Reading>(Family::Meta, &value)).transpose()?;
         let time = stored.unwrap_or_default().resume(wall);
         let (last_commit, next_round) = (time, time.now);
+        let affordable = disk.usage().reserve_bytes / CHECKPOINTS_IN_RESERVE;
         Ok((
             Self {
                 disk,
                 durability,
+                max_weight: affordable.clamp(1, TOTAL_CHECKPOINT_WEIGHT) as usize,
                 last_commit,
                 next_round,
                 next_checkpoint: None,
@@ -112,7 +119,7 @@ impl Committer {
             let left = replicas.clone().filter(|replica| !due.contains(replica.id()));
             let weights = left.map(|replica| (replica.shard().weight(), replica.id()));
             let total: usize = weights.clone().map(|(weight, _)| weight).sum();
-            let is_over = total >= TOTAL_CHECKPOINT_WEIGHT || (all && total > 0);
+            let is_over = total >= self.max_weight || (all && total > 0);
             let Some((_, heaviest)) = weights.max().filter(|_| is_over) else { return due };
             due.insert(heaviest);
         }

@@ -192,12 +192,12 @@ async fn a_bridge_takes_no_poison_in_and_keeps_its_link() {
         link.write_all(&packet.encode(Version::V5)).await.unwrap();
     }
     assert!(topics_before(&mut watcher, "end").await.is_empty());
-    for cause in ["the topic contains a control", "a user property contains a control"] {
-        for fate in ["dropped a message", "set a message aside"] {
-            assert_eq!(broker.lines_with(&["WARN", fate, cause]).len(), 1, "{fate}: {cause}");
-        }
+    for fate in ["dropped a message", "set a message aside"] {
+        broker.logged(&["WARN", fate, "the topic contains a control"]).await;
     }
     let letters = broker.call("GET", "bridges/up/dead-letters").await["messages"].take();
-    let reasons = Vec::from_iter(letters.as_array().unwrap().iter().map(|it| &it["reason"]));
-    assert_eq!(reasons, ["malformed"; 2]);
+    let details =
+        Vec::from_iter(letters.as_array().unwrap().iter().map(|it| it["detail"].to_string()));
+    let [topic, property] = &details[..] else { panic!("{letters}") };
+    assert!(topic.contains("the topic contains") && property.contains("a user property contains"));
 }

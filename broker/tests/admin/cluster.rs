@@ -43,7 +43,8 @@ async fn any_node_sees_and_acts_on_the_clients_of_the_others() {
     let rules = include_str!("../../../packaging/prometheus/alerts.yml");
     let words = rules.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     // Those of features that this cluster does not use are left to their own tests.
-    let is_optional = |name: &&str| name.starts_with("bridge") || name.starts_with("queue");
+    let is_optional =
+        |name: &&str| ["bridge", "queue", "large_queue"].iter().any(|it| name.starts_with(it));
     for name in words.filter_map(|it| it.strip_prefix("keelmq_")).filter(|it| !is_optional(it)) {
         let is_named = |series: &String| series.split('{').next() == Some(name);
         assert!(metrics.keys().any(is_named), "an alert needs keelmq_{name}");

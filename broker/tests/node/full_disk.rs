@@ -58,12 +58,13 @@ fn consumers_drain_a_volume_that_another_file_has_filled_even_after_a_restart() 
     each(pairs([None, Some(Stop::Term), Some(Stop::Kill)], [1, 2]), async |(stop, qos)| {
         let volume = Volume::new(64 * MIB);
         let mut broker = start_on(&volume).await;
-        broker.publish((0..100).map(|number| job(qos, number))).await;
+        // More than the reserve, which could not take them all in one checkpoint.
+        broker.publish((0..200).map(|number| job(qos, number))).await;
         // Otherwise the file could take the reserve too, as soon as the broker gives that up.
         broker.signal(Signal::STOP);
         volume.fill();
         broker.signal(Signal::CONT);
-        let stored = publish_until_refused(&broker, qos, 100).await;
+        let stored = publish_until_refused(&broker, qos, 200).await;
         if let Some(stop) = stop {
             broker.restart(stop).await;
         }

@@ -84,7 +84,8 @@ async fn an_abandoned_session_is_named_early_and_then_stops_only_its_own_publish
     let (_, metrics) =
         broker.http_get("/metrics", Some(&format!("Bearer {}", broker.token()))).await;
     let refusing = r#"keelmq_large_queue_refusing{kind="session",name="gone \"7\""} 1"#;
-    assert!(metrics.contains(refusing), "{metrics}");
+    let size = r#"keelmq_large_queue_bytes{kind="session",name="gone \"7\""} "#;
+    assert!(metrics.contains(refusing) && metrics.contains(size), "{metrics}");
 
     // What is refused reaches nobody, and what the queue is not owed goes on.
     let mut live = broker.subscriber(Connect::new(Version::V5, "live"), "jobs/#", 1).await;

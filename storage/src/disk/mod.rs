@@ -54,10 +54,13 @@ pub struct Usage {
     pub used_bytes: u64,
     /// What can be written before space is low.
     pub room_bytes: u64,
+    /// What the store can still count on if something else fills the volume.
+    pub reserve_bytes: u64,
 }
 
 impl Usage {
-    pub const UNLIMITED: Self = Self { used_bytes: 0, room_bytes: u64::MAX };
+    pub const UNLIMITED: Self =
+        Self { used_bytes: 0, room_bytes: u64::MAX, reserve_bytes: u64::MAX };
 }
 
 /// A view of a [`Disk`] that later writes do not change. A write that fails may end it.

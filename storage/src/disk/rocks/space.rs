@@ -42,7 +42,7 @@ impl Space {
                 .is_ok_and(|it| it.len() == reserve_bytes),
             released_at: None,
             is_low: false,
-            usage: Usage::UNLIMITED,
+            usage: Usage { reserve_bytes, ..Usage::UNLIMITED },
             measured_at: None,
             allowance_bytes: 0,
         }
@@ -95,6 +95,7 @@ impl Space {
         self.usage = Usage {
             used_bytes: total_bytes.saturating_sub(free_bytes),
             room_bytes: free_bytes.saturating_sub(needed_bytes),
+            ..self.usage
         };
         let is_low = free_bytes < needed_bytes;
         if is_low != self.is_low {
