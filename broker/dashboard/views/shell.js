@@ -138,8 +138,8 @@ function troublesOf({ stats, status }) {
       isLow && notice('bad', `${node} is low on disk space, and refuses what needs storing.`),
     ]),
     ...(status.data?.large_queues ?? []).map(largeQueue),
-    ...(status.data?.differences ?? []).map(({ part, nodes: groups }) => notice('warn',
-      `The nodes differ in ${part}: ${groups.map((it) => it.join(', ')).join(' against ')}.`)),
+    ...(status.data?.differences ?? []).map(({ part, nodes: sides }) => notice('warn',
+      `The nodes differ in ${part}: ${sides.map((it) => it.join(', ')).join(' against ')}.`)),
   ].filter(Boolean);
 }
 
