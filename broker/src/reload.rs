@@ -100,9 +100,22 @@ impl Reloadable {
         }
         drop(busy);
         _ = all_done.recv();
+        self.await_declared(&declared, &gate.config);
+    }
+
+    fn await_declared(&self, declared: &mpsc::Receiver<()>, config: &Config) {
         if declared.recv_timeout(DECLARE_TIMEOUT).is_err() {
             tracing::warn!(
                 "some shards are out of reach, and get the new config when they are back"
+            );
+            return;
+        }
+        let routes = self.node.routes.read();
+        for stream in config.streams.iter().filter(|it| !routes.has_stream(&it.name, &it.filter)) {
+            tracing::warn!(
+                stream = stream.name,
+                "a stream keeps another node's filter until every member has the new one, those \
+                 that are down too"
             );
         }
     }

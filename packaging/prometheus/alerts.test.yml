@@ -50,6 +50,8 @@ tests:
         values: 0x20 2x40
       - series: 'keelmq_bridge_removed_messages{job="keelmq", instance="a", bridge="hbu"}'
         values: 0x20 9x40
+      - series: 'keelmq_queue_blocked_messages{job="keelmq", instance="a", group="workers"}'
+        values: 0x20 3x40
     alert_rule_test:
       - alertname: KeelMQQueueLarge
         eval_time: 30m
@@ -83,3 +85,4 @@ tests:
           - { labels: '{alertname="KeelMQBridgeDown"}', value: 1 }
           - { labels: '{alertname="KeelMQBridgeDeadLetters"}', value: 1 }
           - { labels: '{alertname="KeelMQBridgeRemoved"}', value: 1 }
+          - { labels: '{alertname="KeelMQJobsBlocked"}', value: 1 }

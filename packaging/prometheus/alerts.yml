@@ -66,6 +66,13 @@ groups:
         annotations:
           summary: "Queues drop messages: {{ $labels.cause }}; see `keelmq sessions --sort dropped`"
 
+      - alert: KeelMQJobsBlocked
+        expr: max by (job, cluster, group) (keelmq_queue_blocked_messages) > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "No worker of {{ $labels.group }} can take some jobs; check the ACL and their packet size"
+
       - alert: KeelMQSlowConsumer
         expr: increase(keelmq_messages_dropped_total{cause="slow_consumer"}[5m]) > 0
         for: 10m

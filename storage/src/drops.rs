@@ -47,6 +47,8 @@ causes! {
     MaxDeliveries = "max_deliveries",
     /// A stream let go of it before a reader had it.
     Retention = "retention",
+    /// No member of a group could take it, and it was listed so that later jobs could go on.
+    Blocked = "blocked",
 }
 
 /// Holds only the causes that have occurred, so most sessions pay nothing for it.

@@ -147,7 +147,7 @@ function troublesOf({ stats, status }) {
 function largeQueue(it) {
   const kind = it.kind === 'dead_letters' ? 'list of dead letters of' : it.kind;
   const outlook = it.refusing
-    ? 'are refused until it drains or is purged'
+    ? 'are refused until it drains or is emptied'
     : 'will be refused if it goes on growing';
   return notice(it.refusing ? 'bad' : 'warn',
     `The ${kind} `, it.kind === 'session' ? sessionLink(it.name) : name(it.name),

@@ -17,6 +17,7 @@ const MEANINGS = new Map(Object.entries({
   not_authorized: 'An ACL forbade it',
   purged: 'An operator purged the queue',
   damaged: 'A repair could not read it',
+  blocked: 'No member could take it, so it is listed',
   max_deliveries: 'Sent as often as the group allows',
   retention: 'A stream let go of it before it was read',
 }));

@@ -207,6 +207,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
             ("queue_messages", "Messages that no member of a group has acknowledged.", queue.depth),
             ("queue_bytes", "Their size.", queue.bytes),
             ("queue_inflight_messages", "Those of them that members hold.", queue.inflight),
+            ("queue_blocked_messages", "Those that no member can take.", queue.blocked),
             ("queue_connected_members", "Members with a connection.", queue.connected),
             ("queue_dead_letters", "Dead letters that can be sent back.", queue.dead_letters),
         ] {

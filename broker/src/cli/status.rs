@@ -73,7 +73,7 @@ fn large_queue(it: &Value) -> String {
     };
     let verb = if it["refusing"] == true { "are" } else { "will be" };
     let when = if it["refusing"] == true {
-        "until it drains or is purged"
+        "until it drains or is emptied"
     } else {
         "if it goes on growing"
     };

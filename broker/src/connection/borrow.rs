@@ -35,7 +35,8 @@ pub fn parse_replay(filter: Filter<'_>, worker: &Worker) -> Result<Option<Replay
         return Err(SHARED);
     }
     let from = parse_start(from, worker.node.store.clock().now()).ok_or(MALFORMED)?;
-    let streams = worker.node.routes.read().streams_of(pattern);
+    let is_own = |name: &str| worker.config.streams.iter().any(|it| it.name == name);
+    let streams = worker.node.routes.read().streams_of(pattern, is_own);
     if streams.is_empty() {
         return Err(NO_STREAM);
     }

@@ -139,10 +139,25 @@ impl Routes {
         is_wanted
     }
 
-    /// The names of the streams that keep some of the topics of `pattern`.
-    pub fn streams_of(&self, pattern: &str) -> Vec<String> {
-        let touched = self.streams.iter().filter(|(_, kept)| intersection(kept, pattern).is_some());
-        touched.map(|(name, _)| name.clone()).collect()
+    /// The names of the streams that keep some of the topics of `pattern`. While nodes differ, one
+    /// stream may keep all that another does. Then it alone is read, by preference this node's.
+    pub fn streams_of(&self, pattern: &str, is_own: impl Fn(&str) -> bool) -> Vec<String> {
+        let touched = self
+            .streams
+            .iter()
+            .filter_map(|(name, kept)| Some((name, intersection(kept, pattern)?)));
+        let (own, others): (Vec<_>, Vec<_>) = touched.partition(|(name, _)| is_own(name));
+        let mut chosen = Vec::<(&String, String)>::new();
+        for (name, part) in own.into_iter().chain(others) {
+            if !chosen.iter().any(|(_, known)| intersection(known, &part).as_ref() == Some(&part)) {
+                chosen.push((name, part));
+            }
+        }
+        chosen.into_iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn has_stream(&self, name: &str, pattern: &str) -> bool {
+        self.streams.contains(&(name.into(), pattern.into()))
     }
 
     /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.

@@ -115,11 +115,12 @@ async fn an_operator_handles_a_bridge_s_dead_letters_and_deletes_it_once_it_is_r
 #[tokio::test]
 async fn a_large_queue_is_named_and_an_unused_backlog_is_deleted() {
     let volume = Volume::new(64 * MIB);
-    let queue = "[[queues]]\ngroup = 'g'\nfilter = 'jobs'";
+    let queue = "[[queues]]\ngroup = 'g'";
     let broker =
         Broker::start(&format!("node.data_dir = {:?}\n{queue}", volume.path("data"))).await;
     broker.subscribe_and_leave(persistent(Version::V5, MARKUP), "bulk", 1).await;
     broker.publish(messages("bulk", 1, 0..140).map(|it| padded(it, 100_000))).await;
+    let _worker = broker.subscriber(persistent(Version::V5, "worker"), "$share/g/jobs", 1).await;
     let mut passer = broker.subscriber(persistent(Version::V5, "passer"), "$share/g/typo", 1).await;
     passer.unsubscribe("$share/g/typo").await.unwrap();
     broker.publish(messages("typo", 1, 0..2)).await;

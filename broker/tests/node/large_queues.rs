@@ -132,6 +132,41 @@ fn a_declared_queue_or_a_stream_that_takes_most_of_the_volume_refuses_until_it_i
     });
 }
 
+#[tokio::test]
+async fn a_cap_that_the_volume_has_room_for_keeps_its_meaning() {
+    let volume = Volume::new(VOLUME_BYTES);
+    let broker = setup(&volume, "limits.max_queue_messages = 500").start().await;
+    broker.subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
+    let mut writer = broker.client("writer").await;
+    writer.publish_all((0..500).map(|number| job("jobs", number))).await.unwrap();
+    // The queue now has more than three times the room that this leaves.
+    let room = async || {
+        let stats = broker.call("GET", "stats").await;
+        stats["nodes"][0]["disk_free_bytes"].as_u64().unwrap() - VOLUME_BYTES / 5
+    };
+    let filler = vec![1; room().await.saturating_sub(20 * MIB) as usize];
+    std::fs::write(volume.path("filler"), filler).unwrap();
+    for number in 500..505 {
+        writer.publish(job("jobs", number)).await.unwrap();
+        assert_eq!(large_queues(&broker).await, [Value::Null; 0]);
+    }
+    assert_eq!(broker.status().await.dropped_by_cause["overflow"], 5);
+}
+
+#[tokio::test]
+async fn a_queue_that_compresses_well_counts_by_what_it_takes_beside_other_files() {
+    let volume = Volume::new(VOLUME_BYTES);
+    std::fs::write(volume.path("other"), vec![1; USABLE_BYTES as usize - 50 * MIB as usize])
+        .unwrap();
+    let broker = setup(&volume, "").start().await;
+    broker.subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
+    let mut writer = broker.client("writer").await;
+    for _ in 0..800 {
+        writer.publish(Publish::new("jobs", vec![b' '; JOB_BYTES]).qos(1)).await.unwrap();
+    }
+    assert_eq!(broker.session("away").await.unwrap().queued, 800);
+}
+
 #[test]
 fn a_wide_filter_refuses_only_what_its_subscriber_may_read() {
     each(["#", "$share/g/#"], async |filter| {
@@ -151,7 +186,7 @@ fn a_wide_filter_refuses_only_what_its_subscriber_may_read() {
 #[tokio::test]
 async fn every_node_refuses_for_a_large_queue_whichever_leads_its_shard() {
     let volumes = [(); 3].map(|()| Volume::new(VOLUME_BYTES));
-    let mut cluster = Cluster::prepare(3, "storage.shards = 3");
+    let mut cluster = Cluster::prepare(3, "storage.shards = 1");
     for (index, volume) in volumes.iter().enumerate() {
         let toml = format!("node.data_dir = {:?}\n{}", volume.path("data"), cluster.config(index));
         cluster[index].setup.configure(&toml);
@@ -168,8 +203,17 @@ async fn every_node_refuses_for_a_large_queue_whichever_leads_its_shard() {
         writer.publish(message("else", 1, 7)).await.unwrap();
         expect_numbers(&mut other, 7..8).await;
     }
-    expect_numbers(&mut cluster[1].connect(persistent(Version::V5, "gone")).await, 0..stored).await;
-    for node in &cluster.nodes {
+
+    let leader = cluster.settle(3).await.shards[0].leader.clone().unwrap();
+    cluster[leader[1..].parse().unwrap()].stop(Stop::Kill).await;
+    cluster.settle(2).await;
+    let left = Vec::from_iter(cluster.nodes.iter().filter(|node| node.is_started()));
+    for node in &left {
+        stored = fill(&mut node.client("writer").await, "jobs", stored).await;
+        assert_eq!(large_queues(node).await, [json!(["session", "gone", true])]);
+    }
+    expect_numbers(&mut left[0].connect(persistent(Version::V5, "gone")).await, 0..stored).await;
+    for node in left {
         let mut writer = node.client("writer").await;
         eventually("a publish to be taken", async || writer.publish(job("jobs", 0)).await).await;
     }

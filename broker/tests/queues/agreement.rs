@@ -129,3 +129,17 @@ async fn files_differ_by_their_entries_as_last_loaded() {
     let warnings = Vec::from_iter(reloaded.lines().filter(|line| line.starts_with("Warning")));
     assert_eq!(warnings, ["Warning: the nodes differ in password_file: n0, n2 against n1."]);
 }
+
+#[tokio::test]
+async fn a_stream_that_one_node_calls_otherwise_is_replayed_once() {
+    let stream = |name| format!("[[streams]]\nname = '{name}'\nfilter = 't/#'");
+    let cluster = start([&stream("t"), &stream("tt"), ""]).await;
+    assert_eq!(recording(&cluster[2]).await, 2);
+    cluster[2].publish(messages("t/a", 1, 0..5)).await;
+    for node in &cluster.nodes {
+        let mut reader =
+            node.subscriber(Connect::new(Version::V5, ""), "$replay/earliest/#", 1).await;
+        expect_numbers(&mut reader, 0..5).await;
+        crate::expect_silence(&mut reader).await;
+    }
+}

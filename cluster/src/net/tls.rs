@@ -83,7 +83,7 @@ pub(super) fn explain(error: &std::io::Error) -> Option<&'static str> {
             "it has another secret (cluster.secret_file)"
         }
         Error::NoApplicationProtocol | Error::AlertReceived(NoApplicationProtocol) => {
-            "it speaks another version of the cluster protocol"
+            "it speaks another version of the cluster protocol; run the same release on all nodes"
         }
         _ => "it is not the cluster port of a KeelMQ node",
     })

@@ -38,9 +38,12 @@ impl OverflowLog {
         if self.pause.is_some_and(|(since, length)| now.since(since) < length) {
             return None;
         }
-        // A pause without a drop ends the episode, and the next drop is logged at once.
-        let last_length = self.pause.take().map(|(_, length)| length);
-        let due = self.unlogged.take()?;
+        let Some(due) = self.unlogged.take() else {
+            // After a long time without a drop, the pauses begin short again.
+            self.pause.take_if(|(since, length)| now.since(*since) >= *length + MAX_PAUSE);
+            return None;
+        };
+        let last_length = self.pause.map(|(_, length)| length);
         self.pause = Some((now, last_length.map_or(FIRST_PAUSE, |it| MAX_PAUSE.min(6 * it))));
         Some(due)
     }
@@ -63,5 +66,17 @@ mod tests {
         assert_eq!(lines[..3], [(0, 2), (10, 20), (70, 120)]);
         assert_eq!(lines.iter().map(|(_, count)| count).sum::<u64>(), 2 * 86_400);
         assert_eq!(lines.len(), 29);
+    }
+
+    #[test]
+    fn slow_drops_take_no_more_lines() {
+        let mut log = OverflowLog::default();
+        let lines = (0..86_400).filter(|second| {
+            if second % 13 == 0 {
+                log.add(1, QueueName { kind: QueueKind::Session, name: "a".into() });
+            }
+            log.take_due(Timestamp(1000 * second)).is_some()
+        });
+        assert_eq!(lines.count(), 28);
     }
 }

@@ -62,6 +62,12 @@ impl DataDir {
         if stored.as_ref() != Some(&manifest) {
             manifest.write(&path).map_err(failed_at(&path.join(MANIFEST)))?;
         }
+        if let Some(was) = stored.map(|it| it.format).filter(|format| *format < FORMAT) {
+            tracing::info!(
+                was,
+                "the data folder now has format {FORMAT}, which an earlier KeelMQ refuses"
+            );
+        }
         // The pid only improves an error message, so a full volume may refuse it.
         let _ = fs::write(path.join(PID), format!("{}\n", std::process::id()));
         Ok(Self { path, manifest, _lock: lock })

@@ -48,10 +48,11 @@ pub trait Disk: Send + Sync {
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError>;
 }
 
-/// How full the volume is, with whatever else it holds.
+/// What the store takes of its volume, and what is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
-    pub used_bytes: u64,
+    /// Roughly. Other files on the volume are not in this.
+    pub stored_bytes: u64,
     /// What can be written before space is low.
     pub room_bytes: u64,
     /// What the store can still count on if something else fills the volume.
@@ -60,7 +61,7 @@ pub struct Usage {
 
 impl Usage {
     pub const UNLIMITED: Self =
-        Self { used_bytes: 0, room_bytes: u64::MAX, reserve_bytes: u64::MAX };
+        Self { stored_bytes: 0, room_bytes: u64::MAX, reserve_bytes: u64::MAX };
 }
 
 /// A view of a [`Disk`] that later writes do not change. A write that fails may end it.

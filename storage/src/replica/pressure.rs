@@ -64,9 +64,11 @@ impl Replica {
         let usage = self.disk.usage();
         let levels = shard.largest_queues().take(WATCHED_QUEUES).filter_map(|(id, bytes)| {
             // Messages that compress well take less than their size.
-            let taken_bytes = bytes.min(usage.used_bytes);
+            let taken_bytes = bytes.min(usage.stored_bytes);
             let before = pressure.levels.get(&id).copied();
-            Some((id, Level::of(taken_bytes, usage.room_bytes, before)?))
+            let level = Level::of(taken_bytes, usage.room_bytes, before)?;
+            // A cap that the volume has room for does what the operator has set it for.
+            (shard.bytes_to_cap(id) > usage.room_bytes).then_some((id, level))
         });
         let levels = BTreeMap::from_iter(levels);
         // Its subscriptions may have changed, even if its level has not.
@@ -104,12 +106,12 @@ impl Pressure {
             let (size, level) = (ByteSize(bytes), levels.get(&id));
             match shard.queue_name(id).filter(|_| level > self.levels.get(&id)).zip(level) {
                 Some((queue, Level::Large)) => tracing::warn!(
-                    "{queue} holds {size}, and the volume has room for {room} more. If it grows to \
-                     three times that room, publishes that it is owed will be refused"
+                    "{queue} holds {size}, and the volume has room for {room} more. If it goes on \
+                     growing, publishes that it is owed will be refused: drain, purge or delete it"
                 ),
                 Some((queue, Level::Refusing)) => tracing::warn!(
                     "{queue} holds {size}, and only {room} is left above storage.min_free_space: \
-                     publishes that it is owed are refused until it drains or is purged"
+                     publishes that it is owed are refused until it drains or is emptied"
                 ),
                 None => {}
             }

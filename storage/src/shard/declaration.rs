@@ -2,11 +2,12 @@
 //!
 //! Each node declares its own config in each shard's log. So the setting is the same whichever node
 //! leads, and a node that is down still counts. Where nodes differ, the shard loses the least:
-//! whatever any node declares exists, and the widest limit holds. Any other value stays as it is
-//! until no node has it any more.
+//! whatever any node declares exists, and the widest limit or filter holds. Any other value stays as
+//! it is until no node has it any more.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keelmq_protocol::intersection;
 use serde::{Deserialize, Serialize};
 
 use super::backlog::{Policies, QueuePolicy, Retention, StreamPolicy};
@@ -34,7 +35,8 @@ pub struct Declarer {
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Declarations {
-    /// That of the latest list of members.
+    /// The latest list of members, and its version.
+    members: Vec<u64>,
     version: u64,
     by_node: BTreeMap<u64, Declaration>,
 }
@@ -47,8 +49,13 @@ impl Shard {
     ) -> Result<(), StoreError> {
         let all = self.header.declarations.get_or_insert_default();
         all.insert(declarer, declaration);
-        self.header.quota = all.quota(self.header.quota);
-        let policies = all.policies(&self.header.policies);
+        let current = Declaration {
+            quota: self.header.quota,
+            policies: std::mem::take(&mut self.header.policies),
+            filters: BTreeSet::new(),
+        };
+        self.header.quota = all.quota(&current);
+        let policies = all.policies(&current);
         self.set_policies(policies)
     }
 
@@ -91,12 +98,22 @@ impl Declarations {
         if version >= self.version {
             self.version = version;
             self.by_node.retain(|known, _| members.contains(known));
+            self.members = members;
         }
         self.by_node.insert(node, declaration);
     }
 
-    fn quota(&self, current: Quota) -> Quota {
-        let all = self.by_node.values().map(|it| it.quota);
+    /// A member that has yet to declare, as after an upgrade, is taken to want `current`.
+    fn counted<'a>(
+        &'a self,
+        current: &'a Declaration,
+    ) -> impl Iterator<Item = &'a Declaration> + Clone {
+        let is_any_missing = self.members.iter().any(|it| !self.by_node.contains_key(it));
+        self.by_node.values().chain(is_any_missing.then_some(current))
+    }
+
+    fn quota(&self, current: &Declaration) -> Quota {
+        let (all, current) = (self.counted(current).map(|it| it.quota), current.quota);
         let overflows = all.clone().map(|it| it.overflow);
         Quota {
             max_bytes: all.clone().map(|it| it.max_bytes).max().unwrap_or(u64::MAX),
@@ -109,15 +126,15 @@ impl Declarations {
         }
     }
 
-    fn policies(&self, current: &Policies) -> Policies {
+    fn policies(&self, current: &Declaration) -> Policies {
         let mut queues = BTreeMap::<&str, Vec<&QueuePolicy>>::new();
         let mut streams = BTreeMap::<&str, Vec<&StreamPolicy>>::new();
-        for Declaration { policies, .. } in self.by_node.values() {
+        for Declaration { policies, .. } in self.counted(current) {
             policies.queues.iter().for_each(|it| queues.entry(&it.group).or_default().push(it));
             policies.streams.iter().for_each(|it| streams.entry(&it.name).or_default().push(it));
         }
-        let queue = |(group, all): (&str, Vec<_>)| agree_on_queue(group, &all, current);
-        let stream = |(name, all): (&str, Vec<_>)| agree_on_stream(name, &all, current);
+        let queue = |(group, all): (&str, Vec<_>)| agree_on_queue(group, &all, &current.policies);
+        let stream = |(name, all): (&str, Vec<_>)| agree_on_stream(name, &all, &current.policies);
         Policies {
             queues: queues.into_iter().map(queue).collect(),
             streams: streams.into_iter().map(stream).collect(),
@@ -142,11 +159,12 @@ fn agree_on_queue(group: &str, all: &[&QueuePolicy], current: &Policies) -> Queu
 
 fn agree_on_stream(name: &str, all: &[&StreamPolicy], current: &Policies) -> StreamPolicy {
     let (patterns, current) = (all.iter().map(|it| &it.pattern), current.stream(name));
+    let covers = |wide: &str, other: &str| intersection(wide, other).is_some_and(|it| it == other);
+    let widest = patterns.clone().find(|wide| patterns.clone().all(|other| covers(wide, other)));
+    let pattern = widest.or_else(|| keep_or_first(current.map(|it| &it.pattern), patterns));
     StreamPolicy {
         name: name.into(),
-        pattern: keep_or_first(current.map(|it| &it.pattern), patterns)
-            .cloned()
-            .unwrap_or_default(),
+        pattern: pattern.cloned().unwrap_or_default(),
         retention: longest(all.iter().map(|it| it.retention)),
     }
 }
@@ -177,7 +195,7 @@ mod tests {
 
     /// The streams that a shard has after each declaration.
     #[derive(Default)]
-    struct Agreement(Declarations, Policies);
+    struct Agreement(Declarations, Declaration);
 
     impl Agreement {
         fn declare(&mut self, node: u64, members: &[u64], version: u64, stream: Stream) -> Stream {
@@ -189,9 +207,10 @@ mod tests {
             let policies = Policies { queues: Vec::new(), streams: streams.into_iter().collect() };
             let declarer = Declarer { node, members: members.into(), version };
             self.0.insert(declarer, Declaration { policies, ..Declaration::default() });
-            self.1 = self.0.policies(&self.1);
-            let agreed = self.1.stream("s")?;
-            Some((if agreed.pattern == "a" { "a" } else { "b" }, agreed.retention.max_bytes))
+            self.1.policies = self.0.policies(&self.1);
+            let agreed = self.1.policies.stream("s")?;
+            let pattern = ["a", "b", "#"].into_iter().find(|it| *it == agreed.pattern)?;
+            Some((pattern, agreed.retention.max_bytes))
         }
     }
 
@@ -214,5 +233,15 @@ mod tests {
         assert_eq!(shard.declare(1, &all, 1, Some(("b", None))), Some(("a", None)));
         assert_eq!(shard.declare(1, &all, 1, Some(("b", Some(5)))), Some(("a", Some(10))));
         assert_eq!(shard.declare(2, &all, 1, Some(("b", Some(5)))), Some(("b", Some(5))));
+        assert_eq!(shard.declare(2, &all, 1, Some(("#", Some(5)))), Some(("#", Some(5))));
+    }
+
+    #[test]
+    fn nothing_narrows_before_every_member_has_declared() {
+        let (mut shard, wide, narrow) =
+            (Agreement::default(), Some(("a", None)), Some(("a", Some(5))));
+        shard.declare(0, &[], 0, wide);
+        assert_eq!(shard.declare(1, &[1, 2], 1, narrow), wide);
+        assert_eq!(shard.declare(2, &[1, 2], 1, narrow), narrow);
     }
 }

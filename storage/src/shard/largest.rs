@@ -71,6 +71,14 @@ impl Shard {
         ids.filter_map(|id| Some((id, self.sessions.get(&id)?.inflight.queue.all.bytes)))
     }
 
+    /// How much more the queue `id` can come to hold before a cap stops it.
+    pub(crate) fn bytes_to_cap(&self, id: SessionId) -> u64 {
+        let Some(session) = self.sessions.get(&id) else { return 0 };
+        let (held, quota) = (session.inflight.queue.all, session.quota(self.header.quota));
+        let by_count = held.bytes.div_ceil(held.len.max(1)).saturating_mul(quota.max_messages);
+        self.retention_bytes(id).unwrap_or(quota.max_bytes.min(by_count)).saturating_sub(held.bytes)
+    }
+
     pub(crate) fn queue_name(&self, id: SessionId) -> Option<QueueName> {
         let record = &self.sessions.get(&id)?.record;
         if !record.is_backlog() {

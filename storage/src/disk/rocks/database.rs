@@ -182,6 +182,15 @@ impl Database {
         Family::ALL.into_iter().map(bytes).sum()
     }
 
+    /// Its tables, and what its write-ahead logs can take.
+    pub fn stored_bytes(&self) -> u64 {
+        let tables = Family::ALL.into_iter().filter_map(|family| {
+            let property = properties::LIVE_SST_FILES_SIZE;
+            self.rocks.property_int_value_cf(self.family(family), property).ok()?
+        });
+        tables.sum::<u64>() + 2 * self.sizes.log_bytes
+    }
+
     pub fn has_background_errors(&self) -> bool {
         self.has(properties::BACKGROUND_ERRORS)
     }

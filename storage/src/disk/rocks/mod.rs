@@ -134,7 +134,9 @@ impl Disk for RocksDisk {
     }
 
     fn usage(&self) -> Usage {
-        self.state().space.usage()
+        let State { space, database, .. } = &mut *self.state();
+        // While it is closed after a failure, its size is unknown.
+        space.usage(|| database.as_ref().map_or(u64::MAX, |it| it.stored_bytes()))
     }
 
     fn reclaim(&self) {

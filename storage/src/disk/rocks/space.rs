@@ -24,7 +24,9 @@ pub struct Space {
     has_reserve: bool,
     released_at: Option<Instant>,
     is_low: bool,
-    usage: Usage,
+    room_bytes: u64,
+    /// `None` if it has not been asked for since the last measurement.
+    stored_bytes: Option<u64>,
     measured_at: Option<Instant>,
     /// How much may be written before free space is measured again.
     allowance_bytes: u64,
@@ -42,7 +44,8 @@ impl Space {
                 .is_ok_and(|it| it.len() == reserve_bytes),
             released_at: None,
             is_low: false,
-            usage: Usage { reserve_bytes, ..Usage::UNLIMITED },
+            room_bytes: u64::MAX,
+            stored_bytes: None,
             measured_at: None,
             allowance_bytes: 0,
         }
@@ -53,9 +56,10 @@ impl Space {
         self.is_low
     }
 
-    pub fn usage(&mut self) -> Usage {
+    pub fn usage(&mut self, measure_store: impl FnOnce() -> u64) -> Usage {
         self.refresh();
-        self.usage
+        let stored_bytes = *self.stored_bytes.get_or_insert_with(measure_store);
+        Usage { stored_bytes, room_bytes: self.room_bytes, reserve_bytes: self.reserve_bytes }
     }
 
     pub fn count_written(&mut self, bytes: u64) {
@@ -87,16 +91,12 @@ impl Space {
         self.measured_at = Some(Instant::now());
         self.allowance_bytes = self.reserve_bytes / 32;
         // If the volume cannot even be asked, the next write will report why.
-        let Ok(Volume { total_bytes, free_bytes }) = volume(&self.folder) else { return };
+        let Ok(Volume { free_bytes, .. }) = volume(&self.folder) else { return };
         // A released reserve is for draining, so it never counts as room for new messages.
         let owed_bytes = if self.has_reserve { 0 } else { self.reserve_bytes };
         let hysteresis_bytes = if self.is_low { self.reserve_bytes / 4 } else { 0 };
         let needed_bytes = self.watermark_bytes.saturating_add(owed_bytes + hysteresis_bytes);
-        self.usage = Usage {
-            used_bytes: total_bytes.saturating_sub(free_bytes),
-            room_bytes: free_bytes.saturating_sub(needed_bytes),
-            ..self.usage
-        };
+        (self.room_bytes, self.stored_bytes) = (free_bytes.saturating_sub(needed_bytes), None);
         let is_low = free_bytes < needed_bytes;
         if is_low != self.is_low {
             self.is_low = is_low;

@@ -50,10 +50,12 @@ impl Shard {
             return Ok(());
         };
         let prefix = self.header.policies.queue(group).and_then(|it| it.dead_letter.as_deref());
-        let topic = format!("{}/{}", prefix.unwrap_or_default(), message.topic());
+        // One that no member could take may be one that its readers must not see.
+        let prefix = prefix.filter(|_| cause != DropCause::Blocked);
+        let topic = prefix.map(|prefix| format!("{prefix}/{}", message.topic()));
         let parts = Parts { retain: false, expires_at: None, ..message.parts() };
         // One whose topic would be too long is only listed.
-        if u16::try_from(topic.len()).is_ok() {
+        if let Some(topic) = topic.filter(|it| u16::try_from(it.len()).is_ok()) {
             let properties = [
                 ("dead-letter-reason", cause.name()),
                 ("dead-letter-count", &deliveries.to_string()),

@@ -16,7 +16,7 @@ use super::{Dispatch, Member, Name, Outcome, QueuePolicy, Scope, Seat};
 use crate::ids::Epoch;
 use crate::shard::entry::Entry;
 use crate::shard::queue::Amount;
-use crate::{DropCause, Identity, Intervention, Message, Overflow, Principal, StoreError};
+use crate::{DropCause, Identity, Intervention, Message, Overflow, StoreError};
 
 /// The most jobs that are passed over in search of one that some member can take.
 const LOOKAHEAD: usize = 1024;
@@ -40,7 +40,7 @@ pub(super) struct Group {
     pub(super) dead_lettered: u64,
     /// Its members have been told to join anew, so it must not end for want of them.
     is_recalled: bool,
-    /// Set by a `[[queues]]` section. If that goes, this stays until the backlog has drained.
+    /// Set by a `[[queues]]` section. It stays if the section goes, which may be a slip.
     declared: Option<Declared>,
 }
 
@@ -100,16 +100,20 @@ impl Group {
 
     /// It takes what one of these may read. `None` if it takes all that matches.
     pub(super) fn readers(&self) -> Option<impl Iterator<Item = (&Arc<str>, &Identity)>> {
-        let former = self.declared.iter().flat_map(|it| &it.former);
+        let known = self.declared.iter().flat_map(Declared::known);
         let members = self.workers.values().map(|it| (&it.member.client_id, &it.member.identity));
-        let mut all = members.chain(former.map(|it| (&it.client_id, &it.identity))).peekable();
+        let mut all = members.chain(known.map(|it| (&it.client_id, &it.identity))).peekable();
         (!self.is_named() && all.peek().is_some()).then_some(all)
     }
 
     /// Follows a new declaration, once `policy` is set. The ACLs may have changed along with it.
-    pub(super) fn declare(&mut self, is_named: bool) {
+    /// `filters` are those that the configs name for its group.
+    pub(super) fn declare(&mut self, pattern: &str, filters: &[&str]) {
         if self.policy.is_some() || self.declared.is_some() {
-            self.declared.get_or_insert_default().is_named = is_named;
+            let declared = self.declared.get_or_insert_default();
+            declared.is_named = filters.contains(&pattern);
+            declared.remembers |=
+                declared.is_named || (self.policy.is_some() && filters.is_empty());
             self.jobs.values_mut().for_each(|job| job.barred.clear());
         }
     }
@@ -121,9 +125,9 @@ impl Group {
     }
 
     /// The jobs that wait because none of the present members can take them.
-    pub(super) fn blocked(&self) -> u64 {
-        let jobs = self.waiting.iter().map(|at| &self.jobs[at]);
-        jobs.filter(|job| !self.workers.is_empty() && !self.may_find_taker(job)).count() as u64
+    pub(super) fn blocked(&self) -> impl Iterator<Item = Position> {
+        let is_blocked = |at: &Position| !self.may_find_taker(&self.jobs[at]);
+        self.waiting.iter().copied().filter(|_| !self.workers.is_empty()).filter(is_blocked)
     }
 
     fn may_find_taker(&self, job: &Job) -> bool {
@@ -139,7 +143,8 @@ impl Group {
 
     /// Whether it ends, with the `depth` messages that it holds.
     pub(super) fn is_deserted(&self, depth: u64) -> bool {
-        self.workers.is_empty() && !self.stores() && (self.declared.is_none() || depth == 0)
+        let is_kept = self.declared.as_ref().is_some_and(|it| depth > 0 || it.collects());
+        self.workers.is_empty() && !self.is_recalled && !is_kept
     }
 
     pub(super) fn lent(&self) -> u64 {
@@ -165,8 +170,7 @@ impl Group {
     /// What the member holds is settled later, since it completes what it has begun.
     pub(super) fn leave(&mut self, seat: Seat) {
         if let Some((worker, declared)) = self.workers.remove(&seat).zip(self.declared.as_mut()) {
-            let Member { client_id, identity, .. } = worker.member;
-            declared.remember(Principal { client_id, identity });
+            declared.on_left(seat, &worker.member);
         }
     }
 
@@ -210,6 +214,11 @@ impl Group {
         outcomes: Vec<(Position, Outcome)>,
         scope: &mut Scope<'_>,
     ) -> Result<(), StoreError> {
+        if let Some((declared, worker)) = self.declared.as_mut().zip(self.workers.get(&seat))
+            && outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Delivered)
+        {
+            declared.on_job_done(seat, &worker.member);
+        }
         for (at, outcome) in outcomes {
             let Some(job) = self.jobs.get_mut(&at).filter(|job| job.holder == Some(seat)) else {
                 continue;
@@ -276,7 +285,6 @@ impl Group {
     /// Lends the jobs that wait, and then new ones, while any member has room.
     pub(super) fn step(&mut self, scope: &mut Scope<'_>) -> Result<(), StoreError> {
         scope.queue.move_head(self.jobs.keys().next().copied());
-        self.declared.take_if(|_| self.policy.is_none() && scope.queue.all.len == 0);
         if self.waiting.is_empty() && !scope.queue.has_waiting() {
             return Ok(());
         }
@@ -285,6 +293,9 @@ impl Group {
         while let Some(&at) = self.waiting.range(from..).next().filter(|_| round.has_room()) {
             from = at.next();
             self.offer(at, &mut round, scope)?;
+        }
+        if round.has_room() && self.waiting.len() >= LOOKAHEAD && scope.queue.has_waiting() {
+            self.list_blocked(scope)?;
         }
         let mut page = Vec::new();
         while round.has_room() && self.waiting.len() < LOOKAHEAD && scope.queue.has_waiting() {
@@ -331,6 +342,28 @@ impl Group {
         scope.queue.pull_back(Position::default(), scope.tables).map(drop)
     }
 
+    /// Moves some of the jobs that no member can take to the dead letters, so that later ones get
+    /// their turn. Not for strangers alone, who would move the whole backlog there.
+    fn list_blocked(&mut self, scope: &mut Scope<'_>) -> Result<(), StoreError> {
+        let Some(declared) = &self.declared else { return Ok(()) };
+        let blocked = Vec::from_iter(self.blocked().take(LOOKAHEAD / 4));
+        let has_worked = |it: &Worker| declared.has_worked(&it.member.identity);
+        if blocked.is_empty() || !self.workers.values().any(has_worked) {
+            return Ok(());
+        }
+        let least = scope.queue.all.bytes.saturating_sub(EVICTION_STEP_BYTES);
+        for at in blocked {
+            if scope.queue.all.bytes < least {
+                scope.go_on();
+                break;
+            }
+            if let Some(entry) = scope.queue.get(at, scope.tables)? {
+                self.close(&entry, Some(DropCause::Blocked), scope)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Makes a job of the next entry of the queue.
     fn open(
         &mut self,
@@ -365,7 +398,9 @@ impl Group {
         let is_on_trial = self.is_on_trial(job);
         // In a declared queue it waits for a member that can take it.
         let is_unreadable = self.declared.is_none() && !self.may_find_taker(job);
-        let taker = if is_unreadable { None } else { round.choose(job, self) };
+        // Later jobs of its lane do not wait for a member that may never come.
+        let is_passed = !scope.is_format_1 && round.is_barred_for_all(job);
+        let taker = if is_unreadable || is_passed { None } else { round.choose(job, self) };
         if taker.is_none() && !is_unreadable {
             return Ok(());
         }
@@ -407,6 +442,11 @@ impl Group {
     }
 
     fn wants_letter(&self, cause: DropCause, scope: &Scope<'_>) -> bool {
+        // Nobody has asked for these to go, so a declared queue lists them in any case.
+        if self.declared.is_some() && matches!(cause, DropCause::SessionEnded | DropCause::Blocked)
+        {
+            return true;
+        }
         self.policy.as_ref().is_some_and(|policy| policy.dead_letter.is_some())
             && match cause {
                 // Another topic must not show what its own may not, or what is meant to be gone.

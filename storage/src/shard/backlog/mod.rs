@@ -98,7 +98,8 @@ impl Backlog {
             (Role::Group(it), Kind::Group { group, pattern }) => {
                 it.policy = policies.queue(group).cloned();
                 if let Some(declarations) = declarations {
-                    it.declare(declarations.filters().any(|named| named == (group, pattern)));
+                    let filters = declarations.filters().filter(|(of, _)| *of == group);
+                    it.declare(pattern, &Vec::from_iter(filters.map(|(_, filter)| filter)));
                 }
             }
             (Role::Stream(it), Kind::Stream(name)) => it.configure(policies.stream(name)),
@@ -175,6 +176,12 @@ impl Shard {
     pub(super) fn is_backlog_full(&self, id: SessionId, size: u64) -> bool {
         matches!(self.role(id), Some(Role::Group(_)))
             && !self.sessions[&id].has_room(&self.header.quota, size)
+    }
+
+    /// The size past which a stream, or a list of dead letters, removes its oldest messages.
+    pub(super) fn retention_bytes(&self, id: SessionId) -> Option<u64> {
+        let Some(Role::Stream(stream)) = self.role(id) else { return None };
+        Some(stream.retention.max_bytes.unwrap_or(u64::MAX))
     }
 
     /// Whether a reader waits for the next message of this stream.

@@ -160,7 +160,7 @@ impl Group {
             connected: self.workers.values().filter_map(|it| it.member.attendance).count() as u64,
             listed: listed.map(|it| it.member.describe(it.lent.len, 0)).collect(),
             inflight: self.lent(),
-            blocked: self.blocked(),
+            blocked: self.blocked().count() as u64,
             redeliveries: self.redeliveries,
             dead_lettered: self.dead_lettered,
         }

@@ -82,6 +82,10 @@ impl Round {
         self.takers.iter().map(room).sum::<u64>().min(PAGE_LEN) as usize
     }
 
+    pub(super) fn is_barred_for_all(&self, job: &Job) -> bool {
+        self.takers.iter().all(|taker| job.barred.contains(&taker.seat))
+    }
+
     /// The member that takes `job` now. Jobs must be asked about in the order of the queue.
     pub(super) fn choose(&mut self, job: &Job, group: &Group) -> Option<usize> {
         if job.lane.is_some_and(|lane| self.blocked.contains(&lane)) {
