@@ -35,7 +35,8 @@ function bridge(it) {
   return card([name(it.name), badge(tone, capitalized(it.state))],
     [
       Boolean(it.dead_letters)
-        && h('a.button.small', { href: link('bridge', { name: it.name }) }, 'Open its dead letters'),
+        && h('a.button.small', { href: link('bridge', { name: it.name }) },
+          'Open its dead letters'),
       h('a.button.small', { href: link('session', { id: it.session }) }, 'Open its queue'),
       it.state === 'removed' && deleteButton(it),
     ],
