@@ -275,6 +275,12 @@ fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
 }
 
 #[test]
+fn the_note_on_websockets_origin_names_the_key_for_it() {
+    let imported = import("listener 1 ::1\nprotocol websockets\nwebsockets_origin https://a.test");
+    assert!(imported.notes.contains("list the sites in origins"), "{}", imported.notes);
+}
+
+#[test]
 fn a_guard_that_is_turned_off_holds_nothing_back() {
     let imported = import(
         "retain_available true\nallow_zero_length_clientid true\ncheck_retain_source true\n\

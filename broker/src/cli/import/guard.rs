@@ -50,7 +50,9 @@ pub fn missing(line: &Directive) -> Result<Option<&'static str>, Error> {
         "psk_hint" => "there is no TLS-PSK; use certificates or passwords",
         "tls_keyform" if line.word() == "pem" => return Ok(None),
         "tls_engine" | "tls_keyform" => "there are no engines; put the key in a PEM file",
-        "websockets_origin" => "the origin is not checked; have a proxy check it",
+        "websockets_origin" => {
+            "list the sites in origins; pages from others still get in with a login"
+        }
         _ => return Ok(None),
     }))
 }
