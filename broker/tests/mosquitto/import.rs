@@ -281,6 +281,15 @@ fn the_note_on_websockets_origin_names_the_key_for_it() {
 }
 
 #[test]
+fn writing_out_the_default_of_check_retain_source_is_noted_and_changes_nothing() {
+    let conf = "listener 1 ::1\npassword_file /p\nacl_file /a";
+    let [silent, explicit] =
+        ["", "check_retain_source true"].map(|more| import(&format!("{conf}\n{more}")));
+    assert_eq!([silent.urls(), explicit.urls()], [["mqtt://[::1]:1"]; 2]);
+    assert!(explicit.notes.contains("check_retain_source"), "{}", explicit.notes);
+}
+
+#[test]
 fn a_guard_that_is_turned_off_holds_nothing_back() {
     let imported = import(
         "retain_available true\nallow_zero_length_clientid true\ncheck_retain_source true\n\
@@ -298,7 +307,6 @@ fn a_guard_of_the_whole_broker_or_an_unknown_directive_holds_every_listener_back
         "clientid_prefixes site-",
         "retain_available false",
         "allow_zero_length_clientid false",
-        "acl_file /a\ncheck_retain_source true",
         "pasword_file /p",
         "plugin_of_tomorrow on",
         "per_listener_settings true\nper_listener_settings false",

@@ -32,13 +32,14 @@ pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
 
     let mut login = Login::take(&mut shared)?;
     login.allows_anonymous.get_or_insert(is_local_only);
+    // It is on by default, so writing it out holds back no more than leaving it out does.
     if let Some(line) = directive::take(&mut shared, "check_retain_source")
         && line.flag()?
         && lines.iter().any(|line| line.name == "acl_file")
     {
         let why = "a retained message stays when its publisher loses the right to its topic; \
                    delete such messages when you narrow the ACL";
-        holds.push(draft.notes.hold(line, why));
+        draft.notes.left_out(line, why);
     }
     if let [only] = &mut listeners[..] {
         shared.extend(["max_connections", "max_topic_alias"].iter().flat_map(|it| only.take(it)));
