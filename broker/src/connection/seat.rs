@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::rc::Rc;
 use std::task::Poll;
+use std::time::Duration;
 
 use keelmq_protocol::{
     self as protocol, MAX_PACKET_SIZE, Packet, Reason, ReceiveWindow, Terms, Version,
@@ -19,6 +20,9 @@ use crate::auth::Login;
 use crate::bridge::Link;
 use crate::outbound::Publication;
 use crate::worker::{Client, Incoming, SharedWorker};
+
+/// How long the messages that the store has handed out may take to reach the connection.
+const LOOK_AHEAD_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// It must be given up with [`Self::vacate`] or [`Self::leave`].
 pub struct Seat {
@@ -243,8 +247,9 @@ impl Handle {
         done.await.ok()?;
         let report = self.worker.borrow_mut().ask(|it| Request::ReadSession(client_id, it));
         let handed_out = report.await.ok()??.inflight;
-        self.until(|client| client.outbound.window.len() as u64 >= handed_out).await;
-        Some(())
+        let has_all = self.until(|client| client.outbound.window.len() as u64 >= handed_out);
+        // A delivery that has ended meanwhile is in that count, and no longer in the window.
+        tokio::time::timeout(LOOK_AHEAD_TIMEOUT, has_all).await.ok()
     }
 
     /// Publishes here, with nobody to acknowledge it to.
