@@ -14,6 +14,7 @@ use rsa::pkcs1::DecodeRsaPublicKey;
 use rsa::traits::PublicKeyParts;
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
+use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::Decode;
 use x509_cert::ext::pkix::KeyUsage;
 
@@ -147,7 +148,7 @@ fn other_purpose(Jwk { common, algorithm }: &Jwk) -> Option<&'static str> {
 /// `None` unless `pem` is a certificate that limits its key.
 fn certified_usage(pem: &str) -> Option<KeyUsage> {
     let der = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
-    let certificate = x509_cert::Certificate::from_der(&der).ok()?;
+    let certificate = CertificateInner::<Raw>::from_der(&der).ok()?;
     certificate.tbs_certificate().get_extension().ok()?.map(|(_, usage)| usage)
 }
 

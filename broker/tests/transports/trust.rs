@@ -156,3 +156,27 @@ fn an_authority_that_expires_takes_its_clients_with_it_and_no_session_resumes() 
         broker.logged(&["authority whose own certificate has expired"]).await;
     });
 }
+
+#[tokio::test]
+async fn serial_numbers_of_32_bytes_are_read_in_certificates_and_in_lists() {
+    let site = Authority::new("site");
+    let long = |byte: &str| format!("-set_serial 0x{}", byte.repeat(32));
+    site.openssl(&format!("x509 -key ca.key {} -in ca.pem -out ca.pem", long("11")), &[]);
+    let [good, revoked] = ["22", "33"].map(|byte| {
+        let issued = site.client(byte);
+        let words = format!(
+            "req -new -x509 -config /dev/null -CA ca.pem -CAkey ca.key -subj /CN={byte} \
+             -addext extendedKeyUsage=clientAuth {}",
+            long(byte)
+        );
+        let [key, cert] = [&issued.key, &issued.cert].map(|it| it.to_str().unwrap());
+        site.openssl(&words, &["-key", key, "-out", cert]);
+        issued
+    });
+    let setup = mutual(&site, "tls.user_from = 'cn'\ntls.crl = 'crl.pem'");
+    setup.write("crl.pem", site.crl(&[&revoked]));
+    let broker = setup.start().await;
+    present(&broker, &site, &good).await.unwrap();
+    assert!(present(&broker, &site, &revoked).await.is_err());
+    broker.logged(&["WARN", "is revoked"]).await;
+}

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use keelmq_protocol::is_safe_in_property;
 use tokio_rustls::rustls::pki_types::{CertificateDer, UnixTime};
 use webpki::EndEntityCert;
+use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::{self, Decode};
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
@@ -77,7 +78,7 @@ impl Certificate {
 
     /// Leaves out a name that MQTT could not carry, or that cannot be decoded.
     fn parse_names(bytes: &[u8]) -> der::Result<Self> {
-        let certificate = x509_cert::Certificate::from_der(bytes)?;
+        let certificate = CertificateInner::<Raw>::from_der(bytes)?;
         let fields = certificate.tbs_certificate();
         let common_name = fields.subject().common_name().ok().flatten();
         let alt_names = fields.get_extension::<SubjectAltName>().ok().flatten();

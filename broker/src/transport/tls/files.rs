@@ -9,6 +9,7 @@ use tokio_rustls::rustls::pki_types::{
     CertificateDer, CertificateRevocationListDer, PrivateKeyDer,
 };
 use tokio_rustls::rustls::sign::CertifiedKey;
+use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::{self, Decode, Encode};
 
 use super::provider;
@@ -103,7 +104,7 @@ pub fn revoked(settings: &Tls) -> Result<Arc<Revoked>, FileError> {
 }
 
 fn public_key(certificate: &[u8]) -> der::Result<Vec<u8>> {
-    let certificate = x509_cert::Certificate::from_der(certificate)?;
+    let certificate = CertificateInner::<Raw>::from_der(certificate)?;
     certificate.tbs_certificate().subject_public_key_info().to_der()
 }
 

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio_rustls::rustls::pki_types::CertificateDer;
 use webpki::{Cert, CertRevocationList, EndEntityCert, OwnedCertRevocationList};
+use x509_cert::certificate::Raw;
 use x509_cert::crl::CertificateList;
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::{self, Decode};
@@ -82,7 +83,7 @@ impl Serial {
 }
 
 fn number_and_time(der: &[u8]) -> der::Result<(Vec<u8>, Duration)> {
-    let list: CertificateList = CertificateList::from_der(der)?;
+    let list = CertificateList::<Raw>::from_der(der)?;
     let mut extensions = list.tbs_cert_list.crl_extensions.iter().flatten();
     let number = match extensions.find(|it| it.extn_id == CrlNumber::OID) {
         Some(found) => CrlNumber::from_der(found.extn_value.as_bytes())?.0.as_bytes().into(),

@@ -5,10 +5,11 @@
 
 use ring::digest::{SHA256, digest};
 use tokio_rustls::rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
+use x509_cert::Version;
+use x509_cert::certificate::{CertificateInner, Raw, TbsCertificateInner};
 use x509_cert::der::Decode;
 use x509_cert::der::oid::ObjectIdentifier;
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage};
-use x509_cert::{TbsCertificate, Version};
 
 use super::fault::Fault;
 use super::revoked::Serial;
@@ -68,7 +69,8 @@ impl Trusted {
 impl Limits {
     /// `None` if the certificate is damaged.
     pub fn of(der: &[u8]) -> Option<Self> {
-        let certificate = x509_cert::Certificate::from_der(der).ok()?;
+        // `Raw` also takes a serial number of more than 20 bytes, as webpki and OpenSSL do.
+        let certificate = CertificateInner::<Raw>::from_der(der).ok()?;
         let fields = certificate.tbs_certificate();
         let constraints = fields.get_extension::<BasicConstraints>().ok()?.map(|(_, it)| it);
         let usage = fields.get_extension::<KeyUsage>().ok()?.map(|(_, it)| it);
@@ -121,7 +123,7 @@ impl Limits {
 
 /// Old roots have no basic constraints. OpenSSL takes the same ones as authorities.
 fn is_authority(
-    fields: &TbsCertificate,
+    fields: &TbsCertificateInner<Raw>,
     constraints: Option<&BasicConstraints>,
     usage: Option<KeyUsage>,
 ) -> bool {
