@@ -1,4 +1,4 @@
-//! Finds what would stop a start, while changing nothing and binding nothing.
+//! Finds what would stop a start or shut every client out. It changes nothing and binds nothing.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -9,7 +9,7 @@ use rustix::fs::{Access, access};
 use crate::auth::Gate;
 use crate::bridge::Plan;
 use crate::error::Cause;
-use crate::transport::Endpoint;
+use crate::transport::{Endpoint, check_client_ca};
 use crate::{Config, Error, admin, cluster};
 
 impl Config {
@@ -27,7 +27,17 @@ impl Config {
         if self.admin.enabled {
             admin::Access::check(self)?;
         }
-        Ok(())
+        self.check_client_authorities()
+    }
+
+    /// A start only warns of these.
+    fn check_client_authorities(&self) -> Result<(), Error> {
+        for (index, listener) in self.listeners.iter().enumerate() {
+            let checked = listener.tls.iter().try_for_each(check_client_ca);
+            checked.map_err(|cause| Error::new(Cause::Tls { index, cause }))?;
+        }
+        let mut admin_tls = self.admin.tls.iter().filter(|_| self.admin.enabled);
+        admin_tls.try_for_each(check_client_ca).map_err(|it| Error::new(Cause::AdminTls(it)))
     }
 }
 

@@ -17,8 +17,8 @@ use tokio::net::TcpStream;
 pub use self::dial::{dial, load_connector};
 pub use self::negotiator::Negotiator;
 pub use self::tls::{
-    Certificate, ClientVerifier, Connector, FileError, Server as TlsServer, client_config,
-    explain_distrust,
+    Certificate, ClientVerifier, Connector, FileError, Server as TlsServer, check_client_ca,
+    client_config, explain_distrust,
 };
 use crate::config::{Listener, Transport};
 use crate::error::{Cause, Error};

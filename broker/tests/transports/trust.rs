@@ -48,7 +48,7 @@ async fn what_an_unfit_issuer_signs_does_not_log_in() {
     for (issuer, cause) in unfit_issuers(&site, "extendedKeyUsage=serverAuth") {
         let broker = trusting(&site, &[&issuer]).await;
         assert!(present(&broker, &site, &issuer.client("admin")).await.is_err(), "{cause}");
-        broker.logged(&["WARN", cause]).await;
+        broker.logged(&["WARN", "the client's certificate", cause]).await;
     }
 }
 
@@ -179,4 +179,35 @@ async fn serial_numbers_of_32_bytes_are_read_in_certificates_and_in_lists() {
     present(&broker, &site, &good).await.unwrap();
     assert!(present(&broker, &site, &revoked).await.is_err());
     broker.logged(&["WARN", "is revoked"]).await;
+}
+
+#[test]
+fn an_entry_that_vouches_for_no_client_is_named_and_fails_the_check_if_it_is_the_only_one() {
+    each(["has expired", "lacks keyCertSign", "extendedKeyUsage"], async |cause| {
+        let site = Authority::new("site");
+        let unfit = match cause {
+            "lacks keyCertSign" => Authority::with("unfit", None, &[CA, "keyUsage=cRLSign"]),
+            "extendedKeyUsage" => {
+                Authority::with("unfit", None, &[CA, "extendedKeyUsage=serverAuth"])
+            }
+            _ => Authority::new("unfit"),
+        };
+        if cause == "has expired" {
+            unfit.redate(-3 * DAY_SECS);
+        }
+        let broker = trusting(&site, &[&unfit]).await;
+        let check = async |number: &str| {
+            let words = ["tls.client_ca", number, "CN=unfit", cause];
+            broker.logged(&words).await;
+            let output = broker.setup.keelmq(&["check"]).await;
+            let said = String::from_utf8(output.stderr).unwrap();
+            assert!(words.iter().all(|word| said.contains(word)), "{said}");
+            output.status.success()
+        };
+        assert!(!check("number 1").await);
+
+        let both = [&site, &unfit].map(|it| fs::read(it.cert()).unwrap()).concat();
+        broker.setup.write("ca.pem", both);
+        assert!(check("number 2").await);
+    });
 }

@@ -17,6 +17,8 @@ pub enum Fault {
     OfAuthority(Box<Fault>),
     #[error("is signed by a certificate that may not sign others (CA:FALSE, or no keyCertSign)")]
     IssuerIsNoAuthority,
+    #[error("has CA:TRUE, but its keyUsage lacks keyCertSign")]
+    CannotSign,
     #[error("has more intermediates than its authority's path length allows")]
     PathTooLong,
     #[error("is marked as that of an authority (CA:TRUE)")]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio_rustls::rustls::pki_types::pem::{self, PemObject};
 use tokio_rustls::rustls::pki_types::{
-    CertificateDer, CertificateRevocationListDer, PrivateKeyDer,
+    CertificateDer, CertificateRevocationListDer, PrivateKeyDer, UnixTime,
 };
 use tokio_rustls::rustls::sign::CertifiedKey;
 use x509_cert::certificate::{CertificateInner, Raw};
@@ -15,7 +15,7 @@ use x509_cert::der::{self, Decode, Encode};
 use super::provider;
 use super::revoked::{List, Revoked};
 use super::trust::Trust;
-use super::trusted::Trusted;
+use super::trusted::{Limits, Role, Trusted};
 use crate::config::{ClientTls, Tls};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -56,6 +56,27 @@ pub fn client_trust(settings: &Tls) -> Result<Arc<Trust>, FileError> {
     };
     let trusted = (1..).zip(ca.sections("certificate")?).map(parse);
     Ok(Trust::new(trusted.collect::<Result<Vec<_>, _>>()?).into())
+}
+
+/// Like [`client_trust`], and warns of each entry that lets no client in.
+pub fn announced_client_trust(settings: &Tls) -> Result<Arc<Trust>, FileError> {
+    let trust = client_trust(settings)?;
+    let Some(ca) = settings.client_ca.as_deref().map(|it| File("client_ca", it)) else {
+        return Ok(trust);
+    };
+    for cause in ca.verdicts()?.into_iter().filter_map(Result::err) {
+        tracing::warn!("{}", ca.error(format!("{cause}, so it vouches for no client")));
+    }
+    Ok(trust)
+}
+
+/// Fails if `client_ca` lets no client in. That stops no broker, whose other listeners still serve.
+pub fn check_client_ca(settings: &Tls) -> Result<(), FileError> {
+    let Some(ca) = settings.client_ca.as_deref().map(|it| File("client_ca", it)) else {
+        return Ok(());
+    };
+    let causes: Option<Vec<_>> = ca.verdicts()?.into_iter().map(Result::err).collect();
+    causes.map_or(Ok(()), |it| Err(ca.error(format!("it admits nobody: {}", it.join("; ")))))
 }
 
 pub fn first_certificate(file: &Path) -> Result<CertificateDer<'static>, FileError> {
@@ -108,6 +129,11 @@ fn public_key(certificate: &[u8]) -> der::Result<Vec<u8>> {
     certificate.tbs_certificate().subject_public_key_info().to_der()
 }
 
+fn subject(certificate: &[u8]) -> Option<String> {
+    let certificate = CertificateInner::<Raw>::from_der(certificate).ok()?;
+    Some(certificate.tbs_certificate().subject().to_string())
+}
+
 impl File<'_> {
     /// All the sections of one kind, of which there must be one at least.
     fn sections<T: PemObject>(self, kind: &str) -> Result<Vec<T>, FileError> {
@@ -125,6 +151,17 @@ impl File<'_> {
             return Err(self.error("it holds only damaged certificates"));
         }
         Ok(usable)
+    }
+
+    /// For each certificate, whether it can vouch for a client today, or else why not.
+    fn verdicts(self) -> Result<Vec<Result<(), String>>, FileError> {
+        let judge = |(number, der): (u32, CertificateDer)| {
+            let damaged = || format!("certificate number {number} is damaged");
+            let (limits, name) = Limits::of(&der).zip(subject(&der)).ok_or_else(damaged)?;
+            let verdict = limits.check_as_entry(Role::Client, UnixTime::now());
+            verdict.map_err(|fault| format!("certificate number {number} ({name}) {fault}"))
+        };
+        Ok((1..).zip(self.sections("certificate")?).map(judge).collect())
     }
 
     fn private_key(self) -> Result<PrivateKeyDer<'static>, FileError> {

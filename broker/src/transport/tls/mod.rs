@@ -27,7 +27,7 @@ use tokio_rustls::rustls::{CertificateError, Error, ServerConfig};
 pub use self::certificate::Certificate;
 pub use self::client::{Connector, client_config, explain_distrust};
 use self::fault::Fault;
-pub use self::files::FileError;
+pub use self::files::{FileError, check_client_ca};
 use self::revoked::Revoked;
 use self::trust::Trust;
 pub use self::verifier::ClientVerifier;
@@ -67,7 +67,7 @@ impl Server {
         let own = [&settings.cert, &settings.key];
         let credentials = Credentials {
             own: Watched::load(own, || files::own_certificate(settings))?,
-            trust: Watched::load(&settings.client_ca, || files::client_trust(settings))?,
+            trust: Watched::load(&settings.client_ca, || files::announced_client_trust(settings))?,
             revoked: Watched::load(&settings.crl, || files::revoked(settings))?,
         };
         let current = watch::Sender::new(credentials.current(settings));
@@ -107,7 +107,7 @@ impl Server {
         let Self { settings, address, .. } = self;
         let mut credentials = self.credentials.lock().unwrap_or_else(PoisonError::into_inner);
         let own = credentials.own.refresh(|| files::own_certificate(settings));
-        let trust = credentials.trust.refresh(|| files::client_trust(settings));
+        let trust = credentials.trust.refresh(|| files::announced_client_trust(settings));
         let revoked = credentials.revoked.refresh(|| files::revoked(settings));
         for (files, news) in [("cert and key", own), ("client_ca", trust), ("crl", revoked)] {
             match news {

@@ -32,6 +32,8 @@ pub struct TrustedId([u8; 32]);
 #[derive(Debug)]
 pub struct Limits {
     pub is_authority: bool,
+    /// It has `CA:TRUE`, whatever its key usage allows.
+    claims_authority: bool,
     pub not_after: UnixTime,
     not_before: UnixTime,
     max_intermediates: Option<u8>,
@@ -78,8 +80,16 @@ impl Limits {
         let [not_before, not_after] = [fields.validity().not_before, fields.validity().not_after]
             .map(|time| UnixTime::since_unix_epoch(time.to_unix_duration()));
         let is_authority = is_authority(fields, constraints.as_ref(), usage);
+        let claims_authority = constraints.as_ref().is_some_and(|it| it.ca);
         let max_intermediates = constraints.and_then(|it| it.path_len_constraint);
-        Some(Self { is_authority, not_after, not_before, max_intermediates, purposes })
+        Some(Self {
+            is_authority,
+            claims_authority,
+            not_after,
+            not_before,
+            max_intermediates,
+            purposes,
+        })
     }
 
     /// For a certificate that is trusted by itself, and presented as it is.
@@ -107,6 +117,14 @@ impl Limits {
             return Err(Fault::PathTooLong);
         }
         self.check_as_pinned(role, now).map_err(|fault| Fault::OfAuthority(fault.into()))
+    }
+
+    /// Whether it is of any use in a file of trusted certificates.
+    pub fn check_as_entry(&self, role: Role, now: UnixTime) -> Result<(), Fault> {
+        if self.claims_authority && !self.is_authority {
+            return Err(Fault::CannotSign);
+        }
+        self.check_as_pinned(role, now)
     }
 
     fn serves(&self, role: Role) -> bool {
