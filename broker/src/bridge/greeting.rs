@@ -186,8 +186,8 @@ impl Greeting<'_> {
             password: self.plan.password.as_deref().map(str::as_bytes),
             session_expiry_secs: Some(u32::MAX),
             receive_maximum: Some(limits.receive_maximum),
-            // The upstream would discard what is larger (MQTT-3.1.2-25). Here it is set aside.
-            maximum_packet_size: None,
+            // Otherwise an upstream could have this broker hold packets of up to 256 MiB.
+            maximum_packet_size: Some(limits.max_packet_size),
             topic_alias_maximum: Some(limits.max_topic_aliases).filter(|&max| max > 0),
             broker_id: self.broker_id,
             ..Connect::default()

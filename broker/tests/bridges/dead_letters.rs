@@ -123,13 +123,23 @@ fn an_incoming_message_over_a_limit_is_kept_and_published_once_that_is_raised() 
         hub.publish([large, deep, message("t/a", 2, 0)]).await;
         hub.session_where("edge", |session| session.queued == 0).await;
         edge.restart(Stop::Kill).await;
-        assert_eq!(column(&edge.dead_letters(2).await, "reason"), ["too_large", "invalid_topic"]);
+        // An MQTT 5 upstream knows the packet limit, and does not send the large one.
+        let (reasons, numbers) = match version {
+            V311 => (vec!["too_large", "invalid_topic"], vec![0, 1, 2]),
+            _ => (vec!["invalid_topic"], vec![0, 2]),
+        };
+        assert_eq!(column(&edge.dead_letters(reasons.len()).await, "reason"), reasons);
         assert_eq!(edge.request("POST", "bridges/hub/dead-letters/retry", None).await.0, 409);
 
         edge.reload(&toml).await;
-        assert_eq!(edge.bridges(&["retry", "hub"]).await, "Sent again: 2. Left: 0.\n");
+        assert_eq!(
+            edge.bridges(&["retry", "hub"]).await,
+            format!("Sent again: {}. Left: 0.\n", reasons.len())
+        );
         let mut end = edge.connect(persistent(Version::V5, "end")).await;
-        expect_numbers(&mut end, 0..3).await;
+        for number in numbers {
+            expect_numbers(&mut end, number..number + 1).await;
+        }
         edge.expect_no_more(&mut end, "t/a", 2).await;
     });
 }
