@@ -66,6 +66,18 @@ impl Obstacle {
         Self::Rejected(Rejection { reason, detail: detail.into(), destination })
     }
 
+    /// For a QoS 2 message that may have crossed under an earlier config or limit, and has now been
+    /// released. If the upstream had it, it has passed it on, so only the operator may resend it.
+    pub fn after_release(mut self) -> Self {
+        if let Self::Rejected(why) = &mut self
+            && matches!(why.reason, RejectionReason::NotCovered | RejectionReason::TooLarge)
+        {
+            why.reason = RejectionReason::Unconfirmed;
+            why.detail = format!("it may have arrived on an earlier link, and now {}", why.detail);
+        }
+        self
+    }
+
     fn not_covered() -> Self {
         Self::new(RejectionReason::NotCovered, "no entry of the bridge's topics covers it", None)
     }

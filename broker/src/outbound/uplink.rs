@@ -74,7 +74,7 @@ impl Outbound {
         let Some(link) = self.link() else { return };
         let (id, qos) = (at.packet_id(), grant.qos.min(link.agreement.max_qos));
         let attempt = (qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
-        let outcome = if link.treatment == Treatment::SetAside(at) {
+        let mut outcome = if link.treatment == Treatment::SetAside(at) {
             let detail = "the upstream hangs up on it, and takes later messages";
             Err(Obstacle::Rejected(link.reject(message.topic(), RejectionReason::HangUps, detail)))
         } else {
@@ -84,6 +84,7 @@ impl Outbound {
         // The upstream may have had the first copy, and would then hold on to the packet id.
         if outcome.is_err() && dup && qos == QoS::ExactlyOnce {
             self.reply(&Packet::PubRel(Ack::new(id)));
+            outcome = outcome.map_err(Obstacle::after_release);
         }
         match (outcome, &mut self.uplink) {
             (Ok(()), Some(uplink)) if attempt.is_some() => {

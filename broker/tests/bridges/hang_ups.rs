@@ -62,15 +62,18 @@ async fn a_message_is_set_aside_only_once_a_later_one_has_gone_through() {
     edge.expect_no_more(&mut central, "t/a", 2).await;
 }
 
-#[tokio::test]
-async fn removing_their_entry_sets_aside_messages_that_have_no_good_one_behind_them() {
-    let hub = Hub::configured(Kind::Mosquitto311, "max_packet_size 1000", "").await;
-    hub.wan.set(Weather::Up);
-    let mut edge = Broker::start(&hub.bridge(OUT)).await;
-    edge.publish(messages("t/large", 2, 0..5).map(|it| padded(it, 2000))).await;
-    edge.bridge_where("hub", |it| it["connects"].as_u64() > Some(5)).await;
-    edge.reload(&hub.bridge(WAYS)).await;
-    assert_eq!(column(&edge.dead_letters(5).await, "reason"), ["not_covered"; 5]);
+#[test]
+fn removing_their_entry_sets_aside_messages_that_have_no_good_one_behind_them() {
+    each([(1, "not_covered"), (2, "unconfirmed")], async |(qos, reason)| {
+        let hub = Hub::configured(Kind::Mosquitto311, "max_packet_size 1000", "").await;
+        hub.wan.set(Weather::Up);
+        let mut edge = Broker::start(&hub.bridge(OUT)).await;
+        edge.publish(messages("t/large", qos, 0..5).map(|it| padded(it, 2000))).await;
+        // By then each has had its turn, and at QoS 2 the upstream may hold any of them.
+        edge.bridge_where("hub", |it| it["connects"].as_u64() > Some(16)).await;
+        edge.reload(&hub.bridge(WAYS)).await;
+        assert_eq!(column(&edge.dead_letters(5).await, "reason"), [reason; 5]);
+    });
 }
 
 #[test]

@@ -243,3 +243,29 @@ async fn a_removed_bridge_is_shown_and_collects_until_the_operator_deletes_it() 
     edge.reload(&bridge(hub.setup.address(0), OUT)).await;
     edge.dead_letters(0).await;
 }
+
+#[test]
+fn a_qos_2_message_that_is_released_after_a_restart_with_a_slip_is_not_sent_again() {
+    each(["filter", "limit"], async |slip| {
+        let (script, address) = Script::start().await;
+        let right = bridge(address, OUT);
+        let mut edge = Broker::start(&right).await;
+        let mut unanswering = script.accept(false).await;
+        edge.publish([text("t/a", &"x".repeat(300)).qos(2)]).await;
+        let id = unanswering.publish().await.id;
+        edge.setup.configure(&match slip {
+            "filter" => Slip::Filter.make(&right),
+            _ => format!("{right}max_packet_size = 200"),
+        });
+        edge.restart(Stop::Kill).await;
+        let mut call = script.accept(true).await;
+        assert_eq!(call.next().await, Packet::Pubrel(Ack::new(id)));
+        call.send(Packet::Pubcomp(Ack::new(id))).await;
+        assert_eq!(column(&edge.dead_letters(1).await, "reason"), ["unconfirmed"]);
+
+        edge.reload(&right).await;
+        let mut call = script.accept(true).await;
+        edge.publish([text("t/a", "next")]).await;
+        assert_eq!(call.publish().await.text(), "next");
+    });
+}
