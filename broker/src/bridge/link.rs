@@ -272,16 +272,15 @@ impl Link {
     pub(super) fn may_blame_message(&self, end: &End) -> bool {
         use Reason::*;
         let is_closed = matches!(end, End::Lost(error) if error.kind() != io::ErrorKind::TimedOut);
-        let about_message = [
-            MalformedPacket,
-            ProtocolError,
-            NotAuthorized,
-            TopicNameInvalid,
-            PacketTooLarge,
-            PayloadFormatInvalid,
-            RetainNotSupported,
-            QoSNotSupported,
+        let unrelated = [
+            ServerShuttingDown,
+            SessionTakenOver,
+            KeepAliveTimeout,
+            QuotaExceeded,
+            ReceiveMaximumExceeded,
+            MessageRateTooHigh,
+            ServerBusy,
         ];
-        is_closed && self.farewell.get().is_none_or(|reason| about_message.contains(&reason))
+        is_closed && self.farewell.get().is_none_or(|reason| !unrelated.contains(&reason))
     }
 }

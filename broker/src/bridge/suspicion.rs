@@ -2,9 +2,9 @@
 //!
 //! MQTT 3.1.1 has no other way to refuse one, and it would be sent again for ever. But a bad link
 //! ends connections too, and an upstream that is full hangs up on every message. So the suspect is
-//! sent alone, on a link that has just stayed up for a while, and only a prompt end counts. Then
-//! the links take turns between the suspect and a later message. The suspect is blamed only if it
-//! fails again after a later one has gone through.
+//! sent alone, on a link that has just stayed up for a while, and any hang-up before its
+//! acknowledgement counts. Then the links take turns between the suspect and a later message. The
+//! suspect is blamed only if it fails again after a later one has gone through.
 
 use std::time::Duration;
 
@@ -16,6 +16,10 @@ use tokio::time::Instant;
 /// How often in a row a suspect has to fail after a later message has gone through. Once would
 /// blame it whenever that message has taken a full upstream's only free place.
 const FAILURES_TO_BLAME: u32 = 2;
+
+/// After this many slow hang-ups on one later message, another is tried. A single one may be a cut
+/// link, and the upstream may then hold that message in the only place of its window.
+const SLOW_HANG_UPS_TO_MOVE_ON: u32 = 3;
 
 #[derive(Default)]
 pub struct Suspicion {
@@ -33,6 +37,8 @@ pub struct Suspicion {
     failed_topics: HashMap<String, u32>,
     /// A later message that the upstream may hold. No other is begun before that one has ended.
     unfinished: Option<Position>,
+    /// How often the upstream has hung up on that one.
+    slow_hang_ups: u32,
 }
 
 /// What the next link does about the head of the queue.
@@ -124,7 +130,6 @@ impl Suspicion {
             self.move_on(head);
             return true;
         }
-        let is_prompt = hung_up_after.is_some_and(|time| time < reaction_time(round_trip));
         if !self.is_suspect {
             self.is_suspect = head.is_some() && hung_up_after.is_some();
             return false;
@@ -134,10 +139,12 @@ impl Suspicion {
                 (self.overtaken, self.unfinished) = (Some(0), None);
             }
             // The head waits until the later message has ended.
-            Some(later) if !was_head_sent => return self.on_later_cut_off(later, is_prompt),
+            Some(later) if !was_head_sent => {
+                return self.on_later_cut_off(later, hung_up_after, round_trip);
+            }
             _ => {}
         }
-        if !(is_prompt && was_head_sent) {
+        if hung_up_after.is_none() || !was_head_sent {
             (self.overtaken, self.needs_later) = (None, self.unfinished.is_some());
             return false;
         }
@@ -147,14 +154,23 @@ impl Suspicion {
         true
     }
 
-    fn on_later_cut_off(&mut self, later: Later, is_prompt: bool) -> bool {
-        self.unfinished = (!is_prompt).then_some(later.position);
-        if is_prompt {
+    fn on_later_cut_off(
+        &mut self,
+        later: Later,
+        hung_up_after: Option<Duration>,
+        round_trip: Duration,
+    ) -> bool {
+        let earlier = if self.unfinished == Some(later.position) { self.slow_hang_ups } else { 0 };
+        self.slow_hang_ups = earlier + u32::from(hung_up_after.is_some());
+        let has_failed = hung_up_after.is_some_and(|time| time < reaction_time(round_trip))
+            || self.slow_hang_ups >= SLOW_HANG_UPS_TO_MOVE_ON;
+        self.unfinished = (!has_failed).then_some(later.position);
+        if has_failed {
             *self.failed.entry(later.position).or_default() += 1;
             *self.failed_topics.entry(later.topic).or_default() += 1;
             self.needs_later = false;
         }
-        is_prompt
+        has_failed
     }
 
     /// A new head that had failed before a later message went through needs no other one.
@@ -181,7 +197,8 @@ mod tests {
     #[derive(Clone, Copy)]
     enum Link {
         HeadFails,
-        HeadIsCutLate,
+        HeadFailsLate,
+        HeadTimesOut,
         LaterFails,
         LaterPassesAndHeadFails,
     }
@@ -194,10 +211,11 @@ mod tests {
             let is_delivered = matches!(link, LaterPassesAndHeadFails);
             let (position, sent_at) = (HEAD.next(), Instant::now());
             let later = Later { position, topic: "b".into(), sent_at, is_delivered };
-            let millis = if matches!(link, HeadIsCutLate) { 900 } else { 10 };
+            let millis = if matches!(link, HeadFailsLate) { 900 } else { 10 };
             suspicion.weigh(Evidence {
                 head: Some(HEAD),
-                hung_up_after: Some(Duration::from_millis(millis)),
+                hung_up_after: (!matches!(link, HeadTimesOut))
+                    .then_some(Duration::from_millis(millis)),
                 was_head_sent: !matches!(link, LaterFails),
                 later: matches!(link, LaterFails | LaterPassesAndHeadFails).then_some(later),
                 round_trip: Duration::from_millis(10),
@@ -212,7 +230,9 @@ mod tests {
             (vec![HeadFails; 50], false),
             ([HeadFails, LaterFails].repeat(50), false),
             (vec![HeadFails, LaterPassesAndHeadFails], false),
-            (vec![HeadFails, LaterPassesAndHeadFails, HeadIsCutLate, HeadFails, HeadFails], false),
+            (vec![HeadFails, LaterPassesAndHeadFails, HeadTimesOut, HeadFails, HeadFails], false),
+            (vec![HeadFailsLate; 50], false),
+            (vec![HeadFailsLate, LaterPassesAndHeadFails, HeadFailsLate], true),
             (vec![HeadFails, LaterPassesAndHeadFails, HeadFails], true),
         ] {
             let expected = if is_blamed { Treatment::SetAside(HEAD) } else { Treatment::Try(HEAD) };

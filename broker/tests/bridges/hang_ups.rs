@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use keelmq_conformance::wire::Version;
+use keelmq_conformance::wire::{Ack, Packet, Version};
 
 use crate::harness::{
     Broker, MIB, Stop, Weather, each, expect_numbers, message, messages, number, padded, pairs,
     persistent,
 };
 use crate::report::{Report, column};
+use crate::script::Script;
 use crate::site::*;
 
 #[test]
@@ -114,4 +115,62 @@ fn qos_2_is_not_lost_to_a_mosquitto_that_discards_what_exceeds_its_window() {
         assert_eq!(arrived, expected);
         edge.expect_no_more(&mut central, "t/a", 2).await;
     });
+}
+
+#[test]
+fn a_slow_hang_up_or_a_vague_disconnect_does_not_strand_the_queue() {
+    const REACTION_TIME: Duration = Duration::from_millis(400);
+    each([(None, 1), (None, 2), (Some(0x80), 1), (Some(0x83), 1)], async |(code, bad)| {
+        let (script, address) = Script::start().await;
+        let version = if code.is_none() { V311 } else { "" };
+        let edge = Broker::start(&bridge(address, &format!("{OUT}\n{version}"))).await;
+        let bad_ones = (0..bad).map(|it| message(&format!("t/bad{it}"), 1, 99));
+        edge.publish(bad_ones.chain(messages("t/a", 1, 0..5))).await;
+        let mut arrived = Vec::new();
+        for link in 0..30 {
+            let mut call = script.accept(link > 0).await;
+            while arrived.len() < 5 {
+                let sent = call.publish().await;
+                if sent.topic != "t/a" {
+                    match code {
+                        Some(code) => call.send_bytes(&[0xE0, 2, code, 0]).await,
+                        None => tokio::time::sleep(REACTION_TIME).await,
+                    }
+                    break;
+                }
+                arrived.push(number(&sent));
+                call.send(Packet::Puback(Ack::new(sent.id))).await;
+            }
+            if arrived.len() == 5 {
+                assert_eq!(arrived, [0, 1, 2, 3, 4]);
+                assert_eq!(column(&edge.dead_letters(bad).await, "reason"), vec!["hang_ups"; bad]);
+                return;
+            }
+        }
+        panic!("only {arrived:?} have arrived");
+    });
+}
+
+#[tokio::test]
+async fn a_link_that_is_cut_late_a_few_times_sets_nothing_aside_and_repeats_no_qos_2_message() {
+    let (script, address) = Script::start().await;
+    let edge = Broker::start(&bridge(address, &format!("{OUT}\n{V311}"))).await;
+    edge.publish(messages("t/a", 2, 0..4)).await;
+    for link in 0..5 {
+        let mut call = script.accept(link > 0).await;
+        call.publish().await;
+        tokio::time::sleep(Duration::from_millis(400)).await;
+    }
+    let (mut call, mut arrived) = (script.accept(true).await, Vec::new());
+    for _ in 0..4 {
+        let sent = call.publish().await;
+        call.send(Packet::Pubrec(Ack::new(sent.id))).await;
+        assert_eq!(call.next().await, Packet::Pubrel(Ack::new(sent.id)));
+        call.send(Packet::Pubcomp(Ack::new(sent.id))).await;
+        arrived.push(number(&sent));
+    }
+    // The later message that the upstream may hold is finished first.
+    assert_eq!(arrived, [1, 0, 2, 3]);
+    assert_eq!(edge.drained().await.dropped, 0);
+    edge.dead_letters(0).await;
 }
