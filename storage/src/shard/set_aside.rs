@@ -13,7 +13,10 @@ use super::{Effects, Parcel, Shard};
 use crate::disk::Family;
 use crate::format::{decode, encode};
 use crate::ids::SessionId;
-use crate::{DropCause, Message, Parts, Peek, Queued, SessionKey, StoreError, Timestamp};
+use crate::{
+    DropCause, Intervention, Message, Overflow, Parts, Peek, Queued, SessionKey, StoreError,
+    Timestamp,
+};
 
 /// Why a message is set aside. This is stored, so nothing in it may move.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,7 +144,7 @@ impl Shard {
             session.remove_entry(&entry, rejection.reason.drop_cause(), cx)
         })?;
         let Some((message, grant)) = taken else { return Ok(()) };
-        self.list_rejected(id, &message, rejection, Some(grant))
+        self.list_rejected(id, &message, rejection, Some(grant), effects)
     }
 
     pub(super) fn set_aside_incoming(
@@ -158,20 +161,54 @@ impl Shard {
             }
             Ok(())
         })?;
-        if is_new { self.list_rejected(id, &message, rejection, None) } else { Ok(()) }
+        if is_new { self.list_rejected(id, &message, rejection, None, effects) } else { Ok(()) }
     }
 
+    /// The list is held to the bridge's quota, apart from the queue.
     fn list_rejected(
         &mut self,
         id: SessionId,
         message: &Message,
         rejection: Rejection,
         grant: Option<Grant>,
+        effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
         let Some(session) = self.sessions.get(&id) else { return Ok(()) };
-        let list = Name::set_aside(&session.record.client_id);
+        let (client_id, quota) =
+            (session.record.client_id.clone(), session.quota(self.header.quota));
         let label = encode(&Label { rejection, grant, expires_at: message.parts().expires_at });
-        self.add_dead_letter(&list, &label, message.parts())
+        let size = Parts { origin: &label, ..message.parts() }.size() as u64;
+        let has_room = |shard: &Self| {
+            let list = shard.set_aside_list(&client_id).and_then(|it| shard.sessions.get(&it));
+            list.map_or(quota.admits(0, 0, size), |list| list.has_room(&quota, size))
+        };
+        let evicts = quota.overflow == Overflow::DropOldest && quota.admits(0, 0, size);
+        let mut dropped = 0;
+        // A list that is far over a lowered cap shrinks in steps.
+        while evicts
+            && !has_room(self)
+            && dropped < Intervention::PURGE_STEP
+            && self.drop_oldest_letter(&client_id)?
+        {
+            dropped += 1;
+        }
+        if has_room(self) {
+            self.add_dead_letter(&Name::set_aside(&client_id), &label, message.parts())?;
+        } else {
+            dropped += 1;
+        }
+        self.edit(id, effects, |session, cx| {
+            (0..dropped).for_each(|_| session.count_drop(DropCause::Overflow, cx));
+            Ok(())
+        })
+    }
+
+    /// Returns whether there was one.
+    fn drop_oldest_letter(&mut self, client_id: &Arc<str>) -> Result<bool, StoreError> {
+        let Some(list) = self.set_aside_list(client_id) else { return Ok(false) };
+        let queue = &self.sessions[&list].inflight.queue;
+        let Some(oldest) = queue.first(queue.head, &self.tables)? else { return Ok(false) };
+        self.remove_dead_letter(list, &oldest).map(|()| true)
     }
 
     /// A letter stays listed if there is no room for it.
