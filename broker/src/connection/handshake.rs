@@ -369,6 +369,7 @@ impl Session {
         client.outbound.resume(connected.persistent, connected.begun);
         // A connection that is about to be closed sends nothing that the next must repeat.
         if client.dismissal.is_none() {
+            client.outbound.drop_blocking_resends(&self.client_id);
             client.outbound.open();
         }
         self.adopt(worker, connected.subscriptions);

@@ -67,6 +67,10 @@ impl Connection {
             if !outbound.passes_acl(&Publication::of(&message)) {
                 continue;
             }
+            // A bridge sets aside what its upstream does not take.
+            if own.is_none() && !outbound.passes_text_check(&message) {
+                continue;
+            }
             if can_lease && grant.qos > QoS::AtMostOnce {
                 leased.push((message, grant));
             } else {

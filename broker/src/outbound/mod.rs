@@ -3,6 +3,7 @@
 //! A persistent session's deliveries are a window onto its stored queue, and what becomes of them
 //! is reported to the store. A clean session's exist only here, but for those that it borrows.
 
+mod blocking;
 mod borrowed;
 mod buffer;
 mod encoder;

@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use harness::{
     Broker, Cluster, Setup, Stop, each, expect_numbers, files, pairs, persistent, reserve_port,
 };
-use keelmq_conformance::wire::Version;
+use keelmq_conformance::wire::{Ack, Connect, Packet, Version};
 
 const FORMATS: [&str; 1] = ["format-1"];
 
@@ -67,6 +67,51 @@ async fn a_log_of_format_1_replays_by_its_own_rules_and_then_loses_its_default_c
     assert!(stream["depth"] == 6 && stream["max_bytes"].is_null(), "{stream}");
     let manifest = fs::read_to_string(broker.setup.data_dir().join("manifest.toml")).unwrap();
     assert!(manifest.contains("format = 2"), "an earlier KeelMQ has to refuse it: {manifest}");
+}
+
+/// `format-1/blocking-text` has the session `away`, which is owed `a/lamp<TAB>1` at QoS 1,
+/// `a/lamp<TAB>2` at QoS 2 and then `a/ok`. The first and the last are also retained.
+async fn with_blocking_text() -> Broker {
+    let setup = Setup::new("storage.shards = 1");
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/formats");
+    copy(&fixtures.join("format-1/blocking-text"), &setup.data_dir());
+    setup.start().await
+}
+
+#[tokio::test]
+async fn queued_text_on_which_a_client_hangs_up_is_not_sent_to_it_again() {
+    let broker = with_blocking_text().await;
+    let mut first = broker.connect(persistent(Version::V311, "away")).await;
+    let mut ids = Vec::new();
+    for topic in ["a/lamp\t1", "a/lamp\t2", "a/ok"] {
+        let Packet::Publish(sent) = first.recv().await.unwrap() else { panic!("{topic}") };
+        assert_eq!(sent.topic, topic);
+        ids.push(sent.id);
+    }
+    drop(first);
+
+    let mut second = broker.connect(persistent(Version::V311, "away")).await;
+    assert_eq!(second.recv().await.unwrap(), Packet::Pubrel(Ack::new(ids[1])));
+    second.send(Packet::Pubcomp(Ack::new(ids[1]))).await.unwrap();
+    expect_numbers(&mut second, 2..3).await;
+    let session = broker.session_where("away", |it| it.queued == 0).await;
+    assert_eq!(session.dropped_by_cause, [("refused".into(), 2)].into());
+    broker.logged(&["WARN", "would block the client", "away", "a/lamp"]).await;
+}
+
+#[tokio::test]
+async fn retained_text_on_which_clients_hang_up_is_left_out_until_it_is_deleted() {
+    let broker = with_blocking_text().await;
+    for _ in 0..3 {
+        let mut client = broker.subscriber(Connect::new(Version::V5, ""), "a/#", 1).await;
+        expect_numbers(&mut client, 2..3).await;
+    }
+    let warning = ["WARN", "left out a retained message", "a/lamp"];
+    broker.logged(&warning).await;
+    assert_eq!(broker.lines_with(&warning).len(), 1);
+    let output = broker.setup.keelmq(&["retained", "delete", "a/lamp\t1"]).await;
+    assert!(output.status.success(), "{output:?}");
+    broker.status_where(|it| it.retained == 1).await;
 }
 
 #[test]
