@@ -93,9 +93,11 @@ function buttonsForAll(owner) {
  * @param {number} [id] Without it, all.
  */
 async function sendBack({ path, whyLeft }, id) {
-  const { retried, left } = await change('POST', `${path}/dead-letters/retry`, { query: { id } });
+  const { retried, expired, left } =
+    await change('POST', `${path}/dead-letters/retry`, { query: { id } });
   const rest = left ? ` ${whyLeft} the other ${count(left)}.` : '';
-  return `Sent ${plural(retried, 'dead letter')} back.${rest}`;
+  const dropped = expired ? ` ${count(expired)} had expired.` : '';
+  return `Sent ${plural(retried, 'dead letter')} back.${dropped}${rest}`;
 }
 
 /**

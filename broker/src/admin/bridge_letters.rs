@@ -10,7 +10,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::dead_letters::{Retried, Which};
+use super::dead_letters::Which;
 use super::message::StoredMessage;
 use super::params::{Cut, Page};
 use super::queues::Emptied;
@@ -37,6 +37,15 @@ struct BridgeLetter {
     /// With the topic of the side that it comes from.
     #[serde(flatten)]
     message: StoredMessage,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Resent {
+    retried: u64,
+    /// Those that were dropped instead, since their Message Expiry Interval had passed.
+    expired: u64,
+    /// Those that stay listed, because nothing would take them now.
+    left: u64,
 }
 
 pub fn routes() -> Routes {
@@ -76,12 +85,12 @@ async fn list_bridge_letters(
 /// An outgoing one goes to the end of its queue, and an incoming one is published here.
 #[utoipa::path(post, path = "/bridges/{name}/dead-letters/retry", tag = "bridges",
     params(("name" = String, Path), Which),
-    responses((status = OK, description = "They are on their way, on disk", body = Retried)))]
+    responses((status = OK, description = "They are on their way, on disk", body = Resent)))]
 async fn retry_bridge_letters(
     State(node): State<Arc<Node>>,
     Path(name): Path<String>,
     Query(Which { id }): Query<Which>,
-) -> Result<Json<Retried>, ApiError> {
+) -> Result<Json<Resent>, ApiError> {
     bridges::find_session(&node, &name).await?;
     let plan = node.bridges.plan(&name).await.ok_or_else(|| {
         ApiError::conflict(
@@ -92,15 +101,20 @@ async fn retry_bridge_letters(
     let selection = id.map_or(Selection::All, |id| Selection::One(Position(id)));
     let mut resending = Resending::new(&node, &plan, &config.limits, selection);
     while ApiError::timely(resending.step()).await? {}
-    match (resending.resent, resending.left) {
-        (0, 0) if id.is_some() => Err(no_letter()),
-        (0, 1..) => Err(ApiError::conflict(
+    match (resending.resent, resending.expired, resending.left) {
+        (0, 0, 0) if id.is_some() => Err(no_letter()),
+        (0, 0, 1..) => Err(ApiError::conflict(
             "none can be sent: the bridge's topics do not cover them, its queue is full, or this \
              broker still does not take them",
         )),
-        (retried, left) => {
-            tracing::info!(bridge = name, retried, "sent dead letters again for an operator");
-            Ok(Json(Retried { retried, left }))
+        (retried, expired, left) => {
+            tracing::info!(
+                bridge = name,
+                retried,
+                expired,
+                "sent dead letters again for an operator"
+            );
+            Ok(Json(Resent { retried, expired, left }))
         }
     }
 }

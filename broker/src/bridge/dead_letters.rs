@@ -23,6 +23,8 @@ pub struct Resending<'a> {
     from: Position,
     until: Option<Position>,
     pub resent: u64,
+    /// Those that have left the list unsent, since their Message Expiry Interval had passed.
+    pub expired: u64,
     /// Those that it has looked at, and that are still listed.
     pub left: u64,
 }
@@ -56,7 +58,7 @@ impl<'a> Resending<'a> {
             Selection::One(at) => (at, Some(Position(at.0.saturating_add(1)))),
             Selection::All | Selection::Renamed => (Position(0), None),
         };
-        Self { node, plan, limits, selection, from, until, resent: 0, left: 0 }
+        Self { node, plan, limits, selection, from, until, resent: 0, expired: 0, left: 0 }
     }
 
     /// Returns whether there may be more to do.
@@ -65,7 +67,12 @@ impl<'a> Resending<'a> {
         let until = *self.until.get_or_insert(page.end);
         let letters = Vec::from_iter(page.letters.iter().filter(|it| it.queued.position < until));
         let Some(last) = letters.last().map(|it| it.queued.position) else { return Ok(false) };
-        let chosen = Vec::from_iter(letters.iter().filter_map(|it| self.choose(it)));
+        let (mut chosen, mut expired, now) = (Vec::new(), 0, self.node.store.clock().now());
+        for letter in &letters {
+            let Some(resend) = self.choose(letter) else { continue };
+            expired += usize::from(letter.queued.excerpt.message.parts().has_expired(now));
+            chosen.push(resend);
+        }
         let mut left = letters.len();
         if !chosen.is_empty() {
             let resend = Intervention::Resend(chosen);
@@ -78,7 +85,8 @@ impl<'a> Resending<'a> {
                 self.until = Some(Position(0));
             }
         }
-        self.resent += letters.len().saturating_sub(left) as u64;
+        self.resent += letters.len().saturating_sub(left + expired) as u64;
+        self.expired += expired as u64;
         (self.left, self.from) = (self.left + left as u64, last.next());
         Ok(true)
     }

@@ -83,7 +83,12 @@ pub async fn bridges(api: Api, Options { command, output }: Options) -> Result<(
             output.print(&page, |it| Table::of(&it["messages"], DEAD_LETTERS))
         }
         Command::Retry(letters) => {
-            let text = |it: &Value| format!("Sent again: {}. Left: {}.", it["retried"], it["left"]);
+            let text = |it: &Value| {
+                let expired = it["expired"].as_u64().filter(|count| *count > 0);
+                let expired =
+                    expired.map(|count| format!(" Expired: {count}.")).unwrap_or_default();
+                format!("Sent again: {}.{expired} Left: {}.", it["retried"], it["left"])
+            };
             act(Method::POST, letters.path("/retry"), text).await
         }
         Command::Discard(letters) => {

@@ -100,7 +100,7 @@ async fn a_dead_letter_stays_listed_while_the_queue_is_full_and_is_not_sent_once
     })
     .await;
 
-    assert_eq!(edge.bridges(&["retry", "hub"]).await, "Sent again: 3. Left: 1.\n");
+    assert_eq!(edge.bridges(&["retry", "hub"]).await, "Sent again: 2. Expired: 1. Left: 1.\n");
     wan.set(Weather::Up);
     expect_numbers(&mut central, 0..2).await;
     let causes = [("too_large".into(), 4), ("expired".into(), 1)];
