@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::node::Node;
-use crate::{admin, cluster};
+use crate::{admin, bridge, cluster};
 
 const KINDS: &[Kind] = &[
     Kind::of::<admin::bridges::ReadBridges>(),
@@ -21,6 +21,7 @@ const KINDS: &[Kind] = &[
     Kind::of::<admin::connections::ReadSubscriptions>(),
     Kind::of::<admin::reload::Reload>(),
     Kind::of::<admin::stats::ReadStats>(),
+    Kind::of::<bridge::FetchRetained>(),
     Kind::of::<cluster::differences::ReadDigests>(),
 ];
 

@@ -1,22 +1,25 @@
 //! Reads a bridge's dead letters, and sends them again. Only the config knows where they go.
 
+use std::sync::Arc;
+
 use keelmq_protocol::{DELAY_PREFIX, Position, depth};
 use keelmq_storage::{
     Finding, Inspection, Intervention, Peek, RejectionReason, Request, Resend, SetAside,
     SetAsidePage, StoreError,
 };
 
+use super::retained::{self, FetchRetained, Fingerprint};
 use super::{Plan, marks, session_id};
 use crate::auth::is_reserved;
 use crate::config::Limits;
 use crate::node::Node;
 
-/// How many are looked at for one commit.
-const STEP: usize = 512;
+/// How many are looked at for one commit. Each retained one takes a few reads of the store.
+const STEP: usize = 128;
 
 /// Works through the dead letters that are listed at its first step.
 pub struct Resending<'a> {
-    node: &'a Node,
+    node: &'a Arc<Node>,
     plan: &'a Plan,
     limits: &'a Limits,
     selection: Selection,
@@ -53,7 +56,12 @@ pub async fn read_dead_letters(
 }
 
 impl<'a> Resending<'a> {
-    pub fn new(node: &'a Node, plan: &'a Plan, limits: &'a Limits, selection: Selection) -> Self {
+    pub fn new(
+        node: &'a Arc<Node>,
+        plan: &'a Plan,
+        limits: &'a Limits,
+        selection: Selection,
+    ) -> Self {
         let (from, until) = match selection {
             Selection::One(at) => (at, Some(Position(at.0.saturating_add(1)))),
             Selection::All | Selection::Renamed => (Position(0), None),
@@ -68,15 +76,32 @@ impl<'a> Resending<'a> {
         let letters = Vec::from_iter(page.letters.iter().filter(|it| it.queued.position < until));
         let Some(last) = letters.last().map(|it| it.queued.position) else { return Ok(false) };
         let (mut chosen, mut expired, now) = (Vec::new(), 0, self.node.store.clock().now());
+        let (mut current, mut has_incoming_value) = (Vec::new(), false);
         for letter in &letters {
-            let Some(resend) = self.choose(letter) else { continue };
-            expired += usize::from(letter.queued.excerpt.message.parts().has_expired(now));
+            let Some(mut resend) = self.choose(letter) else { continue };
+            let (at, message) = (letter.queued.position, &letter.queued.excerpt.message);
+            if message.parts().has_expired(now) {
+                expired += 1;
+            } else if letter.is_incoming {
+                has_incoming_value |= message.parts().retain;
+            } else if message.parts().retain {
+                match self.if_current(at).await? {
+                    Some(value) => current.push((message.topic(), value)),
+                    None => resend = Resend::Outdated(at),
+                }
+            }
             chosen.push(resend);
         }
         let mut left = letters.len();
         if !chosen.is_empty() {
             let resend = Intervention::Resend(chosen);
             self.node.store.call(|reply| Request::Intervene(page.list, resend, reply)).await?;
+            for (topic, value) in current {
+                retained::correct(self.node, page.bridge, topic, value).await?;
+            }
+            if has_incoming_value {
+                self.node.ask_all(FetchRetained { bridge: self.plan.config.name.clone() }).await;
+            }
             // A list ends with its last letter, and a later one counts its positions anew.
             let after = self.read().await?.filter(|after| after.list == page.list);
             let stayed = after.iter().flat_map(|it| &it.letters);
@@ -93,6 +118,16 @@ impl<'a> Resending<'a> {
 
     async fn read(&self) -> Result<Option<SetAsidePage>, StoreError> {
         read_dead_letters(self.node, &self.plan.config.name, self.from, (STEP, 0)).await
+    }
+
+    /// `None` unless the outgoing letter `at` is what its topic retains.
+    async fn if_current(&self, at: Position) -> Result<Option<Fingerprint>, StoreError> {
+        let whole =
+            read_dead_letters(self.node, &self.plan.config.name, at, (1, usize::MAX)).await?;
+        match whole.iter().flat_map(|it| &it.letters).find(|it| it.queued.position == at) {
+            Some(letter) => retained::if_current(self.node, &letter.queued.excerpt.message).await,
+            None => Ok(None),
+        }
     }
 
     /// `None` if it is not selected, or is certain to fail again.

@@ -35,6 +35,11 @@ const STABLE_TIME: Duration = Duration::from_secs(10);
 const RECONFIGURED: Violation =
     Violation::new(Reason::ServerShuttingDown, "the bridge's config has changed");
 
+const NEEDS_RETAINED: Violation = Violation::new(
+    Reason::ServerShuttingDown,
+    "a retained dead letter was published here, so a new link asks for the current values",
+);
+
 const HANGS_UP: &str = "the upstream hangs up on the first queued message; it may be full, or it \
     may refuse that message, which is set aside if it takes a later one";
 
@@ -60,6 +65,8 @@ struct Term {
     /// As the last link has left it. See [`Link::take_unconfirmed`].
     unconfirmed: HashMap<Position, String>,
     has_checked_dead_letters: bool,
+    /// Until a link has had its subscriptions answered. See [`Status::needs_retained`].
+    needs_retained: bool,
 }
 
 impl Runner {
@@ -158,7 +165,7 @@ impl Runner {
         if parked.has_subscriptions(&self.plan.subscriptions()) {
             self.lacks_queue = None;
         }
-        // These are older than anything that a new subscription brings, so they go first.
+        // They go behind what is queued, but ahead of the retained values of a new subscription.
         if !std::mem::replace(&mut term.has_checked_dead_letters, true) {
             self.resend_renamed().await?;
         }
@@ -228,7 +235,12 @@ impl Runner {
             }
             _ => {}
         }
-        let subscribing = self.subscribing(parked.upstream.as_deref(), &agreement, &term.memory);
+        let mut subscribing =
+            self.subscribing(parked.upstream.as_deref(), &agreement, &term.memory);
+        term.needs_retained |= self.status.needs_retained.send_replace(false);
+        if term.needs_retained {
+            subscribing.retain_handling = Some(RetainHandling::Always);
+        }
         let wanted = self.plan.incoming.filters().into_keys().map(String::from).collect();
         let upstream = Upstream { client_id, filters: wanted };
         let mut for_now = upstream.clone();
@@ -272,11 +284,18 @@ impl Runner {
     ) {
         let duties = Duties { link: &link, client: seat.handle(), suspicion: &term.suspicion };
         self.status.tally().connection = Some(duties.client.id);
+        let mut needs_retained = self.status.needs_retained.subscribe();
+        let interruption = async {
+            tokio::select! {
+                why = self.interruption() => why,
+                _ = needs_retained.wait_for(|is_needed| *is_needed) => NEEDS_RETAINED,
+            }
+        };
         // The duties look at what the connection has just done, so they come second.
         let end = tokio::select! {
             biased;
             end = seat.serve() => end,
-            never = duties.run(subscribing, self.interruption()) => match never {},
+            never = duties.run(subscribing, interruption) => match never {},
         };
         self.status.tally().connection = None;
         let open_time = link.opened_at.get().map(|at| at.elapsed());
@@ -296,6 +315,7 @@ impl Runner {
         }
         let is_settled = link.unanswered.borrow().is_empty() && !link.lacks_subscription.get();
         term.memory.subscribed_at = is_settled.then(|| link.agreement.url.clone());
+        term.needs_retained &= !is_settled;
         term.upstream = is_settled.then_some(upstream);
         self.report(&end, may_blame && term.suspicion.failures() > 0);
         seat.leave(end).await;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use keelmq_protocol::Version;
 use keelmq_storage::{ConnectionId, Drops, Rejection, RejectionReason};
+use tokio::sync::watch;
 
 use super::Plan;
 
@@ -16,6 +17,8 @@ const MAX_REMEMBERED_PLANS: usize = 4;
 
 pub struct Status {
     pub name: String,
+    /// Whether the next link has to ask the upstream for all its retained messages.
+    pub(super) needs_retained: watch::Sender<bool>,
     tally: Mutex<Tally>,
 }
 
@@ -67,7 +70,11 @@ impl Status {
             warnings: HashMap::default(),
             linked_plans: Vec::new(),
         };
-        Self { name: plan.config.name.clone(), tally: tally.into() }
+        Self {
+            name: plan.config.name.clone(),
+            needs_retained: watch::Sender::new(false),
+            tally: tally.into(),
+        }
     }
 
     pub fn tally(&self) -> MutexGuard<'_, Tally> {

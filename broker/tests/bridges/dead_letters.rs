@@ -5,7 +5,7 @@ use serde_json::json;
 
 use crate::harness::{
     Broker, Cluster, Setup, Stop, Wan, Weather, each, eventually, expect_numbers, message,
-    messages, padded, persistent,
+    messages, padded, pairs, persistent,
 };
 use crate::report::{Report, column};
 use crate::script::Script;
@@ -217,4 +217,64 @@ fn a_cap_on_the_queue_also_bounds_the_list() {
             assert_eq!(column(&edge.dead_letters(3).await, "payload"), kept);
         },
     );
+}
+
+#[test]
+fn a_letter_that_is_sent_again_leaves_the_current_retained_value_upstream() {
+    each(pairs(["correction", "retry"], ["closed", ""]), async |(how, newer)| {
+        let hub = Setup::new("auth.acl_file = 'acl'");
+        hub.write("acl", "topic readwrite site7/#\n");
+        let mut hub = hub.start().await;
+        let wan = Wan::start(hub.setup.address(0), ROUND_TRIP, Weather::Up);
+        let toml = |prefix: &str| {
+            let topics = format!("topics = [{{ filter = 't/#', remote_prefix = '{prefix}/' }}]");
+            bridge(wan.address, &topics)
+        };
+        let mut edge = Broker::start(&toml("site8")).await;
+        edge.publish([text("t/door", "open").retain(), text("t/lamp", "on").retain()]).await;
+        edge.dead_letters(2).await;
+        wan.set(Weather::Down);
+        edge.publish([text("t/door", newer).retain()]).await;
+        if how == "correction" {
+            edge.reload(&toml("site7")).await;
+        } else {
+            hub.setup.write("acl", "topic readwrite #\n");
+            hub.reload("auth.acl_file = 'acl'").await;
+            edge.bridges(&["retry", "hub"]).await;
+        }
+        edge.dead_letters(0).await;
+        let filter = if how == "retry" { "site8/#" } else { "site7/#" };
+        let mut central = hub.subscriber(watcher(), filter, 1).await;
+        wan.set(Weather::Up);
+        assert_eq!(texts(&mut central, 3).await, [newer, "open", "on"]);
+
+        let expected = Vec::from_iter([newer, "on"].into_iter().filter(|it| !it.is_empty()));
+        edge.drained().await;
+        assert_eq!(hub.status().await.retained, expected.len() as u64);
+        let mut values =
+            texts(&mut hub.subscriber(watcher(), filter, 1).await, expected.len()).await;
+        values.sort();
+        assert_eq!(values, expected);
+    });
+}
+
+#[test]
+fn an_incoming_retained_letter_is_followed_by_the_upstream_s_current_value() {
+    each(["", V311], async |version| {
+        let hub = Broker::start("").await;
+        let toml = bridge(hub.setup.address(0), &format!("{BOTH}\n{version}"));
+        let mut edge = Broker::start(&format!("limits.max_topic_depth = 6\n{toml}")).await;
+        edge.until_state("1").await;
+        let door = |value| text("t/2/3/4/5/6/door", value).retain();
+        hub.publish([door("open")]).await;
+        edge.dead_letters(1).await;
+        edge.reload(&toml).await;
+        let mut local = edge.subscriber(watcher(), "t/#", 1).await;
+        hub.publish([door("closed")]).await;
+        assert_eq!(texts(&mut local, 1).await, ["closed"]);
+
+        edge.bridges(&["retry", "hub"]).await;
+        assert_eq!(texts(&mut local, 2).await, ["open", "closed"]);
+        assert_eq!(texts(&mut edge.subscriber(watcher(), "t/#", 1).await, 1).await, ["closed"]);
+    });
 }

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::{Grant, PacketId, Position};
+use keelmq_protocol::{Grant, PacketId, Position, QoS};
 use serde::{Deserialize, Serialize};
 
 use super::backlog::{Kind, Name};
@@ -57,19 +57,25 @@ pub struct RejectedIncoming {
     pub packet_id: Option<PacketId>,
 }
 
-/// Takes one dead letter off the list, to try it again.
+/// One step in trying dead letters again. All but the last kind take a letter off the list.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Resend {
     /// It goes to the end of the bridge's queue.
     Outgoing(Position),
     /// It is published here, to this topic.
     Incoming(Position, String),
+    /// As `Outgoing`, without its retain flag, since its topic has another value by now.
+    Outdated(Position),
+    /// Queues a retained value behind a letter that has overtaken it. This is addressed to the
+    /// bridge's session, since the list may have ended.
+    Current(Message),
 }
 
 /// A page of a bridge's dead letters.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct SetAsidePage {
     pub list: SessionKey,
+    pub bridge: SessionKey,
     /// The length and the end of the whole list.
     pub len: u64,
     pub end: Position,
@@ -218,7 +224,10 @@ impl Shard {
         resend: Resend,
         effects: &mut impl Effects,
     ) -> Result<(), StoreError> {
-        let (Resend::Outgoing(at) | Resend::Incoming(at, _)) = resend;
+        let at = match resend {
+            Resend::Outgoing(at) | Resend::Outdated(at) | Resend::Incoming(at, _) => at,
+            Resend::Current(value) => return self.queue_current(list, value, effects),
+        };
         let Some(session) = self.sessions.get(&list) else { return Ok(()) };
         let name = Name::of(&session.record);
         let Kind::SetAside(client_id) = name.kind() else { return Ok(()) };
@@ -236,6 +245,11 @@ impl Shard {
                 let message = Message::new(parts);
                 self.edit(id, effects, |session, cx| session.enqueue(&message, grant, cx))?;
             }
+            (Resend::Outdated(_), Some(grant)) if has_room => {
+                let message = Message::new(Parts { retain: false, ..parts });
+                let grant = Grant { retain: false, ..grant };
+                self.edit(id, effects, |session, cx| session.enqueue(&message, grant, cx))?;
+            }
             (Resend::Incoming(_, topic), None) if !self.outbox().is_congested() => {
                 // As its publisher, the bridge does not carry it back.
                 let (topic, origin) = (topic.as_bytes(), client_id.as_bytes());
@@ -245,6 +259,21 @@ impl Shard {
             _ => return Ok(()),
         }
         self.remove_dead_letter(list, &entry)
+    }
+
+    /// Like a page of retained messages, it is exempt from the quota.
+    fn queue_current(
+        &mut self,
+        id: SessionId,
+        value: Message,
+        effects: &mut impl Effects,
+    ) -> Result<(), StoreError> {
+        let (qos, subscription_ids) = (QoS::AtLeastOnce, Default::default());
+        let grant = Grant { qos, retain: true, subscription_ids, is_apart: false };
+        self.edit(id, effects, |session, cx| {
+            session.inflight.queue.push(value, grant, cx.now, cx.tables);
+            session.hand_out(cx)
+        })
     }
 
     /// `None` while the bridge has no dead letters.
@@ -258,6 +287,7 @@ impl Shard {
         now: Timestamp,
     ) -> Result<Option<SetAsidePage>, StoreError> {
         let Some(list) = self.set_aside_list(&peek.client_id) else { return Ok(None) };
+        let Some((bridge, _)) = self.find(&peek.client_id) else { return Ok(None) };
         let (listed, has_more) = self.peek(Some(&list), peek, now)?;
         let letters = listed.into_iter().map(|mut queued| {
             let (Label { rejection, grant, .. }, parts) = Label::split(&queued.excerpt.message)?;
@@ -267,6 +297,6 @@ impl Shard {
         let letters = letters.collect::<Result<_, StoreError>>()?;
         let queue = &self.sessions[&list].inflight.queue;
         let (list, len, end) = (self.key_of(list), queue.all.len, queue.tail);
-        Ok(Some(SetAsidePage { list, len, end, letters, has_more }))
+        Ok(Some(SetAsidePage { list, bridge: self.key_of(bridge), len, end, letters, has_more }))
     }
 }

@@ -1,0 +1,100 @@
+//! Keeps a dead letter that is sent again from replacing a newer retained value.
+//!
+//! An outgoing letter goes to the end of the queue, so it keeps its flag only if it still is its
+//! topic's value. Only the upstream knows that of an incoming one, so it is asked for its values.
+
+use std::sync::Arc;
+
+use keelmq_protocol::QoS;
+use keelmq_storage::{
+    Intervention, Message, Parts, Request, Resend, RetainedCursor, RetainedQuery, SessionKey,
+    StoreError,
+};
+use ring::digest::{Context, SHA256};
+use serde::{Deserialize, Serialize};
+
+use super::session_id;
+use crate::inquiry::Inquiry;
+use crate::node::Node;
+
+/// A topic that changes faster than it can be read is put right by its next update.
+const MAX_CORRECTIONS: usize = 8;
+
+/// Stands for a retained value, which may be large. A topic without one has `None`.
+#[derive(PartialEq)]
+pub struct Fingerprint(Option<Vec<u8>>);
+
+/// Has the node that runs this bridge ask its upstream for all retained messages.
+#[derive(Serialize, Deserialize)]
+pub struct FetchRetained {
+    pub bridge: String,
+}
+
+impl Fingerprint {
+    fn of(message: &Message) -> Self {
+        let Parts { properties, payload, .. } = message.parts();
+        let mut hash = Context::new(&SHA256);
+        for part in [&properties.len().to_be_bytes()[..], properties, payload] {
+            hash.update(part);
+        }
+        Self((!payload.is_empty()).then(|| hash.finish().as_ref().into()))
+    }
+}
+
+/// `None` if the topic of `letter` has another value by now.
+pub async fn if_current(node: &Node, letter: &Message) -> Result<Option<Fingerprint>, StoreError> {
+    let value = Fingerprint::of(&read(node, letter.topic()).await?);
+    Ok(Some(value).filter(|it| *it == Fingerprint::of(letter)))
+}
+
+/// An update between [`if_current`] and the resend is ahead of the letter, so it is queued again.
+pub async fn correct(
+    node: &Node,
+    bridge: SessionKey,
+    topic: &str,
+    mut queued: Fingerprint,
+) -> Result<(), StoreError> {
+    for _ in 0..MAX_CORRECTIONS {
+        let value = read(node, topic).await?;
+        if std::mem::replace(&mut queued, Fingerprint::of(&value)) == queued {
+            break;
+        }
+        let correction = Intervention::Resend(vec![Resend::Current(value)]);
+        node.store.call(|reply| Request::Intervene(bridge, correction, reply)).await?;
+    }
+    Ok(())
+}
+
+/// The retained message of `topic`, or else one that clears it.
+async fn read(node: &Node, topic: &str) -> Result<Message, StoreError> {
+    node.store.call(|reply| Request::FlushRetained(None, reply)).await?;
+    let mut next = Some(RetainedCursor::default());
+    while let Some(cursor) = next {
+        let query = Box::new(RetainedQuery { pattern: topic.into(), cursor, reader: None });
+        let mut page = node.store.call(|reply| Request::ReadRetained(query, reply)).await?;
+        if let Some(value) = page.messages.pop() {
+            return Ok(value);
+        }
+        next = page.next;
+    }
+    Ok(Message::new(Parts {
+        qos: QoS::AtLeastOnce,
+        retain: true,
+        expires_at: None,
+        topic: topic.as_bytes(),
+        origin: &[],
+        properties: &[],
+        payload: &[],
+    }))
+}
+
+impl Inquiry for FetchRetained {
+    const NAME: &str = "fetch-retained";
+    type Answer = ();
+
+    async fn answer(self, node: &Arc<Node>) {
+        if let Some(status) = node.bridges.of_session(&session_id(&self.bridge)) {
+            status.needs_retained.send_replace(true);
+        }
+    }
+}
