@@ -298,8 +298,8 @@ impl BridgeLink {
             return link;
         }
         let problem = format!(
-            "the config lacks it, and its queue goes on filling; put it back, or run \
-             `keelmq bridges delete {name}`"
+            "the config lacks it, and its queue goes on filling; put it back, or drop its queue \
+             and dead letters with `keelmq bridges delete {name}`"
         );
         Self { state: BridgeState::Removed, problem: Some(problem), ..link }
     }

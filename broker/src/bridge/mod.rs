@@ -105,7 +105,7 @@ pub fn warn_of_removed(name: &str) {
     tracing::warn!(
         session = session_id(name),
         "keeping the queue of a bridge that the config lacks; it goes on filling until you put the \
-         bridge back or run `keelmq bridges delete {name}`"
+         bridge back, or drop its queue and dead letters with `keelmq bridges delete {name}`"
     );
 }
 

@@ -198,25 +198,35 @@ fn a_released_message_is_kept_if_a_lost_connack_may_hide_the_loss_of_the_session
 
 #[test]
 fn a_cap_on_the_queue_also_bounds_the_list() {
-    each(
-        [("drop-oldest", 5..8), ("drop-newest", 0..3), ("reject", 0..3)],
-        async |(policy, kept)| {
-            let hub = strict_hub().await;
-            let toml = bridge(hub.setup.address(0), &format!("{OUT}\nmax_queue_messages = 3"));
-            let mut edge =
-                Broker::start(&format!("limits.queue_overflow = '{policy}'\n{toml}")).await;
-            for message in messages("t/a", 1, 0..8) {
-                edge.publish([message]).await;
-                edge.drained().await;
-            }
-            let causes = [("refused".into(), 8), ("overflow".into(), 5)];
-            assert_eq!(edge.drained().await.dropped_by_cause, causes.into());
-            edge.logged(&["WARN", "full queues have dropped", "hub"]).await;
-            edge.restart(Stop::Kill).await;
-            let kept = Vec::from_iter(kept.map(|number| format!("{number:06}")));
-            assert_eq!(column(&edge.dead_letters(3).await, "payload"), kept);
-        },
-    );
+    each([("drop-oldest", 5..8), ("drop-newest", 0..3)], async |(policy, kept)| {
+        let hub = strict_hub().await;
+        let toml = bridge(hub.setup.address(0), &format!("{OUT}\nmax_queue_messages = 3"));
+        let mut edge = Broker::start(&format!("limits.queue_overflow = '{policy}'\n{toml}")).await;
+        for message in messages("t/a", 1, 0..8) {
+            edge.publish([message]).await;
+            edge.drained().await;
+        }
+        let causes = [("refused".into(), 8), ("overflow".into(), 5)];
+        assert_eq!(edge.drained().await.dropped_by_cause, causes.into());
+        edge.logged(&["WARN", "full queues have dropped", "hub"]).await;
+        edge.restart(Stop::Kill).await;
+        let kept = Vec::from_iter(kept.map(|number| format!("{number:06}")));
+        assert_eq!(column(&edge.dead_letters(3).await, "payload"), kept);
+    });
+}
+
+#[tokio::test]
+async fn under_reject_a_full_list_refuses_publishers_and_drops_nothing() {
+    let hub = strict_hub().await;
+    let toml = bridge(hub.setup.address(0), &format!("{OUT}\nmax_queue_messages = 3"));
+    let edge = Broker::start(&format!("limits.queue_overflow = 'reject'\n{toml}")).await;
+    let (mut writer, mut codes) = (edge.client("writer").await, Vec::new());
+    for message in messages("t/a", 1, 0..5) {
+        codes.push(writer.try_publish(message).await.unwrap());
+        edge.drained().await;
+    }
+    assert_eq!(codes, [0, 0, 0, 0x97, 0x97]);
+    assert_eq!(column(&edge.dead_letters(3).await, "payload"), ["000000", "000001", "000002"]);
 }
 
 #[test]

@@ -9,6 +9,7 @@ use keelmq_protocol::{Grant, PacketId, Position, QoS};
 use serde::{Deserialize, Serialize};
 
 use super::backlog::{Kind, Name};
+use super::session::Session;
 use super::{Effects, Parcel, Shard};
 use crate::disk::Family;
 use crate::format::{decode, encode};
@@ -198,7 +199,8 @@ impl Shard {
         {
             dropped += 1;
         }
-        if has_room(self) {
+        // Under `reject` nothing is dropped: a full list has the next publishers refused.
+        if has_room(self) || quota.overflow == Overflow::Reject {
             self.add_dead_letter(&Name::set_aside(&client_id), &label, message.parts())?;
         } else {
             dropped += 1;
@@ -274,6 +276,13 @@ impl Shard {
             session.inflight.queue.push(value, grant, cx.now, cx.tables);
             session.hand_out(cx)
         })
+    }
+
+    /// Whether the dead letters of `session`, if it is a bridge's, leave no room for one of `size`.
+    pub(super) fn is_set_aside_list_full(&self, session: &Session, size: u64) -> bool {
+        let Some(bridge) = &session.record.bridge else { return false };
+        let list = self.set_aside_list(&session.record.client_id);
+        list.is_some_and(|list| !self.sessions[&list].has_room(&bridge.quota, size))
     }
 
     /// `None` while the bridge has no dead letters.

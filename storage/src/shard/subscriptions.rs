@@ -114,7 +114,9 @@ impl Shard {
                 let quota = session.quota(self.header.quota);
                 let drops_instead =
                     session.record.bridge.is_some() && quota.overflow != Overflow::Reject;
-                !drops_instead && !session.has_room(&quota, size)
+                let is_full =
+                    !session.has_room(&quota, size) || self.is_set_aside_list_full(session, size);
+                is_full && !drops_instead
             })
         });
         let backlogs = share.backlogs.iter().filter(|id| share.barred.binary_search(id).is_err());
