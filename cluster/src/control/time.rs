@@ -15,9 +15,18 @@ use crate::Uptime;
 /// and ends on another may be off by twice as much.
 const MAX_SKEW: Duration = Duration::from_millis(20);
 
+/// Where this node has the time from.
+#[derive(Default, Clone, Copy, PartialEq)]
+enum Source {
+    #[default]
+    OwnClock,
+    Report,
+    Grant,
+}
+
 #[derive(Default)]
 pub(super) struct ClusterTime {
-    is_known: bool,
+    source: Source,
     /// The milliseconds that the broker's clock has yet to be moved by.
     correction: i64,
     /// How far it may be behind even then, for all that the last grant proves.
@@ -30,7 +39,7 @@ impl ClusterTime {
     }
 
     pub(super) fn known(&self, now: Moment) -> Option<Timestamp> {
-        self.is_known.then(|| self.at(now))
+        (self.source != Source::OwnClock).then(|| self.at(now))
     }
 
     pub(super) fn take_correction(&mut self, now: Moment) -> Option<Timestamp> {
@@ -39,16 +48,21 @@ impl ClusterTime {
     }
 
     /// A node that has just started takes the time from whoever has it. If nobody does, the
-    /// chair's own becomes the cluster's.
+    /// chair's own becomes the cluster's. A report may have waited for any length of time, so the
+    /// latest time heard counts until the first grant.
     pub(super) fn learn(&mut self, time: Timestamp, now: Moment) {
-        if !std::mem::replace(&mut self.is_known, true) {
-            self.set(time, now);
+        match self.source {
+            Source::OwnClock => self.set(time, now),
+            Source::Report => self.approach(self.at(now).max(time), now),
+            Source::Grant => return,
         }
+        self.source = Source::Report;
     }
 
     /// The grant may have been on its way for any part of the round trip.
     pub(super) fn follow(&mut self, granted: Timestamp, round_trip: Duration, now: Moment) {
         self.learn(granted, now);
+        self.source = Source::Grant;
         let latest = granted.after(round_trip);
         self.approach(self.at(now).clamp(granted, latest), now);
         self.lag = latest.since(self.at(now));
@@ -85,12 +99,25 @@ mod tests {
     #[test]
     fn a_late_grant_moves_the_clock_only_as_far_as_it_proves_it_wrong() {
         let set = |ours| {
-            let mut time = ClusterTime { is_known: true, ..ClusterTime::default() };
+            let mut time = ClusterTime { source: Source::Grant, ..ClusterTime::default() };
             time.follow(Timestamp(10_000), Duration::from_secs(2), moment(ours));
             time.take_correction(moment(ours)).map(|it| it.0)
         };
         assert_eq!([9_980, 11_000, 12_020].map(set), [None; 3]);
         assert_eq!([9_700, 12_120].map(set), [Some(10_000), Some(12_000)]);
+    }
+
+    #[test]
+    fn a_report_that_waited_gives_way_to_a_fresher_one_until_the_first_grant() {
+        let (mut time, now) = (ClusterTime::default(), moment(50_000));
+        for reported in [10_000, 11_100, 10_500] {
+            time.learn(Timestamp(reported), now);
+        }
+        assert_eq!(time.known(now), Some(Timestamp(11_100)));
+
+        time.follow(Timestamp(11_100), Duration::ZERO, now);
+        time.learn(Timestamp(12_000), now);
+        assert_eq!(time.known(now), Some(Timestamp(11_100)));
     }
 
     #[test]
