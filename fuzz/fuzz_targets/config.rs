@@ -15,8 +15,16 @@ mod convert;
 mod directive;
 #[path = "../../broker/src/cli/import/draft.rs"]
 mod draft;
+#[path = "../../broker/src/cli/import/guard.rs"]
+mod guard;
+#[path = "../../broker/src/cli/import/layout.rs"]
+mod layout;
+#[path = "../../broker/src/cli/import/limits.rs"]
+mod limits;
 #[path = "../../broker/src/cli/import/listener.rs"]
 mod listener;
+#[path = "../../broker/src/cli/import/login.rs"]
+mod login;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -74,10 +82,10 @@ fn check_import(text: &str) {
     let draft = directive::read(&file).and_then(|directives| convert::convert(&directives));
     fs::remove_file(&file).unwrap();
     let Ok(draft) = draft else { return };
-    let result = draft.to_string();
+    let result = draft.file();
     let table: toml::Table = result.parse().unwrap_or_else(|error| panic!("{error}\n{result}"));
     let listeners = table.get("listeners").and_then(toml::Value::as_array).map_or(0, Vec::len);
-    assert_eq!(listeners, draft.listeners.iter().filter(|(_, is_held)| !is_held).count());
+    assert_eq!(listeners, draft.listeners.iter().filter(|it| it.holds.is_empty()).count());
     check(&result);
 }
 
