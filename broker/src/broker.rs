@@ -20,7 +20,7 @@ use crate::listener::Acceptor;
 use crate::node::Node;
 use crate::ports::{self, Ports};
 use crate::registry::Registry;
-use crate::reload::{Listening, ReloadReply, Reloadable, Reloaded};
+use crate::reload::{Listening, ReloadReply, ReloadRequests, Reloadable, Reloaded};
 use crate::routes::SharedRoutes;
 use crate::stats::sys;
 use crate::worker::{self, Courier, Mailbox, StoreHost};
@@ -54,8 +54,14 @@ impl Broker {
         Self::start_with(config, None)
     }
 
-    /// `reloader` gets the reloads that the admin API asks for.
-    pub(crate) fn start_with(
+    /// Like [`start`](Self::start), for a program that can read its config again. The program
+    /// receives a request whenever an operator runs `keelmq reload`, which otherwise fails.
+    pub fn start_with_reloads(config: Config) -> Result<(Self, ReloadRequests), Error> {
+        let (reloader, requests) = mpsc::channel(1);
+        Ok((Self::start_with(config, Some(reloader))?, ReloadRequests(requests)))
+    }
+
+    fn start_with(
         config: Config,
         reloader: Option<mpsc::Sender<ReloadReply>>,
     ) -> Result<Self, Error> {

@@ -8,11 +8,11 @@
 //! ```
 
 mod admin;
+pub mod api;
 mod auth;
 mod bridge;
 mod broker;
 mod check;
-mod cli;
 mod cluster;
 pub mod config;
 mod connection;
@@ -31,11 +31,13 @@ mod stats;
 mod transport;
 mod worker;
 
-pub use auth::{Authenticator, Credentials, Verdict};
+pub use auth::{Authenticator, Credentials, PasswordFile, PasswordScheme, Verdict};
 pub use broker::Broker;
-/// Only for the `keelmq` command, and no part of the library's interface.
-#[doc(hidden)]
-pub use cli::main;
 pub use config::{Config, ConfigError};
 pub use error::Error;
-pub use reload::Reloaded;
+pub use reload::{ReloadRequest, ReloadRequests, Reloaded};
+
+/// A TLS client that checks a server's certificate as the broker's bridges do.
+pub mod tls {
+    pub use crate::transport::{Connector, FileError};
+}

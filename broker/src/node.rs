@@ -7,7 +7,7 @@ use std::time::Instant;
 use keelmq_storage::{ShardId, Store};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::admin::backlog::Oldest;
+use crate::admin::backlog::OldestMessageSearch;
 use crate::bridge::Bridges;
 use crate::cluster::Membership;
 use crate::registry::Registry;
@@ -27,7 +27,7 @@ pub struct Node {
     /// `None` for a node that is alone.
     pub cluster: Option<Membership>,
     pub sys: sys::Board,
-    pub oldest: Oldest,
+    pub oldest: OldestMessageSearch,
     /// Whoever can read the config again. `None` in a program that embeds the broker.
     pub reloader: Option<mpsc::Sender<ReloadReply>>,
     pub bridges: Bridges,

@@ -3,35 +3,39 @@
 #![no_main]
 #![allow(dead_code, unused_imports)]
 
+// The importer's modules name the config as `keelmq::Config`.
+extern crate self as keelmq;
+
 #[path = "../../broker/src/auth/authenticator.rs"]
 mod authenticator;
-#[path = "../../broker/src/cli/import/bridge.rs"]
+#[path = "../../broker/src/bin/keelmq/import/bridge.rs"]
 mod bridge;
 #[path = "../../broker/src/config/mod.rs"]
 mod config;
-#[path = "../../broker/src/cli/import/convert.rs"]
+#[path = "../../broker/src/bin/keelmq/import/convert.rs"]
 mod convert;
-#[path = "../../broker/src/cli/import/directive.rs"]
+#[path = "../../broker/src/bin/keelmq/import/directive.rs"]
 mod directive;
-#[path = "../../broker/src/cli/import/draft.rs"]
+#[path = "../../broker/src/bin/keelmq/import/draft.rs"]
 mod draft;
-#[path = "../../broker/src/cli/import/guard.rs"]
-mod guard;
-#[path = "../../broker/src/cli/import/layout.rs"]
+#[path = "../../broker/src/bin/keelmq/import/error.rs"]
+mod error;
+#[path = "../../broker/src/bin/keelmq/import/layout.rs"]
 mod layout;
-#[path = "../../broker/src/cli/import/limits.rs"]
+#[path = "../../broker/src/bin/keelmq/import/limits.rs"]
 mod limits;
-#[path = "../../broker/src/cli/import/listener.rs"]
+#[path = "../../broker/src/bin/keelmq/import/listener.rs"]
 mod listener;
-#[path = "../../broker/src/cli/import/login.rs"]
+#[path = "../../broker/src/bin/keelmq/import/login.rs"]
 mod login;
+#[path = "../../broker/src/bin/keelmq/import/restrictions.rs"]
+mod restrictions;
 
-use std::path::PathBuf;
+use std::fs;
 use std::sync::LazyLock;
-use std::{fs, io};
 
 use authenticator::Authenticator;
-use config::Config;
+use config::{Config, ConfigError};
 
 const EXAMPLE: &str = include_str!("../../keelmq.example.toml");
 
@@ -85,12 +89,6 @@ fn check_import(text: &str) {
     let result = draft.file();
     let table: toml::Table = result.parse().unwrap_or_else(|error| panic!("{error}\n{result}"));
     let listeners = table.get("listeners").and_then(toml::Value::as_array).map_or(0, Vec::len);
-    assert_eq!(listeners, draft.listeners.iter().filter(|it| it.holds.is_empty()).count());
+    assert_eq!(listeners, draft.listeners.iter().filter(|it| it.disabled_by.is_empty()).count());
     check(&result);
-}
-
-/// What the importer's modules take from their parent.
-pub enum Error {
-    File { path: PathBuf, cause: io::Error },
-    Line(directive::Place, String),
 }

@@ -4,23 +4,12 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use serde::Serialize;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::Routes;
+use super::openapi::Routes;
 use super::token::Role;
+use crate::api::About;
 use crate::node::Node;
-
-#[derive(Serialize, ToSchema)]
-struct About {
-    node: String,
-    version: &'static str,
-    /// Whether the request had the read-only token.
-    read_only: bool,
-    /// Whether the node's config has a `[cluster]` section.
-    clustered: bool,
-}
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(get_about))
@@ -32,7 +21,7 @@ pub fn routes() -> Routes {
 async fn get_about(State(node): State<Arc<Node>>, Extension(role): Extension<Role>) -> Json<About> {
     Json(About {
         node: node.name.clone(),
-        version: env!("CARGO_PKG_VERSION"),
+        version: env!("CARGO_PKG_VERSION").into(),
         read_only: role == Role::ReadOnly,
         clustered: node.cluster.is_some(),
     })

@@ -8,49 +8,28 @@ use axum::extract::{Query, State};
 use keelmq_storage::{
     DropCause, Intervention, Listing, Order, Peek, Rank, StoredSession, Timestamp,
 };
-use serde::Serialize;
 use tokio::sync::{Mutex, watch};
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::message::StoredMessage;
-use super::params::{ClientId, Cut, Page};
-use super::{ApiError, Metrics, Routes, sessions, shards};
+use super::error::ApiError;
+use super::metrics::Metrics;
+use super::openapi::Routes;
+use super::params::{ClientId, Page, PayloadLimit};
+use super::{message, sessions, shards};
+use crate::api::{BacklogPage, Purged, QueuedMessage};
 use crate::node::Node;
 
-/// A scrape waits this long for a new search for the oldest message, and then takes the last.
+/// A scrape waits this long for a new search for the oldest message. After that it reports the
+/// result of the previous search.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A search walks all sessions, so the next waits for this many times as long as it has taken.
-const REST_FACTOR: u32 = 10;
-
-#[derive(Serialize, ToSchema)]
-struct BacklogPage {
-    messages: Vec<QueuedMessage>,
-    next: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct QueuedMessage {
-    /// Whether it may have been sent. If so, a purge leaves it.
-    inflight: bool,
-    age_seconds: f64,
-    /// With the QoS of its delivery.
-    #[serde(flatten)]
-    message: StoredMessage,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Purged {
-    purged: u64,
-    /// What is left: messages that may have been sent, and those that have come meanwhile.
-    queued: u64,
-}
+/// A search walks all sessions, so it is followed by a pause of this many times its duration.
+const PAUSE_FACTOR: u32 = 10;
 
 /// The search for the oldest queued message.
 #[derive(Default)]
-pub struct Oldest {
-    /// Held while one runs.
+pub struct OldestMessageSearch {
+    /// When the next search may start. It is locked while a search runs.
     next_search: Arc<Mutex<Option<Instant>>>,
     /// When that message was queued, as of the last search that has ended.
     found: watch::Sender<Option<Option<Timestamp>>>,
@@ -61,20 +40,20 @@ pub fn routes() -> Routes {
 }
 
 /// Peek at a persistent session's queue, oldest first
-#[utoipa::path(get, path = "/backlog/{*client_id}", tag = "sessions", params(ClientId, Page, Cut),
+#[utoipa::path(get, path = "/backlog/{*client_id}", tag = "sessions", params(ClientId, Page, PayloadLimit),
     responses((status = OK, description = "A page", body = BacklogPage)))]
 async fn peek(
     State(node): State<Arc<Node>>,
     ClientId(client_id): ClientId,
     Query(page): Query<Page>,
-    Query(cut): Query<Cut>,
+    Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<BacklogPage>, ApiError> {
-    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(cut)?);
+    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(payloads)?);
     stored(&node, &client_id).await?;
-    let peek = Peek { client_id, from, limit, max_payload: cut.max_payload() };
+    let peek = Peek { client_id, from, limit, max_payload: payloads.max_payload() };
     let (queued, has_more) = shards::peek(&node, peek).await?;
     let messages = queued.iter().map(|it| {
-        let mut message = StoredMessage::new(&it.excerpt, node.store.clock().now());
+        let mut message = message::stored(&it.excerpt, node.store.clock().now());
         message.qos = it.qos as u8;
         QueuedMessage { inflight: it.is_handed_out, age_seconds: it.age.as_secs_f64(), message }
     });
@@ -114,7 +93,7 @@ async fn stored(node: &Arc<Node>, id: &Arc<str>) -> Result<StoredSession, ApiErr
 }
 
 pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
-    let Oldest { next_search, found } = &node.oldest;
+    let OldestMessageSearch { next_search, found } = &node.oldest;
     if let Ok(mut next) = next_search.clone().try_lock_owned()
         && next.is_none_or(|at| at <= Instant::now())
     {
@@ -122,7 +101,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
         let search = tokio::spawn(async move {
             let oldest = find_oldest(&node).await.ok();
             node.oldest.found.send_replace(oldest);
-            *next = oldest.map(|_| Instant::now() + REST_FACTOR * started.elapsed());
+            *next = oldest.map(|_| Instant::now() + PAUSE_FACTOR * started.elapsed());
         });
         _ = tokio::time::timeout(SCRAPE_TIMEOUT, search).await;
     }

@@ -12,7 +12,8 @@ use keelmq_storage::backup::{Backup, Error};
 use tokio::time::timeout;
 use utoipa_axum::routes;
 
-use super::{ApiError, Routes};
+use super::error::ApiError;
+use super::openapi::Routes;
 use crate::node::Node;
 
 /// How long a step may wait for a failing disk, or for a shard without a leader.

@@ -9,89 +9,22 @@ use axum::extract::{Path, State};
 use futures_util::future::join_all;
 use keelmq_storage::{BridgeReport, Finding, Inspection, Intervention, Request, ShardId, ShardSet};
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::stats::Dropped;
-use super::{ApiError, Metrics, Routes, connections, publish, retained, shards};
+use super::error::{ApiError, await_store};
+use super::metrics::Metrics;
+use super::openapi::Routes;
+use super::{connections, drops, publish, retained, shards};
+use crate::api::{Bridge, BridgeLink, BridgeState, Bridges, DeletedBridge};
 use crate::bridge::{self, SESSION_PREFIX, session_id};
 use crate::inquiry::Inquiry;
 use crate::node::Node;
 
-/// The links are shown also while the store does not answer.
+/// How long to wait for the queues. After that, the links are reported without them.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A scrape asks the store for other things too, and has a deadline of its own.
+/// Shorter, because a scrape makes several calls to the store before Prometheus gives up.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(1);
-
-#[derive(Serialize, ToSchema)]
-struct Bridges {
-    /// In the config's order, and then those that were removed.
-    bridges: Vec<Bridge>,
-    /// The nodes that have not answered.
-    unanswered: Vec<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Bridge {
-    #[serde(flatten)]
-    link: BridgeLink,
-    /// The client id under which `/sessions` shows its queue.
-    session: String,
-    /// What the upstream has yet to acknowledge. `null`, like the next three, if the store is down.
-    queued: Option<u64>,
-    queued_bytes: Option<u64>,
-    /// How many messages it has set aside, in both directions.
-    dead_letters: Option<u64>,
-    /// Also `null` if the queue is empty.
-    oldest_age_seconds: Option<f64>,
-}
-
-/// The counts are since the nodes started.
-#[derive(Default, Serialize, Deserialize, ToSchema)]
-pub struct BridgeLink {
-    name: String,
-    /// The one in use, or else the first. `null`, like `state_seconds`, if it was removed.
-    url: Option<String>,
-    state: BridgeState,
-    /// How long it has been in that state.
-    state_seconds: Option<f64>,
-    /// The node that runs it, if any does.
-    node: Option<String>,
-    /// `5` or `3.1.1`, while it is connected.
-    protocol_version: Option<String>,
-    /// Why the link is down, or what it lacks.
-    problem: Option<String>,
-    connects: u64,
-    /// PUBLISH packets, resends included.
-    sent: u64,
-    received: u64,
-    /// Messages that were not carried back to a broker that they had passed.
-    looped: u64,
-    #[serde(flatten)]
-    dropped: Dropped,
-}
-
-#[derive(
-    Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema,
-)]
-#[serde(rename_all = "snake_case")]
-enum BridgeState {
-    /// No config has it, and its queue is kept.
-    Removed,
-    /// No node runs it at the moment.
-    #[default]
-    Standby,
-    Connecting,
-    Connected,
-}
-
-/// What has gone with a bridge.
-#[derive(Serialize, ToSchema)]
-struct DeletedBridge {
-    queued: u64,
-    dead_letters: u64,
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadBridges {}
@@ -108,7 +41,7 @@ async fn get_bridges(State(node): State<Arc<Node>>) -> Json<Bridges> {
     let (unanswered, mut links) = (answers.unanswered(), Vec::<BridgeLink>::new());
     for link in answers.given.into_iter().flat_map(|(_, links)| links) {
         match links.iter_mut().find(|known| known.name == link.name) {
-            Some(known) => known.join(link),
+            Some(known) => merge(known, link),
             None => links.push(link),
         }
     }
@@ -153,8 +86,8 @@ pub async fn find_session(node: &Node, name: &str) -> Result<BridgeReport, ApiEr
     found.ok_or_else(|| ApiError::not_found("no bridge has this name"))
 }
 
-/// Only the node that runs a bridge shows its queue, so a sum over the nodes is right. No node runs
-/// one that was removed, so each shows that, under a name of its own.
+/// Only the node that runs a bridge reports its queue, so a sum over the nodes is right. No node
+/// runs a removed bridge, so every node reports its queue, as `bridge_removed_messages`.
 pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     let links = ReadBridges {}.answer(node).await;
     for link in &links {
@@ -204,7 +137,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     }
 }
 
-/// Names the queues of bridges that the broker was started without.
+/// After a start, logs a warning for each stored queue whose bridge is no longer in the config.
 pub async fn warn_of_orphans(node: Arc<Node>) {
     node.leased().await;
     node.bridges.started().await;
@@ -215,14 +148,14 @@ pub async fn warn_of_orphans(node: Arc<Node>) {
     }
 }
 
-/// Also has the queues that belong to none of `links`.
+/// Joins each link with its stored queue, and appends the queues that belong to no link.
 async fn with_queues(node: &Node, mut links: Vec<BridgeLink>, timeout: Duration) -> Vec<Bridge> {
     let (mut all, answered) = read_all(node, timeout).await;
     let missing = all.iter().filter(|(name, _)| links.iter().all(|link| link.name != **name));
-    links.extend(Vec::from_iter(missing.map(|(name, stored)| BridgeLink::missing(name, stored))));
+    links.extend(Vec::from_iter(missing.map(|(name, stored)| unconfigured_link(name, stored))));
     let join = |mut link: BridgeLink| {
         let (session, stored) = (session_id(&link.name), all.remove(&link.name));
-        stored.iter().for_each(|it| link.dropped.add(&Dropped::from(&it.session.drops)));
+        stored.iter().for_each(|it| link.dropped.add(&drops::by_cause(&it.session.drops)));
         let is_known = answered.contains(node.shard_of(&session));
         let count = |of: fn(&BridgeReport) -> u64| is_known.then(|| stored.as_ref().map_or(0, of));
         Bridge {
@@ -237,7 +170,7 @@ async fn with_queues(node: &Node, mut links: Vec<BridgeLink>, timeout: Duration)
     links.into_iter().map(join).collect()
 }
 
-/// By name, and with the shards that have answered in time.
+/// Returns the bridges' stored sessions by name, and the shards that have answered in time.
 async fn read_all(node: &Node, timeout: Duration) -> (BTreeMap<String, BridgeReport>, ShardSet) {
     let read = |shard| async move {
         Some((shard, tokio::time::timeout(timeout, read_shard(node, shard)).await.ok()?.ok()?))
@@ -251,7 +184,7 @@ async fn read_all(node: &Node, timeout: Duration) -> (BTreeMap<String, BridgeRep
 
 async fn read_shard(node: &Node, shard: ShardId) -> Result<Vec<BridgeReport>, ApiError> {
     let question = Box::new(Inspection::Bridges(SESSION_PREFIX.into()));
-    match ApiError::timely(node.store.call(|it| Request::Inspect(shard, question, it))).await? {
+    match await_store(node.store.call(|it| Request::Inspect(shard, question, it))).await? {
         Finding::Bridges(found) => Ok(found),
         _ => Err(ApiError::unavailable("a shard has answered another question")),
     }
@@ -262,57 +195,56 @@ impl Inquiry for ReadBridges {
     type Answer = Vec<BridgeLink>;
 
     async fn answer(self, node: &Arc<Node>) -> Vec<BridgeLink> {
-        node.bridges.statuses().iter().map(|status| BridgeLink::of(status, node)).collect()
+        node.bridges.statuses().iter().map(|status| configured_link(status, node)).collect()
     }
 }
 
-impl BridgeLink {
-    fn of(status: &bridge::Status, node: &Node) -> Self {
-        let tally = status.tally();
-        let (state, version) = match tally.state {
-            bridge::State::Standby => (BridgeState::Standby, None),
-            bridge::State::Connecting => (BridgeState::Connecting, None),
-            bridge::State::Connected(version) => (BridgeState::Connected, Some(version)),
-        };
-        Self {
-            name: status.name.clone(),
-            url: Some(tally.url.clone()),
-            state,
-            state_seconds: Some(tally.since.elapsed().as_secs_f64()),
-            node: (state != BridgeState::Standby).then(|| node.name.clone()),
-            protocol_version: version.map(|version| version.to_string()),
-            problem: tally.problem.clone(),
-            connects: tally.connects,
-            sent: tally.sent,
-            received: tally.received,
-            looped: tally.looped,
-            dropped: Dropped::from(&tally.drops),
-        }
+fn configured_link(status: &bridge::Status, node: &Node) -> BridgeLink {
+    let tally = status.tally();
+    let (state, version) = match tally.state {
+        bridge::State::Standby => (BridgeState::Standby, None),
+        bridge::State::Connecting => (BridgeState::Connecting, None),
+        bridge::State::Connected(version) => (BridgeState::Connected, Some(version)),
+    };
+    BridgeLink {
+        name: status.name.clone(),
+        url: Some(tally.url.clone()),
+        state,
+        state_seconds: Some(tally.since.elapsed().as_secs_f64()),
+        node: (state != BridgeState::Standby).then(|| node.name.clone()),
+        protocol_version: version.map(|version| version.to_string()),
+        problem: tally.problem.clone(),
+        connects: tally.connects,
+        sent: tally.sent,
+        received: tally.received,
+        looped: tally.looped,
+        dropped: drops::by_cause(&tally.drops),
     }
+}
 
-    /// For a queue that none of the configs which were asked has.
-    fn missing(name: &str, stored: &BridgeReport) -> Self {
-        let link = Self { name: name.into(), ..Self::default() };
-        // A node that was not asked, or has not answered, runs it.
-        if stored.session.connected {
-            return link;
-        }
-        let problem = format!(
-            "the config lacks it, and its queue goes on filling; put it back, or drop its queue \
-             and dead letters with `keelmq bridges delete {name}`"
-        );
-        Self { state: BridgeState::Removed, problem: Some(problem), ..link }
+/// Stands in for the link of a stored queue whose bridge is in no answering node's config.
+fn unconfigured_link(name: &str, stored: &BridgeReport) -> BridgeLink {
+    let link = BridgeLink { name: name.into(), ..BridgeLink::default() };
+    // A node that was not asked, or has not answered, runs it.
+    if stored.session.connected {
+        return link;
     }
+    let problem = format!(
+        "the config lacks it, and its queue goes on filling; put it back, or drop its queue \
+         and dead letters with `keelmq bridges delete {name}`"
+    );
+    BridgeLink { state: BridgeState::Removed, problem: Some(problem), ..link }
+}
 
-    /// Keeps the word of the node that runs it, and adds up what each has counted.
-    fn join(&mut self, mut other: Self) {
-        if other.state > self.state {
-            std::mem::swap(self, &mut other);
-        }
-        self.connects += other.connects;
-        self.sent += other.sent;
-        self.received += other.received;
-        self.looped += other.looped;
-        self.dropped.add(&other.dropped);
+/// Merges two nodes' reports of one bridge. The state comes from the node that runs it, and the
+/// counters are added up.
+fn merge(link: &mut BridgeLink, mut other: BridgeLink) {
+    if other.state > link.state {
+        std::mem::swap(link, &mut other);
     }
+    link.connects += other.connects;
+    link.sent += other.sent;
+    link.received += other.received;
+    link.looped += other.looped;
+    link.dropped.add(&other.dropped);
 }

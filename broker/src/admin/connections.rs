@@ -10,28 +10,23 @@ use axum::extract::State;
 use keelmq_protocol::{Reason, Terms, Version, Violation};
 use keelmq_storage::{ConnectionId, Listing, Order, Rank, SessionReport};
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
+use super::error::ApiError;
+use super::openapi::Routes;
 use super::params::ClientId;
-use super::{ApiError, Routes};
+use crate::api::Disconnected;
 use crate::inquiry::{Answers, Inquiry, Silence};
 use crate::node::Node;
 use crate::worker::{Address, Client, Worker};
 
 /// How many of a worker's slots are ranked in one turn.
-const STRETCH: usize = 2048;
+const SLOTS_PER_TURN: usize = 2048;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 const BY_OPERATOR: Violation =
     Violation::new(Reason::AdministrativeAction, "an operator has closed the connection");
-
-#[derive(Serialize, ToSchema)]
-struct Disconnected {
-    /// Where it was connected.
-    node: String,
-}
 
 /// Ranks a node's clean sessions.
 #[derive(Serialize, Deserialize)]
@@ -45,12 +40,12 @@ pub struct ReadConnections(pub Vec<Arc<str>>);
 #[derive(Serialize, Deserialize)]
 pub struct ReadSubscriptions(pub Arc<str>);
 
-/// Closes a client's connection, if the node has it, and waits until it has let go of its session.
+/// Closes a client's connection, if the node has it, and waits until its session is released.
 #[derive(Serialize, Deserialize)]
 pub struct Disconnect(Arc<str>);
 
 #[derive(Serialize, Deserialize)]
-pub struct Live {
+pub struct LiveConnection {
     pub client_id: Arc<str>,
     pub is_persistent: bool,
     pub peer: Option<SocketAddr>,
@@ -86,7 +81,8 @@ pub async fn disconnect(node: &Arc<Node>, id: &Arc<str>) -> Result<Option<String
     }
 }
 
-/// A client that was not found may be on a node that has a lease and has kept silent.
+/// Fails if a node that holds a lease has not answered, since a client that was not found may be
+/// connected to that node.
 pub fn all_have_answered<T>(answers: &Answers<T>) -> Result<(), ApiError> {
     match answers.missing.iter().find(|(_, why)| *why == Silence::TimedOut) {
         Some((node, _)) => Err(ApiError::unavailable(format!("{node} has not answered"))),
@@ -101,11 +97,11 @@ impl Inquiry for ListClean {
     async fn answer(self, node: &Arc<Node>) -> Vec<Rank> {
         let (Self(mut listing), mut page) = (self, Vec::new());
         for worker in 0..node.mailboxes.len() {
-            for first in (0..).step_by(STRETCH) {
-                let terms = listing.clone();
+            for first in (0..).step_by(SLOTS_PER_TURN) {
+                let listing_now = listing.clone();
                 let rank = move |worker: &mut Worker| {
-                    let clients = worker.clients.in_slots(first..first + STRETCH)?;
-                    Some(clients.filter_map(|client| rank(client, &terms)).collect())
+                    let clients = worker.clients.in_slots(first..first + SLOTS_PER_TURN)?;
+                    Some(clients.filter_map(|client| rank(client, &listing_now)).collect())
                 };
                 let Some(more) = node.call(worker, rank).await.flatten() else { break };
                 listing.merge(&mut page, more);
@@ -117,20 +113,20 @@ impl Inquiry for ListClean {
 
 impl Inquiry for ReadConnections {
     const NAME: &str = "connections";
-    type Answer = Vec<Live>;
+    type Answer = Vec<LiveConnection>;
 
-    async fn answer(self, node: &Arc<Node>) -> Vec<Live> {
+    async fn answer(self, node: &Arc<Node>) -> Vec<LiveConnection> {
         let (mut by_worker, mut all) = (BTreeMap::<_, Vec<ConnectionId>>::new(), Vec::new());
         for id in self.0.iter().filter_map(|client_id| holder(node, client_id)) {
             by_worker.entry(id.worker()).or_default().push(id);
         }
         for (worker, ids) in by_worker {
-            let describe = move |worker: &mut Worker| {
-                // The store is read next, and is to have heard what this worker has to tell it.
+            let describe_all = move |worker: &mut Worker| {
+                // The caller reads the store next, which must have this worker's requests by then.
                 worker.submit_requests();
-                Vec::from_iter(ids.iter().filter_map(|id| Live::of(worker.clients.get(*id)?)))
+                Vec::from_iter(ids.iter().filter_map(|id| describe(worker.clients.get(*id)?)))
             };
-            all.extend(node.call(worker, describe).await.unwrap_or_default());
+            all.extend(node.call(worker, describe_all).await.unwrap_or_default());
         }
         all
     }
@@ -181,26 +177,24 @@ fn rank(client: &Client, listing: &Listing) -> Option<Rank> {
     is_listed.then(|| listing.place(client_id, weight)).flatten()
 }
 
-impl Live {
-    /// `None` until it has been accepted.
-    fn of(client: &Client) -> Option<Self> {
-        let (principal, outbound) = (&client.login.principal, &client.outbound);
-        (outbound.is_open() || outbound.is_persistent()).then(|| Self {
-            client_id: principal.client_id.clone(),
-            is_persistent: outbound.is_persistent(),
-            peer: client.peer,
-            version: outbound.encoder.version,
-            age: client.since.elapsed(),
-            report: SessionReport {
-                user: principal.identity.user.as_deref().map(String::from),
-                connected: true,
-                subscriptions: client.subscriptions,
-                queued: outbound.window.len() as u64,
-                queued_bytes: outbound.backlog_bytes() as u64,
-                inflight: outbound.window.in_flight() as u64,
-                drops: outbound.drops.clone(),
-                ..SessionReport::default()
-            },
-        })
-    }
+/// `None` until the client's CONNECT has been accepted.
+fn describe(client: &Client) -> Option<LiveConnection> {
+    let (principal, outbound) = (&client.login.principal, &client.outbound);
+    (outbound.is_open() || outbound.is_persistent()).then(|| LiveConnection {
+        client_id: principal.client_id.clone(),
+        is_persistent: outbound.is_persistent(),
+        peer: client.peer,
+        version: outbound.encoder.version,
+        age: client.since.elapsed(),
+        report: SessionReport {
+            user: principal.identity.user.as_deref().map(String::from),
+            connected: true,
+            subscriptions: client.subscriptions,
+            queued: outbound.window.len() as u64,
+            queued_bytes: outbound.backlog_bytes() as u64,
+            inflight: outbound.window.in_flight() as u64,
+            drops: outbound.drops.clone(),
+            ..SessionReport::default()
+        },
+    })
 }

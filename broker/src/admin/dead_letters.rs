@@ -1,4 +1,4 @@
-//! `/api/v1/queues/{group}/dead-letters`: what a group has given up on, and sending it back.
+//! `/api/v1/queues/{group}/dead-letters`: lists, retries and discards a group's dead letters.
 
 use std::sync::Arc;
 
@@ -6,52 +6,26 @@ use axum::Json;
 use axum::extract::{Path, Query, State};
 use keelmq_protocol::Position;
 use keelmq_storage::{Extent, Intervention, Peek};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::message::StoredMessage;
-use super::params::{Cut, Page};
-use super::queues::{self, Emptied};
-use super::{ApiError, Routes, shards};
+use super::error::ApiError;
+use super::openapi::Routes;
+use super::params::{Page, PayloadLimit};
+use super::{message, queues, shards};
+use crate::api::{DeadLetter, DeadLetterPage, Emptied, Retried};
 use crate::node::Node;
 
-/// How many are sent back in one commit.
+/// How many dead letters are sent back in one commit.
 const RETRY_STEP: usize = 512;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 #[serde(deny_unknown_fields)]
-pub struct Which {
+pub struct DeadLetterId {
     /// One dead letter. Without it, all that are listed now.
     pub id: Option<u64>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct DeadLetterPage {
-    messages: Vec<DeadLetter>,
-    next: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct DeadLetter {
-    id: u64,
-    /// The cause of its drop.
-    reason: &'static str,
-    /// How often it was sent.
-    count: u32,
-    /// Since it was given up.
-    age_seconds: f64,
-    /// As it was published.
-    #[serde(flatten)]
-    message: StoredMessage,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Retried {
-    pub retried: u64,
-    /// Those that stay listed, because nothing would take them now.
-    pub left: u64,
 }
 
 pub fn routes() -> Routes {
@@ -62,37 +36,38 @@ pub fn routes() -> Routes {
 
 /// A group's dead letters, oldest first
 #[utoipa::path(get, path = "/queues/{group}/dead-letters", tag = "queues",
-    params(("group" = String, Path), Page, Cut),
+    params(("group" = String, Path), Page, PayloadLimit),
     responses((status = OK, description = "A page", body = DeadLetterPage)))]
 async fn list_dead_letters(
     State(node): State<Arc<Node>>,
     Path(group): Path<String>,
     Query(page): Query<Page>,
-    Query(cut): Query<Cut>,
+    Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<DeadLetterPage>, ApiError> {
-    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(cut)?);
+    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(payloads)?);
     find_list(&node, &group).await?;
-    let peek = Peek { client_id: group.into(), from, limit, max_payload: cut.max_payload() };
-    let (letters, has_more) = shards::dead_letters(&node, peek).await?;
-    let messages = letters.iter().map(|it| DeadLetter {
+    let peek = Peek { client_id: group.into(), from, limit, max_payload: payloads.max_payload() };
+    let (dead_letters, has_more) = shards::dead_letters(&node, peek).await?;
+    let messages = dead_letters.iter().map(|it| DeadLetter {
         id: it.queued.position.0,
-        reason: it.cause.name(),
+        reason: it.cause.name().into(),
         count: it.deliveries,
         age_seconds: it.queued.age.as_secs_f64(),
-        message: StoredMessage::new(&it.queued.excerpt, node.store.clock().now()),
+        message: message::stored(&it.queued.excerpt, node.store.clock().now()),
     });
-    let next = letters.last().filter(|_| has_more).map(|it| Page::next(&it.queued.position.next()));
+    let next =
+        dead_letters.last().filter(|_| has_more).map(|it| Page::next(&it.queued.position.next()));
     Ok(Json(DeadLetterPage { messages: messages.collect(), next }))
 }
 
 /// Send dead letters back to the end of their group's backlog, and to nobody else
 #[utoipa::path(post, path = "/queues/{group}/dead-letters/retry", tag = "queues",
-    params(("group" = String, Path), Which),
+    params(("group" = String, Path), DeadLetterId),
     responses((status = OK, description = "They are back, on disk", body = Retried)))]
 async fn retry_dead_letters(
     State(node): State<Arc<Node>>,
     Path(group): Path<String>,
-    Query(Which { id }): Query<Which>,
+    Query(DeadLetterId { id }): Query<DeadLetterId>,
 ) -> Result<Json<Retried>, ApiError> {
     let (mut retried, mut left) = (0, 0);
     if let Some(list) = find_list(&node, &group).await? {
@@ -106,7 +81,7 @@ async fn retry_dead_letters(
         }
     }
     match (retried, left) {
-        (0, 0) if id.is_some() => return Err(no_letter()),
+        (0, 0) if id.is_some() => return Err(no_dead_letter()),
         (0, 1..) => {
             return Err(ApiError::conflict("no member of the group subscribes to their filter"));
         }
@@ -117,21 +92,21 @@ async fn retry_dead_letters(
 
 /// Take dead letters off the list
 #[utoipa::path(delete, path = "/queues/{group}/dead-letters", tag = "queues",
-    params(("group" = String, Path), Which),
+    params(("group" = String, Path), DeadLetterId),
     responses((status = OK, description = "They are gone, on disk", body = Emptied)))]
 async fn discard_dead_letters(
     State(node): State<Arc<Node>>,
     Path(group): Path<String>,
-    Query(Which { id }): Query<Which>,
+    Query(DeadLetterId { id }): Query<DeadLetterId>,
 ) -> Result<Json<Emptied>, ApiError> {
     let purged = match (find_list(&node, &group).await?, id) {
         (None, None) => 0,
-        (Some(list), None) => queues::purge(&node, node.shard_of(&group), &list).await?,
+        (Some(list), None) => shards::purge(&node, node.shard_of(&group), &list).await?,
         (Some(list), Some(id)) if !listed(&node, &group, only(id)).await?.is_empty() => {
             shards::intervene(&node, list.key, Intervention::Discard(Position(id))).await?;
             1
         }
-        (_, Some(_)) => return Err(no_letter()),
+        (_, Some(_)) => return Err(no_dead_letter()),
     };
     tracing::info!(group, purged, "discarded dead letters for an operator");
     Ok(Json(Emptied { purged }))
@@ -147,21 +122,22 @@ async fn find_list(node: &Node, group: &str) -> Result<Option<Extent>, ApiError>
     Ok(list)
 }
 
-/// The first few in a range.
+/// The positions of the first `RETRY_STEP` dead letters in a range.
 async fn listed(
     node: &Node,
     group: &str,
     (from, until): (Position, Position),
 ) -> Result<Vec<Position>, ApiError> {
     let peek = Peek { client_id: group.into(), from, limit: RETRY_STEP, max_payload: 0 };
-    let (letters, _) = shards::dead_letters(node, peek).await?;
-    Ok(letters.iter().map(|it| it.queued.position).filter(|it| *it < until).collect())
+    let (dead_letters, _) = shards::dead_letters(node, peek).await?;
+    Ok(dead_letters.iter().map(|it| it.queued.position).filter(|it| *it < until).collect())
 }
 
+/// The range that holds just one position.
 fn only(id: u64) -> (Position, Position) {
     (Position(id), Position(id.saturating_add(1)))
 }
 
-fn no_letter() -> ApiError {
+fn no_dead_letter() -> ApiError {
     ApiError::not_found("the group has no dead letter with this id")
 }

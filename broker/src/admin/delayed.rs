@@ -5,51 +5,32 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use keelmq_storage::{DelayedId, Request, ShardId, Timestamp};
-use serde::Serialize;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::message::StoredMessage;
-use super::params::{Cut, Page};
-use super::{ApiError, Routes, shards};
+use super::error::{ApiError, await_store};
+use super::openapi::Routes;
+use super::params::{Page, PayloadLimit};
+use super::{message, shards};
+use crate::api::{Cancelled, DelayedMessage, DelayedPage};
 use crate::node::Node;
-
-#[derive(Serialize, ToSchema)]
-struct DelayedPage {
-    /// How many there are in all.
-    pending: u64,
-    messages: Vec<DelayedMessage>,
-    next: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct DelayedMessage {
-    id: String,
-    due_in_seconds: f64,
-    /// With its real topic.
-    #[serde(flatten)]
-    message: StoredMessage,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Cancelled {}
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_delayed)).routes(routes!(cancel_delayed))
 }
 
 /// The delayed messages, the next first
-#[utoipa::path(get, path = "/delayed", tag = "queues", params(Page, Cut),
+#[utoipa::path(get, path = "/delayed", tag = "queues", params(Page, PayloadLimit),
     responses((status = OK, description = "A page", body = DelayedPage)))]
 async fn list_delayed(
     State(node): State<Arc<Node>>,
     Query(page): Query<Page>,
-    Query(cut): Query<Cut>,
+    Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<DelayedPage>, ApiError> {
-    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(cut)?);
+    let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(payloads)?);
     let (mut found, mut next) = (Vec::new(), None::<DelayedId>);
     for shard in ShardId::all(node.shards) {
-        let (more, rest) = shards::delayed(&node, shard, from, (limit, cut.max_payload())).await?;
+        let (more, rest) =
+            shards::delayed(&node, shard, from, (limit, payloads.max_payload())).await?;
         found.extend(more);
         found.sort_by_key(|it| it.id);
         // Past the end of any one shard's part, some may be missing.
@@ -60,7 +41,7 @@ async fn list_delayed(
     let messages = found.iter().map(|it| DelayedMessage {
         id: format!("{}-{}-{}", it.id.due.0, it.id.shard.0, it.id.number),
         due_in_seconds: it.id.due.since(now).as_secs_f64(),
-        message: StoredMessage::new(&it.excerpt, now),
+        message: message::stored(&it.excerpt, now),
     });
     Ok(Json(DelayedPage {
         pending,
@@ -83,7 +64,7 @@ async fn cancel_delayed(
     if shards::delayed(&node, id.shard, id, (0, 0)).await?.1 != Some(id) {
         return Err(ApiError::not_found("no delayed message has this id"));
     }
-    ApiError::timely(node.store.call(|reply| Request::CancelDelayed(id, reply))).await?;
+    await_store(node.store.call(|reply| Request::CancelDelayed(id, reply))).await?;
     if id.due <= node.store.clock().now() {
         return Err(ApiError::conflict("its time has come, so it may have been published"));
     }

@@ -6,26 +6,23 @@ use axum::Json;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use keelmq_storage::StoreError;
-use serde::Serialize;
-use utoipa::ToSchema;
+
+use crate::api::ErrorBody;
 
 const STORE_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The longest text of the framework's that is passed on.
+/// The longest rejection text from axum that is copied into an error body.
 const MAX_REJECTION_BYTES: usize = 64 << 10;
 
-#[derive(Clone, Debug, Serialize, ToSchema)]
-#[schema(as = Error)]
+#[derive(Clone, Debug)]
 pub struct ApiError {
-    #[serde(skip)]
     status: StatusCode,
-    /// The cause, for a person to read.
-    error: String,
+    body: ErrorBody,
 }
 
 impl ApiError {
     pub fn new(status: StatusCode, cause: impl ToString) -> Self {
-        Self { status, error: cause.to_string() }
+        Self { status, body: ErrorBody { error: cause.to_string() } }
     }
 
     pub fn invalid(cause: impl ToString) -> Self {
@@ -41,15 +38,9 @@ impl ApiError {
         Self::new(StatusCode::CONFLICT, cause)
     }
 
-    /// It may work later. A change may or may not have been made.
+    /// The request may succeed later. If it was a change, that may or may not have been made.
     pub fn unavailable(cause: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, cause)
-    }
-
-    /// Gives up on a call to the store that waits for a failing disk or a shard without a leader.
-    pub async fn timely<T>(call: impl Future<Output = Result<T, StoreError>>) -> Result<T, Self> {
-        let answer = tokio::time::timeout(STORE_TIMEOUT, call).await;
-        Ok(answer.map_err(|_| Self::unavailable("the store has not answered in time"))??)
     }
 }
 
@@ -61,16 +52,25 @@ impl From<StoreError> for ApiError {
 
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
-        (self.status, Json(&self)).into_response()
+        (self.status, Json(self.body)).into_response()
     }
 }
 
-pub(super) async fn no_route() -> ApiError {
+/// Waits for a call to the store, but not for ever: a failing disk, or a shard without a leader,
+/// can delay it without end.
+pub async fn await_store<T>(
+    call: impl Future<Output = Result<T, StoreError>>,
+) -> Result<T, ApiError> {
+    let answer = tokio::time::timeout(STORE_TIMEOUT, call).await;
+    Ok(answer.map_err(|_| ApiError::unavailable("the store has not answered in time"))??)
+}
+
+pub async fn no_route() -> ApiError {
     ApiError::not_found("there is no such route")
 }
 
 /// Gives the refusals of axum's extractors and router, which are plain text, the same shape.
-pub(super) async fn as_json(response: Response) -> Response {
+pub async fn as_json(response: Response) -> Response {
     let kind = response.headers().get(header::CONTENT_TYPE);
     if !response.status().is_client_error() || kind.is_some_and(|it| it == "application/json") {
         return response;

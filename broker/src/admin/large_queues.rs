@@ -3,31 +3,19 @@
 use std::cmp::Reverse;
 
 use keelmq_storage::Totals;
-use serde::Serialize;
-use utoipa::ToSchema;
 
-use super::Metrics;
+use super::metrics::Metrics;
+use crate::api::LargeQueue;
 
 /// Clients choose the names, so no more than these are listed or get a label.
 const MAX_LISTED: usize = 10;
-
-#[derive(Serialize, ToSchema)]
-pub struct LargeQueue {
-    /// `session`, `group`, `stream` or `dead_letters`.
-    kind: &'static str,
-    /// A client id, a `$share/GROUP/FILTER`, or the name of a stream or a group.
-    name: String,
-    bytes: u64,
-    /// Whether publishes that it is owed are refused.
-    refusing: bool,
-}
 
 /// The largest first.
 pub fn list(totals: &Totals) -> Vec<LargeQueue> {
     let mut all = Vec::from_iter(&totals.large_queues);
     all.sort_by_key(|it| Reverse((it.is_refusing, it.bytes)));
     let listed = all.into_iter().take(MAX_LISTED).map(|it| LargeQueue {
-        kind: it.queue.kind.name(),
+        kind: it.queue.kind.name().into(),
         name: it.queue.name.clone(),
         bytes: it.bytes,
         refusing: it.is_refusing,
@@ -41,7 +29,7 @@ pub fn metrics(totals: &Totals, metrics: &mut Metrics) {
             ("large_queue_bytes", "The size of a queue that takes much of its volume.", bytes),
             ("large_queue_refusing", "Whether what it is owed is refused.", refusing.into()),
         ] {
-            metrics.gauge(name, help, value).label("kind", kind).label("name", &queue);
+            metrics.gauge(name, help, value).label("kind", &kind).label("name", &queue);
         }
     }
 }

@@ -1,19 +1,13 @@
-//! `/metrics`, in Prometheus's text format. Each scrape gathers them anew, so they cost nothing
-//! in between. A label's values must be few, whatever clients do.
+//! Collects the metrics of one scrape, and encodes them in Prometheus's text format.
+//!
+//! A label must have few values, whatever clients do.
 
 use std::fmt;
-use std::sync::Arc;
 
-use axum::extract::State;
-use axum::http::header;
-use axum::response::IntoResponse;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text};
 use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
-
-use super::ApiError;
-use crate::node::Node;
 
 /// Names get `keelmq_` before them, and those of counters `_total` after them.
 #[derive(Debug, Default)]
@@ -31,21 +25,14 @@ type Labels = Vec<(&'static str, String)>;
 
 #[derive(Debug)]
 pub enum Sample {
-    Whole(u64),
-    Real(f64),
+    Integer(u64),
+    Float(f64),
     /// The sum, and each bucket's upper bound with the count in that bucket alone.
     Histogram(f64, Vec<(f64, u64)>),
 }
 
 /// The last metric that was added, to be given a label.
 pub struct Added<'a>(&'a mut Labels);
-
-pub async fn scrape(State(node): State<Arc<Node>>) -> Result<impl IntoResponse, ApiError> {
-    let (mut registry, mut text) = (Registry::with_prefix("keelmq"), String::new());
-    registry.register_collector(Box::new(super::gather_metrics(&node).await));
-    prometheus_text::encode(&mut text, &registry).map_err(ApiError::unavailable)?;
-    Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))
-}
 
 impl Metrics {
     /// Call it once for each set of labels: `metrics.gauge(name, help, value).label("bridge", it)`.
@@ -64,6 +51,12 @@ impl Metrics {
 
     pub fn histogram(&mut self, name: &'static str, help: &'static str, value: Sample) {
         self.add(name, help, MetricType::Histogram, value);
+    }
+
+    pub fn into_text(self) -> Result<String, fmt::Error> {
+        let (mut registry, mut text) = (Registry::with_prefix("keelmq"), String::new());
+        registry.register_collector(Box::new(self));
+        prometheus_text::encode(&mut text, &registry).map(|()| text)
     }
 
     fn add(
@@ -107,11 +100,11 @@ impl Collector for Metrics {
 impl Sample {
     fn encode(&self, kind: MetricType, encoder: &mut MetricEncoder<'_>) -> fmt::Result {
         match (self, kind) {
-            (Self::Whole(value), MetricType::Counter) => {
+            (Self::Integer(value), MetricType::Counter) => {
                 encoder.encode_counter::<NoLabelSet, _, u64>(value, None)
             }
-            (Self::Whole(value), _) => encoder.encode_gauge(&(*value as i64)),
-            (Self::Real(value), _) => encoder.encode_gauge(value),
+            (Self::Integer(value), _) => encoder.encode_gauge(&(*value as i64)),
+            (Self::Float(value), _) => encoder.encode_gauge(value),
             (Self::Histogram(sum, buckets), _) => {
                 let count = buckets.iter().map(|(_, count)| count).sum();
                 encoder.encode_histogram::<NoLabelSet>(*sum, count, buckets, None)
@@ -122,18 +115,18 @@ impl Sample {
 
 impl From<u64> for Sample {
     fn from(value: u64) -> Self {
-        Self::Whole(value)
+        Self::Integer(value)
     }
 }
 
 impl From<bool> for Sample {
     fn from(value: bool) -> Self {
-        Self::Whole(value.into())
+        Self::Integer(value.into())
     }
 }
 
 impl From<f64> for Sample {
     fn from(value: f64) -> Self {
-        Self::Real(value)
+        Self::Float(value)
     }
 }

@@ -1,4 +1,4 @@
-//! `/api/v1/openapi.json`: what the handlers' attributes say, and what is true of them all.
+//! `/api/v1/openapi.json`: the OpenAPI document, generated from the handlers' attributes.
 
 use std::sync::Arc;
 
@@ -7,28 +7,32 @@ use axum::{Json, Router};
 use utoipa::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, PathItem, Ref, ResponseBuilder};
+use utoipa_axum::router::OpenApiRouter;
 
-use super::{ApiError, Routes};
+use crate::api::ErrorBody;
 use crate::node::Node;
+
+/// Routes below `/api/v1`, together with their part of the document.
+pub type Routes = OpenApiRouter<Arc<Node>>;
 
 #[derive(OpenApi)]
 #[openapi(
     info(title = "KeelMQ", description = "The admin API. The read-only token may only GET."),
     servers((url = "/api/v1")),
     security(("token" = [])),
-    components(schemas(ApiError))
+    components(schemas(ErrorBody))
 )]
-struct Preamble;
+struct BaseDocument;
 
-/// Adds the route that describes the others.
+/// Adds `/openapi.json`, which describes `routes`.
 pub fn describe(routes: Routes) -> Router<Arc<Node>> {
     let (router, mut document) =
-        Routes::with_openapi(Preamble::openapi()).merge(routes).split_for_parts();
+        Routes::with_openapi(BaseDocument::openapi()).merge(routes).split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     document.components.get_or_insert_default().add_security_scheme("token", bearer);
     for (path, mut item) in std::mem::take(&mut document.paths.paths) {
         add_failures(&mut item);
-        // A parameter that may hold slashes has a star for the router.
+        // The router marks a parameter that may hold slashes with a star, which OpenAPI lacks.
         document.paths.paths.insert(path.replace("{*", "{"), item);
     }
     let document = Arc::new(document);

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
-use super::ApiError;
+use super::error::ApiError;
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
@@ -22,8 +22,8 @@ const DEFAULT_MAX_PAYLOAD: usize = 1024;
 /// A page has fewer messages than its limit if their payloads could exceed this.
 pub const MAX_PAGE_BYTES: usize = 16 << 20;
 
-/// A cursor holds a client id or a topic, which can be too long for a URL. One that is longer than
-/// this is kept here, with the last few of its kind, and its hash stands for it.
+/// A cursor holds a client id or a topic, which can be too long for a URL. For a cursor above this
+/// size the client gets a hash, and `LONG_CURSORS` maps the most recent hashes back.
 const MAX_CURSOR_BYTES: usize = 4096;
 const MAX_LONG_CURSORS: usize = 32;
 static LONG_CURSORS: Mutex<VecDeque<(String, String)>> = Mutex::new(VecDeque::new());
@@ -50,7 +50,7 @@ pub struct Page {
 
 #[derive(Clone, Copy, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
-pub struct Cut {
+pub struct PayloadLimit {
     /// The most bytes to show of each payload.
     #[param(default = 1024)]
     max_payload: Option<usize>,
@@ -84,9 +84,9 @@ impl Page {
         }
     }
 
-    /// For a page of messages.
-    pub fn limit_with(&self, cut: Cut) -> Result<usize, ApiError> {
-        Ok(self.limit()?.min(MAX_PAGE_BYTES / cut.max_payload().clamp(1, MAX_PAGE_BYTES)))
+    /// The limit for a page of messages, lowered so that their payloads fit in `MAX_PAGE_BYTES`.
+    pub fn limit_with(&self, payloads: PayloadLimit) -> Result<usize, ApiError> {
+        Ok(self.limit()?.min(MAX_PAGE_BYTES / payloads.max_payload().clamp(1, MAX_PAGE_BYTES)))
     }
 
     pub fn cursor<T: DeserializeOwned>(&self) -> Result<Option<T>, ApiError> {
@@ -98,9 +98,9 @@ impl Page {
         decode(text).map(Some).ok_or_else(invalid)
     }
 
-    /// The cursor that stands for `place`. It needs no escaping.
-    pub fn next(place: &impl Serialize) -> String {
-        let whole = BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(place).to_string());
+    /// The cursor that stands for `position`. It needs no escaping.
+    pub fn next(position: &impl Serialize) -> String {
+        let whole = BASE64_URL_SAFE_NO_PAD.encode(serde_json::json!(position).to_string());
         if whole.len() <= MAX_CURSOR_BYTES {
             return whole;
         }
@@ -113,7 +113,7 @@ impl Page {
     }
 }
 
-impl Cut {
+impl PayloadLimit {
     pub fn max_payload(self) -> usize {
         self.max_payload.unwrap_or(DEFAULT_MAX_PAYLOAD)
     }

@@ -1,4 +1,4 @@
-//! `/api/v1/publish`: a 200 means what a PUBACK means.
+//! `/api/v1/publish`: like a PUBACK, a 200 is sent only after the message is stored.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,42 +7,21 @@ use axum::Json;
 use axum::extract::{DefaultBodyLimit, State};
 use keelmq_protocol::{DELAY_PREFIX, PacketId, PublishHead, QoS, Version, depth, validate_topic};
 use keelmq_storage::{Message, Parts};
-use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::message::{Encoding, MessageProperties};
-use super::{ApiError, Routes};
+use super::error::ApiError;
+use super::message;
+use super::openapi::Routes;
+use crate::api::{Publish, Published};
 use crate::auth::is_reserved;
 use crate::config::Limits;
 use crate::node::Node;
 use crate::worker::{Failure, Guest};
 
-/// The largest packet of the default config fits, in base64.
+/// Enough for the largest packet that the default config allows, encoded in base64.
 const MAX_BODY_BYTES: usize = 32 << 20;
 
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-struct Publish {
-    topic: String,
-    #[serde(default)]
-    payload: String,
-    #[serde(default)]
-    encoding: Encoding,
-    /// At 0 it is queued for no session.
-    #[schema(maximum = 2, default = 1)]
-    qos: Option<u8>,
-    #[serde(default)]
-    retain: bool,
-    expires_in_seconds: Option<u32>,
-    #[serde(default)]
-    properties: MessageProperties,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Published {}
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(publish)).layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
@@ -58,16 +37,17 @@ async fn publish(
     Json(request): Json<Publish>,
 ) -> Result<Json<Published>, ApiError> {
     let config = node.call(0, |worker| worker.config.clone()).await.ok_or_else(stopping)?;
-    let message = request.to_message(&node, &config.limits)?;
+    let message = to_message(&request, &node, &config.limits)?;
     send(&node, vec![message]).await?;
     tracing::info!(topic = request.topic, retain = request.retain, "published for an operator");
     Ok(Json(Published {}))
 }
 
+/// Publishes `messages`, and returns once they are committed.
 pub async fn send(node: &Node, messages: Vec<Message>) -> Result<(), ApiError> {
     let unknown = |why| ApiError::unavailable(format!("{why}; it may or may not be stored"));
-    let visit = Guest::visit(node, |guest| guest.publish(messages));
-    let outcome = tokio::time::timeout(COMMIT_TIMEOUT, visit).await;
+    let publishing = Guest::visit(node, |guest| guest.publish(messages));
+    let outcome = tokio::time::timeout(COMMIT_TIMEOUT, publishing).await;
     match outcome.map_err(|_| unknown("the store has not answered in time"))? {
         Some(Ok(())) => Ok(()),
         Some(Err(Failure::Refused(why))) => Err(ApiError::conflict(why)),
@@ -80,32 +60,32 @@ pub fn stopping() -> ApiError {
     ApiError::unavailable("the broker is shutting down")
 }
 
-impl Publish {
-    fn to_message(&self, node: &Node, limits: &Limits) -> Result<Message, ApiError> {
-        validate_topic(&self.topic).map_err(|why| ApiError::invalid(why.detail))?;
-        if is_reserved(&self.topic) {
-            return Err(ApiError::invalid("only the broker publishes under $SYS"));
-        }
-        if self.topic.starts_with(DELAY_PREFIX) {
-            return Err(ApiError::invalid("only an MQTT client can publish under $delayed"));
-        }
-        if depth(&self.topic) > limits.max_topic_depth {
-            return Err(ApiError::invalid("the topic has more levels than limits.max_topic_depth"));
-        }
-        let qos = QoS::from_u8(self.qos.unwrap_or(1));
-        let qos = qos.ok_or_else(|| ApiError::invalid("qos must be 0, 1 or 2"))?;
-        let (payload, built) =
-            (self.encoding.decode("payload", &self.payload)?, self.properties.encode()?);
-        built.check(&payload).map_err(|why| ApiError::invalid(why.detail))?;
-
-        let (topic, properties) = (self.topic.as_bytes(), built.as_bytes());
-        let (id, payload_len) = ((qos > QoS::AtMostOnce).then_some(PacketId::MIN), payload.len());
-        let head = PublishHead { qos, id, topic, properties, payload_len, ..Default::default() };
-        if head.packet_len(Version::V5) > limits.max_packet_size as usize {
-            return Err(ApiError::invalid("the message exceeds limits.max_packet_size"));
-        }
-        let expires_at = self.expires_in_seconds.map(|it| node.store.clock().now().after_secs(it));
-        let (retain, origin, payload) = (self.retain, b"", &payload);
-        Ok(Message::new(Parts { qos, retain, expires_at, topic, origin, properties, payload }))
+fn to_message(request: &Publish, node: &Node, limits: &Limits) -> Result<Message, ApiError> {
+    validate_topic(&request.topic).map_err(|why| ApiError::invalid(why.detail))?;
+    if is_reserved(&request.topic) {
+        return Err(ApiError::invalid("only the broker publishes under $SYS"));
     }
+    if request.topic.starts_with(DELAY_PREFIX) {
+        return Err(ApiError::invalid("only an MQTT client can publish under $delayed"));
+    }
+    if depth(&request.topic) > limits.max_topic_depth {
+        return Err(ApiError::invalid("the topic has more levels than limits.max_topic_depth"));
+    }
+    let qos = QoS::from_u8(request.qos.unwrap_or(1));
+    let qos = qos.ok_or_else(|| ApiError::invalid("qos must be 0, 1 or 2"))?;
+    let (payload, built) = (
+        message::decode(request.encoding, "payload", &request.payload)?,
+        message::encode_properties(&request.properties)?,
+    );
+    built.check(&payload).map_err(|why| ApiError::invalid(why.detail))?;
+
+    let (topic, properties) = (request.topic.as_bytes(), built.as_bytes());
+    let (id, payload_len) = ((qos > QoS::AtMostOnce).then_some(PacketId::MIN), payload.len());
+    let head = PublishHead { qos, id, topic, properties, payload_len, ..Default::default() };
+    if head.packet_len(Version::V5) > limits.max_packet_size as usize {
+        return Err(ApiError::invalid("the message exceeds limits.max_packet_size"));
+    }
+    let expires_at = request.expires_in_seconds.map(|it| node.store.clock().now().after_secs(it));
+    let (retain, origin, payload) = (request.retain, b"", &payload);
+    Ok(Message::new(Parts { qos, retain, expires_at, topic, origin, properties, payload }))
 }

@@ -7,75 +7,22 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use keelmq_storage::{
-    Backlogs, Dispatch, DropCause, Extent, GroupReport, Intervention, Request, ShardId,
-};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use keelmq_storage::{Backlogs, Dispatch, Extent, GroupReport, Request};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
+use super::error::{ApiError, await_store};
+use super::metrics::Metrics;
+use super::openapi::Routes;
 use super::params::Page;
-use super::stats::Dropped;
-use super::{ApiError, Metrics, Routes, shards, streams};
+use super::{drops, shards, streams};
+use crate::api::{Emptied, Queue, QueueMember, QueuePage};
 use crate::node::Node;
 
-/// A scrape that waited longer for the store would be given up, with the node's own metrics.
+/// How long a scrape waits for the store. If it waited until Prometheus gave up, the node's own
+/// metrics would be lost too.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(1);
-
-#[derive(Serialize, ToSchema)]
-struct QueuePage {
-    queues: Vec<Queue>,
-    next: Option<String>,
-}
-
-/// The sums over all filters of one group.
-#[derive(Default, Serialize, ToSchema)]
-struct Queue {
-    group: String,
-    /// Each has a backlog of its own.
-    filters: Vec<String>,
-    /// Whether it has a `[[queues]]` section, so that its backlogs outlive their members.
-    declared: bool,
-    /// The filters that have no member, and that no config names. These can be deleted.
-    unused_filters: Vec<String>,
-    /// `spread`, `sticky` or `single`. `null` if only dead letters are left of the group.
-    dispatch: Option<&'static str>,
-    /// Whether it has a backlog. If not, its clean members take turns.
-    durable: bool,
-    /// Its subscriptions, and those of them that have a connection.
-    members: u64,
-    connected: u64,
-    /// Up to 100 for each filter.
-    member_list: Vec<QueueMember>,
-    /// The messages that no member has acknowledged, those in flight included.
-    depth: u64,
-    bytes: u64,
-    inflight: u64,
-    /// Those that wait because no member may read them, or takes packets of their size.
-    blocked: u64,
-    oldest_age_seconds: Option<f64>,
-    /// How often a message has come back unacknowledged, to be sent again.
-    redeliveries: u64,
-    /// How many dead letters it has made, and how many of those are listed.
-    dead_lettered: u64,
-    dead_letters: u64,
-    /// Dead letters included.
-    #[serde(flatten)]
-    dropped: Dropped,
-}
-
-#[derive(Serialize, ToSchema)]
-struct QueueMember {
-    client_id: String,
-    filter: String,
-    connected: bool,
-    inflight: u64,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Emptied {
-    pub purged: u64,
-}
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -139,7 +86,7 @@ async fn delete_queue(
         return Err(ApiError::conflict("a [[queues]] section names this filter; remove it first"));
     }
     let Extent { key, depth: purged, .. } = queue.extent;
-    ApiError::timely(node.store.call(|reply| Request::DeleteBacklog(key, reply))).await?;
+    await_store(node.store.call(|reply| Request::DeleteBacklog(key, reply))).await?;
     if find().await?.is_some_and(|it| it.extent.key == key) {
         return Err(ApiError::conflict(
             "it has members; unsubscribe them, or delete their sessions",
@@ -162,30 +109,11 @@ async fn purge_queue(
     let (shard, mut purged) = (node.shard_of(&group), None);
     for queue in shards::backlogs(&node, shard).await?.groups.iter().filter(|it| it.group == group)
     {
-        *purged.get_or_insert(0) += purge(&node, shard, &queue.extent).await?;
+        *purged.get_or_insert(0) += shards::purge(&node, shard, &queue.extent).await?;
     }
     let purged = purged.ok_or_else(no_group)?;
     tracing::info!(group, purged, "purged a group's backlog for an operator");
     Ok(Json(Emptied { purged }))
-}
-
-/// Drops what a backlog held at `first`, a step at a time. Returns how many messages that were.
-pub async fn purge(node: &Node, shard: ShardId, first: &Extent) -> Result<u64, ApiError> {
-    let (count, mut last) = (|it: &Extent| it.drops.of(DropCause::Purged), first.clone());
-    loop {
-        shards::intervene(node, first.key, Intervention::Purge(first.end)).await?;
-        let Backlogs { groups, dead_letters, streams, .. } = shards::backlogs(node, shard).await?;
-        let all =
-            groups.into_iter().map(|it| it.extent).chain(streams.into_iter().map(|it| it.extent));
-        let found =
-            all.chain(dead_letters.into_iter().map(|it| it.1)).find(|it| it.key == first.key);
-        // One that nothing else keeps ends with its last message.
-        let Some(now) = found else { return Ok(count(&last) + last.depth - count(first)) };
-        if count(&now) - count(&last) < Intervention::PURGE_STEP {
-            return Ok(count(&now) - count(first));
-        }
-        last = now;
-    }
 }
 
 pub fn no_group() -> ApiError {
@@ -232,7 +160,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
 fn by_group(backlogs: &Backlogs, label: impl Fn(&str) -> &str) -> BTreeMap<String, Queue> {
     let mut all = BTreeMap::<String, Queue>::new();
     for report in &backlogs.groups {
-        all.entry(label(&report.group).into()).or_default().add(report);
+        add_backlog(all.entry(label(&report.group).into()).or_default(), report);
     }
     for (group, list) in backlogs.dead_letters.iter().filter(|(_, list)| list.depth > 0) {
         all.entry(label(group).into()).or_default().dead_letters += list.depth;
@@ -241,35 +169,35 @@ fn by_group(backlogs: &Backlogs, label: impl Fn(&str) -> &str) -> BTreeMap<Strin
     all
 }
 
-impl Queue {
-    fn add(&mut self, report: &GroupReport) {
-        let Extent { depth, bytes, oldest_age, drops, .. } = &report.extent;
-        self.filters.push(report.pattern.clone());
-        self.declared |= report.is_declared;
-        if report.members == 0 && !report.is_named {
-            self.unused_filters.push(report.pattern.clone());
-        }
-        self.dispatch = Some(match report.dispatch {
-            Dispatch::Spread => "spread",
-            Dispatch::Sticky => "sticky",
-            Dispatch::Single => "single",
-        });
-        self.durable |= report.stores;
-        self.members += report.members;
-        self.connected += report.connected;
-        self.member_list.extend(report.listed.iter().map(|it| QueueMember {
-            client_id: it.client_id.clone(),
-            filter: report.pattern.clone(),
-            connected: it.connected,
-            inflight: it.inflight,
-        }));
-        (self.depth, self.bytes) = (self.depth + depth, self.bytes + bytes);
-        self.inflight += report.inflight;
-        self.blocked += report.blocked;
-        let ages = self.oldest_age_seconds.into_iter().chain(oldest_age.map(|it| it.as_secs_f64()));
-        self.oldest_age_seconds = ages.reduce(f64::max);
-        self.redeliveries += report.redeliveries;
-        self.dead_lettered += report.dead_lettered;
-        self.dropped.add(&drops.into());
+/// Adds the backlog of one filter to its group's sums.
+fn add_backlog(queue: &mut Queue, report: &GroupReport) {
+    let Extent { depth, bytes, oldest_age, drops, .. } = &report.extent;
+    queue.filters.push(report.pattern.clone());
+    queue.declared |= report.is_declared;
+    if report.members == 0 && !report.is_named {
+        queue.unused_filters.push(report.pattern.clone());
     }
+    let dispatch = match report.dispatch {
+        Dispatch::Spread => "spread",
+        Dispatch::Sticky => "sticky",
+        Dispatch::Single => "single",
+    };
+    queue.dispatch = Some(dispatch.into());
+    queue.durable |= report.stores;
+    queue.members += report.members;
+    queue.connected += report.connected;
+    queue.member_list.extend(report.listed.iter().map(|it| QueueMember {
+        client_id: it.client_id.clone(),
+        filter: report.pattern.clone(),
+        connected: it.connected,
+        inflight: it.inflight,
+    }));
+    (queue.depth, queue.bytes) = (queue.depth + depth, queue.bytes + bytes);
+    queue.inflight += report.inflight;
+    queue.blocked += report.blocked;
+    let ages = queue.oldest_age_seconds.into_iter().chain(oldest_age.map(|it| it.as_secs_f64()));
+    queue.oldest_age_seconds = ages.reduce(f64::max);
+    queue.redeliveries += report.redeliveries;
+    queue.dead_lettered += report.dead_lettered;
+    queue.dropped.add(&drops::by_cause(drops));
 }

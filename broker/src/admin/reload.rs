@@ -7,29 +7,14 @@ use axum::Json;
 use axum::extract::State;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::{ApiError, Routes};
-use crate::cluster::differences::{self, Difference};
+use super::error::ApiError;
+use super::openapi::Routes;
+use crate::api::{NodeReload, Reloads};
+use crate::cluster::differences;
 use crate::inquiry::Inquiry;
 use crate::node::Node;
-
-#[derive(Serialize, ToSchema)]
-struct Reloads {
-    nodes: Vec<NodeReload>,
-    /// The nodes that have not answered, and may have their old config.
-    unanswered: Vec<String>,
-    /// Where the nodes' configs and files differ now.
-    differences: Vec<Difference>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct NodeReload {
-    node: String,
-    /// The keys that have changed, but keep their old value until the node is restarted.
-    needs_restart: Vec<String>,
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct Reload {}

@@ -7,16 +7,18 @@ use axum::Json;
 use axum::extract::{Query, State};
 use keelmq_protocol::QoS;
 use keelmq_storage::{Branch, Browse, Message, Parts, ShardId, Subset};
-use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use serde::Deserialize;
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::message::StoredMessage;
-use super::params::{Cut, MAX_PAGE_BYTES, Page, check_filter};
-use super::{ApiError, Routes, publish, shards};
+use super::error::ApiError;
+use super::openapi::Routes;
+use super::params::{MAX_PAGE_BYTES, Page, PayloadLimit, check_filter};
+use super::{message, publish, shards};
+use crate::api::{Cleared, Level, RetainedPage, StoredMessage, TreePage};
 use crate::node::Node;
 
-/// How many are cleared in one commit.
+/// How many retained messages are cleared in one commit.
 const CLEAR_STEP: usize = 256;
 
 #[derive(Deserialize, IntoParams)]
@@ -42,66 +44,39 @@ struct Parent {
     parent: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
-struct RetainedPage {
-    messages: Vec<StoredMessage>,
-    next: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct TreePage {
-    levels: Vec<Level>,
-    next: Option<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Level {
-    /// The last level of `topic`.
-    name: String,
-    topic: String,
-    has_children: bool,
-    /// The one that is retained at this very topic, if any.
-    message: Option<StoredMessage>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Cleared {
-    deleted: usize,
-}
-
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_retained, delete_retained)).routes(routes!(browse_retained))
 }
 
 /// The retained messages that match a filter, in the order of their topics' levels
-#[utoipa::path(get, path = "/retained", tag = "retained", params(AnyTopics, Page, Cut),
+#[utoipa::path(get, path = "/retained", tag = "retained", params(AnyTopics, Page, PayloadLimit),
     responses((status = OK, description = "A page", body = RetainedPage)))]
 async fn list_retained(
     State(node): State<Arc<Node>>,
     Query(AnyTopics { filter }): Query<AnyTopics>,
     Query(page): Query<Page>,
-    Query(cut): Query<Cut>,
+    Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<RetainedPage>, ApiError> {
     let filter = filter.unwrap_or_else(|| "#".into());
     check_filter(&filter)?;
-    let (branches, next) = read_page(&node, Subset::Matching(filter), &page, cut).await?;
+    let (branches, next) = read_page(&node, Subset::Matching(filter), &page, payloads).await?;
     let messages = branches.iter().filter_map(|branch| message_of(branch, &node));
     Ok(Json(RetainedPage { messages: messages.collect(), next }))
 }
 
 /// One level of the tree of retained topics
-#[utoipa::path(get, path = "/retained/tree", tag = "retained", params(Parent, Page, Cut),
+#[utoipa::path(get, path = "/retained/tree", tag = "retained", params(Parent, Page, PayloadLimit),
     responses((status = OK, description = "A page", body = TreePage)))]
 async fn browse_retained(
     State(node): State<Arc<Node>>,
     Query(Parent { parent }): Query<Parent>,
     Query(page): Query<Page>,
-    Query(cut): Query<Cut>,
+    Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<TreePage>, ApiError> {
     if parent.as_ref().is_some_and(|it| it.contains(['+', '#', '\0'])) {
         return Err(ApiError::invalid("parent must be a topic, with no wildcard"));
     }
-    let (branches, next) = read_page(&node, Subset::Children(parent), &page, cut).await?;
+    let (branches, next) = read_page(&node, Subset::Children(parent), &page, payloads).await?;
     let levels = branches.into_iter().map(|branch| Level {
         name: branch.topic.rsplit('/').next().unwrap_or_default().into(),
         message: message_of(&branch, &node),
@@ -148,9 +123,10 @@ async fn read_page(
     node: &Node,
     subset: Subset,
     page: &Page,
-    cut: Cut,
+    payloads: PayloadLimit,
 ) -> Result<(Vec<Branch>, Option<String>), ApiError> {
-    let (mut limit, after, max_payload) = (page.limit()? + 1, page.cursor()?, cut.max_payload());
+    let (mut limit, after, max_payload) =
+        (page.limit()? + 1, page.cursor()?, payloads.max_payload());
     let (key, mut merged) = (|it: &Branch| it.topic.replace('/', "\0"), BTreeMap::new());
     let first = Browse { subset, after, from: Box::default(), limit, max_payload };
     for shard in shards_of(node, &first.subset) {
@@ -165,7 +141,7 @@ async fn read_page(
                 }
                 merged.insert(key(&branch), branch);
             }
-            limit = limit.min(room(merged.values()));
+            limit = limit.min(page_capacity(merged.values()));
             while merged.len() > limit {
                 merged.pop_last();
             }
@@ -179,8 +155,9 @@ async fn read_page(
     Ok((branches, next))
 }
 
-/// How many fit a page, and one more. Topics and properties are not cut, and may be large.
-fn room<'a>(branches: impl Iterator<Item = &'a Branch>) -> usize {
+/// One more than the number of branches that fit in `MAX_PAGE_BYTES`. Only payloads are truncated,
+/// so topics and properties can fill a page before its limit is reached.
+fn page_capacity<'a>(branches: impl Iterator<Item = &'a Branch>) -> usize {
     let size = |it: &Branch| it.retained.as_ref().map_or(0, |it| it.message.parts().size());
     let (mut sizes, mut bytes) = (branches.map(|it| it.topic.len() + size(it)), 0);
     let first_over = sizes.position(|size| {
@@ -198,7 +175,7 @@ fn shards_of(node: &Node, subset: &Subset) -> Vec<ShardId> {
 }
 
 fn message_of(branch: &Branch, node: &Node) -> Option<StoredMessage> {
-    branch.retained.as_ref().map(|it| StoredMessage::new(it, node.store.clock().now()))
+    branch.retained.as_ref().map(|it| message::stored(it, node.store.clock().now()))
 }
 
 pub fn empty_message(topic: &str) -> Message {

@@ -14,19 +14,20 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 
-use super::Tokens;
-use crate::error::Cause;
+use super::router;
+use super::token::Tokens;
+use crate::config::Config;
+use crate::error::{Cause, Error};
 use crate::node::Node;
 use crate::transport::{Stream, TlsServer};
-use crate::{Config, Error};
 
-/// More wait in the kernel's backlog, so that they cannot use up the broker's open files.
+/// Further connections wait in the kernel's backlog, so they cannot use up the broker's open files.
 const MAX_CONNECTIONS: usize = 64;
 
 /// How long a connection may take over its handshake or a request's headers, or stay idle.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What the listener reads from files.
+/// The listener's tokens and TLS certificate, which are read from files.
 pub struct Access {
     /// A reload replaces them.
     pub tokens: watch::Sender<Tokens>,
@@ -53,21 +54,21 @@ pub async fn serve(mut socket: TcpListener, node: Arc<Node>, Access { tokens, tl
     if let Some(tls) = tls.clone() {
         tokio::spawn(async move { tls.watch_files().await });
     }
-    let router = super::router(node, tokens.subscribe());
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let router = router::build(node, tokens.subscribe());
+    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = permits.clone().acquire_owned().await {
         let (stream, peer) = axum::serve::Listener::accept(&mut socket).await;
-        let connection = converse(stream, peer, tls.clone(), router.clone());
+        let connection = serve_connection(stream, peer, tls.clone(), router.clone());
         tokio::spawn(async move {
             if let Err(error) = connection.await {
                 tracing::debug!(%peer, %error, "an admin connection has failed");
             }
-            drop(place);
+            drop(permit);
         });
     }
 }
 
-async fn converse(
+async fn serve_connection(
     tcp: TcpStream,
     peer: SocketAddr,
     tls: Option<Arc<TlsServer>>,

@@ -7,22 +7,25 @@ use axum::extract::{Query, State};
 use foldhash::HashMap;
 use keelmq_protocol::Terms;
 use keelmq_storage::{Intervention, Listing, Order, SessionReport, StoredSession};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::connections::{self, ListClean, Live, ReadConnections, ReadSubscriptions};
+use super::connections::{self, ListClean, LiveConnection, ReadConnections, ReadSubscriptions};
+use super::error::ApiError;
+use super::openapi::Routes;
 use super::params::{ClientId, Page};
-use super::stats::Dropped;
-use super::{ApiError, Routes, shards};
+use super::{drops, shards};
+use crate::api::{Connection, Deleted, Session, SessionDetail, SessionPage, Subscription};
 use crate::bridge::SESSION_PREFIX;
 use crate::inquiry::Answers;
 use crate::node::Node;
 
-/// A search compares each byte of a client id with up to this many.
+/// Bounds the cost of a search, which compares its text at every position of every client id.
 const MAX_SEARCH_BYTES: usize = 256;
 
-/// A session that is being deleted outlives a connection only if that one's DISCONNECT renews it.
+/// A deleted session ends when its connection closes, unless the client's DISCONNECT sets a new
+/// expiry interval. The deletion is then tried again.
 const DELETE_TRIES: usize = 3;
 
 #[derive(Deserialize, IntoParams)]
@@ -45,65 +48,6 @@ enum Sort {
     OldestAge,
     Dropped,
 }
-
-#[derive(Serialize, ToSchema)]
-struct SessionPage {
-    sessions: Vec<Session>,
-    next: Option<String>,
-    /// The nodes that have not answered. Their clean sessions are left out.
-    unanswered: Vec<String>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct Session {
-    client_id: String,
-    user: Option<String>,
-    connected: bool,
-    pub persistent: bool,
-    connection: Option<Connection>,
-    offline_seconds: Option<f64>,
-    /// None while it is connected, or if it never expires.
-    expires_in_seconds: Option<f64>,
-    subscriptions: usize,
-    /// The QoS 1 and 2 messages that it is owed, those in flight included.
-    queued: u64,
-    /// For a clean session, the memory that waits for its socket.
-    queued_bytes: u64,
-    /// Those that have been sent and not acknowledged.
-    inflight: u64,
-    /// None unless a message is stored for it.
-    oldest_age_seconds: Option<f64>,
-    #[serde(flatten)]
-    dropped: Dropped,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Connection {
-    node: String,
-    address: Option<String>,
-    /// `3.1`, `3.1.1` or `5`.
-    protocol: String,
-    age_seconds: f64,
-}
-
-#[derive(Serialize, ToSchema)]
-struct SessionDetail {
-    #[serde(flatten)]
-    session: Session,
-    filters: Vec<Subscription>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Subscription {
-    filter: String,
-    qos: u8,
-    no_local: bool,
-    retain_as_published: bool,
-    id: Option<u32>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Deleted {}
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_sessions)).routes(routes!(get_session, delete_session))
@@ -149,10 +93,7 @@ async fn get_session(
         answers.given.into_iter().flat_map(|(_, filters)| filters).collect()
     };
     filters.sort_by(|(a, _), (b, _)| a.cmp(b));
-    Ok(Json(SessionDetail {
-        session,
-        filters: filters.into_iter().map(Subscription::of).collect(),
-    }))
+    Ok(Json(SessionDetail { session, filters: filters.into_iter().map(subscription).collect() }))
 }
 
 /// End a session
@@ -168,7 +109,8 @@ async fn delete_session(
         let closed = connections::disconnect(&node, &id).await?;
         return closed.map(|_| Json(Deleted {})).ok_or_else(no_session);
     };
-    // Between two links, or two nodes, nobody holds it for a moment.
+    // A bridge's session is briefly offline while it reconnects or moves to another node, so the
+    // config is checked too.
     let is_configured = node.bridges.of_session(&id).is_some();
     if is_configured || (id.starts_with(SESSION_PREFIX) && report.connected) {
         return Err(ApiError::conflict("a bridge runs on this session; remove it from the config"));
@@ -193,11 +135,12 @@ fn no_session() -> ApiError {
     ApiError::not_found("no session has this client id")
 }
 
-/// Leaves out those that do not exist. The answers are emptied.
+/// The sessions of those `ids` that exist. In the returned answers, only the list of nodes that
+/// have not answered is still filled.
 async fn describe(
     node: &Arc<Node>,
     ids: Vec<Arc<str>>,
-) -> Result<(Vec<Session>, Answers<Vec<Live>>), ApiError> {
+) -> Result<(Vec<Session>, Answers<Vec<LiveConnection>>), ApiError> {
     let (mut answers, mut live) =
         (node.ask_all(ReadConnections(ids.clone())).await, HashMap::default());
     for (name, found) in answers.given.drain(..) {
@@ -205,13 +148,12 @@ async fn describe(
     }
     let stored = shards::sessions(node, &ids).await?.into_iter();
     let mut stored = HashMap::from_iter(stored.map(|it| (it.client_id.clone(), it)));
-    let sessions =
-        ids.iter().filter_map(|id| Session::join(id, stored.remove(id), live.remove(id)));
+    let sessions = ids.iter().filter_map(|id| join(id, stored.remove(id), live.remove(id)));
     Ok((sessions.collect(), answers))
 }
 
 impl Selection {
-    /// One more than the limit is ranked, to tell whether a page follows.
+    /// Asks for one session more than the limit, to learn whether another page follows.
     fn into_listing(self, page: &Page) -> Result<Listing, ApiError> {
         let search = self.search.unwrap_or_default();
         if search.len() > MAX_SEARCH_BYTES {
@@ -228,54 +170,55 @@ impl Selection {
     }
 }
 
-impl Session {
-    fn join(id: &str, stored: Option<StoredSession>, live: Option<(String, Live)>) -> Option<Self> {
-        // The store was read last. Where the two disagree, the connection has gone since.
-        let live = live.filter(|(_, live)| match &stored {
-            Some(stored) => stored.report.connected,
-            None => !live.is_persistent,
-        });
-        let report = match (&stored, &live) {
-            (Some(stored), Some((_, live))) => {
-                let mut report = stored.report.clone();
-                report.drops.add_all(&live.report.drops);
-                // What has left the queue since is no longer in flight.
-                SessionReport { inflight: live.report.inflight.min(report.queued), ..report }
-            }
-            (Some(stored), None) => stored.report.clone(),
-            (None, live) => live.as_ref()?.1.report.clone(),
-        };
-        Some(Self {
-            client_id: id.into(),
-            user: report.user,
-            connected: report.connected,
-            persistent: stored.is_some(),
-            connection: live.map(|(node, live)| Connection {
-                node,
-                address: live.peer.map(|peer| peer.to_string()),
-                protocol: live.version.to_string(),
-                age_seconds: live.age.as_secs_f64(),
-            }),
-            offline_seconds: stored.as_ref().and_then(|it| Some(it.away_for?.as_secs_f64())),
-            expires_in_seconds: stored.and_then(|it| Some(it.expires_in?.as_secs_f64())),
-            subscriptions: report.subscriptions,
-            queued: report.queued,
-            queued_bytes: report.queued_bytes,
-            inflight: report.inflight,
-            oldest_age_seconds: report.oldest_age.map(|age| age.as_secs_f64()),
-            dropped: Dropped::from(&report.drops),
-        })
-    }
+/// Combines the stored session with its connection, which comes with the name of its node.
+fn join(
+    id: &str,
+    stored: Option<StoredSession>,
+    live: Option<(String, LiveConnection)>,
+) -> Option<Session> {
+    // The store was read last. Where the two disagree, the connection has gone since.
+    let live = live.filter(|(_, live)| match &stored {
+        Some(stored) => stored.report.connected,
+        None => !live.is_persistent,
+    });
+    let report = match (&stored, &live) {
+        (Some(stored), Some((_, live))) => {
+            let mut report = stored.report.clone();
+            report.drops.add_all(&live.report.drops);
+            // What has left the queue since is no longer in flight.
+            SessionReport { inflight: live.report.inflight.min(report.queued), ..report }
+        }
+        (Some(stored), None) => stored.report.clone(),
+        (None, live) => live.as_ref()?.1.report.clone(),
+    };
+    Some(Session {
+        client_id: id.into(),
+        user: report.user,
+        connected: report.connected,
+        persistent: stored.is_some(),
+        connection: live.map(|(node, live)| Connection {
+            node,
+            address: live.peer.map(|peer| peer.to_string()),
+            protocol: live.version.to_string(),
+            age_seconds: live.age.as_secs_f64(),
+        }),
+        offline_seconds: stored.as_ref().and_then(|it| Some(it.away_for?.as_secs_f64())),
+        expires_in_seconds: stored.and_then(|it| Some(it.expires_in?.as_secs_f64())),
+        subscriptions: report.subscriptions,
+        queued: report.queued,
+        queued_bytes: report.queued_bytes,
+        inflight: report.inflight,
+        oldest_age_seconds: report.oldest_age.map(|age| age.as_secs_f64()),
+        dropped: drops::by_cause(&report.drops),
+    })
 }
 
-impl Subscription {
-    fn of((filter, Terms { options, id, .. }): (Box<str>, Terms)) -> Self {
-        Self {
-            filter: filter.into(),
-            qos: options.qos as u8,
-            no_local: options.no_local,
-            retain_as_published: options.retain_as_published,
-            id: id.map(Into::into),
-        }
+fn subscription((filter, Terms { options, id, .. }): (Box<str>, Terms)) -> Subscription {
+    Subscription {
+        filter: filter.into(),
+        qos: options.qos as u8,
+        no_local: options.no_local,
+        retain_as_published: options.retain_as_published,
+        id: id.map(Into::into),
     }
 }

@@ -1,22 +1,23 @@
-//! The API's questions and orders to the shards, wherever in the cluster those are.
+//! Reads and changes the shards for the API's handlers, on whichever nodes lead them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use keelmq_protocol::Terms;
 use keelmq_storage::{
-    Backlogs, Branches, Browse, DeadLetter, DelayedId, DelayedReport, Finding, Inspection,
-    Intervention, Listing, Peek, Queued, Rank, Request, SessionKey, ShardId, StoredSession,
+    Backlogs, Branches, Browse, DeadLetter, DelayedId, DelayedReport, DropCause, Extent, Finding,
+    Inspection, Intervention, Listing, Peek, Queued, Rank, Request, SessionKey, ShardId,
+    StoredSession,
 };
 
-use super::ApiError;
+use super::error::{ApiError, await_store};
 use crate::node::Node;
 
-/// Asks a shard, and takes the finding that belongs to the question.
+/// Sends an `Inspection` to a shard, and unpacks the `Finding` variant of the same name.
 macro_rules! inspect {
     ($node:expr, $shard:expr, $kind:ident $question:tt => $($part:ident),+) => {{
         let request = |reply| Request::Inspect($shard, Box::new(Inspection::$kind $question), reply);
-        match ApiError::timely($node.store.call(request)).await? {
+        match await_store($node.store.call(request)).await? {
             Finding::$kind($($part),+) => ($($part,)+),
             _ => return Err(ApiError::unavailable("a shard has answered another question")),
         }
@@ -33,9 +34,9 @@ pub async fn rank(
     for shard in ShardId::all(node.shards) {
         let mut from = None;
         loop {
-            let (stretch,) = inspect!(node, shard, List(listing.clone(), from) => stretch);
-            listing.merge(page, stretch.ranks);
-            from = stretch.rest;
+            let (found,) = inspect!(node, shard, List(listing.clone(), from) => found);
+            listing.merge(page, found.ranks);
+            from = found.rest;
             if from.is_none() {
                 break;
             }
@@ -61,7 +62,7 @@ pub async fn subscriptions(node: &Node, id: &Arc<str>) -> Result<Vec<(Box<str>, 
     Ok(inspect!(node, node.shard_of(id), Subscriptions(id.clone()) => found).0)
 }
 
-/// With whether there are more.
+/// Also returns whether more messages follow.
 pub async fn peek(node: &Node, peek: Peek) -> Result<(Vec<Queued>, bool), ApiError> {
     Ok(inspect!(node, node.shard_of(&peek.client_id), Peek(peek) => queued, has_more))
 }
@@ -82,12 +83,12 @@ pub async fn all_backlogs(node: &Node) -> Result<Backlogs, ApiError> {
     Ok(all)
 }
 
-/// With whether there are more.
+/// Also returns whether more messages follow.
 pub async fn dead_letters(node: &Node, peek: Peek) -> Result<(Vec<DeadLetter>, bool), ApiError> {
-    Ok(inspect!(node, node.shard_of(&peek.client_id), DeadLetters(peek) => letters, has_more))
+    Ok(inspect!(node, node.shard_of(&peek.client_id), DeadLetters(peek) => found, has_more))
 }
 
-/// With the first that is left out.
+/// Also returns the id of the first message beyond the limit.
 pub async fn delayed(
     node: &Node,
     shard: ShardId,
@@ -97,7 +98,27 @@ pub async fn delayed(
     Ok(inspect!(node, shard, Delayed(from, limit, max_payload) => found, next))
 }
 
-/// Returns once that is committed.
+/// Returns once the change is committed.
 pub async fn intervene(node: &Node, key: SessionKey, how: Intervention) -> Result<(), ApiError> {
-    ApiError::timely(node.store.call(|reply| Request::Intervene(key, how, reply))).await
+    await_store(node.store.call(|reply| Request::Intervene(key, how, reply))).await
+}
+
+/// Drops the messages that a backlog held when `first` was read, over several commits. Returns how
+/// many it has dropped.
+pub async fn purge(node: &Node, shard: ShardId, first: &Extent) -> Result<u64, ApiError> {
+    let (count, mut last) = (|it: &Extent| it.drops.of(DropCause::Purged), first.clone());
+    loop {
+        intervene(node, first.key, Intervention::Purge(first.end)).await?;
+        let Backlogs { groups, dead_letters, streams, .. } = backlogs(node, shard).await?;
+        let all =
+            groups.into_iter().map(|it| it.extent).chain(streams.into_iter().map(|it| it.extent));
+        let found =
+            all.chain(dead_letters.into_iter().map(|it| it.1)).find(|it| it.key == first.key);
+        // A backlog that has no member and is not declared is deleted with its last message.
+        let Some(now) = found else { return Ok(count(&last) + last.depth - count(first)) };
+        if count(&now) - count(&last) < Intervention::PURGE_STEP {
+            return Ok(count(&now) - count(first));
+        }
+        last = now;
+    }
 }

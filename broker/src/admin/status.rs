@@ -6,46 +6,20 @@ use std::time::Duration;
 use axum::extract::State;
 use axum::{Extension, Json};
 use keelmq_storage::Request;
-use serde::Serialize;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::large_queues::{self, LargeQueue};
-use super::stats::{Dropped, Stats};
+use super::error::{ApiError, await_store};
+use super::metrics::Metrics;
+use super::openapi::Routes;
 use super::token::Role;
-use super::{ApiError, Metrics, Routes};
-use crate::cluster::differences::{self, Difference};
+use super::{drops, large_queues, stats};
+use crate::api::{Stats, Status};
+use crate::cluster::differences;
 use crate::node::Node;
 
-/// A scrape that waited longer for the store would be given up, with the node's own metrics.
+/// How long a scrape waits for the store. If it waited until Prometheus gave up, the node's own
+/// metrics would be lost too.
 const SCRAPE_TIMEOUT: Duration = Duration::from_secs(2);
-
-#[derive(Serialize, ToSchema)]
-struct Status {
-    /// The node that answers, with its version and its uptime.
-    node: String,
-    version: &'static str,
-    uptime_seconds: u64,
-    /// Whether the request had the read-only token.
-    read_only: bool,
-    connections: u64,
-    /// Those that are offline included.
-    sessions: u64,
-    subscriptions: u64,
-    queued: u64,
-    queued_bytes: u64,
-    retained: u64,
-    #[serde(flatten)]
-    dropped: Dropped,
-    /// Whether any node refuses publishes that need storing.
-    low_on_space: bool,
-    /// Up to ten queues that take much of their volume, the largest first.
-    large_queues: Vec<LargeQueue>,
-    /// Where the nodes' configs and files differ.
-    differences: Vec<Difference>,
-    /// The nodes that have not answered. Their connections and clean sessions are left out.
-    unanswered: Vec<String>,
-}
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(get_status))
@@ -59,13 +33,13 @@ async fn get_status(
     Extension(role): Extension<Role>,
 ) -> Result<Json<Status>, ApiError> {
     let (Stats { total: live, nodes, unanswered }, differences) =
-        tokio::join!(Stats::gather(&node), differences::find(&node));
-    let stored = ApiError::timely(node.store.call(Request::ReadTotals)).await?;
-    let mut dropped = Dropped::from(&stored.drops);
+        tokio::join!(stats::gather(&node), differences::find(&node));
+    let stored = await_store(node.store.call(Request::ReadTotals)).await?;
+    let mut dropped = drops::by_cause(&stored.drops);
     dropped.add(&live.dropped);
     Ok(Json(Status {
         node: node.name.clone(),
-        version: env!("CARGO_PKG_VERSION"),
+        version: env!("CARGO_PKG_VERSION").into(),
         uptime_seconds: node.started.elapsed().as_secs(),
         read_only: role == Role::ReadOnly,
         connections: live.connections,
@@ -100,5 +74,5 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     }
     large_queues::metrics(&totals, metrics);
     let help = "Messages dropped from stored queues, or refused by them.";
-    Dropped::from(&totals.drops).add_to("store_messages_dropped", help, metrics);
+    drops::add_counters(&drops::by_cause(&totals.drops), "store_messages_dropped", help, metrics);
 }

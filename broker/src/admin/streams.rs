@@ -5,44 +5,14 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, State};
 use keelmq_storage::StreamReport;
-use serde::Serialize;
-use utoipa::ToSchema;
 use utoipa_axum::routes;
 
-use super::queues::{self, Emptied};
-use super::{ApiError, Metrics, Routes, shards};
+use super::error::ApiError;
+use super::metrics::Metrics;
+use super::openapi::Routes;
+use super::shards;
+use crate::api::{Emptied, Reader, Stream, Streams};
 use crate::node::Node;
-
-#[derive(Serialize, ToSchema)]
-struct Streams {
-    streams: Vec<Stream>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Stream {
-    name: String,
-    /// `null` if it is in no node's config any more, and takes no new messages.
-    filter: Option<String>,
-    max_age_seconds: Option<f64>,
-    max_bytes: Option<u64>,
-    depth: u64,
-    bytes: u64,
-    oldest_age_seconds: Option<f64>,
-    /// Its replaying subscriptions, connected or not.
-    readers: u64,
-    /// Up to 100 of them.
-    reader_list: Vec<Reader>,
-    /// The messages that were removed before a reader had them, summed over the readers.
-    skipped: u64,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Reader {
-    client_id: String,
-    connected: bool,
-    /// The stream's messages that lie ahead of it, whether or not they match its filter.
-    lag: u64,
-}
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(list_streams)).routes(routes!(purge_stream))
@@ -54,7 +24,7 @@ pub fn routes() -> Routes {
 async fn list_streams(State(node): State<Arc<Node>>) -> Result<Json<Streams>, ApiError> {
     let mut streams = shards::all_backlogs(&node).await?.streams;
     streams.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(Json(Streams { streams: streams.into_iter().map(Stream::of).collect() }))
+    Ok(Json(Streams { streams: streams.into_iter().map(stream).collect() }))
 }
 
 /// Remove what a stream holds now. Readers that are behind are told of the gap
@@ -69,7 +39,7 @@ async fn purge_stream(
     let stream =
         shards::backlogs(&node, shard).await?.streams.into_iter().find(|it| it.name == name);
     let stream = stream.ok_or_else(|| ApiError::not_found("no stream has this name"))?;
-    let purged = queues::purge(&node, shard, &stream.extent).await?;
+    let purged = shards::purge(&node, shard, &stream.extent).await?;
     tracing::info!(stream = name, purged, "purged a stream for an operator");
     Ok(Json(Emptied { purged }))
 }
@@ -92,22 +62,20 @@ pub fn metrics(streams: &[StreamReport], metrics: &mut Metrics) {
     }
 }
 
-impl Stream {
-    fn of(report: StreamReport) -> Self {
-        let listed = report.listed.into_iter();
-        Self {
-            name: report.name,
-            filter: report.pattern,
-            max_age_seconds: report.retention.max_age.map(|age| age.as_secs_f64()),
-            max_bytes: report.retention.max_bytes,
-            depth: report.extent.depth,
-            bytes: report.extent.bytes,
-            oldest_age_seconds: report.extent.oldest_age.map(|age| age.as_secs_f64()),
-            readers: report.readers,
-            reader_list: listed
-                .map(|it| Reader { client_id: it.client_id, connected: it.connected, lag: it.lag })
-                .collect(),
-            skipped: report.skipped,
-        }
+fn stream(report: StreamReport) -> Stream {
+    let listed = report.listed.into_iter();
+    Stream {
+        name: report.name,
+        filter: report.pattern,
+        max_age_seconds: report.retention.max_age.map(|age| age.as_secs_f64()),
+        max_bytes: report.retention.max_bytes,
+        depth: report.extent.depth,
+        bytes: report.extent.bytes,
+        oldest_age_seconds: report.extent.oldest_age.map(|age| age.as_secs_f64()),
+        readers: report.readers,
+        reader_list: listed
+            .map(|it| Reader { client_id: it.client_id, connected: it.connected, lag: it.lag })
+            .collect(),
+        skipped: report.skipped,
     }
 }

@@ -1,4 +1,4 @@
-//! The two bearer tokens, and the log of what is changed with the first.
+//! Checks the bearer token of each request, and logs the requests that ask for a change.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind, Write};
@@ -14,9 +14,9 @@ use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 
-use super::ApiError;
-use crate::config::read_secret;
-use crate::{Config, Error};
+use super::error::ApiError;
+use crate::config::{Config, read_secret};
+use crate::error::Error;
 
 const FULL_KEY: &str = "admin.token_file";
 const READ_ONLY_KEY: &str = "admin.read_only_token_file";
@@ -111,11 +111,11 @@ fn create(path: &Path) -> io::Result<String> {
     getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
     let token: String = random.iter().map(|byte| format!("{byte:02x}")).collect();
     // A crash must not leave an empty file under the real name.
-    let draft = path.with_extension("draft");
+    let temporary = path.with_extension("draft");
     let mut file =
-        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&temporary)?;
     writeln!(file, "{token}")?;
     file.sync_all()?;
-    fs::rename(draft, path)?;
+    fs::rename(temporary, path)?;
     Ok(token)
 }

@@ -22,6 +22,7 @@ pub enum PasswordScheme {
 }
 
 impl PasswordFile {
+    /// Names the file, and does not open it yet.
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }
@@ -45,6 +46,7 @@ impl PasswordFile {
         self.replace(user, Some(format!("{user}:{hash}")))
     }
 
+    /// Removes a user. It fails with [`ErrorKind::NotFound`] if the file has no such user.
     pub fn delete(&self, user: &str) -> io::Result<()> {
         self.replace(user, None)
     }

@@ -2,14 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
 
 use super::digests::Digests;
+use crate::api::Difference;
 use crate::inquiry::Inquiry;
 use crate::node::Node;
 
@@ -17,14 +16,6 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 /// A change is logged only if it lasts this long, since no reload reaches all nodes at once.
 const CONFIRM_AFTER: Duration = Duration::from_secs(2);
-
-#[derive(Clone, PartialEq, Serialize, ToSchema)]
-pub struct Difference {
-    /// A section of the config, or the key that names a file.
-    pub part: String,
-    /// The names of the nodes, in groups that agree. The largest is first.
-    nodes: Vec<Vec<String>>,
-}
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadDigests {}
@@ -72,12 +63,5 @@ impl Inquiry for ReadDigests {
 
     async fn answer(self, node: &Arc<Node>) -> Digests {
         node.cluster.as_ref().map(|it| it.digests.borrow().clone()).unwrap_or_default()
-    }
-}
-
-impl fmt::Display for Difference {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let groups = Vec::from_iter(self.nodes.iter().map(|names| names.join(", ")));
-        write!(f, "the nodes differ in {}: {}", self.part, groups.join(" against "))
     }
 }

@@ -13,11 +13,11 @@ use keelmq_storage::Store;
 use keelmq_storage::disk::Disk;
 use tokio::sync::watch;
 
-use self::differences::Difference;
 use self::digests::Digests;
 pub use self::drain::send_clients_away;
 use self::host::ClusterHost;
 pub use self::service::Service;
+use crate::api::Difference;
 use crate::config::{self, read_secret};
 use crate::registry::Registry;
 use crate::worker::StoreHost;

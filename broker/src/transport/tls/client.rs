@@ -27,13 +27,15 @@ use super::trusted::Role;
 use super::{FileError, files, provider};
 use crate::config::{ClientTls, Tls};
 
+/// Opens TLS connections to servers.
 pub struct Connector {
     tls: TlsConnector,
     ca_setting: &'static str,
 }
 
 impl Connector {
-    /// Reads the files. `ca_setting` is what the user knows `ca_file` as.
+    /// Reads the files that `settings` name. If a server is not trusted, the error tells the user
+    /// to set `ca_setting`, which is the flag or key that `ca_file` comes from.
     pub fn load(settings: &ClientTls, ca_setting: &'static str) -> Result<Self, FileError> {
         Ok(Self { tls: Arc::new(client_config(settings)?).into(), ca_setting })
     }
@@ -45,6 +47,7 @@ impl Connector {
         Ok(Self { tls: Arc::new(config).into(), ca_setting: "admin.tls.cert" })
     }
 
+    /// Runs the handshake over `tcp`. `host` is the name or IP address of the server.
     pub async fn connect(&self, host: &str, tcp: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
         self.tls.connect(name, tcp).await.map_err(|error| {

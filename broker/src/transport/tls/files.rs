@@ -18,6 +18,7 @@ use super::trust::Trust;
 use super::trusted::{Limits, Role, Trusted};
 use crate::config::{ClientTls, Tls};
 
+/// Why a certificate, key or revocation list cannot be used.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("tls.{key}: {}: {cause}", path.display())]
 pub struct FileError {

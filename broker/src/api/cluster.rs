@@ -1,0 +1,58 @@
+//! The cluster's members and shards.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Cluster {
+    /// Its id, unless the node is looking for a cluster.
+    pub cluster: Option<String>,
+    /// The node that answers.
+    pub node: String,
+    /// Whether it has left the cluster.
+    pub left: bool,
+    /// Why it is not ready, if it is not.
+    pub problem: Option<String>,
+    pub replicas: u8,
+    /// How many more nodes can fail, whichever they are, without stopping a shard.
+    pub tolerated_failures: usize,
+    pub nodes: Vec<Member>,
+    pub shards: Vec<Shard>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Member {
+    pub name: String,
+    pub address: String,
+    /// `serving`, `joining`, `down`, `replaced`, `draining` or `removed`.
+    pub state: String,
+    pub up: bool,
+    /// In the council.
+    pub voter: bool,
+    pub connections: u64,
+    /// How many shards it holds.
+    pub copies: usize,
+    pub leads: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Shard {
+    pub shard: usize,
+    pub leader: Option<String>,
+    pub copies: Vec<Replica>,
+    pub moving: bool,
+    /// Of a copy that is under way.
+    pub copied_bytes: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+#[schema(as = ShardCopy)]
+pub struct Replica {
+    pub node: String,
+    pub voter: bool,
+    /// In log entries. None while it is being made, or if the shard has no leader.
+    pub lag: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
+pub struct Accepted {}

@@ -1,0 +1,184 @@
+//! Calls the admin API of the broker that the config describes.
+
+use std::io;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::{Method, Request, Response, header};
+use hyper_util::rt::TokioIo;
+use keelmq::Config;
+use keelmq::api::ErrorBody;
+use keelmq::tls::Connector;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::Value;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::answer::{Answer, Joined, Mismatch, Paged};
+use crate::client;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+
+const MAX_PAGE_ITEMS: usize = 1000;
+
+/// Each `path` follows `/api/v1/`, and its parameters must be [escaped](escape).
+pub struct AdminClient {
+    address: SocketAddr,
+    token: String,
+    tls: Option<Connector>,
+}
+
+#[derive(Args, PartialEq)]
+pub struct Paging {
+    /// The most to list
+    #[arg(long, value_name = "COUNT", default_value = "100")]
+    limit: NonZero<usize>,
+
+    /// List them all
+    #[arg(long, conflicts_with = "limit")]
+    all: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("this command needs the admin API, and `admin.enabled` is false")]
+    Disabled,
+    #[error("cannot read the admin token {}: {cause}. Is this the broker's config (-c)?", path.display())]
+    Token { path: PathBuf, cause: io::Error },
+    #[error("no answer from the admin API at {address}: {cause}")]
+    Unreachable { address: SocketAddr, cause: io::Error },
+    #[error(transparent)]
+    Tls(#[from] client::Error),
+    #[error(transparent)]
+    Answer(#[from] Mismatch),
+    #[error("{0}")]
+    Refused(String),
+}
+
+impl AdminClient {
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        if !config.admin.enabled {
+            return Err(Error::Disabled);
+        }
+        let default = || config.node.data_dir.join("admin.token");
+        let path = config.admin.token_file.clone().unwrap_or_else(default);
+        let token = std::fs::read_to_string(&path).map_err(|cause| Error::Token { path, cause })?;
+        let mut address = config.admin.bind;
+        if address.ip().is_unspecified() {
+            address.set_ip(if address.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        let tls = config.admin.tls.as_ref().map(|it| Connector::pinned(&it.cert)).transpose();
+        let tls = tls.map_err(client::Error::from)?;
+        Ok(Self { address, tls, token: token.trim_start_matches('\u{feff}').trim().into() })
+    }
+
+    pub async fn get<T>(&self, path: &str) -> Result<Answer<T>, Error> {
+        let answer = timeout(READ_TIMEOUT, self.call(Method::GET, path)).await;
+        answer.map_err(|elapsed| self.unreachable(elapsed.into()))?
+    }
+
+    /// Has no timeout, because a change such as a large purge may take long.
+    pub async fn post<T>(&self, path: &str) -> Result<Answer<T>, Error> {
+        self.call(Method::POST, path).await
+    }
+
+    /// Has no timeout, like [`Self::post`].
+    pub async fn delete<T>(&self, path: &str) -> Result<Answer<T>, Error> {
+        self.call(Method::DELETE, path).await
+    }
+
+    /// Reads as many pages of a list as `paging` asks for, and joins them into one. `path` ends in
+    /// `?` or `&`.
+    pub async fn pages<P: Paged>(&self, path: &str, paging: &Paging) -> Result<Answer<P>, Error> {
+        let wanted = if paging.all { usize::MAX } else { paging.limit.get() };
+        let (mut joined, mut cursor) = (Joined::new(), String::new());
+        loop {
+            let limit = MAX_PAGE_ITEMS.min(wanted - joined.item_count());
+            joined.add(self.get(&format!("{path}limit={limit}{cursor}")).await?)?;
+            match joined.next_cursor().filter(|_| joined.item_count() < wanted) {
+                Some(next) => cursor = format!("&cursor={next}"),
+                None => return Ok(joined.finish()?),
+            }
+        }
+    }
+
+    /// Returns the body unread, for a response that is too large to hold in memory.
+    pub async fn stream(&self, method: Method, path: &str) -> Result<Incoming, Error> {
+        let opened = timeout(READ_TIMEOUT, self.open(method, path)).await;
+        opened.map_err(|elapsed| self.unreachable(elapsed.into()))?
+    }
+
+    async fn call<T>(&self, method: Method, path: &str) -> Result<Answer<T>, Error> {
+        self.json(self.open(method, path).await?).await.map(Answer::new)
+    }
+
+    /// Sends a request, and returns the body of the response if its status is a success.
+    async fn open(&self, method: Method, path: &str) -> Result<Incoming, Error> {
+        let response = self.request(method, path).await.map_err(|it| self.unreachable(it))?;
+        let (status, body) = (response.status(), response.into_body());
+        if status.is_success() {
+            return Ok(body);
+        }
+        let body = serde_json::from_value::<ErrorBody>(self.json(body).await?);
+        Err(Error::Refused(body.map_or_else(|_| status.as_str().into(), |body| body.error)))
+    }
+
+    async fn json(&self, body: Incoming) -> Result<Value, Error> {
+        let read = async {
+            let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
+            Ok(if body.is_empty() { Value::Null } else { serde_json::from_slice(&body)? })
+        };
+        read.await.map_err(|cause| self.unreachable(cause))
+    }
+
+    fn unreachable(&self, cause: io::Error) -> Error {
+        Error::Unreachable { address: self.address, cause }
+    }
+
+    async fn request(&self, method: Method, path: &str) -> io::Result<Response<Incoming>> {
+        let request = Request::builder()
+            .method(method)
+            .uri(format!("/api/v1/{path}"))
+            .header(header::HOST, self.address.to_string())
+            .header(header::AUTHORIZATION, format!("Bearer {}", self.token))
+            .body(String::new())
+            .map_err(io::Error::other)?;
+        let mut sender = timeout(CONNECT_TIMEOUT, self.connect()).await??;
+        sender.send_request(request).await.map_err(io::Error::other)
+    }
+
+    async fn connect(&self) -> io::Result<SendRequest<String>> {
+        let tcp = TcpStream::connect(self.address).await?;
+        match &self.tls {
+            Some(tls) => {
+                http_handshake(tls.connect(&self.address.ip().to_string(), tcp).await?).await
+            }
+            None => http_handshake(tcp).await,
+        }
+    }
+}
+
+async fn http_handshake(
+    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) -> io::Result<SendRequest<String>> {
+    let (sender, connection) = handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+    tokio::spawn(connection);
+    Ok(sender)
+}
+
+/// Percent-encodes `text` for use in a path or a query.
+pub fn escape(text: &str) -> String {
+    utf8_percent_encode(text, NON_ALPHANUMERIC).to_string()
+}

@@ -1,0 +1,149 @@
+//! Puts the new config together, and converts the directives of the whole broker.
+
+use toml::Value;
+
+use super::directive::{self, Directive};
+use super::draft::{DisableReason, Draft, Section};
+use super::error::Error;
+use super::layout::Layout;
+use super::listener::Listener;
+use super::login::Login;
+use super::{limits, restrictions};
+
+/// From the quietest.
+const LOG_LEVELS: [&str; 4] = ["error", "warn", "info", "debug"];
+
+/// Known directives that have no counterpart, and that keep nobody out.
+const NO_SUCH_SETTING: &str = "auto_id_prefix enable_control_api log_timestamp_format \
+    max_inflight_bytes memory_limit packet_buffer_size retain_expiry_interval retry_interval \
+    store_clean_interval websockets_headers_size websockets_log_level";
+
+pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
+    let mut draft = Draft::default();
+    let layout = Layout::of(lines, &mut draft.notes)?;
+    let is_local_only = layout.is_local_only();
+    let Layout { mut listeners, bridges, mut shared, mut disabled_by, .. } = layout;
+    directive::drop_replaced(&mut shared);
+
+    let queues_qos0 = shared.iter().find(|line| line.name == "queue_qos0_messages");
+    let queues_qos0 = queues_qos0.map_or(Ok(false), |line| line.flag())?;
+    for bridge in bridges {
+        draft.bridges.push(bridge.convert(queues_qos0, &mut draft.notes)?);
+    }
+
+    let mut login = Login::take(&mut shared)?;
+    login.allows_anonymous.get_or_insert(is_local_only);
+    // This is Mosquitto's default, so stating it must not disable a listener either.
+    if let Some(line) = directive::take(&mut shared, "check_retain_source")
+        && line.flag()?
+        && lines.iter().any(|line| line.name == "acl_file")
+    {
+        let why = "a retained message stays when its publisher loses the right to its topic; \
+                   delete such messages when you narrow the ACL";
+        draft.notes.left_out(line, why);
+    }
+    if let [only] = &mut listeners[..] {
+        shared.extend(["max_connections", "max_topic_alias"].iter().flat_map(|it| only.take(it)));
+    }
+    for line in shared {
+        disabled_by.extend(convert_shared(line, &mut draft)?);
+    }
+    convert_listeners(listeners, login, &disabled_by, &mut draft)?;
+    Ok(draft)
+}
+
+/// `shared` and `disabled_by` apply to every listener.
+fn convert_listeners<'a>(
+    listeners: Vec<Listener<'a>>,
+    shared: Login<'a>,
+    disabled_by: &[DisableReason],
+    draft: &mut Draft,
+) -> Result<(), Error> {
+    let mut logins = Vec::new();
+    for mut listener in listeners {
+        let login = Login::take(&mut listener.directives)?;
+        for keys in listener.convert(&mut draft.notes)? {
+            draft
+                .listeners
+                .push(Section { keys, disabled_by: [disabled_by, &listener.disabled_by].concat() });
+            logins.push(login);
+        }
+    }
+    // If every listener is disabled, the logins are commented out with them. A listener that the
+    // operator adds, or the default one, then admits nobody until it is configured to.
+    let is_any_enabled = draft.has_enabled_listener();
+    if is_any_enabled { shared } else { Login::NOBODY }.write_shared(&mut draft.auth)?;
+    for (Section { keys, .. }, own) in draft.listeners.iter_mut().zip(logins) {
+        if is_any_enabled { own } else { own.or(shared) }.write_own(keys)?;
+        own.or(shared).refuse_unchecked_names(keys, &mut draft.notes);
+    }
+    Ok(())
+}
+
+/// Returns a reason to disable every listener, if none is safe without this line.
+fn convert_shared(line: &Directive, draft: &mut Draft) -> Result<Option<DisableReason>, Error> {
+    if let Some(why) = restrictions::unsupported(line)? {
+        return Ok(Some(draft.notes.disable(line, why)));
+    }
+    match &*line.name {
+        "sys_interval" => draft.node.set("sys_interval", format!("{}s", line.number::<u16>()?)),
+        "log_type" => log_type(line, draft),
+        _ if limits::convert(line, draft)? => {}
+        _ => return leave_out(line, draft),
+    }
+    Ok(None)
+}
+
+/// Says nothing of a directive that asks for what the broker does anyway.
+fn leave_out(line: &Directive, draft: &mut Draft) -> Result<Option<DisableReason>, Error> {
+    let name = &*line.name;
+    let why = match name {
+        "persistence" | "retained_persistence" | "log_timestamp" | "set_tcp_nodelay" => {
+            match line.flag()? {
+                true => return Ok(None),
+                false => "this is always on",
+            }
+        }
+        "queue_qos0_messages" if line.flag()? => "only a bridge queues QoS 0",
+        "allow_duplicate_messages" | "queue_qos0_messages" | "upgrade_outgoing_qos" => {
+            match line.flag()? {
+                true => "this is always off",
+                false => return Ok(None),
+            }
+        }
+        "log_dest" if line.word() == "stderr" => return Ok(None),
+        "log_dest" | "log_facility" => "logs go to standard error",
+        "connection_messages" => "log.level = \"debug\" shows each connection",
+        "persistence_location" | "persistence_file" => {
+            "set node.data_dir; Mosquitto's stored sessions and messages are not read"
+        }
+        "autosave_interval" | "autosave_on_changes" => "all is stored before it is acknowledged",
+        "pid_file" | "user" => "leave this to the service manager",
+        "include_dir" => "only the main file may include others",
+        // These count only together with a psk_hint or a plugin, which disable their listeners.
+        "psk_file" => "there is no TLS-PSK",
+        "plugin_load" | "auth_plugin_deny_special_chars" => "there are no plugins",
+        _ if name.starts_with("plugin_opt_") || name.starts_with("auth_opt_") => {
+            "there are no plugins"
+        }
+        _ if line.is_among(restrictions::SETTINGS) => return Ok(None),
+        _ if line.is_among(NO_SUCH_SETTING) => "there is no such setting",
+        _ => return Ok(Some(draft.notes.disable(line, restrictions::UNKNOWN))),
+    };
+    draft.notes.left_out(line, why);
+    Ok(None)
+}
+
+/// The most verbose of the types sets the level.
+fn log_type(line: &Directive, draft: &mut Draft) {
+    let rank = match line.word() {
+        "none" | "error" => 0,
+        "warning" => 1,
+        "notice" | "information" => 2,
+        "debug" | "all" => 3,
+        _ => return draft.notes.left_out(line, "log.level has no such type"),
+    };
+    let known = draft.log.get("level").and_then(Value::as_str);
+    let known = LOG_LEVELS.iter().position(|&level| Some(level) == known);
+    draft.log.set("level", LOG_LEVELS[rank.max(known.unwrap_or(0))]);
+}

@@ -1,0 +1,77 @@
+//! Who may connect and with which rights: the directives that become `[auth]` or a listener's `auth`.
+
+use super::directive::{self, Directive};
+use super::draft::{Keys, Notes};
+use super::error::Error;
+
+/// A password file with no users. A listener that has it refuses every client that gives a name.
+const NO_USERS: &str = "/dev/null";
+
+/// Those of one listener, or of all.
+#[derive(Clone, Copy)]
+pub struct Login<'a> {
+    pub allows_anonymous: Option<bool>,
+    password_file: Option<&'a Directive>,
+    acl_file: Option<&'a Directive>,
+}
+
+impl<'a> Login<'a> {
+    pub const NOBODY: Self =
+        Self { allows_anonymous: Some(false), password_file: None, acl_file: None };
+
+    pub fn take(lines: &mut Vec<&'a Directive>) -> Result<Self, Error> {
+        let anonymous = directive::take(lines, "allow_anonymous listener_allow_anonymous");
+        Ok(Self {
+            allows_anonymous: anonymous.map(Directive::flag).transpose()?,
+            password_file: directive::take(lines, "password_file"),
+            acl_file: directive::take(lines, "acl_file"),
+        })
+    }
+
+    /// What this leaves out is taken from `shared`.
+    pub fn or(self, shared: Self) -> Self {
+        Self {
+            allows_anonymous: self.allows_anonymous.or(shared.allows_anonymous),
+            password_file: self.password_file.or(shared.password_file),
+            acl_file: self.acl_file.or(shared.acl_file),
+        }
+    }
+
+    pub fn write_shared(self, auth: &mut Keys) -> Result<(), Error> {
+        self.write(auth, ["allow_anonymous", "password_file", "acl_file"])
+    }
+
+    pub fn write_own(self, listener: &mut Keys) -> Result<(), Error> {
+        self.write(listener, ["auth.allow_anonymous", "auth.password_file", "auth.acl_file"])
+    }
+
+    /// Without passwords, Mosquitto gives a client the ACL of the name that it states, and not that
+    /// of anonymous clients. KeelMQ would treat it as anonymous, which may be more.
+    pub fn refuse_unchecked_names(self, listener: &mut Keys, notes: &mut Notes) {
+        let checks_names = self.password_file.is_some() || listener.get("tls.user_from").is_some();
+        if let (Some(acl_file), Some(true), false) =
+            (self.acl_file, self.allows_anonymous, checks_names)
+        {
+            listener.set("auth.password_file", NO_USERS);
+            let how = format!(
+                "an ACL believes no name without a password, so a listener with no password_file \
+                 gets {NO_USERS} as one, and refuses clients that give a name; name a real file \
+                 there, or delete that line to treat them as anonymous"
+            );
+            notes.differs(acl_file, &how);
+        }
+    }
+
+    fn write(self, keys: &mut Keys, names: [&'static str; 3]) -> Result<(), Error> {
+        let [anonymous, password_file, acl_file] = names;
+        if let Some(is_allowed) = self.allows_anonymous {
+            keys.set(anonymous, is_allowed);
+        }
+        for (key, line) in [(password_file, self.password_file), (acl_file, self.acl_file)] {
+            if let Some(line) = line {
+                keys.set(key, line.path()?);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,138 @@
+//! The `keelmq` command: one module for each subcommand, and a few that they share.
+
+mod admin;
+mod answer;
+mod backup;
+mod bridges;
+mod check;
+mod client;
+mod cluster;
+mod default_command;
+mod error;
+mod import;
+mod logging;
+mod output;
+mod passwd;
+mod publish;
+mod queues;
+mod repair;
+mod retained;
+mod run;
+mod runtime;
+mod sessions;
+mod status;
+mod subscribe;
+mod systemd;
+mod table;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use keelmq::Config;
+
+use crate::admin::AdminClient;
+use crate::error::Error;
+use crate::output::Output;
+use crate::runtime::block_on;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Cli {
+    /// The config file. Without one, defaults and KEELMQ_SECTION__KEY variables apply
+    #[arg(short, long, global = true, value_name = "FILE", display_order = 100)]
+    config: Option<PathBuf>,
+
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the broker
+    Run,
+    /// Validate the config and the files it names
+    Check,
+    /// Keep what is readable of damaged data, so that the broker can start
+    Repair,
+    /// Copy all that a running broker or cluster stores into a folder
+    Backup { dir: PathBuf },
+    /// Fill an empty data folder from a backup
+    Restore { dir: PathBuf },
+    /// Add a user to a password file, change its password, or remove it
+    Passwd(passwd::Options),
+    /// Print the equivalent of a mosquitto.conf, and name what does not carry over
+    Import(import::Options),
+    /// Show the nodes, and the totals of a running broker
+    Status(Output),
+    /// List sessions, look into one, or purge, disconnect or delete it
+    Sessions(sessions::Options),
+    /// Show work queues, dead letters, streams and delayed messages, or act on them
+    Queues(queues::Options),
+    /// List, show or clear retained messages
+    Retained(retained::Options),
+    /// Show the bridges and their dead letters, or act on them
+    Bridges(bridges::Options),
+    /// Have every node read its config again
+    Reload(Output),
+    /// Show the cluster, or take a node out of it
+    #[command(subcommand)]
+    Cluster(cluster::Command),
+    /// Publish a message
+    Pub(publish::Options),
+    /// Subscribe, and print the messages that arrive
+    Sub(subscribe::Options),
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+fn main() -> ExitCode {
+    Cli::parse().execute().unwrap_or_else(Error::report)
+}
+
+impl Cli {
+    fn execute(self) -> Result<ExitCode, Error> {
+        let config = Config::load(self.config.as_deref())?;
+        let admin = || AdminClient::new(&config);
+        match self.command {
+            Command::Run => run::run(config, self.config.as_deref())?,
+            Command::Check => check::check(&config)?,
+            Command::Repair => repair::repair(&config)?,
+            Command::Backup { dir } => backup::backup(&admin()?, &dir)?,
+            Command::Restore { dir } => backup::restore(&config, &dir)?,
+            Command::Passwd(options) => passwd::passwd(options)?,
+            Command::Import(options) => output::write(import::import(options)?.as_bytes())?,
+            Command::Status(output) => block_on(status::status(admin()?, output))?,
+            Command::Sessions(options) => block_on(sessions::sessions(admin()?, options))?,
+            Command::Queues(options) => block_on(queues::queues(admin()?, options))?,
+            Command::Retained(options) => block_on(retained::retained(admin()?, options))?,
+            Command::Bridges(options) => block_on(bridges::bridges(admin()?, options))?,
+            Command::Reload(output) => block_on(status::reload(admin()?, output))?,
+            Command::Completions { shell } => completions(shell)?,
+            Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,
+            Command::Pub(options) => block_on(publish::publish(&config, options))?,
+            Command::Sub(options) => block_on(subscribe::subscribe(&config, options))?,
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+}
+
+fn completions(shell: clap_complete::Shell) -> Result<(), Error> {
+    // The generator would panic on a closed pipe.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "keelmq", &mut script);
+    output::write(&script)
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    #[test]
+    fn no_flag_has_two_meanings() {
+        super::Cli::command().debug_assert();
+    }
+}

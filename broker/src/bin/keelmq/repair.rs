@@ -1,0 +1,56 @@
+//! `keelmq repair`: keeps what is readable of a damaged data folder, and makes that consistent.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use keelmq::Config;
+use keelmq_storage::disk::{DataDir, DataDirError, Disk, DiskError, Family, RocksDisk};
+use keelmq_storage::{CLUSTER_KEY, StoreError};
+
+use crate::logging;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no KeelMQ data in {}. Name the folder with `node.data_dir`", .0.display())]
+    NoData(PathBuf),
+    #[error(
+        "the data folder belongs to a node of a cluster, and a repair would make it differ from the \
+         other copies. Delete it and start the node again, which then fetches them"
+    )]
+    Clustered,
+    #[error(transparent)]
+    Folder(#[from] DataDirError),
+    #[error(transparent)]
+    Files(#[from] DiskError),
+    #[error("the repair failed: {0}")]
+    Records(#[from] StoreError),
+}
+
+pub fn repair(config: &Config) -> Result<(), Error> {
+    logging::init(&config.log);
+    let folder = &config.node.data_dir;
+    // Opening any other folder would make an empty store there, and find it healthy.
+    if !DataDir::exists(folder) {
+        return Err(Error::NoData(folder.clone()));
+    }
+    if config.cluster.is_some() {
+        return Err(Error::Clustered);
+    }
+    let dir = DataDir::open(folder, None, config.storage.shards)?;
+    let shards = dir.shards();
+    print_progress(format_args!("Reading all files in {}", dir.path().display()));
+    let (disk, salvaged) = RocksDisk::salvage(dir, config.storage.min_free_space)?;
+    if disk.get(Family::Meta, CLUSTER_KEY)?.is_some() {
+        return Err(Error::Clustered);
+    }
+    print_progress(format_args!("{salvaged}\n\nChecking sessions, queues and retained messages"));
+    let report = keelmq_storage::repair(Arc::new(disk), shards)?;
+    print_progress(format_args!("{report}\n\nThe broker can start."));
+    Ok(())
+}
+
+/// Ignores errors, because a closed standard output must not stop a repair halfway.
+fn print_progress(text: std::fmt::Arguments) {
+    _ = writeln!(io::stdout(), "{text}");
+}

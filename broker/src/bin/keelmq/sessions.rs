@@ -1,0 +1,146 @@
+//! `keelmq sessions`: lists and shows sessions, and purges, disconnects or deletes one.
+
+use clap::{Args, Parser, Subcommand};
+use keelmq::api::{
+    BacklogPage, Connection, Deleted, Disconnected, Purged, QueuedMessage, Session, SessionDetail,
+    SessionPage, Subscription,
+};
+
+use crate::admin::{AdminClient, Paging, escape};
+use crate::default_command::or_list;
+use crate::error::Error;
+use crate::output::Output;
+use crate::table::{Column, Table, bytes, payload, plain, seconds};
+
+const SESSIONS: &[Column<Session>] = &[
+    ("CLIENT", |it| plain(&it.client_id)),
+    ("NODE", |it| plain(&it.connection.as_ref().map(|connection| connection.node.clone()))),
+    ("PERSISTENT", |it| plain(&it.persistent)),
+    ("QUEUED", |it| plain(&it.queued)),
+    ("BYTES", |it| bytes(it.queued_bytes)),
+    ("OLDEST", |it| seconds(it.oldest_age_seconds)),
+    ("INFLIGHT", |it| plain(&it.inflight)),
+    ("DROPPED", |it| plain(&it.dropped.dropped)),
+];
+
+const SUBSCRIPTIONS: &[Column<Subscription>] =
+    &[("FILTER", |it| plain(&it.filter)), ("QOS", |it| it.qos.to_string())];
+
+const BACKLOG: &[Column<QueuedMessage>] = &[
+    ("AGE", |it| seconds(it.age_seconds)),
+    ("INFLIGHT", |it| plain(&it.inflight)),
+    ("TOPIC", |it| plain(&it.message.topic)),
+    ("QOS", |it| it.message.qos.to_string()),
+    ("SIZE", |it| bytes(it.message.content.size as u64)),
+    ("PAYLOAD", |it| payload(&it.message)),
+];
+
+#[derive(Args)]
+pub struct Options {
+    #[command(subcommand)]
+    command: Option<Command>,
+
+    #[command(flatten)]
+    list: List,
+
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the sessions, as is done without a command
+    List(List),
+    /// Show a session and its subscriptions
+    Show { client_id: String },
+    /// Show the oldest messages in a session's queue
+    Peek {
+        client_id: String,
+        #[command(flatten)]
+        paging: Paging,
+    },
+    /// Drop the messages in a session's queue, except those in flight
+    Purge { client_id: String },
+    /// Close a client's connection
+    Disconnect { client_id: String },
+    /// End a session, with its subscriptions and its queue
+    Delete { client_id: String },
+}
+
+#[derive(Parser, PartialEq)]
+struct List {
+    /// Only the client ids that hold this text
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    search: String,
+
+    /// All but client_id put the largest first
+    #[arg(long, default_value = "client_id",
+        value_parser = ["client_id", "queued", "oldest_age", "dropped"])]
+    sort: String,
+
+    /// Only those that are owed something
+    #[arg(long)]
+    behind: bool,
+
+    #[command(flatten)]
+    paging: Paging,
+}
+
+pub async fn sessions(admin: AdminClient, options: Options) -> Result<(), Error> {
+    let Options { command, list, output } = options;
+    let path = |resource, client_id: String| format!("{resource}/{}", escape(&client_id));
+    match or_list(command, list, Command::List)? {
+        Command::List(List { search, sort, behind, paging }) => {
+            let path = format!("sessions?search={}&sort={sort}&behind={behind}&", escape(&search));
+            let page = admin.pages::<SessionPage>(&path, &paging).await?;
+            output.print(&page, |it| Table::of(&it.sessions, SESSIONS))
+        }
+        Command::Show { client_id } => {
+            output.print(&admin.get(&path("sessions", client_id)).await?, detail)
+        }
+        Command::Peek { client_id, paging } => {
+            let path = path("backlog", client_id) + "?";
+            let page = admin.pages::<BacklogPage>(&path, &paging).await?;
+            output.print(&page, |it| Table::of(&it.messages, BACKLOG))
+        }
+        Command::Purge { client_id } => {
+            let answer = admin.delete::<Purged>(&path("backlog", client_id)).await?;
+            output
+                .print(&answer, |it| format!("Purged: {}. Still queued: {}.", it.purged, it.queued))
+        }
+        Command::Disconnect { client_id } => {
+            let answer = admin.delete::<Disconnected>(&path("connections", client_id)).await?;
+            output.print(&answer, |it| format!("Disconnected from {}.", plain(&it.node)))
+        }
+        Command::Delete { client_id } => {
+            let answer = admin.delete::<Deleted>(&path("sessions", client_id)).await?;
+            output.print(&answer, |_| "Deleted.")
+        }
+    }
+}
+
+fn detail(SessionDetail { session, filters }: &SessionDetail) -> String {
+    let fields = Table::fields([
+        ("Client id", Some(plain(&session.client_id))),
+        ("User", session.user.as_ref().map(plain)),
+        ("Persistent", Some(plain(&session.persistent))),
+        ("Connected", session.connection.as_ref().map(connection)),
+        ("Offline for", session.offline_seconds.map(seconds)),
+        ("Expires in", session.expires_in_seconds.map(seconds)),
+        ("Queued", Some(plain(&session.queued))),
+        ("Queued bytes", Some(bytes(session.queued_bytes))),
+        ("Oldest", session.oldest_age_seconds.map(seconds)),
+        ("In flight", Some(plain(&session.inflight))),
+        ("Dropped", Some(plain(&session.dropped.dropped))),
+        ("Dropped by cause", Some(plain(&session.dropped.dropped_by_cause))),
+    ]);
+    if filters.is_empty() {
+        return fields.to_string();
+    }
+    format!("{fields}\n\n{}", Table::of(filters, SUBSCRIPTIONS))
+}
+
+fn connection(it: &Connection) -> String {
+    let (node, address, protocol) = (plain(&it.node), plain(&it.address), plain(&it.protocol));
+    format!("for {} to {node}, from {address}, with MQTT {protocol}", seconds(it.age_seconds))
+}
