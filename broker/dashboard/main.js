@@ -6,12 +6,12 @@ import { applyTheme } from './page/theme.js';
 import { shell } from './views/shell.js';
 import { signInForm } from './views/sign-in.js';
 
-/** @type {{ grant: typeof access.grant, draw: () => import('./page/dom.js').Content } | null} */
+/** @type {{ login: typeof access.login, draw: () => import('./page/dom.js').Content } | null} */
 let current = null;
 
 applyTheme();
 resume().then(() => show(() => {
-  const { grant } = access;
-  if (current?.grant !== grant) current = { grant, draw: grant ? shell(grant) : signInForm() };
+  const { login } = access;
+  if (current?.login !== login) current = { login, draw: login ? shell(login) : signInForm() };
   return current.draw();
 }));

@@ -1,32 +1,32 @@
 // Who is signed in. The token is kept for as long as the tab is open.
 
 import { redraw } from '../page/screen.js';
-import { recall, store } from '../page/stored.js';
+import { load, store } from '../page/stored.js';
 import { Failure, send } from './http.js';
 
 /**
- * @typedef {object} Grant
+ * @typedef {object} Login
  * @property {string} token
  * @property {import('./schema.js').About} about
- * @property {AbortController} life Aborted on signing out.
+ * @property {AbortController} lifetime Aborted on signing out.
  */
 
 const TIMEOUT_MS = 10_000;
 
 export const access = {
-  /** @type {Grant | null} */
-  grant: null,
+  /** @type {Login | null} */
+  login: null,
   /** Why nobody is signed in, if there is a reason to give. */
   refusal: '',
 };
 
 export function mayChange() {
-  return access.grant?.about.read_only === false;
+  return access.login?.about.read_only === false;
 }
 
-/** Signs in with the token from before the page was loaded, if there is one. */
+/** Signs in again after a page reload, if this tab has stored a token. */
 export async function resume() {
-  const token = recall('sessionStorage', 'token');
+  const token = load('sessionStorage', 'token');
   if (token) await signIn(token);
 }
 
@@ -34,7 +34,7 @@ export async function resume() {
 export async function signIn(token) {
   try {
     const response = await send(token, 'GET', 'about', { timeoutMs: TIMEOUT_MS });
-    access.grant = { token, about: await response.json(), life: new AbortController() };
+    access.login = { token, about: await response.json(), lifetime: new AbortController() };
     access.refusal = '';
     store('sessionStorage', 'token', token);
   } catch (error) {
@@ -46,8 +46,8 @@ export async function signIn(token) {
 }
 
 export function signOut(refusal = '') {
-  access.grant?.life.abort();
-  access.grant = null;
+  access.login?.lifetime.abort();
+  access.login = null;
   access.refusal = refusal;
   store('sessionStorage', 'token', null);
   redraw();

@@ -1,11 +1,11 @@
-// The admin API, as whoever is signed in.
+// Calls the admin API with the signed-in user's token.
 
 import { access, signOut } from './access.js';
 import { Failure, send } from './http.js';
 
 /** @typedef {import('./http.js').Options} Options */
 
-/** The broker gives up on its store well before this. */
+/** Well above the broker's own timeout for its store, so that its error arrives first. */
 const READ_TIMEOUT_MS = 60_000;
 
 /**
@@ -14,17 +14,17 @@ const READ_TIMEOUT_MS = 60_000;
  * @param {Options} options
  */
 export async function request(method, path, options) {
-  const { grant } = access;
-  if (!grant) throw new Failure(401, 'Nobody is signed in.');
-  // The browser would take such a level out of the path, and so ask for something else.
+  const { login } = access;
+  if (!login) throw new Failure(401, 'Nobody is signed in.');
+  // The browser would resolve `.` and `..` in the path, and so request another resource.
   if (path.split('/').some((level) => level === '.' || level === '..')) {
     throw new Failure(400, 'A browser cannot ask for a name that is one or two dots.');
   }
   try {
-    return await send(grant.token, method, path, options);
+    return await send(login.token, method, path, options);
   } catch (error) {
     const failure = Failure.of(error);
-    if (failure.status === 401 && access.grant === grant) {
+    if (failure.status === 401 && access.login === login) {
       signOut('The node no longer accepts this token.');
     }
     throw failure;

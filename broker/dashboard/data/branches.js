@@ -10,7 +10,7 @@ import { poll } from './poll.js';
  * @typedef {object} Branch
  * @property {import('./poll.js').Poll<{ levels: Level[], hasMore: boolean }>} children
  * @property {() => void} showMore
- * @property {AbortController} life
+ * @property {AbortController} lifetime
  */
 
 const PAGE_SIZE = 100;
@@ -23,7 +23,7 @@ export function startBranches(until) {
   /** @type {Map<string, Branch>} */
   const opened = new Map();
   until.addEventListener('abort', () => {
-    [root, ...opened.values()].forEach((branch) => branch.life.abort());
+    [root, ...opened.values()].forEach((branch) => branch.lifetime.abort());
   });
   return {
     root,
@@ -36,7 +36,7 @@ export function startBranches(until) {
       }
       for (const [other, branch] of opened) {
         if (other !== topic && !other.startsWith(`${topic}/`)) continue;
-        branch.life.abort();
+        branch.lifetime.abort();
         opened.delete(other);
       }
     },
@@ -48,7 +48,7 @@ export function startBranches(until) {
  * @returns {Branch}
  */
 function startBranch(parent) {
-  const life = new AbortController();
+  const lifetime = new AbortController();
   let wanted = PAGE_SIZE;
   const children = poll(async (signal) => {
     /** @type {Level[]} */
@@ -63,12 +63,12 @@ function startBranch(parent) {
       cursor = page.next;
     } while (cursor && levels.length < wanted);
     return { levels, hasMore: cursor !== null };
-  }, life.signal, { everyMs: EVERY_MS });
+  }, lifetime.signal, { everyMs: EVERY_MS });
 
   function showMore() {
     wanted += PAGE_SIZE;
     children.refresh();
   }
 
-  return { children, showMore, life };
+  return { children, showMore, lifetime };
 }

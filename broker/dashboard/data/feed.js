@@ -6,11 +6,11 @@ import { request } from './api.js';
 import { Failure } from './http.js';
 
 /** @typedef {import('./schema.js').TailLine} TailLine */
-/** @typedef {import('./schema.js').Message & { time: string }} Heard */
+/** @typedef {import('./schema.js').Message & { time: string }} TailMessage */
 
 /**
- * A message, or why some are missing here. `weight` is the length of its line.
- * @typedef {{ id: number, weight: number } & ({ message: Heard } | { gap: string })} Entry
+ * A message, or a note that some are missing here. `size` is the length of its line.
+ * @typedef {{ id: number, size: number } & ({ message: TailMessage } | { gap: string })} Entry
  */
 
 /**
@@ -18,22 +18,22 @@ import { Failure } from './http.js';
  * @property {'connecting' | 'live' | 'stopped'} state
  * @property {string} problem
  * @property {Entry[]} entries The oldest first.
- * @property {number} heard
+ * @property {number} received
  * @property {number} missed
  * @property {() => void} stop
  */
 
 export const MAX_ENTRIES = 200;
 
-/** The broker cuts payloads, but not topics and properties. */
-const MAX_WEIGHT = 4 << 20;
+/** The broker truncates payloads but not topics or properties, so the total needs a limit too. */
+const MAX_TOTAL_SIZE = 4 << 20;
 const MAX_PAYLOAD = 4096;
 
 const RETRY_MS = 2000;
 const REDRAW_MS = 200;
 
 /** The broker writes a line at least every 15 s. */
-const SILENCE_MS = 40_000;
+const IDLE_TIMEOUT_MS = 40_000;
 
 let nextId = 0;
 let isRedrawDue = false;
@@ -43,32 +43,32 @@ let isRedrawDue = false;
  * @returns {Feed}
  */
 export function startFeed(filter) {
-  let link = new AbortController();
+  let connection = new AbortController();
   let timer = 0;
   /** @type {Feed} */
-  const feed = { state: 'connecting', problem: '', entries: [], heard: 0, missed: 0, stop };
+  const feed = { state: 'connecting', problem: '', entries: [], received: 0, missed: 0, stop };
 
   function stop() {
     feed.state = 'stopped';
     clearTimeout(timer);
-    link.abort();
+    connection.abort();
     redraw();
   }
 
-  function expectMore() {
+  function resetIdleTimer() {
     clearTimeout(timer);
-    timer = setTimeout(() => link.abort(), SILENCE_MS);
+    timer = setTimeout(() => connection.abort(), IDLE_TIMEOUT_MS);
   }
 
   async function listen() {
-    link = new AbortController();
-    expectMore();
+    connection = new AbortController();
+    resetIdleTimer();
     const query = { filter, max_payload: MAX_PAYLOAD };
-    const response = await request('GET', 'tail', { query, signal: link.signal });
+    const response = await request('GET', 'tail', { query, signal: connection.signal });
     Object.assign(feed, { state: 'live', problem: '' });
     redraw();
     for await (const lines of linesOf(response)) {
-      expectMore();
+      resetIdleTimer();
       lines.forEach((line) => take(feed, JSON.parse(line), line.length));
       trim(feed.entries);
       redrawSoon();
@@ -110,15 +110,15 @@ async function* linesOf({ body }) {
 /**
  * @param {Feed} feed
  * @param {TailLine} line
- * @param {number} weight
+ * @param {number} size
  */
-function take(feed, line, weight) {
+function take(feed, line, size) {
   if (line.type === 'message') {
-    feed.heard += 1;
-    add(feed, { message: line }, weight);
+    feed.received += 1;
+    add(feed, { message: line }, size);
   } else if (line.type === 'dropped') {
     feed.missed += line.count;
-    add(feed, { gap: `${plural(line.count, 'message')} came too fast to be shown` }, weight);
+    add(feed, { gap: `${plural(line.count, 'message')} came too fast to be shown` }, size);
   } else if (line.type === 'end') {
     feed.problem = `The broker has ended the tail: ${line.reason}.`;
   }
@@ -126,18 +126,18 @@ function take(feed, line, weight) {
 
 /**
  * @param {Feed} feed
- * @param {{ message: Heard } | { gap: string }} content
- * @param {number} weight
+ * @param {{ message: TailMessage } | { gap: string }} content
+ * @param {number} size
  */
-function add(feed, content, weight) {
-  feed.entries.push({ id: nextId++, weight, ...content });
+function add(feed, content, size) {
+  feed.entries.push({ id: nextId++, size, ...content });
 }
 
 /** @param {Entry[]} entries */
 function trim(entries) {
   entries.splice(0, entries.length - MAX_ENTRIES);
-  let weight = entries.reduce((total, entry) => total + entry.weight, 0);
-  while (weight > MAX_WEIGHT && entries.length > 1) weight -= entries.shift()?.weight ?? 0;
+  let size = entries.reduce((total, entry) => total + entry.size, 0);
+  while (size > MAX_TOTAL_SIZE && entries.length > 1) size -= entries.shift()?.size ?? 0;
 }
 
 function redrawSoon() {

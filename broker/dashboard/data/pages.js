@@ -1,4 +1,4 @@
-// One page of a list at a time, with the way back.
+// Polls one page of a list, and keeps the cursors of the earlier pages for going back.
 
 import { get } from './api.js';
 import { poll } from './poll.js';
@@ -26,17 +26,17 @@ export function pages(path, query, until) {
   /** @type {string[]} The cursors that lead to the page that is asked for. */
   let wanted = [];
   const page = poll(async (signal) => {
-    const trail = wanted;
-    const asked = { limit: PAGE_SIZE, ...query(), cursor: trail.at(-1) };
-    return { ...await get(path, { query: asked, signal }), trail };
+    const cursors = wanted;
+    const asked = { limit: PAGE_SIZE, ...query(), cursor: cursors.at(-1) };
+    return { ...await get(path, { query: asked, signal }), cursors };
   }, until);
 
   /** @returns {string[]} Those that lead to the page that is shown. */
-  const shown = () => page.data?.trail ?? wanted;
+  const shown = () => page.data?.cursors ?? wanted;
 
-  /** @param {string[]} trail */
-  function turn(trail) {
-    wanted = trail;
+  /** @param {string[]} cursors */
+  function goTo(cursors) {
+    wanted = cursors;
     page.refresh();
   }
 
@@ -44,8 +44,8 @@ export function pages(path, query, until) {
     page,
     number: () => shown().length + 1,
     hasNext: () => Boolean(page.data?.next),
-    next: () => turn([...shown(), page.data.next]),
-    previous: () => turn(shown().slice(0, -1)),
-    restart: () => turn([]),
+    next: () => goTo([...shown(), page.data.next]),
+    previous: () => goTo(shown().slice(0, -1)),
+    restart: () => goTo([]),
   };
 }

@@ -7,14 +7,14 @@ import { Failure } from './http.js';
 /**
  * @template T
  * @typedef {object} Poll
- * @property {T | null} data The last answer. It outlasts a failure that may pass.
+ * @property {T | null} data The last answer. It is kept after a failure, except after a 4xx.
  * @property {Failure | null} failure
  * @property {() => Promise<void>} refresh
  */
 
-/** A slow answer, such as a walk of a million sessions, is followed by a rest this much longer. */
-const REST_FACTOR = 5;
-const MAX_REST_MS = 30_000;
+/** After a slow answer, polling pauses for this many times as long as the answer took. */
+const PAUSE_FACTOR = 5;
+const MAX_PAUSE_MS = 30_000;
 
 /** @type {Set<() => Promise<void>>} */
 const running = new Set();
@@ -23,39 +23,39 @@ const running = new Set();
  * @template T
  * @param {(signal: AbortSignal) => Promise<T>} load
  * @param {AbortSignal} until
- * @param {{ everyMs?: number, isVital?: boolean }} options One that is vital keeps its pace, also
- *   in a hidden tab.
+ * @param {{ everyMs?: number, isEssential?: boolean }} options An essential poll never slows down,
+ *   even in a hidden tab.
  * @returns {Poll<T>}
  */
-export function poll(load, until, { everyMs = 2000, isVital = false } = {}) {
+export function poll(load, until, { everyMs = 2000, isEssential = false } = {}) {
   /** @type {Poll<T>} */
   const state = { data: null, failure: null, refresh };
-  let round = new AbortController();
+  let request = new AbortController();
   let timer = 0;
 
   function cancel() {
     clearTimeout(timer);
-    round.abort();
+    request.abort();
   }
 
   function tick() {
-    if (document.hidden && !isVital) timer = setTimeout(tick, everyMs);
+    if (document.hidden && !isEssential) timer = setTimeout(tick, everyMs);
     else refresh();
   }
 
   async function refresh() {
     cancel();
     if (until.aborted) return;
-    round = new AbortController();
-    const [{ signal }, started] = [round, performance.now()];
+    request = new AbortController();
+    const [{ signal }, started] = [request, performance.now()];
     const outcome = await load(signal).then((data) => ({ data, failure: null }), (error) => {
       const failure = Failure.of(error);
       return { data: failure.status >= 400 && failure.status < 500 ? null : state.data, failure };
     });
     if (signal.aborted) return;
     Object.assign(state, outcome);
-    const earnedMs = isVital || outcome.failure ? 0 : REST_FACTOR * (performance.now() - started);
-    timer = setTimeout(tick, Math.max(everyMs, Math.min(earnedMs, MAX_REST_MS)));
+    const pauseMs = isEssential || outcome.failure ? 0 : PAUSE_FACTOR * (performance.now() - started);
+    timer = setTimeout(tick, Math.max(everyMs, Math.min(pauseMs, MAX_PAUSE_MS)));
     redraw();
   }
 

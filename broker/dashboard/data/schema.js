@@ -68,7 +68,7 @@
 /** @typedef {Message & { id: string, due_in_seconds: number }} DelayedMessage */
 
 /** @typedef {Message & { id: number, reason: string, age_seconds: number }} DeadLetter */
-/** @typedef {DeadLetter & { direction: 'out' | 'in', detail: string }} BridgeLetter */
+/** @typedef {DeadLetter & { direction: 'out' | 'in', detail: string }} BridgeDeadLetter */
 
 /** @typedef {{ name: string, topic: string, has_children: boolean, message: Message? }} Level */
 

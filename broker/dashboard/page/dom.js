@@ -1,7 +1,7 @@
-// Describes elements, and changes the document to match. A string only ever becomes a text node
-// or the value of an attribute. Elements that stay are kept, and with them focus and selection.
+// A small virtual DOM. A string only ever becomes a text node or the value of an attribute.
+// Elements are reused between renders, which preserves the focus and the selection.
 
-/** @typedef {Sketch | string | number | false | null | undefined | Contents} Content */
+/** @typedef {VNode | string | number | false | null | undefined | Contents} Content */
 /** @typedef {{ [index: number]: Content, length: number }} Contents */
 
 /**
@@ -14,10 +14,10 @@
 
 const SVG_TAGS = new Set(['svg', 'path']);
 
-/** @type {WeakMap<Node, Sketch>} */
+/** @type {WeakMap<Node, VNode>} */
 const drawn = new WeakMap();
 
-export class Sketch {
+export class VNode {
   /**
    * @param {string} tag
    * @param {Props} props
@@ -40,7 +40,7 @@ export function h(selector, first, ...rest) {
   const hasProps = Boolean(first) && Object.getPrototypeOf(first) === Object.prototype;
   const props = hasProps ? { .../** @type {Props} */ (first) } : {};
   props.class = [...classes, props.class].filter(Boolean).join(' ') || null;
-  return new Sketch(tag, props, hasProps ? rest : [/** @type {Content} */ (first), ...rest]);
+  return new VNode(tag, props, hasProps ? rest : [/** @type {Content} */ (first), ...rest]);
 }
 
 /**
@@ -63,20 +63,20 @@ export function render(parent, content) {
 }
 
 /**
- * What is left out holds its place as empty text, so that its siblings keep their elements.
+ * A null or false child becomes empty text, so that its siblings keep their positions and nodes.
  * @param {Content} content
- * @returns {(Sketch | string)[]}
+ * @returns {(VNode | string)[]}
  */
 function flatten(content) {
   if (Array.isArray(content)) return content.flatMap(flatten);
-  if (content instanceof Sketch) return [content];
+  if (content instanceof VNode) return [content];
   return [typeof content === 'string' || typeof content === 'number' ? String(content) : ''];
 }
 
 /**
- * Pairs each item with the node that has its key, or else its place among those without one.
+ * Finds the existing node for each item: by its key, or else by position among unkeyed nodes.
  * @param {Element} parent
- * @param {(Sketch | string)[]} wanted
+ * @param {(VNode | string)[]} wanted
  */
 function reuse(parent, wanted) {
   /** @type {Map<unknown, ChildNode>} */
@@ -89,16 +89,16 @@ function reuse(parent, wanted) {
     else keyed.set(key, node);
   }
   return wanted.map((item) => {
-    const sketch = item instanceof Sketch ? item : undefined;
-    const key = sketch?.props.key;
+    const vnode = item instanceof VNode ? item : undefined;
+    const key = vnode?.props.key;
     const node = key === undefined ? plain.shift() : keyed.get(key);
     keyed.delete(key);
-    const fits = sketch ? node && drawn.get(node)?.tag === sketch.tag : node instanceof Text;
+    const fits = vnode ? node && drawn.get(node)?.tag === vnode.tag : node instanceof Text;
     return fits ? node : undefined;
   });
 }
 
-/** @param {Sketch | string} item */
+/** @param {VNode | string} item */
 function create(item) {
   if (typeof item === 'string') return document.createTextNode('');
   return SVG_TAGS.has(item.tag)
@@ -108,7 +108,7 @@ function create(item) {
 
 /**
  * @param {ChildNode} node
- * @param {Sketch | string} item
+ * @param {VNode | string} item
  */
 function update(node, item) {
   if (typeof item === 'string') {

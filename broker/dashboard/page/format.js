@@ -1,6 +1,6 @@
 // Numbers and times for people. What is not known is a dash.
 
-/** @typedef {number | null | undefined} Figure */
+/** @typedef {number | null | undefined} MaybeNumber */
 
 export const UNKNOWN = '–';
 
@@ -11,7 +11,7 @@ const time = new Intl.DateTimeFormat('en', { timeStyle: 'medium', hourCycle: 'h2
 /** @type {[string, number][]} */
 const TIME_UNITS = [['d', 86_400], ['h', 3600], ['m', 60], ['s', 1]];
 
-/** @param {Figure} value */
+/** @param {MaybeNumber} value */
 export function count(value) {
   return typeof value === 'number' ? whole.format(value) : UNKNOWN;
 }
@@ -25,24 +25,24 @@ export function plural(value, noun, nouns = `${noun}s`) {
   return `${count(value)} ${value === 1 ? noun : nouns}`;
 }
 
-/** @param {Figure} value */
+/** @param {MaybeNumber} value */
 export function compact(value) {
   return scaled(value, 1000, ['', 'k', 'M', 'G', 'T']);
 }
 
-/** @param {Figure} value */
+/** @param {MaybeNumber} value */
 export function bytes(value) {
   return scaled(value, 1024, [' B', ' KiB', ' MiB', ' GiB', ' TiB', ' PiB']);
 }
 
-/** @param {Figure} seconds */
+/** @param {MaybeNumber} seconds */
 export function latency(seconds) {
   return scaled(seconds && seconds * 1000, 1000, [' ms', ' s']);
 }
 
 /**
  * In its two largest units, as in `3m 12s`.
- * @param {Figure} seconds
+ * @param {MaybeNumber} seconds
  */
 export function duration(seconds) {
   if (typeof seconds !== 'number') return UNKNOWN;
@@ -67,7 +67,7 @@ export function capitalized(text) {
 }
 
 /**
- * @param {Figure} value
+ * @param {MaybeNumber} value
  * @param {number} base
  * @param {string[]} units
  */

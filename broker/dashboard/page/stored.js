@@ -6,7 +6,7 @@
  * @param {Area} area
  * @param {string} name
  */
-export function recall(area, name) {
+export function load(area, name) {
   try {
     return window[area].getItem(`keelmq.${name}`);
   } catch {
@@ -24,6 +24,6 @@ export function store(area, name, value) {
     if (value === null) window[area].removeItem(`keelmq.${name}`);
     else window[area].setItem(`keelmq.${name}`, value);
   } catch {
-    // It lasts until the page is loaded again.
+    // Without storage, the setting is lost when the page is reloaded.
   }
 }

@@ -1,12 +1,12 @@
 // Light or dark: as the system has it, unless the other has been chosen.
 
 import { redraw } from './screen.js';
-import { recall, store } from './stored.js';
+import { load, store } from './stored.js';
 
 const system = matchMedia('(prefers-color-scheme: dark)');
 system.addEventListener('change', redraw);
 
-let chosen = recall('localStorage', 'theme');
+let chosen = load('localStorage', 'theme');
 
 export function isDark() {
   return chosen ? chosen === 'dark' : system.matches;

@@ -53,7 +53,7 @@ function bridge(it) {
       {
         label: 'Dead letters',
         value: count(it.dead_letters),
-        note: 'were set aside',
+        note: 'were not accepted',
         tone: Boolean(it.dead_letters) && 'bad',
       },
       { label: 'Sent', value: count(it.sent), note: `over ${plural(it.connects, 'link')}` },

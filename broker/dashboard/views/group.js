@@ -15,7 +15,7 @@ import { sessionLink } from '../widgets/message.js';
 import { empty, loaded } from '../widgets/states.js';
 import { figure, table } from '../widgets/table.js';
 import { name } from '../widgets/text.js';
-import { attendance } from './groups.js';
+import { membersOnline } from './groups.js';
 
 /** @typedef {import('../data/schema.js').Queue} Queue */
 /** @typedef {import('../data/schema.js').DeadLetter & { count: number }} DeadLetter */
@@ -33,12 +33,12 @@ export function group(params, until) {
   /** @type {import('../data/poll.js').Poll<Queue>} */
   const found = watch(path, {}, until);
   /** @type {import('../data/pages.js').Pages<{ messages: DeadLetter[] }>} */
-  const letters = pages(`${path}/dead-letters`, () => ({ limit: 10 }), until);
+  const deadLetters = pages(`${path}/dead-letters`, () => ({ limit: 10 }), until);
 
   return () => [
     backLink('Queues', link('groups')),
     heading(name(id),
-      found.data && [attendance(found.data), dispatch(found.data)],
+      found.data && [membersOnline(found.data), dispatch(found.data)],
       Boolean(found.data?.depth) && purgeButton(path, id)),
     loaded(found, (it) => [
       it.blocked > 0 && notice('warn', `No member can take ${plural(it.blocked, 'job')}, `,
@@ -50,8 +50,8 @@ export function group(params, until) {
         listed: it.dead_letters,
         effect: 'They go to the end of the backlog of this group, and to nobody else.',
         whyLeft: 'No member subscribes to',
-      }, letters, [
-        { title: 'Deliveries', kind: 'number extra', cell: (letter) => figure(letter.count) },
+      }, deadLetters, [
+        { title: 'Deliveries', kind: 'number extra', cell: (row) => figure(row.count) },
       ]),
       h('div.columns', card('Members', null, members(it)), dropsCard(it)),
       it.unused_filters.length > 0 && card('Filters without members', null, unused(path, it)),

@@ -23,7 +23,7 @@ export function groups(_, until) {
 }
 
 /** @param {Queue} queue */
-export function attendance({ connected, members, depth }) {
+export function membersOnline({ connected, members, depth }) {
   const tone = connected > 0 ? 'good' : depth > 0 ? 'warn' : 'plain';
   return badge(tone, `${count(connected)} of ${count(members)} online`);
 }
@@ -43,7 +43,7 @@ function rows(queues) {
         h('a', { href: link('group', { name: it.group }) }, name(it.group)),
         it.dispatch && tag(it.durable ? it.dispatch : 'not stored')),
     },
-    { title: 'Members', kind: 'extra', cell: attendance },
+    { title: 'Members', kind: 'extra', cell: membersOnline },
     { title: 'Depth', kind: 'number', cell: (it) => gauge(it.depth, most) },
     { title: 'In flight', kind: 'number extra', cell: (it) => figure(it.inflight) },
     {

@@ -10,7 +10,7 @@ import { empty, loaded } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
 import { shardMap } from './shard-map.js';
 
-/** @typedef {import('../data/pulse.js').Pulse} Pulse */
+/** @typedef {import('../data/monitor.js').Monitor} Monitor */
 /** @typedef {import('../data/schema.js').Cluster} Cluster */
 /** @typedef {import('../data/schema.js').Member} Member */
 
@@ -18,40 +18,40 @@ import { shardMap } from './shard-map.js';
 const TONES = { serving: 'good', joining: 'info', draining: 'warn', down: 'bad', replaced: 'bad' };
 
 /**
- * @param {Pulse} pulse
+ * @param {Monitor} monitor
  * @param {import('../data/schema.js').About} about
  * @returns {import('../page/route.js').View}
  */
-export function nodes(pulse, about) {
+export function nodes(monitor, about) {
   return (_, until) => {
     /** @type {import('../data/poll.js').Poll<Cluster> | null} */
     const cluster = about.clustered ? watch('cluster', {}, until) : null;
     const id = () => cluster?.data?.cluster;
     return () => [
       heading('Nodes', id() ? `Cluster ${id()}` : 'Where the broker runs', reloadButton()),
-      cluster ? loaded(cluster, (it) => clustered(it, pulse)) : alone(about.node, pulse),
+      cluster ? loaded(cluster, (it) => clustered(it, monitor)) : alone(about.node, monitor),
     ];
   };
 }
 
 /**
  * @param {string} node
- * @param {Pulse} pulse
+ * @param {Monitor} monitor
  */
-function alone(node, pulse) {
-  return loaded(pulse.stats, ({ nodes: [own] }) => h('div.columns',
+function alone(node, monitor) {
+  return loaded(monitor.stats, ({ nodes: [own] }) => h('div.columns',
     card([name(node), own?.problem ? badge('bad', 'Not ready') : badge('good', 'Serving')], null,
-      vitals(node, pulse)),
+      nodeFacts(node, monitor)),
     h('section.card', empty('nodes', 'This node runs alone', 'With a ', h('code', '[cluster]'),
-      ' section in the config, several nodes hold copies of each shard, and their map shows here.',
+      ' section in the config, several nodes replicate each shard, and their map shows here.',
     ))));
 }
 
 /**
  * @param {Cluster} cluster
- * @param {Pulse} pulse
+ * @param {Monitor} monitor
  */
-function clustered(cluster, pulse) {
+function clustered(cluster, monitor) {
   if (cluster.nodes.length === 0) {
     return h('section.card', empty('nodes', 'This node is looking for its cluster'));
   }
@@ -60,8 +60,8 @@ function clustered(cluster, pulse) {
     card('Shards', null, shardMap(cluster)),
     h('div.members', cluster.nodes.map((it) => h('div', { key: it.name }, card(
       [name(it.name), badge(TONES[it.state] ?? 'plain', capitalized(it.state))],
-      retireButton(it),
-      vitals(it.name, pulse, it))))),
+      drainOrRemoveButton(it),
+      nodeFacts(it.name, monitor, it))))),
   ];
 }
 
@@ -73,7 +73,7 @@ function figures({ nodes: members, shards, replicas, tolerated_failures: spare }
     {
       label: 'Nodes serving',
       value: `${serving} of ${members.length}`,
-      note: `${plural(replicas, 'copy', 'copies')} of each shard`,
+      note: `${plural(replicas, 'replica')} of each shard`,
       tone: serving < members.length && 'warn',
     },
     {
@@ -98,16 +98,16 @@ function figures({ nodes: members, shards, replicas, tolerated_failures: spare }
 
 /**
  * @param {string} node
- * @param {Pulse} pulse
+ * @param {Monitor} monitor
  * @param {Member} [member]
  */
-function vitals(node, { stats: { data } }, member) {
+function nodeFacts(node, { stats: { data } }, member) {
   const [own, rates] = [data?.nodes.find((it) => it.node === node), data?.byNode.get(node)];
   const [free, size] = [own?.disk_free_bytes ?? 0, own?.disk_size_bytes];
   return facts([
     ['Address', member && name(member.address)],
     ['Shards', member && `Holds ${member.copies}, leads ${member.leads}`],
-    ['Council', member && (member.voter ? 'Votes' : 'Does not vote')],
+    ['Metadata group', member && (member.voter ? 'Votes' : 'Does not vote')],
     ['Connections', count(own?.connections)],
     ['Messages/s', own && `${compact(rates?.received)} in, ${compact(rates?.sent)} out`],
     ['Commit p99', own && latency(rates?.p99)],
@@ -119,18 +119,18 @@ function vitals(node, { stats: { data } }, member) {
 }
 
 /** @param {Member} member */
-function retireButton({ name: node, state, up }) {
+function drainOrRemoveButton({ name: node, state, up }) {
   if (state === 'removed' || (state === 'draining' && up)) return null;
   const [label, effect] = up
     ? ['Drain', 'Its shards and clients move to the other nodes, and it leaves the cluster.']
-    : ['Remove', 'The cluster gives up on it for good, and makes its copies anew.'];
+    : ['Remove', 'It leaves the cluster for good, and other nodes rebuild its replicas.'];
   return action({
     label,
     kind: 'small danger',
     question: { title: `${label} this node?`, subject: name(node), effect },
     async run() {
       await change('POST', `cluster/nodes/${encodeURIComponent(node)}/${label.toLowerCase()}`);
-      return 'The cluster has taken the order.';
+      return 'The cluster has accepted the request.';
     },
   });
 }

@@ -1,8 +1,8 @@
 // The totals, live charts, and who is furthest behind.
 
 import { get } from '../data/api.js';
+import { HISTORY_SECONDS } from '../data/monitor.js';
 import { poll } from '../data/poll.js';
-import { HISTORY_SECONDS } from '../data/pulse.js';
 import { h } from '../page/dom.js';
 import { bytes, compact, count, duration, latency, plural } from '../page/format.js';
 import { link, remember } from '../page/route.js';
@@ -15,20 +15,20 @@ import { empty, loaded } from '../widgets/states.js';
 import { gauge, table } from '../widgets/table.js';
 import { ordered } from './sessions.js';
 
-/** @typedef {import('../data/pulse.js').Pulse} Pulse */
+/** @typedef {import('../data/monitor.js').Monitor} Monitor */
 /** @typedef {import('../data/schema.js').Session} Session */
 
 const SPANS_SECONDS = [60, 300, HISTORY_SECONDS];
 const BEHIND = { sort: 'queued', behind: true, limit: 5 };
 
 /**
- * @param {Pulse} pulse
+ * @param {Monitor} monitor
  * @returns {import('../page/route.js').View}
  */
-export function overview(pulse) {
+export function overview(monitor) {
   return (params, until) => {
     let span = SPANS_SECONDS.find((it) => `${it}` === params.get('span')) ?? SPANS_SECONDS[0];
-    const charts = chartsOf(pulse);
+    const charts = chartsOf(monitor);
     /** @type {import('../data/poll.js').Poll<{ sessions: Session[] }>} */
     const behind = poll((signal) => get('sessions', { query: BEHIND, signal }), until);
 
@@ -43,25 +43,25 @@ export function overview(pulse) {
     }
 
     return () => [
-      heading('Overview', summary(pulse), h('div.segments',
+      heading('Overview', summary(monitor), h('div.segments',
         { role: 'group', 'aria-label': 'Span of the charts' }, SPANS_SECONDS.map(spanButton))),
-      totals(pulse),
+      totals(monitor),
       h('div.columns', charts.map((draw) => draw(span))),
       h('div.columns',
         card('Furthest behind', h('a', { href: link('sessions') }, 'All sessions'),
           loaded(behind, ({ sessions }) => furthestBehind(ordered(sessions, BEHIND.sort)))),
-        card('Drops by cause', null, loaded(pulse.status, dropsByCause))),
+        card('Drops by cause', null, loaded(monitor.status, dropsByCause))),
     ];
   };
 }
 
-/** @param {Pulse} pulse */
+/** @param {Monitor} monitor */
 function summary({ stats: { data } }) {
   const size = data ? data.nodes.length + data.unanswered.length : 1;
   return size > 1 ? `The whole cluster of ${size} nodes, live` : 'This broker, live';
 }
 
-/** @param {Pulse} pulse */
+/** @param {Monitor} monitor */
 function totals({ stats, status: { data } }) {
   return tiles([
     { label: 'Connections', value: count(stats.data?.total.connections), note: 'open now' },
@@ -78,7 +78,7 @@ function totals({ stats, status: { data } }) {
   ]);
 }
 
-/** @param {Pulse} pulse */
+/** @param {Monitor} monitor */
 function chartsOf({ rates, totals: stored }) {
   return [
     chart({
@@ -86,20 +86,20 @@ function chartsOf({ rates, totals: stored }) {
       unit: 'per second',
       lines: [{ label: 'In', read: (it) => it.received }, { label: 'Out', read: (it) => it.sent }],
       format: compact,
-      leastStep: 1,
+      minStep: 1,
     }, rates),
     chart({
       title: 'Commit latency',
       lines: [{ label: 'p50', read: (it) => it.p50 }, { label: 'p99', read: (it) => it.p99 }],
       format: latency,
-      leastStep: 0.0001,
+      minStep: 0.0001,
     }, rates),
     chart({
       title: 'Backlog',
       unit: 'messages',
       lines: [{ label: 'Queued', read: (it) => it.queued }],
       format: compact,
-      leastStep: 1,
+      minStep: 1,
     }, stored),
     chart({
       title: 'Network',
@@ -109,7 +109,7 @@ function chartsOf({ rates, totals: stored }) {
         { label: 'Out', read: (it) => it.bytesSent },
       ],
       format: bytes,
-      leastStep: 100,
+      minStep: 100,
       base: 1024,
     }, rates),
   ];

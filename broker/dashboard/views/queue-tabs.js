@@ -1,4 +1,4 @@
-// The head that the three lists under Queues share.
+// The heading and tabs that the three lists under Queues share.
 
 import { h } from '../page/dom.js';
 import { link } from '../page/route.js';

@@ -10,13 +10,13 @@ import { name } from '../widgets/text.js';
 /** Each has a sign of its own, so that the map does not rest on colour. */
 const ROLES = {
   leader: { label: 'Leader', sign: '●' },
-  copy: { label: 'Copy', sign: '○' },
+  replica: { label: 'Replica', sign: '○' },
   behind: { label: 'Behind', sign: '◐' },
-  filling: { label: 'Being copied', sign: '↓' },
+  copying: { label: 'Being copied', sign: '↓' },
   lost: { label: 'On a node that is down', sign: '×' },
 };
 
-/** Under load, a healthy copy is always a few entries short. */
+/** Under load, a healthy replica is always a few entries short. */
 const NOTABLE_LAG = 100;
 
 /** @param {import('../data/schema.js').Cluster} cluster */
@@ -42,17 +42,17 @@ export function shardMap({ nodes, shards }) {
  * @param {Member} node
  */
 function cell({ shard, leader, copies, copied_bytes: copied }, node) {
-  const copy = copies.find((it) => it.node === node.name);
-  if (!copy) return h('span.shard');
+  const replica = copies.find((it) => it.node === node.name);
+  if (!replica) return h('span.shard');
   const role = !node.up ? 'lost'
     : leader === node.name ? 'leader'
-    : !copy.voter ? 'filling'
-    : (copy.lag ?? 0) >= NOTABLE_LAG ? 'behind'
-    : 'copy';
+    : !replica.voter ? 'copying'
+    : (replica.lag ?? 0) >= NOTABLE_LAG ? 'behind'
+    : 'replica';
   const title = [
     `Shard ${shard}: ${ROLES[role].label}`,
-    copy.lag && `lacks ${plural(copy.lag, 'log entry', 'log entries')}`,
-    role === 'filling' && copied && `${bytes(copied)} so far`,
+    replica.lag && `lacks ${plural(replica.lag, 'log entry', 'log entries')}`,
+    role === 'copying' && copied && `${bytes(copied)} so far`,
   ].filter(Boolean).join(', ');
   return h('span.shard', { class: role, role: 'img', title }, ROLES[role].sign);
 }

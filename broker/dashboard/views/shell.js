@@ -2,7 +2,7 @@
 
 import { signOut } from '../data/access.js';
 import { UNREACHABLE } from '../data/http.js';
-import { startPulse } from '../data/pulse.js';
+import { startMonitor } from '../data/monitor.js';
 import { h } from '../page/dom.js';
 import { bytes, clock } from '../page/format.js';
 import { currentRoute, link } from '../page/route.js';
@@ -13,7 +13,7 @@ import { badge, notice, tag } from '../widgets/layout.js';
 import { sessionLink } from '../widgets/message.js';
 import { empty } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
-import { bridgeLetters } from './bridge-letters.js';
+import { bridgeDeadLetters } from './bridge-dead-letters.js';
 import { bridges } from './bridges.js';
 import { delayed } from './delayed.js';
 import { group } from './group.js';
@@ -26,14 +26,14 @@ import { streams } from './streams.js';
 import { tail } from './tail.js';
 import { topics } from './topics.js';
 
-/** @typedef {import('../data/pulse.js').Pulse} Pulse */
+/** @typedef {import('../data/monitor.js').Monitor} Monitor */
 /** @typedef {import('../data/schema.js').About} About */
 /** @typedef {import('../page/dom.js').Content} Content */
 /** @typedef {import('../page/route.js').View} View */
 
 /**
  * @typedef {object} Section
- * @property {import('../widgets/icons.js').Icon} picture
+ * @property {import('../widgets/icons.js').Icon} iconName
  * @property {string} label
  * @property {Record<string, View>} views By their routes. The navigation leads to the first.
  */
@@ -41,10 +41,10 @@ import { topics } from './topics.js';
 /** @type {View} */
 const missing = () => () => empty('search', 'There is no such page');
 
-/** @param {import('../data/access.js').Grant} grant */
-export function shell({ about, life }) {
-  const pulse = startPulse(life.signal);
-  const sections = sectionsOf(pulse, about);
+/** @param {import('../data/access.js').Login} login */
+export function shell({ about, lifetime }) {
+  const monitor = startMonitor(lifetime.signal);
+  const sections = sectionsOf(monitor, about);
   let visit = new AbortController();
   let [current, visits] = [enter(), 0];
 
@@ -57,43 +57,43 @@ export function shell({ about, life }) {
     return { section, draw: (section?.views[route] ?? missing)(params, visit.signal) };
   }
 
-  life.signal.addEventListener('abort', () => visit.abort());
+  lifetime.signal.addEventListener('abort', () => visit.abort());
   addEventListener('hashchange', () => {
     [current, visits] = [enter(), visits + 1];
     focusOn('main');
     scrollTo(0, 0);
-  }, { signal: life.signal });
+  }, { signal: lifetime.signal });
 
   return () => {
-    const troubles = troublesOf(pulse);
-    const isCutOff = Boolean(pulse.stats.failure);
+    const problems = problemsOf(monitor);
+    const isCutOff = Boolean(monitor.stats.failure);
     const health = isCutOff ? badge('bad', 'Disconnected')
-      : troubles.length > 0 ? badge('warn', 'Degraded')
-      : pulse.stats.data ? badge('good', 'Healthy')
+      : problems.length > 0 ? badge('warn', 'Degraded')
+      : monitor.stats.data ? badge('good', 'Healthy')
       : badge('plain', 'Connecting');
     return h('div.shell', { key: 'shell' },
       h('button.skip', { onclick: () => focusOn('main') }, 'Skip to the content'),
       sidebar(sections, current.section, about, health),
       h('div.content',
-        h('div.troubles', troubles),
+        h('div.problems', problems),
         h('main', { key: visits, tabindex: -1, class: isCutOff && 'stale' }, current.draw())));
   };
 }
 
 /**
- * @param {Pulse} pulse
+ * @param {Monitor} monitor
  * @param {About} about
  * @returns {Section[]}
  */
-function sectionsOf(pulse, about) {
+function sectionsOf(monitor, about) {
   return [
-    { picture: 'overview', label: 'Overview', views: { overview: overview(pulse) } },
-    { picture: 'sessions', label: 'Sessions', views: { sessions, session } },
-    { picture: 'topics', label: 'Topics', views: { topics } },
-    { picture: 'tail', label: 'Live tail', views: { tail } },
-    { picture: 'queues', label: 'Queues', views: { groups, group, delayed, streams } },
-    { picture: 'bridges', label: 'Bridges', views: { bridges, bridge: bridgeLetters } },
-    { picture: 'nodes', label: 'Nodes', views: { nodes: nodes(pulse, about) } },
+    { iconName: 'overview', label: 'Overview', views: { overview: overview(monitor) } },
+    { iconName: 'sessions', label: 'Sessions', views: { sessions, session } },
+    { iconName: 'topics', label: 'Topics', views: { topics } },
+    { iconName: 'tail', label: 'Live tail', views: { tail } },
+    { iconName: 'queues', label: 'Queues', views: { groups, group, delayed, streams } },
+    { iconName: 'bridges', label: 'Bridges', views: { bridges, bridge: bridgeDeadLetters } },
+    { iconName: 'nodes', label: 'Nodes', views: { nodes: nodes(monitor, about) } },
   ];
 }
 
@@ -104,15 +104,15 @@ function sectionsOf(pulse, about) {
  * @param {Content} health
  */
 function sidebar(sections, open, about, health) {
-  /** @type {(picture: Section['picture'], label: string, onclick: () => void) => Content} */
-  const tool = (picture, label, onclick) => (
-    h('button.bare', { title: label, 'aria-label': label, onclick }, icon(picture))
+  /** @type {(iconName: Section['iconName'], label: string, onclick: () => void) => Content} */
+  const tool = (iconName, label, onclick) => (
+    h('button.bare', { title: label, 'aria-label': label, onclick }, icon(iconName))
   );
   return h('aside.sidebar',
     h('div.brand', logo(28), 'KeelMQ'),
     h('nav', { 'aria-label': 'Views' }, sections.map((it) => h('a',
       { href: link(Object.keys(it.views)[0]), 'aria-current': it === open ? 'page' : null },
-      icon(it.picture), h('span', it.label)))),
+      icon(it.iconName), h('span', it.label)))),
     h('div.health', health, about.read_only && tag('Read-only')),
     h('div.about', name(about.node), h('span', `Version ${about.version}`)),
     h('div.tools',
@@ -120,8 +120,8 @@ function sidebar(sections, open, about, health) {
       tool('leave', 'Sign out', () => signOut())));
 }
 
-/** @param {Pulse} pulse */
-function troublesOf({ stats, status }) {
+/** @param {Monitor} monitor */
+function problemsOf({ stats, status }) {
   if (stats.failure) {
     const since = stats.data && `What you see is from ${clock(stats.data.time)}. `;
     return [notice('bad', `${stats.failure.message} `, since, 'Trying again…')];

@@ -15,7 +15,7 @@ import { publishBox } from './publish.js';
 /** @typedef {import('../data/feed.js').Entry} Entry */
 /** @typedef {import('../data/feed.js').Feed} Feed */
 
-/** @type {import('../widgets/table.js').Column<import('../data/feed.js').Heard>[]} */
+/** @type {import('../widgets/table.js').Column<import('../data/feed.js').TailMessage>[]} */
 const COLUMNS = [
   { title: 'Time', kind: 'time', cell: (it) => clock(Date.parse(it.time)) + it.time.slice(-5, -1) },
   ...MESSAGE_COLUMNS,
@@ -29,7 +29,7 @@ export function tail(params, until) {
   const asked = params.get('filter');
   let feed = asked ? startFeed(asked) : null;
   /** @type {Entry[] | null} What is shown during a pause. */
-  let held = null;
+  let paused = null;
   const publish = mayChange() && publishBox();
   until.addEventListener('abort', () => feed?.stop());
 
@@ -38,13 +38,13 @@ export function tail(params, until) {
     event.preventDefault();
     const filter = `${new FormData(event.target).get('filter')}`;
     feed?.stop();
-    [feed, held] = [startFeed(filter), null];
+    [feed, paused] = [startFeed(filter), null];
     remember({ filter });
     redraw();
   }
 
   function togglePause() {
-    held = held || !feed ? null : [...feed.entries];
+    paused = paused || !feed ? null : [...feed.entries];
     redraw();
   }
 
@@ -56,7 +56,7 @@ export function tail(params, until) {
   return () => {
     const isRunning = Boolean(feed) && feed?.state !== 'stopped';
     return [
-      heading('Live tail', 'Messages as they pass, without holding anybody up'),
+      heading('Live tail', 'Messages as they pass, without slowing any client'),
       h('div.tail', { class: publish && 'with-box' },
         h('section.card',
           h('form.toolbar', { onsubmit },
@@ -69,11 +69,11 @@ export function tail(params, until) {
             }),
             h('button.primary', isRunning ? 'Restart' : 'Start'),
             isRunning && h('button', { type: 'button', onclick: togglePause },
-              held ? 'Resume' : 'Pause'),
+              paused ? 'Resume' : 'Pause'),
             isRunning && h('button', { type: 'button', onclick: stop }, 'Stop')),
-          feed && statusLine(feed, held !== null),
+          feed && statusLine(feed, paused !== null),
           feed?.problem && notice(isRunning ? 'warn' : 'bad', feed.problem),
-          messages(held ?? feed?.entries ?? [], isRunning)),
+          messages(paused ?? feed?.entries ?? [], isRunning)),
         publish && publish()),
     ];
   };
@@ -83,15 +83,15 @@ export function tail(params, until) {
  * @param {Feed} feed
  * @param {boolean} isPaused
  */
-function statusLine({ state, heard, missed }, isPaused) {
+function statusLine({ state, received, missed }, isPaused) {
   const shown = state === 'stopped' ? badge('plain', 'Stopped')
     : state === 'connecting' ? badge('warn', 'Connecting')
     : isPaused ? badge('info', 'Paused')
     : badge('good', 'Live');
   return h('p.feed', shown,
-    h('span', plural(heard, 'message')),
+    h('span', plural(received, 'message')),
     missed > 0 && h('span.warn', `${count(missed)} missed`),
-    heard > MAX_ENTRIES && h('span.faint', 'Only the newest are kept'));
+    received > MAX_ENTRIES && h('span.faint', 'Only the newest are kept'));
 }
 
 /**

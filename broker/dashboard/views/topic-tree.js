@@ -1,4 +1,4 @@
-// The tree of retained topics. It is one stop for Tab, and the arrow keys move within it.
+// The tree of retained topics. It is a single tab stop, and the arrow keys move within it.
 
 import { h } from '../page/dom.js';
 import { focusOn } from '../page/screen.js';
@@ -37,7 +37,7 @@ export function topicTree({ root, opened, toggle }, choose) {
       if (level.has_children) toggle(level.topic);
       moveTo(row);
     } else {
-      // The new rows follow the one before, which unlike this one is sure to stay.
+      // This row may vanish once more rows are loaded, so the focus moves to the one above it.
       const rows = rowsOf(root, 1, '');
       moveTo(rows[rows.findIndex((it) => it.key === row.key) - 1]);
       if (branch.children.data) branch.showMore();

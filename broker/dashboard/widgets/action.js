@@ -11,12 +11,12 @@ const TOAST_MS = 6000;
 const MAX_TOASTS = 3;
 
 /**
- * There is none for the read-only token.
- * @param {object} plan
- * @param {string} plan.label
- * @param {string} [plan.kind] Classes.
- * @param {Parameters<typeof confirmed>[1]} [plan.question] It is asked first.
- * @param {() => Promise<string>} plan.run Returns what to report.
+ * A button that runs a change. It is not shown with the read-only token.
+ * @param {object} options
+ * @param {string} options.label
+ * @param {string} [options.kind] Classes.
+ * @param {Parameters<typeof confirmed>[1]} [options.question] It is asked first.
+ * @param {() => Promise<string>} options.run Returns what to report.
  */
 export function action({ label, kind, question, run }) {
   /** @param {{ currentTarget: HTMLElement }} event */
@@ -43,7 +43,7 @@ export function whileBusy(button, run) {
   return run().finally(() => button.removeAttribute('aria-busy'));
 }
 
-/** @param {unknown} error That of a change. */
+/** @param {unknown} error What a change has thrown. */
 export function explain(error) {
   const { status, message } = Failure.of(error);
   return status === UNREACHABLE ? `${message} The change may or may not have been made.` : message;

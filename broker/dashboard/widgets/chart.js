@@ -6,12 +6,12 @@ import { redraw } from '../page/screen.js';
 
 /**
  * @template T
- * @typedef {object} Plan
+ * @typedef {object} ChartOptions
  * @property {string} title
  * @property {string} [unit]
  * @property {{ label: string, read: (value: T) => number | null }[]} lines
  * @property {(value: number | null) => string} format
- * @property {number} leastStep Between two lines of the grid.
+ * @property {number} minStep Between two lines of the grid.
  * @property {number} [base] 1,024 for bytes.
  */
 
@@ -23,11 +23,11 @@ const STEPS = 4;
 
 /**
  * @template T
- * @param {Plan<T>} plan
- * @param {import('../data/pulse.js').History<T>} history
+ * @param {ChartOptions<T>} plan
+ * @param {import('../data/monitor.js').History<T>} history
  * @returns {(seconds: number) => import('../page/dom.js').Content}
  */
-export function chart({ title, unit, lines, format, leastStep, base = 1000 }, history) {
+export function chart({ title, unit, lines, format, minStep, base = 1000 }, history) {
   /** @type {number | null} From 0 at the left to 1. */
   let pointer = null;
 
@@ -56,13 +56,13 @@ export function chart({ title, unit, lines, format, leastStep, base = 1000 }, hi
     const end = history.at(-1)?.time ?? 0;
     /** @param {number} time */
     const shareOf = (time) => 1 - (end - time) / (seconds * 1000);
-    // The one before the first leads the line in from the edge.
+    // One sample from before the span is included, so that the line starts at the left edge.
     const samples = history.slice(Math.max(0, history.findIndex((it) => shareOf(it.time) > 0) - 1));
     const series = lines.map(({ read }) => (
       samples.map(({ time, value }) => ({ x: shareOf(time), y: value && read(value) }))
     ));
     const peak = Math.max(0, ...series.flat().map(({ y }) => y ?? 0));
-    const step = roundStep(Math.max(peak / STEPS, leastStep), base);
+    const step = roundStep(Math.max(peak / STEPS, minStep), base);
     const index = nearest(series[0], pointer ?? 1);
     const marked = pointer === null ? undefined : samples[index];
 

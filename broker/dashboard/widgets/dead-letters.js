@@ -25,22 +25,22 @@ import { name } from './text.js';
 /**
  * @template {DeadLetter} T
  * @param {Owner} owner
- * @param {import('../data/pages.js').Pages<{ messages: T[] }>} letters
+ * @param {import('../data/pages.js').Pages<{ messages: T[] }>} deadLetters
  * @param {import('./table.js').Column<T>[]} columns Those that follow the reason.
  */
-export function deadLettersCard(owner, letters, columns) {
+export function deadLettersCard(owner, deadLetters, columns) {
   return card('Dead letters', owner.listed > 0 && buttonsForAll(owner),
-    loaded(letters.page, ({ messages }) => list(owner, messages, columns)), pager(letters));
+    loaded(deadLetters.page, ({ messages }) => list(owner, messages, columns)), pager(deadLetters));
 }
 
 /**
  * @template {DeadLetter} T
  * @param {Owner} owner
- * @param {T[]} letters
+ * @param {T[]} deadLetters
  * @param {import('./table.js').Column<T>[]} columns
  */
-function list(owner, letters, columns) {
-  if (letters.length === 0) return empty('check', 'No dead letters');
+function list(owner, deadLetters, columns) {
+  if (deadLetters.length === 0) return empty('check', 'No dead letters');
   return table('Dead letters', [
     { title: 'Age', kind: 'extra', cell: (it) => duration(it.age_seconds) },
     ...MESSAGE_COLUMNS,
@@ -62,7 +62,7 @@ function list(owner, letters, columns) {
           run: () => discard(owner, id),
         })),
     },
-  ], letters, (it) => it.id);
+  ], deadLetters, (it) => it.id);
 }
 
 /** @param {Owner} owner */

@@ -22,7 +22,7 @@ export function dialog(title, body) {
     body(close),
   ]);
   addEventListener('hashchange', () => close(), { signal: open.signal });
-  access.grant?.life.signal.addEventListener('abort', () => close(), { signal: open.signal });
+  access.login?.lifetime.signal.addEventListener('abort', () => close(), { signal: open.signal });
   document.body.append(element);
   element.showModal();
   return new Promise((resolve) => {

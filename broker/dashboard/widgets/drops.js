@@ -19,7 +19,7 @@ const MEANINGS = new Map(Object.entries({
   damaged: 'A repair could not read it',
   blocked: 'No member could take it, so it is listed',
   max_deliveries: 'Sent as often as the group allows',
-  retention: 'A stream let go of it before it was read',
+  retention: 'A stream removed it before it was read',
 }));
 
 /** @param {import('../data/schema.js').Dropped} drops */

@@ -65,7 +65,7 @@ export function presence(client) {
 }
 
 /**
- * Its session counts as connected also while its link is down.
+ * A running bridge's session counts as connected even while its link is down.
  * @param {Client} client
  */
 export function isRunningBridge({ client_id: id, connected }) {
@@ -78,7 +78,7 @@ export function tag(label) {
 }
 
 /**
- * It repeats a figure beside it.
+ * Hidden from screen readers, because the same number is shown beside it.
  * @param {number} share From 0 to 1.
  * @param {Tone} tone
  */

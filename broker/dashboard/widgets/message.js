@@ -37,7 +37,7 @@ export function details(message) {
   const { topic, qos, retain, size, truncated, publisher, properties } = message;
   const { content_type: type, response_topic: reply, correlation_data: data } = properties;
   const [user, expiry] = [properties.user ?? [], message.expires_in_seconds];
-  /** @type {[Content, Content][]} As tags, so that none can pass for the broker's own word. */
+  /** @type {[Content, Content][]} Keys are tags, so none looks like a built-in field. */
   const listed = user.slice(0, MAX_USER_PROPERTIES)
     .map(([key, it]) => [tag(name(key)), whole(it)]);
   return h('div.message',

@@ -8,12 +8,12 @@ import { notice } from './layout.js';
 /** @typedef {import('../page/dom.js').Content} Content */
 
 /**
- * @param {import('./icons.js').Icon} picture
+ * @param {import('./icons.js').Icon} iconName
  * @param {string} title
  * @param {Content[]} hint
  */
-export function empty(picture, title, ...hint) {
-  return h('div.empty', icon(picture), h('h3', title), h('p', hint));
+export function empty(iconName, title, ...hint) {
+  return h('div.empty', icon(iconName), h('h3', title), h('p', hint));
 }
 
 /**
@@ -24,7 +24,7 @@ export function empty(picture, title, ...hint) {
  */
 export function loaded({ data, failure }, draw) {
   if (data) {
-    // The shell tells of a node that does not answer at all.
+    // If the node is unreachable, the shell already says so.
     const isStale = failure && failure.status !== UNREACHABLE;
     return [isStale && notice('warn', 'This is out of date. ', failure.message), draw(data)];
   }

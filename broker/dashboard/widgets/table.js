@@ -50,9 +50,9 @@ export function cells(columns, row) {
 }
 
 /**
- * A count that recedes while it is 0.
+ * A count that is greyed out while it is 0.
  * @param {number} value
- * @param {import('./layout.js').Tone} [tone] For when it is not.
+ * @param {import('./layout.js').Tone} [tone] The colour of any other count.
  */
 export function figure(value, tone) {
   return h('span', { class: value === 0 ? 'faint' : tone }, count(value));

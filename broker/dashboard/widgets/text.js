@@ -6,7 +6,7 @@ import { h } from '../page/dom.js';
 const MAX_CHARS = 256;
 
 /** Controls, separators of lines, and what is invisible or sets the direction of writing. */
-const UNSEEN = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}\u00ad\u200b\u2060-\u2064\ufeff]/gu;
+const INVISIBLE = /[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}\u00ad\u200b\u2060-\u2064\ufeff]/gu;
 
 /**
  * On one line, which is cut where it does not fit.
@@ -23,7 +23,7 @@ export function name(text) {
  * @param {string} text
  */
 export function whole(text) {
-  return h('bdi.whole', text.replace(UNSEEN, escaped));
+  return h('bdi.whole', text.replace(INVISIBLE, escaped));
 }
 
 /**
@@ -31,13 +31,13 @@ export function whole(text) {
  * @param {string} text
  */
 export function block(text) {
-  const shown = text.replace(UNSEEN, (char) => ('\n\t'.includes(char) ? char : escaped(char)));
+  const shown = text.replace(INVISIBLE, (char) => ('\n\t'.includes(char) ? char : escaped(char)));
   return h('pre', { tabindex: 0 }, shown);
 }
 
 /** @param {string} text */
 export function abridged(text) {
-  const start = text.slice(0, MAX_CHARS).replace(UNSEEN, escaped);
+  const start = text.slice(0, MAX_CHARS).replace(INVISIBLE, escaped);
   return text.length > MAX_CHARS ? `${start}…` : start;
 }
 

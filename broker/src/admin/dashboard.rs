@@ -8,7 +8,7 @@ use axum::routing::{MethodRouter, get};
 
 use crate::node::Node;
 
-/// The page may load its own files and call this API. It may not make markup of a string.
+/// The page may load its own files and call this API. It may not turn a string into HTML.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
@@ -27,9 +27,9 @@ const FILES: &[(&str, &str)] = embed![
     "data/branches.js",
     "data/feed.js",
     "data/http.js",
+    "data/monitor.js",
     "data/pages.js",
     "data/poll.js",
-    "data/pulse.js",
     "data/rates.js",
     "logo.svg",
     "main.js",
@@ -44,7 +44,7 @@ const FILES: &[(&str, &str)] = embed![
     "styles/theme.css",
     "styles/views.css",
     "styles/widgets.css",
-    "views/bridge-letters.js",
+    "views/bridge-dead-letters.js",
     "views/bridges.js",
     "views/delayed.js",
     "views/group.js",

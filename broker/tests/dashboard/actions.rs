@@ -126,7 +126,7 @@ async fn a_large_queue_is_named_and_an_unused_backlog_is_deleted() {
     broker.publish(messages("typo", 1, 0..2)).await;
 
     let mut browser = Browser::signed_in(&broker).await;
-    browser.see(".troubles", &format!("The session {MARKUP} holds 13")).await;
+    browser.see(".problems", &format!("The session {MARKUP} holds 13")).await;
     browser.visit("Queues").await;
     browser.click("tbody a", "g").await;
     browser.confirm("Delete").await;

@@ -47,7 +47,7 @@ async fn every_view_shows_a_cluster_and_keeps_markup_as_text() {
     browser.visit("Nodes").await;
     browser.see(".tile", "Nodes serving 3 of 3").await;
     browser.expect(&count(".map .leader"), 4).await;
-    browser.expect(&count(".map .copy"), 8).await;
+    browser.expect(&count(".map .replica"), 8).await;
     browser.confirm("Reload config").await;
     browser.see(".toast", "Every node has reloaded").await;
     // A shard may be asked while it has no leader.

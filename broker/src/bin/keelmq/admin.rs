@@ -89,7 +89,7 @@ impl AdminClient {
         answer.map_err(|elapsed| self.unreachable(elapsed.into()))?
     }
 
-    /// Has no timeout, because a change such as a large purge may take long.
+    /// Has no timeout, because a change such as a large purge can take a long time.
     pub async fn post<T>(&self, path: &str) -> Result<Answer<T>, Error> {
         self.call(Method::POST, path).await
     }

@@ -7,7 +7,7 @@ import { ratesBetween } from './rates.js';
 /** @typedef {import('./schema.js').Stats} Stats */
 /** @typedef {import('./schema.js').Status} Status */
 /** @typedef {import('./rates.js').Rates} Rates */
-/** @typedef {ReturnType<typeof startPulse>} Pulse */
+/** @typedef {ReturnType<typeof startMonitor>} Monitor */
 
 /**
  * @template T
@@ -22,8 +22,8 @@ const EVERY_MS = 1000;
 const STATS_TIMEOUT_MS = 8000;
 
 /** @param {AbortSignal} until */
-export function startPulse(until) {
-  const options = { everyMs: EVERY_MS, isVital: true };
+export function startMonitor(until) {
+  const options = { everyMs: EVERY_MS, isEssential: true };
   /** @type {History<Rates>} */
   const rates = [];
   /** @type {History<Status>} */

@@ -1,4 +1,4 @@
-// The messages that one bridge has set aside.
+// The dead letters of one bridge.
 
 import { pages } from '../data/pages.js';
 import { link } from '../page/route.js';
@@ -6,25 +6,25 @@ import { deadLettersCard } from '../widgets/dead-letters.js';
 import { backLink, heading } from '../widgets/layout.js';
 import { name } from '../widgets/text.js';
 
-/** @typedef {import('../data/schema.js').BridgeLetter} BridgeLetter */
+/** @typedef {import('../data/schema.js').BridgeDeadLetter} BridgeDeadLetter */
 
 /** @type {import('../page/route.js').View} */
-export function bridgeLetters(params, until) {
+export function bridgeDeadLetters(params, until) {
   const id = params.get('name') ?? '';
   const path = `bridges/${encodeURIComponent(id)}`;
-  /** @type {import('../data/pages.js').Pages<{ messages: BridgeLetter[] }>} */
-  const letters = pages(`${path}/dead-letters`, () => ({ limit: 20 }), until);
+  /** @type {import('../data/pages.js').Pages<{ messages: BridgeDeadLetter[] }>} */
+  const deadLetters = pages(`${path}/dead-letters`, () => ({ limit: 20 }), until);
 
   return () => [
     backLink('Bridges', link('bridges')),
-    heading(name(id), 'What this bridge has set aside, since one of its sides did not take it'),
+    heading(name(id), 'Messages that the upstream or this broker did not accept'),
     deadLettersCard({
       name: id,
       path,
-      listed: letters.page.data?.messages.length ?? 0,
+      listed: deadLetters.page.data?.messages.length ?? 0,
       effect: 'Outgoing ones go to the end of its queue, and incoming ones are published here.',
       whyLeft: 'Its topics or the limits here still hold back',
-    }, letters, [
+    }, deadLetters, [
       { title: 'Direction', kind: 'extra', cell: (it) => it.direction },
       { title: 'Detail', kind: 'text extra', cell: (it) => name(it.detail) },
     ]),
