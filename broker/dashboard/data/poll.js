@@ -54,7 +54,8 @@ export function poll(load, until, { everyMs = 2000, isEssential = false } = {}) 
     });
     if (signal.aborted) return;
     Object.assign(state, outcome);
-    const pauseMs = isEssential || outcome.failure ? 0 : PAUSE_FACTOR * (performance.now() - started);
+    const elapsedMs = performance.now() - started;
+    const pauseMs = isEssential || outcome.failure ? 0 : PAUSE_FACTOR * elapsedMs;
     timer = setTimeout(tick, Math.max(everyMs, Math.min(pauseMs, MAX_PAUSE_MS)));
     redraw();
   }

@@ -40,7 +40,8 @@ pub fn routes() -> Routes {
 }
 
 /// Peek at a persistent session's queue, oldest first
-#[utoipa::path(get, path = "/backlog/{*client_id}", tag = "sessions", params(ClientId, Page, PayloadLimit),
+#[utoipa::path(get, path = "/backlog/{*client_id}", tag = "sessions",
+    params(ClientId, Page, PayloadLimit),
     responses((status = OK, description = "A page", body = BacklogPage)))]
 async fn peek(
     State(node): State<Arc<Node>>,

@@ -55,8 +55,9 @@ pub fn routes() -> Routes {
 /// Stream the messages that match a filter
 ///
 /// The headers arrive once the filter holds on every node. Retained messages are not sent.
-#[utoipa::path(get, path = "/tail", tag = "messages", params(Topics, PayloadLimit), responses((status = OK,
-    description = "One object to a line", body = TailLine, content_type = "application/x-ndjson")))]
+#[utoipa::path(get, path = "/tail", tag = "messages", params(Topics, PayloadLimit),
+    responses((status = OK, description = "One object to a line", body = TailLine,
+        content_type = "application/x-ndjson")))]
 async fn tail(
     State(node): State<Arc<Node>>,
     Extension(permits): Extension<Arc<Semaphore>>,

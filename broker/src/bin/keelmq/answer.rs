@@ -166,7 +166,8 @@ mod tests {
             joined.add(Answer::new(page)).unwrap();
         }
         let expected = json!({
-            "sessions": [{"new": 1}, {"new": 2}], "next": null, "unanswered": ["n2", "n1"], "new": 2,
+            "sessions": [{"new": 1}, {"new": 2}], "next": null,
+            "unanswered": ["n2", "n1"], "new": 2,
         });
         assert_eq!(joined.finish().unwrap().json, expected);
     }

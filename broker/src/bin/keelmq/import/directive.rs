@@ -42,7 +42,7 @@ pub fn drop_replaced(lines: &mut Vec<&Directive>) {
     lines.retain(|line| line.adds_up() || last[&line.name] == line.order);
 }
 
-/// Removes all the lines with one of these names, and returns the last, which is the one that counts.
+/// Removes all lines with one of these names, and returns the last, which overrides the others.
 pub fn take<'a>(lines: &mut Vec<&'a Directive>, names: &str) -> Option<&'a Directive> {
     lines.extract_if(.., |line| line.is_among(names)).last()
 }

@@ -1,4 +1,4 @@
-//! Who may connect and with which rights: the directives that become `[auth]` or a listener's `auth`.
+//! The login and ACL directives, which become `[auth]` or a listener's `auth`.
 
 use super::directive::{self, Directive};
 use super::draft::{Keys, Notes};
