@@ -31,9 +31,9 @@ mod stats;
 mod transport;
 mod worker;
 
-pub use auth::{Authenticator, Credentials, PasswordFile, PasswordScheme, Verdict};
+pub use auth::{PasswordFile, PasswordScheme};
 pub use broker::Broker;
-pub use config::{Config, ConfigError};
+pub use config::{Authenticator, Config, ConfigError, Credentials, Verdict};
 pub use error::Error;
 pub use reload::{ReloadRequest, ReloadRequests, Reloaded};
 

@@ -1,5 +1,6 @@
 //! Config files as people write them, and what they are told about their mistakes.
 
+use std::path::Path;
 use std::time::Duration;
 
 use keelmq::Config;
@@ -226,5 +227,42 @@ fn settings_made_by_a_program_follow_the_same_rules() {
     assert_eq!(
         keys,
         ["limits.max_inflight", "limits.max_session_expiry", "listeners[1].bind", "storage.shards"]
+    );
+}
+
+const BRIDGE: &str = "[[bridges]]\nname = 'hub'\nurl = 'mqtt://hub'\ntopics = [{ filter = 'a' }]\n";
+
+#[test]
+fn a_bridges_minimum_retry_delay_cannot_exceed_its_maximum() {
+    assert_eq!(
+        error(&format!("{BRIDGE}min_retry_delay = '10s'\nmax_retry_delay = '5s'")),
+        "line 6: bridges[0].max_retry_delay: must be at least min_retry_delay, which is 10s, not 5s"
+    );
+
+    let mut config = Config::from_toml(&format!("{BRIDGE}min_retry_delay = '1m'")).unwrap();
+    assert_eq!(config.bridges[0].max_retry_delay, Duration::from_secs(60));
+    config.bridges[0].min_retry_delay = Duration::from_secs(61);
+    let error = config.validate().unwrap_err().to_string();
+    assert!(error.starts_with("bridges[0].max_retry_delay: "), "{error}");
+}
+
+#[test]
+fn a_password_is_neither_quoted_nor_serialized() {
+    let error = error(&format!("{BRIDGE}password = 314159"));
+    assert_eq!(error, "line 5: bridges[0].password: must be text in quotes");
+
+    let config = Config::from_toml(&format!("{BRIDGE}username = 'u'\npassword = 'hunter2'"));
+    assert!(!serde_json::to_string(&config.unwrap()).unwrap().contains("hunter2"));
+}
+
+#[test]
+fn the_published_schema_is_current() {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("../keelmq.schema.json");
+    if std::env::var_os("UPDATE_SCHEMA").is_some() {
+        std::fs::write(&file, Config::json_schema()).unwrap();
+    }
+    assert!(
+        std::fs::read_to_string(file).unwrap() == Config::json_schema(),
+        "regenerate keelmq.schema.json: UPDATE_SCHEMA=1 cargo test --workspace --test config"
     );
 }

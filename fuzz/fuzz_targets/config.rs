@@ -6,8 +6,6 @@
 // The importer's modules name the config as `keelmq::Config`.
 extern crate self as keelmq;
 
-#[path = "../../broker/src/auth/authenticator.rs"]
-mod authenticator;
 #[path = "../../broker/src/bin/keelmq/import/bridge.rs"]
 mod bridge;
 #[path = "../../broker/src/config/mod.rs"]
@@ -34,7 +32,6 @@ mod restrictions;
 use std::fs;
 use std::sync::LazyLock;
 
-use authenticator::Authenticator;
 use config::{Config, ConfigError};
 
 const EXAMPLE: &str = include_str!("../../keelmq.example.toml");

@@ -19,11 +19,11 @@ use keelmq_protocol::{Reason, Violation};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
+use super::WRONG_PASSWORD;
 use super::answer::Answer;
 use super::fingerprint::{Fingerprint, fingerprint};
-use super::{Credentials, WRONG_PASSWORD};
 use crate::Error;
-use crate::config::{ClientTls, HttpAuth, read_secret};
+use crate::config::{ClientTls, Credentials, HttpAuth, read_secret};
 use crate::transport::{self, FileError};
 
 /// More logins wait, so that a reconnecting fleet does not flood the service.

@@ -10,8 +10,8 @@ use super::fingerprint::Fingerprint;
 use super::jwt::Token;
 use super::passwords::Account;
 use super::rule::Rule;
-use super::{Challenge, Credentials, Gate, Verdict, WRONG_PASSWORD};
-use crate::config::{Listener, Method};
+use super::{Challenge, Gate, WRONG_PASSWORD};
+use crate::config::{Credentials, Listener, Method, Verdict};
 use crate::transport::Certificate;
 
 pub const NO_SUCH_METHOD: Violation = Violation::new(

@@ -2,7 +2,6 @@
 
 mod acl;
 mod answer;
-mod authenticator;
 mod decoy;
 mod decoy_secret;
 mod fingerprint;
@@ -26,7 +25,6 @@ use keelmq_protocol::{Reason, Violation};
 use keelmq_storage::{Identity, Principal, Scope};
 
 use self::acl::Acl;
-pub use self::authenticator::{Authenticator, Credentials, Verdict};
 use self::decoy::Decoys;
 use self::http::Endpoint;
 use self::jwt::Tokens;

@@ -4,69 +4,93 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use humantime::format_duration;
 use keelmq_protocol::validate_topic;
-use toml::Value;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize, Serializer};
 
+use super::bridge_topic::BridgeTopic;
 use super::error::Mistakes;
-use super::limits::{
-    BYTE_RATE, KEEP_ALIVE, OVERFLOWS, PACKET_SIZE, QUEUE_MESSAGES, QUEUE_SIZE, WINDOW,
-};
-use super::reader::Section;
-use super::value::{self, Period};
-use super::{BridgeTopic, ClientTls, Config, QueueOverflow, Url};
+use super::limits::{ByteRate, KeepAlive, Limits, PacketSize, QueueOverflow, QueueSize};
+use super::remote::{ClientTls, Url};
+use super::value::{DAY, FilePath, Period};
 
-const RETRY_DELAY: Period = Period(Duration::from_millis(10), Duration::from_secs(86_400));
 const MAX_NAME_LEN: usize = 64;
 
-/// `docs/bridges.md` explains what a bridge does.
-#[derive(Clone, Debug, PartialEq)]
+/// A connection to another broker, called the upstream. `docs/bridges.md` explains it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "Bridge::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["name", "url", "topics"]))]
 #[non_exhaustive]
 pub struct Bridge {
-    /// Its queue is stored under this name.
+    /// The bridge's queue is stored under this name.
     pub name: String,
+    /// The upstream, such as `mqtts://hub.example.com:8883`.
     pub url: Url,
     /// Tried in turn when `url` fails.
     pub fallback_urls: Vec<Url>,
+    /// The topics that cross the bridge.
     pub topics: Vec<BridgeTopic>,
-    /// `None` is `NODE.NAME` at its first link, and then stored.
+    /// The client id at the upstream. Default: `NODE.NAME` at the first connection, then stored.
     pub client_id: Option<String>,
+    /// The user name at the upstream.
     pub username: Option<String>,
-    /// Takes the place of `password_file`.
+    /// The password itself, which is used instead of `password_file`.
     pub password: Option<Password>,
+    /// Holds the password.
+    #[serde(with = "FilePath")]
     pub password_file: Option<PathBuf>,
     pub tls: ClientTls,
-    /// `None` tries MQTT 5 and falls back to 3.1.1.
+    /// Default: try MQTT 5, and fall back to 3.1.1.
     pub protocol_version: Option<ProtocolVersion>,
+    /// How often the bridge pings the upstream.
+    #[serde(with = "KeepAlive")]
     pub keep_alive: Duration,
+    /// The first delay before connecting again. It doubles with each attempt.
+    #[serde(with = "Period::<10, DAY>")]
     pub min_retry_delay: Duration,
+    /// The longest delay before connecting again. It must be at least `min_retry_delay`.
+    #[serde(with = "Period::<10, DAY>")]
     pub max_retry_delay: Duration,
-    /// Whether what would go out at QoS 0 is queued, and sent at QoS 1.
+    /// Whether messages that would go out at QoS 0 are queued, and sent at QoS 1.
     pub queue_qos0: bool,
-    /// `None`, here and in the next two, is the value in `[limits]`.
+    /// Caps the bytes in the bridge's queue. Default: as in `[limits]`.
+    #[serde(with = "QueueSize")]
     pub max_queue_size: Option<u64>,
+    /// Caps the messages in the bridge's queue. Default: as in `[limits]`.
+    #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
     pub max_queue_messages: Option<u64>,
+    /// What the bridge's queue does when it is full. Default: as in `[limits]`.
     pub queue_overflow: Option<QueueOverflow>,
-    /// `None` is the upstream's Receive Maximum, or in MQTT 3.1.1 20 at QoS 1 and one at QoS 2.
+    /// Caps the unacknowledged messages on their way upstream. Default: the upstream's Receive
+    /// Maximum, or in MQTT 3.1.1, 20 at QoS 1 and one at QoS 2.
+    #[schemars(range(min = 1, max = 65_535))]
     pub max_inflight: Option<u16>,
     /// The largest packet to send, for an upstream that does not announce its limit.
+    #[serde(with = "PacketSize")]
     pub max_packet_size: Option<u32>,
-    /// The bytes of outgoing messages in a second.
+    /// Caps the bytes of outgoing messages in a second. Default: no limit.
+    #[serde(with = "ByteRate")]
     pub max_byte_rate: Option<u64>,
-    /// Where the upstream retains `1` while the link is up, and then `0`. `%c` is the client id.
+    /// A topic where the upstream retains `1` while the bridge is connected, and `0` afterwards.
+    /// `%c` stands for the client id.
     pub remote_state_topic: Option<String>,
-    /// Whether messages get the user property by which a loop is noticed.
+    /// Whether messages get the user property that lets a broker detect a loop.
     pub mark_origin: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum ProtocolVersion {
+    #[serde(rename = "3.1.1")]
     V311,
+    #[serde(rename = "5")]
     V5,
 }
 
-/// Text that `Debug` does not show.
-#[derive(Clone, PartialEq, Eq)]
+/// Text that `Debug`, `Serialize` and error messages do not show.
+#[derive(Clone, PartialEq, Eq, Deserialize, JsonSchema)]
+#[schemars(extend("writeOnly" = true))]
 pub struct Password(pub String);
 
 impl Bridge {
@@ -101,32 +125,9 @@ impl Bridge {
         [&self.url].into_iter().chain(&self.fallback_urls)
     }
 
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        let (name, url) = (section.require("name", value::text), section.require("url", url));
-        let topics = section.list("topics", BridgeTopic::read).unwrap_or_default();
-        let is_complete = name.is_some() && url.is_some();
-        let mut it = Self::new(name.unwrap_or_default(), url.unwrap_or(Url::UNSET), topics);
-        section.set("fallback_urls", urls, &mut it.fallback_urls);
-        it.client_id = section.get("client_id", value::text);
-        it.username = section.get("username", value::text);
-        it.password = section.get("password", password);
-        it.password_file = section.path("password_file");
-        it.tls = ClientTls::read(&section.section("tls"));
-        it.protocol_version = section.get("protocol_version", protocol_version);
-        section.set("keep_alive", KEEP_ALIVE.parse(), &mut it.keep_alive);
-        section.set("min_retry_delay", RETRY_DELAY.parse(), &mut it.min_retry_delay);
-        it.max_retry_delay = it.max_retry_delay.max(it.min_retry_delay);
-        section.set("max_retry_delay", RETRY_DELAY.parse(), &mut it.max_retry_delay);
-        section.set("queue_qos0", value::boolean, &mut it.queue_qos0);
-        it.max_queue_size = section.get("max_queue_size", QUEUE_SIZE.parse());
-        it.max_queue_messages = section.get("max_queue_messages", QUEUE_MESSAGES.parse());
-        it.queue_overflow = section.get("queue_overflow", value::choice(&OVERFLOWS));
-        it.max_inflight = section.get("max_inflight", WINDOW.parse());
-        it.max_packet_size = section.get("max_packet_size", PACKET_SIZE.parse());
-        it.max_byte_rate = section.get("max_byte_rate", BYTE_RATE.parse());
-        it.remote_state_topic = section.get("remote_state_topic", value::text);
-        section.set("mark_origin", value::boolean, &mut it.mark_origin);
-        is_complete.then_some(it)
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new("", Url::UNSET, Vec::new())
     }
 
     fn check_login(&self, at: &str, mistakes: &mut Mistakes) {
@@ -151,35 +152,16 @@ impl Bridge {
             mistakes.add(format!("{at}.tls"), why);
         }
     }
-
-    fn check_ranges(&self, at: &str, mistakes: &mut Mistakes) {
-        let results = [
-            ("keep_alive", KEEP_ALIVE.check(self.keep_alive).err()),
-            ("min_retry_delay", RETRY_DELAY.check(self.min_retry_delay).err()),
-            ("max_retry_delay", RETRY_DELAY.check(self.max_retry_delay).err()),
-            ("max_queue_size", self.max_queue_size.and_then(|it| QUEUE_SIZE.check(it).err())),
-            (
-                "max_queue_messages",
-                self.max_queue_messages.and_then(|it| QUEUE_MESSAGES.check(it).err()),
-            ),
-            ("max_inflight", self.max_inflight.and_then(|it| WINDOW.check(it).err())),
-            ("max_packet_size", self.max_packet_size.and_then(|it| PACKET_SIZE.check(it).err())),
-            ("max_byte_rate", self.max_byte_rate.and_then(|it| BYTE_RATE.check(it).err())),
-        ];
-        for (key, error) in results {
-            error.into_iter().for_each(|error| mistakes.add(format!("{at}.{key}"), error));
-        }
-    }
 }
 
-pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
-    for (index, bridge) in config.bridges.iter().enumerate() {
+pub(super) fn check_bridges(bridges: &[Bridge], limits: &Limits, mistakes: &mut Mistakes) {
+    for (index, bridge) in bridges.iter().enumerate() {
         let (at, name) = (format!("bridges[{index}]"), &bridge.name);
         let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         if !(1..=MAX_NAME_LEN).contains(&name.len()) || !name.chars().all(is_plain) {
             let rule = format!("must be 1 to {MAX_NAME_LEN} letters, digits, `-`, `_` and `.`");
             mistakes.add(format!("{at}.name"), rule);
-        } else if config.bridges[..index].iter().any(|other| other.name == *name) {
+        } else if bridges[..index].iter().any(|other| other.name == *name) {
             mistakes.add(format!("{at}.name"), "another bridge has this name");
         }
         if bridge.topics.is_empty() {
@@ -192,12 +174,16 @@ pub(super) fn check(config: &Config, mistakes: &mut Mistakes) {
             mistakes.add(format!("{at}.remote_state_topic"), violation.detail);
         }
         let reject = QueueOverflow::Reject;
-        if bridge.queue_overflow == Some(reject) && config.limits.queue_overflow != reject {
+        if bridge.queue_overflow == Some(reject) && limits.queue_overflow != reject {
             let rule = "can be \"reject\" only if limits.queue_overflow is too";
             mistakes.add(format!("{at}.queue_overflow"), rule);
         }
+        if bridge.min_retry_delay > bridge.max_retry_delay {
+            let [min, max] = [bridge.min_retry_delay, bridge.max_retry_delay].map(format_duration);
+            let rule = format!("must be at least min_retry_delay, which is {min}, not {max}");
+            mistakes.add(format!("{at}.max_retry_delay"), rule);
+        }
         bridge.check_login(&at, mistakes);
-        bridge.check_ranges(&at, mistakes);
     }
 }
 
@@ -207,26 +193,8 @@ impl fmt::Debug for Password {
     }
 }
 
-fn url(value: &Value) -> Result<Url, String> {
-    value::text(value)?.parse()
-}
-
-/// A list, or one text with commas, as a variable has to give it.
-fn urls(value: &Value) -> Result<Vec<Url>, String> {
-    match value {
-        Value::Array(list) => list.iter().map(url).collect(),
-        other => value::text(other)?.split(',').map(str::parse).collect(),
-    }
-}
-
-/// The error does not quote it.
-fn password(value: &Value) -> Result<Password, String> {
-    value.as_str().map(|text| Password(text.into())).ok_or_else(|| "must be text in quotes".into())
-}
-
-fn protocol_version(value: &Value) -> Result<ProtocolVersion, String> {
-    match value {
-        Value::Integer(5) => Ok(ProtocolVersion::V5),
-        _ => value::choice(&[("5", ProtocolVersion::V5), ("3.1.1", ProtocolVersion::V311)])(value),
+impl Serialize for Password {
+    fn serialize<S: Serializer>(&self, to: S) -> Result<S::Ok, S::Error> {
+        to.serialize_none()
     }
 }

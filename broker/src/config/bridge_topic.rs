@@ -1,27 +1,32 @@
 //! An entry of a bridge's `topics`.
 
 use keelmq_protocol::Filter;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::error::Mistakes;
-use super::reader::Section;
-use super::value::{self, Count};
-
-const QOS: Count = Count(0, 2);
 
 /// Joins the topics `local_prefix` + `filter` here to `remote_prefix` + `filter` upstream.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "BridgeTopic::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["filter"]))]
 #[non_exhaustive]
 pub struct BridgeTopic {
     /// It may be empty, for a single topic that the prefixes name.
     pub filter: String,
+    /// Whether messages go to the upstream, come from it, or both.
     pub direction: Direction,
-    /// The highest that a message crosses with.
+    /// The highest QoS at which a message crosses.
+    #[schemars(range(min = 0, max = 2))]
     pub qos: u8,
+    /// What the topics start with on this broker.
     pub local_prefix: String,
+    /// What the topics start with on the upstream.
     pub remote_prefix: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum Direction {
     Out,
     In,
@@ -35,20 +40,12 @@ impl BridgeTopic {
         Self { filter: filter.into(), direction, qos: 1, local_prefix, remote_prefix }
     }
 
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        let filter = section.require("filter", value::text);
-        let mut topic = Self::new("", Direction::Out);
-        let directions =
-            [("out", Direction::Out), ("in", Direction::In), ("both", Direction::Both)];
-        section.set("direction", value::choice(&directions), &mut topic.direction);
-        section.set("qos", QOS.parse(), &mut topic.qos);
-        section.set("local_prefix", value::text, &mut topic.local_prefix);
-        section.set("remote_prefix", value::text, &mut topic.remote_prefix);
-        Some(Self { filter: filter?, ..topic })
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new("", Direction::Out)
     }
 
     pub(super) fn check(&self, at: &str, mistakes: &mut Mistakes) {
-        mistakes.check(&format!("{at}.qos"), QOS.check(self.qos));
         let sides = [("local_prefix", &self.local_prefix), ("remote_prefix", &self.remote_prefix)];
         for (key, prefix) in sides {
             if prefix.contains(['+', '#']) {

@@ -1,38 +1,45 @@
-//! `[cluster]`: how this node finds the others, and how many copies they keep.
+//! `[cluster]`: how this node finds the others, and how many replicas they keep.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use toml::Value;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::error::Mistakes;
-use super::reader::Section;
-use super::value::{self, Count, Period};
+use super::value::{Address, DAY, FilePath, MINUTE, Period, SECOND};
 
-const EXPECT: Count = Count(1, 64);
-const REPLICAS: Count = Count(1, 7);
-const DRAIN_RATE: Count = Count(1, 1_000_000);
-const FAILURE_TIMEOUT: Period = Period(Duration::from_millis(300), Duration::from_secs(600));
-const REPLACE_AFTER: Period = Period(Duration::from_secs(1), Duration::from_secs(365 * 86_400));
-
-#[derive(Clone, Debug, PartialEq)]
+/// How this node finds the others, and how many replicas they keep.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "Cluster::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["secret_file"]))]
 #[non_exhaustive]
 pub struct Cluster {
+    /// The address for all traffic between nodes.
+    #[serde(with = "Address")]
     pub bind: SocketAddr,
-    /// The host and port at which the others reach this node. `None` is `bind`.
+    /// The host and port at which the other nodes reach this one. Default: `bind`.
     pub advertise: Option<String>,
-    /// Hosts and ports. They may include this node.
+    /// Hosts and ports at which to look for the cluster. They may include this node.
     pub seeds: Vec<String>,
+    /// Holds a secret that is the same on every node.
+    #[serde(with = "FilePath")]
     pub secret_file: PathBuf,
-    /// How many nodes found the cluster.
+    /// How many nodes it takes to form a new cluster.
+    #[schemars(range(min = 1, max = 64))]
     pub expect: u8,
+    /// How many nodes store each shard.
+    #[schemars(range(min = 1, max = 7))]
     pub replicas: u8,
     /// How long a node may be silent before the others go on without it.
+    #[serde(with = "Period::<300, { 10 * MINUTE }>")]
     pub failure_timeout: Duration,
-    /// How long a node may be down before its copies are made anew elsewhere.
+    /// How long a node may be down before its replicas are rebuilt on another node.
+    #[serde(with = "Period::<SECOND, { 365 * DAY }>")]
     pub replace_after: Duration,
-    /// How many clients a draining node sends away in a second.
+    /// How many clients a draining node disconnects in a second.
+    #[schemars(range(min = 1, max = 1_000_000))]
     pub drain_rate: u32,
 }
 
@@ -51,26 +58,12 @@ impl Cluster {
         }
     }
 
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        let secret_file = section.require("secret_file", value::path).unwrap_or_default();
-        let mut cluster = Self::new(section.resolve(secret_file));
-        section.set("bind", value::address, &mut cluster.bind);
-        cluster.advertise = section.get("advertise", value::text);
-        section.set("seeds", seeds, &mut cluster.seeds);
-        section.set("expect", EXPECT.parse(), &mut cluster.expect);
-        section.set("replicas", REPLICAS.parse(), &mut cluster.replicas);
-        section.set("failure_timeout", FAILURE_TIMEOUT.parse(), &mut cluster.failure_timeout);
-        section.set("replace_after", REPLACE_AFTER.parse(), &mut cluster.replace_after);
-        section.set("drain_rate", DRAIN_RATE.parse(), &mut cluster.drain_rate);
-        section.is_present().then_some(cluster)
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new(PathBuf::new())
     }
 
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
-        mistakes.check("cluster.expect", EXPECT.check(self.expect));
-        mistakes.check("cluster.replicas", REPLICAS.check(self.replicas));
-        mistakes.check("cluster.failure_timeout", FAILURE_TIMEOUT.check(self.failure_timeout));
-        mistakes.check("cluster.replace_after", REPLACE_AFTER.check(self.replace_after));
-        mistakes.check("cluster.drain_rate", DRAIN_RATE.check(self.drain_rate));
         self.seeds.iter().for_each(|seed| mistakes.check("cluster.seeds", check_endpoint(seed)));
         if self.seeds.is_empty() && self.expect > 1 {
             mistakes.add("cluster.seeds", "must name other nodes, unless cluster.expect is 1");
@@ -83,14 +76,6 @@ impl Cluster {
             }
             None => {}
         }
-    }
-}
-
-/// A list, or one text with commas, as a variable has to give it.
-fn seeds(value: &Value) -> Result<Vec<String>, String> {
-    match value {
-        Value::Array(list) => list.iter().map(value::text).collect(),
-        other => Ok(value::text(other)?.split(',').map(|seed| seed.trim().into()).collect()),
     }
 }
 

@@ -5,26 +5,31 @@ use std::path::PathBuf;
 
 /// Why a config was refused. It displays one mistake a line, each with its place and key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ConfigError(pub(super) Vec<(Origin, Mistake)>);
+pub struct ConfigError(pub(super) Vec<(Place, Mistake)>);
 
 impl ConfigError {
-    pub(super) fn new(origin: Origin, key: &str, message: impl Into<String>) -> Self {
-        Self(vec![(origin, Mistake { key: key.into(), message: message.into() })])
+    pub(super) fn new(place: Place, key: &str, message: impl fmt::Display) -> Self {
+        Self(vec![(place, Mistake::new(key, message))])
+    }
+
+    /// For a library's error that belongs to no key.
+    pub(super) fn unplaced(error: impl fmt::Display) -> Self {
+        Self::new(Place::Program, "", error)
     }
 }
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (index, (origin, Mistake { key, message })) in self.0.iter().enumerate() {
+        for (index, (place, Mistake { key, message })) in self.0.iter().enumerate() {
             if index > 0 {
                 writeln!(f)?;
             }
-            match origin {
-                Origin::Line(Some(file), line) => write!(f, "{}:{line}: ", file.display())?,
-                Origin::Line(None, line) => write!(f, "line {line}: ")?,
-                Origin::File(file) => write!(f, "{}: ", file.display())?,
-                Origin::Variable(name) => write!(f, "environment variable {name}: ")?,
-                Origin::Program => {}
+            match place {
+                Place::Line(Some(file), line) => write!(f, "{}:{line}: ", file.display())?,
+                Place::Line(None, line) => write!(f, "line {line}: ")?,
+                Place::File(file) => write!(f, "{}: ", file.display())?,
+                Place::Variable(name) => write!(f, "environment variable {name}: ")?,
+                Place::Program => {}
             }
             if !key.is_empty() {
                 write!(f, "{key}: ")?;
@@ -39,7 +44,7 @@ impl std::error::Error for ConfigError {}
 
 /// Where a setting was written.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Origin {
+pub(super) enum Place {
     Line(Option<PathBuf>, usize),
     File(PathBuf),
     Variable(String),
@@ -53,13 +58,19 @@ pub(super) struct Mistake {
     pub message: String,
 }
 
+impl Mistake {
+    pub fn new(key: impl Into<String>, message: impl fmt::Display) -> Self {
+        Self { key: key.into(), message: message.to_string() }
+    }
+}
+
 /// Mistakes are collected, so that one attempt shows the operator all of them.
 #[derive(Default)]
 pub(super) struct Mistakes(pub Vec<Mistake>);
 
 impl Mistakes {
-    pub fn add(&mut self, key: impl Into<String>, message: impl Into<String>) {
-        self.0.push(Mistake { key: key.into(), message: message.into() });
+    pub fn add(&mut self, key: impl Into<String>, message: impl fmt::Display) {
+        self.0.push(Mistake::new(key, message));
     }
 
     pub fn check<T>(&mut self, key: &str, result: Result<T, String>) {

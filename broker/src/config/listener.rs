@@ -1,35 +1,41 @@
-//! `[[listeners]]`: an address, and what MQTT is wrapped in there.
+//! `[[listeners]]`: an address, and the transport that carries MQTT there.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use bytesize::KIB;
 use ipnet::IpNet;
-use toml::Value;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use super::ListenerAuth;
+use super::auth::ListenerAuth;
 use super::error::Mistakes;
-use super::reader::Section;
-use super::value::{self, Size};
+use super::value::{Address, FilePath, Size};
 
 /// From the smallest record that a TLS client may ask for to the largest that TLS allows.
-const RECORD_SIZE: Size = Size(512, 16 << 10);
+type RecordSize = Size<512, { 16 * KIB }>;
 
 /// An address that accepts MQTT clients.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "Listener::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["bind"]))]
 #[non_exhaustive]
 pub struct Listener {
-    /// Port 0 takes any free port.
+    /// The address to listen on. Port 0 takes any free port.
+    #[serde(with = "Address")]
     pub bind: SocketAddr,
+    /// Whether clients speak MQTT directly over TCP, or over WebSocket.
     pub transport: Transport,
     pub tls: Option<Tls>,
     /// If there are any, only they may connect, and each connection starts with a PROXY header.
     pub proxies: Vec<Network>,
-    /// The sites whose pages need no more of a login than other clients, as `https://app.example`.
+    /// Sites, such as `https://app.example`, whose pages may connect without a password or token.
     pub origins: Vec<String>,
     pub auth: ListenerAuth,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Transport {
     #[default]
@@ -38,35 +44,46 @@ pub enum Transport {
 }
 
 /// The PEM files of a TLS listener. They are read again when they change.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "Tls::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["cert", "key"]))]
 #[non_exhaustive]
 pub struct Tls {
     /// The listener's certificate, then any intermediates.
+    #[serde(with = "FilePath")]
     pub cert: PathBuf,
+    /// The certificate's private key, unencrypted.
+    #[serde(with = "FilePath")]
     pub key: PathBuf,
     /// If set, every client must present a certificate that one of these authorities has issued.
+    #[serde(with = "FilePath")]
     pub client_ca: Option<PathBuf>,
     /// Revocation lists for client certificates.
+    #[serde(with = "FilePath")]
     pub crl: Option<PathBuf>,
-    /// Makes this name of a client's certificate its user name. Nothing else is then checked.
+    /// Takes the user name from the client's certificate. The client then needs no password.
     pub user_from: Option<CertificateName>,
-    /// Makes this name its client id, whatever it asks for.
+    /// Takes the client id from the client's certificate, whichever id the client asks for.
     pub client_id_from: Option<CertificateName>,
-    /// The largest record that is sent, with its header and authentication tag.
+    /// The largest TLS record to send, with its header and authentication tag.
+    #[serde(with = "RecordSize")]
     pub max_record_size: Option<usize>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub enum CertificateName {
     /// The subject's common name.
+    #[serde(rename = "cn")]
     Common,
     /// The first DNS name, URI or email address among the subject's alternative names.
+    #[serde(rename = "san")]
     Alternative,
 }
 
 /// One address, or a range such as `10.0.0.0/8`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
 pub struct Network(IpNet);
 
 impl Listener {
@@ -86,15 +103,9 @@ impl Listener {
         }
     }
 
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        let bind = section.require("bind", value::address);
-        let transports = [("tcp", Transport::Tcp), ("websocket", Transport::WebSocket)];
-        let transport = section.get("transport", value::choice(&transports)).unwrap_or_default();
-        let tls = Tls::read(&section.section("tls"));
-        let proxies = section.get("proxies", networks).unwrap_or_default();
-        let origins = section.get("origins", texts).unwrap_or_default();
-        let auth = ListenerAuth::read(&section.section("auth"));
-        Some(Self { bind: bind?, transport, tls, proxies, origins, auth })
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new(([127, 0, 0, 1], 0).into())
     }
 
     pub(super) fn check(&self, index: usize, mistakes: &mut Mistakes) {
@@ -112,9 +123,6 @@ impl Listener {
             if is_set && tls.client_ca.is_none() {
                 mistakes.add(key(name), "is about client certificates, so it needs client_ca");
             }
-        }
-        if let Some(size) = tls.max_record_size {
-            mistakes.check(&key("max_record_size"), RECORD_SIZE.check(size));
         }
     }
 
@@ -143,15 +151,9 @@ impl Tls {
         Self { cert, key, client_ca, crl, user_from, client_id_from, max_record_size }
     }
 
-    fn read(section: &Section) -> Option<Self> {
-        let file = |key| section.require(key, value::path).map(|path| section.resolve(path));
-        let own = file("cert").zip(file("key")).map(|(cert, key)| Self::new(cert, key));
-        let (client_ca, crl) = (section.path("client_ca"), section.path("crl"));
-        let max_record_size = section.get("max_record_size", RECORD_SIZE.parse());
-        let names = [("cn", CertificateName::Common), ("san", CertificateName::Alternative)];
-        let [user_from, client_id_from] =
-            ["user_from", "client_id_from"].map(|key| section.get(key, value::choice(&names)));
-        Some(Self { client_ca, crl, user_from, client_id_from, max_record_size, ..own? })
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new("", "")
     }
 }
 
@@ -173,20 +175,21 @@ impl std::str::FromStr for Network {
     }
 }
 
-fn networks(value: &Value) -> Result<Vec<Network>, String> {
-    texts(value)?.iter().map(|text| text.parse()).collect()
+impl TryFrom<String> for Network {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
 }
 
-/// A list, or text with commas, since a variable holds nothing else.
-fn texts(value: &Value) -> Result<Vec<String>, String> {
-    let texts = match value {
-        Value::Array(list) => list.iter().map(value::text).collect::<Result<_, _>>()?,
-        other => vec![value::text(other)?],
-    };
-    Ok(texts.iter().flat_map(|text| text.split(',')).map(|text| text.trim().into()).collect())
+impl From<Network> for String {
+    fn from(network: Network) -> Self {
+        network.0.to_string()
+    }
 }
 
-/// Anything else would never equal what a browser sends.
+/// A browser's `Origin` header is a scheme and a host, so any other text would never match.
 fn check_origin(text: &str) -> Result<(), String> {
     match text.split_once("://") {
         Some((scheme, host))

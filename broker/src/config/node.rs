@@ -4,25 +4,27 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::PIB;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::error::Mistakes;
-use super::reader::Section;
-use super::value::{self, Count, Period, Size};
+use super::value::{DAY, FilePath, Period, Size};
 
-const WORKERS: Count = Count(1, 256);
-const SYS_INTERVAL: Period = Period(Duration::ZERO, Duration::from_secs(86_400));
-const SHARDS: Count = Count(1, 64);
-const FREE_SPACE: Size = Size(0, PIB);
-
-#[derive(Clone, Debug, PartialEq)]
+/// This broker process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Node {
-    /// `None` is the host name at first start, and the stored name after that.
+    /// This node's name. Default: the host name at the first start, then stored.
     pub name: Option<String>,
+    /// The folder for everything that is stored. It is made if it is missing.
+    #[serde(with = "FilePath")]
     pub data_dir: PathBuf,
-    /// Threads that serve connections. `None` is one for each available core.
+    /// Threads that serve connections. Default: one for each available core.
+    #[schemars(range(min = 1, max = 256))]
     pub workers: Option<usize>,
     /// How often the `$SYS/broker` topics are updated. Zero turns them off.
+    #[serde(with = "Period::<0, DAY>")]
     pub sys_interval: Duration,
 }
 
@@ -34,17 +36,6 @@ impl Default for Node {
 }
 
 impl Node {
-    pub(super) fn read(section: &Section) -> Self {
-        let default_dir = || section.resolve(Self::default().data_dir);
-        Self {
-            name: section.get("name", value::text),
-            data_dir: section.path("data_dir").unwrap_or_else(default_dir),
-            workers: section.get("workers", WORKERS.parse()),
-            sys_interval: (section.get("sys_interval", SYS_INTERVAL.parse()))
-                .unwrap_or(Self::default().sys_interval),
-        }
-    }
-
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
         // Any host name passes, and the name is safe in a topic, a URL and a metric's label.
         let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
@@ -54,29 +45,28 @@ impl Node {
             let rule = "must be 1 to 255 ASCII letters, digits, dots, dashes or underscores";
             mistakes.add("node.name", format!("{rule}, not {name:?}"));
         }
-        if self.data_dir.as_os_str().is_empty() {
-            mistakes.add("node.data_dir", "must not be empty");
-        }
-        mistakes.check("node.sys_interval", SYS_INTERVAL.check(self.sys_interval));
-        if let Some(workers) = self.workers {
-            mistakes.check("node.workers", WORKERS.check(workers));
-        }
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+/// How messages and sessions are stored.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Storage {
     pub durability: Durability,
-    /// Fixed when the data folder is made.
+    /// How many parts sessions and retained messages are spread over. It is fixed when the data
+    /// folder is made.
+    #[schemars(range(min = 1, max = 64))]
     pub shards: u8,
-    /// Below this many free bytes, publishes that need storing are refused. `None` is 256 MiB or
-    /// a fifth of the volume, whichever is less.
+    /// With less free space, publishes that need storing are refused. Default: 256 MiB or a fifth
+    /// of the volume, whichever is less.
+    #[serde(with = "Size::<0, PIB>")]
     pub min_free_space: Option<u64>,
 }
 
-/// How far a message has come when it is acknowledged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How safely a message is stored before it is acknowledged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Durability {
     /// Synced to disk: it survives a power cut.
@@ -91,34 +81,19 @@ impl Default for Storage {
     }
 }
 
-impl Storage {
-    pub(super) fn read(section: &Section) -> Self {
-        let default = Self::default();
-        let durability = value::choice(&[("fsync", Durability::Fsync), ("os", Durability::Os)]);
-        Self {
-            durability: section.get("durability", durability).unwrap_or(default.durability),
-            shards: section.get("shards", SHARDS.parse()).unwrap_or(default.shards),
-            min_free_space: section.get("min_free_space", FREE_SPACE.parse()),
-        }
-    }
-
-    pub(super) fn check(&self, mistakes: &mut Mistakes) {
-        mistakes.check("storage.shards", SHARDS.check(self.shards));
-        if let Some(bytes) = self.min_free_space {
-            mistakes.check("storage.min_free_space", FREE_SPACE.check(bytes));
-        }
-    }
-}
-
-/// Used by the `keelmq` command. A program that embeds the broker sets up `tracing` itself.
-#[derive(Clone, Debug, Default, PartialEq)]
+/// The log of the `keelmq` command. A program that embeds the broker sets up `tracing` itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Log {
+    /// The least severe level that is logged.
     pub level: LogLevel,
+    /// Plain text, or one JSON object a line.
     pub format: LogFormat,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum LogLevel {
     Error,
     Warn,
@@ -128,26 +103,10 @@ pub enum LogLevel {
     Trace,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 pub enum LogFormat {
     #[default]
     Text,
     Json,
-}
-
-impl Log {
-    pub(super) fn read(section: &Section) -> Self {
-        let level = value::choice(&[
-            ("error", LogLevel::Error),
-            ("warn", LogLevel::Warn),
-            ("info", LogLevel::Info),
-            ("debug", LogLevel::Debug),
-            ("trace", LogLevel::Trace),
-        ]);
-        let format = value::choice(&[("text", LogFormat::Text), ("json", LogFormat::Json)]);
-        Self {
-            level: section.get("level", level).unwrap_or_default(),
-            format: section.get("format", format).unwrap_or_default(),
-        }
-    }
 }

@@ -4,38 +4,42 @@ use std::time::Duration;
 
 use bytesize::PIB;
 use keelmq_protocol::{DELAY_PREFIX, Filter, REPLAY_PREFIX, intersection, validate_topic};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::error::Mistakes;
-use super::reader::Section;
-use super::value::{self, Count, Period, Size};
+use super::value::{CENTURY, DAY, Period, SECOND, Size, is_unlimited};
 
-const DAY: Duration = Duration::from_secs(86_400);
-
-const DELIVERIES: Count = Count(1, 1_000_000);
-const ACK_TIMEOUT: Period = Period(Duration::from_secs(1), DAY.saturating_mul(30));
-const AGE: Period = Period(Duration::from_secs(1), Duration::from_secs(3_155_760_000));
-const STREAM_SIZE: Size = Size(1, PIB);
-
-/// Declares the shared subscriptions `$share/GROUP/...` a queue, whose backlog outlives its members.
-#[derive(Clone, Debug, PartialEq)]
+/// Makes the shared subscriptions `$share/GROUP/...` a queue, which keeps its messages while it has
+/// no members.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "Queue::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["group"]))]
 #[non_exhaustive]
 pub struct Queue {
+    /// The `GROUP` of `$share/GROUP/FILTER`.
     pub group: String,
-    /// `$share/GROUP/FILTER` collects from the start, before it has had a member.
+    /// Makes `$share/GROUP/FILTER` collect messages before it has had a member.
     pub filter: Option<String>,
     pub dispatch: Dispatch,
-    /// How often a message is sent before the group gives up on it. `None` is no limit.
+    /// How often a message is sent before the group gives up on it. Default: no limit.
+    #[schemars(range(min = 1, max = 1_000_000))]
     pub max_deliveries: Option<u32>,
-    /// A member that holds a message for longer is disconnected. `None` is no limit.
+    /// A member that holds a message for longer is disconnected. Default: no limit.
+    #[serde(with = "Period::<SECOND, { 30 * DAY }>")]
     pub ack_timeout: Option<Duration>,
-    /// What the group gives up on is published as `DEAD_LETTER/TOPIC`. With `None` it is dropped.
+    /// A message that the group gives up on is published to `DEAD_LETTER/TOPIC`. Default: it is
+    /// dropped.
     pub dead_letter: Option<String>,
-    /// How long a dead letter can be listed and sent back. `Duration::MAX` is no limit.
+    /// How long a dead letter can be listed and sent back. Default: no limit, which a program
+    /// writes as `Duration::MAX`.
+    #[serde(with = "Period::<SECOND, CENTURY>", skip_serializing_if = "is_forever")]
     pub dead_letter_max_age: Duration,
 }
 
 /// Which member of a group gets a message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Dispatch {
     /// The least busy one that has room.
@@ -47,14 +51,21 @@ pub enum Dispatch {
 }
 
 /// Keeps the messages that match a filter, for `$replay/FROM/FILTER`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default = "Stream::blank", deny_unknown_fields)]
+#[schemars(extend("required" = ["name", "filter"]))]
 #[non_exhaustive]
 pub struct Stream {
+    /// The messages are stored under this name, so a renamed stream starts empty.
     pub name: String,
+    /// The topics to keep. No topic may match two streams.
     pub filter: String,
-    /// `None` is no limit.
+    /// Older messages are removed. Default: no limit.
+    #[serde(with = "Period::<SECOND, CENTURY>")]
     pub max_age: Option<Duration>,
-    /// In bytes. A message counts its topic, properties and payload. `u64::MAX` is no limit.
+    /// Above this size the oldest messages are removed. A message counts its topic, properties and
+    /// payload. Default: no limit, which a program writes as `u64::MAX`.
+    #[serde(with = "Size::<1, PIB>", skip_serializing_if = "is_unlimited")]
     pub max_size: u64,
 }
 
@@ -71,20 +82,9 @@ impl Queue {
         }
     }
 
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        let dispatch = value::choice(&[
-            ("spread", Dispatch::Spread),
-            ("sticky", Dispatch::Sticky),
-            ("single", Dispatch::Single),
-        ]);
-        let mut queue = Self::new(section.require("group", value::text).unwrap_or_default());
-        queue.filter = section.get("filter", value::text);
-        section.set("dispatch", dispatch, &mut queue.dispatch);
-        queue.max_deliveries = section.get("max_deliveries", DELIVERIES.parse());
-        queue.ack_timeout = section.get("ack_timeout", ACK_TIMEOUT.parse());
-        queue.dead_letter = section.get("dead_letter", value::text);
-        section.set("dead_letter_max_age", AGE.parse(), &mut queue.dead_letter_max_age);
-        Some(queue)
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new("")
     }
 }
 
@@ -93,13 +93,14 @@ impl Stream {
         Self { name: name.into(), filter: filter.into(), max_age: None, max_size: u64::MAX }
     }
 
-    pub(super) fn read(section: &Section) -> Option<Self> {
-        let text = |key| section.require(key, value::text).unwrap_or_default();
-        let mut stream = Self::new(text("name"), text("filter"));
-        stream.max_age = section.get("max_age", AGE.parse());
-        section.set("max_size", STREAM_SIZE.parse(), &mut stream.max_size);
-        Some(stream)
+    /// The defaults for serde. The required keys get placeholders, which a file has to replace.
+    fn blank() -> Self {
+        Self::new("", "")
     }
+}
+
+fn is_forever(age: &Duration) -> bool {
+    *age == Duration::MAX
 }
 
 pub(super) fn check_queues(queues: &[Queue], mistakes: &mut Mistakes) {
@@ -109,15 +110,7 @@ pub(super) fn check_queues(queues: &[Queue], mistakes: &mut Mistakes) {
         let twin = queues[..index].iter().position(|other| other.group == queue.group);
         check("group", check_name(&queue.group, twin.map(|at| format!("queues[{at}]"))));
         check("filter", queue.filter.as_deref().map_or(Ok(()), check_filter));
-        check(
-            "max_deliveries",
-            queue.max_deliveries.map_or(Ok(()), |it| DELIVERIES.check(it).map(drop)),
-        );
-        check("ack_timeout", queue.ack_timeout.map_or(Ok(()), |it| ACK_TIMEOUT.check(it)));
         check("dead_letter", queue.dead_letter.as_deref().map_or(Ok(()), check_prefix));
-        if queue.dead_letter_max_age < Duration::MAX {
-            check("dead_letter_max_age", AGE.check(queue.dead_letter_max_age));
-        }
     }
 }
 
@@ -129,10 +122,6 @@ pub(super) fn check_streams(streams: &[Stream], mistakes: &mut Mistakes) {
         check("name", check_name(&stream.name, twin.map(|at| format!("streams[{at}]"))));
         let overlap = || check_overlap(&stream.filter, &streams[..index]);
         check("filter", check_filter(&stream.filter).and_then(|()| overlap()));
-        check("max_age", stream.max_age.map_or(Ok(()), |it| AGE.check(it)));
-        if stream.max_size < u64::MAX {
-            check("max_size", STREAM_SIZE.check(stream.max_size).map(drop));
-        }
     }
 }
 

@@ -5,10 +5,12 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use hyper::Uri;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::error::Mistakes;
-use super::reader::Section;
-use super::{Transport, value};
+use super::listener::Transport;
+use super::value::FilePath;
 
 /// With their transport, whether they have TLS, and their usual port.
 const SCHEMES: [(&str, Transport, bool, u16); 4] = [
@@ -19,7 +21,9 @@ const SCHEMES: [(&str, Transport, bool, u16); 4] = [
 ];
 
 /// Such as `mqtts://hub.example.com:8883` or `wss://hub.example.com/mqtt`. Made by `parse`.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(try_from = "String", into = "String")]
+#[schemars(description = "A URL that starts with mqtt://, mqtts://, ws:// or wss://.")]
 pub struct Url {
     pub(crate) transport: Transport,
     pub(crate) is_tls: bool,
@@ -31,26 +35,34 @@ pub struct Url {
 }
 
 /// The client's side of TLS. All files are PEM.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct ClientTls {
-    /// The authorities to trust. With neither of these two, the system's are trusted.
+    /// The certificate authorities to trust. Without this or `ca_dir`, the system's are trusted.
+    #[serde(with = "FilePath")]
     pub ca_file: Option<PathBuf>,
+    /// A folder of files like `ca_file`.
+    #[serde(with = "FilePath")]
     pub ca_dir: Option<PathBuf>,
-    /// Trusts the system's authorities besides those.
+    /// Whether to trust the system's authorities as well as `ca_file` and `ca_dir`.
     pub system_roots: bool,
     /// A client certificate, then any intermediates.
+    #[serde(with = "FilePath")]
     pub cert: Option<PathBuf>,
+    /// The client certificate's private key.
+    #[serde(with = "FilePath")]
     pub key: Option<PathBuf>,
     /// Whether the server's certificate has to name its host.
     pub verify_host: bool,
+    /// Whether to refuse TLS 1.2.
     pub require_tls13: bool,
     /// The protocol to ask for with ALPN.
     pub alpn: Option<String>,
 }
 
 impl Url {
-    /// Stands in while the rest of a section that lacks its URL is read.
+    /// The placeholder in a bridge whose `url` has not been read yet.
     pub(super) const UNSET: Self = Self {
         transport: Transport::Tcp,
         is_tls: false,
@@ -99,6 +111,20 @@ impl fmt::Display for Url {
     }
 }
 
+impl TryFrom<String> for Url {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Url> for String {
+    fn from(url: Url) -> Self {
+        url.to_string()
+    }
+}
+
 impl Default for ClientTls {
     fn default() -> Self {
         let (ca_file, ca_dir, system_roots, cert, key, require_tls13, alpn) = Default::default();
@@ -107,17 +133,6 @@ impl Default for ClientTls {
 }
 
 impl ClientTls {
-    pub(super) fn read(section: &Section) -> Self {
-        let [ca_file, ca_dir, cert, key] =
-            ["ca_file", "ca_dir", "cert", "key"].map(|key| section.path(key));
-        let alpn = section.get("alpn", value::text);
-        let mut tls = Self { ca_file, ca_dir, cert, key, alpn, ..Self::default() };
-        section.set("system_roots", value::boolean, &mut tls.system_roots);
-        section.set("verify_host", value::boolean, &mut tls.verify_host);
-        section.set("require_tls13", value::boolean, &mut tls.require_tls13);
-        tls
-    }
-
     pub(super) fn check(&self, at: &str, mistakes: &mut Mistakes) {
         if self.cert.is_some() != self.key.is_some() {
             mistakes.add(at, "needs both cert and key, or neither");

@@ -1,15 +1,21 @@
 //! What needs more than the public interface: a chosen environment, and the set of valid keys.
 
 use std::collections::BTreeSet;
+use std::path::Path;
+use std::time::Duration;
 
+use serde_json::Value;
+
+use super::layers::Layers;
+use super::load::SCHEMA;
 use super::*;
 
 const EXAMPLE: &str = include_str!("../../../keelmq.example.toml");
 
 fn load(text: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
-    let source = Source::parse(text, Some(Path::new("etc/k.toml"))).unwrap();
+    let layers = Layers::parse(text, Some(Path::new("etc/k.toml"))).unwrap();
     let variables = variables.iter().map(|&(name, value)| (name.into(), value.into()));
-    Config::from_source(source, variables).map_err(|error| error.to_string())
+    Config::from_layers(layers, variables).map_err(|error| error.to_string())
 }
 
 /// The setting on a line of the example, where it is commented out as `#key = value`.
@@ -41,20 +47,90 @@ fn each_commented_setting_in_the_example_works() {
     }
 }
 
+/// Each key below `path` with its value, those of sections and lists included.
+fn flatten<'a>(value: &'a Value, path: &str) -> Vec<(String, &'a Value)> {
+    if let Some(entry) = value.get(0) {
+        return flatten(entry, &schema::entry_path(path, 0));
+    }
+    let keys = value.as_object().into_iter().flatten();
+    let keys = keys.map(|(key, value)| (schema::key_path(path, key), value));
+    keys.flat_map(|(path, value)| [flatten(value, &path), vec![(path, value)]].concat()).collect()
+}
+
+fn paths(value: &Value) -> BTreeSet<String> {
+    flatten(value, "").into_iter().map(|(path, _)| path).collect()
+}
+
 #[test]
 fn the_example_and_the_manual_have_every_key() {
-    let source = Source::parse(&uncommented(EXAMPLE), None).unwrap();
-    let reader = Reader::new(&source);
-    Config::read(&reader.root());
-
-    let present = reader.present.take();
-    let shown: BTreeSet<_> = present.iter().map(|(at, key)| source::key_path(at, key)).collect();
-    assert_eq!(shown, reader.valid.take());
+    let shown = paths(&toml::from_str(&uncommented(EXAMPLE)).unwrap());
+    assert_eq!(shown, BTreeSet::from_iter(schema::all_paths(&SCHEMA, "")));
 
     let manual = include_str!("../../../docs/configuration.md");
-    for (_, key) in present.iter().filter(|(section, _)| !section.is_empty()) {
+    for (_, key) in shown.iter().filter_map(|path| path.rsplit_once('.')) {
         assert!(manual.contains(&format!("| `{key}` |")), "the manual lacks {key}");
     }
+}
+
+#[test]
+fn the_schema_has_exactly_the_keys_that_are_read() {
+    let mut read = serde_json::to_value(load(&uncommented(EXAMPLE), &[]).unwrap()).unwrap();
+    // `Tls` has more fields than `[admin.tls]` has keys.
+    schema::remove_nulls(&mut read["admin"]["tls"]);
+    assert_eq!(paths(&read), BTreeSet::from_iter(schema::all_paths(&SCHEMA, "")));
+}
+
+#[test]
+fn every_path_starts_at_the_files_folder() {
+    let read = serde_json::to_value(load(&uncommented(EXAMPLE), &[]).unwrap()).unwrap();
+    let mut checked = 0;
+    for (path, value) in flatten(&read, "") {
+        let pointer = format!(".{path}").replace('.', "/properties/").replace("[0]", "/items");
+        // Only `FilePath` sets a minimum length.
+        if SCHEMA.pointer(&format!("{pointer}/minLength")).is_some() {
+            assert!(value.as_str().unwrap().starts_with("etc/"), "paths_mut lacks {path}");
+            checked += 1;
+        }
+    }
+    assert_eq!(checked, SCHEMA.to_string().matches("minLength").count());
+    assert!(checked > 0);
+}
+
+#[test]
+fn a_variable_without_its_list_index_is_shown_with_one() {
+    for file in ["", "[[listeners]]\nbind = '127.0.0.1:1'"] {
+        assert_eq!(
+            load(file, &[("KEELMQ_LISTENERS__BIND", "127.0.0.1:2")]).unwrap_err(),
+            "environment variable KEELMQ_LISTENERS__BIND: listeners is a list: put an entry's \
+             number after it, as in KEELMQ_LISTENERS__0__BIND"
+        );
+    }
+    let error = load("", &[("KEELMQ_BRIDGES__0__TOPICS__QOS", "1")]).unwrap_err();
+    assert!(error.ends_with("as in KEELMQ_BRIDGES__0__TOPICS__0__QOS"), "{error}");
+}
+
+#[test]
+fn a_variable_does_not_hide_a_misshapen_section_of_the_file() {
+    let variables = [("KEELMQ_LISTENERS__0__BIND", "127.0.0.1:2")];
+    let error = load("[listeners]\ntls.cert = 'c'", &variables).unwrap_err();
+    assert!(error.starts_with("etc/k.toml:1: listeners: must be a list of sections"), "{error}");
+}
+
+#[test]
+fn variables_give_a_list_with_commas_or_by_entry() {
+    let seeds = |variables| {
+        let file = "[cluster]\nsecret_file = 's'\nseeds = ['a:1']";
+        load(file, variables).unwrap().cluster.unwrap().seeds
+    };
+    assert_eq!(seeds(&[("KEELMQ_CLUSTER__SEEDS", "b:1, c:1")]), ["b:1", "c:1"]);
+    assert_eq!(seeds(&[("KEELMQ_CLUSTER__SEEDS__1", "b:1")]), ["a:1", "b:1"]);
+}
+
+#[test]
+fn any_duration_within_its_range_is_valid() {
+    let mut config = Config::default();
+    config.limits.max_session_expiry = Some(Duration::new(3_155_759_999, 123_456_789));
+    assert_eq!(config.validate(), Ok(()));
 }
 
 #[test]
@@ -81,7 +157,7 @@ fn variables_override_the_file() {
 fn variables_add_listeners_in_numeric_order() {
     let variable = |n| (format!("KEELMQ_LISTENERS__{n}__BIND"), format!("127.0.0.1:{}", 2000 + n));
     let variables = (0..12).rev().map(variable).map(|(name, value)| (name.into(), value.into()));
-    let config = Config::from_source(Source::default(), variables).unwrap();
+    let config = Config::from_layers(Layers::parse("", None).unwrap(), variables).unwrap();
     assert!(config.listeners.iter().map(|listener| listener.bind.port()).eq(2000..2012));
 }
 

@@ -1,52 +1,127 @@
-//! Values as people write them. Each can be read from text, because a variable holds nothing else.
+//! Sizes, durations, addresses and paths as people write them. Each type here is named in a field's
+//! `#[serde(with)]`, and gives that field its parser, its written form and its schema. The field
+//! may be an `Option`.
 
-use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use toml::Value;
+use schemars::JsonSchema;
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_json::Value;
 
-/// The values that a whole number may take, both ends included.
-pub(super) struct Count(pub u64, pub u64);
+// The bounds of a `Period` are in milliseconds.
+pub(super) const SECOND: u64 = 1000;
+pub(super) const MINUTE: u64 = 60 * SECOND;
+pub(super) const HOUR: u64 = 60 * MINUTE;
+pub(super) const DAY: u64 = 24 * HOUR;
+/// This stays under the four-byte interval that MQTT 5 reserves for "never".
+pub(super) const CENTURY: u64 = 36_525 * DAY;
 
-impl Count {
-    pub fn parse<T: TryFrom<u64>>(self) -> impl FnOnce(&Value) -> Result<T, String> {
-        move |value| {
-            let number = numeral(value).and_then(|text| text.parse().ok());
-            bounded(number, self.0, self.1).ok_or_else(|| self.refuse(describe(value)))
-        }
+/// A number of bytes from `MIN` to `MAX`.
+#[derive(JsonSchema)]
+#[schemars(extend("type" = ["integer", "string"], "minimum" = MIN, "maximum" = MAX))]
+#[schemars(extend("pattern" = r"^\s*[0-9.]+\s*([KkMmGgTtPpEe][Ii]?)?[Bb]?\s*$"))]
+pub(super) struct Size<const MIN: u64, const MAX: u64>;
+
+impl<const MIN: u64, const MAX: u64> Size<MIN, MAX> {
+    pub fn deserialize<'de, D: Deserializer<'de>, T: DeserializeOwned>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        let rule = format!("a size from \"{:.0}\" to \"{:.0}\"", ByteSize(MIN), ByteSize(MAX));
+        let bytes = parse(from, &rule, |text| {
+            let ByteSize(bytes) = text.parse().ok()?;
+            (MIN..=MAX).contains(&bytes).then_some(bytes)
+        })?;
+        T::deserialize(Value::from(bytes)).map_err(D::Error::custom)
     }
 
-    pub fn check<T: TryInto<u64> + Display + Copy>(self, number: T) -> Result<u64, String> {
-        bounded(number.try_into().ok(), self.0, self.1).ok_or_else(|| self.refuse(number))
-    }
-
-    fn refuse(&self, found: impl Display) -> String {
-        format!("must be a whole number from {} to {}, not {found}", self.0, self.1)
+    pub fn serialize<S: Serializer>(bytes: &impl Serialize, to: S) -> Result<S::Ok, S::Error> {
+        bytes.serialize(to)
     }
 }
 
-/// The values that a number of bytes may take, both ends included.
-pub(super) struct Size(pub u64, pub u64);
+/// A duration from `MIN` to `MAX` milliseconds. A bare number is seconds.
+#[derive(JsonSchema)]
+#[schemars(extend("type" = ["integer", "string"]))]
+#[schemars(extend("minimum" = MIN.div_ceil(SECOND), "maximum" = MAX / SECOND))]
+#[schemars(extend("pattern" = r"^\s*([0-9]+\s*|([0-9.]+\s*[A-Za-zµ]+\s*)+)$"))]
+pub(super) struct Period<const MIN: u64, const MAX: u64>;
 
-impl Size {
-    pub fn parse<T: TryFrom<u64>>(self) -> impl FnOnce(&Value) -> Result<T, String> {
-        move |value| {
-            let size = numeral(value).and_then(|text| text.parse().ok());
-            let bytes = size.map(|ByteSize(bytes)| bytes);
-            bounded(bytes, self.0, self.1).ok_or_else(|| self.refuse(describe(value)))
+impl<const MIN: u64, const MAX: u64> Period<MIN, MAX> {
+    pub fn deserialize<'de, D: Deserializer<'de>, T: From<Duration>>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        let bounds = [MIN, MAX].map(Duration::from_millis);
+        let [min, max] = bounds.map(humantime::format_duration);
+        parse(from, &format!("a duration from \"{min}\" to \"{max}\""), |text| {
+            // `serialize` can write more digits of nanoseconds than `parse_duration` takes.
+            let nanos = || text.strip_suffix("ns")?.parse().ok().map(Duration::from_nanos);
+            let seconds = text.parse().ok().map(Duration::from_secs);
+            let duration = seconds.or_else(nanos).or_else(|| parse_duration(text))?;
+            (bounds[0]..=bounds[1]).contains(&duration).then(|| duration.into())
+        })
+    }
+
+    pub fn serialize<S: Serializer, T>(duration: &T, to: S) -> Result<S::Ok, S::Error>
+    where
+        T: Copy + Into<Option<Duration>>,
+    {
+        let write = |duration: Duration| match humantime::format_duration(duration).to_string() {
+            text if parse_duration(&text) == Some(duration) => text,
+            _ => format!("{}ns", duration.as_nanos()),
+        };
+        (*duration).into().map(write).serialize(to)
+    }
+}
+
+/// An address to listen on. `localhost` is the only name allowed, so that it does not need DNS.
+#[derive(JsonSchema)]
+#[schemars(extend("type" = "string", "pattern" = r"^\s*\S+:[0-9]+\s*$"))]
+pub(super) struct Address;
+
+impl Address {
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<SocketAddr, D::Error> {
+        let rule = "an IP address and a port, such as \"127.0.0.1:1883\", \"0.0.0.0:1883\" or \
+            \"[::]:1883\"";
+        parse(from, rule, |text| match text.split_once(':') {
+            Some((host, port)) if host.eq_ignore_ascii_case("localhost") => {
+                port.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into())
+            }
+            _ => text.parse().ok(),
+        })
+    }
+
+    pub fn serialize<S: Serializer>(address: &SocketAddr, to: S) -> Result<S::Ok, S::Error> {
+        to.collect_str(address)
+    }
+}
+
+/// The path of a file or a folder.
+#[derive(JsonSchema)]
+#[schemars(extend("type" = "string", "minLength" = 1))]
+pub(super) struct FilePath;
+
+impl FilePath {
+    pub fn deserialize<'de, D: Deserializer<'de>, T: From<PathBuf>>(
+        from: D,
+    ) -> Result<T, D::Error> {
+        match PathBuf::deserialize(from)? {
+            path if path.as_os_str().is_empty() => Err(Error::custom("must not be empty")),
+            path if path.starts_with("~") => {
+                Err(Error::custom("~ is not expanded; write the whole path"))
+            }
+            path => Ok(path.into()),
         }
     }
 
-    pub fn check<T: TryInto<u64> + Display + Copy>(self, bytes: T) -> Result<u64, String> {
-        bounded(bytes.try_into().ok(), self.0, self.1).ok_or_else(|| self.refuse(bytes))
-    }
-
-    fn refuse(&self, found: impl Display) -> String {
-        let (min, max) = (ByteSize(self.0), ByteSize(self.1));
-        format!("must be a size from \"{min:.0}\" to \"{max:.0}\", not {found}")
+    pub fn serialize<S: Serializer, T>(path: &T, to: S) -> Result<S::Ok, S::Error>
+    where
+        T: Clone + Into<Option<PathBuf>>,
+    {
+        path.clone().into().as_ref().map(|path| path.to_string_lossy()).serialize(to)
     }
 }
 
@@ -56,114 +131,39 @@ pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
     is_short.then(|| humantime::parse_duration(text).ok())?
 }
 
-/// The values that a duration may take, both ends included. A bare number is seconds.
-pub(super) struct Period(pub Duration, pub Duration);
-
-impl Period {
-    pub fn parse(self) -> impl FnOnce(&Value) -> Result<Duration, String> {
-        move |value| {
-            let duration = numeral(value).and_then(|text| match text.parse() {
-                Ok(seconds) => Some(Duration::from_secs(seconds)),
-                Err(_) => parse_duration(&text),
-            });
-            let allowed = duration.filter(|duration| (self.0..=self.1).contains(duration));
-            allowed.ok_or_else(|| self.refuse(describe(value)))
-        }
-    }
-
-    pub fn check(self, duration: Duration) -> Result<(), String> {
-        if (self.0..=self.1).contains(&duration) {
-            return Ok(());
-        }
-        Err(self.refuse(humantime::format_duration(duration)))
-    }
-
-    fn refuse(&self, found: impl Display) -> String {
-        let (min, max) = (humantime::format_duration(self.0), humantime::format_duration(self.1));
-        format!("must be a duration from \"{min}\" to \"{max}\", not {found}")
-    }
+/// A file says "no limit" by leaving the key out.
+pub(super) fn is_unlimited(bytes: &u64) -> bool {
+    *bytes == u64::MAX
 }
 
-pub(super) fn choice<T: Copy>(options: &[(&str, T)]) -> impl FnOnce(&Value) -> Result<T, String> {
-    move |value| {
-        let text = value.as_str().unwrap_or_default().trim();
-        if let Some((_, chosen)) = options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text))
-        {
-            return Ok(*chosen);
-        }
-        let names: Vec<_> = options.iter().map(|(name, _)| *name).collect();
-        let advice = nearest(text, &names).map(|name| format!("; did you mean {name:?}?"));
-        let (names, found) = (names.join("\", \""), describe(value));
-        Err(format!("must be one of \"{names}\", not {found}{}", advice.unwrap_or_default()))
-    }
-}
-
-pub(super) fn boolean(value: &Value) -> Result<bool, String> {
-    let from_text = || value.as_str()?.trim().to_lowercase().parse().ok();
-    let flag = value.as_bool().or_else(from_text);
-    flag.ok_or_else(|| format!("must be true or false, not {}", describe(value)))
-}
-
-pub(super) fn text(value: &Value) -> Result<String, String> {
-    let text = value.as_str().map(Into::into);
-    text.ok_or_else(|| format!("must be text in quotes, not {}", describe(value)))
-}
-
-pub(super) fn path(value: &Value) -> Result<PathBuf, String> {
-    match PathBuf::from(text(value)?) {
-        path if path.as_os_str().is_empty() => Err("must not be empty".into()),
-        path if path.starts_with("~") => Err("~ is not expanded; write the whole path".into()),
-        path => Ok(path),
-    }
-}
-
-/// `localhost` is the only name taken: an address to listen on should not depend on DNS.
-pub(super) fn address(value: &Value) -> Result<SocketAddr, String> {
-    let text = value.as_str().unwrap_or_default().trim();
-    let address = match text.split_once(':') {
-        Some((host, port)) if host.eq_ignore_ascii_case("localhost") => {
-            port.parse().ok().map(|port| (Ipv4Addr::LOCALHOST, port).into())
-        }
-        _ => text.parse().ok(),
-    };
-    address.ok_or_else(|| {
-        format!(
-            "must be an IP address and a port, such as \"127.0.0.1:1883\", \"0.0.0.0:1883\" or \
-             \"[::]:1883\", not {}",
-            describe(value)
-        )
-    })
-}
-
-/// The candidate most like `word`, unless all of them are far from it.
-pub(super) fn nearest<'a>(word: &str, candidates: &[&'a str]) -> Option<&'a str> {
-    let word = word.to_lowercase();
-    // Jaro sees a word cut short or run on, and edit distance sees slips in a short one.
-    let score = |candidate| {
-        strsim::jaro(&word, candidate) + strsim::normalized_damerau_levenshtein(&word, candidate)
-    };
-    let scored = candidates.iter().map(|&candidate| (score(candidate), candidate));
-    let (score, best) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
-    (score > 1.1).then_some(best)
-}
-
-fn bounded<T: TryFrom<u64>>(number: Option<u64>, min: u64, max: u64) -> Option<T> {
-    number.filter(|number| (min..=max).contains(number))?.try_into().ok()
-}
-
-fn numeral(value: &Value) -> Option<String> {
+/// The text of a string or a whole number.
+pub(super) fn numeral(value: &Value) -> Option<String> {
     match value {
-        Value::Integer(number) => Some(number.to_string()),
+        Value::Number(number) if !number.is_f64() => Some(number.to_string()),
         Value::String(text) => Some(text.trim().into()),
         _ => None,
     }
 }
 
-fn describe(value: &Value) -> String {
+/// A value as a message shows it. The contents of a list or a section could be secret.
+pub(super) fn describe(value: &Value) -> String {
     match value {
         Value::String(text) => format!("{text:?}"),
         Value::Array(_) => "a list".into(),
-        Value::Table(_) => "a section".into(),
+        Value::Object(_) => "a section".into(),
+        // JSON has no other form for these.
+        Value::Null => "inf or nan".into(),
         other => other.to_string(),
     }
+}
+
+/// Reads a string or a whole number with `parser`. If that fails, the error states `rule`.
+fn parse<'de, D: Deserializer<'de>, T>(
+    from: D,
+    rule: &str,
+    parser: impl FnOnce(&str) -> Option<T>,
+) -> Result<T, D::Error> {
+    let value = Value::deserialize(from)?;
+    let parsed = numeral(&value).and_then(|text| parser(&text));
+    parsed.ok_or_else(|| Error::custom(format!("must be {rule}, not {}", describe(&value))))
 }

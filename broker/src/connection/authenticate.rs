@@ -10,10 +10,8 @@ use keelmq_protocol::{Auth, Connect, Packet, Reason, Version, Violation};
 
 use super::input::next_frame;
 use super::{End, Session, Socket};
-use crate::auth::{
-    Admission, Credentials, FOREIGN_PAGE, Gate, Login, NO_SUCH_METHOD, Proof, SCRAM,
-};
-use crate::config::{CertificateName, Listener};
+use crate::auth::{Admission, FOREIGN_PAGE, Gate, Login, NO_SUCH_METHOD, Proof, SCRAM};
+use crate::config::{CertificateName, Credentials, Listener};
 use crate::outbound::Encoder;
 use crate::transport::Certificate;
 use crate::worker::Worker;

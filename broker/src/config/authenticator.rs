@@ -57,7 +57,7 @@ impl Authenticator {
         Self(Arc::new(move |credentials| Box::pin(check(credentials))))
     }
 
-    pub(super) fn ask(&self, credentials: Credentials) -> Pending {
+    pub(crate) fn ask(&self, credentials: Credentials) -> Pending {
         self.0(credentials)
     }
 }
