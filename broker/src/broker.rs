@@ -7,8 +7,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use keelmq_cluster::ClusterThreads;
-use keelmq_storage::disk::{self, DataDir, RocksDisk};
-use keelmq_storage::{CommitThread, Engine, Settings, Store};
+use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::disk::{self};
+use keelmq_storage::store::{CommitThread, Engine, Settings, Store};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_storage::{
+use keelmq_storage::policy::{
     Declaration, Dispatch, Overflow, Policies, QueuePolicy, Quota, Retention, StreamPolicy,
 };
 

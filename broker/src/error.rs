@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use keelmq_storage::StoreError;
-use keelmq_storage::disk::{DataDirError, DiskError};
+use keelmq_storage::checkpoint::DataDirError;
+use keelmq_storage::disk::DiskError;
 
 use crate::{ConfigError, transport};
 

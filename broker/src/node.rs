@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use keelmq_storage::{ShardId, Store};
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::store::Store;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::admin::backlog::OldestMessageSearch;

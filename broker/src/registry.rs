@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use dashmap::{DashMap, Entry};
-use keelmq_storage::ConnectionId;
+use keelmq_storage::ids::ConnectionId;
 
 #[derive(Default)]
 pub struct Registry {

@@ -6,11 +6,15 @@ use std::process::Command;
 use std::sync::Arc;
 
 use keelmq_protocol::QoS;
-use keelmq_storage::disk::{DataDir, Durability, RocksDisk};
-use keelmq_storage::{
-    ConnectionId, DropCause, Engine, Event, Host, Machine, Message, Parts, Publish, Reading,
-    Receipt, Request, RouteChange, Settings, Targets, Timestamp,
-};
+use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::disk::Durability;
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::request::{Event, Host, Publish, Receipt, Request};
+use keelmq_storage::route::{RouteChange, Targets};
+use keelmq_storage::store::{Engine, Machine, Settings};
+use keelmq_storage::time::{ClockReading, Timestamp};
 
 const SHARDS: u8 = 16;
 const MESSAGES: u64 = 2000;
@@ -22,7 +26,7 @@ impl Host for Nobody {
 
     fn route(&mut self, _: RouteChange<'_>) {}
 
-    fn publish_will(&mut self, _: &Message, _: keelmq_storage::Origin) -> Targets {
+    fn publish_will(&mut self, _: &Message, _: keelmq_storage::ids::Incarnation) -> Targets {
         Targets::default()
     }
 
@@ -33,7 +37,7 @@ fn data_dir(folder: &Path) -> DataDir {
     DataDir::open(&folder.join("data"), None, SHARDS).unwrap()
 }
 
-fn start(folder: &Path) -> (Engine<Nobody>, Reading) {
+fn start(folder: &Path) -> (Engine<Nobody>, ClockReading) {
     let disk = Arc::new(RocksDisk::open(data_dir(folder), None).unwrap());
     let settings =
         Settings { shards: SHARDS, durability: Durability::Os, declaration: Default::default() };
@@ -50,7 +54,7 @@ fn fill(folder: &Path) {
             retain: true,
             expires_at: None,
             topic: topic.as_bytes(),
-            origin: &[],
+            publisher: &[],
             properties: &[],
             payload: &[b'x'; 200],
         });

@@ -6,8 +6,11 @@ use std::net::TcpListener;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::Disk;
-use keelmq_storage::{CommitThread, Machine, Reading, Request, Store, StoreError, Timestamp};
+use keelmq_storage::request::Request;
+use keelmq_storage::store::{CommitThread, Machine, Store};
+use keelmq_storage::time::{ClockReading, Timestamp};
 use tokio::sync::oneshot;
 
 use crate::net::{self, Arrival, Links};
@@ -218,7 +221,7 @@ impl<H: Host> Machine for DataPlane<H> {
         Ok(())
     }
 
-    fn step(&mut self, time: Reading) -> Result<Timestamp, StoreError> {
+    fn step(&mut self, time: ClockReading) -> Result<Timestamp, StoreError> {
         let mut shared = self.exchange.lock();
         let (view, frames) = (shared.view.take(), std::mem::take(&mut shared.frames));
         drop(shared);
@@ -234,7 +237,7 @@ impl<H: Host> Machine for DataPlane<H> {
         Ok(time.now.after(wait + Uptime::from_micros(999)))
     }
 
-    fn stop(&mut self, time: Reading) -> Result<bool, StoreError> {
+    fn stop(&mut self, time: ClockReading) -> Result<bool, StoreError> {
         self.data.stop(time, self.started.elapsed())
     }
 }

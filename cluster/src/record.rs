@@ -10,8 +10,9 @@
 //! Values are postcard, so the order of their fields is part of the stored format.
 
 pub(crate) use keelmq_storage::CLUSTER_KEY;
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Family, Write};
-use keelmq_storage::{ShardId, StoreError};
+use keelmq_storage::ids::ShardId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 

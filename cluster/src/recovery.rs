@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use keelmq_storage::disk::{Disk, Durability, Family, Write};
-use keelmq_storage::{CopyError, Replica, ShardId, StoreError, log, repair, wipe};
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::repair::repair;
+use keelmq_storage::replica::{Replica, TransferError, wipe};
+use keelmq_storage::{StoreError, log};
 
 use crate::ClusterError;
 use crate::consensus::{Point, Seats, State};
@@ -128,10 +131,12 @@ fn copy(
     let (mut source, mut writes) = (replayed(shard, from)?, Vec::new());
     wipe(shard, &mut writes);
     loop {
-        let piece = match source.next_piece() {
+        let piece = match source.next_chunk() {
             Ok(piece) => piece,
-            Err(CopyError::Store(error)) => return Err(error),
-            Err(CopyError::Outrun) => unreachable!("nothing else changes a stopped node's shard"),
+            Err(TransferError::Store(error)) => return Err(error),
+            Err(TransferError::Outrun) => {
+                unreachable!("nothing else changes a stopped node's shard")
+            }
         };
         writes.extend(piece.writes);
         if piece.is_last {

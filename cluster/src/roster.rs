@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use keelmq_storage::{Members, Origin};
+use keelmq_storage::ids::{Incarnation, LiveIncarnations};
 use serde::{Deserialize, Serialize};
 
 use crate::consensus::{Point, Seats};
@@ -47,7 +47,7 @@ pub enum Standing {
 /// Renewals are not logged. Once a lease is struck from the roster it has certainly run out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Lease {
-    pub(crate) origin: Origin,
+    pub(crate) origin: Incarnation,
     pub(crate) run: Run,
     pub(crate) length: Duration,
     /// The node is shutting down, and should lead nothing.
@@ -77,8 +77,11 @@ impl Roster {
         self.members.get(&node)?.lease
     }
 
-    pub(crate) fn origins(&self) -> Members {
-        Members { version: self.version, live: self.leases().map(|(_, it)| it.origin).collect() }
+    pub(crate) fn origins(&self) -> LiveIncarnations {
+        LiveIncarnations {
+            version: self.version,
+            live: self.leases().map(|(_, it)| it.origin).collect(),
+        }
     }
 
     pub(crate) fn standing(&self, node: NodeId) -> Option<Standing> {

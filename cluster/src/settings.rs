@@ -16,7 +16,7 @@ pub struct Settings {
     pub failure_timeout: Duration,
     /// How long a node may be down before its copies are made anew elsewhere.
     pub replace_after: Duration,
-    pub store: keelmq_storage::Settings,
+    pub store: keelmq_storage::store::Settings,
 }
 
 impl Settings {

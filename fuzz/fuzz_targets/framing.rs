@@ -4,7 +4,7 @@
 
 #[path = "../../broker/src/transport/websocket/decoder.rs"]
 mod decoder;
-#[path = "../../storage/src/disk/rocks/records.rs"]
+#[path = "../../storage/src/checkpoint/records.rs"]
 mod records;
 
 use decoder::{Decoder, End};

@@ -11,16 +11,16 @@
 //! | `meta` | 1 | in a cluster, the state of its replication |
 //! | `sessions` | session | its record |
 //! | `sessions` | session, filter | a subscription |
-//! | `inflight` | session | queue bounds, received packet ids, drop counts, seats and loans |
+//! | `inflight` | session | queue bounds, received packet ids, drops, memberships, assignments |
 //! | `queues` | session, position | an entry |
 //! | `messages` | body | a message that is large or in several queues |
 //! | `messages` | body, 1 | how many entries refer to it, if several did |
 //! | `retained` | topic, with NUL for `/` | a message |
-//! | `outbox` | number | a parcel, or notes |
+//! | `outbox` | number | an outbox entry, or shard messages |
 //! | `timers` | time, what expires then | |
 //! | `delayed` | time, number | a message, and its author |
 //!
-//! A group, its dead letters and a stream are each stored as a session.
+//! A backlog is stored under the same keys as a session, with its name in place of a client id.
 //!
 //! Format 2 differs from format 1 by new commands, and by the last field of a shard's header and of
 //! a group. So format 1 is read in place: see [`with_added_field`].
@@ -29,7 +29,11 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::disk::Family;
-use crate::{ShardId, StoreError};
+use crate::error::StoreError;
+use crate::ids::ShardId;
+
+/// The version of the stored format, in data folders and in backups.
+pub(crate) const FORMAT: u32 = 2;
 
 /// In `meta`, past every shard.
 pub(crate) const CLOCK_KEY: &[u8] = b"\xffclock";

@@ -1,8 +1,8 @@
-//! The names of shards, sessions and connections.
+//! The ids of shards, queues, connections and nodes.
 
 use serde::{Deserialize, Serialize};
 
-use crate::shard::Address;
+use crate::time::Timestamp;
 
 /// One of the fixed number of state machines that the stored state is split into.
 #[derive(
@@ -13,7 +13,7 @@ pub struct ShardId(pub u8);
 impl ShardId {
     /// The shard of a client id, a retained topic, a group or a stream.
     pub fn of(name: &[u8], shards: usize) -> Self {
-        Address::of(name).shard(shards)
+        ShardHash::of(name).shard(shards)
     }
 
     pub fn all(count: u8) -> impl Iterator<Item = Self> + Clone {
@@ -65,27 +65,28 @@ impl FromIterator<ShardId> for ShardSet {
     }
 }
 
-/// A session within its shard. Never reused: a clean start makes a new one.
+/// A session or a backlog within its shard. No id is reused: a clean start makes a new one.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-pub struct SessionId(pub(crate) u64);
+pub struct QueueId(pub(crate) u64);
 
-/// A stored session.
+/// A session or a backlog, anywhere in the store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct SessionKey {
+pub struct QueueKey {
     pub(crate) shard: ShardId,
-    pub(crate) id: SessionId,
+    pub(crate) id: QueueId,
 }
 
 /// Counts the connections that a session has had.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Epoch(pub(crate) u64);
 
-/// One connection's hold on a session. Commands from an earlier tenure change nothing.
+/// Names a session and the connection that holds it. Once another connection has the session,
+/// commands with this handle change nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Tenure {
-    pub session: SessionKey,
+pub struct SessionHandle {
+    pub session: QueueKey,
     pub(crate) epoch: Epoch,
     pub connection: ConnectionId,
 }
@@ -98,30 +99,67 @@ pub struct ConnectionId(pub u64);
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-pub struct Origin(pub u64);
+pub struct Incarnation(pub u64);
 
-impl Origin {
+impl Incarnation {
     /// A node that is in no cluster.
     pub const ALONE: Self = Self(0);
 }
 
-/// The origins that hold a lease. Each is numbered with the version that first listed it.
+/// The incarnations that hold a lease. Each is numbered with the version that first listed it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Members {
+pub struct LiveIncarnations {
     pub version: u64,
-    pub live: Vec<Origin>,
+    pub live: Vec<Incarnation>,
 }
 
-impl Members {
-    /// An origin that is newer than this list has not ended.
-    pub fn has_ended(&self, origin: Origin) -> bool {
-        origin.0 <= self.version && !self.live.contains(&origin)
+impl LiveIncarnations {
+    /// An incarnation that is newer than this list has not ended.
+    pub fn has_ended(&self, incarnation: Incarnation) -> bool {
+        incarnation.0 <= self.version && !self.live.contains(&incarnation)
     }
 }
 
 /// A connection, anywhere in a cluster.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Holder {
-    pub(crate) origin: Origin,
+pub(crate) struct ConnectionKey {
+    pub(crate) incarnation: Incarnation,
     pub(crate) connection: ConnectionId,
+}
+
+/// Selects a shard, modulo their number. A shard uses this because it does not know that number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct ShardHash(u64);
+
+impl ShardHash {
+    /// The hash is part of the stored format.
+    pub(crate) fn of(name: &[u8]) -> Self {
+        Self(xxhash_rust::xxh3::xxh3_64(name))
+    }
+
+    pub(crate) fn shard(self, shards: usize) -> ShardId {
+        ShardId((self.0 % shards as u64) as u8)
+    }
+}
+
+impl From<ShardId> for ShardHash {
+    fn from(shard: ShardId) -> Self {
+        Self(shard.0.into())
+    }
+}
+
+/// A delayed message. These ids sort in the order in which the messages are published.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct DelayedId {
+    pub due: Timestamp,
+    pub shard: ShardId,
+    pub number: u64,
+}
+
+/// One moment in the logs of all shards, at which a backup is taken. Shards and proposers accept
+/// only a cut that is later than the last one that they know.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Cut {
+    pub(crate) at: Timestamp,
+    pub(crate) by: Incarnation,
 }

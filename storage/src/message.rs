@@ -7,24 +7,27 @@ use std::sync::Arc;
 use keelmq_protocol::QoS;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-use crate::Timestamp;
+use crate::time::Timestamp;
 
 /// A header, then the topic, the publisher's client id, the properties and the payload.
 ///
-/// The header is a byte of flags, whose low bits are the QoS, and the lengths of the topic (2 bytes)
-/// and the client id (2). The expiry time (8) and the length of the properties (4) follow if their
-/// flags are set. Numbers are little-endian.
+/// The header is a byte of flags, whose low bits are the QoS, and the lengths of the topic (2
+/// bytes) and the client id (2). The expiry time (8) and the length of the properties (4) follow if
+/// their flags are set. Numbers are little-endian.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Message(Arc<[u8]>);
 
 const QOS: u8 = 0b11;
+
 const RETAIN: u8 = 1 << 2;
+
 const EXPIRES: u8 = 1 << 3;
+
 const HAS_PROPERTIES: u8 = 1 << 4;
 
 /// Each message holds its publisher's client id. Left uncounted, a long one would let tiny
 /// messages take many times their quota, and their window's share of memory.
-const FREE_ORIGIN_BYTES: usize = 256;
+const FREE_PUBLISHER_BYTES: usize = 256;
 
 /// The parts of a message, borrowed from a packet or from a [`Message`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +37,7 @@ pub struct Parts<'a> {
     pub expires_at: Option<Timestamp>,
     pub topic: &'a [u8],
     /// The publisher's client id, for No Local.
-    pub origin: &'a [u8],
+    pub publisher: &'a [u8],
     /// The wire form of the properties that travel with the message.
     pub properties: &'a [u8],
     pub payload: &'a [u8],
@@ -44,8 +47,8 @@ impl Parts<'_> {
     /// What the message counts against a quota.
     #[inline]
     pub fn size(&self) -> usize {
-        let long_origin = self.origin.len().saturating_sub(FREE_ORIGIN_BYTES);
-        self.topic.len() + self.properties.len() + self.payload.len() + long_origin
+        let long_publisher = self.publisher.len().saturating_sub(FREE_PUBLISHER_BYTES);
+        self.topic.len() + self.properties.len() + self.payload.len() + long_publisher
     }
 
     #[inline]
@@ -57,27 +60,27 @@ impl Parts<'_> {
 impl Message {
     /// The topic and the client id are UTF-8 of at most 65,535 bytes, as on the wire.
     pub fn new(parts: Parts<'_>) -> Self {
-        let Parts { qos, retain, expires_at, topic, origin, properties, payload } = parts;
+        let Parts { qos, retain, expires_at, topic, publisher, properties, payload } = parts;
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let flags = qos as u8
             | flag(RETAIN, retain)
             | flag(EXPIRES, expires_at.is_some())
             | flag(HAS_PROPERTIES, !properties.is_empty());
         let header_len = 5 + flag(8, expires_at.is_some()) + flag(4, !properties.is_empty());
-        let body_len = topic.len() + origin.len() + properties.len() + payload.len();
+        let body_len = topic.len() + publisher.len() + properties.len() + payload.len();
         let mut bytes: Arc<[u8]> = repeat_n(0, usize::from(header_len) + body_len).collect();
 
         let mut rest = Arc::make_mut(&mut bytes);
         put(&mut rest, &[flags]);
         put(&mut rest, &(topic.len() as u16).to_le_bytes());
-        put(&mut rest, &(origin.len() as u16).to_le_bytes());
+        put(&mut rest, &(publisher.len() as u16).to_le_bytes());
         if let Some(at) = expires_at {
             put(&mut rest, &at.0.to_le_bytes());
         }
         if !properties.is_empty() {
             put(&mut rest, &(properties.len() as u32).to_le_bytes());
         }
-        [topic, origin, properties, payload].into_iter().for_each(|part| put(&mut rest, part));
+        [topic, publisher, properties, payload].into_iter().for_each(|part| put(&mut rest, part));
         Self(bytes)
     }
 
@@ -114,7 +117,7 @@ impl Message {
 fn split(mut bytes: &[u8]) -> Option<Parts<'_>> {
     let rest = &mut bytes;
     let [flags] = take(rest)?;
-    let (topic_len, origin_len) =
+    let (topic_len, publisher_len) =
         (u16::from_le_bytes(take(rest)?), u16::from_le_bytes(take(rest)?));
     let expires_at = if flags & EXPIRES == 0 { None } else { Some(take(rest)?) };
     let properties_len = if flags & HAS_PROPERTIES == 0 { [0; 4] } else { take(rest)? };
@@ -123,7 +126,7 @@ fn split(mut bytes: &[u8]) -> Option<Parts<'_>> {
         retain: flags & RETAIN != 0,
         expires_at: expires_at.map(|at| Timestamp(u64::from_le_bytes(at))),
         topic: rest.split_off(..topic_len.into())?,
-        origin: rest.split_off(..origin_len.into())?,
+        publisher: rest.split_off(..publisher_len.into())?,
         properties: rest.split_off(..u32::from_le_bytes(properties_len) as usize)?,
         payload: rest,
     })

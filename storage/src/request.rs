@@ -6,13 +6,15 @@ pub use keelmq_protocol::Ticket;
 use keelmq_protocol::{PacketId, Position};
 use tokio::sync::oneshot;
 
-use crate::replica::{Bookmark, Page};
-use crate::{
-    Change, Connect, Connected, ConnectionId, Cut, Declaration, DelayedId, Delivery, Finding,
-    Identity, Inlet, Inspection, Intervention, Message, Origin, OtherUser, Principal, Progress,
-    RejectedIncoming, Rejection, RetainedCursor, RouteChange, SessionKey, SessionReport, ShardId,
-    Targets, Tenure, Totals,
-};
+use crate::admin::{Finding, Inspection, Intervention, SessionReport, Totals};
+use crate::bridge::{RejectedIncoming, Rejection};
+use crate::identity::{Identity, Principal};
+use crate::ids::{ConnectionId, Cut, DelayedId, Incarnation, QueueKey, SessionHandle, ShardId};
+use crate::message::Message;
+use crate::policy::Declaration;
+use crate::route::{QueueSource, RouteChange, Targets};
+use crate::session::{Change, Connect, Connected, Delivery, OtherUser, Progress, RetainedCursor};
+use crate::snapshot::{SnapshotCursor, SnapshotPage};
 
 /// Requests take effect in the order in which they are submitted, and a read sees every request
 /// that was submitted before it.
@@ -20,36 +22,37 @@ use crate::{
 pub enum Request {
     /// Answered once the previous connection's will, if due, is in all its targets.
     Connect(Box<Connect>, Reply<Result<Connected, OtherUser>>),
-    Change(Tenure, Change, Reply<()>),
+    Change(SessionHandle, Change, Reply<()>),
     Publish(Publish),
     /// A PUBREL, which frees the packet id of a QoS 2 publish.
-    Complete(Tenure, PacketId, Receipt),
+    Complete(SessionHandle, PacketId, Receipt),
     /// Answered with [`Event::Released`] if it releases anything.
-    Progress(Tenure, Box<Progress>),
+    Progress(SessionHandle, Box<Progress>),
     /// Answered once every node that holds a lease has the routes that this one has made so far.
     Announce(Reply<()>),
     /// Comes between a new subscription and its first page. Answered once the retained updates that
     /// any node has submitted have arrived, also in the queue of a persistent reader.
     ///
-    /// A page yields to an update that arrives while it is read. One from before the subscription
-    /// may have been overtaken by its successor at another QoS, which then is only in the page.
-    FlushRetained(Option<Tenure>, Reply<()>),
+    /// If a topic is updated while a page is read, the reader skips the stored value, since it gets
+    /// the new one live. That is wrong for an update from before the subscription: a newer one at
+    /// another QoS may have overtaken it, and is then only in the page. So those must arrive first.
+    FlushRetained(Option<SessionHandle>, Reply<()>),
     ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
     ReadSession(String, Reply<Option<SessionReport>>),
     ReadTotals(Reply<Totals>),
     Inspect(ShardId, Box<Inspection>, Reply<Finding>),
-    Intervene(SessionKey, Intervention, Reply<()>),
+    Intervene(QueueKey, Intervention, Reply<()>),
     /// Replaces the node's declaration. Answered once every shard has it.
     Declare(Arc<Declaration>, Reply<()>),
     /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
     Cut(Reply<(Cut, u8)>),
-    ReadSnapshot(ShardId, Cut, Bookmark, Reply<Result<Page, String>>),
+    ReadSnapshot(ShardId, Cut, SnapshotCursor, Reply<Result<SnapshotPage, String>>),
     /// Ends a group's backlog, unless it has members or a config names it.
-    DeleteBacklog(SessionKey, Reply<()>),
+    DeleteBacklog(QueueKey, Reply<()>),
     CancelDelayed(DelayedId, Reply<()>),
     /// Comes before the [`Self::Progress`] that says that these deliveries of a bridge have ended.
-    SetAside(Tenure, Vec<(Position, Rejection)>),
-    SetAsideIncoming(Tenure, Box<RejectedIncoming>, Receipt),
+    DeadLetterOutgoing(SessionHandle, Vec<(Position, Rejection)>),
+    DeadLetterIncoming(SessionHandle, Box<RejectedIncoming>, Receipt),
 }
 
 impl Request {
@@ -57,7 +60,7 @@ impl Request {
     pub fn abandon(self, host: &mut impl Host) {
         if let Self::Publish(Publish { receipt, .. })
         | Self::Complete(.., receipt)
-        | Self::SetAsideIncoming(.., receipt) = self
+        | Self::DeadLetterIncoming(.., receipt) = self
         {
             host.notify(receipt.connection, Event::Abandoned(receipt));
         }
@@ -71,7 +74,7 @@ pub struct Publish {
     pub message: Message,
     pub targets: Targets,
     /// The packet id to remember, if a persistent session publishes at QoS 2.
-    pub claim: Option<(Tenure, PacketId)>,
+    pub claim: Option<(SessionHandle, PacketId)>,
     pub receipt: Receipt,
 }
 
@@ -89,8 +92,8 @@ pub struct Receipt {
 pub struct RetainedQuery {
     pub pattern: Box<str>,
     pub cursor: RetainedCursor,
-    /// The session that will lease the page.
-    pub reader: Option<Tenure>,
+    /// The session that the page will be queued in.
+    pub reader: Option<SessionHandle>,
 }
 
 #[derive(Debug)]
@@ -112,9 +115,9 @@ pub enum Event {
     /// This many more PUBRECs are committed, so their PUBRELs may be sent.
     Released(usize),
     /// A connection on another node waits for this one to hand its session back.
-    Evicted,
+    TakeoverRequested,
     /// Another connection holds the session, and nothing more may be acknowledged.
-    Deposed,
+    TakenOver,
     /// It has held a group's message for longer than the group's policy allows.
     Overdue,
 }
@@ -127,7 +130,7 @@ pub trait Host {
 
     /// Returns where a will must go. A node that is alone sends it to its connections at once. In
     /// a cluster they get a relay to `here`, because another leader may route the will too.
-    fn publish_will(&mut self, will: &Message, here: Origin) -> Targets;
+    fn publish_will(&mut self, will: &Message, here: Incarnation) -> Targets;
 
     /// Asked before [`Self::publish_will`].
     fn allows_will(&mut self, _author: &Principal, _topic: &str) -> bool {
@@ -144,8 +147,8 @@ pub trait Host {
         true
     }
 
-    /// From now on, publishes that would pass these inlets of `shard` are to be refused.
-    fn refuse(&mut self, _shard: ShardId, _inlets: Vec<Inlet>) {}
+    /// From now on, the host must refuse publishes that match these sources of `shard`.
+    fn refuse(&mut self, _shard: ShardId, _inlets: Vec<QueueSource>) {}
 
     /// Ends a run of notifications.
     fn flush(&mut self);

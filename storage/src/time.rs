@@ -33,12 +33,12 @@ impl Timestamp {
 
 /// The broker's time and the wall clock at one moment. Every commit stores one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Reading {
+pub struct ClockReading {
     pub now: Timestamp,
     pub wall: Timestamp,
 }
 
-impl Reading {
+impl ClockReading {
     /// The first reading after a restart. A date before the stored one counts as no downtime.
     pub(crate) fn resume(self, wall: Timestamp) -> Self {
         Self { now: self.now.after(wall.since(self.wall)), wall: wall.max(self.wall) }
@@ -53,10 +53,10 @@ impl Reading {
 
 /// Clones show the same time.
 #[derive(Clone, Debug)]
-pub struct Clock(Arc<Dial>);
+pub struct Clock(Arc<ClockState>);
 
 #[derive(Debug)]
-struct Dial {
+struct ClockState {
     started: Instant,
     /// The broker's time and the wall time at `started`.
     start: AtomicU64,
@@ -67,10 +67,10 @@ struct Dial {
 }
 
 impl Clock {
-    pub(crate) fn starting_at(started: Instant, start: Reading) -> Self {
+    pub(crate) fn starting_at(started: Instant, start: ClockReading) -> Self {
         let (start, start_wall) = (start.now.0.into(), start.wall);
         let (lag_millis, latest) = Default::default();
-        Self(Arc::new(Dial { started, start, start_wall, lag_millis, latest }))
+        Self(Arc::new(ClockState { started, start, start_wall, lag_millis, latest }))
     }
 
     pub fn now(&self) -> Timestamp {
@@ -102,8 +102,8 @@ impl Clock {
 
     /// The wall time never falls behind the start, or setting the date right again would later
     /// pass for downtime.
-    pub(crate) fn read(&self) -> Reading {
-        Reading { now: self.now(), wall: wall().max(self.0.start_wall.after(self.uptime())) }
+    pub(crate) fn read(&self) -> ClockReading {
+        ClockReading { now: self.now(), wall: wall().max(self.0.start_wall.after(self.uptime())) }
     }
 }
 
@@ -117,7 +117,7 @@ mod tests {
 
     #[test]
     fn the_latest_time_includes_the_lag_and_stays_when_that_shrinks() {
-        let clock = Clock::starting_at(Instant::now(), Reading::default());
+        let clock = Clock::starting_at(Instant::now(), ClockReading::default());
         clock.set_lag(Duration::from_secs(3600));
         let first = clock.latest();
         clock.set_lag(Duration::ZERO);

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use axum::Json;
 use axum::extract::{Query, State};
-use keelmq_storage::{
-    DropCause, Intervention, Listing, Order, Peek, Rank, StoredSession, Timestamp,
-};
+use keelmq_storage::admin::{Intervention, Listing, Order, Peek, Rank, StoredSession};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::time::Timestamp;
 use tokio::sync::{Mutex, watch};
 use utoipa_axum::routes;
 

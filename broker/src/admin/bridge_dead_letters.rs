@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use keelmq_protocol::Position;
-use keelmq_storage::{Intervention, SetAsidePage};
+use keelmq_storage::admin::{BridgeDeadLetters, Intervention};
 use utoipa_axum::routes;
 
 use super::dead_letters::DeadLetterId;
@@ -108,7 +108,7 @@ async fn discard_dead_letters(
         Some(at) => {
             let page = first_from(&node, &name, at).await?;
             let is_listed =
-                |page: &SetAsidePage| page.letters.iter().any(|it| it.queued.position == at);
+                |page: &BridgeDeadLetters| page.letters.iter().any(|it| it.queued.position == at);
             let list = page.filter(is_listed).ok_or_else(no_dead_letter)?.list;
             shards::intervene(&node, list, Intervention::Discard(at)).await?;
             1
@@ -120,7 +120,8 @@ async fn discard_dead_letters(
 
 /// Keeps the dead letters that are added while this runs.
 async fn discard_all(node: &Node, name: &str) -> Result<u64, ApiError> {
-    let Some(SetAsidePage { list, len, end, .. }) = first_from(node, name, Position(0)).await?
+    let Some(BridgeDeadLetters { list, len, end, .. }) =
+        first_from(node, name, Position(0)).await?
     else {
         return Ok(0);
     };
@@ -134,7 +135,7 @@ async fn first_from(
     node: &Node,
     name: &str,
     at: Position,
-) -> Result<Option<SetAsidePage>, ApiError> {
+) -> Result<Option<BridgeDeadLetters>, ApiError> {
     await_store(read_dead_letters(node, name, at, (1, 0))).await
 }
 

@@ -7,7 +7,9 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Path, State};
 use futures_util::future::join_all;
-use keelmq_storage::{BridgeReport, Finding, Inspection, Intervention, Request, ShardId, ShardSet};
+use keelmq_storage::admin::{BridgeReport, Finding, Inspection, Intervention};
+use keelmq_storage::ids::{ShardId, ShardSet};
+use keelmq_storage::request::Request;
 use serde::{Deserialize, Serialize};
 use utoipa_axum::routes;
 

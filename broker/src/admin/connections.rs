@@ -8,7 +8,8 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::State;
 use keelmq_protocol::{Reason, Terms, Version, Violation};
-use keelmq_storage::{ConnectionId, Listing, Order, Rank, SessionReport};
+use keelmq_storage::admin::{Listing, Order, Rank, SessionReport};
+use keelmq_storage::ids::ConnectionId;
 use serde::{Deserialize, Serialize};
 use utoipa_axum::routes;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Path, Query, State};
 use keelmq_protocol::Position;
-use keelmq_storage::{Extent, Intervention, Peek};
+use keelmq_storage::admin::{Extent, Intervention, Peek};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;

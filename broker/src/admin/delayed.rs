@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use keelmq_storage::{DelayedId, Request, ShardId, Timestamp};
+use keelmq_storage::ids::{DelayedId, ShardId};
+use keelmq_storage::request::Request;
+use keelmq_storage::time::Timestamp;
 use utoipa_axum::routes;
 
 use super::error::{ApiError, await_store};

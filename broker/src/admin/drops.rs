@@ -1,6 +1,6 @@
 //! Reports the counts of dropped messages, in the API and in the metrics.
 
-use keelmq_storage::{DropCause, Drops};
+use keelmq_storage::drops::{DropCause, Drops};
 
 use super::metrics::Metrics;
 use crate::api::Dropped;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use keelmq_storage::Totals;
+use keelmq_storage::admin::Totals;
 
 use super::metrics::Metrics;
 use crate::api::LargeQueue;

@@ -3,7 +3,8 @@
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use keelmq_protocol::{Properties, Property};
-use keelmq_storage::{Excerpt, Timestamp};
+use keelmq_storage::admin::Excerpt;
+use keelmq_storage::time::Timestamp;
 
 use super::error::ApiError;
 use crate::api::{Content, Encoding, MessageProperties, StoredMessage};
@@ -32,7 +33,7 @@ pub fn stored(Excerpt { message, payload_len }: &Excerpt, now: Timestamp) -> Sto
         topic: message.topic().into(),
         qos: parts.qos as u8,
         content: content(parts.payload, *payload_len, parts.retain, parts.properties),
-        publisher: Some(String::from_utf8_lossy(parts.origin).into_owned())
+        publisher: Some(String::from_utf8_lossy(parts.publisher).into_owned())
             .filter(|it| !it.is_empty() && !it.starts_with("\0\0")),
         expires_in_seconds: parts.expires_at.map(|at| at.since(now).as_secs_f64()),
     }

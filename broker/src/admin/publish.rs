@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{DefaultBodyLimit, State};
 use keelmq_protocol::{DELAY_PREFIX, PacketId, PublishHead, QoS, Version, depth, validate_topic};
-use keelmq_storage::{Message, Parts};
+use keelmq_storage::message::{Message, Parts};
 use utoipa_axum::routes;
 
 use super::error::ApiError;
@@ -86,6 +86,6 @@ fn to_message(request: &Publish, node: &Node, limits: &Limits) -> Result<Message
         return Err(ApiError::invalid("the message exceeds limits.max_packet_size"));
     }
     let expires_at = request.expires_in_seconds.map(|it| node.store.clock().now().after_secs(it));
-    let (retain, origin, payload) = (request.retain, b"", &payload);
-    Ok(Message::new(Parts { qos, retain, expires_at, topic, origin, properties, payload }))
+    let (retain, publisher, payload) = (request.retain, b"", &payload);
+    Ok(Message::new(Parts { qos, retain, expires_at, topic, publisher, properties, payload }))
 }

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
-use keelmq_storage::{Backlogs, Dispatch, Extent, GroupReport, Request};
+use keelmq_storage::admin::{BacklogsReport, Extent, GroupReport};
+use keelmq_storage::policy::Dispatch;
+use keelmq_storage::request::Request;
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -157,7 +159,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
 }
 
 /// Sums the backlogs whose groups have the same `label`.
-fn by_group(backlogs: &Backlogs, label: impl Fn(&str) -> &str) -> BTreeMap<String, Queue> {
+fn by_group(backlogs: &BacklogsReport, label: impl Fn(&str) -> &str) -> BTreeMap<String, Queue> {
     let mut all = BTreeMap::<String, Queue>::new();
     for report in &backlogs.groups {
         add_backlog(all.entry(label(&report.group).into()).or_default(), report);

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Query, State};
 use keelmq_protocol::QoS;
-use keelmq_storage::{Branch, Browse, Message, Parts, ShardId, Subset};
+use keelmq_storage::admin::{Branch, Browse, Subset};
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::message::{Message, Parts};
 use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
@@ -179,6 +181,15 @@ fn message_of(branch: &Branch, node: &Node) -> Option<StoredMessage> {
 }
 
 pub fn empty_message(topic: &str) -> Message {
-    let (qos, topic, [origin, properties, payload]) = (QoS::AtMostOnce, topic.as_bytes(), [b""; 3]);
-    Message::new(Parts { qos, retain: true, expires_at: None, topic, origin, properties, payload })
+    let (qos, topic, [publisher, properties, payload]) =
+        (QoS::AtMostOnce, topic.as_bytes(), [b""; 3]);
+    Message::new(Parts {
+        qos,
+        retain: true,
+        expires_at: None,
+        topic,
+        publisher,
+        properties,
+        payload,
+    })
 }

@@ -6,7 +6,7 @@ use axum::Json;
 use axum::extract::{Query, State};
 use foldhash::HashMap;
 use keelmq_protocol::Terms;
-use keelmq_storage::{Intervention, Listing, Order, SessionReport, StoredSession};
+use keelmq_storage::admin::{Intervention, Listing, Order, SessionReport, StoredSession};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;

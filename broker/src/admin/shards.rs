@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use keelmq_protocol::Terms;
-use keelmq_storage::{
-    Backlogs, Branches, Browse, DeadLetter, DelayedId, DelayedReport, DropCause, Extent, Finding,
-    Inspection, Intervention, Listing, Peek, Queued, Rank, Request, SessionKey, ShardId,
-    StoredSession,
+use keelmq_storage::admin::{
+    BacklogsReport, Branches, Browse, DeadLetter, DelayedReport, Extent, Finding, Inspection,
+    Intervention, Listing, Peek, Queued, Rank, StoredSession,
 };
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::{DelayedId, QueueKey, ShardId};
+use keelmq_storage::request::Request;
 
 use super::error::{ApiError, await_store};
 use crate::node::Node;
@@ -71,12 +73,12 @@ pub async fn browse(node: &Node, shard: ShardId, browse: Browse) -> Result<Branc
     Ok(inspect!(node, shard, Retained(browse) => branches).0)
 }
 
-pub async fn backlogs(node: &Node, shard: ShardId) -> Result<Backlogs, ApiError> {
+pub async fn backlogs(node: &Node, shard: ShardId) -> Result<BacklogsReport, ApiError> {
     Ok(inspect!(node, shard, Backlogs {} => found).0)
 }
 
-pub async fn all_backlogs(node: &Node) -> Result<Backlogs, ApiError> {
-    let mut all = Backlogs::default();
+pub async fn all_backlogs(node: &Node) -> Result<BacklogsReport, ApiError> {
+    let mut all = BacklogsReport::default();
     for shard in ShardId::all(node.shards) {
         all.add(backlogs(node, shard).await?);
     }
@@ -99,7 +101,7 @@ pub async fn delayed(
 }
 
 /// Returns once the change is committed.
-pub async fn intervene(node: &Node, key: SessionKey, how: Intervention) -> Result<(), ApiError> {
+pub async fn intervene(node: &Node, key: QueueKey, how: Intervention) -> Result<(), ApiError> {
     await_store(node.store.call(|reply| Request::Intervene(key, how, reply))).await
 }
 
@@ -109,7 +111,7 @@ pub async fn purge(node: &Node, shard: ShardId, first: &Extent) -> Result<u64, A
     let (count, mut last) = (|it: &Extent| it.drops.of(DropCause::Purged), first.clone());
     loop {
         intervene(node, first.key, Intervention::Purge(first.end)).await?;
-        let Backlogs { groups, dead_letters, streams, .. } = backlogs(node, shard).await?;
+        let BacklogsReport { groups, dead_letters, streams, .. } = backlogs(node, shard).await?;
         let all =
             groups.into_iter().map(|it| it.extent).chain(streams.into_iter().map(|it| it.extent));
         let found =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
-use keelmq_storage::disk;
+use keelmq_storage::checkpoint;
 use serde::{Deserialize, Serialize};
 use utoipa_axum::routes;
 
@@ -80,7 +80,7 @@ impl Inquiry for ReadStats {
 
     async fn answer(self, node: &Arc<Node>) -> NodeStats {
         let Snapshot { totals, traffic, latency } = Snapshot::of_workers(node).await;
-        let volume = disk::volume(&node.data_dir).ok().filter(|it| it.total_bytes < u64::MAX);
+        let volume = checkpoint::volume(&node.data_dir).ok().filter(|it| it.total_bytes < u64::MAX);
         NodeStats {
             node: node.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::extract::State;
 use axum::{Extension, Json};
-use keelmq_storage::Request;
+use keelmq_storage::request::Request;
 use utoipa_axum::routes;
 
 use super::error::{ApiError, await_store};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, State};
-use keelmq_storage::StreamReport;
+use keelmq_storage::admin::StreamReport;
 use utoipa_axum::routes;
 
 use super::error::ApiError;

@@ -9,7 +9,7 @@ use jsonwebtoken::crypto::{CryptoProvider, rust_crypto};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Validation};
 use keelmq_protocol::{Filter, Reason, Violation};
-use keelmq_storage::{Identity, Scope};
+use keelmq_storage::identity::{Identity, Scope};
 use serde_json::{Map, Value};
 
 use super::fingerprint::{Fingerprint, fingerprint};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelmq_protocol::{Reason, Violation};
-use keelmq_storage::{Identity, Principal, Scope};
+use keelmq_storage::identity::{Identity, Principal, Scope};
 
 use super::fingerprint::Fingerprint;
 use super::jwt::Token;

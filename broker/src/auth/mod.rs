@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use foldhash::HashMap;
 use keelmq_protocol::{Reason, Violation};
-use keelmq_storage::{Identity, Principal, Scope};
+use keelmq_storage::identity::{Identity, Principal, Scope};
 
 use self::acl::Acl;
 use self::decoy::Decoys;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use keelmq_protocol::{intersection, matches};
-use keelmq_storage::{Principal, Scope};
+use keelmq_storage::identity::{Principal, Scope};
 
 use super::rule::{Access, Names, Permission, Rule};
 

@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use keelmq_protocol::{DELAY_PREFIX, Position, depth};
-use keelmq_storage::{
-    Finding, Inspection, Intervention, Peek, RejectionReason, Request, Resend, SetAside,
-    SetAsidePage, StoreError,
+use keelmq_storage::StoreError;
+use keelmq_storage::admin::{
+    BridgeDeadLetter, BridgeDeadLetters, Finding, Inspection, Intervention, Peek,
 };
+use keelmq_storage::bridge::{RejectionReason, Resend};
+use keelmq_storage::request::Request;
 
 use super::retained::{self, FetchRetained, Fingerprint};
 use super::{Plan, marks, session_id};
@@ -46,11 +48,12 @@ pub async fn read_dead_letters(
     name: &str,
     from: Position,
     (limit, max_payload): (usize, usize),
-) -> Result<Option<SetAsidePage>, StoreError> {
+) -> Result<Option<BridgeDeadLetters>, StoreError> {
     let peek = Peek { client_id: session_id(name).into(), from, limit, max_payload };
-    let (shard, question) = (node.shard_of(&peek.client_id), Box::new(Inspection::SetAside(peek)));
+    let (shard, question) =
+        (node.shard_of(&peek.client_id), Box::new(Inspection::BridgeDeadLetters(peek)));
     match node.store.call(|reply| Request::Inspect(shard, question, reply)).await? {
-        Finding::SetAside(page) => Ok(page),
+        Finding::BridgeDeadLetters(page) => Ok(page),
         _ => Ok(None),
     }
 }
@@ -116,7 +119,7 @@ impl<'a> Resending<'a> {
         Ok(true)
     }
 
-    async fn read(&self) -> Result<Option<SetAsidePage>, StoreError> {
+    async fn read(&self) -> Result<Option<BridgeDeadLetters>, StoreError> {
         read_dead_letters(self.node, &self.plan.config.name, self.from, (STEP, 0)).await
     }
 
@@ -131,7 +134,10 @@ impl<'a> Resending<'a> {
     }
 
     /// `None` if it is not selected, or is certain to fail again.
-    fn choose(&self, SetAside { rejection, is_incoming, queued }: &SetAside) -> Option<Resend> {
+    fn choose(
+        &self,
+        BridgeDeadLetter { rejection, is_incoming, queued }: &BridgeDeadLetter,
+    ) -> Option<Resend> {
         let topics = if *is_incoming { &self.plan.incoming } else { &self.plan.outgoing };
         let topic = topics.translate(queued.excerpt.message.topic())?;
         // Whether an unconfirmed message has arrived is for the operator to say.

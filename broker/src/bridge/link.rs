@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Packet, PacketId, Position, Properties, Reason};
-use keelmq_storage::{DropCause, Drops, Rejection, RejectionReason};
+use keelmq_storage::bridge::{Rejection, RejectionReason};
+use keelmq_storage::drops::{DropCause, Drops};
 use tokio::time::Instant;
 
 use super::greeting::{Agreement, quote};

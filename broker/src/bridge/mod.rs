@@ -20,7 +20,7 @@ mod topics;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError, mpsc};
 
-use keelmq_storage::ConnectionId;
+use keelmq_storage::ids::ConnectionId;
 use tokio::sync::{oneshot, watch};
 use tokio::task::spawn_local;
 

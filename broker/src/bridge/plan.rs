@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use keelmq_protocol::{Lift, QoS, SubscriptionOptions, Terms, validate_topic};
-use keelmq_storage::{
-    Bridge, Connect, ConnectionId, Identity, Message, Parts, Quota, Scope, Upstream,
-};
+use keelmq_storage::bridge::{Bridge, Upstream};
+use keelmq_storage::identity::{Identity, Scope};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::policy::Quota;
+use keelmq_storage::session::Connect;
 
 use super::topics::TopicMap;
 use crate::config::{self, Direction, read_secret};
@@ -80,7 +83,7 @@ impl Plan {
             window: 0,
             bridge: Some(Box::new(Bridge { quota: self.quota, upstream })),
             starts_over: false,
-            borrows: false,
+            takes_assignments: false,
         }
     }
 
@@ -106,7 +109,7 @@ impl Plan {
             retain: true,
             expires_at: None,
             topic: self.state_topic().as_bytes(),
-            origin: self.session_id().as_bytes(),
+            publisher: self.session_id().as_bytes(),
             properties: &[],
             payload: payload.as_bytes(),
         })

@@ -6,10 +6,13 @@
 use std::sync::Arc;
 
 use keelmq_protocol::QoS;
-use keelmq_storage::{
-    Intervention, Message, Parts, Request, Resend, RetainedCursor, RetainedQuery, SessionKey,
-    StoreError,
-};
+use keelmq_storage::StoreError;
+use keelmq_storage::admin::Intervention;
+use keelmq_storage::bridge::Resend;
+use keelmq_storage::ids::QueueKey;
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::request::{Request, RetainedQuery};
+use keelmq_storage::session::RetainedCursor;
 use ring::digest::{Context, SHA256};
 use serde::{Deserialize, Serialize};
 
@@ -50,7 +53,7 @@ pub async fn if_current(node: &Node, letter: &Message) -> Result<Option<Fingerpr
 /// An update between [`if_current`] and the resend is ahead of the letter, so it is queued again.
 pub async fn correct(
     node: &Node,
-    bridge: SessionKey,
+    bridge: QueueKey,
     topic: &str,
     mut queued: Fingerprint,
 ) -> Result<(), StoreError> {
@@ -82,7 +85,7 @@ async fn read(node: &Node, topic: &str) -> Result<Message, StoreError> {
         retain: true,
         expires_at: None,
         topic: topic.as_bytes(),
-        origin: &[],
+        publisher: &[],
         properties: &[],
         payload: &[],
     }))

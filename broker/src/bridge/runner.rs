@@ -10,7 +10,9 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Position, Reason, RetainHandling, Stage, Violation};
-use keelmq_storage::{Connect, Request, Upstream, Will};
+use keelmq_storage::bridge::Upstream;
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Connect, Will};
 use tokio::sync::{oneshot, watch};
 use tokio::time::sleep;
 

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use keelmq_protocol::Version;
-use keelmq_storage::{ConnectionId, Drops, Rejection, RejectionReason};
+use keelmq_storage::bridge::{Rejection, RejectionReason};
+use keelmq_storage::drops::Drops;
+use keelmq_storage::ids::ConnectionId;
 use tokio::sync::watch;
 
 use super::Plan;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Position, Stage};
-use keelmq_storage::Message;
+use keelmq_storage::message::Message;
 use tokio::time::Instant;
 
 /// How often in a row a suspect has to fail after a later message has gone through. Once would
@@ -187,7 +187,7 @@ impl Suspicion {
 #[cfg(test)]
 mod tests {
     use keelmq_protocol::QoS;
-    use keelmq_storage::Parts;
+    use keelmq_storage::message::Parts;
 
     use super::*;
 
@@ -245,9 +245,17 @@ mod tests {
         let chosen = |suspicion: &Suspicion, queue: &[(&str, usize)]| {
             let messages = Vec::from_iter(queue.iter().map(|(topic, size)| {
                 let (topic, payload) = (topic.as_bytes(), &vec![0; *size]);
-                let (qos, origin, properties) = (QoS::AtLeastOnce, &[], &[]);
+                let (qos, publisher, properties) = (QoS::AtLeastOnce, &[], &[]);
                 let (retain, expires_at) = (topic == b"retained", None);
-                Message::new(Parts { qos, retain, expires_at, topic, origin, properties, payload })
+                Message::new(Parts {
+                    qos,
+                    retain,
+                    expires_at,
+                    topic,
+                    publisher,
+                    properties,
+                    payload,
+                })
             }));
             let waiting = (HEAD.0..).zip(&messages).map(|(n, it)| (Position(n), Stage::Unsent, it));
             suspicion.choose_later(waiting).map(|later| later.position.0 - HEAD.0)

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelmq_cluster::{Demand, Route, RouteUpdate};
-use keelmq_storage::{
-    ConnectionId, Event, Identity, Inlet, Message, Origin, Principal, Relay, RouteChange, ShardId,
-    Targets,
-};
+use keelmq_storage::identity::{Identity, Principal};
+use keelmq_storage::ids::{ConnectionId, Incarnation, ShardId};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::Event;
+use keelmq_storage::route::{QueueSource, Relay, RouteChange, Targets};
 
 use super::Service;
 use crate::outbound::Publication;
@@ -38,7 +39,7 @@ impl ClusterHost {
 }
 
 impl keelmq_cluster::Host for ClusterHost {
-    fn route_to_node(&mut self, origin: Origin, route: &Route, demand: Option<&Demand>) {
+    fn route_to_node(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>) {
         self.local.routes.write().set_remote(origin, route, demand);
     }
 
@@ -57,7 +58,7 @@ impl keelmq_cluster::Host for ClusterHost {
             self.unposted_bytes += weight;
         }
         if self.unposted_bytes > MAX_UNPOSTED_BYTES {
-            keelmq_storage::Host::flush(self);
+            keelmq_storage::request::Host::flush(self);
         }
     }
 
@@ -76,7 +77,7 @@ impl keelmq_cluster::Host for ClusterHost {
     }
 }
 
-impl keelmq_storage::Host for ClusterHost {
+impl keelmq_storage::request::Host for ClusterHost {
     #[inline]
     fn notify(&mut self, connection: ConnectionId, event: Event) {
         self.local.notify(connection, event);
@@ -86,7 +87,7 @@ impl keelmq_storage::Host for ClusterHost {
         self.local.route(change);
     }
 
-    fn publish_will(&mut self, will: &Message, here: Origin) -> Targets {
+    fn publish_will(&mut self, will: &Message, here: Incarnation) -> Targets {
         let mut targets = self.local.routes.read().find(Envelope::of(will), &mut self.recipients);
         if !self.recipients.list.is_empty() {
             targets.relay_to(here).members.append(&mut self.recipients.list);
@@ -106,8 +107,8 @@ impl keelmq_storage::Host for ClusterHost {
         self.local.may_read(client_id, identity, topic)
     }
 
-    fn refuse(&mut self, shard: ShardId, inlets: Vec<Inlet>) {
-        self.local.refuse(shard, inlets);
+    fn refuse(&mut self, shard: ShardId, sources: Vec<QueueSource>) {
+        self.local.refuse(shard, sources);
     }
 
     /// A pause delays this node's acknowledgements, and so slows the publishers on the others.

@@ -9,8 +9,8 @@ mod service;
 use std::sync::Arc;
 
 use keelmq_cluster::{Access, Cluster, ClusterThreads, Settings};
-use keelmq_storage::Store;
 use keelmq_storage::disk::Disk;
+use keelmq_storage::store::Store;
 use tokio::sync::watch;
 
 use self::digests::Digests;
@@ -48,7 +48,7 @@ pub fn read_cluster_secret(config: &config::Cluster) -> Result<String, Error> {
 /// Takes the place of a lone node's store.
 pub fn join(
     config: &config::Cluster,
-    (name, disk, store): (String, Box<dyn Disk>, keelmq_storage::Settings),
+    (name, disk, store): (String, Box<dyn Disk>, keelmq_storage::store::Settings),
     (host, registry): (StoreHost, Arc<Registry>),
     on_failure: impl FnOnce() + Clone + Send + 'static,
 ) -> Result<(Store, Membership, ClusterThreads), Error> {

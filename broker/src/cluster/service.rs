@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use keelmq_storage::Clock;
+use keelmq_storage::time::Clock;
 use tokio::sync::watch;
 
 #[derive(Default)]

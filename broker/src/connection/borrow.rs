@@ -3,7 +3,9 @@
 use std::time::SystemTime;
 
 use keelmq_protocol::{Filter, REPLAY_PREFIX, Reason, Violation};
-use keelmq_storage::{Change, Connect, Replay, Request, Timestamp};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Change, Connect, Replay};
+use keelmq_storage::time::Timestamp;
 
 use super::{Connection, End};
 use crate::config::parse_duration;
@@ -23,7 +25,7 @@ const NO_STREAM: Violation = Violation::new(
 );
 
 /// Whether a valid filter takes from a backlog.
-pub fn borrows(filter: &str) -> bool {
+pub fn takes_assignments(filter: &str) -> bool {
     filter.starts_with(REPLAY_PREFIX) || Filter::parse(filter).is_ok_and(|it| it.group.is_some())
 }
 
@@ -31,7 +33,7 @@ pub fn borrows(filter: &str) -> bool {
 pub fn parse_replay(filter: Filter<'_>, worker: &Worker) -> Result<Option<Replay>, Violation> {
     let Some(rest) = filter.pattern.strip_prefix(REPLAY_PREFIX) else { return Ok(None) };
     let (from, pattern) = rest.split_once('/').filter(|it| !it.1.is_empty()).ok_or(MALFORMED)?;
-    if filter.group.is_some() || borrows(pattern) {
+    if filter.group.is_some() || takes_assignments(pattern) {
         return Err(SHARED);
     }
     let from = parse_start(from, worker.node.store.clock().now()).ok_or(MALFORMED)?;
@@ -60,14 +62,14 @@ fn parse_start(text: &str, now: Timestamp) -> Option<Timestamp> {
 impl Connection {
     /// Commits a change to such subscriptions, which the store has to know of for any session.
     pub(super) async fn commit_seats(&mut self, change: Change) -> Result<(), End> {
-        if self.session.tenure.is_none() {
+        if self.session.handle.is_none() {
             self.enrol().await?;
         }
-        let Some(tenure) = self.session.tenure else { return Ok(()) };
+        let Some(handle) = self.session.handle else { return Ok(()) };
         let done = {
             let mut worker = self.worker.borrow_mut();
             worker.clients.own(self.session.id).outbound.expect_loans();
-            worker.ask(|reply| Request::Change(tenure, change, reply))
+            worker.ask(|reply| Request::Change(handle, change, reply))
         };
         Ok(self.wait(done).await?)
     }
@@ -88,11 +90,11 @@ impl Connection {
                 window: client.outbound.window.limit(),
                 bridge: None,
                 starts_over: false,
-                borrows: true,
+                takes_assignments: true,
             });
             worker.ask(|reply| Request::Connect(connect, reply))
         };
-        self.session.tenure = self.wait(connected).await?.ok().and_then(|it| it.tenure);
+        self.session.handle = self.wait(connected).await?.ok().and_then(|it| it.handle);
         Ok(())
     }
 }

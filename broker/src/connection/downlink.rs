@@ -1,7 +1,10 @@
 //! What an upstream's packets do, where that differs from a client's.
 
 use keelmq_protocol::{Packet, Publish, QoS, Violation, check_topic_text};
-use keelmq_storage::{Message, Parts, RejectedIncoming, RejectionReason, Request, Tenure};
+use keelmq_storage::bridge::{RejectedIncoming, RejectionReason};
+use keelmq_storage::ids::SessionHandle;
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::request::Request;
 
 use super::input::{check_depth, may_publish, split_delay};
 use super::{End, Session};
@@ -96,7 +99,7 @@ impl Session {
     ) -> Result<(), End> {
         let Publish { qos, retain, topic, payload, .. } = *publish;
         let client = worker.clients.own(self.id);
-        let Some((id, tenure)) = publish.id.zip(self.stored()) else {
+        let Some((id, handle)) = publish.id.zip(self.stored()) else {
             link.on_dropped(topic, why, &mut client.outbound.drops);
             return Ok(());
         };
@@ -109,13 +112,13 @@ impl Session {
                     retain,
                     expires_at: publish.expiry_secs.map(|secs| now.after_secs(secs)),
                     topic: topic.as_bytes(),
-                    origin: &[],
+                    publisher: &[],
                     properties: publish.properties.as_bytes(),
                     payload,
                 });
                 let packet_id = (qos == QoS::ExactlyOnce).then_some(id);
                 worker.set_aside(
-                    tenure,
+                    handle,
                     answer,
                     RejectedIncoming { message, rejection, packet_id },
                 );
@@ -157,10 +160,10 @@ impl Session {
     }
 
     /// The progress that follows would take them off the queue as delivered.
-    pub(super) fn report_set_aside(&self, worker: &mut Worker, tenure: Tenure) {
+    pub(super) fn report_set_aside(&self, worker: &mut Worker, handle: SessionHandle) {
         let rejected = worker.clients.own(self.id).outbound.take_set_aside();
         if !rejected.is_empty() {
-            worker.request(Request::SetAside(tenure, rejected));
+            worker.request(Request::DeadLetterOutgoing(handle, rejected));
         }
     }
 }

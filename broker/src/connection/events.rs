@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use keelmq_protocol::QoS;
-use keelmq_storage::Parts;
+use keelmq_storage::message::Parts;
 use serde_json::{Value, json};
 
 use super::{Connection, End};
@@ -54,7 +54,7 @@ impl Connection {
             retain: false,
             expires_at: None,
             topic: topic.as_bytes(),
-            origin: b"",
+            publisher: b"",
             properties: b"",
             payload: payload.as_bytes(),
         });

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use keelmq_protocol::Violation;
-use keelmq_storage::ConnectionId;
+use keelmq_storage::ids::ConnectionId;
 use tokio::task::{AbortHandle, spawn_local};
 
 use crate::worker::SharedWorker;

@@ -8,7 +8,10 @@ use keelmq_protocol::{
     self as protocol, ConnAck, DELAY_PREFIX, MAX_PACKET_SIZE, Packet, QoS, Reason, ReceiveWindow,
     Version, Violation,
 };
-use keelmq_storage::{Connect, Connected, DropCause, Message, Parts, Request, Will};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Connect, Connected, Will};
 use tokio::sync::oneshot;
 
 use super::input::{Aliases, check_depth, may_publish, next_frame};
@@ -194,7 +197,7 @@ impl Stranger {
             version,
             is_bridge: connect.bridge,
             link: None,
-            tenure: None,
+            handle: None,
             is_persistent: false,
             has_stale_ids: false,
             may_outlive: requested_expiry(connect) > 0,
@@ -315,7 +318,7 @@ async fn take_session(
         window: window(connect, limits),
         bridge: None,
         starts_over: false,
-        borrows: false,
+        takes_assignments: false,
     });
     let connected = worker.borrow_mut().ask(|reply| Request::Connect(request, reply));
     connected.await?.map_err(|_| OTHER_USER.into())
@@ -342,7 +345,7 @@ impl Session {
         config: &Config,
         (last_word, broker_id): (Option<&str>, Option<&str>),
     ) {
-        (self.tenure, self.is_persistent) = (connected.tenure, connected.persistent);
+        (self.handle, self.is_persistent) = (connected.handle, connected.persistent);
         let (limits, requested) = (&config.limits, requested_expiry(connect));
         let connack = ConnAck {
             session_present: connected.resumed,
@@ -405,7 +408,7 @@ fn to_store(will: &protocol::Will<'_>, client_id: &str) -> Will {
         retain: will.retain,
         expires_at: None,
         topic: will.topic.as_bytes(),
-        origin: client_id.as_bytes(),
+        publisher: client_id.as_bytes(),
         properties: will.properties.as_bytes(),
         payload: will.payload,
     });

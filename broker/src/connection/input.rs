@@ -5,7 +5,9 @@ use keelmq_protocol::{
     Answer, DELAY_PREFIX, Disconnect, Packet, Publish, QoS, Reason, Version, Violation,
     check_topic_text, depth, frame_len,
 };
-use keelmq_storage::{Delay, DropCause, Parts};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::Parts;
+use keelmq_storage::route::Delay;
 
 use super::handshake::cap_expiry;
 use super::{End, Errand, Session};
@@ -136,7 +138,7 @@ impl Session {
             expires_at: (publish.expiry_secs)
                 .map(|secs| worker.node.store.clock().now().after_secs(secs)),
             topic: topic.as_bytes(),
-            origin: self.client_id.as_bytes(),
+            publisher: self.client_id.as_bytes(),
             properties: publish.properties.as_bytes(),
             payload,
         });

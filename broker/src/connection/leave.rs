@@ -5,7 +5,8 @@ use std::task::Poll;
 use std::time::Duration;
 
 use keelmq_protocol::{self as protocol, Packet, Reason, Version};
-use keelmq_storage::{Change, Disconnect, Request};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Change, Disconnect};
 
 use super::{Connection, End, Errand, Session};
 use crate::outbound::Encoder;
@@ -101,7 +102,7 @@ impl Session {
     /// Hands the session back to the store, ahead of anything that the next connection asks.
     pub(super) fn vacate(&self, worker: &mut Worker, end: &End) -> Encoder {
         self.report_progress(worker);
-        if let Some(tenure) = self.tenure {
+        if let Some(handle) = self.handle {
             let unsent_from = worker.clients.own(self.id).outbound.unsent_from();
             let disconnect = match *end {
                 End::Goodbye { discard_will, expiry_secs } => {
@@ -110,7 +111,7 @@ impl Session {
                 _ => Disconnect { unsent_from, ..Disconnect::default() },
             };
             drop(
-                worker.ask(|reply| Request::Change(tenure, Change::Disconnect(disconnect), reply)),
+                worker.ask(|reply| Request::Change(handle, Change::Disconnect(disconnect), reply)),
             );
         }
         worker.submit_requests();

@@ -23,7 +23,8 @@ use std::task::{Context, Poll};
 
 use foldhash::HashMap;
 use keelmq_protocol::{Position, Terms, Version};
-use keelmq_storage::{ConnectionId, Request, Tenure};
+use keelmq_storage::ids::{ConnectionId, SessionHandle};
+use keelmq_storage::request::Request;
 use tokio::time::{Instant, sleep_until};
 
 pub use self::end::End;
@@ -60,7 +61,7 @@ struct Session {
     /// Only for one of this broker's own bridges, whose peer is its upstream.
     link: Option<Rc<Link>>,
     /// `None` if the store knows nothing of this connection.
-    tenure: Option<Tenure>,
+    handle: Option<SessionHandle>,
     /// Whether the store holds the subscriptions, the queue and the packet ids.
     is_persistent: bool,
     /// Its packet ids come from a backup, so only DUP tells a resend from a new message.
@@ -270,8 +271,8 @@ impl Connection {
 impl Session {
     /// The tenure, if the store holds more of the session than its will.
     #[inline]
-    fn stored(&self) -> Option<Tenure> {
-        self.tenure.filter(|_| self.is_persistent)
+    fn stored(&self) -> Option<SessionHandle> {
+        self.handle.filter(|_| self.is_persistent)
     }
 
     #[cold]
@@ -284,19 +285,19 @@ impl Session {
         Subscriber {
             node: None,
             connection: self.id,
-            session: self.stored().map(|tenure| tenure.session),
+            session: self.stored().map(|handle| handle.session),
         }
     }
 
     #[inline]
     fn report_progress(&self, worker: &mut Worker) {
-        if let Some(tenure) = self.tenure
+        if let Some(handle) = self.handle
             && let Some(progress) = worker.clients.own(self.id).outbound.take_progress()
         {
             if self.link.is_some() {
-                self.report_set_aside(worker, tenure);
+                self.report_set_aside(worker, handle);
             }
-            worker.request(Request::Progress(tenure, progress));
+            worker.request(Request::Progress(handle, progress));
         }
     }
 }

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Position, QoS, Reason};
-use keelmq_storage::{Change, Lease, Reply, Request, RetainedCursor, RetainedPage, RetainedQuery};
+use keelmq_storage::request::{Reply, Request, RetainedPage, RetainedQuery};
+use keelmq_storage::session::{Change, RetainedBatch, RetainedCursor};
 
 use super::{Connection, End, Session};
 use crate::bridge::SESSION_PREFIX;
@@ -60,7 +61,7 @@ impl Connection {
         // A bridge does not send back what it has brought.
         let own = Some(self.session.client_id.clone()).filter(|id| id.starts_with(SESSION_PREFIX));
         let own = own.as_deref().map(str::as_bytes);
-        for message in messages.into_iter().filter(|it| Some(it.parts().origin) != own) {
+        for message in messages.into_iter().filter(|it| Some(it.parts().publisher) != own) {
             let grant = terms.grant_retained(message.parts().qos);
             let mut worker = self.worker.borrow_mut();
             let outbound = &mut worker.clients.own(self.session.id).outbound;
@@ -83,8 +84,8 @@ impl Connection {
         if !leased.is_empty() {
             self.session.leased_until = Position(read_at.0 + leased.len() as u64);
         }
-        let lease = Lease { filter, messages: leased, next, read_at };
-        self.commit(|| Change::Lease(Box::new(lease))).await
+        let lease = RetainedBatch { filter, messages: leased, next, read_at };
+        self.commit(|| Change::EnqueueRetained(Box::new(lease))).await
     }
 
     /// Waits for the updates from before the newest subscription, once.

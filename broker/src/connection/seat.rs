@@ -8,10 +8,12 @@ use std::time::Duration;
 use keelmq_protocol::{
     self as protocol, MAX_PACKET_SIZE, Packet, Reason, ReceiveWindow, Terms, Version,
 };
-use keelmq_storage::{
-    Change, Connect, ConnectionId, Message, Principal, Request, RetainedCursor, Subscription,
-    Tenure, Upstream,
-};
+use keelmq_storage::bridge::Upstream;
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, SessionHandle};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Change, Connect, RetainedCursor, Subscription};
 
 use super::handshake::Stranger;
 use super::leave::HANDOVER_TIMEOUT;
@@ -38,7 +40,7 @@ pub struct Seat {
 pub struct Handle {
     worker: SharedWorker,
     pub id: ConnectionId,
-    tenure: Option<Tenure>,
+    handle: Option<SessionHandle>,
 }
 
 impl Seat {
@@ -91,7 +93,7 @@ impl Seat {
             worker.borrow_mut().clients.remove(session.id);
             return None;
         };
-        (session.tenure, session.is_persistent) = (connected.tenure, connected.persistent);
+        (session.handle, session.is_persistent) = (connected.handle, connected.persistent);
         let (worker, keep_alive) = (worker.clone(), KeepAlive::new(peer.keep_alive_secs));
         let seat = Self {
             connection: Connection { worker, socket, session, keep_alive, _presence },
@@ -110,7 +112,7 @@ impl Seat {
 
     pub fn handle(&self) -> Handle {
         let Connection { worker, session, .. } = &self.connection;
-        Handle { worker: worker.clone(), id: session.id, tenure: session.tenure }
+        Handle { worker: worker.clone(), id: session.id, handle: session.handle }
     }
 
     /// Whether its queue already takes the messages for all of these.
@@ -240,10 +242,10 @@ impl Handle {
 
     /// Returns once the connection holds more of the queue than its window, if there is more.
     pub async fn look_ahead(&self) -> Option<()> {
-        let tenure = self.tenure?;
+        let handle = self.handle?;
         let client_id = self.look(|client| client.login.principal.client_id.to_string());
         let done =
-            self.worker.borrow_mut().ask(|it| Request::Change(tenure, Change::LookAhead, it));
+            self.worker.borrow_mut().ask(|it| Request::Change(handle, Change::LookAhead, it));
         done.await.ok()?;
         let report = self.worker.borrow_mut().ask(|it| Request::ReadSession(client_id, it));
         let handed_out = report.await.ok()??.inflight;

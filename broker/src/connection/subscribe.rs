@@ -4,9 +4,10 @@ use keelmq_protocol::{
     self as protocol, Filter, Packet, PacketId, QoS, REPLAY_PREFIX, Reason, RetainHandling, SubAck,
     SubscriptionOptions, Terms, UnsubAck, Violation, depth, is_safe_in_property,
 };
-use keelmq_storage::{Change, Replay, Request, RetainedCursor, Subscription};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Change, Replay, RetainedCursor, Subscription};
 
-use super::borrow::{borrows, parse_replay};
+use super::borrow::{parse_replay, takes_assignments};
 use super::input::TOO_DEEP;
 use super::{Connection, End, Errand, Session};
 use crate::config::Limits;
@@ -79,7 +80,7 @@ impl Connection {
         retained.retain(|filter| subscriptions.contains_key(filter));
         self.session.route(&self.worker.borrow(), filters.iter().map(|filter| (&**filter, None)));
         if !filters.is_empty() {
-            if filters.iter().any(|filter| borrows(filter)) {
+            if filters.iter().any(|filter| takes_assignments(filter)) {
                 self.commit_seats(Change::Unsubscribe(filters)).await?;
             } else {
                 self.commit(|| Change::Unsubscribe(filters)).await?;
@@ -98,7 +99,8 @@ impl Connection {
         &mut self,
         granted: &[(Subscription, Option<Replay>)],
     ) -> Result<(), End> {
-        let is_stored = |it: &&Subscription| self.session.is_persistent || borrows(&it.filter);
+        let is_stored =
+            |it: &&Subscription| self.session.is_persistent || takes_assignments(&it.filter);
         let plain = granted.iter().filter(|(_, replay)| replay.is_none()).map(|(it, _)| it);
         let plain = Vec::from_iter(plain.filter(is_stored).map(to_store));
         if !plain.is_empty() {
@@ -120,8 +122,8 @@ impl Connection {
 
     /// Does nothing for a session that is not persistent.
     pub(super) async fn commit(&mut self, change: impl FnOnce() -> Change) -> Result<(), End> {
-        let Some(tenure) = self.session.stored() else { return Ok(()) };
-        let done = self.worker.borrow_mut().ask(|reply| Request::Change(tenure, change(), reply));
+        let Some(handle) = self.session.stored() else { return Ok(()) };
+        let done = self.worker.borrow_mut().ask(|reply| Request::Change(handle, change(), reply));
         Ok(self.wait(done).await?)
     }
 }
@@ -209,7 +211,7 @@ impl Session {
             RetainHandling::IfNew => old.is_none(),
             RetainHandling::Never => false,
         };
-        if wants_retained && !borrows(&filter) {
+        if wants_retained && !takes_assignments(&filter) {
             retained = Some(RetainedCursor::default());
         }
         Ok((Subscription { filter, terms, retained }, replay))

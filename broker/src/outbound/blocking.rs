@@ -7,7 +7,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use keelmq_protocol::{Ack, Packet, Properties, QoS, Stage, Version, Violation, check_topic_text};
-use keelmq_storage::{DropCause, Message};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::Message;
 
 use super::Outbound;
 

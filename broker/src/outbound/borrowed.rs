@@ -6,7 +6,8 @@
 use std::collections::VecDeque;
 
 use keelmq_protocol::Position;
-use keelmq_storage::{DropCause, Progress};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::session::Progress;
 
 #[derive(Default)]
 pub struct Borrowed {

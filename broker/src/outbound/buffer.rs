@@ -5,7 +5,7 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use keelmq_storage::Message;
+use keelmq_storage::message::Message;
 use smallvec::SmallVec;
 use tokio::io::AsyncWrite;
 
@@ -132,15 +132,15 @@ impl Piece {
 #[cfg(test)]
 mod tests {
     use keelmq_protocol::QoS;
-    use keelmq_storage::Parts;
+    use keelmq_storage::message::Parts;
     use tokio::io::AsyncReadExt;
 
     use super::*;
 
     fn message(payload: &[u8]) -> Message {
-        let (qos, topic, origin, properties) = (QoS::AtMostOnce, b"t", b"", b"");
+        let (qos, topic, publisher, properties) = (QoS::AtMostOnce, b"t", b"", b"");
         let (retain, expires_at) = (false, None);
-        Message::new(Parts { qos, retain, expires_at, topic, origin, properties, payload })
+        Message::new(Parts { qos, retain, expires_at, topic, publisher, properties, payload })
     }
 
     #[tokio::test]

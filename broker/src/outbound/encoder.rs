@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use keelmq_protocol::{Grant, Packet, PacketId, PublishHead, Version};
-use keelmq_storage::{Clock, DropCause};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::time::Clock;
 
 use super::{Publication, SendBuffer};
 use crate::stats::Counter;

@@ -16,7 +16,10 @@ use foldhash::HashMap;
 use keelmq_protocol::{
     Ack, Grant, Packet, PacketId, Position, QoS, Reason, SendWindow, Stage, Transmit, Violation,
 };
-use keelmq_storage::{Clock, Delivery, DropCause, Drops, Message, Progress};
+use keelmq_storage::drops::{DropCause, Drops};
+use keelmq_storage::message::Message;
+use keelmq_storage::session::{Delivery, Progress};
+use keelmq_storage::time::Clock;
 
 use self::borrowed::Borrowed;
 pub use self::buffer::SendBuffer;

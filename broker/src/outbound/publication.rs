@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use keelmq_storage::{Message, Parts};
+use keelmq_storage::message::{Message, Parts};
 
 pub struct Publication<'a> {
     pub parts: Parts<'a>,
@@ -35,6 +35,6 @@ impl<'a> Publication<'a> {
     #[inline]
     pub fn weight(&self) -> usize {
         const OVERHEAD: usize = 128;
-        self.parts.size() + self.parts.origin.len() + OVERHEAD
+        self.parts.size() + self.parts.publisher.len() + OVERHEAD
     }
 }

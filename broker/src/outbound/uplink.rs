@@ -6,7 +6,9 @@ use foldhash::HashMap;
 use keelmq_protocol::{
     Ack, Grant, Packet, Position, Properties, QoS, Reason, Stage, Transmit, Violation,
 };
-use keelmq_storage::{DropCause, Message, Parts, Rejection, RejectionReason};
+use keelmq_storage::bridge::{Rejection, RejectionReason};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::{Message, Parts};
 
 use super::{Attempt, Outbound, Publication};
 use crate::bridge::{Link, Obstacle, Treatment};

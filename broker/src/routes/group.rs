@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use keelmq_protocol::{Grant, QoS, Terms};
-use keelmq_storage::{ConnectionId, Principal, SessionKey, Targets};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, QueueKey};
+use keelmq_storage::route::Targets;
 use smallvec::SmallVec;
 
 use super::{Envelope, Subscriber, set_sorted};
@@ -16,7 +18,7 @@ pub struct Group {
     name: Box<str>,
     connected: SmallVec<[(Subscriber, Seat); 1]>,
     /// A shared subscription has two only while one replaces the other.
-    backlogs: SmallVec<[SessionKey; 1]>,
+    backlogs: SmallVec<[QueueKey; 1]>,
     turn: AtomicUsize,
 }
 
@@ -43,7 +45,7 @@ impl Group {
         set_sorted(&mut self.connected, member, seat);
     }
 
-    pub fn set_backlog(&mut self, backlog: SessionKey, wanted: bool) {
+    pub fn set_backlog(&mut self, backlog: QueueKey, wanted: bool) {
         self.backlogs.retain(|known| *known != backlog);
         self.backlogs.extend(wanted.then_some(backlog));
     }

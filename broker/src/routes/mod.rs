@@ -12,9 +12,10 @@ use std::sync::{Arc, PoisonError};
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
 use keelmq_cluster::RouteUpdate;
 use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree, intersection};
-use keelmq_storage::{
-    ConnectionId, Message, Origin, Principal, RouteChange, SessionKey, ShardSet, Targets,
-};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardSet};
+use keelmq_storage::message::Message;
+use keelmq_storage::route::{RouteChange, Targets};
 use smallvec::SmallVec;
 use thin_vec::ThinVec;
 
@@ -46,7 +47,7 @@ struct Route {
     /// The shards that queue a message, by the lift that it needs.
     shards: [ShardSet; 3],
     /// The other nodes with such connections, and whether any of those takes all messages.
-    nodes: ThinVec<(Origin, bool)>,
+    nodes: ThinVec<(Incarnation, bool)>,
     /// Sorted by name.
     groups: ThinVec<Group>,
 }
@@ -60,10 +61,10 @@ type Key = (ConnectionId, bool);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Subscriber {
     /// `None` on this node.
-    pub node: Option<Origin>,
+    pub node: Option<Incarnation>,
     pub connection: ConnectionId,
     /// `None` unless the session is persistent.
-    pub session: Option<SessionKey>,
+    pub session: Option<QueueKey>,
 }
 
 /// What routing needs to know of a message.

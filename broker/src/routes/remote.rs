@@ -2,7 +2,8 @@
 
 use keelmq_cluster::{self as cluster, Demand, Member, RouteUpdate};
 use keelmq_protocol::Terms;
-use keelmq_storage::{Origin, Principal};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::Incarnation;
 
 use super::{Envelope, Lists, Recipients, Route, Routes, Subscriber};
 
@@ -16,7 +17,12 @@ impl Routes {
         recipients.add(envelope, lists);
     }
 
-    pub fn set_remote(&mut self, origin: Origin, remote: &cluster::Route, demand: Option<&Demand>) {
+    pub fn set_remote(
+        &mut self,
+        origin: Incarnation,
+        remote: &cluster::Route,
+        demand: Option<&Demand>,
+    ) {
         self.edit(&remote.pattern, |route| match remote.member.as_deref() {
             Some(&(ref group, Member::Connected(connection, session))) => {
                 let member = Subscriber { node: Some(origin), connection, session };

@@ -4,7 +4,7 @@
 
 use std::time::{Duration, Instant};
 
-use keelmq_storage::Receipt;
+use keelmq_storage::request::Receipt;
 
 /// The upper bounds of the buckets. A last one takes the rest.
 pub const BOUNDS_SECS: [f64; 15] =

@@ -5,7 +5,9 @@ mod load;
 pub mod sys;
 mod traffic;
 
-use keelmq_storage::{Request, StoreError, Totals};
+use keelmq_storage::StoreError;
+use keelmq_storage::admin::Totals;
+use keelmq_storage::request::Request;
 
 pub use self::latency::{BOUNDS_SECS, Latency, Stopwatch};
 pub use self::traffic::{Counter, Traffic};

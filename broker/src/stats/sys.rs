@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use keelmq_protocol::{QoS, matches};
-use keelmq_storage::{Message, Parts};
+use keelmq_storage::message::{Message, Parts};
 
 use super::load::Load;
 use super::{Counter, Snapshot};
@@ -114,7 +114,7 @@ fn entry(name: &str, value: &str) -> (String, Message) {
         retain: true,
         expires_at: None,
         topic: topic.as_bytes(),
-        origin: b"",
+        publisher: b"",
         properties: b"",
         payload: value.as_bytes(),
     });

@@ -6,7 +6,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use keelmq_protocol::{Grant, Reason, ReceiveWindow, Terms, Version, Violation};
-use keelmq_storage::{ConnectionId, DropCause, Drops, Message};
+use keelmq_storage::drops::{DropCause, Drops};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::Message;
 use slab::Slab;
 use tokio::sync::oneshot;
 

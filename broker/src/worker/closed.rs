@@ -6,7 +6,10 @@
 use std::collections::BTreeMap;
 
 use keelmq_protocol::{QoS, Terms, TopicTree};
-use keelmq_storage::{Inlet, Parts, Principal, SessionKey, ShardId, Targets};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{QueueKey, ShardId};
+use keelmq_storage::message::Parts;
+use keelmq_storage::route::{QueueSource, Targets};
 
 use crate::auth::{Access, Gate};
 
@@ -14,22 +17,22 @@ use crate::auth::{Access, Gate};
 pub struct ClosedInlets {
     subscriptions: TopicTree<Vec<(ShardId, Principal, Terms)>>,
     /// With the members by whose rights it is judged, if it is.
-    backlogs: BTreeMap<SessionKey, Option<Vec<Principal>>>,
+    backlogs: BTreeMap<QueueKey, Option<Vec<Principal>>>,
 }
 
 impl ClosedInlets {
     /// `None` if there are none.
-    pub fn of<'a>(inlets: impl Iterator<Item = &'a Inlet>) -> Option<Self> {
+    pub fn of<'a>(sources: impl Iterator<Item = &'a QueueSource>) -> Option<Self> {
         let mut closed = None::<Self>;
-        for inlet in inlets {
+        for source in sources {
             let Self { subscriptions: tree, backlogs } = closed.get_or_insert_default();
-            match inlet {
-                Inlet::Session { shard, owner, subscriptions } => {
+            match source {
+                QueueSource::Session { shard, owner, subscriptions } => {
                     for (pattern, terms) in subscriptions {
                         tree.get_or_default(pattern).push((*shard, owner.clone(), *terms));
                     }
                 }
-                Inlet::Backlog { key, readers } => _ = backlogs.insert(*key, readers.clone()),
+                QueueSource::Backlog { key, readers } => _ = backlogs.insert(*key, readers.clone()),
             }
         }
         closed
@@ -53,7 +56,8 @@ impl ClosedInlets {
         });
         self.subscriptions.for_each_match(topic, |subscriptions| {
             for (shard, owner, terms) in subscriptions {
-                let is_own = terms.options.no_local && parts.origin == owner.client_id.as_bytes();
+                let is_own =
+                    terms.options.no_local && parts.publisher == owner.client_id.as_bytes();
                 let is_queued = terms.grant(parts.qos, parts.retain).qos > QoS::AtMostOnce;
                 if is_queued && !is_own && may_read(owner) {
                     targets.shards.remove(*shard);

@@ -10,7 +10,8 @@ use keelmq_protocol::{
     Filter, MAX_PACKET_SIZE, Packet, PacketId, QoS, Reason, ReceiveWindow, SubscriptionOptions,
     Terms, Version, Violation, frame_len,
 };
-use keelmq_storage::{ConnectionId, Message};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::Message;
 use tokio::sync::oneshot;
 
 use super::{Client, Incoming, Mail, SharedWorker};

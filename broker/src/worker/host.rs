@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use keelmq_storage::{
-    ConnectionId, DropCause, Event, Host, Identity, Inlet, Message, Origin, Principal, RouteChange,
-    ShardId, Targets,
-};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::identity::{Identity, Principal};
+use keelmq_storage::ids::{ConnectionId, Incarnation, ShardId};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{Event, Host};
+use keelmq_storage::route::{QueueSource, RouteChange, Targets};
 use tokio::sync::watch;
 
 use super::{ClosedInlets, Courier, Mail};
@@ -20,7 +22,7 @@ pub struct StoreHost {
     /// The last of `gates` that was seen, which is read without a lock.
     gate: Arc<Gate>,
     /// What each shard has last asked to be refused.
-    closed: BTreeMap<ShardId, Vec<Inlet>>,
+    closed: BTreeMap<ShardId, Vec<QueueSource>>,
 }
 
 impl StoreHost {
@@ -48,7 +50,7 @@ impl Host for StoreHost {
         self.routes.write().apply(change);
     }
 
-    fn publish_will(&mut self, will: &Message, _: Origin) -> Targets {
+    fn publish_will(&mut self, will: &Message, _: Incarnation) -> Targets {
         let mut recipients = Recipients::default();
         let targets = self.routes.read().find(Envelope::of(will), &mut recipients);
         for (connection, grant) in recipients.list {
@@ -86,12 +88,12 @@ impl Host for StoreHost {
         self.gate.allows(client_id, identity, Access::Read, topic)
     }
 
-    fn refuse(&mut self, shard: ShardId, inlets: Vec<Inlet>) {
+    fn refuse(&mut self, shard: ShardId, sources: Vec<QueueSource>) {
         let known = self.closed.entry(shard).or_default();
-        if *known == inlets {
+        if *known == sources {
             return;
         }
-        *known = inlets;
+        *known = sources;
         let closed = ClosedInlets::of(self.closed.values().flatten()).map(Arc::new);
         self.courier.add_to_all(|| {
             let closed = closed.clone();

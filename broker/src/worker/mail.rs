@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use keelmq_protocol::Grant;
-use keelmq_storage::{ConnectionId, Event, Message};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::Message;
+use keelmq_storage::request::Event;
 use tokio::sync::Notify;
 
 use super::{Address, SharedWorker};

@@ -16,7 +16,8 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use keelmq_storage::{ConnectionId, Event, Reply, Request};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::request::{Event, Reply, Request};
 use tokio::sync::oneshot::error::RecvError;
 use tokio::sync::{Notify, oneshot};
 
@@ -168,7 +169,7 @@ impl Worker {
                 client.into_iter().for_each(Client::cut_off);
                 self.on_outcome(*receipt, false);
             }
-            (Event::Evicted, Some(client)) => client.dismiss(TAKEN_OVER),
+            (Event::TakeoverRequested, Some(client)) => client.dismiss(TAKEN_OVER),
             (Event::Overdue, Some(client)) => client.dismiss(clients::OVERDUE),
             (Event::Deliver(delivery), Some(client)) => {
                 client.outbound.on_stored(delivery);
@@ -178,7 +179,7 @@ impl Worker {
                 client.outbound.on_released(*count);
                 client.wake();
             }
-            (Event::Deposed, Some(client)) => {
+            (Event::TakenOver, Some(client)) => {
                 client.is_muted = true;
                 client.dismiss(TAKEN_OVER);
             }

@@ -1,10 +1,12 @@
 //! The path of a publish: to its direct recipients, to the store, and back as an acknowledgement.
 
 use keelmq_protocol::{Answer, AnswerKind, Grant, PacketId, QoS, Reason, Violation};
-use keelmq_storage::{
-    ConnectionId, Delay, DropCause, Message, Publish, Receipt, RejectedIncoming, Request, Targets,
-    Tenure,
-};
+use keelmq_storage::bridge::RejectedIncoming;
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::{ConnectionId, SessionHandle};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{Publish, Receipt, Request};
+use keelmq_storage::route::{Delay, Targets};
 
 use super::clients::Held;
 use super::{Address, Mail, Worker};
@@ -47,7 +49,7 @@ pub struct Incoming<'a> {
     /// `None` at QoS 0.
     pub answer: Option<Answer>,
     /// The packet id to store with it, if a persistent session publishes at QoS 2.
-    pub claim: Option<(Tenure, PacketId)>,
+    pub claim: Option<(SessionHandle, PacketId)>,
 }
 
 impl Worker {
@@ -144,8 +146,8 @@ impl Worker {
 
     /// Acknowledges a message that a bridge cannot publish, once it is among its dead letters.
     #[cold]
-    pub fn set_aside(&mut self, tenure: Tenure, answer: Answer, rejected: RejectedIncoming) {
-        let from = tenure.connection;
+    pub fn set_aside(&mut self, handle: SessionHandle, answer: Answer, rejected: RejectedIncoming) {
+        let from = handle.connection;
         if self.node.store.is_low_on_space() {
             let inbound = &mut self.clients.own(from).inbound;
             let ticket = inbound.defer(answer, None);
@@ -154,17 +156,17 @@ impl Worker {
         }
         let weight = Publication::of(&rejected.message).weight();
         let receipt = self.await_outcome(from, Some(answer), None, weight);
-        self.request(Request::SetAsideIncoming(tenure, rejected.into(), receipt));
+        self.request(Request::DeadLetterIncoming(handle, rejected.into(), receipt));
     }
 
-    /// Answers a PUBREL. `tenure` is given if the packet id is stored.
+    /// Answers a PUBREL. `handle` is given if the packet id is stored.
     #[inline]
-    pub fn release(&mut self, from: ConnectionId, id: PacketId, tenure: Option<Tenure>) {
+    pub fn release(&mut self, from: ConnectionId, id: PacketId, handle: Option<SessionHandle>) {
         let inbound = &mut self.clients.own(from).inbound;
         let answer = inbound.release(id);
-        if let Some(tenure) = tenure.filter(|_| answer.ack.reason == Reason::Success) {
+        if let Some(handle) = handle.filter(|_| answer.ack.reason == Reason::Success) {
             let receipt = self.await_outcome(from, Some(answer), None, 0);
-            self.request(Request::Complete(tenure, id, receipt));
+            self.request(Request::Complete(handle, id, receipt));
         } else {
             inbound.owe(answer);
             self.send_answers(from);
@@ -173,18 +175,18 @@ impl Worker {
 
     /// Frees a packet id, if it is taken, without a PUBREL.
     #[cold]
-    pub fn forget_claim(&mut self, from: ConnectionId, (tenure, id): (Tenure, PacketId)) {
+    pub fn forget_claim(&mut self, from: ConnectionId, (handle, id): (SessionHandle, PacketId)) {
         if self.clients.own(from).inbound.release(id).ack.reason == Reason::Success {
             let receipt = self.await_outcome(from, None, None, 0);
-            self.request(Request::Complete(tenure, id, receipt));
+            self.request(Request::Complete(handle, id, receipt));
         }
     }
 
     /// Frees a packet id as a PUBREL does, with no answer.
-    pub fn forget(&mut self, from: ConnectionId, id: PacketId, tenure: Option<Tenure>) {
-        if let Some(tenure) = tenure.filter(|_| self.clients.own(from).inbound.forget(id)) {
+    pub fn forget(&mut self, from: ConnectionId, id: PacketId, handle: Option<SessionHandle>) {
+        if let Some(handle) = handle.filter(|_| self.clients.own(from).inbound.forget(id)) {
             let receipt = self.await_outcome(from, None, None, 0);
-            self.request(Request::Complete(tenure, id, receipt));
+            self.request(Request::Complete(handle, id, receipt));
         }
     }
 

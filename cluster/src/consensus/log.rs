@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use keelmq_storage::disk::{Disk, Family, Write};
-use keelmq_storage::{ShardId, StoreError, log};
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::{StoreError, log};
 use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use serde::{Deserialize, Serialize};

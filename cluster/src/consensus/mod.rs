@@ -13,8 +13,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Write};
-use keelmq_storage::{ShardId, StoreError};
+use keelmq_storage::ids::ShardId;
 use raft::eraftpb::{self, Entry, MessageType};
 use raft::{RawNode, StateRole};
 

@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use keelmq_storage::{Origin, ShardSet};
+use keelmq_storage::ids::{Incarnation, ShardSet};
 
 use super::Reports;
 use super::forming::name_taken;
@@ -39,7 +39,7 @@ pub(super) struct Chair {
 
 pub(super) struct Renewal {
     pub(super) node: NodeId,
-    pub(super) origin: Origin,
+    pub(super) origin: Incarnation,
     pub(super) asked_at: Uptime,
 }
 
@@ -280,7 +280,7 @@ pub(super) fn council_voters(roster: &Roster, council: &Seats) -> Vec<NodeId> {
 
 /// Gives a node the lease that it asks for. A new run replaces the last, which it has given up.
 fn admit(roster: &mut Roster, node: NodeId, report: &Report) {
-    let origin = Origin(roster.version + 1);
+    let origin = Incarnation(roster.version + 1);
     let Some(member) = roster.members.get_mut(&node) else { return };
     (member.name, member.address) = (report.name.clone(), report.address.clone());
     if member.standing == Standing::Absent {

@@ -1,6 +1,7 @@
 //! This node's lease.
 
-use keelmq_storage::{Origin, Timestamp};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::time::Timestamp;
 
 use super::message::{Message, Report};
 use super::{Control, Moment};
@@ -10,7 +11,7 @@ use crate::{Network, Uptime};
 pub(super) struct Holding {
     run: Run,
     /// The last grant, and when it runs out.
-    granted: Option<(Origin, Uptime)>,
+    granted: Option<(Incarnation, Uptime)>,
     /// Whether this node's roster shows that grant.
     is_listed: bool,
     pub(super) is_report_due: bool,
@@ -22,7 +23,7 @@ impl Holding {
         Self { run, granted: None, is_listed: false, is_report_due: true }
     }
 
-    pub(super) fn lease(&self) -> Option<(Origin, Uptime)> {
+    pub(super) fn lease(&self) -> Option<(Incarnation, Uptime)> {
         self.granted.filter(|_| self.is_listed)
     }
 }
@@ -30,7 +31,7 @@ impl Holding {
 impl<N: Network> Control<N> {
     pub(super) fn on_grant(
         &mut self,
-        origin: Origin,
+        origin: Incarnation,
         asked_at: Uptime,
         time: Timestamp,
         now: Moment,

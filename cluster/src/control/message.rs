@@ -5,7 +5,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use keelmq_storage::{Origin, ShardId, Timestamp};
+use keelmq_storage::ids::{Incarnation, ShardId};
+use keelmq_storage::time::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::consensus::{Point, RaftMessage, Seats};
@@ -39,7 +40,7 @@ pub(super) enum Message {
     /// To all members. For the chair it is also the request for a lease.
     Report(Report),
     Grant {
-        origin: Origin,
+        origin: Incarnation,
         asked_at: Uptime,
         time: Timestamp,
     },

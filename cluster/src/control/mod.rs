@@ -18,8 +18,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Durability};
-use keelmq_storage::{Origin, StoreError, Timestamp};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::time::Timestamp;
 
 use self::chair::Chair;
 use self::council::Council;
@@ -95,7 +97,7 @@ pub struct View {
     /// The peers whose links come and go. Each lead that they were given would cost an election.
     pub(crate) unsteady: Vec<NodeId>,
     /// This node's origin, and when its lease runs out unless it is renewed.
-    pub(crate) lease: Option<(Origin, Uptime)>,
+    pub(crate) lease: Option<(Incarnation, Uptime)>,
 }
 
 /// The id of the node that `disk` belongs to. It is made from `seed` if there is none yet.

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use keelmq_storage::Timestamp;
+use keelmq_storage::time::Timestamp;
 
 use super::Moment;
 use super::message::Report;

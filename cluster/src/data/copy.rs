@@ -1,7 +1,9 @@
 //! Streams a shard from its leader to a node whose log is too short, a few pieces at a time.
 
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::Durability;
-use keelmq_storage::{CopyError, Origin, Piece, StoreError};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::replica::{Chunk, TransferError};
 
 use super::letter::{CopyStep, Letter};
 use super::post::Post;
@@ -14,7 +16,7 @@ const PIECES_IN_FLIGHT: u8 = 4;
 const RETRY_TICKS: u64 = 20;
 
 pub(super) struct Outgoing {
-    to: Origin,
+    to: Incarnation,
     number: u64,
     /// How many more pieces may be sent.
     credit: u8,
@@ -26,7 +28,7 @@ pub(super) struct Outgoing {
 
 /// The copy whose pieces the disk holds. `None` once no more will come.
 #[derive(Clone, Copy)]
-pub(super) struct Incoming(Option<(Origin, u64)>);
+pub(super) struct Incoming(Option<(Incarnation, u64)>);
 
 impl Incoming {
     pub(super) fn is_abandoned(self) -> bool {
@@ -61,7 +63,7 @@ impl Shard {
     pub(super) fn send_piece(&mut self, post: &mut Post) -> Result<(), StoreError> {
         let (id, has_piece) = (self.id(), self.has_piece_to_send());
         let Some(copy) = self.outgoing.as_mut().filter(|_| has_piece) else { return Ok(()) };
-        match self.replica.next_piece() {
+        match self.replica.next_chunk() {
             Ok(piece) => {
                 (copy.credit, copy.is_sent) = (copy.credit - 1, piece.is_last);
                 copy.sent_bytes +=
@@ -69,8 +71,8 @@ impl Shard {
                 let step = CopyStep::Piece(piece, self.group.applied(), self.group.seats().clone());
                 post.send(copy.to, Letter::Copy(id, copy.number, step));
             }
-            Err(CopyError::Store(error)) => return Err(error),
-            Err(error @ CopyError::Outrun) => {
+            Err(TransferError::Store(error)) => return Err(error),
+            Err(error @ TransferError::Outrun) => {
                 tracing::warn!(shard = id.0, "a copy begins again: {error}");
                 copy.pause = Some(RETRY_TICKS);
             }
@@ -80,7 +82,7 @@ impl Shard {
 
     pub(super) fn hear_of_copy(
         &mut self,
-        from: Origin,
+        from: Incarnation,
         number: u64,
         step: CopyStep,
         post: &mut Post,
@@ -97,11 +99,11 @@ impl Shard {
             }
             (CopyStep::Refused, Some(copy)) => {
                 copy.pause = Some(RETRY_TICKS);
-                self.replica.stop_copying();
+                self.replica.stop_transfer();
                 None
             }
             (CopyStep::Done(index), Some(_)) => {
-                self.stop_copying();
+                self.stop_transfer();
                 post.node_of(from).into_iter().for_each(|node| self.group.go_on_from(node, index));
                 None
             }
@@ -114,7 +116,7 @@ impl Shard {
     /// `point` is committed and this log does not reach it, so a majority holds it without this node.
     fn on_offer(
         &mut self,
-        from: Origin,
+        from: Incarnation,
         number: u64,
         term: u64,
         point: Point,
@@ -132,13 +134,13 @@ impl Shard {
 
     fn on_piece(
         &mut self,
-        from: Origin,
+        from: Incarnation,
         number: u64,
-        piece: Piece,
+        piece: Chunk,
         point: Point,
         seats: Seats,
     ) -> Result<CopyStep, StoreError> {
-        let Piece { mut writes, is_last } = piece;
+        let Chunk { mut writes, is_last } = piece;
         if self.incoming.is_none_or(|incoming| incoming.0 != Some((from, number))) {
             return Ok(CopyStep::Refused);
         }
@@ -158,20 +160,20 @@ impl Shard {
 
     pub(super) fn tick_copy(&mut self) {
         match self.outgoing.as_mut().and_then(|copy| copy.pause.as_mut()) {
-            Some(0) => self.stop_copying(),
+            Some(0) => self.stop_transfer(),
             Some(ticks) => *ticks -= 1,
             None => {}
         }
     }
 
-    pub(super) fn stop_copying(&mut self) {
+    pub(super) fn stop_transfer(&mut self) {
         self.outgoing = None;
-        self.replica.stop_copying();
+        self.replica.stop_transfer();
     }
 
-    pub(super) fn forget_copies_with(&mut self, gone: Origin) {
+    pub(super) fn forget_copies_with(&mut self, gone: Incarnation) {
         if self.outgoing.as_ref().is_some_and(|copy| copy.to == gone) {
-            self.stop_copying();
+            self.stop_transfer();
         }
         if let Some(Incoming(sender)) = &mut self.incoming {
             sender.take_if(|(from, _)| *from == gone);

@@ -6,8 +6,10 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::log::Batch;
-use keelmq_storage::{Desk, Notice, Origin, ShardId};
+use keelmq_storage::notice::Notice;
+use keelmq_storage::proposer::Proposer;
 
 use super::letter::{Errand, Letter};
 use super::post::Post;
@@ -17,7 +19,7 @@ const DOWN_TICKS: u64 = 30;
 pub(super) struct Lane {
     shard: ShardId,
     /// Who leads in `term`. `None` once that one has lost its lease.
-    leader: Option<Origin>,
+    leader: Option<Incarnation>,
     term: u64,
     leaderless_ticks: u64,
     unapplied: VecDeque<(u64, Bytes)>,
@@ -43,23 +45,29 @@ impl Lane {
     }
 
     /// A leader that has taken a new lease announces the same term again.
-    pub(super) fn follow(&mut self, leader: Origin, term: u64, desk: &Desk, post: &mut Post) {
+    pub(super) fn follow(
+        &mut self,
+        leader: Incarnation,
+        term: u64,
+        proposer: &Proposer,
+        post: &mut Post,
+    ) {
         if (term, Some(leader)) <= (self.term, self.leader) {
             return;
         }
         (self.leader, self.term) = (Some(leader), term);
-        self.send(Errand::Resume(desk.readers(self.shard)), post);
+        self.send(Errand::Resume(proposer.cursors(self.shard)), post);
         for (_, bytes) in &self.unapplied {
             self.send(Errand::Batch(bytes.clone()), post);
         }
-        for (id, query) in desk.unanswered(self.shard) {
+        for (id, query) in proposer.unanswered(self.shard) {
             self.send(Errand::Ask(id, query.clone()), post);
         }
     }
 
     /// Whether `notice` comes from the leader that this lane follows.
     #[inline]
-    pub(super) fn accept(&mut self, from: Origin, term: u64, notice: &Notice) -> bool {
+    pub(super) fn accept(&mut self, from: Incarnation, term: u64, notice: &Notice) -> bool {
         let is_leader = (self.leader, self.term) == (Some(from), term);
         if let (true, Notice::Resumed(last) | Notice::Applied(last) | Notice::Settled(last)) =
             (is_leader, notice)
@@ -78,7 +86,7 @@ impl Lane {
         self.leader.is_none() && self.leaderless_ticks > DOWN_TICKS
     }
 
-    pub(super) fn forget(&mut self, gone: Origin) {
+    pub(super) fn forget(&mut self, gone: Incarnation) {
         self.leader.take_if(|leader| *leader == gone);
     }
 }

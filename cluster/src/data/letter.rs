@@ -1,9 +1,12 @@
 //! What the data planes say to each other.
 
 use bytes::Bytes;
-use keelmq_storage::{
-    Members, Message, Notice, Origin, Piece, Query, QueryId, Reader, Relay, ShardId, ShardSet,
-};
+use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId, ShardSet};
+use keelmq_storage::message::Message;
+use keelmq_storage::notice::{DeliveryCursor, Notice};
+use keelmq_storage::query::{Query, QueryId};
+use keelmq_storage::replica::Chunk;
+use keelmq_storage::route::Relay;
 use serde::{Deserialize, Serialize};
 
 use super::channel::Packet;
@@ -16,8 +19,8 @@ pub(super) enum Item {
     /// Raft repairs its own losses, and needs no lease.
     Raft(ShardId, RaftMessage),
     Channel {
-        from: Origin,
-        to: Origin,
+        from: Incarnation,
+        to: Incarnation,
         packet: Packet,
     },
 }
@@ -26,7 +29,7 @@ pub(super) enum Item {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Letter {
     /// The origins that the sender knows of.
-    Members(Members),
+    Members(LiveIncarnations),
     /// The sender leads a shard in this term.
     Leads(ShardId, u64),
     /// To and from the leader of a shard in a term. Those of another term are ignored.
@@ -49,7 +52,7 @@ pub(super) enum Letter {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Errand {
     /// A desk's first word to a leader.
-    Resume(Vec<Reader>),
+    Resume(Vec<DeliveryCursor>),
     Batch(Bytes),
     Ask(QueryId, Query),
 }
@@ -58,7 +61,7 @@ pub(super) enum Errand {
 pub(super) enum CopyStep {
     /// From a leader in this term, whose log has been applied up to this point.
     Offer(u64, Point),
-    Piece(Piece, Point, Seats),
+    Piece(Chunk, Point, Seats),
     /// The receiver has room for this many more pieces.
     More(u8),
     /// The receiver's log reaches this index.

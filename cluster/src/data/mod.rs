@@ -18,11 +18,15 @@ mod tenancy;
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Durability};
-use keelmq_storage::{
-    Committer, Declaration, Message, Origin, Reading, Relay, Request, ShardId, StoreError,
-    Timestamp,
-};
+use keelmq_storage::ids::{Incarnation, ShardId};
+use keelmq_storage::message::Message;
+use keelmq_storage::policy::Declaration;
+use keelmq_storage::request::Request;
+use keelmq_storage::route::Relay;
+use keelmq_storage::store::Committer;
+use keelmq_storage::time::{ClockReading, Timestamp};
 
 use self::frames::Frames;
 use self::letter::{Item, Letter};
@@ -42,9 +46,9 @@ const MAX_COPIES: usize = 2;
 const DIGEST_TICKS: u64 = 10;
 
 /// The broker, as a node of a cluster sees it.
-pub trait Host: keelmq_storage::Host {
+pub trait Host: keelmq_storage::request::Host {
     /// Sets a route to another node's connections, or removes it if `demand` is `None`.
-    fn route_to_node(&mut self, origin: Origin, route: &Route, demand: Option<&Demand>);
+    fn route_to_node(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>);
 
     /// How the routes to this node's own connections have changed since the last call.
     fn take_route_updates(&mut self) -> Vec<RouteUpdate>;
@@ -102,8 +106,9 @@ impl<H: Host, N: Network> Data<H, N> {
         (host, network): (H, N),
         wall: Timestamp,
         seed: u64,
-    ) -> Result<(Self, Reading), StoreError> {
-        let keelmq_storage::Settings { shards, durability, declaration } = settings.store.clone();
+    ) -> Result<(Self, ClockReading), StoreError> {
+        let keelmq_storage::store::Settings { shards, durability, declaration } =
+            settings.store.clone();
         let (committer, time) = Committer::open(disk.clone(), durability, wall)?;
         let mut random = fastrand::Rng::with_seed(seed);
         let open = |shard| Shard::open(shard, id, disk.clone(), durability, random.u64(..));
@@ -210,15 +215,15 @@ impl<H: Host, N: Network> Data<H, N> {
         }
         match &mut self.tenancy {
             Some(it) if it.can_take(&request) || matches!(request, Request::Declare(..)) => {
-                it.desk.set_time(now);
-                it.desk.submit(request, &mut self.host);
+                it.proposer.set_time(now);
+                it.proposer.submit(request, &mut self.host);
             }
             _ => request.abandon(&mut self.host),
         }
     }
 
     /// Does what is due, and returns how long it can wait if nothing comes.
-    pub fn step(&mut self, time: Reading, now: Uptime) -> Result<Duration, StoreError> {
+    pub fn step(&mut self, time: ClockReading, now: Uptime) -> Result<Duration, StoreError> {
         let is_tick = self.next_tick <= now;
         if is_tick {
             self.next_tick = now + self.settings.tick();
@@ -228,7 +233,7 @@ impl<H: Host, N: Network> Data<H, N> {
                 self.tick()?;
             }
             let replicas = self.shards.iter_mut().map(|shard| &mut shard.replica);
-            let is_round = self.committer.run_round(time, replicas)?;
+            let is_round = self.committer.run_housekeeping(time, replicas)?;
             self.attend(time.now, now, is_round)?;
             // A renewal of the lease does not wait for the sync.
             if self.service.until > Uptime::ZERO {
@@ -240,8 +245,9 @@ impl<H: Host, N: Network> Data<H, N> {
         self.host.flush();
 
         let is_busy = self.shards.iter().any(|it| it.group.has_work() || it.has_piece_to_send());
-        let due = self.tenancy.as_ref().and_then(|it| it.desk.due());
-        let due = due.into_iter().chain(self.view.as_ref().map(|_| self.committer.next_round()));
+        let due = self.tenancy.as_ref().and_then(|it| it.proposer.due());
+        let due =
+            due.into_iter().chain(self.view.as_ref().map(|_| self.committer.next_housekeeping()));
         let wait = due.map(|at| at.since(time.now)).fold(self.next_tick - now, Duration::min);
         Ok(if is_busy && self.view.is_some() { Duration::ZERO } else { wait })
     }
@@ -285,22 +291,22 @@ impl<H: Host, N: Network> Data<H, N> {
             routes: &mut self.routes,
             host: &mut self.host,
         };
-        tenancy.desk.set_time(time);
+        tenancy.proposer.set_time(time);
         tenancy.learn_from_shards(node);
         tenancy.work(node)?;
         let may_route = tenancy.is_serving && view.lease.is_some_and(|(_, end)| now < end);
         for shard in node.shards.iter_mut() {
             shard.take_office(&mut tenancy.post, node.routes, node.host);
-            shard.replica.keep_time(&mut tenancy.desk, time, is_round)?;
+            shard.replica.propose_due(&mut tenancy.proposer, time, is_round)?;
             if let Some(office) = &mut shard.office {
                 shard.replica.watch_queues(is_round, &mut office.crier(&mut tenancy.post));
             }
             // Its parcels may be for origins that this node has yet to hear of.
-            if may_route && shard.replica.members().version <= view.roster.version {
-                shard.replica.forward(&mut tenancy.desk, node.host);
+            if may_route && shard.replica.live_incarnations().version <= view.roster.version {
+                shard.replica.forward(&mut tenancy.proposer, node.host);
             }
         }
-        if tenancy.desk.due().is_some_and(|due| due <= time) {
+        if tenancy.proposer.due().is_some_and(|due| due <= time) {
             tenancy.send_batches();
         }
         tenancy.work(node)?;
@@ -311,7 +317,7 @@ impl<H: Host, N: Network> Data<H, N> {
     }
 
     /// Takes a turn in every group, with one write for all of them.
-    fn commit(&mut self, time: Reading, now: Uptime) -> Result<(), StoreError> {
+    fn commit(&mut self, time: ClockReading, now: Uptime) -> Result<(), StoreError> {
         let (Some(view), mut writes) = (&self.view, Vec::new()) else { return Ok(()) };
         for shard in &mut self.shards {
             let id = shard.id();
@@ -408,7 +414,7 @@ impl<H: Host, N: Network> Data<H, N> {
     }
 
     /// Hands the leads over, and returns whether that is done and all is checkpointed.
-    pub fn stop(&mut self, time: Reading, now: Uptime) -> Result<bool, StoreError> {
+    pub fn stop(&mut self, time: ClockReading, now: Uptime) -> Result<bool, StoreError> {
         let deadline = *self.stop_by.get_or_insert(now + 2 * self.settings.failure_timeout);
         if let Some(view @ View { roster, .. }) = self.view.as_ref().filter(|_| now < deadline) {
             let able = self.heirs();
@@ -426,6 +432,6 @@ impl<H: Host, N: Network> Data<H, N> {
     }
 
     fn is_desk_idle(&self) -> bool {
-        self.tenancy.as_ref().is_none_or(|it| it.desk.is_idle())
+        self.tenancy.as_ref().is_none_or(|it| it.proposer.is_idle())
     }
 }

@@ -3,10 +3,14 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
+use keelmq_storage::StoreError;
+use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::log::{Batch, LogEntry};
-use keelmq_storage::{
-    Audience, Notice, Origin, Query, QueryId, Replica, RouteChange, ShardId, StoreError, Timestamp,
-};
+use keelmq_storage::notice::{Notice, NoticeSink};
+use keelmq_storage::query::{Query, QueryId};
+use keelmq_storage::replica::Replica;
+use keelmq_storage::route::RouteChange;
+use keelmq_storage::time::Timestamp;
 
 use super::Host;
 use super::letter::{Errand, Letter};
@@ -21,10 +25,10 @@ pub(super) struct Office {
     shard: ShardId,
     pub(super) term: u64,
     /// The desks that have resumed. The others would get notices with some missing before.
-    listening: BTreeSet<Origin>,
-    batches: VecDeque<(Origin, Bytes)>,
+    listening: BTreeSet<Incarnation>,
+    batches: VecDeque<(Incarnation, Bytes)>,
     /// Each waits until a majority has confirmed the lead with its token, so that no read is stale.
-    queries: VecDeque<(u64, Origin, QueryId, Query)>,
+    queries: VecDeque<(u64, Incarnation, QueryId, Query)>,
     /// The last token that was sent round.
     token: u64,
     /// The changes of route that have not been pushed, and the version before them.
@@ -46,7 +50,7 @@ impl Office {
         first_token: u64,
         post: &mut Post,
     ) -> Self {
-        replica.lead();
+        replica.start_leading();
         post.send_to_all(Letter::Leads(replica.id(), term));
         Self {
             shard: replica.id(),
@@ -68,7 +72,7 @@ impl Office {
 
     pub(super) fn hear(
         &mut self,
-        from: Origin,
+        from: Incarnation,
         errand: Errand,
         replica: &mut Replica,
         post: &mut Post,
@@ -102,7 +106,7 @@ impl Office {
                 let to_screen = host.restricts_reading().then(|| Batch::decode(self.shard, &bytes));
                 match to_screen.flatten() {
                     Some(mut batch) => {
-                        replica.screen(&mut batch, host);
+                        replica.check_read_access(&mut batch, host);
                         batch.encode_into(origin, &mut entry);
                     }
                     None => entry.extend_from_slice(&bytes),
@@ -126,7 +130,7 @@ impl Office {
     ) -> Result<(), StoreError> {
         while let Some((_, from, id, query)) = self.queries.pop_front_if(|it| it.0 <= confirmed) {
             let answer = Box::new(replica.answer(query, now, host)?);
-            self.crier(post).tell(from, Notice::Answer(id, answer));
+            self.crier(post).send(from, Notice::Answer(id, answer));
         }
         Ok(())
     }
@@ -135,7 +139,7 @@ impl Office {
         Crier { office: self, post }
     }
 
-    pub(super) fn forget(&mut self, gone: Origin) {
+    pub(super) fn forget(&mut self, gone: Incarnation) {
         self.listening.remove(&gone);
     }
 }
@@ -151,9 +155,9 @@ impl Crier<'_> {
     }
 }
 
-impl Audience for Crier<'_> {
+impl NoticeSink for Crier<'_> {
     #[inline]
-    fn tell(&mut self, origin: Origin, notice: Notice) {
+    fn send(&mut self, origin: Incarnation, notice: Notice) {
         // A desk has heard of a subscription's route by the time it hears that this is applied.
         if let Notice::Applied(_) | Notice::Settled(_) = notice {
             self.push_routes();
@@ -163,8 +167,8 @@ impl Audience for Crier<'_> {
         }
     }
 
-    fn tell_all(&mut self, notice: impl Fn() -> Notice) {
-        self.office.listening.clone().into_iter().for_each(|origin| self.tell(origin, notice()));
+    fn broadcast(&mut self, notice: impl Fn() -> Notice) {
+        self.office.listening.clone().into_iter().for_each(|origin| self.send(origin, notice()));
     }
 
     fn route(&mut self, change: RouteChange<'_>) {
@@ -175,10 +179,10 @@ impl Audience for Crier<'_> {
 /// The audience of a replica that does not lead, and so says nothing.
 pub(super) struct Nobody;
 
-impl Audience for Nobody {
-    fn tell(&mut self, _: Origin, _: Notice) {}
+impl NoticeSink for Nobody {
+    fn send(&mut self, _: Incarnation, _: Notice) {}
 
-    fn tell_all(&mut self, _: impl Fn() -> Notice) {}
+    fn broadcast(&mut self, _: impl Fn() -> Notice) {}
 
     fn route(&mut self, _: RouteChange<'_>) {}
 }

@@ -2,55 +2,56 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use keelmq_storage::{Origin, Part};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::proposer::WaitId;
 
 use super::channel::{Channel, Packet};
 use super::letter::{Item, Letter};
 use crate::{NodeId, frame};
 
 pub(super) struct Post {
-    pub(super) origin: Origin,
-    peers: BTreeMap<Origin, (NodeId, Channel<Part>)>,
+    pub(super) origin: Incarnation,
+    peers: BTreeMap<Incarnation, (NodeId, Channel<WaitId>)>,
     /// With their senders.
-    inbox: VecDeque<(Origin, Letter)>,
+    inbox: VecDeque<(Incarnation, Letter)>,
     /// The parts whose letters have arrived, or have nobody left to arrive at.
-    pub(super) finished: Vec<Part>,
+    pub(super) finished: Vec<WaitId>,
 }
 
 impl Post {
-    pub(super) fn new(origin: Origin) -> Self {
+    pub(super) fn new(origin: Incarnation) -> Self {
         Self { origin, peers: BTreeMap::new(), inbox: VecDeque::new(), finished: Vec::new() }
     }
 
     /// The other origins.
-    pub(super) fn peers(&self) -> impl Iterator<Item = Origin> {
+    pub(super) fn peers(&self) -> impl Iterator<Item = Incarnation> {
         self.peers.keys().copied()
     }
 
-    pub(super) fn node_of(&self, origin: Origin) -> Option<NodeId> {
+    pub(super) fn node_of(&self, origin: Incarnation) -> Option<NodeId> {
         self.peers.get(&origin).map(|(node, _)| *node)
     }
 
-    pub(super) fn origin_of(&self, node: NodeId) -> Option<Origin> {
+    pub(super) fn origin_of(&self, node: NodeId) -> Option<Incarnation> {
         self.peers.iter().find(|(_, (known, _))| *known == node).map(|(origin, _)| *origin)
     }
 
-    pub(super) fn open(&mut self, origin: Origin, node: NodeId) {
+    pub(super) fn open(&mut self, origin: Incarnation, node: NodeId) {
         self.peers.insert(origin, (node, Channel::new()));
     }
 
-    pub(super) fn close(&mut self, origin: Origin) {
+    pub(super) fn close(&mut self, origin: Incarnation) {
         self.finished.extend(self.peers.remove(&origin).into_iter().flat_map(|(_, it)| it.close()));
         self.inbox.retain(|(from, _)| *from != origin);
     }
 
     #[inline]
-    pub(super) fn send(&mut self, to: Origin, letter: Letter) {
+    pub(super) fn send(&mut self, to: Incarnation, letter: Letter) {
         self.send_awaited(to, letter, None);
     }
 
     #[inline]
-    pub(super) fn send_awaited(&mut self, to: Origin, letter: Letter, part: Option<Part>) {
+    pub(super) fn send_awaited(&mut self, to: Incarnation, letter: Letter, part: Option<WaitId>) {
         if let Some((_, channel)) = self.peers.get_mut(&to) {
             return channel.send(&letter, part);
         }
@@ -70,7 +71,7 @@ impl Post {
     }
 
     /// A packet from an origin that is not known yet is dropped, and sent again.
-    pub(super) fn receive(&mut self, from: Origin, packet: Packet) {
+    pub(super) fn receive(&mut self, from: Incarnation, packet: Packet) {
         let Some((_, channel)) = self.peers.get_mut(&from) else { return };
         if let Some(letters) = channel.receive(packet, &mut self.finished) {
             self.inbox.extend(frame::items(&letters).map(|letter| (from, letter)));
@@ -78,7 +79,7 @@ impl Post {
     }
 
     #[inline]
-    pub(super) fn next_letter(&mut self) -> Option<(Origin, Letter)> {
+    pub(super) fn next_letter(&mut self) -> Option<(Incarnation, Letter)> {
         self.inbox.pop_front()
     }
 

@@ -5,7 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_storage::{Origin, Part, ShardSet};
+use keelmq_storage::ids::{Incarnation, ShardSet};
+use keelmq_storage::proposer::WaitId;
 
 use super::letter::Letter;
 use super::post::Post;
@@ -14,21 +15,21 @@ use super::routes::{Digest, RouteTable};
 #[derive(Default)]
 pub(super) struct Rounds {
     /// What waits for the next round of each kind.
-    pub(super) to_confirm: Vec<Part>,
-    pub(super) to_flush: Vec<Part>,
+    pub(super) to_confirm: Vec<WaitId>,
+    pub(super) to_flush: Vec<WaitId>,
     pub(super) queues_to_flush: ShardSet,
     /// By number.
     under_way: BTreeMap<u64, Round>,
     last: u64,
     /// The rounds of others, which wait for this node's routes or for its desk.
-    owed_confirms: Vec<(Origin, u64, Digest)>,
-    owed_flushes: BTreeMap<u64, (Origin, u64)>,
+    owed_confirms: Vec<(Incarnation, u64, Digest)>,
+    owed_flushes: BTreeMap<u64, (Incarnation, u64)>,
 }
 
 struct Round {
     /// Who has yet to answer, and what waits for that.
-    awaited: Vec<Origin>,
-    parts: Vec<Part>,
+    awaited: Vec<Incarnation>,
+    parts: Vec<WaitId>,
     is_flush: bool,
 }
 
@@ -60,7 +61,7 @@ impl Rounds {
         post.finished.extend(complete.flat_map(|(_, round)| round.parts));
     }
 
-    fn begin(&mut self, parts: Vec<Part>, letter: impl FnOnce(u64) -> Letter, post: &mut Post) {
+    fn begin(&mut self, parts: Vec<WaitId>, letter: impl FnOnce(u64) -> Letter, post: &mut Post) {
         self.last += 1;
         let letter = letter(self.last);
         post.send_to_peers(&letter);
@@ -68,18 +69,18 @@ impl Rounds {
         self.under_way.insert(self.last, Round { awaited, parts, is_flush });
     }
 
-    pub(super) fn on_done(&mut self, from: Origin, number: u64) {
+    pub(super) fn on_done(&mut self, from: Incarnation, number: u64) {
         if let Some(Round { awaited, .. }) = self.under_way.get_mut(&number) {
             awaited.retain(|origin| *origin != from);
         }
     }
 
-    pub(super) fn owe_confirm(&mut self, asker: Origin, number: u64, digest: Digest) {
+    pub(super) fn owe_confirm(&mut self, asker: Incarnation, number: u64, digest: Digest) {
         self.owed_confirms.push((asker, number, digest));
     }
 
     /// Returns the token to pass to [`Self::on_flushed`].
-    pub(super) fn owe_flush(&mut self, asker: Origin, number: u64) -> u64 {
+    pub(super) fn owe_flush(&mut self, asker: Incarnation, number: u64) -> u64 {
         self.last += 1;
         self.owed_flushes.insert(self.last, (asker, number));
         self.last
@@ -91,7 +92,7 @@ impl Rounds {
         }
     }
 
-    pub(super) fn forget(&mut self, gone: Origin) {
+    pub(super) fn forget(&mut self, gone: Incarnation) {
         self.under_way.values_mut().for_each(|round| round.awaited.retain(|it| *it != gone));
         self.owed_confirms.retain(|(asker, ..)| *asker != gone);
     }

@@ -8,7 +8,9 @@ use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use keelmq_protocol::{Lift, Terms};
-use keelmq_storage::{ConnectionId, Origin, Principal, RouteChange, SessionKey, ShardId};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
+use keelmq_storage::route::RouteChange;
 use serde::{Deserialize, Serialize};
 
 use super::Host;
@@ -21,7 +23,7 @@ const RECENT_CHANGES: usize = 1024;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Source {
     Shard(ShardId),
-    Node(Origin),
+    Node(Incarnation),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -34,10 +36,10 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Member {
     /// The queue of the group.
-    Backlog(SessionKey),
-    Stream(SessionKey),
+    Backlog(QueueKey),
+    Stream(QueueKey),
     /// With its session, if that is persistent.
-    Connected(ConnectionId, Option<SessionKey>),
+    Connected(ConnectionId, Option<QueueKey>),
 }
 
 /// Which of the messages that match a route its source wants.
@@ -89,8 +91,8 @@ struct Ledger {
     recent: VecDeque<RouteUpdate>,
     /// The latest version that anyone has spoken of, and who can be asked for it.
     latest: u64,
-    teller: Option<Origin>,
-    asked: Option<Origin>,
+    teller: Option<Incarnation>,
+    asked: Option<Incarnation>,
 }
 
 impl RouteTable {
@@ -109,7 +111,7 @@ impl RouteTable {
 
     pub(super) fn hear(
         &mut self,
-        from: Origin,
+        from: Incarnation,
         news: RouteNews,
         post: &mut Post,
         host: &mut impl Host,
@@ -137,7 +139,7 @@ impl RouteTable {
         }
     }
 
-    pub(super) fn hear_digest(&mut self, from: Origin, digest: &Digest) {
+    pub(super) fn hear_digest(&mut self, from: Incarnation, digest: &Digest) {
         digest.iter().for_each(|(source, version)| _ = self.expect(*source, *version, from));
     }
 
@@ -176,7 +178,7 @@ impl RouteTable {
         }
     }
 
-    pub(super) fn forget(&mut self, origin: Origin, host: &mut impl Host) {
+    pub(super) fn forget(&mut self, origin: Incarnation, host: &mut impl Host) {
         let source = Source::Node(origin);
         let gone = self.ledgers.remove(&source).unwrap_or_default();
         gone.routes.keys().for_each(|route| install(source, route, None, host));
@@ -187,7 +189,7 @@ impl RouteTable {
     }
 
     /// The versions that this node can vouch for: the shards' and its own.
-    pub(super) fn digest(&self, origin: Origin) -> Digest {
+    pub(super) fn digest(&self, origin: Incarnation) -> Digest {
         let shards = self.ledgers.iter().filter(|(source, _)| matches!(source, Source::Shard(_)));
         let shards = shards.map(|(source, ledger)| (*source, ledger.version));
         shards.chain([(Source::Node(origin), self.own.version)]).collect()
@@ -206,7 +208,7 @@ impl RouteTable {
         self.ledgers.get(&source).map_or(0, |ledger| ledger.version)
     }
 
-    fn expect(&mut self, source: Source, version: u64, teller: Origin) -> &mut Ledger {
+    fn expect(&mut self, source: Source, version: u64, teller: Incarnation) -> &mut Ledger {
         let ledger = self.ledgers.entry(source).or_default();
         if version >= ledger.latest {
             (ledger.latest, ledger.teller) = (version, Some(teller));

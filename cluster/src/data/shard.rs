@@ -3,9 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Durability, Write};
+use keelmq_storage::ids::ShardId;
 use keelmq_storage::log::LogEntry;
-use keelmq_storage::{Replica, ShardId, StoreError, Timestamp, wipe};
+use keelmq_storage::replica::{Replica, wipe};
+use keelmq_storage::time::Timestamp;
 
 use super::Host;
 use super::copy::{Incoming, Outgoing};
@@ -106,7 +109,7 @@ impl Shard {
     /// Writes `writes`, and takes up whatever the disk then holds.
     pub(super) fn reload(&mut self, writes: &[Write]) -> Result<(), StoreError> {
         self.resign();
-        self.stop_copying();
+        self.stop_transfer();
         self.disk.write(writes, Durability::Fsync)?;
         self.replica = Replica::load(self.id(), self.disk.clone(), self.durability)?;
         (self.retention, self.incoming) = (Retention::default(), None);

@@ -2,10 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use keelmq_storage::{
-    Audience, Declaration, Declarer, Desk, Errand, Members, Message, Origin, Relay, Request,
-    ShardId, StoreError,
-};
+use keelmq_storage::StoreError;
+use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId};
+use keelmq_storage::message::Message;
+use keelmq_storage::notice::NoticeSink;
+use keelmq_storage::policy::{Declaration, Declarer};
+use keelmq_storage::proposer::{Output, Proposer};
+use keelmq_storage::request::Request;
+use keelmq_storage::route::Relay;
 
 use super::Host;
 use super::lane::Lane;
@@ -18,14 +22,14 @@ use crate::NodeId;
 use crate::roster::{Roster, Standing};
 
 pub(super) struct Tenancy {
-    pub(super) desk: Desk,
+    pub(super) proposer: Proposer,
     pub(super) post: Post,
     lanes: Vec<Lane>,
     rounds: Rounds,
     /// The peers that have not sent their first digest.
-    strangers: BTreeSet<Origin>,
+    strangers: BTreeSet<Incarnation>,
     /// The latest list of origins, from the roster or from a peer that had it first.
-    members: Members,
+    members: LiveIncarnations,
     /// The last parcel that each shard's outbox has relayed to this node.
     relayed: Vec<u64>,
     /// The batch that told each shard of the latest members.
@@ -43,14 +47,14 @@ pub(super) struct Lasting<'a, H> {
 }
 
 impl Tenancy {
-    pub(super) fn new(origin: Origin, shards: u8) -> Self {
+    pub(super) fn new(origin: Incarnation, shards: u8) -> Self {
         Self {
-            desk: Desk::new(origin, shards),
+            proposer: Proposer::new(origin, shards),
             post: Post::new(origin),
             lanes: ShardId::all(shards).map(Lane::new).collect(),
             rounds: Rounds::default(),
             strangers: BTreeSet::new(),
-            members: Members::default(),
+            members: LiveIncarnations::default(),
             relayed: vec![0; shards.into()],
             fences: Vec::new(),
             is_replicated: false,
@@ -63,9 +67,9 @@ impl Tenancy {
     pub(super) fn declare(&mut self, id: NodeId, roster: &Roster, declaration: &Declaration) {
         let members = roster.members.iter().filter(|(_, it)| it.standing != Standing::Removed);
         let members = Vec::from_iter(members.map(|(member, _)| member.0));
-        if members != self.desk.declarer().members {
+        if members != self.proposer.declarer().members {
             let declarer = Declarer { node: id.0, members, version: roster.version };
-            self.desk.declare(declarer, declaration, |_, _| false);
+            self.proposer.declare(declarer, declaration, |_, _| false);
         }
     }
 
@@ -74,7 +78,7 @@ impl Tenancy {
         self.is_replicated = roster.replicas > 1;
         self.learn(&roster.origins(), node);
         let origin = self.post.origin;
-        let is_new = |peer: Origin| {
+        let is_new = |peer: Incarnation| {
             peer != origin && self.post.node_of(peer).is_none() && !self.members.has_ended(peer)
         };
         let new: Vec<_> = roster.leases().filter(|(_, lease)| is_new(lease.origin)).collect();
@@ -94,7 +98,7 @@ impl Tenancy {
 
     /// A new leader may find in its log what nobody has told it yet.
     pub(super) fn learn_from_shards(&mut self, node: &mut Lasting<'_, impl Host>) {
-        let logged = node.shards.iter().map(|shard| shard.replica.members());
+        let logged = node.shards.iter().map(|shard| shard.replica.live_incarnations());
         let newer = logged.filter(|members| members.version > self.members.version);
         if let Some(newest) = newer.max_by_key(|members| members.version).cloned() {
             self.learn(&newest, node);
@@ -104,7 +108,7 @@ impl Tenancy {
     /// Takes nothing more from the origins that have ended, and tells the peers and the shards
     /// before anything else. So once a client has been let in anew, what its lost node had under
     /// way cannot land behind what it sends next.
-    fn learn(&mut self, members: &Members, node: &mut Lasting<'_, impl Host>) {
+    fn learn(&mut self, members: &LiveIncarnations, node: &mut Lasting<'_, impl Host>) {
         if members.version <= self.members.version {
             return;
         }
@@ -112,13 +116,14 @@ impl Tenancy {
         let gone = Vec::from_iter(self.post.peers().filter(|peer| members.has_ended(*peer)));
         gone.into_iter().for_each(|peer| self.forget(peer, node));
         self.post.send_to_peers(&Letter::Members(members.clone()));
-        self.desk.fence(members);
-        self.fences = node.shards.iter().map(|shard| self.desk.latest_batch(shard.id())).collect();
+        self.proposer.fence(members);
+        self.fences =
+            node.shards.iter().map(|shard| self.proposer.latest_batch(shard.id())).collect();
     }
 
     #[inline]
     fn deliver(&mut self, message: &Message, relay: Relay, host: &mut impl Host) {
-        if let Some((shard, number)) = relay.parcel {
+        if let Some((shard, number)) = relay.outbox_entry {
             let last = &mut self.relayed[shard.index()];
             if number <= *last {
                 return;
@@ -128,7 +133,7 @@ impl Tenancy {
         host.deliver(message, relay);
     }
 
-    fn forget(&mut self, gone: Origin, node: &mut Lasting<'_, impl Host>) {
+    fn forget(&mut self, gone: Incarnation, node: &mut Lasting<'_, impl Host>) {
         self.post.close(gone);
         self.rounds.forget(gone);
         self.strangers.remove(&gone);
@@ -146,7 +151,7 @@ impl Tenancy {
         Vec::from_iter(self.post.peers()).into_iter().for_each(|peer| self.forget(peer, node));
         node.routes.forget(self.post.origin, node.host);
         node.shards.iter_mut().for_each(Shard::resign);
-        self.desk.abandon(node.host);
+        self.proposer.abandon(node.host);
     }
 
     /// Whether this node holds every route that any SUBACK has promised.
@@ -155,7 +160,7 @@ impl Tenancy {
     /// routes. If it died before, they are in the shards, which tell of them before the fence.
     pub(super) fn has_all_routes(&self, routes: &RouteTable) -> bool {
         let is_applied =
-            |(shard, fence): (u8, &u64)| self.desk.applied_batch(ShardId(shard)) >= *fence;
+            |(shard, fence): (u8, &u64)| self.proposer.applied_batch(ShardId(shard)) >= *fence;
         self.strangers.is_empty() && (0..).zip(&self.fences).all(is_applied) && routes.is_current()
     }
 
@@ -166,19 +171,19 @@ impl Tenancy {
                 self.read(from, letter, node)?;
             }
             for part in self.post.finished.drain(..) {
-                self.desk.finish(part, node.host);
+                self.proposer.finish(part, node.host);
             }
             let mut had_errands = false;
-            while let Some(errand) = self.desk.take_errand() {
+            while let Some(errand) = self.proposer.take_output() {
                 self.run(errand, node);
                 had_errands = true;
             }
             node.routes.pull(&mut self.post);
-            let Self { desk, post, lanes, rounds, fences, is_replicated, .. } = self;
+            let Self { proposer, post, lanes, rounds, fences, is_replicated, .. } = self;
             // The outboxes may hold retained updates that an ended origin has routed. A shard with
             // one copy may stay down for long, and must not stop all reading of the others.
             let is_settled =
-                |(shard, fence): (u8, &u64)| desk.settled_batch(ShardId(shard)) >= *fence;
+                |(shard, fence): (u8, &u64)| proposer.settled_batch(ShardId(shard)) >= *fence;
             rounds.advance(node.routes, post, || {
                 (0..).zip(&*fences).all(is_settled)
                     || (!*is_replicated && lanes.iter().any(Lane::is_down))
@@ -193,7 +198,7 @@ impl Tenancy {
     #[inline]
     pub(super) fn can_take(&self, request: &Request) -> bool {
         let is_down = |shard: ShardId| self.lanes[shard.index()].is_down();
-        self.is_serving && !self.desk.needed_by(request).iter().any(is_down)
+        self.is_serving && !self.proposer.needed_by(request).iter().any(is_down)
     }
 
     pub(super) fn tick(&mut self) {
@@ -202,7 +207,7 @@ impl Tenancy {
     }
 
     pub(super) fn send_batches(&mut self) {
-        for batch in self.desk.take_batches() {
+        for batch in self.proposer.take_batches() {
             self.lanes[batch.shard.index()].send_batch(&batch, &mut self.post);
         }
     }
@@ -210,13 +215,13 @@ impl Tenancy {
     #[inline]
     fn read(
         &mut self,
-        from: Origin,
+        from: Incarnation,
         letter: Letter,
         node: &mut Lasting<'_, impl Host>,
     ) -> Result<(), StoreError> {
-        let Self { desk, post, lanes, rounds, .. } = self;
+        let Self { proposer, post, lanes, rounds, .. } = self;
         match letter {
-            Letter::Leads(shard, term) => lanes[shard.index()].follow(from, term, desk, post),
+            Letter::Leads(shard, term) => lanes[shard.index()].follow(from, term, proposer, post),
             Letter::ToLeader(shard, term, errand) => {
                 let Shard { office, replica, .. } = &mut node.shards[shard.index()];
                 if let Some(office) = office.as_mut().filter(|office| office.term == term) {
@@ -225,7 +230,7 @@ impl Tenancy {
             }
             Letter::FromLeader(shard, term, notice) => {
                 if lanes[shard.index()].accept(from, term, &notice) {
-                    desk.hear(shard, notice, node.host);
+                    proposer.on_notice(shard, notice, node.host);
                 }
             }
             Letter::Relay(message, relay) => self.deliver(&message, relay, node.host),
@@ -240,7 +245,7 @@ impl Tenancy {
                 rounds.owe_confirm(from, number, digest);
             }
             Letter::Flush(number, queues) => {
-                desk.flush_retained(queues, rounds.owe_flush(from, number), node.host);
+                proposer.flush_retained(queues, rounds.owe_flush(from, number), node.host);
             }
             Letter::Done(number) => rounds.on_done(from, number),
             Letter::Copy(shard, number, step) => {
@@ -251,37 +256,37 @@ impl Tenancy {
     }
 
     #[inline]
-    fn run(&mut self, errand: Errand, node: &mut Lasting<'_, impl Host>) {
-        let Self { desk, post, lanes, rounds, .. } = self;
+    fn run(&mut self, errand: Output, node: &mut Lasting<'_, impl Host>) {
+        let Self { proposer, post, lanes, rounds, .. } = self;
         match errand {
-            Errand::Ask(shard, id) => {
-                let ask = desk.query(id).map(|query| letter::Errand::Ask(id, query.clone()));
+            Output::Ask(shard, id) => {
+                let ask = proposer.query(id).map(|query| letter::Errand::Ask(id, query.clone()));
                 ask.into_iter().for_each(|ask| lanes[shard.index()].send(ask, post));
             }
-            Errand::Done(shard, chore) => {
+            Output::Done(shard, chore) => {
                 let Shard { office, replica, .. } = &mut node.shards[shard.index()];
-                for (origin, notice) in replica.on_done(chore, desk) {
+                for (origin, notice) in replica.on_done(chore, proposer) {
                     if let Some(office) = office {
-                        office.crier(post).tell(origin, notice);
+                        office.crier(post).send(origin, notice);
                     }
                 }
             }
-            Errand::Relay(message, relay, part) if relay.to == post.origin => {
+            Output::Relay(message, relay, part) if relay.to == post.origin => {
                 post.finished.push(part);
                 self.deliver(&message, relay, node.host);
             }
-            Errand::Relay(message, relay, part) => {
+            Output::Relay(message, relay, part) => {
                 post.send_awaited(relay.to, Letter::Relay(message, relay), Some(part));
             }
-            Errand::Announce(part) => {
+            Output::Announce(part) => {
                 node.routes.publish_own(node.host.take_route_updates(), Some(post));
                 rounds.to_confirm.push(part);
             }
-            Errand::FlushPeers(queues, part) => {
+            Output::FlushPeers(queues, part) => {
                 rounds.queues_to_flush.extend(queues);
                 rounds.to_flush.push(part);
             }
-            Errand::Flushed(token) => rounds.on_flushed(token, post),
+            Output::Flushed(token) => rounds.on_flushed(token, post),
         }
     }
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelmq_storage::{
-    Declaration, Dispatch, Message, Policies, QueuePolicy, Request, Retention, StreamPolicy,
+use keelmq_storage::message::Message;
+use keelmq_storage::policy::{
+    Declaration, Dispatch, Policies, QueuePolicy, Retention, StreamPolicy,
 };
+use keelmq_storage::request::Request;
 use tokio::sync::oneshot;
 
 use crate::arrival::{DEAD, SHARED};

@@ -8,7 +8,9 @@ use std::task::{Context, Poll, Waker};
 use keelmq_protocol::QoS;
 use keelmq_storage::backup::{self, Backup, Reader};
 use keelmq_storage::disk::SimulatedDisk;
-use keelmq_storage::{Engine, Machine, Request, Timestamp};
+use keelmq_storage::request::Request;
+use keelmq_storage::store::{Engine, Machine};
+use keelmq_storage::time::Timestamp;
 use tokio::sync::oneshot;
 
 use crate::broker::Broker;

@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 
 use keelmq_cluster::{Demand, Route, RouteUpdate, Service, Uptime};
-use keelmq_storage::{
-    ConnectionId, Event, Message, Origin, Relay, Request, RouteChange, Targets, Timestamp,
-};
+use keelmq_storage::ids::{ConnectionId, Incarnation};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{Event, Request};
+use keelmq_storage::route::{Relay, RouteChange, Targets};
+use keelmq_storage::time::Timestamp;
 
 use crate::history::History;
 use crate::link::{Context, Link};
@@ -93,7 +95,7 @@ impl Broker {
 }
 
 impl keelmq_cluster::Host for Broker {
-    fn route_to_node(&mut self, origin: Origin, route: &Route, demand: Option<&Demand>) {
+    fn route_to_node(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>) {
         self.routes.set_remote(origin, route, demand);
     }
 
@@ -119,7 +121,7 @@ impl keelmq_cluster::Host for Broker {
     }
 }
 
-impl keelmq_storage::Host for Broker {
+impl keelmq_storage::request::Host for Broker {
     fn notify(&mut self, connection: ConnectionId, event: Event) {
         self.unflushed.push(Mail::Event(connection, event));
     }
@@ -128,7 +130,7 @@ impl keelmq_storage::Host for Broker {
         self.routes.apply(change);
     }
 
-    fn publish_will(&mut self, will: &Message, here: Origin) -> Targets {
+    fn publish_will(&mut self, will: &Message, here: Incarnation) -> Targets {
         let mut targets = self.routes.targets(will);
         if !self.routes.recipients(will).is_empty() {
             targets.relay_to(here).to_subscribers = true;

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use keelmq_protocol::{PacketId, QoS};
-use keelmq_storage::SessionKey;
+use keelmq_storage::ids::QueueKey;
 
 use crate::Time;
 use crate::arrival::{Arrival, Received};
@@ -26,7 +26,7 @@ pub struct Client {
     pub deaf_until: Time,
     /// Some jobs are too much for it.
     pub is_frail: bool,
-    session: Option<SessionKey>,
+    session: Option<QueueKey>,
     /// In the order of sending. The draft is given up at PUBREC.
     unacked: Vec<(PacketId, Option<Draft>)>,
     received: BTreeSet<PacketId>,
@@ -142,7 +142,7 @@ impl Client {
         }
     }
 
-    fn resume(&mut self, session: Option<SessionKey>) {
+    fn resume(&mut self, session: Option<QueueKey>) {
         if session.is_none() || session != self.session {
             self.unacked.clear();
             self.received.clear();

@@ -1,7 +1,11 @@
 //! Reads the shards from the nodes' disks.
 
 use keelmq_storage::disk::Durability;
-use keelmq_storage::{Answer, Message, Query, Replica, ShardId, Timestamp};
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::message::Message;
+use keelmq_storage::query::{Answer, Query};
+use keelmq_storage::replica::Replica;
+use keelmq_storage::time::Timestamp;
 
 use crate::broker::Broker;
 use crate::client::client_id;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelmq_storage::Dispatch;
+use keelmq_storage::policy::Dispatch;
 
 use crate::arrival::{Received, Way};
 use crate::checkers::{CHECKERS, violations};

@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use keelmq_protocol::{PacketId, Terms};
-use keelmq_storage::{Message, Policies, SessionKey, Will};
+use keelmq_storage::ids::QueueKey;
+use keelmq_storage::message::Message;
+use keelmq_storage::policy::Policies;
+use keelmq_storage::session::Will;
 
 use crate::Time;
 use crate::arrival::{Arrival, DELAYED, Received};
@@ -46,7 +49,7 @@ pub struct Connection {
     /// If not, its CONNECT may have taken effect after that of a later connection.
     pub is_known_to_client: bool,
     /// `None` unless it is persistent.
-    pub session: Option<SessionKey>,
+    pub session: Option<QueueKey>,
     pub resumed: bool,
     /// The first and the last moment at which its node held a lease and would have acted for it.
     pub live: Option<(Moment, Moment)>,
@@ -97,7 +100,7 @@ impl History {
         self.last_moment
     }
 
-    pub fn accept(&mut self, id: usize, session: Option<SessionKey>, resumed: bool) {
+    pub fn accept(&mut self, id: usize, session: Option<QueueKey>, resumed: bool) {
         let at = self.moment();
         let connection = &mut self.connections[id];
         (connection.accepted, connection.session, connection.resumed) =
@@ -132,7 +135,7 @@ impl History {
     }
 
     /// Every PUBLISH that reached a client, with its session and packet id.
-    pub fn received(&self) -> impl Iterator<Item = (SessionKey, PacketId, &Received)> {
+    pub fn received(&self) -> impl Iterator<Item = (QueueKey, PacketId, &Received)> {
         let arrivals = self.arrivals.iter();
         arrivals.filter_map(|it| Some((it.session, it.packet_id, it.publish.as_ref()?)))
     }

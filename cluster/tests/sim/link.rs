@@ -8,12 +8,19 @@ use std::rc::Rc;
 use keelmq_protocol::{
     AnswerKind, Grant, PacketId, Position, QoS, ReceiveWindow, SendWindow, Stage, Terms, Transmit,
 };
-use keelmq_storage::{
-    Change, Connect, Connected, ConnectionId, Delay, Delivery, Disconnect, DropCause, Event, Lease,
-    Message, OtherUser, Principal, Progress, Publish, Receipt, Replay, Reply, Request,
-    RetainedCursor, RetainedPage, RetainedQuery, SessionKey, Subscription, Targets, Tenure,
-    Timestamp,
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, QueueKey, SessionHandle};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{
+    Event, Publish, Receipt, Reply, Request, RetainedPage, RetainedQuery,
 };
+use keelmq_storage::route::{Delay, Targets};
+use keelmq_storage::session::{
+    Change, Connect, Connected, Delivery, Disconnect, OtherUser, Progress, Replay, RetainedBatch,
+    RetainedCursor, Subscription,
+};
+use keelmq_storage::time::Timestamp;
 use tokio::sync::oneshot::error::TryRecvError;
 use tokio::sync::oneshot::{self, Receiver};
 
@@ -45,7 +52,7 @@ pub enum Up {
 
 /// A packet to the client.
 pub enum Down {
-    ConnAck(Option<SessionKey>),
+    ConnAck(Option<QueueKey>),
     Publish {
         packet_id: PacketId,
         dup: bool,
@@ -93,7 +100,7 @@ pub struct Link {
     /// It does not wait for its predecessor on this node, whose requests so come late.
     is_hasty: bool,
     errand: Option<Errand>,
-    tenure: Option<Tenure>,
+    handle: Option<SessionHandle>,
     is_persistent: bool,
     is_dismissed: bool,
     /// Nothing more may be acknowledged.
@@ -143,7 +150,7 @@ impl Link {
                 .any(|will| will.message.parts().qos == QoS::AtMostOnce),
             unticketed: 0,
             errand: Some(Errand::Admission(connect.into())),
-            tenure: None,
+            handle: None,
             is_persistent: false,
             is_dismissed: false,
             is_muted: false,
@@ -163,7 +170,7 @@ impl Link {
     }
 
     pub fn is_live(&self) -> bool {
-        self.tenure.is_some() && !self.is_muted
+        self.handle.is_some() && !self.is_muted
     }
 
     pub fn awaits_reply(&self) -> bool {
@@ -194,8 +201,8 @@ impl Link {
             Event::Rejected(_) => panic!("there is no quota"),
             Event::Deliver(delivery) => self.insert(delivery),
             Event::Released(count) => (0..count).for_each(|_| self.release()),
-            Event::Evicted | Event::Overdue => self.is_dismissed = true,
-            Event::Deposed => self.cut_off(),
+            Event::TakeoverRequested | Event::Overdue => self.is_dismissed = true,
+            Event::TakenOver => self.cut_off(),
         }
     }
 
@@ -275,7 +282,7 @@ impl Link {
     ) -> Errand {
         let mut earlier: Vec<_> = rivals.iter_mut().filter(|rival| rival.id < self.id).collect();
         earlier.iter_mut().for_each(|rival| rival.is_dismissed = true);
-        if !earlier.iter().all(|it| self.is_hasty && it.tenure.is_some() && it.is_settled()) {
+        if !earlier.iter().all(|it| self.is_hasty && it.handle.is_some() && it.is_settled()) {
             return Errand::Predecessor(connect);
         }
         let answer = cx.ask(|reply| Request::Connect(connect, reply));
@@ -299,10 +306,10 @@ impl Link {
     }
 
     fn begin(&mut self, connected: Connected, cx: &mut Context) -> Option<Errand> {
-        let Connected { tenure, persistent, resumed, subscriptions, received, begun, .. } =
+        let Connected { handle, persistent, resumed, subscriptions, received, begun, .. } =
             connected;
-        (self.tenure, self.is_persistent) = (tenure, persistent);
-        let session = self.stored().map(|tenure| tenure.session);
+        (self.handle, self.is_persistent) = (handle, persistent);
+        let session = self.stored().map(|handle| handle.session);
         cx.history.accept(self.index(), session, resumed);
         if cx.is_leased {
             cx.history.connections[self.index()].will_not_before = cx.history.moment();
@@ -347,10 +354,10 @@ impl Link {
             Up::Publish(packet_id, draft) => self.publish(packet_id, &draft, cx),
             Up::PubRel(packet_id) => {
                 let answer = self.inbound.release(packet_id);
-                let Some(tenure) = self.stored() else { return self.inbound.owe(answer) };
+                let Some(handle) = self.stored() else { return self.inbound.owe(answer) };
                 let ticket = Some(self.inbound.defer(answer, None));
                 let receipt = Receipt { connection: self.id, ticket, bytes: 0 };
-                cx.requests.push(Request::Complete(tenure, packet_id, receipt));
+                cx.requests.push(Request::Complete(handle, packet_id, receipt));
             }
             Up::Done(packet_id) | Up::Refuse(packet_id) => {
                 let (position, ..) = self.window.find(packet_id).expect("it was sent");
@@ -448,15 +455,15 @@ impl Link {
                 cx.history.connections[self.index()].direct.push(direct);
             }
         }
-        let lease = Lease { filter: filter.into(), messages: leased, next, read_at };
-        Some(Errand::Commit(self.commit(Change::Lease(lease.into()), cx)))
+        let lease = RetainedBatch { filter: filter.into(), messages: leased, next, read_at };
+        Some(Errand::Commit(self.commit(Change::EnqueueRetained(lease.into()), cx)))
     }
 
     /// Done at once for a session that is not persistent.
     fn commit(&self, change: Change, cx: &mut Context) -> Receiver<()> {
         let (reply, done) = oneshot::channel();
         match self.stored() {
-            Some(tenure) => cx.requests.push(Request::Change(tenure, change, reply)),
+            Some(handle) => cx.requests.push(Request::Change(handle, change, reply)),
             None => _ = reply.send(()),
         }
         done
@@ -470,7 +477,7 @@ impl Link {
                 self.send(if is_rec { Down::PubRec } else { Down::Done }(answer.ack.id));
             }
         }
-        while let Some(Tenure { session, .. }) = self.tenure
+        while let Some(SessionHandle { session, .. }) = self.handle
             && !self.is_dismissed
             && let Some(transmit) = self.window.poll_transmit()
         {
@@ -505,11 +512,11 @@ impl Link {
         if !filters.is_empty() {
             cx.ask(Request::Announce);
         }
-        if let Some(tenure) = self.tenure.filter(|_| self.is_settled()) {
+        if let Some(handle) = self.handle.filter(|_| self.is_settled()) {
             let unsent_from = self.is_persistent.then(|| self.window.unsent_from());
             let how =
                 Disconnect { expiry_secs: None, discard_will: self.discards_will, unsent_from };
-            cx.ask(|reply| Request::Change(tenure, Change::Disconnect(how), reply));
+            cx.ask(|reply| Request::Change(handle, Change::Disconnect(how), reply));
         }
         self.is_settled()
     }
@@ -547,8 +554,8 @@ impl Link {
     }
 
     fn report_progress(&mut self, cx: &mut Context) {
-        if let Some((tenure, progress)) = self.tenure.zip(self.progress.take()) {
-            cx.requests.push(Request::Progress(tenure, progress.into()));
+        if let Some((handle, progress)) = self.handle.zip(self.progress.take()) {
+            cx.requests.push(Request::Progress(handle, progress.into()));
         }
     }
 
@@ -556,8 +563,8 @@ impl Link {
         self.socket.down.borrow_mut().push_back(packet);
     }
 
-    fn stored(&self) -> Option<Tenure> {
-        self.tenure.filter(|_| self.is_persistent)
+    fn stored(&self) -> Option<SessionHandle> {
+        self.handle.filter(|_| self.is_persistent)
     }
 
     fn index(&self) -> usize {

@@ -8,8 +8,9 @@ use keelmq_cluster::{
     ClusterError, Control, Data, Health, Moment, Plane, Seeds, Settings, Status, Uptime, View,
     identify,
 };
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::DiskError;
-use keelmq_storage::{Reading, StoreError, Timestamp};
+use keelmq_storage::time::{ClockReading, Timestamp};
 
 use crate::broker::Broker;
 use crate::faulty_disk::FaultyDisk;
@@ -49,7 +50,7 @@ pub struct Process {
     data: Data<Broker, Wire>,
     phase: Phase,
     started: Time,
-    start: Reading,
+    start: ClockReading,
     /// The date, which does not drift with the monotonic clock.
     wall: Timestamp,
     /// The broker's time at `started`, which the cluster sets.
@@ -281,8 +282,8 @@ impl Process {
         None
     }
 
-    fn read(&self, uptime: Uptime) -> Reading {
+    fn read(&self, uptime: Uptime) -> ClockReading {
         let now = Timestamp(self.dial.saturating_add_unsigned(uptime.as_millis() as u64) as u64);
-        Reading { now, wall: self.wall.max(self.start.wall.after(uptime)) }
+        ClockReading { now, wall: self.wall.max(self.start.wall.after(uptime)) }
     }
 }

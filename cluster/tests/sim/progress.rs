@@ -65,7 +65,7 @@ impl World {
     }
 
     /// Waits until no client has received anything for a while. Returns the retained messages.
-    fn await_agreement(&mut self) -> Vec<keelmq_storage::Message> {
+    fn await_agreement(&mut self) -> Vec<keelmq_storage::message::Message> {
         // With a window of one on slow links, the absentee's backlog alone can take minutes.
         let (mut deadline, last_delivery) = (self.now() + 60 * SECOND, self.now() + 300 * SECOND);
         loop {

@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_cluster::{Demand, Route, RouteUpdate};
 use keelmq_protocol::{QoS, matches};
-use keelmq_storage::{ConnectionId, Message, Origin, RouteChange, SessionKey, ShardId, Targets};
+use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
+use keelmq_storage::message::Message;
+use keelmq_storage::route::{RouteChange, Targets};
 
 #[derive(Default)]
 pub struct Routes {
     shards: BTreeSet<(Box<str>, ShardId)>,
     /// With their pattern, and whether they are a stream.
-    backlogs: BTreeSet<(Box<str>, bool, SessionKey)>,
-    nodes: BTreeMap<(Box<str>, Origin), Demand>,
+    backlogs: BTreeSet<(Box<str>, bool, QueueKey)>,
+    nodes: BTreeMap<(Box<str>, Incarnation), Demand>,
     /// With whether the connection takes all messages directly, rather than from a queue.
     connections: BTreeMap<(Box<str>, ConnectionId), bool>,
     pub updates: Vec<RouteUpdate>,
@@ -63,7 +65,7 @@ impl Routes {
         }
     }
 
-    pub fn set_remote(&mut self, origin: Origin, route: &Route, demand: Option<&Demand>) {
+    pub fn set_remote(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>) {
         set(&mut self.nodes, (route.pattern.clone(), origin), demand.cloned());
     }
 

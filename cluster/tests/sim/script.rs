@@ -1,7 +1,9 @@
 //! Single steps in a [`World`], for tests that set the order of events themselves.
 
 use keelmq_protocol::QoS;
-use keelmq_storage::{Desk, Origin, Request};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::proposer::Proposer;
+use keelmq_storage::request::Request;
 use tokio::sync::oneshot;
 
 use crate::checkers::violations;
@@ -69,8 +71,8 @@ impl World {
     /// The node that leads the shard of `client`.
     pub fn leader_for(&self, client: usize) -> usize {
         let request = Request::ReadSession(client_id(client), oneshot::channel().0);
-        let desk = Desk::new(Origin::ALONE, self.layout.shards);
-        let shard = desk.needed_by(&request).iter().next().unwrap();
+        let proposer = Proposer::new(Incarnation::ALONE, self.layout.shards);
+        let shard = proposer.needed_by(&request).iter().next().unwrap();
         self.status(0).shards[shard.index()].leader.as_ref().unwrap().parse().unwrap()
     }
 

@@ -8,7 +8,9 @@ use fastrand::Rng;
 use keelmq_cluster::{Order, Settings, Standing, Status};
 use keelmq_protocol::{QoS, SubscriptionOptions, Terms};
 use keelmq_storage::disk::Durability;
-use keelmq_storage::{Connect, ConnectionId, Timestamp, Will};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::session::{Connect, Will};
+use keelmq_storage::time::Timestamp;
 
 use crate::backlogs::subscription_id;
 use crate::client::{Client, Line, client_id};
@@ -100,7 +102,7 @@ impl World {
                 replicas,
                 failure_timeout: Duration::from_millis(1500),
                 replace_after,
-                store: keelmq_storage::Settings {
+                store: keelmq_storage::store::Settings {
                     shards,
                     durability: Durability::Fsync,
                     declaration: Default::default(),
@@ -193,7 +195,7 @@ impl World {
             client_id,
             identity: Default::default(),
             may_replace_user: false,
-            borrows: false,
+            takes_assignments: false,
             connection: ConnectionId(connection as u64),
             clean_start: !is_persistent,
             expiry_secs: if is_persistent { u32::MAX } else { 0 },

@@ -8,10 +8,11 @@ use std::io::Read;
 
 use serde::{Deserialize, Serialize};
 
-use super::Error;
-use crate::disk::{FORMAT, Write};
-use crate::format::encode;
-use crate::{Reading, Totals};
+use super::error::Error;
+use crate::admin::Totals;
+use crate::disk::Write;
+use crate::format::{FORMAT, encode};
+use crate::time::ClockReading;
 
 const MAGIC: &[u8] = b"KeelMQ backup\n";
 
@@ -29,7 +30,7 @@ pub(super) enum Record {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Contents {
     pub shards: u8,
-    pub taken: Reading,
+    pub taken: ClockReading,
     pub sessions: u64,
     pub subscriptions: u64,
     pub queued: u64,
@@ -38,7 +39,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub(super) fn new(shards: u8, taken: Reading, totals: &Totals) -> Self {
+    pub(super) fn new(shards: u8, taken: ClockReading, totals: &Totals) -> Self {
         let Totals { sessions, subscriptions, queued, queued_bytes, retained, .. } = *totals;
         Self { shards, taken, sessions, subscriptions, queued, queued_bytes, retained }
     }

@@ -1,64 +1,44 @@
 //! Backups of a broker that is serving.
 //!
 //! A backup holds what a power cut of all nodes could have left at the moment it began. It makes a
-//! [`Cut`] through the shards, and then reads their snapshots through the desk, a page at a time.
-//! So it does not matter where the shards are, or how long the reading takes.
+//! [`Cut`] through the shards, and then reads their snapshots through the proposer, a page at a
+//! time. So it does not matter where the shards are, or how long the reading takes.
 
 mod archive;
+mod error;
 mod restore;
 
 use std::collections::VecDeque;
-use std::io;
 
 use tokio::sync::oneshot;
 
 pub use self::archive::{Contents, Reader};
 use self::archive::{Record, Writer};
+pub use self::error::Error;
 pub use self::restore::{restore, restore_onto};
-use crate::disk::{DataDirError, DiskError, FORMAT};
-use crate::replica::{Bookmark, Page};
-use crate::{Cut, Reading, Reply, Request, ShardId, StoreError, Totals, time};
+use crate::admin::Totals;
+use crate::ids::{Cut, ShardId};
+use crate::request::{Reply, Request};
+use crate::snapshot::{SnapshotCursor, SnapshotPage};
+use crate::time;
+use crate::time::ClockReading;
 
 /// A backup that is being taken. Dropping it frees the snapshots.
 pub struct Backup<S: Fn(Request)> {
     submit: S,
     cut: Cut,
     /// The shards take turns, so that no snapshot seems forgotten.
-    unread: VecDeque<(ShardId, Bookmark)>,
+    unread: VecDeque<(ShardId, SnapshotCursor)>,
     /// `None` after the end.
     writer: Option<Writer>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("a shard is unavailable, or this node is not serving")]
-    Unavailable,
-    #[error("shard {shard} cannot be read: {cause}")]
-    Shard { shard: u8, cause: String },
-    #[error("it is not a KeelMQ backup")]
-    Foreign,
-    #[error("it has format {0}, and this KeelMQ reads format {FORMAT}. Run a newer KeelMQ")]
-    NewerFormat(u32),
-    #[error("it is damaged before byte {0}")]
-    Damaged(u64),
-    #[error("it breaks off at byte {0}")]
-    Incomplete(u64),
-    #[error(transparent)]
-    Input(io::Error),
-    #[error(transparent)]
-    Folder(#[from] DataDirError),
-    #[error(transparent)]
-    Disk(#[from] DiskError),
-    #[error(transparent)]
-    Store(#[from] StoreError),
 }
 
 impl<S: Fn(Request)> Backup<S> {
     /// Makes the cut. `submit` hands a request to the store.
     pub async fn begin(submit: S) -> Result<Self, Error> {
         let (cut, shards) = call(&submit, Request::Cut).await?;
-        let taken = Reading { now: cut.at, wall: time::wall() };
-        let unread = ShardId::all(shards).map(|shard| (shard, Bookmark::Header)).collect();
+        let taken = ClockReading { now: cut.at, wall: time::wall() };
+        let unread = ShardId::all(shards).map(|shard| (shard, SnapshotCursor::Header)).collect();
         let mut backup = Self { submit, cut, unread, writer: None };
         let (mut headers, mut totals) = (Vec::new(), Totals::default());
         for _ in 0..shards {
@@ -83,7 +63,7 @@ impl<S: Fn(Request)> Backup<S> {
         Ok(Some(bytes))
     }
 
-    async fn next_page(&mut self) -> Result<Option<Page>, Error> {
+    async fn next_page(&mut self) -> Result<Option<SnapshotPage>, Error> {
         let Some((shard, from)) = self.unread.front().cloned() else { return Ok(None) };
         let read = |reply| Request::ReadSnapshot(shard, self.cut, from, reply);
         let page = call(&self.submit, read).await?;
@@ -97,8 +77,8 @@ impl<S: Fn(Request)> Backup<S> {
 impl<S: Fn(Request)> Drop for Backup<S> {
     fn drop(&mut self) {
         for (shard, _) in &self.unread {
-            let (unheard, _) = oneshot::channel();
-            (self.submit)(Request::ReadSnapshot(*shard, self.cut, Bookmark::End, unheard));
+            let (ignored, _) = oneshot::channel();
+            (self.submit)(Request::ReadSnapshot(*shard, self.cut, SnapshotCursor::End, ignored));
         }
     }
 }

@@ -4,9 +4,15 @@ use std::io::Read;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::{Error, Reader};
-use crate::disk::{DataDir, Disk, Durability, RocksDisk, Staging};
-use crate::{Committer, Replica, ShardId, Timestamp, time};
+use super::archive::Reader;
+use super::error::Error;
+use crate::checkpoint::{DataDir, RocksDisk, Staging};
+use crate::disk::{Disk, Durability};
+use crate::ids::ShardId;
+use crate::replica::Replica;
+use crate::store::Committer;
+use crate::time;
+use crate::time::Timestamp;
 
 /// Fills the empty data folder `path`, or leaves it as it was. `name` is as in [`DataDir::open`].
 pub fn restore<R: Read>(
@@ -35,7 +41,7 @@ pub fn restore_onto<R: Read>(
     let contents = archive.contents();
     let time = contents.taken.resume(wall);
     for shard in ShardId::all(contents.shards) {
-        Replica::load(shard, disk.clone(), Durability::Os)?.revive(time.now)?;
+        Replica::load(shard, disk.clone(), Durability::Os)?.start_from_backup(time.now)?;
     }
     let (mut committer, _) = Committer::open(disk, Durability::Fsync, wall)?;
     Ok(committer.commit(Vec::new(), time)?)

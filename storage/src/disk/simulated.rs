@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use super::{Disk, DiskError, Durability, Family, Scan, Usage, Write};
+use super::interface::{
+    Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write, key_after,
+};
 
 /// A deterministic [`Disk`] for simulations. Share it through an `Arc` to outlive a "crash".
 #[derive(Default)]
@@ -86,7 +88,7 @@ impl Disk for SimulatedDisk {
         let mut from = from.to_vec();
         while let Some((key, value)) = self.first_entry(family, &from, until) {
             from = match visit(&key, &value) {
-                Scan::Next => super::key_after(&key),
+                Scan::Next => key_after(&key),
                 Scan::Seek(ahead) => ahead,
                 Scan::Stop => break,
             };
@@ -122,13 +124,13 @@ impl Disk for SimulatedDisk {
 
     fn reclaim(&self) {}
 
-    fn snapshot(&self) -> Result<Box<dyn super::Snapshot>, DiskError> {
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
         let copy = State { visible: self.state().visible.clone(), ..State::default() };
         Ok(Box::new(Self(Mutex::new(copy))))
     }
 }
 
-impl super::Snapshot for SimulatedDisk {
+impl Snapshot for SimulatedDisk {
     fn scan(
         &self,
         family: Family,

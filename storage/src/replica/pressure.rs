@@ -7,29 +7,21 @@
 use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
-use super::{Audience, Notice, Replica};
-use crate::ids::SessionId;
-use crate::shard::{Inlet, QueueName, Shard};
+use crate::admin::LargeQueue;
+use crate::ids::QueueId;
+use crate::notice::{Notice, NoticeSink};
+use crate::route::QueueSource;
+use crate::shard::{Shard, bytes_to_cap, largest_queues, queue_name, queue_sources};
 
 /// How many of a shard's largest queues are watched.
 const WATCHED_QUEUES: usize = 16;
 
-/// A queue that takes much of its volume.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LargeQueue {
-    pub queue: QueueName,
-    pub bytes: u64,
-    /// Whether publishes that it is owed are refused.
-    pub is_refusing: bool,
-}
-
 #[derive(Default)]
-pub(super) struct Pressure {
-    levels: BTreeMap<SessionId, Level>,
-    /// The inlets of the queues that refuse, as the desks have been told.
-    pub(super) closed: Vec<Inlet>,
+pub(crate) struct Pressure {
+    levels: BTreeMap<QueueId, Level>,
+    /// The sources of the queues that refuse, as the proposers have been told.
+    pub(crate) closed: Vec<QueueSource>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,59 +44,60 @@ impl Level {
     }
 }
 
-impl Replica {
-    /// Tells the desks when a queue begins or ceases to refuse. `is_round` about once a second.
+impl Pressure {
+    /// Tells the proposers when a queue begins or ceases to refuse. `is_housekeeping` about once a
+    /// second.
     #[inline]
-    pub fn watch_queues(&mut self, is_round: bool, audience: &mut impl Audience) {
-        let (Some(lead), shard) = (&mut self.lead, &self.shard) else { return };
-        let pressure = &mut lead.pressure;
-        if pressure.levels.is_empty() && shard.largest_queues().next().is_none() {
+    pub(super) fn watch(
+        &mut self,
+        shard: &Shard,
+        is_housekeeping: bool,
+        sink: &mut impl NoticeSink,
+    ) {
+        if self.levels.is_empty() && largest_queues(shard).next().is_none() {
             return;
         }
-        let usage = self.disk.usage();
-        let levels = shard.largest_queues().take(WATCHED_QUEUES).filter_map(|(id, bytes)| {
+        let usage = shard.context.tables.disk.usage();
+        let levels = largest_queues(shard).take(WATCHED_QUEUES).filter_map(|(id, bytes)| {
             // Messages that compress well take less than their size.
             let taken_bytes = bytes.min(usage.stored_bytes);
-            let before = pressure.levels.get(&id).copied();
+            let before = self.levels.get(&id).copied();
             let level = Level::of(taken_bytes, usage.room_bytes, before)?;
             // A cap that the volume has room for does what the operator has set it for.
-            (shard.bytes_to_cap(id) > usage.room_bytes).then_some((id, level))
+            (bytes_to_cap(shard, id) > usage.room_bytes).then_some((id, level))
         });
         let levels = BTreeMap::from_iter(levels);
         // Its subscriptions may have changed, even if its level has not.
-        if levels != pressure.levels || is_round {
-            pressure.log_changes(&levels, shard, usage.room_bytes);
-            pressure.levels = levels;
-            pressure.close_inlets(shard, audience);
+        if levels != self.levels || is_housekeeping {
+            self.log_changes(&levels, shard, usage.room_bytes);
+            self.levels = levels;
+            self.refuse_sources(shard, sink);
         }
     }
 
-    pub(super) fn large_queues(&self) -> Vec<LargeQueue> {
-        let Some(lead) = &self.lead else { return Vec::new() };
-        let watched = self.shard.largest_queues().take(WATCHED_QUEUES);
+    pub(crate) fn large_queues(&self, shard: &Shard) -> Vec<LargeQueue> {
+        let watched = largest_queues(shard).take(WATCHED_QUEUES);
         let large = watched.filter_map(|(id, bytes)| {
-            let is_refusing = *lead.pressure.levels.get(&id)? == Level::Refusing;
-            Some(LargeQueue { queue: self.shard.queue_name(id)?, bytes, is_refusing })
+            let is_refusing = *self.levels.get(&id)? == Level::Refusing;
+            Some(LargeQueue { queue: queue_name(shard, id)?, bytes, is_refusing })
         });
         large.collect()
     }
-}
 
-impl Pressure {
-    fn close_inlets(&mut self, shard: &Shard, audience: &mut impl Audience) {
+    fn refuse_sources(&mut self, shard: &Shard, sink: &mut impl NoticeSink) {
         let refusing = self.levels.iter().filter(|(_, level)| **level == Level::Refusing);
-        let closed = Vec::from_iter(refusing.flat_map(|(id, _)| shard.inlets(*id)));
+        let closed = Vec::from_iter(refusing.flat_map(|(id, _)| queue_sources(shard, *id)));
         if closed != self.closed {
-            audience.tell_all(|| Notice::Refuse(closed.clone()));
+            sink.broadcast(|| Notice::Refuse(closed.clone()));
             self.closed = closed;
         }
     }
 
-    fn log_changes(&self, levels: &BTreeMap<SessionId, Level>, shard: &Shard, room_bytes: u64) {
+    fn log_changes(&self, levels: &BTreeMap<QueueId, Level>, shard: &Shard, room_bytes: u64) {
         let room = ByteSize(room_bytes);
-        for (id, bytes) in shard.largest_queues().take(WATCHED_QUEUES) {
+        for (id, bytes) in largest_queues(shard).take(WATCHED_QUEUES) {
             let (size, level) = (ByteSize(bytes), levels.get(&id));
-            match shard.queue_name(id).filter(|_| level > self.levels.get(&id)).zip(level) {
+            match queue_name(shard, id).filter(|_| level > self.levels.get(&id)).zip(level) {
                 Some((queue, Level::Large)) => tracing::warn!(
                     "{queue} holds {size}, and the volume has room for {room} more. If it goes on \
                      growing, publishes that it is owed will be refused: drain, purge or delete it"
@@ -117,7 +110,7 @@ impl Pressure {
             }
         }
         for (id, _) in self.levels.iter().filter(|(_, level)| **level == Level::Refusing) {
-            if let Some(queue) = shard.queue_name(*id)
+            if let Some(queue) = queue_name(shard, *id)
                 && levels.get(id) != Some(&Level::Refusing)
             {
                 tracing::info!("{queue} takes publishes again");

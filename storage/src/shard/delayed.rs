@@ -2,67 +2,49 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::inspection::{Excerpt, MAX_READ_BYTES};
+use super::context::ShardContext;
 use super::timers::TIMERS_PER_COMMAND;
-use super::{Shard, Will};
+use crate::admin::{DelayedReport, Excerpt, MAX_READ_BYTES};
 use crate::disk::{Family, Scan};
+use crate::error::StoreError;
 use crate::format::{self, decode, encode};
-use crate::{Message, Principal, ShardId, StoreError, Timestamp};
-
-/// When a message is to be published, and in whose name.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Delay {
-    pub due: Timestamp,
-    /// Counts from then.
-    pub expiry_secs: Option<u32>,
-    pub author: Principal,
-}
-
-/// They sort in the order of publishing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct DelayedId {
-    pub due: Timestamp,
-    pub shard: ShardId,
-    pub number: u64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct DelayedReport {
-    pub id: DelayedId,
-    pub excerpt: Excerpt,
-}
+use crate::ids::DelayedId;
+use crate::message::Message;
+use crate::route::Delay;
+use crate::session::Will;
+use crate::time::Timestamp;
 
 /// All that is kept of them in memory.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Delayed {
-    pub(super) len: u64,
-    pub(super) last: u64,
-    /// None is due before this, or has a lower number if it is due then.
-    pub(super) first: Option<(Timestamp, u64)>,
+pub(crate) struct Delayed {
+    pub(crate) len: u64,
+    pub(crate) last: u64,
+    /// A lower bound on the due time and number of the first message.
+    pub(crate) first: Option<(Timestamp, u64)>,
 }
 
-impl Shard {
-    pub(super) fn delay(&mut self, message: &Message, delay: &Delay) {
-        let Delayed { len, last, first } = &mut self.header.delayed;
+impl Delayed {
+    pub(crate) fn add(&mut self, context: &mut ShardContext, message: &Message, delay: &Delay) {
+        let Self { len, last, first } = self;
         (*len, *last) = (*len + 1, *last + 1);
         *first = first.iter().copied().chain([(delay.due, *last)]).min();
-        let key = self.tables.key(&[delay.due.0, *last], &[]);
-        self.tables.put(Family::Delayed, key, encode(&(delay, message)));
+        let key = context.tables.key(&[delay.due.0, *last], &[]);
+        context.tables.put(Family::Delayed, key, encode(&(delay, message)));
     }
 
     /// When the next may be due. They stay on disk while the outbox is not getting through.
-    pub(super) fn next_delayed(&self) -> Option<Timestamp> {
-        self.header.delayed.first.filter(|_| !self.outbox().is_congested()).map(|(due, _)| due)
+    pub(super) fn next_due(&self, context: &ShardContext) -> Option<Timestamp> {
+        self.first.filter(|_| !context.outbox.is_congested()).map(|(due, _)| due)
     }
 
     /// Publishes the next few whose time has come.
-    pub(super) fn release_delayed(&mut self) -> Result<(), StoreError> {
-        let now = self.header.now;
-        if self.next_delayed().is_none_or(|due| due > now) {
+    pub(super) fn release(&mut self, context: &mut ShardContext) -> Result<(), StoreError> {
+        let now = context.now;
+        if self.next_due(context).is_none_or(|due| due > now) {
             return Ok(());
         }
         let (mut bytes, mut ready) = (0, Vec::new());
-        let next = self.scan_delayed(DelayedId::default(), |id, value| {
+        let next = self.scan(context, DelayedId::default(), |id, value| {
             let is_ready =
                 id.due <= now && ready.len() < TIMERS_PER_COMMAND && bytes < MAX_READ_BYTES;
             if is_ready {
@@ -71,30 +53,35 @@ impl Shard {
             }
             Ok(is_ready)
         })?;
-        self.header.delayed.first = next.map(|id| (id.due, id.number));
+        self.first = next.map(|id| (id.due, id.number));
         for (id, (Delay { expiry_secs, author, .. }, message)) in ready {
-            self.remove_delayed(id);
-            self.publish_will(Will { message, delay_secs: 0, expiry_secs }, author);
+            self.remove(context, id);
+            context.publish_will(Will { message, delay_secs: 0, expiry_secs }, author);
         }
         Ok(())
     }
 
-    pub(super) fn cancel_delayed(&mut self, id: DelayedId) -> Result<(), StoreError> {
-        let key = self.tables.key(&[id.due.0, id.number], &[]);
-        if self.tables.get(Family::Delayed, &key)?.is_some() {
-            self.remove_delayed(id);
+    pub(super) fn cancel(
+        &mut self,
+        context: &mut ShardContext,
+        id: DelayedId,
+    ) -> Result<(), StoreError> {
+        let key = context.tables.key(&[id.due.0, id.number], &[]);
+        if context.tables.get(Family::Delayed, &key)?.is_some() {
+            self.remove(context, id);
         }
         Ok(())
     }
 
-    pub(super) fn report_delayed(
+    pub(crate) fn report(
         &self,
+        context: &ShardContext,
         from: DelayedId,
         limit: usize,
         max_payload: usize,
     ) -> Result<(Vec<DelayedReport>, Option<DelayedId>), StoreError> {
         let (mut bytes, mut found) = (0, Vec::new());
-        let next = self.scan_delayed(from, |id, value| {
+        let next = self.scan(context, from, |id, value| {
             let has_room = found.len() < limit && bytes < MAX_READ_BYTES;
             if has_room {
                 let (_, message): (Delay, Message) = decode(Family::Delayed, value)?;
@@ -107,12 +94,13 @@ impl Shard {
     }
 
     /// Shows `take` the messages from `from` on, and returns the first that it does not take.
-    fn scan_delayed(
+    fn scan(
         &self,
+        context: &ShardContext,
         from: DelayedId,
         mut take: impl FnMut(DelayedId, &[u8]) -> Result<bool, StoreError>,
     ) -> Result<Option<DelayedId>, StoreError> {
-        let (Some(first), shard, mut next) = (self.header.delayed.first, self.id(), None) else {
+        let (Some(first), shard, mut next) = (self.first, context.tables.shard, None) else {
             return Ok(None);
         };
         let (due, number) = first.max(match shard.cmp(&from.shard) {
@@ -120,10 +108,10 @@ impl Shard {
             std::cmp::Ordering::Equal => (from.due, from.number),
             std::cmp::Ordering::Greater => (from.due, 0),
         });
-        let (start, end) = (self.tables.key(&[due.0, number], &[]), format::end_of(shard));
-        self.tables.scan(Family::Delayed, &start, &end, |key, value| {
+        let (start, end) = (context.tables.key(&[due.0, number], &[]), format::end_of(shard));
+        context.tables.scan(Family::Delayed, &start, &end, |key, value| {
             let damage = || StoreError::inconsistent(Family::Delayed, "a key has the wrong length");
-            let (due, number) = split_key(key).ok_or_else(damage)?;
+            let (due, number) = split_delayed_key(key).ok_or_else(damage)?;
             let id = DelayedId { due, shard, number };
             next = (!take(id, value)?).then_some(id);
             Ok(if next.is_some() { Scan::Stop } else { Scan::Next })
@@ -131,13 +119,13 @@ impl Shard {
         Ok(next)
     }
 
-    fn remove_delayed(&mut self, id: DelayedId) {
-        self.header.delayed.len = self.header.delayed.len.saturating_sub(1);
-        self.tables.delete(Family::Delayed, self.tables.key(&[id.due.0, id.number], &[]));
+    fn remove(&mut self, context: &mut ShardContext, id: DelayedId) {
+        self.len = self.len.saturating_sub(1);
+        context.tables.delete(Family::Delayed, context.tables.key(&[id.due.0, id.number], &[]));
     }
 }
 
-pub(super) fn split_key(key: &[u8]) -> Option<(Timestamp, u64)> {
+pub(crate) fn split_delayed_key(key: &[u8]) -> Option<(Timestamp, u64)> {
     let (due, number) = format::split_key(Family::Delayed, key).ok()?;
     Some((Timestamp(due), u64::from_be_bytes(number.try_into().ok()?)))
 }

@@ -1,237 +1,145 @@
 //! Messages that cross to other shards exactly once.
 //!
 //! A QoS 2 message commits together with its packet id, and a will together with the end of its
-//! connection. Both wait here as numbered parcels until every target has committed its share.
-//! A target remembers the last number from each origin, so forwarding again is harmless.
-//! The notes between backlogs and their members travel in the same way.
+//! connection. Both wait here as numbered outbox entries until every target has committed its part.
+//! A target remembers the last number from each source shard, so forwarding again is harmless. The
+//! shard messages between backlogs and their members travel in the same way.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use keelmq_protocol::{Grant, Position};
+use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
-use super::backlog::{Address, Lot, Note, Outcome, Seat};
-use super::command::Share;
-use super::queue::Amount;
 use super::tables::Tables;
 use crate::disk::Family;
+use crate::error::StoreError;
 use crate::format::{self, encode};
-use crate::{
-    ConnectionId, Delay, Message, Origin, Principal, SessionKey, ShardId, ShardSet, StoreError,
+use crate::ids::{QueueKey, ShardHash};
+use crate::log::{
+    Amount, AssignmentBatch, MemberId, OutboxEntry, OutboxSeq, Outcome, ShardMessage,
 };
+use crate::route::Targets;
 
-/// At this weight, what can wait on disk is not posted.
+/// At this weight the outbox is congested, and messages that can wait on disk are not posted.
 const CONGESTED_BYTES: usize = 32 << 20;
 
-/// While its notes weigh this much, no backlog lends. Each loan is a copy of its message.
-const MAX_NOTE_BYTES: usize = 8 << 20;
+/// While its shard messages weigh this much, no backlog assigns. Each assignment is a copy of its
+/// message.
+const MAX_SHARD_MESSAGE_BYTES: usize = 8 << 20;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outbox {
-    /// The number of the last parcel posted. The first is 1.
-    pub(super) last: u64,
-    /// The last number that this shard has accepted from each origin, by index.
-    pub(super) accepted: Vec<u64>,
-    /// The parcels up to this number have been written by a checkpoint.
-    pub(super) saved: u64,
-    /// The notes of the log entry that is being applied.
-    drafts: BTreeMap<Address, Vec<Note>>,
+    /// The number of the last outbox entry posted. The first is 1.
+    pub(crate) last: u64,
+    /// The last number that this shard has accepted from each source shard, by index.
+    pub(crate) accepted: Vec<u64>,
+    /// The outbox entries up to this number have been written by a checkpoint.
+    pub(crate) saved: u64,
+    /// The shard messages of the log entry that is being applied.
+    drafts: BTreeMap<ShardHash, Vec<ShardMessage>>,
     #[serde(skip)]
-    parcels: VecDeque<(u64, Item)>,
+    items: VecDeque<(u64, OutboxItem)>,
     #[serde(skip)]
     bytes: usize,
-    /// The part of `bytes` that is notes.
+    /// The part of `bytes` that is shard messages.
     #[serde(skip)]
-    note_bytes: usize,
-    /// The loans among the drafts. They are made and sealed with no checkpoint between.
+    message_bytes: usize,
+    /// The assignments among the drafts. They are made and sealed with no checkpoint between.
     #[serde(skip)]
     drafted_bytes: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Item {
-    Parcel(Parcel),
-    Notes(Address, Vec<Note>),
+pub(crate) enum OutboxItem {
+    Entry(OutboxEntry),
+    ShardMessages(ShardHash, Vec<ShardMessage>),
 }
 
-impl Item {
-    pub(crate) fn parcel(&self) -> Option<&Parcel> {
-        if let Self::Parcel(parcel) = self { Some(parcel) } else { None }
+impl OutboxItem {
+    pub(crate) fn entry(&self) -> Option<&OutboxEntry> {
+        if let Self::Entry(entry) = self { Some(entry) } else { None }
     }
 
-    /// The parcel, if it has yet to be given its targets.
-    pub(crate) fn unrouted(&self) -> Option<&Parcel> {
-        self.parcel().filter(|parcel| parcel.targets.is_none())
+    /// The entry, if it has yet to be given its targets.
+    pub(crate) fn unrouted(&self) -> Option<&OutboxEntry> {
+        self.entry().filter(|entry| entry.targets.is_none())
     }
 
     fn weight(&self) -> usize {
         const OVERHEAD: usize = 256;
         OVERHEAD
             + match self {
-                Self::Parcel(parcel) => parcel.message.as_stored().len(),
-                Self::Notes(_, notes) => notes.iter().map(Note::weight).sum(),
+                Self::Entry(entry) => entry.message.as_stored().len(),
+                Self::ShardMessages(_, messages) => messages.iter().map(ShardMessage::weight).sum(),
             }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Parcel {
-    pub(crate) message: Message,
-    /// `None` for a will, a delayed message or a dead letter. It is routed when first forwarded.
-    pub(crate) targets: Option<Targets>,
-    /// Whose will or delayed message it is.
-    pub(crate) author: Option<Principal>,
-}
-
-impl Parcel {
-    pub(crate) fn routed(message: Message, targets: Targets) -> Box<Self> {
-        Box::new(Self { message, targets: Some(targets), author: None })
-    }
-}
-
-/// Places a share in the stream from one shard to another.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Stamp {
-    pub(crate) origin: ShardId,
-    pub(crate) number: u64,
-    /// The previous parcel that went to this target, which must have arrived first.
-    pub(crate) after: u64,
-}
-
-/// Everything that a message is stored for.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Targets {
-    /// The shards with a matching subscription.
-    pub shards: ShardSet,
-    /// The queues of shared subscriptions, and the streams.
-    pub backlogs: SmallVec<[SessionKey; 1]>,
-    /// It waits in its publisher's shard, and is routed anew at its time.
-    pub delay: Option<Box<Delay>>,
-    /// Whether it updates its topic's retained message.
-    pub retain: bool,
-    /// The other nodes that have connections to send it to.
-    pub relays: Vec<Relay>,
-}
-
-/// What one node's connections get of a message, without a queue.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Relay {
-    pub to: Origin,
-    /// Whether it is for the ordinary subscriptions that match.
-    pub to_subscribers: bool,
-    /// The connections that are named, such as the members picked for shared subscriptions.
-    pub members: Vec<(ConnectionId, Grant)>,
-    /// The outbox that it comes from and its number there, since the next leader may repeat it.
-    pub parcel: Option<(ShardId, u64)>,
-}
-
-impl Targets {
-    pub fn is_empty(&self) -> bool {
-        !self.queues() && !self.retain && self.relays.is_empty()
-    }
-
-    /// Whether it will wait anywhere on disk.
-    #[inline]
-    pub fn queues(&self) -> bool {
-        !self.shards.is_empty() || !self.backlogs.is_empty() || self.delay.is_some()
-    }
-
-    /// One node gets one relay, whatever it is wanted for there.
-    pub fn relay_to(&mut self, to: Origin) -> &mut Relay {
-        let index = self.relays.iter().position(|relay| relay.to == to).unwrap_or_else(|| {
-            let members = Vec::new();
-            self.relays.push(Relay { to, to_subscribers: false, members, parcel: None });
-            self.relays.len() - 1
-        });
-        &mut self.relays[index]
-    }
-
-    #[inline]
-    pub(crate) fn shares(
-        &self,
-        message: &Message,
-        shards: usize,
-    ) -> impl Iterator<Item = (ShardId, Share)> {
-        let retainer = self.retain.then(|| ShardId::of(message.parts().topic, shards));
-        let mut all = self.shards;
-        let delayer = self.delay.as_ref().map(|_| ShardId::of(message.parts().origin, shards));
-        let backlogs = self.backlogs.iter().map(|backlog| backlog.shard);
-        backlogs.chain(retainer).chain(delayer).for_each(|shard| all.insert(shard));
-        all.iter().map(move |shard| {
-            let mut backlogs = SmallVec::new();
-            for backlog in self.backlogs.iter().filter(|backlog| backlog.shard == shard) {
-                backlogs.push(backlog.id);
-            }
-            let share = Share {
-                message: message.clone(),
-                to_subscribers: self.shards.contains(shard),
-                barred: Vec::new(),
-                backlogs,
-                delay: self.delay.as_ref().filter(|_| delayer == Some(shard)).cloned(),
-                retain: retainer == Some(shard),
-            };
-            (shard, share)
-        })
     }
 }
 
 impl Outbox {
-    pub(super) fn post(&mut self, parcel: Parcel) {
+    pub(crate) fn post(&mut self, entry: OutboxEntry) {
         self.last += 1;
-        self.push(self.last, Item::Parcel(parcel));
+        self.push(self.last, OutboxItem::Entry(entry));
     }
 
-    pub(super) fn note(&mut self, to: Address, note: Note) {
-        self.drafts.entry(to).or_default().push(note);
+    pub(crate) fn send(&mut self, to: ShardHash, message: ShardMessage) {
+        self.drafts.entry(to).or_default().push(message);
     }
 
-    pub(super) fn lend(&mut self, lot: Lot) {
-        let (to, note) = (lot.seat.session.shard.into(), Note::Lend(lot));
-        self.drafted_bytes += note.weight();
-        self.note(to, note);
+    pub(super) fn assign(&mut self, batch: AssignmentBatch) {
+        let (to, message) = (batch.member_id.session.shard.into(), ShardMessage::Assign(batch));
+        self.drafted_bytes += message.weight();
+        self.send(to, message);
     }
 
-    pub(super) fn bytes_to_lend(&self) -> usize {
-        MAX_NOTE_BYTES.saturating_sub(self.note_bytes + self.drafted_bytes)
+    pub(super) fn bytes_to_assign(&self) -> usize {
+        MAX_SHARD_MESSAGE_BYTES.saturating_sub(self.message_bytes + self.drafted_bytes)
     }
 
-    pub(crate) fn can_lend(&self) -> bool {
-        self.bytes_to_lend() > 0
+    pub(crate) fn can_assign(&self) -> bool {
+        self.bytes_to_assign() > 0
     }
 
-    /// The parts of the [`Note::Settle`] that a loan's outcome is added to.
-    pub(super) fn settlement(
+    /// The parts of the [`ShardMessage::Outcomes`] that an assignment's outcome is added to.
+    pub(super) fn outcomes_for(
         &mut self,
-        to: SessionKey,
-        from: Seat,
+        to: QueueKey,
+        from: MemberId,
     ) -> (&mut Amount, &mut Vec<(Position, Outcome)>) {
-        let notes = self.drafts.entry(to.shard.into()).or_default();
-        if !matches!(notes.last(), Some(Note::Settle { backlog, seat, .. }) if (*backlog, *seat) == (to.id, from))
-        {
+        let messages = self.drafts.entry(to.shard.into()).or_default();
+        let is_open = matches!(
+            messages.last(),
+            Some(ShardMessage::Outcomes { backlog, member_id, .. })
+                if (*backlog, *member_id) == (to.id, from)
+        );
+        if !is_open {
             let (freed, outcomes) = Default::default();
-            notes.push(Note::Settle { backlog: to.id, seat: from, freed, outcomes });
+            messages.push(ShardMessage::Outcomes {
+                backlog: to.id,
+                member_id: from,
+                freed,
+                outcomes,
+            });
         }
-        match notes.last_mut() {
-            Some(Note::Settle { freed, outcomes, .. }) => (freed, outcomes),
+        match messages.last_mut() {
+            Some(ShardMessage::Outcomes { freed, outcomes, .. }) => (freed, outcomes),
             _ => unreachable!("one has just been added"),
         }
     }
 
-    /// Posts the notes of a log entry, together for each address.
-    pub(super) fn seal(&mut self) {
+    /// Posts the shard messages of a log entry, as one item for each target.
+    pub(crate) fn seal(&mut self) {
         self.drafted_bytes = 0;
-        while let Some((to, notes)) = self.drafts.pop_first() {
+        while let Some((to, messages)) = self.drafts.pop_first() {
             self.last += 1;
-            self.push(self.last, Item::Notes(to, notes));
+            self.push(self.last, OutboxItem::ShardMessages(to, messages));
         }
     }
 
-    fn push(&mut self, number: u64, item: Item) {
+    fn push(&mut self, number: u64, item: OutboxItem) {
         let weight = item.weight();
         self.bytes += weight;
-        self.note_bytes += if item.parcel().is_none() { weight } else { 0 };
-        self.parcels.push_back((number, item));
+        self.message_bytes += if item.entry().is_none() { weight } else { 0 };
+        self.items.push_back((number, item));
     }
 
     pub(crate) fn is_congested(&self) -> bool {
@@ -242,45 +150,45 @@ impl Outbox {
         self.last
     }
 
-    /// The log says that the parcels up to this one are in all their targets.
+    /// The log says that the outbox entries up to this one are in all their targets.
     pub(crate) fn confirmed(&self) -> u64 {
-        self.parcels.front().map_or(self.last, |(number, _)| number - 1)
+        self.items.front().map_or(self.last, |(number, _)| number - 1)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.parcels.is_empty()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.items.is_empty()
     }
 
-    pub(super) fn has_parcel_of(&self, client_id: &str) -> bool {
-        self.parcels.iter().rev().filter_map(|(_, item)| item.parcel()).any(|parcel| match &parcel
-            .author
-        {
-            Some(author) => *author.client_id == *client_id,
-            None => parcel.message.parts().origin == client_id.as_bytes(),
+    pub(super) fn has_entry_of(&self, client_id: &str) -> bool {
+        self.items.iter().rev().filter_map(|(_, item)| item.entry()).any(|entry| {
+            match &entry.author {
+                Some(author) => *author.client_id == *client_id,
+                None => entry.message.parts().publisher == client_id.as_bytes(),
+            }
         })
     }
 
-    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, Item)> {
-        self.parcels.range(self.parcels.partition_point(|(posted, _)| *posted <= number)..)
+    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, OutboxItem)> {
+        self.items.range(self.items.partition_point(|(posted, _)| *posted <= number)..)
     }
 
-    pub(super) fn route(&mut self, number: u64, targets: Targets, tables: &mut Tables) {
-        let Ok(index) = self.parcels.binary_search_by_key(&number, |(posted, _)| *posted) else {
+    pub(crate) fn route(&mut self, number: u64, targets: Targets, tables: &mut Tables) {
+        let Ok(index) = self.items.binary_search_by_key(&number, |(posted, _)| *posted) else {
             return;
         };
-        let (_, Item::Parcel(parcel)) = &mut self.parcels[index] else { return };
+        let (_, OutboxItem::Entry(entry)) = &mut self.items[index] else { return };
         // A leader that has been replaced may route it too, and the first in the log counts.
-        parcel.targets.get_or_insert(targets);
+        entry.targets.get_or_insert(targets);
         if number <= self.saved {
-            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(&self.parcels[index].1));
+            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(&self.items[index].1));
         }
     }
 
     /// Another cluster gives the same numbers to other nodes and connections.
     pub(super) fn forget_relays(&mut self, tables: &mut Tables) {
-        for (number, item) in &mut self.parcels {
-            let Item::Parcel(parcel) = item else { continue };
-            parcel.targets.iter_mut().for_each(|targets| targets.relays.clear());
+        for (number, item) in &mut self.items {
+            let OutboxItem::Entry(entry) = item else { continue };
+            entry.targets.iter_mut().for_each(|targets| targets.relays.clear());
             if *number <= self.saved {
                 tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(item));
             }
@@ -288,38 +196,38 @@ impl Outbox {
     }
 
     pub(super) fn confirm(&mut self, up_to: u64, tables: &mut Tables) {
-        while let Some((number, item)) = self.parcels.pop_front_if(|(number, _)| *number <= up_to) {
+        while let Some((number, item)) = self.items.pop_front_if(|(number, _)| *number <= up_to) {
             let weight = item.weight();
             self.bytes -= weight;
-            self.note_bytes -= if item.parcel().is_none() { weight } else { 0 };
+            self.message_bytes -= if item.entry().is_none() { weight } else { 0 };
             if number <= self.saved {
                 tables.delete(Family::Outbox, tables.key(&[number], &[]));
             }
         }
     }
 
-    /// Whether the share with this stamp is the next from its origin. If so it counts as taken.
-    pub(super) fn accept(&mut self, stamp: Stamp) -> bool {
-        if self.accepted.len() <= stamp.origin.index() {
-            self.accepted.resize(stamp.origin.index() + 1, 0);
+    /// Whether `seq` is the next from its source shard. If so, it is recorded as accepted.
+    pub(crate) fn accept(&mut self, seq: OutboxSeq) -> bool {
+        if self.accepted.len() <= seq.source.index() {
+            self.accepted.resize(seq.source.index() + 1, 0);
         }
-        let accepted = &mut self.accepted[stamp.origin.index()];
-        let is_next = (stamp.after..stamp.number).contains(accepted);
+        let accepted = &mut self.accepted[seq.source.index()];
+        let is_next = (seq.after..seq.number).contains(accepted);
         if is_next {
-            *accepted = stamp.number;
+            *accepted = seq.number;
         }
         is_next
     }
 
     pub(super) fn save(&mut self, tables: &mut Tables) {
-        for (number, parcel) in self.after(self.saved) {
-            tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(parcel));
+        for (number, item) in self.after(self.saved) {
+            tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(item));
         }
         self.saved = self.last;
-        self.parcels.shrink_to_fit();
+        self.items.shrink_to_fit();
     }
 
-    pub(super) fn load(&mut self, tables: &Tables) -> Result<(), StoreError> {
+    pub(crate) fn load(&mut self, tables: &Tables) -> Result<(), StoreError> {
         tables.scan_all(Family::Outbox, |key, value| {
             let (number, _) = format::split_key(Family::Outbox, key)?;
             self.push(number, format::decode(Family::Outbox, value)?);
@@ -331,15 +239,17 @@ impl Outbox {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ids::ShardId;
 
     #[test]
     fn a_target_neither_skips_nor_repeats() {
         let mut outbox = Outbox::default();
-        let mut accept = |after, number| outbox.accept(Stamp { origin: ShardId(3), number, after });
+        let mut accept =
+            |after, number| outbox.accept(OutboxSeq { source: ShardId(3), number, after });
         assert!(accept(0, 2));
         assert!(!accept(0, 2), "a repeat");
-        assert!(!accept(5, 9), "parcel 5 is missing");
+        assert!(!accept(5, 9), "entry 5 is missing");
         assert!(accept(2, 5));
-        assert!(accept(0, 9), "a restarted origin knows of no previous parcel");
+        assert!(accept(0, 9), "a restarted source knows of no previous entry");
     }
 }

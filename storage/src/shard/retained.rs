@@ -2,93 +2,89 @@
 
 use std::cmp::Ordering;
 
-use serde::{Deserialize, Serialize};
-
-use super::Shard;
-use super::timers::{Subject, Timer};
+use super::context::ShardContext;
+use super::tables::Tables;
 use crate::disk::{Family, Scan};
-use crate::{Message, ShardId, StoreError, Timestamp, format};
+use crate::error::StoreError;
+use crate::format;
+use crate::ids::ShardId;
+use crate::log::{Subject, Timer};
+use crate::message::Message;
+use crate::query::RetainedMatches;
+use crate::time::Timestamp;
 
 /// Stands for `/` in keys. No topic holds it, and it sorts a level's children right after it.
 pub(super) const SEPARATOR: u8 = 0;
 
-/// Where a scan of the retained messages goes on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct RetainedCursor {
-    pub(crate) shard: ShardId,
-    pub(crate) from: Box<[u8]>,
+pub(crate) struct Retained {
+    /// How many topics have a message.
+    pub(crate) len: u64,
 }
 
-/// Retained messages being collected for one subscriber, within bounds on memory and time.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Gathered {
-    pub messages: Vec<Message>,
-    pub(crate) spent: Spent,
-}
-
-/// How much of a page is used up, by all shards.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Spent {
-    messages: usize,
-    bytes: usize,
-    keys_seen: usize,
-}
-
-impl Spent {
-    pub(crate) fn is_full(self) -> bool {
-        self.messages >= 256 || self.bytes >= 256 << 10 || self.keys_seen >= 2048
-    }
-}
-
-impl Shard {
+impl Retained {
     /// Replaces the retained message of a topic, or clears it if the payload is empty.
-    pub(super) fn retain(&mut self, message: &Message) -> Result<(), StoreError> {
+    pub(crate) fn update(
+        &mut self,
+        context: &mut ShardContext,
+        message: &Message,
+    ) -> Result<(), StoreError> {
         let topic = message.topic();
-        if let Some(old) = self.retained(topic)? {
-            self.clear_retained(&old);
+        if let Some(old) = read_retained(&context.tables, topic)? {
+            self.clear(context, &old);
         }
         if message.parts().payload.is_empty() {
             return Ok(());
         }
-        self.header.retained += 1;
-        self.tables.put(Family::Retained, self.retained_key(topic), message.as_stored().to_vec());
+        self.len += 1;
+        context.tables.put(
+            Family::Retained,
+            retained_key(context.tables.shard, topic),
+            message.as_stored().to_vec(),
+        );
         if let Some(timer) = timer_of(message) {
-            self.tables.put(Family::Timers, timer.key(self.id()), Vec::new());
-            self.note_timer(timer.at);
+            context.tables.put(Family::Timers, timer.key(context.tables.shard), Vec::new());
+            context.timers.expect(timer.at);
         }
         Ok(())
     }
 
-    pub(super) fn expire_retained(&mut self, topic: &str) -> Result<(), StoreError> {
+    pub(super) fn expire(
+        &mut self,
+        context: &mut ShardContext,
+        topic: &str,
+    ) -> Result<(), StoreError> {
         // The topic may have been given a new message since the timer was read.
-        let now = self.header.now;
-        if let Some(old) = self.retained(topic)?.filter(|old| old.parts().has_expired(now)) {
-            self.clear_retained(&old);
+        let now = context.now;
+        if let Some(old) =
+            read_retained(&context.tables, topic)?.filter(|old| old.parts().has_expired(now))
+        {
+            self.clear(context, &old);
         }
         Ok(())
     }
 
     /// Adds the messages that match `pattern` to `page`, starting at the key `from`. Returns the
     /// key to go on from if the page fills up.
-    pub(crate) fn gather_retained(
+    pub(crate) fn gather(
         &self,
+        context: &ShardContext,
         pattern: &str,
         from: &[u8],
         now: Timestamp,
-        page: &mut Gathered,
+        page: &mut RetainedMatches,
     ) -> Result<Option<Box<[u8]>>, StoreError> {
         let mut next = None;
-        if self.header.retained == 0 {
+        if self.len == 0 {
             return Ok(next);
         }
         let literal: Vec<&str> =
             pattern.split('/').take_while(|level| !matches!(*level, "+" | "#")).collect();
-        let first = self.retained_key(&literal.join("/"));
+        let first = retained_key(context.tables.shard, &literal.join("/"));
         let until = match literal.len() {
-            0 => format::end_of(self.id()),
+            0 => format::end_of(context.tables.shard),
             _ => [&first[..], &[SEPARATOR + 1]].concat(),
         };
-        self.tables.scan(Family::Retained, from.max(&first), &until, |key, value| {
+        context.tables.scan(Family::Retained, from.max(&first), &until, |key, value| {
             if page.spent.is_full() {
                 next = Some(key.into());
                 return Ok(Scan::Stop);
@@ -97,7 +93,7 @@ impl Shard {
             if let Some(skip) = skip(pattern, key) {
                 return Ok(skip);
             }
-            let message = self.decode_retained(value)?;
+            let message = decode_retained(&context.tables, value)?;
             if !message.parts().has_expired(now) {
                 page.spent.bytes += value.len();
                 page.spent.messages += 1;
@@ -108,32 +104,32 @@ impl Shard {
         Ok(next)
     }
 
-    pub(super) fn retained(&self, topic: &str) -> Result<Option<Message>, StoreError> {
-        let stored = self.tables.get(Family::Retained, &self.retained_key(topic))?;
-        stored.map(|value| self.decode_retained(&value)).transpose()
-    }
-
-    pub(super) fn decode_retained(&self, value: &[u8]) -> Result<Message, StoreError> {
-        let damage = || StoreError::inconsistent(Family::Retained, "a message cannot be decoded");
-        self.tables.in_use.message(value).ok_or_else(damage)
-    }
-
-    fn clear_retained(&mut self, old: &Message) {
-        self.header.retained -= 1;
-        self.tables.delete(Family::Retained, self.retained_key(old.topic()));
+    fn clear(&mut self, context: &mut ShardContext, old: &Message) {
+        self.len -= 1;
+        context.tables.delete(Family::Retained, retained_key(context.tables.shard, old.topic()));
         if let Some(timer) = timer_of(old) {
-            self.tables.delete(Family::Timers, timer.key(self.id()));
+            context.tables.delete(Family::Timers, timer.key(context.tables.shard));
         }
-    }
-
-    pub(super) fn retained_key(&self, topic: &str) -> Vec<u8> {
-        let mut key = self.tables.key(&[], topic.as_bytes());
-        key[1..].iter_mut().filter(|byte| **byte == b'/').for_each(|byte| *byte = SEPARATOR);
-        key
     }
 }
 
-pub(super) fn timer_of(message: &Message) -> Option<Timer> {
+pub(crate) fn read_retained(tables: &Tables, topic: &str) -> Result<Option<Message>, StoreError> {
+    let stored = tables.get(Family::Retained, &retained_key(tables.shard, topic))?;
+    stored.map(|value| decode_retained(tables, &value)).transpose()
+}
+
+pub(super) fn decode_retained(tables: &Tables, value: &[u8]) -> Result<Message, StoreError> {
+    let damage = || StoreError::inconsistent(Family::Retained, "a message cannot be decoded");
+    tables.large_messages.message(value).ok_or_else(damage)
+}
+
+pub(crate) fn retained_key(shard: ShardId, topic: &str) -> Vec<u8> {
+    let mut key = format::key(shard, &[], topic.as_bytes());
+    key[1..].iter_mut().filter(|byte| **byte == b'/').for_each(|byte| *byte = SEPARATOR);
+    key
+}
+
+pub(crate) fn timer_of(message: &Message) -> Option<Timer> {
     let at = message.parts().expires_at?;
     Some(Timer { at, subject: Subject::Retained(message.topic().into()) })
 }

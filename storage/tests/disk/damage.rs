@@ -1,7 +1,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use keelmq_storage::disk::{Disk, DiskError, Durability, Family, RocksDisk, Write};
+use keelmq_storage::checkpoint::RocksDisk;
+use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Write};
 use tempfile::{TempDir, tempdir};
 
 use crate::store::{

@@ -5,7 +5,8 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use keelmq_storage::disk::{DataDir, Disk, DiskError, Durability, Family, RocksDisk, Scan, Write};
+use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, Write};
 
 use crate::store::{MIB, data_dir, delete, file_bytes, messages, open, put, try_open, wait_until};
 

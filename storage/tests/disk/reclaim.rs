@@ -1,6 +1,7 @@
 use std::path::Path;
 
-use keelmq_storage::disk::{Disk, Family, RocksDisk, Write};
+use keelmq_storage::checkpoint::RocksDisk;
+use keelmq_storage::disk::{Disk, Family, Write};
 use tempfile::tempdir;
 
 use crate::store::{

@@ -5,7 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use keelmq_storage::disk::{DataDir, Disk, DiskError, Durability, Family, RocksDisk, Scan, Write};
+use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, Write};
 
 pub const MIB: u64 = 1 << 20;
 

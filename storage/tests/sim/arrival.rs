@@ -1,7 +1,8 @@
 //! What a persistent session's client receives.
 
 use keelmq_protocol::{Grant, PacketId};
-use keelmq_storage::{Message, SessionKey};
+use keelmq_storage::ids::QueueKey;
+use keelmq_storage::message::Message;
 
 /// The subscription id of the shared subscription, which tells its copies from the others.
 /// Those of replays are higher.
@@ -26,7 +27,7 @@ pub enum Way {
 /// A PUBLISH or PUBREL that reached a client. No run is long enough to reuse a packet id.
 #[derive(Clone)]
 pub struct Arrival {
-    pub session: SessionKey,
+    pub session: QueueKey,
     pub packet_id: PacketId,
     /// `None` is a PUBREL.
     pub publish: Option<Received>,

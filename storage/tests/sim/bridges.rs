@@ -1,11 +1,15 @@
 //! What is special about the session of a bridge.
 
 use keelmq_protocol::{Lift, Position, QoS, Stage};
+use keelmq_storage::admin::{BridgeDeadLetters, Finding, Inspection, Intervention, Peek};
+use keelmq_storage::bridge::{Bridge, Rejection, RejectionReason, Resend, Upstream};
 use keelmq_storage::disk::Family;
-use keelmq_storage::{
-    Bridge, Change, Connect, DropCause, Finding, Inspection, Intervention, Overflow, Parts, Peek,
-    Progress, Quota, Rejection, RejectionReason, Request, Resend, SetAsidePage, ShardId, Upstream,
-};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::message::Parts;
+use keelmq_storage::policy::{Overflow, Quota};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Change, Connect, Progress};
 
 use crate::node::Node;
 use crate::script::*;
@@ -55,7 +59,7 @@ fn starting_over_forgets_open_handshakes_for_good() {
     node.publish_claimed(&peer, parts("down/1", "down"));
     node.settle();
     let progress = Progress { released: vec![Position(0)], ..Progress::default() };
-    node.submit(Request::Progress(peer.tenure(), progress.into()));
+    node.submit(Request::Progress(peer.handle(), progress.into()));
     node.pass(5000);
     let resumed = node.connect(bridge(2, Quota::default(), None)).connected;
     assert_eq!((resumed.begun[0].stage, resumed.received.len()), (Stage::Released, 1));
@@ -74,14 +78,15 @@ fn set_aside(node: &mut Node, peer: &Peer, count: u64) {
     let why =
         Rejection { reason: RejectionReason::Refused, detail: "no".into(), destination: None };
     let list = (0..count).map(|at| (Position(at), why.clone())).collect();
-    node.submit(Request::SetAside(peer.tenure(), list));
+    node.submit(Request::DeadLetterOutgoing(peer.handle(), list));
     node.acknowledge(peer, count);
 }
 
-fn dead_letters(node: &mut Node) -> Option<SetAsidePage> {
+fn dead_letters(node: &mut Node) -> Option<BridgeDeadLetters> {
     let peek = Peek { client_id: "bridge".into(), from: Position(0), limit: 99, max_payload: 9 };
-    let (shard, question) = (ShardId::of(b"bridge", 4), Inspection::SetAside(peek).into());
-    let Finding::SetAside(page) = node.call(|it| Request::Inspect(shard, question, it)) else {
+    let (shard, question) = (ShardId::of(b"bridge", 4), Inspection::BridgeDeadLetters(peek).into());
+    let Finding::BridgeDeadLetters(page) = node.call(|it| Request::Inspect(shard, question, it))
+    else {
         panic!("another question was answered");
     };
     page
@@ -101,7 +106,7 @@ fn a_message_is_in_the_queue_or_on_the_list_after_any_loss_of_power() {
         node.settle();
         node.pass(pause);
         node.lose_power();
-        let SetAsidePage { list, letters, .. } = dead_letters(&mut node).unwrap();
+        let BridgeDeadLetters { list, letters, .. } = dead_letters(&mut node).unwrap();
         let listed = Vec::from_iter(letters.iter().map(|it| text(&it.queued.excerpt.message)));
         assert_eq!((listed, node.queued("bridge")), (vec!["0", "1", "2"], 3));
 
@@ -127,7 +132,7 @@ fn dead_letters_stay_until_the_bridge_is_deleted_and_leave_nothing_on_disk() {
     node.pass(A_WHILE);
     assert_eq!(dead_letters(&mut node).unwrap().len, 1);
 
-    node.call(|reply| Request::Intervene(peer.tenure().session, Intervention::End, reply));
+    node.call(|reply| Request::Intervene(peer.handle().session, Intervention::End, reply));
     node.pass(4 * A_WHILE);
     assert!(dead_letters(&mut node).is_none());
     let used = node.families_in_use();

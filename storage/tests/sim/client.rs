@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 
 use keelmq_protocol::{PacketId, QoS};
-use keelmq_storage::{Connect, SessionKey};
+use keelmq_storage::ids::QueueKey;
+use keelmq_storage::session::Connect;
 
 use crate::history::{Arrival, Received};
 use crate::label::Draft;
@@ -20,7 +21,7 @@ pub struct Client {
     /// The connection that it has left, which the broker may still be running.
     pub old_link: Option<Link>,
     is_accepted: bool,
-    session: Option<SessionKey>,
+    session: Option<QueueKey>,
     /// In the order of sending. The draft is given up at PUBREC.
     unacked: Vec<(PacketId, Option<Draft>)>,
     received: BTreeSet<PacketId>,
@@ -97,7 +98,7 @@ impl Client {
         }
     }
 
-    fn resume(&mut self, session: Option<SessionKey>) {
+    fn resume(&mut self, session: Option<QueueKey>) {
         if session.is_none() || session != self.session {
             self.unacked.clear();
             self.received.clear();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use keelmq_protocol::PacketId;
 use keelmq_storage::disk::{Durability, Family};
-use keelmq_storage::{Message, Parts};
+use keelmq_storage::message::{Message, Parts};
 
 use crate::checkers::{CHECKERS, violations};
 use crate::history::{Arrival, History, Received};

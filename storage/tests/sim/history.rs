@@ -3,8 +3,13 @@
 use std::collections::BTreeMap;
 
 use keelmq_protocol::{PacketId, Terms};
+use keelmq_storage::admin::{SessionReport, Totals};
 use keelmq_storage::disk::Family;
-use keelmq_storage::{Message, Quota, SessionKey, SessionReport, Timestamp, Totals, Will};
+use keelmq_storage::ids::QueueKey;
+use keelmq_storage::message::Message;
+use keelmq_storage::policy::Quota;
+use keelmq_storage::session::Will;
+use keelmq_storage::time::Timestamp;
 
 pub use crate::arrival::{Arrival, Received, SHARED};
 
@@ -52,7 +57,7 @@ pub struct Connection {
 pub struct Accepted {
     pub at: Moment,
     /// `None` unless it is persistent.
-    pub session: Option<SessionKey>,
+    pub session: Option<QueueKey>,
     pub resumed: bool,
     pub subscriptions: BTreeMap<Box<str>, Terms>,
     pub received: Vec<PacketId>,
@@ -62,7 +67,7 @@ pub struct Accepted {
 #[derive(Clone)]
 pub struct Published {
     pub message: Message,
-    pub backlogs: Vec<SessionKey>,
+    pub backlogs: Vec<QueueKey>,
     /// It is QoS 2 from a persistent session.
     pub claimed: bool,
     /// It came after a takeover of its connection, or was rejected, so it must have no effect.
@@ -74,7 +79,7 @@ pub struct Published {
 /// A write to one key of a session.
 #[derive(Clone)]
 pub struct Update<K, V> {
-    pub session: SessionKey,
+    pub session: QueueKey,
     pub key: K,
     pub value: V,
     pub submitted: Moment,
@@ -97,7 +102,7 @@ impl History {
     }
 
     /// Every PUBLISH that reached a client, with its session and packet id.
-    pub fn received(&self) -> impl Iterator<Item = (SessionKey, PacketId, &Received)> {
+    pub fn received(&self) -> impl Iterator<Item = (QueueKey, PacketId, &Received)> {
         let arrivals = self.arrivals.iter();
         arrivals.filter_map(|it| Some((it.session, it.packet_id, it.publish.as_ref()?)))
     }
@@ -120,7 +125,7 @@ impl History {
 }
 
 impl Connection {
-    pub fn session(&self) -> Option<SessionKey> {
+    pub fn session(&self) -> Option<QueueKey> {
         self.accepted.as_ref()?.session
     }
 }

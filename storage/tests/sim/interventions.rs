@@ -1,14 +1,18 @@
 //! What an operator does to a session.
 
 use keelmq_protocol::Position;
+use keelmq_storage::admin::Intervention;
 use keelmq_storage::disk::Family;
-use keelmq_storage::{DropCause, Intervention, Parts, Quota, Request};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::Parts;
+use keelmq_storage::policy::Quota;
+use keelmq_storage::request::Request;
 
 use crate::node::Node;
 use crate::script::*;
 
 fn intervene(node: &mut Node, peer: &Peer, how: Intervention) {
-    node.call(|reply| Request::Intervene(peer.tenure().session, how, reply));
+    node.call(|reply| Request::Intervene(peer.handle().session, how, reply));
 }
 
 #[test]

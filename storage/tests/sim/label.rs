@@ -1,7 +1,8 @@
 //! Messages that say where they came from.
 
 use keelmq_protocol::QoS;
-use keelmq_storage::{Message, Parts, Timestamp};
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::time::Timestamp;
 
 /// Names one copy of a message. One client's labels sort in the order it must be applied in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -48,14 +49,14 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn message(&self, label: Label, origin: &str, now: Timestamp) -> Message {
+    pub fn message(&self, label: Label, publisher: &str, now: Timestamp) -> Message {
         let words = [label.connection, label.copy, label.message].map(usize::to_le_bytes);
         Message::new(Parts {
             qos: self.qos,
             retain: self.retain,
             expires_at: self.expiry_secs.map(|secs| now.after_secs(secs)),
             topic: self.topic.as_bytes(),
-            origin: origin.as_bytes(),
+            publisher: publisher.as_bytes(),
             properties: words.as_flattened(),
             payload: &vec![self.id as u8; self.payload_len],
         })

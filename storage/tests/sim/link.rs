@@ -3,10 +3,15 @@
 use std::collections::VecDeque;
 
 use keelmq_protocol::{Grant, PacketId, Position, QoS, SendWindow, Stage, Terms, Transmit};
-use keelmq_storage::{
-    Change, Connect, Connected, ConnectionId, Delivery, Disconnect, DropCause, Event, Lease,
-    Message, OtherUser, Progress, Publish, Receipt, Request, RetainedCursor, RetainedPage,
-    RetainedQuery, SessionKey, Subscription, Tenure, Ticket,
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::{ConnectionId, QueueKey, SessionHandle};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{
+    Event, Publish, Receipt, Request, RetainedPage, RetainedQuery, Ticket,
+};
+use keelmq_storage::session::{
+    Change, Connect, Connected, Delivery, Disconnect, OtherUser, Progress, RetainedBatch,
+    RetainedCursor, Subscription,
 };
 use tokio::sync::oneshot::Receiver;
 
@@ -28,7 +33,7 @@ pub enum Up {
 /// A packet to the client.
 #[derive(Debug)]
 pub enum Down {
-    ConnAck(Option<SessionKey>),
+    ConnAck(Option<QueueKey>),
     Publish {
         packet_id: PacketId,
         dup: bool,
@@ -59,7 +64,7 @@ pub struct Link {
     client_id: String,
     connecting: Option<Receiver<Result<Connected, OtherUser>>>,
     disconnecting: Option<Receiver<()>>,
-    tenure: Option<Tenure>,
+    handle: Option<SessionHandle>,
     persistent: bool,
     /// The client has connected again, which this connection learns only when it is deposed.
     superseded: bool,
@@ -111,7 +116,7 @@ impl Link {
             window: SendWindow::new(connect.window),
             connecting: Some(cx.node.ask(|reply| Request::Connect(connect.into(), reply))),
             disconnecting: None,
-            tenure: None,
+            handle: None,
             persistent: false,
             superseded: false,
             deposed: false,
@@ -140,7 +145,7 @@ impl Link {
 
     /// Ends the connection from the broker's side, once it has been accepted.
     pub fn disconnect(&mut self, discard_will: bool, cx: &mut Context) {
-        let Some(tenure) = self.tenure.filter(|_| self.disconnecting.is_none()) else { return };
+        let Some(handle) = self.handle.filter(|_| self.disconnecting.is_none()) else { return };
         self.report_progress(cx);
         let at = cx.moment();
         let connection = &mut cx.history.connections[self.id];
@@ -149,7 +154,7 @@ impl Link {
         let unsent_from = Some(self.window.unsent_from());
         let change =
             Change::Disconnect(Disconnect { expiry_secs: None, discard_will, unsent_from });
-        self.disconnecting = Some(cx.node.ask(|reply| Request::Change(tenure, change, reply)));
+        self.disconnecting = Some(cx.node.ask(|reply| Request::Change(handle, change, reply)));
     }
 
     /// Takes up to `budget` events and as many packets, and sends what follows from them.
@@ -167,7 +172,7 @@ impl Link {
         self.lease_retained(cx);
         for _ in 0..budget {
             match cx.node.routes.next_event(ConnectionId(self.id as u64)) {
-                Some(Event::Deposed) => return self.deposed = true,
+                Some(Event::TakenOver) => return self.deposed = true,
                 Some(event) => self.on_event(event, cx),
                 None => break,
             }
@@ -185,9 +190,9 @@ impl Link {
     fn is_accepted(&mut self, cx: &mut Context) -> bool {
         let Some(answer) = &mut self.connecting else { return true };
         let Ok(answer) = answer.try_recv() else { return false };
-        let Connected { tenure, persistent, resumed, subscriptions, received, begun, .. } =
+        let Connected { handle, persistent, resumed, subscriptions, received, begun, .. } =
             answer.unwrap();
-        (self.connecting, self.tenure, self.persistent) = (None, tenure, persistent);
+        (self.connecting, self.handle, self.persistent) = (None, handle, persistent);
         let session = self.session();
         let terms = subscriptions.iter().map(|it| (it.filter.clone(), it.terms)).collect();
         cx.history.connections[self.id].accepted =
@@ -226,8 +231,8 @@ impl Link {
             Up::PubRel(packet_id) => {
                 let claim = self.note_claim(packet_id, false, cx);
                 let receipt = self.await_ack(packet_id, Down::Done(packet_id), None, claim);
-                match self.tenure.filter(|_| self.persistent) {
-                    Some(tenure) => cx.node.submit(Request::Complete(tenure, packet_id, receipt)),
+                match self.handle.filter(|_| self.persistent) {
+                    Some(handle) => cx.node.submit(Request::Complete(handle, packet_id, receipt)),
                     None => self.on_event(Event::Committed(receipt), cx),
                 }
             }
@@ -246,7 +251,7 @@ impl Link {
     }
 
     fn publish(&mut self, packet_id: PacketId, draft: &Draft, cx: &mut Context) {
-        let holder = self.tenure.filter(|_| self.persistent && draft.qos == QoS::ExactlyOnce);
+        let holder = self.handle.filter(|_| self.persistent && draft.qos == QoS::ExactlyOnce);
         // Only a claim names its tenure, so the broker itself has to stop any other late publish.
         if self.superseded && holder.is_none() {
             return;
@@ -271,12 +276,12 @@ impl Link {
                 self.await_ack(packet_id, Down::PubRec(packet_id), Some(copy), noted)
             }
         };
-        let claim = holder.map(|tenure| (tenure, packet_id));
+        let claim = holder.map(|handle| (handle, packet_id));
         cx.node.submit(Request::Publish(Publish { message, targets, claim, receipt }));
     }
 
     fn subscribe(&mut self, filter: Box<str>, terms: Option<Terms>, cx: &mut Context) {
-        let Some(tenure) = self.tenure.filter(|_| self.persistent) else { return };
+        let Some(handle) = self.handle.filter(|_| self.persistent) else { return };
         let retained = (!filter.starts_with("$share/")).then(RetainedCursor::default);
         let subscription =
             terms.map(|terms| Subscription { filter: filter.clone(), terms, retained });
@@ -285,10 +290,10 @@ impl Link {
             Some(subscription) => Change::Subscribe(vec![subscription]),
             None => Change::Unsubscribe(vec![filter.clone()]),
         };
-        let done = cx.node.ask(|reply| Request::Change(tenure, change, reply));
+        let done = cx.node.ask(|reply| Request::Change(handle, change, reply));
         if !self.superseded {
             self.subscribing.push_back((cx.history.subscriptions.len(), done));
-            let (session, submitted) = (tenure.session, cx.moment());
+            let (session, submitted) = (handle.session, cx.moment());
             let update = Update { session, key: filter, value: terms, submitted, acked: None };
             cx.history.subscriptions.push(update);
         }
@@ -301,10 +306,10 @@ impl Link {
     }
 
     fn lease_retained(&mut self, cx: &mut Context) {
-        let (Some(tenure), Some(owed)) = (self.tenure, self.leases.front_mut()) else { return };
+        let (Some(handle), Some(owed)) = (self.handle, self.leases.front_mut()) else { return };
         let (filter, terms) = (owed.filter.clone(), owed.terms);
         if let Some(cursor) = owed.retained.take() {
-            let query = RetainedQuery { pattern: filter.clone(), cursor, reader: Some(tenure) };
+            let query = RetainedQuery { pattern: filter.clone(), cursor, reader: Some(handle) };
             self.reading = Some(cx.node.ask(|reply| Request::ReadRetained(query.into(), reply)));
         }
         let Ok(page) = self.reading.as_mut().unwrap().try_recv() else { return };
@@ -314,9 +319,13 @@ impl Link {
             let grant = terms.grant_retained(message.parts().qos);
             (grant.qos > QoS::AtMostOnce).then_some((message, grant))
         });
-        let lease =
-            Lease { filter, messages: messages.collect(), next: page.next, read_at: page.read_at };
-        cx.node.ask(|reply| Request::Change(tenure, Change::Lease(lease.into()), reply));
+        let lease = RetainedBatch {
+            filter,
+            messages: messages.collect(),
+            next: page.next,
+            read_at: page.read_at,
+        };
+        cx.node.ask(|reply| Request::Change(handle, Change::EnqueueRetained(lease.into()), reply));
     }
 
     fn transmit(&mut self, cx: &Context) {
@@ -356,8 +365,8 @@ impl Link {
     }
 
     fn report_progress(&mut self, cx: &mut Context) {
-        if let (Some(tenure), Some(progress)) = (self.tenure, self.progress.take()) {
-            cx.node.submit(Request::Progress(tenure, progress.into()));
+        if let (Some(handle), Some(progress)) = (self.handle, self.progress.take()) {
+            cx.node.submit(Request::Progress(handle, progress.into()));
         }
     }
 
@@ -384,7 +393,7 @@ impl Link {
         Receipt { connection: ConnectionId(self.id as u64), ticket, bytes: 0 }
     }
 
-    fn session(&self) -> Option<SessionKey> {
-        self.tenure.filter(|_| self.persistent).map(|tenure| tenure.session)
+    fn session(&self) -> Option<QueueKey> {
+        self.handle.filter(|_| self.persistent).map(|handle| handle.session)
     }
 }

@@ -2,12 +2,16 @@
 
 use std::sync::Arc;
 
+use keelmq_storage::StoreError;
+use keelmq_storage::admin::{BacklogsReport, Finding, Inspection, SessionReport, Totals};
 use keelmq_storage::disk::{DiskError, Durability, Family};
-use keelmq_storage::{
-    Backlogs, Declaration, Engine, Finding, Inspection, Machine, Message, Quota, Reading, Reply,
-    Request, RetainedCursor, RetainedQuery, SessionReport, Settings, ShardId, StoreError,
-    Timestamp, Totals,
-};
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::message::Message;
+use keelmq_storage::policy::{Declaration, Quota};
+use keelmq_storage::request::{Reply, Request, RetainedQuery};
+use keelmq_storage::session::RetainedCursor;
+use keelmq_storage::store::{Engine, Machine, Settings};
+use keelmq_storage::time::{ClockReading, Timestamp};
 use tokio::sync::oneshot;
 
 use crate::faulty_disk::FaultyDisk;
@@ -20,7 +24,7 @@ pub struct Node {
     /// What the wall clock shows, in milliseconds.
     pub date: u64,
     engine: Option<Engine<Routes>>,
-    start: Reading,
+    start: ClockReading,
     now: Timestamp,
 }
 
@@ -40,7 +44,7 @@ impl Node {
             routes: Routes::default(),
             date: 1_800_000_000_000,
             engine: None,
-            start: Reading::default(),
+            start: ClockReading::default(),
             now: Timestamp::default(),
         };
         node.boot().unwrap();
@@ -140,8 +144,8 @@ impl Node {
         self.call(Request::ReadTotals)
     }
 
-    pub fn backlogs(&mut self) -> Backlogs {
-        let mut all = Backlogs::default();
+    pub fn backlogs(&mut self) -> BacklogsReport {
+        let mut all = BacklogsReport::default();
         for shard in ShardId::all(self.settings.shards) {
             match self.call(|reply| Request::Inspect(shard, Inspection::Backlogs.into(), reply)) {
                 Finding::Backlogs(some) => all.add(some),
@@ -174,9 +178,9 @@ impl Node {
     }
 
     /// As the real clock reads: the wall time never falls behind the start.
-    fn reading(&self) -> Reading {
+    fn reading(&self) -> ClockReading {
         let floor = self.start.wall.after(self.now.since(self.start.now));
-        Reading { now: self.now, wall: floor.max(Timestamp(self.date)) }
+        ClockReading { now: self.now, wall: floor.max(Timestamp(self.date)) }
     }
 
     fn survive<T>(&mut self, result: Result<T, StoreError>) -> Option<T> {

@@ -2,9 +2,11 @@
 
 use keelmq_protocol::Position;
 use keelmq_storage::disk::Family;
-use keelmq_storage::{
-    Change, Connect, Disconnect, DropCause, Event, Overflow, Parts, Quota, Request,
-};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::Parts;
+use keelmq_storage::policy::{Overflow, Quota};
+use keelmq_storage::request::{Event, Request};
+use keelmq_storage::session::{Change, Connect, Disconnect};
 
 use crate::faulty_disk::Fault;
 use crate::node::Node;

@@ -1,6 +1,9 @@
 //! What stores nothing costs no write.
 
-use keelmq_storage::{Connect, Event, Parts, Quota};
+use keelmq_storage::message::Parts;
+use keelmq_storage::policy::Quota;
+use keelmq_storage::request::Event;
+use keelmq_storage::session::Connect;
 
 use crate::node::Node;
 use crate::script::*;
@@ -27,7 +30,7 @@ fn a_clean_connect_without_a_will_writes_nothing_and_neither_does_its_traffic() 
     node.absentee("other", "elsewhere");
     node.pass(A_WHILE);
     let writes = node.disk.inner.writes();
-    assert!(node.connect(clean("a", 1)).connected.tenure.is_none());
+    assert!(node.connect(clean("a", 1)).connected.handle.is_none());
     node.publish(parts("t", "for nobody"));
     node.pass(A_WHILE);
     assert!(matches!(node.events(PUBLISHER)[..], [Event::Committed(_)]));

@@ -2,9 +2,13 @@
 
 use keelmq_protocol::{PacketId, Position, QoS, Stage, Terms};
 use keelmq_storage::disk::Family;
-use keelmq_storage::{
-    Change, Connect, ConnectionId, Disconnect, Event, Identity, Lease, OtherUser, Overflow, Parts,
-    Progress, Quota, Request, RetainedCursor, RetainedQuery,
+use keelmq_storage::identity::Identity;
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::Parts;
+use keelmq_storage::policy::{Overflow, Quota};
+use keelmq_storage::request::{Event, Request, RetainedQuery};
+use keelmq_storage::session::{
+    Change, Connect, Disconnect, OtherUser, Progress, RetainedBatch, RetainedCursor,
 };
 
 use crate::node::Node;
@@ -28,7 +32,7 @@ fn the_late_requests_of_a_deposed_connection_change_nothing() {
     node.disconnect(&loser);
 
     assert_eq!(texts(&node.wait(answer).unwrap().begun), ["owed"]);
-    assert!(matches!(node.events(loser.id)[..], [Event::Deposed]));
+    assert!(matches!(node.events(loser.id)[..], [Event::TakenOver]));
     let report = node.report("a").unwrap();
     assert_eq!((report.connected, report.queued, report.subscriptions), (true, 1, 1));
 }
@@ -40,7 +44,7 @@ fn of_two_connects_in_one_commit_the_later_wins() {
     let first = Connect { will: will(parts("will", "gone"), 0), ..clean("a", 1) };
     node.ask(|reply| Request::Connect(first.into(), reply));
     node.connect(clean("a", 2));
-    assert!(matches!(node.events(ConnectionId(1))[..], [Event::Deposed]));
+    assert!(matches!(node.events(ConnectionId(1))[..], [Event::TakenOver]));
     assert!(node.events(ConnectionId(2)).is_empty());
     assert_eq!(node.drain("watcher", 3), ["gone"]);
 }
@@ -74,7 +78,7 @@ fn a_qos_2_resend_before_the_first_copy_commits_is_stored_once() {
     let publisher = node.connect(hello("publisher", 2));
     assert_eq!(publisher.connected.received, [PacketId::MIN]);
     node.publish_claimed(&publisher, parts("t", "once"));
-    node.submit(Request::Complete(publisher.tenure(), PacketId::MIN, RECEIPT));
+    node.submit(Request::Complete(publisher.handle(), PacketId::MIN, RECEIPT));
     node.publish_claimed(&publisher, parts("t", "next"));
     assert_eq!(node.drain("a", 3), ["once", "next"]);
 }
@@ -124,7 +128,7 @@ fn a_released_delivery_resumes_with_its_pubrel() {
         node.publish_claimed(&peer, parts("t", "exact"));
         node.pass(wait);
         let progress = Progress { released: vec![Position(0)], ..Progress::default() };
-        node.submit(Request::Progress(peer.tenure(), progress.into()));
+        node.submit(Request::Progress(peer.handle(), progress.into()));
         node.step();
         assert!(matches!(node.events(peer.id)[..], [Event::Deliver(_), Event::Released(1)]));
         node.lose_power();
@@ -151,7 +155,7 @@ fn a_retained_update_is_not_followed_by_the_value_that_a_subscribe_had_read() {
         node.publish(retained("r/same", "same"));
         let peer = node.subscriber(hello("a", 1), "r/#");
         let (pattern, cursor) = ("r/#".into(), RetainedCursor::default());
-        let query = RetainedQuery { pattern, cursor, reader: Some(peer.tenure()) };
+        let query = RetainedQuery { pattern, cursor, reader: Some(peer.handle()) };
         let page = node.call(|reply| Request::ReadRetained(query.into(), reply));
         assert_eq!(page.messages.len(), 2);
 
@@ -161,8 +165,9 @@ fn a_retained_update_is_not_followed_by_the_value_that_a_subscribe_had_read() {
         terms.options.qos = QoS::AtLeastOnce;
         let grant = terms.grant_retained(QoS::AtLeastOnce);
         let messages = page.messages.into_iter().map(|it| (it, grant.clone())).collect();
-        let lease = Lease { filter: "r/#".into(), messages, next: None, read_at: page.read_at };
-        node.change(&peer, Change::Lease(lease.into()));
+        let lease =
+            RetainedBatch { filter: "r/#".into(), messages, next: None, read_at: page.read_at };
+        node.change(&peer, Change::EnqueueRetained(lease.into()));
         assert_eq!(texts(&node.deliveries(&peer)), ["new", "same"]);
     }
 }
@@ -175,15 +180,15 @@ fn an_old_job_that_comes_while_a_page_is_read_does_not_hide_the_retained_value()
     node.publish(Parts { qos: QoS::AtMostOnce, ..retained("r", "new") });
     let peer = node.subscriber(hello("a", 1), "r");
     let (pattern, cursor) = ("r".into(), RetainedCursor::default());
-    let query = RetainedQuery { pattern, cursor, reader: Some(peer.tenure()) };
+    let query = RetainedQuery { pattern, cursor, reader: Some(peer.handle()) };
     let page = node.call(|reply| Request::ReadRetained(query.into(), reply));
 
     node.change(&peer, subscription("$share/g/#"));
     assert_eq!(texts(&node.deliveries(&peer)), ["old"]);
     let grant = Terms::default().grant_retained(QoS::AtLeastOnce);
     let messages = page.messages.into_iter().map(|it| (it, grant.clone())).collect();
-    let lease = Lease { filter: "r".into(), messages, next: None, read_at: page.read_at };
-    node.change(&peer, Change::Lease(lease.into()));
+    let lease = RetainedBatch { filter: "r".into(), messages, next: None, read_at: page.read_at };
+    node.change(&peer, Change::EnqueueRetained(lease.into()));
     assert_eq!(texts(&node.deliveries(&peer)), ["new"]);
 }
 
@@ -266,7 +271,7 @@ fn a_will_is_stored_before_the_connack_of_the_next_connection() {
         let old =
             node.connect(Connect { will: will(retained("s", "offline"), 0), ..clean("a", 1) });
         let change = Change::Disconnect(Disconnect::default());
-        node.ask(|reply| Request::Change(old.tenure(), change, reply));
+        node.ask(|reply| Request::Change(old.handle(), change, reply));
         (0..steps).for_each(|_| _ = node.step());
         node.connect(clean("a", 2));
         node.publish(retained("s", "online"));

@@ -4,7 +4,10 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use keelmq_storage::disk::{Disk, Durability, Family, Scan, Write};
-use keelmq_storage::{Connect, DropCause, Quota, RepairReport, repair};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::policy::Quota;
+use keelmq_storage::repair::{RepairReport, repair};
+use keelmq_storage::session::Connect;
 
 use crate::checkers::violations;
 use crate::node::Node;

@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use keelmq_protocol::matches;
-use keelmq_storage::{Desk, Errand, Origin, Quota, Request, RetainedCursor, RetainedQuery};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::policy::Quota;
+use keelmq_storage::proposer::{Output, Proposer};
+use keelmq_storage::request::{Request, RetainedQuery};
+use keelmq_storage::session::RetainedCursor;
 use tokio::sync::oneshot;
 
 use crate::node::Node;
@@ -96,15 +100,17 @@ fn pattern(rng: &mut Rng) -> String {
 /// Their subscribers give up and come again, and a cluster refuses what needs a shard that is down.
 #[test]
 fn flushes_that_are_never_answered_do_not_pile_up_without_bound() {
-    let (mut desk, host) = (Desk::new(Origin::ALONE, 4), &mut Routes::default());
+    let (mut proposer, host) = (Proposer::new(Incarnation::ALONE, 4), &mut Routes::default());
     let flush = || Request::FlushRetained(None, oneshot::channel().0);
     for _ in 0..1024 {
-        assert_eq!(desk.needed_by(&flush()).iter().count(), 0);
-        desk.submit(flush(), host);
+        assert_eq!(proposer.needed_by(&flush()).iter().count(), 0);
+        proposer.submit(flush(), host);
     }
-    assert_eq!(desk.needed_by(&flush()).iter().count(), 4);
+    assert_eq!(proposer.needed_by(&flush()).iter().count(), 4);
 
-    let Some(Errand::FlushPeers(_, part)) = desk.take_errand() else { panic!("no peer is asked") };
-    desk.finish(part, host);
-    assert_eq!(desk.needed_by(&flush()).iter().count(), 0);
+    let Some(Output::FlushPeers(_, part)) = proposer.take_output() else {
+        panic!("no peer is asked")
+    };
+    proposer.finish(part, host);
+    assert_eq!(proposer.needed_by(&flush()).iter().count(), 0);
 }

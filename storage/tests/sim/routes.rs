@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::rc::Rc;
 
 use keelmq_protocol::{Lift, QoS, matches};
-use keelmq_storage::{
-    ConnectionId, Event, Host, Message, RouteChange, SessionKey, ShardId, Targets,
-};
+use keelmq_storage::ids::{ConnectionId, QueueKey, ShardId};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{Event, Host};
+use keelmq_storage::route::{RouteChange, Targets};
 
 /// Shared, so that what an engine said before it failed can still be acted on.
 #[derive(Clone, Default)]
@@ -17,7 +18,7 @@ pub struct Routes(Rc<RefCell<State>>);
 struct State {
     shards: BTreeMap<(String, ShardId), Lift>,
     /// With their patterns, and whether they are streams.
-    backlogs: BTreeSet<(String, SessionKey, bool)>,
+    backlogs: BTreeSet<(String, QueueKey, bool)>,
     unflushed: Vec<(ConnectionId, Event)>,
     mailboxes: BTreeMap<ConnectionId, VecDeque<Event>>,
 }
@@ -82,7 +83,7 @@ impl Host for Routes {
         }
     }
 
-    fn publish_will(&mut self, will: &Message, _: keelmq_storage::Origin) -> Targets {
+    fn publish_will(&mut self, will: &Message, _: keelmq_storage::ids::Incarnation) -> Targets {
         self.targets(will)
     }
 

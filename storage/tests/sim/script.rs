@@ -1,9 +1,12 @@
 //! Single steps on a [`Node`], for tests that set the order of events themselves.
 
 use keelmq_protocol::{PacketId, Position, QoS, SubscriptionOptions, Terms};
-use keelmq_storage::{
-    Change, Connect, Connected, ConnectionId, Delivery, Disconnect, DropCause, Drops, Event,
-    Message, Parts, Progress, Publish, Receipt, Request, Subscription, Tenure, Ticket, Will,
+use keelmq_storage::drops::{DropCause, Drops};
+use keelmq_storage::ids::{ConnectionId, SessionHandle};
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::request::{Event, Publish, Receipt, Request, Ticket};
+use keelmq_storage::session::{
+    Change, Connect, Connected, Delivery, Disconnect, Progress, Subscription, Will,
 };
 
 use crate::node::Node;
@@ -22,8 +25,8 @@ pub struct Peer {
 }
 
 impl Peer {
-    pub fn tenure(&self) -> Tenure {
-        self.connected.tenure.unwrap()
+    pub fn handle(&self) -> SessionHandle {
+        self.connected.handle.unwrap()
     }
 }
 
@@ -40,7 +43,7 @@ pub fn hello(client_id: &str, connection: u64) -> Connect {
         window: 10,
         bridge: None,
         starts_over: false,
-        borrows: false,
+        takes_assignments: false,
     }
 }
 
@@ -54,7 +57,7 @@ pub fn parts<'a>(topic: &'a str, payload: &'a str) -> Parts<'a> {
         retain: false,
         expires_at: None,
         topic: topic.as_bytes(),
-        origin: b"publisher",
+        publisher: b"publisher",
         properties: &[],
         payload: payload.as_bytes(),
     }
@@ -110,7 +113,7 @@ impl Node {
     }
 
     pub fn change(&mut self, peer: &Peer, change: Change) {
-        self.call(|reply| Request::Change(peer.tenure(), change, reply));
+        self.call(|reply| Request::Change(peer.handle(), change, reply));
     }
 
     pub fn disconnect(&mut self, peer: &Peer) {
@@ -125,13 +128,13 @@ impl Node {
     /// Likewise at QoS 2, always under the same packet id.
     pub fn publish_claimed(&mut self, peer: &Peer, parts: Parts) {
         let message = Message::new(Parts { qos: QoS::ExactlyOnce, ..parts });
-        self.route(message, Some((peer.tenure(), PacketId::MIN)));
+        self.route(message, Some((peer.handle(), PacketId::MIN)));
     }
 
     /// Submits the end of every delivery before `position`.
     pub fn acknowledge(&mut self, peer: &Peer, position: u64) {
         let progress = Progress { ended_before: Position(position), ..Progress::default() };
-        self.submit(Request::Progress(peer.tenure(), progress.into()));
+        self.submit(Request::Progress(peer.handle(), progress.into()));
     }
 
     /// The events so far. The engine does not run.
@@ -172,7 +175,7 @@ impl Node {
         self.boot().unwrap();
     }
 
-    fn route(&mut self, message: Message, claim: Option<(Tenure, PacketId)>) {
+    fn route(&mut self, message: Message, claim: Option<(SessionHandle, PacketId)>) {
         let targets = self.routes.targets(&message);
         self.submit(Request::Publish(Publish { message, targets, claim, receipt: RECEIPT }));
     }

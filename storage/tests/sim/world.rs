@@ -4,8 +4,12 @@ use std::num::NonZeroU32;
 
 use fastrand::Rng;
 use keelmq_protocol::{PacketId, QoS, SubscriptionOptions, Terms};
+use keelmq_storage::StoreError;
 use keelmq_storage::disk::{DiskError, Durability};
-use keelmq_storage::{Connect, ConnectionId, Overflow, Quota, Request, StoreError, Will};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::policy::{Overflow, Quota};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Connect, Will};
 
 use crate::client::{Client, PACKET_IDS, client_id};
 use crate::faulty_disk::Fault;
@@ -215,7 +219,7 @@ impl World {
             window: pick(&mut self.rng, [1, 4, 64]),
             bridge: None,
             starts_over: false,
-            borrows: false,
+            takes_assignments: false,
         }
     }
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use keelmq::Config;
-use keelmq_storage::disk::{DataDir, DataDirError, Disk, DiskError, Family, RocksDisk};
+use keelmq_storage::checkpoint::{DataDir, DataDirError, RocksDisk};
+use keelmq_storage::disk::{Disk, DiskError, Family};
 use keelmq_storage::{CLUSTER_KEY, StoreError};
 
 use crate::logging;
@@ -45,7 +46,7 @@ pub fn repair(config: &Config) -> Result<(), Error> {
         return Err(Error::Clustered);
     }
     print_progress(format_args!("{salvaged}\n\nChecking sessions, queues and retained messages"));
-    let report = keelmq_storage::repair(Arc::new(disk), shards)?;
+    let report = keelmq_storage::repair::repair(Arc::new(disk), shards)?;
     print_progress(format_args!("{report}\n\nThe broker can start."));
     Ok(())
 }

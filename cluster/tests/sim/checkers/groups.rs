@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::QoS;
-use keelmq_storage::{Dispatch, Parts};
+use keelmq_storage::message::Parts;
+use keelmq_storage::policy::Dispatch;
 
 use super::Verdict;
 use super::loss::{promised, standing_with};
@@ -41,8 +42,8 @@ pub fn a_job_is_given_up_as_the_policy_says(history: &History) -> Verdict {
         };
         let (topic, found) =
             (format!("{DEAD}/{}", original.topic()), Label::as_published(&letter.message));
-        let (topic, origin) = (topic.as_bytes(), found.origin);
-        let is_intact = found == Parts { topic, origin, retain: false, ..original.parts() };
+        let (topic, publisher) = (topic.as_bytes(), found.publisher);
+        let is_intact = found == Parts { topic, publisher, retain: false, ..original.parts() };
         ensure!(is_intact, "the letter of {label:?} was changed");
 
         let property = |name| added(&letter.message, &format!("dead-letter-{name}"));
@@ -74,7 +75,7 @@ pub fn a_lane_is_done_in_order(history: &History) -> Verdict {
             Dispatch::Single => "",
         };
         if passed.insert(label) && topic != DELAYED && !history.is_stray(label) {
-            let before = latest.insert((lane, parts.origin, parts.qos), label);
+            let before = latest.insert((lane, parts.publisher, parts.qos), label);
             ensure!(before < Some(label), "the group got {label:?} after {before:?}");
         }
     }

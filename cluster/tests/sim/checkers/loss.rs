@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use keelmq_protocol::{QoS, matches};
-use keelmq_storage::Message;
+use keelmq_storage::message::Message;
 
 use super::Verdict;
 use crate::arrival::Way;

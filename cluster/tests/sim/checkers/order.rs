@@ -24,7 +24,7 @@ pub fn direct_messages_arrive_once_and_in_publish_order(history: &History) -> Ve
             let (label, parts) = (Label::of(&direct.message), direct.message.parts());
             // Nothing waits for a message at QoS 0, not even its publisher's next connection.
             let stream = (
-                parts.origin,
+                parts.publisher,
                 parts.qos,
                 (parts.qos == QoS::AtMostOnce).then_some(label.connection),
             );

@@ -6,23 +6,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelmq_protocol::QoS;
 use serde::{Deserialize, Serialize};
 
-use super::{Member, Seat};
-use crate::{Identity, Principal};
+use crate::identity::{Identity, Principal};
+use crate::log::{Member, MemberId};
 
 /// How many clients a backlog remembers.
 const MAX_KNOWN: usize = 256;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Declared {
+pub(crate) struct Declared {
     /// The section's `filter` names this backlog, so it collects all that matches.
-    pub(super) is_named: bool,
-    /// False for a filter that a client has chosen though the section names another.
+    pub(crate) is_named: bool,
+    /// Whether past members are remembered. They are not if a client chose this filter, and the
+    /// section names a different one.
     pub(super) remembers: bool,
-    /// Those who have left or have done a job, the latest last. A backlog that is not named goes on
-    /// collecting what they may read. Otherwise any client could have the broker store any topic.
+    /// The clients that have left or have done a job, the latest last. A backlog that no section
+    /// names collects only what one of them may read. Otherwise any client could have the broker
+    /// store any topic.
     known: Vec<Known>,
     /// The members that have done a job, and so are among the known already.
-    working: BTreeSet<Seat>,
+    working: BTreeSet<MemberId>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -37,27 +39,27 @@ impl Declared {
         self.is_named || !self.known.is_empty()
     }
 
-    pub(super) fn known(&self) -> impl Iterator<Item = &Principal> {
+    pub(crate) fn known(&self) -> impl Iterator<Item = &Principal> {
         self.known.iter().map(|it| &it.client)
     }
 
-    /// Whether a client with this login has done a job, which a stranger cannot.
+    /// Whether a client with this login has done a job. That proves that it may read the queue.
     pub(super) fn has_worked(&self, identity: &Identity) -> bool {
         self.known.iter().any(|it| it.has_worked && it.client.identity == *identity)
     }
 
-    pub(super) fn on_job_done(&mut self, seat: Seat, member: &Member) {
-        if self.working.insert(seat) {
+    pub(super) fn on_job_done(&mut self, member_id: MemberId, member: &Member) {
+        if self.working.insert(member_id) {
             self.remember_member(member, true);
         }
     }
 
-    pub(super) fn on_left(&mut self, seat: Seat, member: &Member) {
-        let has_worked = self.working.remove(&seat);
+    pub(super) fn on_left(&mut self, member_id: MemberId, member: &Member) {
+        let has_worked = self.working.remove(&member_id);
         self.remember_member(member, has_worked);
     }
 
-    /// One at QoS 0 has not asked that anything be kept.
+    /// A member at QoS 0 has not asked that anything be kept.
     fn remember_member(&mut self, member: &Member, has_worked: bool) {
         if member.terms.options.qos > QoS::AtMostOnce {
             self.remember(member.principal(), has_worked);
@@ -76,8 +78,8 @@ impl Declared {
         }
     }
 
-    /// So that strangers cannot push the workers out, those who have done no job go first, and
-    /// then those of the user with the most client ids.
+    /// Clients that have done no job are forgotten first, and then those of the user with the most
+    /// client ids. So a flood of clients cannot push out the real workers.
     fn forget_one(&mut self) {
         let mut of_user = BTreeMap::<_, usize>::new();
         self.known().for_each(|it| *of_user.entry(it.identity.user.clone()).or_default() += 1);
@@ -87,18 +89,12 @@ impl Declared {
     }
 }
 
-impl Member {
-    fn principal(&self) -> Principal {
-        Principal { client_id: self.client_id.clone(), identity: self.identity.clone() }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
-    fn a_crowd_pushes_out_neither_a_worker_nor_another_user() {
+    fn a_flood_of_clients_pushes_out_neither_a_worker_nor_another_user() {
         let client = |user: Option<&str>, id: usize| Principal {
             client_id: id.to_string().into(),
             identity: Identity { user: user.map(Into::into), scope: None },

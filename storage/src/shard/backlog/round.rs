@@ -1,189 +1,211 @@
-//! One round of lending: which member of a group gets which job.
+//! One round of assigning: which member of a group gets which job.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use keelmq_protocol::{Grant, Position, Terms};
 
-use super::group::{Group, Job, Lane};
-use super::{Attendance, Dispatch, Lender, Lot, Scope, Seat};
-use crate::Message;
+use super::context::BacklogContext;
+use super::job::{Job, KeyOwners, OrderingKey, Worker};
 use crate::ids::Epoch;
-use crate::shard::entry::Entry;
-use crate::shard::queue::Amount;
-use crate::shard::session::MAX_HANDED_OUT_BYTES;
+use crate::log::{Amount, Assigner, AssignmentBatch, MemberConnection, MemberId};
+use crate::message::Message;
+use crate::policy::Dispatch;
+use crate::shard::queue::{Entry, MAX_HANDED_OUT_BYTES};
 
 /// The most entries that are read from the queue at once.
-const PAGE_LEN: u64 = 256;
+const MAX_PAGE_LEN: u64 = 256;
 
 /// A member's window while jobs wait for their last try: one of those, and one other.
-const TRIAL_WINDOW: u16 = 2;
+const LAST_TRY_WINDOW: u16 = 2;
 
-pub(super) struct Round {
+pub(crate) struct AssignmentRound {
     dispatch: Dispatch,
-    /// The connected members, in order of seat.
-    takers: Vec<Taker>,
+    /// The connected members, in order of member id.
+    candidates: Vec<Candidate>,
     /// Those with room, by index: first the least loaded, then the one that has waited longest.
     ready: BTreeSet<(u64, u64, usize)>,
-    /// The lanes in which a job waits, which no later one may overtake.
-    blocked: BTreeSet<Lane>,
-    is_narrowed: bool,
+    /// The ordering keys in which a job waits, which no later one may overtake.
+    blocked: BTreeSet<OrderingKey>,
+    is_window_narrowed: bool,
     turn: u64,
     /// What the outbox still takes.
     bytes_left: usize,
 }
 
-struct Taker {
-    seat: Seat,
-    attendance: Attendance,
+struct Candidate {
+    member_id: MemberId,
+    connection: MemberConnection,
     terms: Terms,
-    lent: Amount,
+    assigned: Amount,
     since: u64,
     last_turn: u64,
-    on_trial: Option<Position>,
+    last_try: Option<Position>,
     entries: Vec<(Position, Grant, Message)>,
 }
 
-impl Round {
-    pub(super) fn new(group: &Group, bytes_left: usize) -> Self {
-        let takers = Vec::from_iter(group.workers.iter().filter_map(|(seat, worker)| {
-            Some(Taker {
-                seat: *seat,
-                attendance: worker.member.attendance?,
+impl AssignmentRound {
+    pub(crate) fn new(
+        dispatch: Dispatch,
+        workers: &BTreeMap<MemberId, Worker>,
+        turn: u64,
+        bytes_left: usize,
+    ) -> Self {
+        let candidates = Vec::from_iter(workers.iter().filter_map(|(member_id, worker)| {
+            Some(Candidate {
+                member_id: *member_id,
+                connection: worker.member.connection?,
                 terms: worker.member.terms,
-                lent: worker.lent,
+                assigned: worker.assigned,
                 since: worker.since,
                 last_turn: worker.last_turn,
-                on_trial: worker.on_trial,
+                last_try: worker.last_try,
                 entries: Vec::new(),
             })
         }));
-        let ready = takers.iter().enumerate().filter_map(|(index, it)| it.rank(index)).collect();
+        let ready =
+            candidates.iter().enumerate().filter_map(|(index, it)| it.rank(index)).collect();
         Self {
-            dispatch: group.dispatch(),
-            takers,
+            dispatch,
+            candidates,
             ready,
             blocked: BTreeSet::new(),
-            is_narrowed: false,
-            turn: group.turn,
+            is_window_narrowed: false,
+            turn,
             bytes_left,
         }
     }
 
-    /// Whether a later job could still be lent.
-    pub(super) fn has_room(&self) -> bool {
+    /// Whether a later job could still be assigned.
+    pub(crate) fn has_room(&self) -> bool {
         self.bytes_left > 0
             && !self.ready.is_empty()
             && (self.dispatch != Dispatch::Single || self.blocked.is_empty())
     }
 
     pub(super) fn page_len(&self) -> usize {
-        let room =
-            |taker: &Taker| u64::from(taker.attendance.window).saturating_sub(taker.lent.len);
-        self.takers.iter().map(room).sum::<u64>().min(PAGE_LEN) as usize
+        let room = |candidate: &Candidate| {
+            u64::from(candidate.connection.window).saturating_sub(candidate.assigned.len)
+        };
+        self.candidates.iter().map(room).sum::<u64>().min(MAX_PAGE_LEN) as usize
     }
 
-    pub(super) fn is_barred_for_all(&self, job: &Job) -> bool {
-        self.takers.iter().all(|taker| job.barred.contains(&taker.seat))
+    pub(super) fn is_denied_to_all(&self, job: &Job) -> bool {
+        self.candidates.iter().all(|candidate| job.denied.contains(&candidate.member_id))
     }
 
     /// The member that takes `job` now. Jobs must be asked about in the order of the queue.
-    pub(super) fn choose(&mut self, job: &Job, group: &Group) -> Option<usize> {
-        if job.lane.is_some_and(|lane| self.blocked.contains(&lane)) {
+    pub(super) fn choose(
+        &mut self,
+        job: &Job,
+        is_last_try: bool,
+        key_owners: &KeyOwners,
+    ) -> Option<usize> {
+        if job.ordering_key.is_some_and(|ordering_key| self.blocked.contains(&ordering_key)) {
             return None;
         }
-        let is_on_trial = group.is_on_trial(job);
-        if is_on_trial && !std::mem::replace(&mut self.is_narrowed, true) {
+
+        if is_last_try && !std::mem::replace(&mut self.is_window_narrowed, true) {
             self.narrow();
         }
-        let may_read = |index: &usize| !job.barred.contains(&self.takers[*index].seat);
-        let may_try = |index: &usize| !is_on_trial || self.takers[*index].on_trial.is_none();
-        let Some(lane) = job.lane else {
+        let may_read = |index: &usize| !job.denied.contains(&self.candidates[*index].member_id);
+        let may_try = |index: &usize| !is_last_try || self.candidates[*index].last_try.is_none();
+        let Some(ordering_key) = job.ordering_key else {
             return self.ready.iter().map(|(.., index)| *index).filter(may_read).find(may_try);
         };
-        let candidates = (0..self.takers.len()).filter(may_read);
+        let candidates = (0..self.candidates.len()).filter(may_read);
         let chosen = match self.dispatch {
-            Dispatch::Single => candidates.min_by_key(|index| self.takers[*index].since),
+            Dispatch::Single => candidates.min_by_key(|index| self.candidates[*index].since),
             // A member that comes or goes moves only its own share of the topics.
-            _ => candidates.max_by_key(|index| self.takers[*index].affinity(lane)),
+            _ => candidates.max_by_key(|index| self.candidates[*index].affinity(ordering_key)),
         };
-        // A lane changes hands only when its last holder has settled all that it has.
+        // An ordering key moves to another member only when the last has finished all its jobs.
         let is_free = |index: &usize| {
-            let taker = &self.takers[*index];
-            taker.rank(*index).is_some()
-                && group.lanes.get(&lane).is_none_or(|(holder, _)| *holder == taker.connection())
+            let candidate = &self.candidates[*index];
+            candidate.rank(*index).is_some()
+                && key_owners
+                    .get(&ordering_key)
+                    .is_none_or(|(assignee, _)| *assignee == candidate.connection())
         };
         let chosen = chosen.filter(is_free).filter(may_try);
-        self.blocked.extend(chosen.is_none().then_some(lane));
+        self.blocked.extend(chosen.is_none().then_some(ordering_key));
         chosen
     }
 
-    pub(super) fn lend(
+    pub(crate) fn assign(
         &mut self,
         index: usize,
         job: &mut Job,
         entry: &Entry,
         message: Message,
-        lanes: &mut BTreeMap<Lane, ((Seat, Epoch), u32)>,
+        key_owners: &mut KeyOwners,
     ) {
-        let taker = &mut self.takers[index];
-        taker.rank(index).into_iter().for_each(|rank| _ = self.ready.remove(&rank));
+        let candidate = &mut self.candidates[index];
+        candidate.rank(index).into_iter().for_each(|rank| _ = self.ready.remove(&rank));
         self.turn += 1;
         self.bytes_left = self.bytes_left.saturating_sub(message.as_stored().len());
-        taker.last_turn = self.turn;
-        taker.lent.add(entry);
-        self.ready.extend(taker.rank(index));
+        candidate.last_turn = self.turn;
+        candidate.assigned.add(entry.size);
+        self.ready.extend(candidate.rank(index));
 
-        job.holder = Some(taker.seat);
-        if let Some(lane) = job.lane {
-            lanes.entry(lane).or_insert((taker.connection(), 0)).1 += 1;
+        job.assignee = Some(candidate.member_id);
+        if let Some(ordering_key) = job.ordering_key {
+            key_owners.entry(ordering_key).or_insert((candidate.connection(), 0)).1 += 1;
         }
         let parts = message.parts();
-        let grant = taker.terms.grant_apart(parts.qos, parts.retain);
-        taker.entries.push((entry.position, grant, message));
+        let grant = candidate.terms.grant_apart(parts.qos, parts.retain);
+        candidate.entries.push((entry.position, grant, message));
     }
 
-    pub(super) fn try_on(&mut self, index: usize, job: Position) {
-        self.takers[index].on_trial = Some(job);
+    pub(super) fn set_last_try(&mut self, index: usize, job: Position) {
+        self.candidates[index].last_try = Some(job);
     }
 
     /// Otherwise each last try would wait behind a whole window of newer jobs.
     fn narrow(&mut self) {
-        for Taker { attendance, .. } in &mut self.takers {
-            attendance.window = attendance.window.min(TRIAL_WINDOW);
+        for Candidate { connection, .. } in &mut self.candidates {
+            connection.window = connection.window.min(LAST_TRY_WINDOW);
         }
-        self.ready.retain(|(.., index)| self.takers[*index].rank(*index).is_some());
+        self.ready.retain(|(.., index)| self.candidates[*index].rank(*index).is_some());
     }
 
-    /// Sends each member what it has been given.
-    pub(super) fn finish(self, group: &mut Group, scope: &mut Scope<'_>) {
-        group.turn = self.turn;
-        let ack_timeout = group.policy.as_ref().and_then(|policy| policy.ack_timeout);
-        for taker in self.takers.into_iter().filter(|taker| !taker.entries.is_empty()) {
-            let Taker { seat, attendance, lent, last_turn, on_trial, entries, .. } = taker;
-            if let Some(it) = group.workers.get_mut(&seat) {
-                (it.lent, it.last_turn, it.on_trial) = (lent, last_turn, on_trial);
+    /// Sends each member its batch, and returns the group's new turn.
+    pub(crate) fn finish(
+        self,
+        workers: &mut BTreeMap<MemberId, Worker>,
+        ack_timeout: Option<Duration>,
+        cx: &mut BacklogContext<'_>,
+    ) -> u64 {
+        for candidate in
+            self.candidates.into_iter().filter(|candidate| !candidate.entries.is_empty())
+        {
+            let Candidate { member_id, connection, assigned, last_turn, last_try, entries, .. } =
+                candidate;
+            if let Some(it) = workers.get_mut(&member_id) {
+                (it.assigned, it.last_turn, it.last_try) = (assigned, last_turn, last_try);
             }
-            let lender = Lender::Group { epoch: attendance.epoch, ack_timeout };
-            scope.outbox.lend(Lot { backlog: scope.key, seat, lender, entries });
+            let assigner = Assigner::Group { epoch: connection.epoch, ack_timeout };
+            cx.outbox.assign(AssignmentBatch { backlog: cx.key, member_id, assigner, entries });
         }
+        self.turn
     }
 }
 
-impl Taker {
-    /// Its place among the ready, if it has room. It is lent no more than it takes at once, so
+impl Candidate {
+    /// Its sort key in `ready`, if it has room. It is assigned no more than it takes at once, so
     /// that a slow member keeps no job from the others.
     fn rank(&self, index: usize) -> Option<(u64, u64, usize)> {
-        let window = Amount { len: self.attendance.window.into(), bytes: MAX_HANDED_OUT_BYTES };
-        self.lent.is_under(window).then_some((self.lent.len, self.last_turn, index))
+        let window = Amount { len: self.connection.window.into(), bytes: MAX_HANDED_OUT_BYTES };
+        self.assigned.is_under(window).then_some((self.assigned.len, self.last_turn, index))
     }
 
-    fn connection(&self) -> (Seat, Epoch) {
-        (self.seat, self.attendance.epoch)
+    fn connection(&self) -> (MemberId, Epoch) {
+        (self.member_id, self.connection.epoch)
     }
 
-    fn affinity(&self, lane: Lane) -> u64 {
-        let session = self.seat.session;
+    fn affinity(&self, ordering_key: OrderingKey) -> u64 {
+        let session = self.member_id.session;
         let seed = session.id.0 << 8 | u64::from(session.shard.0);
-        xxhash_rust::xxh3::xxh3_64_with_seed(&lane.to_le_bytes(), seed)
+        xxhash_rust::xxh3::xxh3_64_with_seed(&ordering_key.to_le_bytes(), seed)
     }
 }

@@ -1,7 +1,9 @@
 //! What the engine tells an operator, and what it leaves on disk.
 
+use keelmq_storage::admin::{SessionReport, Totals};
 use keelmq_storage::disk::Family;
-use keelmq_storage::{DropCause, Overflow, Quota, SessionReport, Totals};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::policy::{Overflow, Quota};
 
 use super::Verdict;
 use crate::history::History;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::QoS;
-use keelmq_storage::Parts;
+use keelmq_storage::message::Parts;
 
 use super::Verdict;
 use crate::arrival::{DELAYED, Way};
@@ -66,7 +66,7 @@ pub fn messages_arrive_in_publish_order(history: &History) -> Verdict {
         if seen.insert((session, packet_id)) && !is_exempt {
             // Nothing waits for a message at QoS 0, not even its publisher's next connection.
             let publisher =
-                (parts.origin, (parts.qos == QoS::AtMostOnce).then_some(label.connection));
+                (parts.publisher, (parts.qos == QoS::AtMostOnce).then_some(label.connection));
             let stream = (session, received.way(), publisher, parts.qos, received.grant.qos);
             let before = latest.insert(stream, label);
             ensure!(before < Some(label), "{session:?} got {label:?} after {before:?}");

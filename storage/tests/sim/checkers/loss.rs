@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::{QoS, matches};
-use keelmq_storage::{DropCause, Drops, Message, SessionKey};
+use keelmq_storage::drops::{DropCause, Drops};
+use keelmq_storage::ids::QueueKey;
+use keelmq_storage::message::Message;
 
 use super::{Verdict, wills};
 use crate::client::client_id;
@@ -11,7 +13,7 @@ use crate::history::{History, Moment};
 use crate::label::Label;
 
 /// For each session, and under `None` for the group, what it is owed and whether that can expire.
-type Debts = BTreeMap<Option<SessionKey>, BTreeMap<usize, bool>>;
+type Debts = BTreeMap<Option<QueueKey>, BTreeMap<usize, bool>>;
 
 pub fn nothing_acknowledged_is_lost_uncounted(history: &History) -> Verdict {
     let mut debts = debts(history);
@@ -91,7 +93,7 @@ fn debts(history: &History) -> Debts {
 struct Audience<'a> {
     history: &'a History,
     /// Each session's client, and the last moment at which it certainly existed.
-    sessions: BTreeMap<SessionKey, (String, Moment)>,
+    sessions: BTreeMap<QueueKey, (String, Moment)>,
     /// For each change of a subscription, when the next change to it was submitted.
     replaced: Vec<Moment>,
 }
@@ -110,19 +112,19 @@ impl<'a> Audience<'a> {
         Self { history, sessions: sessions.collect(), replaced: replaced.collect() }
     }
 
-    fn lives(&self, session: SessionKey, at: Moment) -> bool {
+    fn lives(&self, session: QueueKey, at: Moment) -> bool {
         at < self.sessions[&session].1
     }
 
     /// The sessions that subscribed to `message` at QoS 1 or 2 for all of `from..=to`.
-    fn subscribers(&self, message: &Message, from: Moment, to: Moment) -> BTreeSet<SessionKey> {
+    fn subscribers(&self, message: &Message, from: Moment, to: Moment) -> BTreeSet<QueueKey> {
         let (parts, changes) = (message.parts(), self.history.subscriptions.iter());
         let standing = changes.zip(&self.replaced).filter(|(change, replaced)| {
             change.acked.is_some_and(|at| at < from) && to < **replaced
         });
         let matching = standing.filter_map(|(change, _)| {
             let options = change.value?.options;
-            let is_own = self.sessions[&change.session].0.as_bytes() == parts.origin;
+            let is_own = self.sessions[&change.session].0.as_bytes() == parts.publisher;
             let is_owed = options.qos.min(parts.qos) > QoS::AtMostOnce
                 && !(options.no_local && is_own)
                 && matches(&change.key, message.topic());

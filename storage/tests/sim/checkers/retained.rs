@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_storage::Message;
+use keelmq_storage::message::Message;
 
 use super::{Verdict, wills};
 use crate::history::{Audit, History};

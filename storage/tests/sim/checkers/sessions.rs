@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Debug;
 
-use keelmq_storage::SessionKey;
+use keelmq_storage::ids::QueueKey;
 
 use super::Verdict;
 use crate::history::{History, Moment, Update};
@@ -50,7 +50,7 @@ pub fn acknowledged_changes_are_resumed(history: &History) -> Verdict {
 /// Each key holds its last acknowledged value, or one that was submitted after that.
 fn check<K: Ord + Debug, V: Copy + Default + PartialEq + Debug>(
     updates: &[Update<K, V>],
-    session: SessionKey,
+    session: QueueKey,
     at: Moment,
     found: BTreeMap<K, V>,
 ) -> Verdict {

@@ -1,6 +1,6 @@
 //! Which wills must be published, and which must not. The other checkers treat them as messages.
 
-use keelmq_storage::Will;
+use keelmq_storage::session::Will;
 
 use super::Verdict;
 use crate::history::{Connection, History};

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use clap::Args;
 use keelmq::Config;
 use keelmq_cluster::{Fate, Recovery};
-use keelmq_storage::disk::{DataDir, Disk, RocksDisk};
+use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::disk::Disk;
 
 use crate::error::Error;
 use crate::repair;

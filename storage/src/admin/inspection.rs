@@ -1,0 +1,51 @@
+//! An operator's questions to a shard. Each does a bounded amount of work, and changes nothing.
+
+use std::sync::Arc;
+
+use keelmq_protocol::Terms;
+use serde::{Deserialize, Serialize};
+
+use super::backlogs::{BacklogsReport, DeadLetter};
+use super::bridges::{BridgeDeadLetters, BridgeReport};
+use super::browse::{Branches, Browse};
+use super::listing::{Listing, ListingSlice};
+use super::queues::{DelayedReport, Peek, Queued};
+use super::sessions::StoredSession;
+use crate::ids::DelayedId;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Inspection {
+    /// With the client id after which the slice begins.
+    List(Listing, Option<Arc<str>>),
+    /// Those of the client ids that have a persistent session.
+    Sessions(Vec<Arc<str>>),
+    Subscriptions(Arc<str>),
+    Peek(Peek),
+    Retained(Browse),
+    Backlogs,
+    /// With the name of a group in place of a client id.
+    DeadLetters(Peek),
+    /// The first id to list, how many to list, and how many bytes of each payload.
+    Delayed(DelayedId, usize, usize),
+    /// With the prefix of their client ids.
+    Bridges(String),
+    /// A bridge's dead letters.
+    BridgeDeadLetters(Peek),
+}
+
+/// The answer to the [`Inspection`] of the same name.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Finding {
+    List(ListingSlice),
+    Sessions(Vec<StoredSession>),
+    Subscriptions(Vec<(Box<str>, Terms)>),
+    /// With whether there are more.
+    Peek(Vec<Queued>, bool),
+    Retained(Branches),
+    Backlogs(BacklogsReport),
+    DeadLetters(Vec<DeadLetter>, bool),
+    /// With the id of the first message that did not fit.
+    Delayed(Vec<DelayedReport>, Option<DelayedId>),
+    Bridges(Vec<BridgeReport>),
+    BridgeDeadLetters(Option<BridgeDeadLetters>),
+}

@@ -1,0 +1,82 @@
+//! Finds the sessions of one page of a sorted list.
+//!
+//! Only client ids have an index, since any other would cost every message. The other orders walk
+//! all sessions, a slice at a time so that commits get their turn.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::time::Timestamp;
+
+/// A page that is being filled, from one source after another.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Listing {
+    pub order: Order,
+    /// A part of the client id, in any ASCII case.
+    pub search: String,
+    /// Leaves out the sessions that are owed nothing.
+    pub only_behind: bool,
+    pub limit: usize,
+    /// The end of the previous page.
+    pub after: Option<Rank>,
+    /// The end of this page, once it is full. Only what comes before can still get in.
+    pub before: Option<Rank>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Order {
+    ClientId,
+    MostQueued,
+    OldestMessage,
+    MostDropped,
+}
+
+/// A session's place in a list. In the order of client ids, the weight is 0.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rank {
+    pub weight: Reverse<u64>,
+    pub client_id: Arc<str>,
+}
+
+/// What one slice has to add to a page.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ListingSlice {
+    pub ranks: Vec<Rank>,
+    /// The client id after which the next slice begins, if one is needed.
+    pub rest: Option<Arc<str>>,
+}
+
+impl Rank {
+    /// In the order of [`Order::OldestMessage`], when that message was queued.
+    pub fn queued_at(&self) -> Timestamp {
+        Timestamp(u64::MAX - self.weight.0)
+    }
+}
+
+impl Listing {
+    pub fn is_searched(&self, client_id: &str) -> bool {
+        let (text, part) = (client_id.as_bytes(), self.search.as_bytes());
+        part.is_empty() || text.windows(part.len()).any(|it| it.eq_ignore_ascii_case(part))
+    }
+
+    /// The session's rank, if that can be on this page.
+    pub fn place(&self, client_id: &Arc<str>, weight: u64) -> Option<Rank> {
+        let key = (Reverse(weight), &**client_id);
+        let is_within = self.after.as_ref().is_none_or(|it| key > (it.weight, &it.client_id))
+            && self.before.as_ref().is_none_or(|it| key < (it.weight, &it.client_id));
+        is_within.then(|| Rank { weight: key.0, client_id: client_id.clone() })
+    }
+
+    /// Adds `more` to `page`, and keeps what fits.
+    pub fn merge(&mut self, page: &mut Vec<Rank>, more: Vec<Rank>) {
+        page.extend(more);
+        page.sort();
+        page.dedup();
+        page.truncate(self.limit);
+        if page.len() == self.limit {
+            self.before = page.last().cloned();
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! What an operator can ask of a shard or do to it, and the reports that come back.
+
+mod backlogs;
+mod bridges;
+mod browse;
+mod inspection;
+mod intervention;
+mod listing;
+mod queues;
+mod sessions;
+
+pub(crate) use self::backlogs::LISTED_MEMBERS;
+pub use self::backlogs::{
+    BacklogsReport, DeadLetter, Extent, GroupReport, MemberReport, StreamReport,
+};
+pub use self::bridges::{BridgeDeadLetter, BridgeDeadLetters, BridgeReport};
+pub use self::browse::{Branch, Branches, Browse, Subset};
+pub use self::inspection::{Finding, Inspection};
+pub use self::intervention::Intervention;
+pub use self::listing::{Listing, ListingSlice, Order, Rank};
+pub(crate) use self::queues::MAX_READ_BYTES;
+pub use self::queues::{DelayedReport, Excerpt, LargeQueue, Peek, QueueKind, QueueName, Queued};
+pub use self::sessions::{SessionReport, StoredSession, Totals};

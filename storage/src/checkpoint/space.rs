@@ -1,0 +1,157 @@
+//! Free space: the watermark, and the reserve that lets consumers drain a full volume.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustix::fs::FallocateFlags;
+use rustix::io::Errno;
+
+use super::data_dir::RESERVE;
+use crate::disk::Usage;
+
+const DEFAULT_WATERMARK_BYTES: u64 = 256 << 20;
+const MAX_RESERVE_BYTES: u64 = 64 << 20;
+const MEASURE_INTERVAL: Duration = Duration::from_millis(100);
+/// How long a released reserve stays free at least, so that the retry it was meant for gets it.
+const RELEASE_PERIOD: Duration = Duration::from_secs(2);
+
+pub(super) struct Space {
+    folder: PathBuf,
+    watermark_bytes: u64,
+    reserve_bytes: u64,
+    has_reserve: bool,
+    released_at: Option<Instant>,
+    is_low: bool,
+    room_bytes: u64,
+    /// `None` if it has not been asked for since the last measurement.
+    stored_bytes: Option<u64>,
+    measured_at: Option<Instant>,
+    /// How much may be written before free space is measured again.
+    allowance_bytes: u64,
+}
+
+impl Space {
+    pub(super) fn new(folder: &Path, volume_bytes: u64, min_free_space: Option<u64>) -> Self {
+        let reserve_bytes = MAX_RESERVE_BYTES.min(volume_bytes / 8);
+        Self {
+            folder: folder.into(),
+            watermark_bytes: min_free_space
+                .unwrap_or(DEFAULT_WATERMARK_BYTES.min(volume_bytes / 5)),
+            reserve_bytes,
+            has_reserve: fs::metadata(folder.join(RESERVE))
+                .is_ok_and(|it| it.len() == reserve_bytes),
+            released_at: None,
+            is_low: false,
+            room_bytes: u64::MAX,
+            stored_bytes: None,
+            measured_at: None,
+            allowance_bytes: 0,
+        }
+    }
+
+    pub(super) fn is_low(&mut self) -> bool {
+        self.refresh();
+        self.is_low
+    }
+
+    pub(super) fn usage(&mut self, measure_store: impl FnOnce() -> u64) -> Usage {
+        self.refresh();
+        let stored_bytes = *self.stored_bytes.get_or_insert_with(measure_store);
+        Usage { stored_bytes, room_bytes: self.room_bytes, reserve_bytes: self.reserve_bytes }
+    }
+
+    pub(super) fn count_written(&mut self, bytes: u64) {
+        self.allowance_bytes = self.allowance_bytes.saturating_sub(bytes);
+    }
+
+    pub(super) fn release_reserve(&mut self) {
+        let removed = fs::remove_file(self.folder.join(RESERVE));
+        self.has_reserve &= removed.is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
+        self.released_at = Some(Instant::now());
+        self.measured_at = None;
+    }
+
+    /// Releases the reserve if a flush or a compaction would be likely to fail without it.
+    pub(super) fn release_reserve_if_tight(&mut self) {
+        if volume(&self.folder).is_ok_and(|it| it.free_bytes < self.reserve_bytes / 2) {
+            self.release_reserve();
+        }
+    }
+
+    fn refresh(&mut self) {
+        let is_fresh = self.measured_at.is_some_and(|at| at.elapsed() < MEASURE_INTERVAL);
+        if !is_fresh || self.allowance_bytes == 0 {
+            self.measure();
+        }
+    }
+
+    fn measure(&mut self) {
+        self.measured_at = Some(Instant::now());
+        self.allowance_bytes = self.reserve_bytes / 32;
+        // If the volume cannot even be asked, the next write will report why.
+        let Ok(Volume { free_bytes, .. }) = volume(&self.folder) else { return };
+        // A released reserve is for draining, so it never counts as room for new messages.
+        let owed_bytes = if self.has_reserve { 0 } else { self.reserve_bytes };
+        let hysteresis_bytes = if self.is_low { self.reserve_bytes / 4 } else { 0 };
+        let needed_bytes = self.watermark_bytes.saturating_add(owed_bytes + hysteresis_bytes);
+        (self.room_bytes, self.stored_bytes) = (free_bytes.saturating_sub(needed_bytes), None);
+        let is_low = free_bytes < needed_bytes;
+        if is_low != self.is_low {
+            self.is_low = is_low;
+            self.log_transition(free_bytes.saturating_sub(owed_bytes));
+        }
+
+        // While space is low, a reserve is made only from room that draining can do without.
+        let has_room = !is_low || free_bytes >= 4 * self.reserve_bytes;
+        let is_due = self.released_at.is_none_or(|at| at.elapsed() >= RELEASE_PERIOD);
+        if !self.has_reserve && has_room && is_due {
+            match allocate(&self.folder.join(RESERVE), self.reserve_bytes) {
+                Ok(()) => self.has_reserve = true,
+                Err(_) => self.release_reserve(),
+            }
+        }
+    }
+
+    fn log_transition(&self, free_bytes: u64) {
+        let (folder, watermark_bytes) = (self.folder.display(), self.watermark_bytes);
+        if self.is_low {
+            tracing::warn!(
+                free_bytes,
+                watermark_bytes,
+                "free space at {folder} is under storage.min_free_space: messages that need \
+                 storing are refused until consumers drain or space is freed"
+            );
+        } else {
+            tracing::info!(
+                free_bytes,
+                watermark_bytes,
+                "free space at {folder} is above storage.min_free_space again"
+            );
+        }
+    }
+}
+
+pub struct Volume {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+pub fn volume(path: &Path) -> io::Result<Volume> {
+    let stats = rustix::fs::statvfs(path)?;
+    // A file system without a limit, such as ramfs, reports no blocks at all.
+    let bytes = |blocks: u64| match stats.f_blocks {
+        0 => u64::MAX,
+        _ => blocks.saturating_mul(stats.f_frsize),
+    };
+    Ok(Volume { total_bytes: bytes(stats.f_blocks), free_bytes: bytes(stats.f_bavail) })
+}
+
+fn allocate(path: &Path, bytes: u64) -> io::Result<()> {
+    let mut file = File::create(path)?;
+    match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, bytes) {
+        Err(Errno::OPNOTSUPP) => io::copy(&mut io::repeat(0).take(bytes), &mut file).map(drop),
+        allocated => Ok(allocated?),
+    }
+}

@@ -1,0 +1,179 @@
+//! What the store asks of a disk: ordered keys in a few families, written in atomic batches.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// An ordered key-value store.
+pub trait Disk: Send + Sync {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError>;
+
+    /// Shows `visit` the keys in `from..until`, in order.
+    fn scan(
+        &self,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError>;
+
+    /// Writes all of `batch` or none of it, in order.
+    ///
+    /// After an error it is unknown which of the two happened, and the caller may write the same
+    /// batch again.
+    fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError>;
+
+    /// Whether free space is under the watermark. Cheap enough to ask before every commit.
+    fn is_low_on_space(&self) -> bool;
+
+    /// As cheap as [`Self::is_low_on_space`].
+    fn usage(&self) -> Usage;
+
+    /// Starts giving back the space of deleted keys, without waiting. The store calls this when
+    /// it falls idle; it writes nothing if there is little to gain.
+    fn reclaim(&self);
+
+    /// The keys as they are now. Their space is not given back while it lives.
+    fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError>;
+}
+
+/// What the store takes of its volume, and what is left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// Roughly. Other files on the volume are not in this.
+    pub stored_bytes: u64,
+    /// What can be written before space is low.
+    pub room_bytes: u64,
+    /// What the store can still count on if something else fills the volume.
+    pub reserve_bytes: u64,
+}
+
+impl Usage {
+    pub const UNLIMITED: Self =
+        Self { stored_bytes: 0, room_bytes: u64::MAX, reserve_bytes: u64::MAX };
+}
+
+/// A view of a [`Disk`] that later writes do not change. A write that fails may end it.
+pub trait Snapshot: Send {
+    /// As [`Disk::scan`].
+    fn scan(
+        &self,
+        family: Family,
+        from: &[u8],
+        until: &[u8],
+        visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
+    ) -> Result<(), DiskError>;
+}
+
+/// A column family. All but `Log` are a checkpoint of `Log`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Family {
+    Log,
+    Meta,
+    Sessions,
+    Inflight,
+    Queues,
+    Messages,
+    Retained,
+    Outbox,
+    Timers,
+    Delayed,
+}
+
+impl Family {
+    pub const ALL: [Self; 10] = [
+        Self::Log,
+        Self::Meta,
+        Self::Sessions,
+        Self::Inflight,
+        Self::Queues,
+        Self::Messages,
+        Self::Retained,
+        Self::Outbox,
+        Self::Timers,
+        Self::Delayed,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Log => "log",
+            Self::Meta => "meta",
+            Self::Sessions => "sessions",
+            Self::Inflight => "inflight",
+            Self::Queues => "queues",
+            Self::Messages => "messages",
+            Self::Retained => "retained",
+            Self::Outbox => "outbox",
+            Self::Timers => "timers",
+            Self::Delayed => "delayed",
+        }
+    }
+}
+
+/// Where a scan goes after the key that it has just shown.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Scan {
+    Next,
+    /// To the first key at or after this one, which lies ahead.
+    Seek(Vec<u8>),
+    Stop,
+}
+
+/// One change in a batch.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Write {
+    Put {
+        family: Family,
+        #[serde(with = "serde_bytes")]
+        key: Vec<u8>,
+        #[serde(with = "serde_bytes")]
+        value: Vec<u8>,
+    },
+    Delete {
+        family: Family,
+        key: Vec<u8>,
+    },
+    DeleteRange {
+        family: Family,
+        from: Vec<u8>,
+        until: Vec<u8>,
+    },
+}
+
+impl Write {
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Put { key, value, .. } => key.len() + value.len(),
+            Self::Delete { key, .. } => key.len(),
+            Self::DeleteRange { from, until, .. } => from.len() + until.len(),
+        }
+    }
+}
+
+/// What a write has survived once it returns.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Durability {
+    /// A power cut.
+    #[default]
+    Fsync,
+    /// A crash of the process.
+    Os,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum DiskError {
+    /// It may work later: the volume is full, or the device failed a request.
+    #[error("cannot use the data in {}: {cause}", .path.display())]
+    Unavailable { path: PathBuf, cause: String },
+    #[error(
+        "the data in {} is damaged: {cause}. Restore a copy, or run `keelmq repair` to keep what \
+         is still readable",
+        .path.display()
+    )]
+    Damaged { path: PathBuf, cause: String },
+}
+
+/// The first key that sorts after `key`.
+pub(crate) fn key_after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}

@@ -1,0 +1,59 @@
+//! What a shard's leader tells the proposers.
+
+use keelmq_protocol::Position;
+use serde::{Deserialize, Serialize};
+
+use crate::ids::{ConnectionId, Cut, Incarnation, SessionHandle};
+use crate::query::{Answer, QueryId};
+use crate::route::{QueueSource, RouteChange};
+use crate::session::{Connected, Delivery, OtherUser};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Notice {
+    Deliver(ConnectionId, Delivery),
+    Connected(ConnectionId, Box<ConnectAnswer>),
+    /// A connection on another node wants this one's session, and waits until it is handed back.
+    TakeoverRequested(ConnectionId),
+    /// The session that this connection wanted has been handed back.
+    Retry(ConnectionId),
+    /// Another connection has this one's session.
+    TakenOver(ConnectionId),
+    /// A new leader's first notice. The batches up to this one were applied earlier, and the
+    /// notices about them may have been lost.
+    Resumed(u64),
+    /// The batches up to this one are applied.
+    Applied(u64),
+    /// They are applied, and what they posted to the outbox is in all its targets.
+    Settled(u64),
+    Answer(QueryId, Box<Answer>),
+    /// All that follows comes from after this cut.
+    Cut(Cut),
+    /// This connection has held a group's message for too long.
+    Overdue(ConnectionId),
+    /// The node must refuse publishes that match these sources. This replaces the shard's last
+    /// list.
+    Refuse(Vec<QueueSource>),
+}
+
+/// Sends a leader's notices to the proposers, and its route changes to the host.
+pub trait NoticeSink {
+    fn send(&mut self, incarnation: Incarnation, notice: Notice);
+
+    fn broadcast(&mut self, notice: impl Fn() -> Notice);
+
+    fn route(&mut self, change: RouteChange<'_>);
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ConnectAnswer {
+    pub(crate) result: Result<Connected, OtherUser>,
+    /// Whether the outbox still holds a will or a message from this client's previous connection.
+    pub(crate) awaits_will: bool,
+}
+
+/// How much of its queue a connection has been given.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct DeliveryCursor {
+    pub(crate) handle: SessionHandle,
+    pub(crate) next: Position,
+}

@@ -1,0 +1,185 @@
+//! The connects that are under way, and how far each connection has been given its queue. A shard's
+//! next leader needs both to go on.
+
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
+use keelmq_protocol::Position;
+
+use super::batcher::Urgency;
+use super::pipeline::Pipeline;
+use super::waiter::{ConnectOutcome, ConnectReply, Read, WaitId, Waiter};
+use crate::ids::{ConnectionId, SessionHandle, ShardId, ShardSet};
+use crate::log::{BacklogName, Command, SessionCommand};
+use crate::notice::{ConnectAnswer, DeliveryCursor};
+use crate::query::Query;
+use crate::request::{Event, Host, Reply};
+use crate::session::{Change, Connect, Connected, Delivery, Disconnect};
+
+#[derive(Default)]
+pub(crate) struct Connects {
+    connecting: BTreeMap<ConnectionId, ProposedConnect>,
+    /// Kept only in a cluster.
+    cursors: HashMap<ConnectionId, DeliveryCursor>,
+}
+
+/// A CONNECT whose outcome is not known yet.
+struct ProposedConnect {
+    connect: Box<Connect>,
+    shard: ShardId,
+    /// The batch that it was last proposed in.
+    batch: u64,
+    reply: ConnectReply,
+}
+
+impl Connects {
+    pub(crate) fn connect(
+        &mut self,
+        pipeline: &mut Pipeline,
+        connect: Box<Connect>,
+        reply: ConnectReply,
+    ) {
+        let (connection, shard) =
+            (connect.connection, pipeline.batcher.shard_of(connect.client_id.as_bytes()));
+        self.connecting.insert(connection, ProposedConnect { connect, shard, batch: 0, reply });
+        self.connect_again(pipeline, connection);
+    }
+
+    pub(super) fn connect_again(&mut self, pipeline: &mut Pipeline, connection: ConnectionId) {
+        let Some(mut connecting) = self.connecting.remove(&connection) else { return };
+        pipeline.batcher.propose(
+            connecting.shard,
+            Command::Connect(connecting.connect.clone()),
+            Urgency::Now,
+        );
+        connecting.batch = pipeline.batcher.latest_batch(connecting.shard);
+        self.connecting.insert(connection, connecting);
+    }
+
+    pub(super) fn on_connected(
+        &mut self,
+        pipeline: &mut Pipeline,
+        connection: ConnectionId,
+        ConnectAnswer { result, awaits_will }: ConnectAnswer,
+    ) -> Option<WaitId> {
+        let ProposedConnect { shard, batch, reply, .. } = self.connecting.remove(&connection)?;
+        if let Ok(Connected { handle: Some(handle), persistent: true, begun, .. }) = &result
+            && !pipeline.batcher.is_alone()
+        {
+            let next = begun.last().map(|last| last.position.next()).unwrap_or_default();
+            self.cursors.insert(connection, DeliveryCursor { handle: *handle, next });
+        }
+        let wait =
+            pipeline.waits.begin(Waiter::Connect(Box::new(ConnectOutcome { reply, result })));
+        pipeline.waits.await_applied(shard, batch, wait);
+        if awaits_will {
+            pipeline.waits.await_settled(shard, batch, wait);
+        }
+        Some(wait)
+    }
+
+    pub(crate) fn answer(
+        &mut self,
+        pipeline: &mut Pipeline,
+        ConnectOutcome { reply, result }: ConnectOutcome,
+    ) {
+        // The connection has stopped waiting for its answer, so it will never disconnect by itself.
+        if let Err(Ok(Connected { handle: Some(handle), .. })) = reply.send(result) {
+            self.cursors.remove(&handle.connection);
+            let how = Disconnect { discard_will: true, ..Disconnect::default() };
+            let command = Command::Session(handle, SessionCommand::Change(Change::Disconnect(how)));
+            pipeline.batcher.propose(handle.session.shard, command, Urgency::Now);
+        }
+    }
+
+    /// A change that joins or leaves a group or a stream is answered only once that backlog has
+    /// applied it, and this node has the routes that result.
+    pub(crate) fn change(
+        &mut self,
+        pipeline: &mut Pipeline,
+        handle: SessionHandle,
+        change: Change,
+        reply: Reply<()>,
+    ) -> Option<WaitId> {
+        let backlogs = backlog_shards(&change, pipeline.batcher.shards());
+        match change {
+            Change::Disconnect(_) => _ = self.cursors.remove(&handle.connection),
+            // A clean session has had no deliveries from the store before.
+            Change::Subscribe(_) | Change::Replay(..) if !pipeline.batcher.is_alone() => {
+                self.cursors
+                    .entry(handle.connection)
+                    .or_insert(DeliveryCursor { handle, next: Position(0) });
+            }
+            _ => {}
+        }
+        let (shard, command) = (handle.session.shard, SessionCommand::Change(change));
+        if backlogs.is_empty() {
+            pipeline.propose_for(handle, command, Waiter::Done(reply));
+            return None;
+        }
+        pipeline.batcher.propose(shard, Command::Session(handle, command), Urgency::Now);
+        let answered = pipeline.waits.begin(Waiter::Done(reply));
+        let settled = pipeline.waits.begin(Waiter::Read(Box::new(Read::Ask(
+            backlogs,
+            Query::Echo,
+            answered,
+        ))));
+        pipeline.waits.await_settled(shard, pipeline.batcher.latest_batch(shard), settled);
+        Some(settled)
+    }
+
+    #[inline]
+    pub(crate) fn deliver(
+        &mut self,
+        pipeline: &Pipeline,
+        to: ConnectionId,
+        delivery: Delivery,
+        host: &mut impl Host,
+    ) {
+        if !pipeline.batcher.is_alone() {
+            // If the answer to its CONNECT was lost, the next one will list this as begun.
+            let Some(cursor) = self.cursors.get_mut(&to) else { return };
+            cursor.next = delivery.position.next();
+        }
+        host.notify(to, Event::Deliver(delivery));
+    }
+
+    /// Proposes again the connects in the batches up to `applied`, whose answers were lost with the
+    /// previous leader.
+    pub(super) fn on_resumed(&mut self, pipeline: &mut Pipeline, shard: ShardId, applied: u64) {
+        let unanswered =
+            self.connecting.iter().filter(|(_, it)| it.shard == shard && it.batch <= applied);
+        let unanswered: Vec<ConnectionId> = unanswered.map(|(connection, _)| *connection).collect();
+        unanswered.into_iter().for_each(|connection| self.connect_again(pipeline, connection));
+    }
+
+    /// What a new leader of `shard` needs to go on delivering.
+    pub(crate) fn cursors(&self, shard: ShardId) -> Vec<DeliveryCursor> {
+        let of_shard = |cursor: &&DeliveryCursor| cursor.handle.session.shard == shard;
+        let mut cursors: Vec<DeliveryCursor> =
+            self.cursors.values().filter(of_shard).copied().collect();
+        cursors.sort_unstable_by_key(|cursor| cursor.handle.connection);
+        cursors
+    }
+
+    pub(crate) fn has_connects_under_way(&self) -> bool {
+        !self.connecting.is_empty()
+    }
+}
+
+/// The shards of the groups and streams that `change` joins or leaves.
+fn backlog_shards(change: &Change, shards: usize) -> ShardSet {
+    let shard = |name: BacklogName| name.shard_hash().shard(shards);
+    match change {
+        Change::Subscribe(list) => {
+            list.iter().flat_map(|it| BacklogName::shared(&it.filter)).map(shard).collect()
+        }
+        Change::Unsubscribe(filters) => {
+            filters.iter().flat_map(|it| BacklogName::shared(it)).map(shard).collect()
+        }
+        Change::Replay(_, replay) => {
+            replay.streams.iter().map(|it| shard(BacklogName::stream(it))).collect()
+        }
+        _ => ShardSet::default(),
+    }
+}

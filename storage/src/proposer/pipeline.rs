@@ -1,0 +1,115 @@
+//! The three ways in which a proposer acts: it proposes commands, asks queries and emits outputs.
+//! A request waits for any number of each.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::batcher::{Batcher, Urgency};
+use super::waiter::{LeaderTask, WaitId, Waiter};
+use super::waits::Waits;
+use crate::ids::{Incarnation, SessionHandle, ShardId, ShardSet};
+use crate::log::{Command, SessionCommand};
+use crate::message::Message;
+use crate::query::{Answer, Query, QueryId};
+use crate::route::Relay;
+
+pub(crate) struct Pipeline {
+    pub(crate) batcher: Batcher,
+    pub(crate) waits: Waits,
+    pub(super) outputs: VecDeque<Output>,
+    queries: BTreeMap<QueryId, PendingQuery>,
+    last_query: QueryId,
+}
+
+/// What the proposer asks of its owner, other than to carry batches.
+#[derive(Debug)]
+pub enum Output {
+    /// Put [`super::Proposer::query`] to the shard's leader.
+    Ask(ShardId, QueryId),
+    /// Tell this shard's replica that what it proposed is done.
+    Done(ShardId, LeaderTask),
+    /// Bring a message to the connections of a node.
+    Relay(Message, Relay, WaitId),
+    /// See that all nodes hold the routes that this one has made.
+    Announce(WaitId),
+    /// Call [`super::Proposer::flush_retained`] on all other nodes.
+    FlushPeers(ShardSet, WaitId),
+    /// The answer to [`super::Proposer::flush_retained`].
+    Flushed(u64),
+}
+
+struct PendingQuery {
+    shard: ShardId,
+    query: Query,
+    wait: WaitId,
+}
+
+impl Pipeline {
+    pub(crate) fn new(incarnation: Incarnation, shards: u8) -> Self {
+        Self {
+            batcher: Batcher::new(incarnation, shards),
+            waits: Waits::new(shards),
+            outputs: VecDeque::new(),
+            queries: BTreeMap::new(),
+            last_query: QueryId::default(),
+        }
+    }
+
+    /// Proposes a command, and answers `waiter` once it is applied.
+    #[inline]
+    pub(crate) fn propose_then(&mut self, shard: ShardId, command: Command, waiter: Waiter) {
+        self.batcher.propose(shard, command, Urgency::Now);
+        self.waits.begin_for_batch(waiter, shard, self.batcher.latest_batch(shard));
+    }
+
+    /// Proposes a command of a session, and answers `waiter` once it is applied.
+    #[inline]
+    pub(super) fn propose_for(
+        &mut self,
+        handle: SessionHandle,
+        command: SessionCommand,
+        waiter: Waiter,
+    ) {
+        self.propose_then(handle.session.shard, Command::Session(handle, command), waiter);
+    }
+
+    /// Makes `wait` last until all that has been proposed to `shard` is applied.
+    #[inline]
+    pub(crate) fn await_latest(&mut self, shard: ShardId, wait: WaitId) {
+        self.waits.await_applied(shard, self.batcher.latest_batch(shard), wait);
+    }
+
+    /// Makes `wait` last until `batch` is settled, and keeps that batch from lingering.
+    pub(super) fn flush_batch(&mut self, shard: ShardId, batch: u64, wait: WaitId) {
+        self.batcher.hurry_batch(shard, batch);
+        self.waits.await_settled(shard, batch, wait);
+    }
+
+    pub(super) fn ask(&mut self, shard: ShardId, query: Query, wait: WaitId) {
+        self.last_query.0 += 1;
+        let wait = self.waits.extend(wait);
+        self.queries.insert(self.last_query, PendingQuery { shard, query, wait });
+        self.outputs.push_back(Output::Ask(shard, self.last_query));
+    }
+
+    /// The query of an [`Output::Ask`], unless it has been answered.
+    pub(crate) fn query(&self, id: QueryId) -> Option<&Query> {
+        self.queries.get(&id).map(|pending| &pending.query)
+    }
+
+    /// What a new leader of `shard` has to be asked again.
+    pub(super) fn unanswered(&self, shard: ShardId) -> impl Iterator<Item = (QueryId, &Query)> {
+        let of_shard = self.queries.iter().filter(move |(_, pending)| pending.shard == shard);
+        of_shard.map(|(id, pending)| (*id, &pending.query))
+    }
+
+    /// Passes an answer to its waiter, and returns the wait, which the caller finishes.
+    pub(super) fn on_answer(&mut self, id: QueryId, answer: Answer) -> Option<WaitId> {
+        let PendingQuery { shard, wait, .. } = self.queries.remove(&id)?;
+        match self.waits.waiter(wait) {
+            Waiter::Read(read) => read.take(answer, self.batcher.shards()),
+            Waiter::Verdict(verdict) => verdict.take(shard, answer),
+            _ => {}
+        }
+        Some(wait)
+    }
+}

@@ -1,0 +1,117 @@
+//! What is done when a wait ends.
+
+use keelmq_protocol::Position;
+
+use crate::admin::{Finding, SessionReport, Totals};
+use crate::ids::{ConnectionId, Cut, QueueId, ShardId, ShardSet};
+
+use crate::query::{Answer, Query, RetainedMatches};
+use crate::request::{Receipt, Reply, RetainedPage};
+use crate::session::{Connected, OtherUser, RetainedCursor};
+use crate::snapshot::SnapshotPage;
+
+/// Names a wait. Each copy that the proposer hands out stands for one thing that the request waits
+/// for, and must be passed to [`Proposer::finish`](super::Proposer::finish) once.
+#[derive(Clone, Copy, Debug)]
+pub struct WaitId(pub(crate) usize);
+
+pub(crate) enum Waiter {
+    Receipt(Receipt),
+    Released(ConnectionId, usize),
+    Done(Reply<()>),
+    Flush(Reply<()>),
+    Connect(Box<ConnectOutcome>),
+    Read(Box<Read>),
+    Verdict(Box<Verdict>),
+    LeaderTask(ShardId, LeaderTask),
+    Flushed(u64),
+    Cut(Box<Cut>, Reply<(Cut, u8)>),
+}
+
+/// Something that a leader has proposed and waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LeaderTask {
+    Tick,
+    Forward { after: u64, last: u64 },
+}
+
+pub(crate) type ConnectReply = Reply<Result<Connected, OtherUser>>;
+
+/// The answer to a CONNECT, held back until what it waits for is stored.
+pub(crate) struct ConnectOutcome {
+    pub(crate) reply: ConnectReply,
+    pub(crate) result: Result<Connected, OtherUser>,
+}
+
+/// What the shards have said of the publish at `index` among the requests that are held for
+/// admission.
+#[derive(Default)]
+pub(crate) struct Verdict {
+    pub(crate) index: u64,
+    pub(crate) full: Vec<(ShardId, Vec<QueueId>)>,
+    pub(super) is_resend: bool,
+}
+
+impl Verdict {
+    pub(crate) fn take(&mut self, shard: ShardId, answer: Answer) {
+        match answer {
+            Answer::Full(full) if !full.is_empty() => self.full.push((shard, full)),
+            Answer::Received(is_resend) => self.is_resend = is_resend,
+            _ => {}
+        }
+    }
+}
+
+pub(crate) enum Read {
+    /// Asks these shards, once what was submitted earlier is applied.
+    Ask(ShardSet, Query, WaitId),
+    Session(Option<SessionReport>, Reply<Option<SessionReport>>),
+    Totals(Totals, Reply<Totals>),
+    Finding(Option<Finding>, Reply<Finding>),
+    Retained(RetainedScan),
+    Snapshot(Result<SnapshotPage, String>, Reply<Result<SnapshotPage, String>>),
+}
+
+/// The reading of one page of retained messages.
+pub(crate) struct RetainedScan {
+    pub(crate) pattern: Box<str>,
+    /// `None` after the last shard.
+    pub(crate) cursor: Option<RetainedCursor>,
+    pub(super) is_flushed: bool,
+    pub(crate) read_at: Position,
+    pub(crate) page: RetainedMatches,
+    pub(crate) reply: Reply<RetainedPage>,
+}
+
+impl Read {
+    pub(crate) fn take(&mut self, answer: Answer, shards: usize) {
+        match (self, answer) {
+            (Self::Session(report, _), Answer::Session(answer)) => *report = answer,
+            (Self::Totals(sum, _), Answer::Totals(totals)) => sum.add(&totals),
+            (Self::Finding(finding, _), Answer::Inspect(answer)) => *finding = Some(answer),
+            (Self::Retained(scan), Answer::QueueEnd(end)) => scan.read_at = end,
+            (Self::Retained(scan), Answer::Retained(more, rest)) => scan.take(more, rest, shards),
+            (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,
+            _ => {}
+        }
+    }
+}
+
+impl RetainedScan {
+    fn take(&mut self, more: RetainedMatches, rest: Option<Box<[u8]>>, shards: usize) {
+        self.page.messages.extend(more.messages);
+        self.page.spent = more.spent;
+        let Some(RetainedCursor { shard, .. }) = self.cursor.take() else { return };
+        let next = ShardId(shard.0 + 1);
+        if let Some(from) = rest {
+            self.cursor = Some(RetainedCursor { shard, from });
+        } else if next.index() < shards && !is_literal(&self.pattern) {
+            self.cursor = Some(RetainedCursor { shard: next, from: Box::default() });
+        }
+    }
+}
+
+pub(super) fn is_literal(pattern: &str) -> bool {
+    // Two searches for one character each are faster than one search for either.
+    !pattern.contains('+') && !pattern.contains('#')
+}

@@ -1,0 +1,146 @@
+//! How a request waits for several things, which may finish in any order.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::waiter::{WaitId, Waiter};
+use crate::ids::ShardId;
+
+pub(crate) struct Waits {
+    open: Slab<Wait>,
+    /// By shard.
+    progress: Vec<ShardProgress>,
+}
+
+struct Wait {
+    unfinished: u32,
+    waiter: Waiter,
+}
+
+#[derive(Default)]
+struct ShardProgress {
+    applied: Milestone,
+    /// Applied, and what that posted to the outbox is in all its targets.
+    settled: Milestone,
+}
+
+/// How far a shard's batches have come, and who waits for later ones.
+#[derive(Default)]
+struct Milestone {
+    batch: u64,
+    /// In order of batch.
+    waiting: VecDeque<(u64, WaitId)>,
+}
+
+impl Waits {
+    pub(crate) fn new(shards: u8) -> Self {
+        Self {
+            open: Slab::new(),
+            progress: (0..shards).map(|_| ShardProgress::default()).collect(),
+        }
+    }
+
+    /// Starts a wait with one part, which the caller finishes after it has added the others.
+    #[inline]
+    pub(crate) fn begin(&mut self, waiter: Waiter) -> WaitId {
+        WaitId(self.open.insert(Wait { unfinished: 1, waiter }))
+    }
+
+    /// Another part of the same wait.
+    #[inline]
+    pub(crate) fn extend(&mut self, wait: WaitId) -> WaitId {
+        self.open[wait.0].unfinished += 1;
+        wait
+    }
+
+    pub(super) fn waiter(&mut self, wait: WaitId) -> &mut Waiter {
+        &mut self.open[wait.0].waiter
+    }
+
+    #[inline]
+    pub(super) fn await_applied(&mut self, shard: ShardId, batch: u64, wait: WaitId) {
+        if self.progress[shard.index()].applied.batch < batch {
+            let wait = self.extend(wait);
+            self.progress[shard.index()].applied.expect(batch, wait);
+        }
+    }
+
+    #[inline]
+    pub(super) fn await_settled(&mut self, shard: ShardId, batch: u64, wait: WaitId) {
+        if self.progress[shard.index()].settled.batch < batch {
+            let wait = self.extend(wait);
+            self.progress[shard.index()].settled.expect(batch, wait);
+        }
+    }
+
+    /// Starts a wait that ends when `batch` is applied.
+    #[inline]
+    pub(super) fn begin_for_batch(&mut self, waiter: Waiter, shard: ShardId, batch: u64) {
+        let wait = self.begin(waiter);
+        self.progress[shard.index()].applied.expect(batch, wait);
+    }
+
+    /// Finishes one part of a wait, and returns its waiter if that was the last.
+    #[inline]
+    pub(crate) fn finish(&mut self, wait: WaitId) -> Option<Waiter> {
+        let open = &mut self.open[wait.0];
+        open.unfinished -= 1;
+        (open.unfinished == 0).then(|| self.open.remove(wait.0).waiter)
+    }
+
+    pub(crate) fn applied(&self, shard: ShardId) -> u64 {
+        self.progress[shard.index()].applied.batch
+    }
+
+    pub(crate) fn settled(&self, shard: ShardId) -> u64 {
+        self.progress[shard.index()].settled.batch
+    }
+
+    pub(super) fn set_applied(&mut self, shard: ShardId, batch: u64) {
+        self.progress[shard.index()].applied.advance(batch);
+    }
+
+    pub(super) fn set_settled(&mut self, shard: ShardId, batch: u64) {
+        self.progress[shard.index()].settled.advance(batch);
+    }
+
+    /// The next wait whose batch has been applied. The caller finishes it.
+    #[inline]
+    pub(super) fn pop_applied(&mut self, shard: ShardId) -> Option<WaitId> {
+        self.progress[shard.index()].applied.pop_reached()
+    }
+
+    #[inline]
+    pub(super) fn pop_settled(&mut self, shard: ShardId) -> Option<WaitId> {
+        self.progress[shard.index()].settled.pop_reached()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.open.is_empty()
+    }
+
+    pub(super) fn into_waiters(self) -> impl Iterator<Item = Waiter> {
+        self.open.into_iter().map(|(_, open)| open.waiter)
+    }
+}
+
+impl Milestone {
+    #[inline]
+    fn expect(&mut self, batch: u64, wait: WaitId) {
+        if self.waiting.back().is_none_or(|(last, _)| *last <= batch) {
+            return self.waiting.push_back((batch, wait));
+        }
+        let index = self.waiting.partition_point(|(other, _)| *other <= batch);
+        self.waiting.insert(index, (batch, wait));
+    }
+
+    #[inline]
+    fn pop_reached(&mut self) -> Option<WaitId> {
+        self.waiting.pop_front_if(|(batch, _)| *batch <= self.batch).map(|(_, wait)| wait)
+    }
+
+    fn advance(&mut self, batch: u64) {
+        self.batch = self.batch.max(batch);
+    }
+}

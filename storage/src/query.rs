@@ -1,0 +1,71 @@
+//! Questions to a shard's leader, and its answers. Neither enters the log.
+
+use keelmq_protocol::{PacketId, Position};
+use serde::{Deserialize, Serialize};
+
+use crate::admin::{Finding, Inspection, SessionReport, Totals};
+use crate::ids::{Cut, QueueId, SessionHandle};
+use crate::message::Message;
+use crate::route::ShardPublish;
+use crate::snapshot::{SnapshotCursor, SnapshotPage};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Query {
+    Session(String),
+    Totals,
+    Inspect(Box<Inspection>),
+    /// A pattern, the key to start at, and how much of the page is used up.
+    Retained(Box<str>, Box<[u8]>, PageUsage),
+    QueueEnd(SessionHandle),
+    /// Which sessions are owed this and have no room for it.
+    Full(Box<ShardPublish>),
+    /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
+    Received(SessionHandle, PacketId),
+    Snapshot(Cut, SnapshotCursor),
+    /// Asks nothing. The answer arrives after all the routes that the shard has announced so far.
+    Echo,
+}
+
+impl Query {
+    pub(crate) fn full(publish: ShardPublish) -> Self {
+        Self::Full(Box::new(publish))
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Answer {
+    Session(Option<SessionReport>),
+    Totals(Totals),
+    Inspect(Finding),
+    /// With the key to go on from, if the page has filled up.
+    Retained(RetainedMatches, Option<Box<[u8]>>),
+    QueueEnd(Position),
+    Full(Vec<QueueId>),
+    Received(bool),
+    Snapshot(Result<SnapshotPage, String>),
+    Echo,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct QueryId(pub(crate) u64);
+
+/// Retained messages being collected for one subscriber, within bounds on memory and time.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct RetainedMatches {
+    pub messages: Vec<Message>,
+    pub(crate) spent: PageUsage,
+}
+
+/// How much of a page is used up, by all shards.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct PageUsage {
+    pub(crate) messages: usize,
+    pub(crate) bytes: usize,
+    pub(crate) keys_seen: usize,
+}
+
+impl PageUsage {
+    pub(crate) fn is_full(self) -> bool {
+        self.messages >= 256 || self.bytes >= 256 << 10 || self.keys_seen >= 2048
+    }
+}

@@ -1,0 +1,59 @@
+//! What a repair tells the operator.
+
+use std::fmt;
+
+/// What a repair found. Damage that leaves a consistent store behind cannot show here.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct RepairReport {
+    pub sessions_lost: u64,
+    /// Queued or on their way to a queue. They are counted as [`crate::drops::DropCause::Damaged`].
+    pub messages_lost: u64,
+    /// These are counted as damaged too.
+    pub retained_lost: u64,
+    /// The shards that miss a part of their log, with an unknown number of changes in it.
+    pub logs_with_gaps: u64,
+    /// They could not be decoded, or belonged to something that is gone.
+    pub records_removed: u64,
+    /// Counts, bounds and indexes.
+    pub records_corrected: u64,
+}
+
+impl RepairReport {
+    /// Whether the store was consistent, and so is unchanged.
+    pub fn is_clean(&self) -> bool {
+        *self == Self::default()
+    }
+
+    pub(crate) fn add(&mut self, other: Self) {
+        self.sessions_lost += other.sessions_lost;
+        self.messages_lost += other.messages_lost;
+        self.retained_lost += other.retained_lost;
+        self.logs_with_gaps += other.logs_with_gaps;
+        self.records_removed += other.records_removed;
+        self.records_corrected += other.records_corrected;
+    }
+}
+
+impl fmt::Display for RepairReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_clean() {
+            return f.write_str("The records agree with each other, and none was changed.");
+        }
+        writeln!(f, "The records disagreed with each other, and were repaired:")?;
+        let counts = [
+            ("sessions lost", self.sessions_lost),
+            ("queued messages lost", self.messages_lost),
+            ("retained messages lost", self.retained_lost),
+            ("shards with gaps in their log", self.logs_with_gaps),
+            ("unusable records removed", self.records_removed),
+            ("counts and indexes corrected", self.records_corrected),
+        ];
+        for (name, count) in counts {
+            writeln!(f, "  {name:<30} {count}")?;
+        }
+        if self.logs_with_gaps > 0 {
+            writeln!(f, "The gaps held an unknown number of further messages and changes.")?;
+        }
+        f.write_str("Some messages may be delivered again, even at QoS 2.")
+    }
+}

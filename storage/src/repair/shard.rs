@@ -1,0 +1,217 @@
+//! Repairs one shard in memory: first its checkpoint, then what its log adds to that.
+
+use std::sync::Arc;
+
+use super::checkpoint::repair_checkpoint;
+use super::draft::split;
+use super::report::RepairReport;
+use crate::admin::Intervention;
+use crate::disk::{Disk, Family, Scan, Write};
+use crate::error::StoreError;
+use crate::ids::{QueueId, ShardId};
+use crate::log::{Command, LogEntry, OutboxSeq, SessionCommand, ShardMessage};
+use crate::shard::{
+    NoEffects, Shard, apply_command, begin_entry, end_entry, end_session, finish_entry,
+    forget_received, rejoin_backlogs,
+};
+use crate::time::Timestamp;
+use crate::{format, log};
+
+/// A consistent shard that has not been written back.
+pub(crate) struct RepairedShard {
+    shard: Shard,
+    report: RepairReport,
+    /// Whether this or any other shard needed a repair, so that all members must join anew.
+    must_rejoin: bool,
+}
+
+impl RepairedShard {
+    pub(crate) fn load(id: ShardId, disk: Arc<dyn Disk>) -> Result<Self, StoreError> {
+        let (tables, report, are_ids_stable) = repair_checkpoint(id, disk)?;
+        let mut shard = Shard::read(&tables)?;
+        shard.context.tables = tables;
+        let mut repaired = Self { shard, report, must_rejoin: false };
+        repaired.replay(are_ids_stable)?;
+        Ok(repaired)
+    }
+
+    /// Moves each shard's counters past the numbers that the others remember of it. Otherwise its
+    /// next outbox entries would pass for repeats, and a new session could get the messages of a
+    /// lost one.
+    pub(super) fn reconcile(shards: &mut [Self]) {
+        let mut floors = vec![(0, 0); shards.len()];
+        for outbox in shards.iter().map(|it| it.shard.outbox()) {
+            for ((last_entry, _), accepted) in floors.iter_mut().zip(&outbox.accepted) {
+                *last_entry = (*last_entry).max(*accepted);
+            }
+            let entries = outbox.after(0).filter_map(|(_, item)| item.entry());
+            for backlog in entries.flat_map(|it| &it.targets).flat_map(|it| &it.backlogs) {
+                if let Some((_, session)) = floors.get_mut(backlog.shard.index()) {
+                    *session = backlog.id.0.max(*session);
+                }
+            }
+        }
+        for (Self { shard, report, .. }, (last_entry, session)) in shards.iter_mut().zip(floors) {
+            let context = &mut shard.context;
+            if context.outbox.last < last_entry || context.queues.last_id.0 < session {
+                context.outbox.last = context.outbox.last.max(last_entry);
+                context.queues.last_id.0 = context.queues.last_id.0.max(session);
+                report.logs_with_gaps = 1;
+            }
+        }
+        let must_rejoin = shards.iter().any(|it| !it.report.is_clean());
+        shards.iter_mut().for_each(|it| it.must_rejoin = must_rejoin);
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        self.shard.context.now
+    }
+
+    /// Adds a checkpoint to `batch` if anything was wrong.
+    pub(crate) fn finish(mut self, batch: &mut Vec<Write>) -> Result<RepairReport, StoreError> {
+        if !self.report.is_clean() {
+            forget_received(&mut self.shard);
+        }
+        if self.must_rejoin {
+            rejoin_backlogs(&mut self.shard)?;
+            self.shard.checkpoint(batch);
+            batch.push(log::trim(self.shard.id(), self.shard.applied()));
+        }
+        Ok(self.report)
+    }
+
+    /// Applies what is left of the log, to a state that may not be the one it was written for.
+    ///
+    /// Commands name queues, positions and outbox entries by numbers that earlier commands gave
+    /// out. Once something is missing those numbers come out differently, and must not be acted on.
+    fn replay(&mut self, are_ids_stable: bool) -> Result<(), StoreError> {
+        let untrimmed = self.count_untrimmed()?;
+        let (entries, last_index) = self.read_log()?;
+        let commands = entries.iter().flat_map(|(_, entry)| &entry.commands);
+        let last_named = commands.filter_map(last_queue_named).max().unwrap_or_default();
+        let mut renumbered_after = (!are_ids_stable).then(|| self.skip_ids(last_named));
+        for (index, entry) in entries {
+            if index > self.shard.applied() + 1 {
+                self.skip_to(index - 1);
+                renumbered_after.get_or_insert_with(|| self.skip_ids(last_named));
+            }
+            let done = begin_entry(&mut self.shard, entry.now, &mut NoEffects)?;
+            for command in entry.commands.into_iter().skip(done) {
+                let command =
+                    if self.report.is_clean() { command } else { without_stale_numbers(command) };
+                apply_command(&mut self.shard, command, &mut NoEffects)?;
+            }
+            finish_entry(&mut self.shard, &mut NoEffects)?;
+            end_entry(&mut self.shard, entry.stored_len);
+        }
+        if self.shard.applied() < last_index {
+            self.skip_to(last_index);
+        }
+        renumbered_after.into_iter().try_for_each(|last| self.end_queues_after(last))?;
+        // These are counted last, because an unclean report changes how the log is replayed. The
+        // checkpoint deletes them.
+        self.report.records_removed += untrimmed;
+        Ok(())
+    }
+
+    fn skip_to(&mut self, index: u64) {
+        self.report.logs_with_gaps = 1;
+        (self.shard.context.applied, self.shard.context.begun) = (index, 0);
+    }
+
+    /// How many entries from before the checkpoint have come back.
+    fn count_untrimmed(&self) -> Result<u64, StoreError> {
+        let (tables, mut count) = (&self.shard.context.tables, 0);
+        let until = tables.key(&[self.shard.applied() + 1], &[]);
+        tables.scan(Family::Log, &tables.key(&[0], &[]), &until, |_, _| {
+            count += 1;
+            Ok(Scan::Next)
+        })?;
+        Ok(count)
+    }
+
+    /// The usable entries after the checkpoint, and the index that the log ends at.
+    fn read_log(&mut self) -> Result<(Vec<(u64, LogEntry)>, u64), StoreError> {
+        let tables = &mut self.shard.context.tables;
+        let (mut entries, mut unusable, mut last_index) = (Vec::new(), Vec::new(), 0);
+        let from = tables.key(&[self.shard.context.applied + 1], &[]);
+        tables.scan(Family::Log, &from, &format::end_of(tables.shard), |key, value| {
+            last_index = split(key).map_or(last_index, |(index, _)| index);
+            match split(key).zip(LogEntry::decode(value).ok().filter(|it| !it.commands.is_empty()))
+            {
+                Some(((index, _), entry)) => entries.push((index, entry)),
+                None => unusable.push(key.to_vec()),
+            }
+            Ok(Scan::Next)
+        })?;
+        self.report.records_removed += unusable.len() as u64;
+        unusable.into_iter().for_each(|key| tables.delete(Family::Log, key));
+        Ok((entries, last_index))
+    }
+
+    /// Keeps new sessions from taking the commands and messages that were meant for others.
+    fn skip_ids(&mut self, last_named: QueueId) -> QueueId {
+        let last = &mut self.shard.context.queues.last_id;
+        *last = last_named.max(*last);
+        *last
+    }
+
+    /// Ends the sessions and backlogs that the replay has given new ids. They have missed their
+    /// SUBSCRIBEs, and a client subscribes again only if it finds no session. They may also have
+    /// missed a DISCONNECT, so their wills are discarded.
+    fn end_queues_after(&mut self, last: QueueId) -> Result<(), StoreError> {
+        let mut ids = self.shard.sessions.ids_where(|_| true);
+        ids.extend(self.shard.backlogs.iter().map(|it| it.queue.owner));
+        ids.retain(|id| *id > last);
+        ids.sort_unstable();
+        for id in ids {
+            self.shard.backlogs.end(&mut self.shard.context, id);
+            let was_persistent = self.shard.edit_record(id, |record| {
+                record.will = None;
+                record.persistent
+            });
+            self.report.sessions_lost += u64::from(was_persistent == Some(true));
+            end_session(&mut self.shard, id, &mut NoEffects)?;
+        }
+        Ok(())
+    }
+}
+
+/// The command, without the parts that name a message by a number that may now mean another.
+fn without_stale_numbers(command: Command) -> Command {
+    match command {
+        Command::Session(
+            _,
+            SessionCommand::Progress(_) | SessionCommand::DeadLetterOutgoing(_),
+        )
+        | Command::Tick(_)
+        | Command::CancelDelayed(_)
+        | Command::DeleteBacklog(_)
+        | Command::Intervene(
+            _,
+            Intervention::Retry(..) | Intervention::Discard(_) | Intervention::Resend(_),
+        )
+        | Command::Routed(..) => Command::Tick(Vec::new()),
+        // The outbox entry before it will never come.
+        Command::Forward(seq, publish) => Command::Forward(OutboxSeq { after: 0, ..seq }, publish),
+        // What is assigned stays in its backlog, which assigns it again.
+        Command::ShardMessages(seq, mut messages) => {
+            messages.retain(|message| {
+                matches!(message, ShardMessage::Join(..) | ShardMessage::Leave(..))
+            });
+            Command::ShardMessages(OutboxSeq { after: 0, ..seq }, messages)
+        }
+        command => command,
+    }
+}
+
+fn last_queue_named(command: &Command) -> Option<QueueId> {
+    match command {
+        Command::Session(handle, _) => Some(handle.session.id),
+        Command::Store(publish) | Command::Forward(_, publish) => {
+            publish.backlogs.iter().copied().max()
+        }
+        Command::Rejected(ids) => ids.iter().copied().max(),
+        _ => None,
+    }
+}

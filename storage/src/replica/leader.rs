@@ -1,0 +1,132 @@
+//! What only a shard's leader does: it tells the proposers what has happened, forwards the outbox,
+//! and proposes what is due by the clock. None of this is stored, so the next leader starts afresh.
+
+use std::collections::BTreeMap;
+
+use keelmq_protocol::Stage;
+
+use super::forwarder::Forwarder;
+use super::pressure::Pressure;
+use super::ticker::Ticker;
+use crate::error::StoreError;
+use crate::ids::{ConnectionKey, Cut, Incarnation, QueueId};
+use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink};
+use crate::proposer::OverflowLog;
+use crate::route::RouteChange;
+use crate::session::Delivery;
+use crate::shard::{Effects, Shard, queue_name};
+use crate::time::Timestamp;
+
+#[derive(Default)]
+pub(crate) struct LeaderState {
+    pub(super) forwarder: Forwarder,
+    pub(super) ticker: Ticker,
+    pub(super) pressure: Pressure,
+    /// The connections that wait for a session, by the connection that holds it.
+    waiting: BTreeMap<ConnectionKey, Vec<ConnectionKey>>,
+    /// How many messages have met a full queue since the last report, and the last such queue.
+    overflowed: Option<(u64, QueueId)>,
+}
+
+impl LeaderState {
+    /// Takes up the connections of a proposer where the previous leader left off.
+    pub(crate) fn resume(
+        &mut self,
+        shard: &mut Shard,
+        incarnation: Incarnation,
+        cursors: Vec<DeliveryCursor>,
+        sink: &mut impl NoticeSink,
+    ) -> Result<(), StoreError> {
+        let applied = shard.incarnations.last_batch(incarnation);
+        sink.send(incarnation, Notice::Resumed(applied));
+        sink.send(incarnation, Notice::Refuse(self.pressure.closed.clone()));
+        for DeliveryCursor { handle, next } in cursors {
+            let Some(session) = shard.sessions.held_by(handle) else {
+                sink.send(incarnation, Notice::TakenOver(handle.connection));
+                continue;
+            };
+            for delivery in
+                session.handed_out(next, |_| Stage::Unsent, &mut shard.context.tables)?
+            {
+                sink.send(incarnation, Notice::Deliver(handle.connection, delivery));
+            }
+        }
+        // No notice is sent to a proposer before it resumes, so it has missed these takeovers.
+        for holder in self.waiting.keys().filter(|holder| holder.incarnation == incarnation) {
+            sink.send(incarnation, Notice::TakeoverRequested(holder.connection));
+        }
+        self.forwarder.accept(incarnation, applied);
+        self.forwarder.acknowledge(shard.outbox(), sink);
+        Ok(())
+    }
+
+    /// Passes on to the node's log what full queues have dropped or rejected.
+    pub(super) fn report_overflows(
+        &mut self,
+        shard: &Shard,
+        log: &mut OverflowLog,
+        now: Timestamp,
+    ) {
+        if let Some((count, last)) = self.overflowed.take()
+            && let Some(name) = queue_name(shard, last)
+        {
+            log.add(count, name);
+        }
+        log.write(now);
+    }
+}
+
+/// Turns the effects of a leader's commands into notices.
+pub(crate) struct LeaderEffects<'a, A> {
+    pub(super) leader: &'a mut LeaderState,
+    pub(crate) sink: &'a mut A,
+}
+
+impl<A: NoticeSink> Effects for LeaderEffects<'_, A> {
+    fn accepted(&mut self, incarnation: Incarnation, batch: u64) {
+        self.leader.forwarder.accept(incarnation, batch);
+    }
+
+    #[inline]
+    fn deliver(&mut self, to: ConnectionKey, delivery: Delivery) {
+        self.sink.send(to.incarnation, Notice::Deliver(to.connection, delivery));
+    }
+
+    fn connected(&mut self, to: ConnectionKey, answer: ConnectAnswer) {
+        self.sink.send(to.incarnation, Notice::Connected(to.connection, Box::new(answer)));
+    }
+
+    fn takeover_requested(&mut self, holder: ConnectionKey, by: ConnectionKey) {
+        self.leader.waiting.entry(holder).or_default().push(by);
+        self.sink.send(holder.incarnation, Notice::TakeoverRequested(holder.connection));
+    }
+
+    fn session_released(&mut self, holder: ConnectionKey) {
+        for next in self.leader.waiting.remove(&holder).unwrap_or_default() {
+            self.sink.send(next.incarnation, Notice::Retry(next.connection));
+        }
+    }
+
+    fn taken_over(&mut self, holder: ConnectionKey) {
+        self.sink.send(holder.incarnation, Notice::TakenOver(holder.connection));
+    }
+
+    fn cut(&mut self, cut: Cut) {
+        self.sink.broadcast(|| Notice::Cut(cut));
+    }
+
+    fn overdue(&mut self, holder: ConnectionKey) {
+        self.sink.send(holder.incarnation, Notice::Overdue(holder.connection));
+    }
+
+    fn overflowed(&mut self, queue: QueueId, count: u64) {
+        if count > 0 {
+            let earlier = self.leader.overflowed.map_or(0, |(count, _)| count);
+            self.leader.overflowed = Some((earlier + count, queue));
+        }
+    }
+
+    fn route(&mut self, change: RouteChange<'_>) {
+        self.sink.route(change);
+    }
+}

@@ -1,0 +1,42 @@
+//! Proposes the commands that are due by the clock, one at a time.
+
+use crate::error::StoreError;
+use crate::log::Command;
+use crate::proposer::{LeaderTask, Proposer, Waiter};
+use crate::shard::{Shard, TIMERS_PER_COMMAND, due_limits};
+use crate::time::Timestamp;
+
+#[derive(Default)]
+pub(crate) struct Ticker {
+    /// Whether a `Tick` has been proposed and is not applied yet.
+    pub(super) is_ticking: bool,
+    has_more_timers: bool,
+}
+
+impl Ticker {
+    pub(crate) fn propose_due(
+        &mut self,
+        shard: &mut Shard,
+        proposer: &mut Proposer,
+        now: Timestamp,
+        is_housekeeping: bool,
+    ) -> Result<(), StoreError> {
+        self.has_more_timers |= is_housekeeping;
+        if self.is_ticking {
+            return Ok(());
+        }
+        let mut due = Vec::new();
+        if self.has_more_timers {
+            due = shard.context.timers.due(&shard.context.tables, now)?;
+            self.has_more_timers =
+                due.len() == TIMERS_PER_COMMAND && !shard.outbox().is_congested();
+            due.extend(due_limits(shard, now));
+        }
+        if !due.is_empty() || shard.deadline().is_some_and(|at| at <= now) {
+            self.is_ticking = true;
+            let (id, (pipeline, _)) = (shard.id(), proposer.for_leader());
+            pipeline.propose_then(id, Command::Tick(due), Waiter::LeaderTask(id, LeaderTask::Tick));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Where a message has to go, and how the shards tell the broker which messages they want.
+
+use keelmq_protocol::{Grant, Lift, Terms};
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::identity::Principal;
+use crate::ids::{ConnectionId, Incarnation, QueueId, QueueKey, ShardId, ShardSet};
+use crate::message::Message;
+use crate::time::Timestamp;
+
+/// Everything that a message is stored for.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Targets {
+    /// The shards with a matching subscription.
+    pub shards: ShardSet,
+    /// The queues of shared subscriptions, and the streams.
+    pub backlogs: SmallVec<[QueueKey; 1]>,
+    /// It waits in its publisher's shard, and is routed anew at its time.
+    pub delay: Option<Box<Delay>>,
+    /// Whether it updates its topic's retained message.
+    pub retain: bool,
+    /// The other nodes that have connections to send it to.
+    pub relays: Vec<Relay>,
+}
+
+impl Targets {
+    pub fn is_empty(&self) -> bool {
+        !self.queues() && !self.retain && self.relays.is_empty()
+    }
+
+    /// Whether it will wait anywhere on disk.
+    #[inline]
+    pub fn queues(&self) -> bool {
+        !self.shards.is_empty() || !self.backlogs.is_empty() || self.delay.is_some()
+    }
+
+    /// One node gets one relay, whatever it is wanted for there.
+    pub fn relay_to(&mut self, to: Incarnation) -> &mut Relay {
+        let index = self.relays.iter().position(|relay| relay.to == to).unwrap_or_else(|| {
+            let members = Vec::new();
+            self.relays.push(Relay { to, to_subscribers: false, members, outbox_entry: None });
+            self.relays.len() - 1
+        });
+        &mut self.relays[index]
+    }
+
+    #[inline]
+    pub(crate) fn split_by_shard(
+        &self,
+        message: &Message,
+        shards: usize,
+    ) -> impl Iterator<Item = (ShardId, ShardPublish)> {
+        let retainer = self.retain.then(|| ShardId::of(message.parts().topic, shards));
+        let mut all = self.shards;
+        let delayer = self.delay.as_ref().map(|_| ShardId::of(message.parts().publisher, shards));
+        let backlogs = self.backlogs.iter().map(|backlog| backlog.shard);
+        backlogs.chain(retainer).chain(delayer).for_each(|shard| all.insert(shard));
+        all.iter().map(move |shard| {
+            let mut backlogs = SmallVec::new();
+            for backlog in self.backlogs.iter().filter(|backlog| backlog.shard == shard) {
+                backlogs.push(backlog.id);
+            }
+            let publish = ShardPublish {
+                message: message.clone(),
+                to_subscribers: self.shards.contains(shard),
+                denied: Vec::new(),
+                backlogs,
+                delay: self.delay.as_ref().filter(|_| delayer == Some(shard)).cloned(),
+                retain: retainer == Some(shard),
+            };
+            (shard, publish)
+        })
+    }
+}
+
+/// What one node's connections get of a message, without a queue.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Relay {
+    pub to: Incarnation,
+    /// Whether it is for the ordinary subscriptions that match.
+    pub to_subscribers: bool,
+    /// The connections that are named, such as the members picked for shared subscriptions.
+    pub members: Vec<(ConnectionId, Grant)>,
+    /// The outbox that it comes from and its number there, since the next leader may repeat it.
+    pub outbox_entry: Option<(ShardId, u64)>,
+}
+
+/// When a message is to be published, and in whose name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Delay {
+    pub due: Timestamp,
+    /// Counts from then.
+    pub expiry_secs: Option<u32>,
+    pub author: Principal,
+}
+
+/// The part of a publish that one shard stores.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ShardPublish {
+    pub(crate) message: Message,
+    /// Queue it for the ordinary subscriptions that match.
+    pub(crate) to_subscribers: bool,
+    /// But not for these sessions and groups, which may not read its topic. Sorted.
+    pub(crate) denied: Vec<QueueId>,
+    /// Queue it in these groups and streams.
+    pub(crate) backlogs: SmallVec<[QueueId; 2]>,
+    pub(crate) retain: bool,
+    pub(crate) delay: Option<Box<Delay>>,
+}
+
+/// A change in where stored messages have to go.
+#[derive(Debug)]
+pub enum RouteChange<'a> {
+    /// What a shard's queues take of a pattern: nothing, or QoS 1 and 2 and what is lifted to it.
+    Shard { pattern: &'a str, shard: ShardId, wanted: Option<Lift> },
+    /// The queue of a shared subscription has begun, or ceased, to take its QoS 1 and 2 messages.
+    Backlog { pattern: &'a str, group: &'a str, backlog: QueueKey, wanted: bool },
+    /// The same for a stream, which takes QoS 0 too.
+    Stream { pattern: &'a str, name: &'a str, backlog: QueueKey, wanted: bool },
+}
+
+/// One way by which messages get into a queue.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum QueueSource {
+    /// A session's ordinary subscriptions, as patterns.
+    Session { shard: ShardId, owner: Principal, subscriptions: Vec<(Box<str>, Terms)> },
+    /// What is routed to a backlog. With `readers`, only what one of those may read.
+    Backlog { key: QueueKey, readers: Option<Vec<Principal>> },
+}

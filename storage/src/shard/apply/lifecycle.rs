@@ -1,0 +1,204 @@
+//! How sessions begin, lose their connection, publish their will and end.
+
+use std::sync::Arc;
+
+use super::membership::{announce_presence, return_jobs};
+use crate::drops::DropCause;
+use crate::error::StoreError;
+use crate::ids::{ConnectionKey, Incarnation, QueueId, SessionHandle};
+use crate::notice::ConnectAnswer;
+use crate::session::{Connect, Connected, Disconnect, OtherUser};
+use crate::shard::effects::Effects;
+use crate::shard::queue::Queue;
+use crate::shard::session::{Inflight, Presence, Record, Session};
+use crate::shard::state::Shard;
+
+pub(crate) fn connect(
+    shard: &mut Shard,
+    connect: Connect,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    let holder =
+        ConnectionKey { incarnation: shard.incarnations.current, connection: connect.connection };
+    if let Some((id, session)) = shard.sessions.find(&connect.client_id) {
+        let is_other_user = session.record.identity.user != connect.identity.user;
+        let runs_elsewhere = session.record.bridge.is_some()
+            && session.record.holder().is_some_and(|old| old.incarnation != holder.incarnation);
+        if (is_other_user && !connect.may_replace_user) || runs_elsewhere {
+            effects.connected(holder, ConnectAnswer { result: Err(OtherUser), awaits_will: false });
+            return Ok(());
+        }
+        match session.record.holder() {
+            // The first answer was lost with a leader.
+            Some(old) if old == holder => return answer_connect(shard, id, holder, effects),
+            // Its node closes it first, so that the id never has two live connections.
+            Some(old) if old.incarnation != holder.incarnation => {
+                effects.takeover_requested(old, holder);
+                return Ok(());
+            }
+            Some(old) => {
+                effects.taken_over(old);
+                disconnect(shard, id, Disconnect::default(), effects)?;
+            }
+            None => {}
+        }
+        if connect.clean_start {
+            end_session(shard, id, effects)?;
+        }
+    }
+    let id = match shard.sessions.find(&connect.client_id) {
+        Some((id, _)) => id,
+        // In a cluster, the record is how the next node finds the connection to close.
+        None if connect.needs_record() || holder.incarnation != Incarnation::ALONE => {
+            create(shard, &connect)
+        }
+        None => {
+            let awaits_will = shard.context.outbox.has_entry_of(&connect.client_id);
+            effects
+                .connected(holder, ConnectAnswer { result: Ok(Connected::default()), awaits_will });
+            return Ok(());
+        }
+    };
+    if connect.starts_over {
+        shard.edit_session(id, effects, |session, cx| session.start_over(cx))?;
+    }
+    attach(shard, id, connect, holder);
+    answer_connect(shard, id, holder, effects)
+}
+
+fn create(shard: &mut Shard, connect: &Connect) -> QueueId {
+    let id = shard.context.queues.next_id();
+    let record = Record {
+        identity: connect.identity.clone(),
+        persistent: connect.expiry_secs > 0,
+        ..Record::new(Arc::from(&*connect.client_id), shard.context.now)
+    };
+    let inflight = Inflight { queue: Queue::new(id), ..Inflight::default() };
+    shard.sessions.insert(&mut shard.context, id, record, inflight);
+    id
+}
+
+fn attach(shard: &mut Shard, id: QueueId, connect: Connect, holder: ConnectionKey) {
+    shard.edit_record(id, |record| {
+        record.identity = connect.identity;
+        record.epoch.0 += 1;
+        record.expiry_secs = connect.expiry_secs;
+        // This also cancels a will that is waiting out its delay (MQTT-3.1.3-9).
+        record.will = connect.will.map(Box::new);
+        record.presence = Presence::Connected { holder, window: connect.window };
+        let known = record.bridge.take().and_then(|bridge| bridge.upstream);
+        record.bridge = connect.bridge;
+        if let Some(bridge) = &mut record.bridge {
+            bridge.upstream = bridge.upstream.take().or(known);
+        }
+    });
+    announce_presence(shard, id);
+}
+
+fn answer_connect(
+    shard: &mut Shard,
+    id: QueueId,
+    holder: ConnectionKey,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    let key = shard.context.key_of(id);
+    let awaits_will = shard.context.outbox.has_entry_of(&shard.sessions[&id].record.client_id);
+    shard.edit_session(id, effects, |session, cx| {
+        let (epoch, bridge) = (session.record.epoch, session.record.bridge.as_ref());
+        let connected = Connected {
+            handle: Some(SessionHandle { session: key, epoch, connection: holder.connection }),
+            persistent: session.record.persistent,
+            resumed: epoch.0 > 1,
+            subscriptions: session.subscriptions.clone(),
+            received: session.inflight.received.iter().copied().collect(),
+            is_received_stale: session.inflight.is_received_stale,
+            begun: session.begun(cx.tables)?,
+            upstream: bridge.and_then(|it| it.upstream.clone()).map(Box::new),
+        };
+        cx.effects.connected(holder, ConnectAnswer { result: Ok(connected), awaits_will });
+        session.hand_out(cx)
+    })
+}
+
+pub(super) fn disconnect(
+    shard: &mut Shard,
+    id: QueueId,
+    disconnect: Disconnect,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    if let Some(unsent) = disconnect.unsent_from {
+        let mut first_expiry = None;
+        shard.edit_session(id, effects, |session, cx| {
+            first_expiry = session.inflight.queue.pull_back(unsent, cx.tables)?;
+            Ok(())
+        })?;
+        first_expiry.into_iter().for_each(|at| shard.context.timers.expect(at));
+    }
+    let since = shard.context.now;
+    shard.edit_record(id, |record| {
+        record.holder().into_iter().for_each(|holder| effects.session_released(holder));
+        record.presence = Presence::Away { since };
+        record.expiry_secs = disconnect.expiry_secs.unwrap_or(record.expiry_secs);
+        record.will.take_if(|_| disconnect.discard_will);
+    });
+    announce_presence(shard, id);
+    return_jobs(shard, id, false, effects)?;
+    run_deadlines(shard, effects)
+}
+
+/// When a node went down is unknown, so its clients count as away from now.
+pub(super) fn disconnect_where(
+    shard: &mut Shard,
+    is_gone: impl Fn(Incarnation) -> bool,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    let is_cut_off =
+        |session: &Session| session.record.holder().is_some_and(|it| is_gone(it.incarnation));
+    let ids = shard.sessions.ids_where(is_cut_off);
+    ids.into_iter().try_for_each(|id| disconnect(shard, id, Disconnect::default(), effects))
+}
+
+/// Publishes the wills and ends the sessions whose time has come.
+pub(super) fn run_deadlines(
+    shard: &mut Shard,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    let now = shard.context.now;
+    while let Some((at, id)) = shard.sessions.first_deadline()
+        && at <= now
+    {
+        if shard.sessions[&id].record.expires_at() == Some(at) {
+            shard.sessions.counts.expired += u64::from(shard.sessions[&id].record.expiry_secs > 0);
+            end_session(shard, id, effects)?;
+        } else if let Some(will) = shard.edit_record(id, |record| record.will.take()).flatten() {
+            shard.context.publish_will(*will, shard.sessions[&id].record.principal());
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn end_session(
+    shard: &mut Shard,
+    id: QueueId,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    return_jobs(shard, id, true, effects)?;
+    let Some(Session { record, subscriptions, inflight }) = shard.sessions.remove(id) else {
+        return Ok(());
+    };
+    let context = &mut shard.context;
+    if let Some(consumer) = inflight.consumer {
+        consumer.memberships.leave_all(context.key_of(id), &mut context.outbox);
+    }
+    context.drops.add(DropCause::SessionEnded, inflight.queue.all.len);
+    for gone in subscriptions {
+        shard.subscriptions.remove(context, id, &gone.filter, effects);
+    }
+    context.queues.abandon(inflight.queue, &mut context.tables);
+    // MQTT-3.1.2-8
+    let author = record.principal();
+    if let Some(will) = record.will {
+        context.publish_will(*will, author);
+    }
+    Ok(())
+}

@@ -1,0 +1,19 @@
+//! Applies commands to a shard. Each step here involves more than one of the shard's subjects.
+
+mod bridge;
+mod dispatch;
+mod expiry;
+mod intervention;
+mod lifecycle;
+mod membership;
+mod publish;
+mod recovery;
+mod subscribe;
+
+pub(crate) use self::dispatch::{apply_command, begin_entry, end_entry, finish_entry};
+pub(crate) use self::expiry::due_limits;
+pub(crate) use self::lifecycle::end_session;
+pub(crate) use self::publish::check_read_access;
+pub(crate) use self::recovery::{
+    forget_incarnations, forget_received, rejoin_backlogs, start_from_backup,
+};

@@ -1,0 +1,64 @@
+//! What a shard does after a restore, a repair, or leaving its cluster.
+
+use super::dispatch::{begin_entry, end_entry, finish_entry};
+use super::lifecycle::disconnect_where;
+use super::membership::{announce_presence, join_backlogs};
+use crate::error::StoreError;
+use crate::shard::declarations::Declarations;
+use crate::shard::effects::NoEffects;
+use crate::shard::incarnations::Incarnations;
+use crate::shard::state::Shard;
+use crate::time::Timestamp;
+
+/// The backup may have been cut in the middle of a log entry, whose rest will never come. Its
+/// connections end at `now`, as they do at the start after a crash.
+pub(crate) fn start_from_backup(shard: &mut Shard, now: Timestamp) -> Result<(), StoreError> {
+    end_entry(shard, 0);
+    begin_entry(shard, now, &mut NoEffects)?;
+    forget_incarnations(shard)?;
+    for id in shard.sessions.ids_where(|it| !it.inflight.received.is_empty()) {
+        shard.edit_session(id, &mut NoEffects, |session, _| {
+            session.inflight.is_received_stale = true;
+            Ok(())
+        })?;
+    }
+    finish_entry(shard, &mut NoEffects)
+}
+
+/// Forgets the nodes of a cluster, and ends their connections.
+pub(crate) fn forget_incarnations(shard: &mut Shard) -> Result<(), StoreError> {
+    shard.incarnations = Incarnations::default();
+    shard.backlogs.settings.declarations.iter_mut().for_each(Declarations::forget_version);
+    shard.context.outbox.forget_relays(&mut shard.context.tables);
+    disconnect_where(shard, |_| true, &mut NoEffects)
+}
+
+/// Forgets the packet ids of all QoS 2 publishes that await a PUBREL. If that PUBREL was lost, the
+/// next message with the same id would be taken for a duplicate.
+pub(crate) fn forget_received(shard: &mut Shard) {
+    for id in shard.sessions.ids_where(|_| true) {
+        if let Some(session) = shard.sessions.touch(&mut shard.context, id) {
+            session.inflight.received.clear();
+        }
+    }
+}
+
+/// Makes backlogs forget their members, and members join again, after some shard has lost a part of
+/// its history. Every shard must do this. Assigned entries stay in the members' queues, and may be
+/// assigned a second time.
+pub(crate) fn rejoin_backlogs(shard: &mut Shard) -> Result<(), StoreError> {
+    shard.backlogs.recall_assignments(&mut shard.context)?;
+    for id in shard.sessions.ids_where(|_| true) {
+        if let Some(consumer) =
+            shard.sessions.get_mut(&id).and_then(|it| it.inflight.consumer.as_mut())
+        {
+            consumer.assignments.clear();
+            shard.sessions.touch(&mut shard.context, id);
+        }
+        announce_presence(shard, id);
+        for subscription in shard.sessions[&id].subscriptions.clone() {
+            join_backlogs(shard, id, &subscription.filter, subscription.terms, None);
+        }
+    }
+    finish_entry(shard, &mut NoEffects)
+}

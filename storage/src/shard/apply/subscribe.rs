@@ -1,0 +1,55 @@
+//! Subscribing and unsubscribing, and the retained messages that a new subscription is owed.
+
+use super::membership::{join_backlogs, leave_backlogs};
+use crate::error::StoreError;
+use crate::ids::QueueId;
+use crate::session::{Replay, RetainedBatch, Subscription};
+use crate::shard::effects::Effects;
+use crate::shard::session::save_subscription;
+use crate::shard::state::Shard;
+
+pub(crate) fn subscribe(
+    shard: &mut Shard,
+    id: QueueId,
+    subscription: Subscription,
+    replay: Option<Replay>,
+    effects: &mut impl Effects,
+) {
+    join_backlogs(shard, id, &subscription.filter, subscription.terms, replay);
+    // A clean session's connection holds its subscriptions.
+    if let Some(session) = shard.sessions.get_mut(&id).filter(|it| it.record.persistent) {
+        save_subscription(&mut shard.context.tables, id, &subscription);
+        shard.subscriptions.add(&mut shard.context, session, subscription, effects);
+    }
+}
+
+pub(super) fn unsubscribe(
+    shard: &mut Shard,
+    id: QueueId,
+    filter: &str,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    leave_backlogs(shard, id, filter, effects)?;
+    if let Some(session) = shard.sessions.get_mut(&id)
+        && let Ok(index) = session.subscription_index(filter)
+    {
+        session.subscriptions.remove(index);
+        shard.subscriptions.remove(&mut shard.context, id, filter, effects);
+    }
+    Ok(())
+}
+
+/// Queues a page of retained messages, and stores where the next page begins.
+pub(crate) fn enqueue_retained(
+    shard: &mut Shard,
+    id: QueueId,
+    page: RetainedBatch,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    let Some(session) = shard.sessions.get_mut(&id) else { return Ok(()) };
+    let Ok(index) = session.subscription_index(&page.filter) else { return Ok(()) };
+    session.subscriptions[index].retained = page.next.clone();
+    let subscription = session.subscriptions[index].clone();
+    save_subscription(&mut shard.context.tables, id, &subscription);
+    shard.edit_session(id, effects, |session, cx| session.enqueue_retained(page, cx))
+}

@@ -1,0 +1,44 @@
+//! The state of a shard that all its subjects use.
+
+use super::outbox::Outbox;
+use super::queue::QueueRegistry;
+use super::tables::Tables;
+use super::timers::Timers;
+use crate::drops::Drops;
+use crate::identity::Principal;
+use crate::ids::{QueueId, QueueKey};
+use crate::log::OutboxEntry;
+use crate::message::{Message, Parts};
+use crate::policy::Quota;
+use crate::session::Will;
+use crate::time::Timestamp;
+
+pub(crate) struct ShardContext {
+    /// The index of the last log entry that is wholly applied.
+    pub(crate) applied: u64,
+    /// How many commands of the next entry are applied.
+    pub(crate) begun: usize,
+    /// The time of the latest log entry.
+    pub(crate) now: Timestamp,
+    pub(crate) quota: Quota,
+    /// How many changes of route the shard has announced.
+    pub(crate) route_version: u64,
+    pub(crate) drops: Drops,
+    pub(crate) tables: Tables,
+    pub(crate) outbox: Outbox,
+    pub(crate) timers: Timers,
+    pub(crate) queues: QueueRegistry,
+}
+
+impl ShardContext {
+    pub(super) fn key_of(&self, id: QueueId) -> QueueKey {
+        QueueKey { shard: self.tables.shard, id }
+    }
+
+    /// Posts a will, or a delayed message that is due, to the outbox. The leader then routes it.
+    pub(crate) fn publish_will(&mut self, will: Will, author: Principal) {
+        let expires_at = will.expiry_secs.map(|secs| self.now.after_secs(secs));
+        let message = Message::new(Parts { expires_at, ..will.message.parts() });
+        self.outbox.post(OutboxEntry { message, targets: None, author: Some(author) });
+    }
+}

@@ -1,0 +1,40 @@
+//! What applying a command asks of the world outside the shard.
+
+use crate::ids::{ConnectionKey, Cut, Incarnation, QueueId};
+use crate::notice::ConnectAnswer;
+use crate::route::RouteChange;
+use crate::session::Delivery;
+
+/// Only a leader's effects go anywhere.
+pub(crate) trait Effects {
+    /// An incarnation's next batch has begun.
+    fn accepted(&mut self, _incarnation: Incarnation, _batch: u64) {}
+
+    fn deliver(&mut self, _to: ConnectionKey, _delivery: Delivery) {}
+
+    /// The answer to a `Connect`.
+    fn connected(&mut self, _to: ConnectionKey, _answer: ConnectAnswer) {}
+
+    /// A `Connect` has had no answer, since a connection on another node holds the session.
+    fn takeover_requested(&mut self, _holder: ConnectionKey, _by: ConnectionKey) {}
+
+    /// A connection no longer holds its session.
+    fn session_released(&mut self, _holder: ConnectionKey) {}
+
+    /// Another connection has taken this one's session.
+    fn taken_over(&mut self, _holder: ConnectionKey) {}
+
+    fn cut(&mut self, _cut: Cut) {}
+
+    /// A connection has held a group's message for too long.
+    fn overdue(&mut self, _holder: ConnectionKey) {}
+
+    /// A queue at its quota has dropped or rejected this many messages.
+    fn overflowed(&mut self, _queue: QueueId, _count: u64) {}
+
+    fn route(&mut self, _change: RouteChange<'_>) {}
+}
+
+pub(crate) struct NoEffects;
+
+impl Effects for NoEffects {}

@@ -1,0 +1,61 @@
+//! Answers questions about a shard. Each does a bounded amount of work, and changes nothing.
+
+mod capacity;
+mod queues;
+mod retained;
+mod sessions;
+
+pub(crate) use self::capacity::{
+    bytes_to_cap, full_queues, largest_queues, queue_name, queue_sources,
+};
+use self::queues::{peek_queue, report_backlogs, report_bridge_dead_letters, report_dead_letters};
+use self::retained::browse_retained;
+use self::sessions::{describe_session, list_sessions, report_bridges};
+pub(crate) use self::sessions::{report_session, report_totals};
+use super::state::Shard;
+use crate::admin::{Finding, Inspection};
+use crate::error::StoreError;
+use crate::time::Timestamp;
+
+pub(crate) fn inspect(
+    shard: &Shard,
+    inspection: Inspection,
+    now: Timestamp,
+) -> Result<Finding, StoreError> {
+    Ok(match inspection {
+        Inspection::List(listing, from) => Finding::List(list_sessions(shard, listing, from)?),
+        Inspection::Sessions(ids) => {
+            let found =
+                ids.into_iter().filter_map(|id| describe_session(shard, id, now).transpose());
+            Finding::Sessions(found.collect::<Result<_, _>>()?)
+        }
+        Inspection::Subscriptions(client_id) => {
+            let all =
+                shard.sessions.find(&client_id).into_iter().flat_map(|(_, it)| &it.subscriptions);
+            Finding::Subscriptions(all.map(|it| (it.filter.clone(), it.terms)).collect())
+        }
+        Inspection::Peek(peek) => {
+            let (queued, has_more) = peek_queue(
+                shard,
+                shard.sessions.find(&peek.client_id).map(|(_, it)| &it.inflight.queue),
+                &peek,
+                now,
+            )?;
+            Finding::Peek(queued, has_more)
+        }
+        Inspection::Retained(browse) => Finding::Retained(browse_retained(shard, &browse, now)?),
+        Inspection::Backlogs => Finding::Backlogs(report_backlogs(shard, now)?),
+        Inspection::DeadLetters(peek) => {
+            let (dead_letters, has_more) = report_dead_letters(shard, &peek, now)?;
+            Finding::DeadLetters(dead_letters, has_more)
+        }
+        Inspection::Delayed(from, limit, max_payload) => {
+            let (found, next) = shard.delayed.report(&shard.context, from, limit, max_payload)?;
+            Finding::Delayed(found, next)
+        }
+        Inspection::Bridges(prefix) => Finding::Bridges(report_bridges(shard, &prefix, now)?),
+        Inspection::BridgeDeadLetters(peek) => {
+            Finding::BridgeDeadLetters(report_bridge_dead_letters(shard, &peek, now)?)
+        }
+    })
+}

@@ -1,0 +1,145 @@
+//! Reports on sessions and bridges, and pages of the sorted list of sessions.
+
+use std::ops::Bound;
+use std::sync::Arc;
+
+use crate::admin::{
+    BridgeReport, Listing, ListingSlice, Order, Rank, SessionReport, StoredSession, Totals,
+};
+use crate::error::StoreError;
+use crate::shard::session::Presence;
+use crate::shard::state::Shard;
+use crate::time::Timestamp;
+
+/// How much of a shard one query walks, in sessions that are in memory.
+const SESSIONS_PER_SLICE: usize = 2048;
+
+/// What a read from disk counts for.
+const READ_COST: usize = 32;
+
+/// The most bridges that one shard reports.
+const MAX_REPORTED: usize = 2048;
+
+/// The totals of a shard, without its large queues, which only its leader knows.
+pub(crate) fn report_totals(shard: &Shard) -> Totals {
+    let counts = &shard.sessions.counts;
+    Totals {
+        sessions: counts.persistent,
+        sessions_away: counts.away,
+        expired: counts.expired,
+        subscriptions: shard.subscriptions.len,
+        queued: counts.queued,
+        queued_bytes: counts.queued_bytes,
+        retained: shard.retained.len,
+        drops: shard.context.drops.clone(),
+        large_queues: Vec::new(),
+    }
+}
+
+/// `None` unless `client_id` has a persistent session.
+pub(crate) fn report_session(
+    shard: &Shard,
+    client_id: &str,
+    now: Timestamp,
+) -> Result<Option<SessionReport>, StoreError> {
+    let found = shard.sessions.find(client_id).filter(|(_, session)| session.record.persistent);
+    let Some((_, session)) = found else { return Ok(None) };
+    let queue = &session.inflight.queue;
+    let oldest = queue.first(queue.head, &shard.context.tables)?;
+    Ok(Some(SessionReport {
+        user: session.record.identity.user.as_deref().map(String::from),
+        connected: matches!(session.record.presence, Presence::Connected { .. }),
+        subscriptions: session.subscriptions.len(),
+        queued: queue.all.len,
+        queued_bytes: queue.all.bytes,
+        inflight: queue.handed_out.len,
+        drops: session.inflight.drops.clone(),
+        oldest_age: oldest.map(|entry| now.since(entry.queued_at)),
+    }))
+}
+
+pub(super) fn describe_session(
+    shard: &Shard,
+    client_id: Arc<str>,
+    now: Timestamp,
+) -> Result<Option<StoredSession>, StoreError> {
+    let found = report_session(shard, &client_id, now)?.zip(shard.sessions.find(&client_id));
+    Ok(found.map(|(report, (id, session))| StoredSession {
+        client_id,
+        key: shard.context.key_of(id),
+        report,
+        queue_end: session.inflight.queue.tail,
+        away_for: match session.record.presence {
+            Presence::Away { since } => Some(now.since(since)),
+            Presence::Connected { .. } => None,
+        },
+        expires_in: session.record.expires_at().map(|at| at.since(now)),
+    }))
+}
+
+/// Ranks the persistent sessions of the slice after `from`.
+pub(super) fn list_sessions(
+    shard: &Shard,
+    mut listing: Listing,
+    from: Option<Arc<str>>,
+) -> Result<ListingSlice, StoreError> {
+    let (mut found, mut slice, mut spent) = (Vec::new(), ListingSlice::default(), 0);
+    if listing.only_behind && shard.sessions.counts.queued == 0 {
+        return Ok(slice);
+    }
+    let by_id = listing.order == Order::ClientId;
+    let id_of = |rank: &Option<Rank>| rank.clone().filter(|_| by_id).map(|it| it.client_id);
+    let (from, until) = (from.or(id_of(&listing.after)), id_of(&listing.before));
+    let from = from.as_deref().map_or(Bound::Unbounded, Bound::Excluded);
+    for (client_id, id) in shard.sessions.client_ids_from(from) {
+        if until.as_ref().is_some_and(|until| client_id >= until)
+            || (by_id && found.len() == listing.limit)
+        {
+            break;
+        }
+        let session = shard.sessions.get(id).filter(|_| listing.is_searched(client_id));
+        if let Some(session) = session.filter(|it| it.record.persistent) {
+            let queue = &session.inflight.queue;
+            let weight = match listing.order {
+                Order::MostQueued => queue.all.len,
+                Order::MostDropped => session.inflight.drops.total(),
+                Order::OldestMessage if queue.all.len > 0 => {
+                    spent += READ_COST;
+                    let oldest = queue.first(queue.head, &shard.context.tables)?;
+                    oldest.map_or(0, |entry| u64::MAX - entry.queued_at.0)
+                }
+                Order::OldestMessage | Order::ClientId => 0,
+            };
+            if queue.all.len > 0 || !listing.only_behind {
+                found.extend(listing.place(client_id, weight));
+            }
+        }
+        spent += 1 + client_id.len() / 64;
+        if spent >= SESSIONS_PER_SLICE {
+            slice.rest = Some(client_id.clone());
+            break;
+        }
+    }
+    listing.merge(&mut slice.ranks, found);
+    Ok(slice)
+}
+
+/// The bridges whose client ids start with `prefix`.
+pub(super) fn report_bridges(
+    shard: &Shard,
+    prefix: &str,
+    now: Timestamp,
+) -> Result<Vec<BridgeReport>, StoreError> {
+    let from_prefix = shard.sessions.client_ids_from(Bound::Included(prefix));
+    let mut reports = Vec::new();
+    for (client_id, id) in
+        from_prefix.take_while(|(it, _)| it.starts_with(prefix)).take(MAX_REPORTED)
+    {
+        let Some(session) = report_session(shard, client_id, now)? else { continue };
+        let list = shard.backlogs.bridge_dead_letters(client_id);
+        let dead_letters = list.map_or(0, |list| list.queue.all.len);
+        let (client_id, key) = (client_id.clone(), shard.context.key_of(*id));
+        reports.push(BridgeReport { client_id, key, session, dead_letters });
+    }
+    Ok(reports)
+}

@@ -1,0 +1,13 @@
+//! The queue that sessions, groups, streams and lists of dead letters are all built on.
+
+mod entry;
+mod largest;
+mod registry;
+mod sequence;
+mod unspilled;
+mod window;
+
+pub(crate) use self::entry::{Bodies, Body, Entry, REFERENCES};
+pub(crate) use self::registry::QueueRegistry;
+pub(crate) use self::sequence::Queue;
+pub(crate) use self::window::{MAX_BRIDGE_HANDED_OUT_BYTES, MAX_HANDED_OUT_BYTES, hand_out_limit};

@@ -1,0 +1,316 @@
+//! One session: what is stored of it, and how its queue feeds its connection.
+
+use std::collections::BTreeSet;
+
+use foldhash::HashSet;
+use keelmq_protocol::{Grant, PacketId, Position, Stage};
+use serde::{Deserialize, Serialize};
+
+use super::assignments::Assignments;
+use super::context::SessionContext;
+use super::memberships::Memberships;
+use super::record::{Presence, Record};
+use crate::drops::{DropCause, Drops};
+use crate::error::StoreError;
+use crate::ids::ConnectionKey;
+use crate::log::{Amount, Assigner, MemberId, Outcome};
+use crate::message::Message;
+use crate::policy::{Overflow, Quota};
+use crate::session::{Delivery, Progress, RetainedBatch, Subscription};
+use crate::shard::effects::Effects;
+use crate::shard::queue::{Entry, MAX_BRIDGE_HANDED_OUT_BYTES, Queue, hand_out_limit};
+use crate::shard::tables::Tables;
+use crate::time::Timestamp;
+
+#[derive(Debug)]
+pub(crate) struct Session {
+    pub(crate) record: Record,
+    /// Sorted by filter.
+    pub(crate) subscriptions: Vec<Subscription>,
+    pub(crate) inflight: Inflight,
+}
+
+// There may be millions, and the allocator's next size is 320 bytes.
+const _: () = assert!(size_of::<Session>() <= 256);
+
+/// The part of a session that changes with every message.
+#[derive(Debug, Default)]
+pub(crate) struct Inflight {
+    pub(crate) queue: Queue,
+    /// The ids of the QoS 2 publishes that await their PUBREL.
+    pub(crate) received: BTreeSet<PacketId>,
+    /// Whether `received` comes from a backup. It is cleared once that set is empty.
+    pub(crate) is_received_stale: bool,
+    pub(crate) drops: Drops,
+    pub(crate) consumer: Option<Box<Consumer>>,
+
+    /// Whether this has changed since the last checkpoint.
+    pub(crate) dirty: bool,
+}
+
+/// The state of a session that is, or has been, a member of a group or a stream.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Consumer {
+    pub(crate) memberships: Memberships,
+    pub(crate) assignments: Assignments,
+}
+
+impl Session {
+    pub(crate) fn subscription_index(&self, filter: &str) -> Result<usize, usize> {
+        self.subscriptions.binary_search_by(|known| (*known.filter).cmp(filter))
+    }
+
+    pub(crate) fn has_room(&self, quota: &Quota, size: u64) -> bool {
+        let Amount { len, bytes } = self.inflight.queue.all;
+        quota.admits(len, bytes, size)
+    }
+
+    #[inline]
+    pub(crate) fn enqueue(
+        &mut self,
+        message: &Message,
+        grant: Grant,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let size = message.parts().size() as u64;
+        if !self.has_room(&cx.quota, size) && !self.make_room(size, cx)? {
+            self.count_drop(DropCause::Overflow, cx);
+            return Ok(());
+        }
+        self.inflight.queue.push(message.clone(), grant.clone(), cx.now, cx.tables);
+        // While a connection keeps up, there is nothing to read back.
+        if let Some((holder, window)) = self.receiver()
+            && let Some(position) = self.inflight.queue.hand_out_only(window)
+        {
+            let (stage, message) = (Stage::Unsent, message.clone());
+            cx.effects.deliver(holder, Delivery { position, stage, grant, message });
+            return Ok(());
+        }
+        self.hand_out(cx)
+    }
+
+    /// Applies the overflow policy, and returns whether the new message is to be queued.
+    fn make_room(
+        &mut self,
+        size: u64,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<bool, StoreError> {
+        let kept = self.inflight.queue.handed_out;
+        match cx.quota.overflow {
+            Overflow::DropOldest if cx.quota.admits(kept.len, kept.bytes, size) => {
+                while !self.has_room(&cx.quota, size)
+                    && let Some(oldest) = self.inflight.queue.skip_to_waiting(cx.tables)?
+                {
+                    self.remove_entry(&oldest, Some(DropCause::Overflow), cx)?;
+                }
+                Ok(true)
+            }
+            Overflow::DropOldest | Overflow::DropNewest => Ok(false),
+            Overflow::Reject => Ok(true),
+        }
+    }
+
+    /// Queues a page of retained messages. It is small, and so exempt from the quota.
+    pub(crate) fn enqueue_retained(
+        &mut self,
+        page: RetainedBatch,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let queue = &self.inflight.queue;
+        let mut since = Vec::new();
+        if !page.messages.is_empty() {
+            queue.read((page.read_at, queue.tail), cx.tables, &mut since, |_| true)?;
+        }
+        let mut updated: HashSet<String> = HashSet::default();
+        for entry in since.into_iter().filter(|entry| !entry.grant.is_apart) {
+            let message = entry.message(cx.tables)?;
+            updated.extend(message.parts().retain.then(|| message.topic().to_owned()));
+        }
+        for (message, grant) in page.messages {
+            if !updated.contains(message.topic()) {
+                self.inflight.queue.push(message, grant, cx.now, cx.tables);
+            }
+        }
+        self.hand_out(cx)
+    }
+
+    pub(crate) fn progress(
+        &mut self,
+        progress: Progress,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        if let (Some(consumer), Presence::Connected { window, .. }) =
+            (&mut self.inflight.consumer, self.record.presence)
+        {
+            consumer.assignments.restart_unsent_clocks(&self.inflight.queue, window, cx.now);
+        }
+        for position in progress.released {
+            self.inflight.queue.set_released(position, true, cx.tables)?;
+        }
+        for (position, cause) in progress.ended {
+            self.remove(position, cause, cx)?;
+        }
+        self.inflight.queue.remove_before(progress.ended_before, cx.tables)?;
+        if let Some(consumer) = &mut self.inflight.consumer {
+            consumer.assignments.resolve_delivered(self.inflight.queue.head, cx.outbox);
+        }
+        self.hand_out(cx)
+    }
+
+    pub(crate) fn remove(
+        &mut self,
+        position: Position,
+        cause: Option<DropCause>,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let Some(entry) = self.inflight.queue.get(position, cx.tables)? else { return Ok(()) };
+        self.remove_entry(&entry, cause, cx)
+    }
+
+    pub(crate) fn remove_entry(
+        &mut self,
+        entry: &Entry,
+        cause: Option<DropCause>,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let outcome = cause.map_or(Outcome::Delivered, Outcome::Dropped);
+        let is_job = self
+            .inflight
+            .consumer
+            .as_mut()
+            .is_some_and(|it| it.assignments.resolve(entry.position, outcome, cx.outbox));
+        match cause {
+            Some(cause) if !is_job => self.count_drop(cause, cx),
+            // The group adds it to the totals, but the operator's purge reads the session's count.
+            Some(DropCause::Purged) => self.inflight.drops.add(DropCause::Purged, 1),
+            _ => {}
+        }
+        self.inflight.queue.remove(entry, cx.tables)
+    }
+
+    pub(crate) fn hand_out(
+        &mut self,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let Some((holder, window)) = self.receiver() else { return Ok(()) };
+        self.hand_out_to(holder, window, cx)
+    }
+
+    #[inline]
+    fn hand_out_to(
+        &mut self,
+        holder: ConnectionKey,
+        window: Amount,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
+        for entry in cx.scratch.drain(..) {
+            cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);
+        }
+        Ok(())
+    }
+
+    /// The connection that takes deliveries, and how much of the queue it may hold.
+    #[inline]
+    fn receiver(&self) -> Option<(ConnectionKey, Amount)> {
+        let Presence::Connected { holder, window: window @ 1.. } = self.record.presence else {
+            return None;
+        };
+        let mut window = hand_out_limit(window);
+        if self.record.bridge.is_some() {
+            window.bytes = MAX_BRIDGE_HANDED_OUT_BYTES;
+        }
+        Some((holder, window))
+    }
+
+    /// The deliveries that an earlier connection may have begun (MQTT-4.4.0-1).
+    pub(crate) fn begun(&self, tables: &mut Tables) -> Result<Vec<Delivery>, StoreError> {
+        let stage = |entry: &Entry| if entry.released { Stage::Released } else { Stage::Published };
+        self.handed_out(Position::default(), stage, tables)
+    }
+
+    pub(crate) fn handed_out(
+        &self,
+        from: Position,
+        stage: impl Fn(&Entry) -> Stage,
+        tables: &mut Tables,
+    ) -> Result<Vec<Delivery>, StoreError> {
+        let (queue, mut entries) = (&self.inflight.queue, Vec::new());
+        queue.read((queue.head.max(from), queue.mark), tables, &mut entries, |_| true)?;
+        let delivery = |entry: Entry| {
+            let stage = stage(&entry);
+            entry.delivery(stage, tables)
+        };
+        entries.into_iter().map(delivery).collect()
+    }
+
+    pub(crate) fn count_drop(
+        &mut self,
+        cause: DropCause,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) {
+        self.inflight.drops.add(cause, 1);
+        cx.drops.add(cause, 1);
+        if matches!(cause, DropCause::Overflow | DropCause::Rejected) {
+            cx.effects.overflowed(self.inflight.queue.owner, 1);
+        }
+    }
+
+    /// Whether it still wants what `assigner` has assigned to `member_id`.
+    pub(crate) fn takes(&self, member_id: MemberId, assigner: Assigner) -> bool {
+        self.inflight.consumer.as_ref().is_some_and(|it| it.memberships.contains(member_id))
+            && match assigner {
+                Assigner::Group { epoch, .. } => {
+                    self.record.holder().is_some() && self.record.epoch == epoch
+                }
+                Assigner::Stream { .. } => true,
+            }
+    }
+
+    /// Whether a backlog waits to hear from it.
+    pub(crate) fn has_assignments(&self) -> bool {
+        self.inflight.consumer.as_ref().is_some_and(|it| !it.assignments.is_empty())
+    }
+
+    pub(crate) fn ack_deadline(&self) -> Option<Timestamp> {
+        self.inflight.consumer.as_ref()?.assignments.ack_deadline()
+    }
+
+    /// Hands out more than the window, however large the first message is.
+    pub(crate) fn look_ahead(
+        &mut self,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let (queue, holder) = (&self.inflight.queue, self.record.holder());
+        let Some((first, holder)) = queue.first(queue.head, cx.tables)?.zip(holder) else {
+            return Ok(());
+        };
+        let mut window = LOOK_AHEAD;
+        window.add(first.size);
+        self.hand_out_to(holder, window, cx)
+    }
+
+    /// A bridge has a quota of its own. Any other session has the `usual` one.
+    #[inline]
+    pub(crate) fn quota(&self, usual: Quota) -> Quota {
+        self.record.bridge.as_ref().map_or(usual, |bridge| bridge.quota)
+    }
+
+    /// Forgets every open handshake, as the other end has. Each delivery begins anew.
+    pub(crate) fn start_over(
+        &mut self,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        self.inflight.received.clear();
+        let (queue, mut begun) = (&mut self.inflight.queue, Vec::new());
+        queue.read((queue.head, queue.mark), cx.tables, &mut begun, |_| true)?;
+        for entry in begun.iter().filter(|entry| entry.released) {
+            queue.set_released(entry.position, false, cx.tables)?;
+        }
+        // What is pulled back is handed out again at once, so no timer needs to be noted.
+        queue.pull_back(queue.head, cx.tables).map(drop)
+    }
+}
+
+/// How far past its first message a bridge looks for one that the upstream takes.
+const LOOK_AHEAD: Amount = Amount { len: 1024, bytes: 32 << 20 };

@@ -1,0 +1,245 @@
+//! All the sessions of a shard, and the indexes and counts that follow from them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::{Bound, Index};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use keelmq_protocol::{PacketId, Position};
+
+use super::context::SessionContext;
+use super::record::{Presence, Record};
+use super::state::{Inflight, Session};
+use crate::error::StoreError;
+use crate::ids::{QueueId, SessionHandle};
+use crate::log::Amount;
+use crate::shard::context::ShardContext;
+use crate::shard::effects::Effects;
+use crate::shard::queue::Entry;
+use crate::time::Timestamp;
+
+#[derive(Default)]
+pub(crate) struct Sessions {
+    by_id: HashMap<QueueId, Box<Session>>,
+    by_client_id: BTreeMap<Arc<str>, QueueId>,
+    /// When each session that is away publishes its will or expires.
+    deadlines: BTreeSet<(Timestamp, QueueId)>,
+    /// Includes every session that holds a job with an acknowledgement timeout.
+    timed: BTreeSet<QueueId>,
+    pub(crate) counts: SessionCounts,
+    /// Kept only for its capacity.
+    scratch: Vec<Entry>,
+}
+
+#[derive(Default)]
+pub(crate) struct SessionCounts {
+    pub(crate) persistent: u64,
+    /// The persistent sessions without a connection.
+    pub(crate) away: u64,
+    /// The sessions that have expired since the broker started.
+    pub(crate) expired: u64,
+    pub(crate) queued: u64,
+    pub(crate) queued_bytes: u64,
+}
+
+impl Sessions {
+    /// Changes the inflight state of a session, if it still exists.
+    #[inline]
+    pub(crate) fn edit<E: Effects>(
+        &mut self,
+        context: &mut ShardContext,
+        id: QueueId,
+        effects: &mut E,
+        edit: impl FnOnce(&mut Session, &mut SessionContext<'_, E>) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        let Some(session) = self.by_id.get_mut(&id) else { return Ok(()) };
+        context.queues.mark_dirty(id, &mut session.inflight.dirty);
+        let mut cx = SessionContext {
+            now: context.now,
+            quota: session.quota(context.quota),
+            tables: &mut context.tables,
+            drops: &mut context.drops,
+            outbox: &mut context.outbox,
+            effects,
+            scratch: &mut self.scratch,
+        };
+        let before = session.inflight.queue.all;
+        edit(session, &mut cx)?;
+        let after = session.inflight.queue.all;
+        self.counts.count_queue(before, -1);
+        self.counts.count_queue(after, 1);
+        context.queues.largest.resize(id, before.bytes, after.bytes);
+        Ok(())
+    }
+
+    /// Changes a record, and keeps what is derived from it in step.
+    pub(crate) fn edit_record<T>(
+        &mut self,
+        context: &mut ShardContext,
+        id: QueueId,
+        edit: impl FnOnce(&mut Record) -> T,
+    ) -> Option<T> {
+        let record = &mut self.by_id.get_mut(&id)?.record;
+        if let Some(at) = record.deadline() {
+            self.deadlines.remove(&(at, id));
+        }
+        self.counts.count_record(record, -1);
+        let result = edit(record);
+        self.counts.count_record(record, 1);
+        self.deadlines.extend(record.deadline().map(|at| (at, id)));
+        record.save(id, &mut context.tables);
+        Some(result)
+    }
+
+    /// Returns a session, and has the next checkpoint write it. The caller must leave its queue and
+    /// its record alone, since no index or count is updated.
+    pub(crate) fn touch(
+        &mut self,
+        context: &mut ShardContext,
+        id: QueueId,
+    ) -> Option<&mut Session> {
+        let session = self.by_id.get_mut(&id)?;
+        context.queues.mark_dirty(id, &mut session.inflight.dirty);
+        Some(session)
+    }
+
+    pub(crate) fn insert(
+        &mut self,
+        context: &mut ShardContext,
+        id: QueueId,
+        record: Record,
+        inflight: Inflight,
+    ) {
+        self.by_client_id.insert(record.client_id.clone(), id);
+        self.counts.count_queue(inflight.queue.all, 1);
+        context.queues.largest.resize(id, 0, inflight.queue.all.bytes);
+        self.timed.extend(inflight.consumer.is_some().then_some(id));
+        self.deadlines.extend(record.deadline().map(|at| (at, id)));
+        self.counts.count_record(&record, 1);
+        let session = Session { record, subscriptions: Vec::new(), inflight };
+        self.by_id.insert(id, Box::new(session));
+    }
+
+    pub(crate) fn remove(&mut self, id: QueueId) -> Option<Session> {
+        let session = self.by_id.remove(&id)?;
+        self.by_client_id.remove(&session.record.client_id);
+        if let Some(at) = session.record.deadline() {
+            self.deadlines.remove(&(at, id));
+        }
+        self.counts.count_queue(session.inflight.queue.all, -1);
+        self.counts.count_record(&session.record, -1);
+        Some(*session)
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, id: &QueueId) -> Option<&Session> {
+        self.by_id.get(id).map(|it| &**it)
+    }
+
+    /// For changes that are stored in another way, and that no index or count depends on.
+    pub(crate) fn get_mut(&mut self, id: &QueueId) -> Option<&mut Session> {
+        self.by_id.get_mut(id).map(|it| &mut **it)
+    }
+
+    /// The session, if `handle` still holds it.
+    pub(crate) fn held_by(&self, handle: SessionHandle) -> Option<&Session> {
+        let session = self.by_id.get(&handle.session.id)?;
+        let is_connected = matches!(session.record.presence, Presence::Connected { .. });
+        (is_connected && session.record.epoch == handle.epoch).then_some(session)
+    }
+
+    pub(crate) fn find(&self, client_id: &str) -> Option<(QueueId, &Session)> {
+        let id = *self.by_client_id.get(client_id)?;
+        Some((id, self.by_id.get(&id)?))
+    }
+
+    pub(crate) fn knows(&self, client_id: &str) -> bool {
+        self.by_client_id.contains_key(client_id)
+    }
+
+    /// Whether the session has entries that wait for room in its window, here or in a backlog.
+    pub(crate) fn has_waiting(&self, handle: SessionHandle) -> bool {
+        self.held_by(handle)
+            .is_some_and(|it| it.inflight.queue.has_waiting() || it.has_assignments())
+    }
+
+    /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
+    pub(crate) fn has_received(&self, handle: SessionHandle, packet_id: PacketId) -> bool {
+        self.held_by(handle).is_some_and(|session| session.inflight.received.contains(&packet_id))
+    }
+
+    pub(crate) fn queue_end(&self, handle: SessionHandle) -> Position {
+        self.held_by(handle).map(|session| session.inflight.queue.tail).unwrap_or_default()
+    }
+
+    /// In no fixed order.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (QueueId, &Session)> {
+        self.by_id.iter().map(|(id, session)| (*id, &**session))
+    }
+
+    /// The sessions that `is_wanted`, in order of id, so that all replicas treat them alike.
+    pub(crate) fn ids_where(&self, is_wanted: impl Fn(&Session) -> bool) -> Vec<QueueId> {
+        let mut ids = Vec::from_iter(self.iter().filter(|(_, it)| is_wanted(it)).map(|(id, _)| id));
+        ids.sort_unstable();
+        ids
+    }
+
+    /// In order of client id.
+    pub(crate) fn client_ids_from(
+        &self,
+        from: Bound<&str>,
+    ) -> impl Iterator<Item = (&Arc<str>, &QueueId)> {
+        self.by_client_id.range::<str, _>((from, Bound::Unbounded))
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    pub(crate) fn has_connections(&self) -> bool {
+        self.by_id.len() as u64 > self.counts.away
+    }
+
+    /// The session whose will or expiry is due first, and when.
+    pub(crate) fn first_deadline(&self) -> Option<(Timestamp, QueueId)> {
+        self.deadlines.first().copied()
+    }
+
+    /// Must be called when a session gets a job with an acknowledgement timeout.
+    pub(crate) fn watch_ack_timeout(&mut self, id: QueueId) {
+        self.timed.insert(id);
+    }
+
+    /// The sessions that have held a job for longer than its group allows.
+    pub(crate) fn overdue(&mut self, now: Timestamp) -> Vec<QueueId> {
+        let deadline = |id: &QueueId| self.by_id.get(id)?.ack_deadline();
+        self.timed.retain(|id| deadline(id).is_some());
+        self.timed.iter().copied().filter(|id| deadline(id).is_some_and(|at| at < now)).collect()
+    }
+}
+
+impl Index<&QueueId> for Sessions {
+    type Output = Session;
+
+    #[inline]
+    fn index(&self, id: &QueueId) -> &Session {
+        &self.by_id[id]
+    }
+}
+
+impl SessionCounts {
+    /// Adds a record to the sums if `sign` is 1, and takes it out if `sign` is -1.
+    fn count_record(&mut self, record: &Record, sign: i64) {
+        if record.persistent {
+            self.persistent = self.persistent.wrapping_add_signed(sign);
+            if let Presence::Away { .. } = record.presence {
+                self.away = self.away.wrapping_add_signed(sign);
+            }
+        }
+    }
+
+    fn count_queue(&mut self, queue: Amount, sign: i64) {
+        self.queued = self.queued.wrapping_add_signed(sign * queue.len as i64);
+        self.queued_bytes = self.queued_bytes.wrapping_add_signed(sign * queue.bytes as i64);
+    }
+}
