@@ -31,7 +31,7 @@ pub use control::{
     Control, CopyStatus, Health, Moment, NodeStatus, Order, Seeds, ShardStatus, Status, View,
     identify,
 };
-pub use data::{Data, Demand, Host, Member, Route, RouteUpdate, Service};
+pub use data::Data;
 pub use error::ClusterError;
 pub use frame::{Network, Plane, Urgency};
 pub use ids::{Address, ClusterId, NodeId, Uptime};

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
 
 use keelmq_storage::StoreError;
+use keelmq_storage::cluster::NodeHost;
 use keelmq_storage::disk::Disk;
 use keelmq_storage::request::Request;
 use keelmq_storage::store::{CommitThread, Machine, Store};
@@ -15,8 +16,8 @@ use tokio::sync::oneshot;
 
 use crate::net::{self, Arrival, Links};
 use crate::{
-    ClusterError, Control, Data, Health, Host, Inquiries, Moment, Order, Plane, Seeds, Settings,
-    Status, Uptime, View, identify,
+    ClusterError, Control, Data, Health, Inquiries, Moment, Order, Plane, Seeds, Settings, Status,
+    Uptime, View, identify,
 };
 
 /// What a node needs to reach the others.
@@ -80,7 +81,7 @@ impl Cluster {
         disk: Box<dyn Disk>,
         settings: Settings,
         access: Access,
-        host: impl Host + Send + 'static,
+        host: impl NodeHost + Send + 'static,
         on_failure: impl FnOnce() + Clone + Send + 'static,
     ) -> Result<(Store, Self, ClusterThreads), ClusterError> {
         let (links, runtime, linked) = start_links(&access.secret)?;
@@ -214,7 +215,7 @@ struct DataPlane<H> {
     next_health: Uptime,
 }
 
-impl<H: Host> Machine for DataPlane<H> {
+impl<H: NodeHost> Machine for DataPlane<H> {
     #[inline]
     fn submit(&mut self, request: Request, now: Timestamp) -> Result<(), StoreError> {
         self.data.submit(request, now);

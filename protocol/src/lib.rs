@@ -40,7 +40,7 @@ pub use reason::{Reason, Violation};
 pub use receive::{Answer, AnswerKind, ReceiveWindow, Ticket};
 pub use text::{has_disallowed_character, is_safe_in_property};
 pub use topic::{
-    DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, check_topic_text, depth, intersection, matches,
-    validate_topic,
+    Access, DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, check_topic_text, depth, intersection,
+    matches, validate_topic,
 };
 pub use window::{Position, SendWindow, Stage, Transmit};

@@ -26,6 +26,7 @@ pub mod repair;
 // The values that pass between the broker, the proposers and the shards.
 pub mod admin;
 pub mod bridge;
+pub mod cluster;
 pub mod drops;
 pub mod identity;
 pub mod ids;

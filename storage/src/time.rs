@@ -74,7 +74,13 @@ impl Clock {
     }
 
     pub fn now(&self) -> Timestamp {
-        Timestamp(self.0.start.load(Ordering::Relaxed)).after(self.uptime())
+        self.at(self.uptime())
+    }
+
+    /// The broker's time at this [`Self::uptime`].
+    #[inline]
+    pub fn at(&self, uptime: Duration) -> Timestamp {
+        Timestamp(self.0.start.load(Ordering::Relaxed)).after(uptime)
     }
 
     /// The latest that the cluster's time can be, from which a delay counts. It never goes back, so

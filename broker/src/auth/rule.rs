@@ -1,17 +1,12 @@
 //! One line of an ACL, and which topics it covers.
 
+pub use keelmq_protocol::Access;
 use std::cell::RefCell;
 
 use keelmq_protocol::{Filter, Violation, matches};
 
 thread_local! {
     static EXPANSION: RefCell<String> = const { RefCell::new(String::new()) };
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    Write,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_cluster::{Demand, Route, RouteUpdate};
+use keelmq_storage::cluster::{Demand, Route, RouteUpdate};
 use keelmq_storage::identity::{Identity, Principal};
 use keelmq_storage::ids::{ConnectionId, Incarnation, ShardId};
 use keelmq_storage::message::Message;
@@ -38,7 +38,7 @@ impl ClusterHost {
     }
 }
 
-impl keelmq_cluster::Host for ClusterHost {
+impl keelmq_storage::cluster::NodeHost for ClusterHost {
     fn route_to_node(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>) {
         self.local.routes.write().set_remote(origin, route, demand);
     }
@@ -62,11 +62,13 @@ impl keelmq_cluster::Host for ClusterHost {
         }
     }
 
-    fn set_service(&mut self, service: keelmq_cluster::Service) {
+    fn set_cluster_id(&mut self, _: &str) {}
+
+    fn set_lease(&mut self, service: keelmq_storage::cluster::LeaseStatus) {
         self.service.set(service);
     }
 
-    fn cut_off(&mut self) {
+    fn close_connections(&mut self) {
         self.local.courier.add_to_all(|| {
             Mail::call(|worker| worker.borrow_mut().clients.iter_mut().for_each(Client::cut_off))
         });

@@ -9,11 +9,11 @@ use tokio::sync::watch;
 pub struct Service {
     /// In microseconds of uptime. Every read of a socket looks at this, so it takes no lock.
     until: AtomicU64,
-    changes: watch::Sender<keelmq_cluster::Service>,
+    changes: watch::Sender<keelmq_storage::cluster::LeaseStatus>,
 }
 
 impl Service {
-    pub(super) fn set(&self, service: keelmq_cluster::Service) {
+    pub(super) fn set(&self, service: keelmq_storage::cluster::LeaseStatus) {
         self.until.store(service.until.as_micros() as u64, Ordering::Release);
         self.changes.send_replace(service);
     }

@@ -10,8 +10,8 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
-use keelmq_cluster::RouteUpdate;
 use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree, intersection};
+use keelmq_storage::cluster::RouteUpdate;
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardSet};
 use keelmq_storage::message::Message;

@@ -1,7 +1,7 @@
 //! Routes across a cluster: those to other nodes' connections, and what they hear of this one's.
 
-use keelmq_cluster::{self as cluster, Demand, Member, RouteUpdate};
 use keelmq_protocol::Terms;
+use keelmq_storage::cluster::{self, Demand, Recipient as Member, RouteUpdate};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::Incarnation;
 
@@ -26,7 +26,7 @@ impl Routes {
         self.edit(&remote.pattern, |route| match remote.member.as_deref() {
             Some(&(ref group, Member::Connected(connection, session))) => {
                 let member = Subscriber { node: Some(origin), connection, session };
-                let seat = demand.and_then(Demand::seat);
+                let seat = demand.and_then(Demand::membership);
                 route.edit_group(group, |group| group.set_connected(member, seat));
             }
             _ => {
@@ -61,7 +61,7 @@ impl Routes {
         if let Some(updates) = &mut self.updates {
             let member =
                 Box::new((group.into(), Member::Connected(member.connection, member.session)));
-            let demand = seat.map(|seat| Demand::Turns(Box::new(seat.clone())));
+            let demand = seat.map(|seat| Demand::Member(Box::new(seat.clone())));
             updates
                 .push((cluster::Route { pattern: pattern.into(), member: Some(member) }, demand));
         }

@@ -19,18 +19,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use keelmq_storage::StoreError;
+use keelmq_storage::cluster::{LeaseStatus, NodeHost};
 use keelmq_storage::disk::{Disk, Durability};
-use keelmq_storage::ids::{Incarnation, ShardId};
-use keelmq_storage::message::Message;
+use keelmq_storage::ids::ShardId;
 use keelmq_storage::policy::Declaration;
 use keelmq_storage::request::Request;
-use keelmq_storage::route::Relay;
 use keelmq_storage::store::Committer;
 use keelmq_storage::time::{ClockReading, Timestamp};
 
 use self::frames::Frames;
 use self::letter::{Item, Letter};
-pub use self::routes::{Demand, Member, Route, RouteUpdate};
 use self::routes::{RouteNews, RouteTable};
 use self::shard::Shard;
 use self::tenancy::{Lasting, Tenancy};
@@ -44,34 +42,6 @@ const MAX_COPIES: usize = 2;
 
 /// A digest goes to a random peer once in this many ticks.
 const DIGEST_TICKS: u64 = 10;
-
-/// The broker, as a node of a cluster sees it.
-pub trait Host: keelmq_storage::request::Host {
-    /// Sets a route to another node's connections, or removes it if `demand` is `None`.
-    fn route_to_node(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>);
-
-    /// How the routes to this node's own connections have changed since the last call.
-    fn take_route_updates(&mut self) -> Vec<RouteUpdate>;
-
-    /// Sends a message from another node to the connections that are owed it.
-    fn deliver(&mut self, message: &Message, relay: Relay);
-
-    fn set_service(&mut self, service: Service);
-
-    /// Closes all connections, and acknowledges nothing more on them.
-    fn cut_off(&mut self);
-
-    fn connections(&self) -> usize;
-}
-
-/// What the broker may do for clients.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Service {
-    /// A packet that has arrived by this time may be acted on. Later the routes may be stale.
-    pub until: Uptime,
-    /// It is to take no new client, and to send the others away.
-    pub is_draining: bool,
-}
 
 pub struct Data<H, N> {
     id: NodeId,
@@ -89,7 +59,7 @@ pub struct Data<H, N> {
     view: Option<View>,
     /// `None` while the node has no lease.
     tenancy: Option<Tenancy>,
-    service: Service,
+    service: LeaseStatus,
     /// When it gives up handing over its shards, if it is stopping.
     stop_by: Option<Uptime>,
     last_copy: u64,
@@ -97,7 +67,7 @@ pub struct Data<H, N> {
     next_tick: Uptime,
 }
 
-impl<H: Host, N: Network> Data<H, N> {
+impl<H: NodeHost, N: Network> Data<H, N> {
     /// `wall` is the date in milliseconds. The returned reading is where the broker's clock resumes.
     pub fn open(
         id: NodeId,
@@ -127,7 +97,7 @@ impl<H: Host, N: Network> Data<H, N> {
             routes: RouteTable::default(),
             view: None,
             tenancy: None,
-            service: Service::default(),
+            service: LeaseStatus::default(),
             stop_by: None,
             last_copy: 0,
             ticks: 0,
@@ -148,6 +118,7 @@ impl<H: Host, N: Network> Data<H, N> {
     /// Takes the control plane's latest word.
     pub fn set_view(&mut self, view: Option<View>) -> Result<(), StoreError> {
         if let Some(view) = view.as_ref().filter(|_| !self.is_adopted) {
+            self.host.set_cluster_id(&view.cluster.to_string());
             self.adopt(view.roster.founder == self.id)?;
         }
         let origin = view.as_ref().and_then(|view| view.lease).map(|(origin, _)| origin);
@@ -160,7 +131,7 @@ impl<H: Host, N: Network> Data<H, N> {
             if self.stop_by.is_none() && view.is_some() {
                 tracing::warn!("this node has lost its lease, and closes its connections");
             }
-            node.host.set_service(Service { until: Uptime::ZERO, ..self.service });
+            node.host.set_lease(LeaseStatus { until: Uptime::ZERO, ..self.service });
             ended.end(node);
         }
         if let Some((origin, view)) = origin.zip(view.as_ref()) {
@@ -378,7 +349,7 @@ impl<H: Host, N: Network> Data<H, N> {
     }
 
     fn update_service(&mut self) {
-        let mut service = Service { until: Uptime::ZERO, ..self.service };
+        let mut service = LeaseStatus { until: Uptime::ZERO, ..self.service };
         if let Some((tenancy, view)) = self.tenancy.as_mut().zip(self.view.as_ref()) {
             // What a connection of the last lease still sends could overtake what was abandoned.
             if !tenancy.is_serving
@@ -394,7 +365,7 @@ impl<H: Host, N: Network> Data<H, N> {
             service.is_draining = view.roster.standing(self.id) == Some(Standing::Draining);
         }
         if std::mem::replace(&mut self.service, service) != service {
-            self.host.set_service(service);
+            self.host.set_lease(service);
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use keelmq_storage::StoreError;
+use keelmq_storage::cluster::{NodeHost, RouteUpdate};
 use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::log::{Batch, LogEntry};
 use keelmq_storage::notice::{Notice, NoticeSink};
@@ -12,10 +13,9 @@ use keelmq_storage::replica::Replica;
 use keelmq_storage::route::RouteChange;
 use keelmq_storage::time::Timestamp;
 
-use super::Host;
 use super::letter::{Errand, Letter};
 use super::post::Post;
-use super::routes::{RouteNews, RouteUpdate, Source, update_of};
+use super::routes::{RouteNews, Source, update_of};
 use crate::consensus::Group;
 
 /// An entry takes no further batch at this size.
@@ -96,7 +96,7 @@ impl Office {
         group: &mut Group,
         replica: &mut Replica,
         now: Timestamp,
-        host: &mut impl Host,
+        host: &mut impl NodeHost,
     ) {
         while !self.batches.is_empty() && group.takes_proposals() {
             let mut entry = LogEntry::header(now, group.replicated());
@@ -126,7 +126,7 @@ impl Office {
         replica: &mut Replica,
         now: Timestamp,
         post: &mut Post,
-        host: &mut impl Host,
+        host: &mut impl NodeHost,
     ) -> Result<(), StoreError> {
         while let Some((_, from, id, query)) = self.queries.pop_front_if(|it| it.0 <= confirmed) {
             let answer = Box::new(replica.answer(query, now, host)?);

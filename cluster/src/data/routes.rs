@@ -7,13 +7,11 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
-use keelmq_protocol::{Lift, Terms};
-use keelmq_storage::identity::Principal;
-use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
+use keelmq_storage::cluster::{Demand, NodeHost, Recipient, Route, RouteUpdate};
+use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::route::RouteChange;
 use serde::{Deserialize, Serialize};
 
-use super::Host;
 use super::letter::Letter;
 use super::post::Post;
 
@@ -25,44 +23,6 @@ pub(super) enum Source {
     Shard(ShardId),
     Node(Incarnation),
 }
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Route {
-    pub pattern: Box<str>,
-    /// For a shared subscription, the group and who is in it. For a stream, its name.
-    pub member: Option<Box<(Box<str>, Member)>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Member {
-    /// The queue of the group.
-    Backlog(QueueKey),
-    Stream(QueueKey),
-    /// With its session, if that is persistent.
-    Connected(ConnectionId, Option<QueueKey>),
-}
-
-/// Which of the messages that match a route its source wants.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Demand {
-    All,
-    /// Its subscribers get the others through their queues.
-    AtMostOnce,
-    Turns(Box<(Terms, Principal)>),
-    /// A shard's: those at QoS 1 or 2, and those that this lifts.
-    Queued(Lift),
-}
-
-impl Demand {
-    /// The terms of a shared subscription's member, and who that is.
-    pub fn seat(&self) -> Option<(Terms, Principal)> {
-        let Self::Turns(seat) = self else { return None };
-        Some((**seat).clone())
-    }
-}
-
-/// `None` removes the route.
-pub type RouteUpdate = (Route, Option<Demand>);
 
 pub(super) type Digest = Vec<(Source, u64)>;
 
@@ -114,7 +74,7 @@ impl RouteTable {
         from: Incarnation,
         news: RouteNews,
         post: &mut Post,
-        host: &mut impl Host,
+        host: &mut impl NodeHost,
     ) {
         match news {
             RouteNews::Updates(source, after, updates) => {
@@ -149,7 +109,7 @@ impl RouteTable {
         source: Source,
         version: u64,
         routes: Vec<(Route, Demand)>,
-        host: &mut impl Host,
+        host: &mut impl NodeHost,
     ) {
         let ledger = self.ledgers.entry(source).or_default();
         if version <= ledger.version {
@@ -178,7 +138,7 @@ impl RouteTable {
         }
     }
 
-    pub(super) fn forget(&mut self, origin: Incarnation, host: &mut impl Host) {
+    pub(super) fn forget(&mut self, origin: Incarnation, host: &mut impl NodeHost) {
         let source = Source::Node(origin);
         let gone = self.ledgers.remove(&source).unwrap_or_default();
         gone.routes.keys().for_each(|route| install(source, route, None, host));
@@ -249,25 +209,25 @@ pub(super) fn update_of(change: RouteChange<'_>) -> RouteUpdate {
             (Route { pattern: pattern.into(), member: None }, wanted.map(Demand::Queued))
         }
         RouteChange::Backlog { pattern, group, backlog, wanted } => {
-            let member = Some(Box::new((group.into(), Member::Backlog(backlog))));
+            let member = Some(Box::new((group.into(), Recipient::Backlog(backlog))));
             (Route { pattern: pattern.into(), member }, wanted.then_some(Demand::All))
         }
         RouteChange::Stream { pattern, name, backlog, wanted } => {
-            let member = Some(Box::new((name.into(), Member::Stream(backlog))));
+            let member = Some(Box::new((name.into(), Recipient::Stream(backlog))));
             (Route { pattern: pattern.into(), member }, wanted.then_some(Demand::All))
         }
     }
 }
 
-fn install(source: Source, route: &Route, demand: Option<&Demand>, host: &mut impl Host) {
+fn install(source: Source, route: &Route, demand: Option<&Demand>, host: &mut impl NodeHost) {
     let pattern = &*route.pattern;
     match (source, route.member.as_deref()) {
         (Source::Node(origin), _) => host.route_to_node(origin, route, demand),
-        (Source::Shard(_), Some((group, Member::Backlog(backlog)))) => {
+        (Source::Shard(_), Some((group, Recipient::Backlog(backlog)))) => {
             let (backlog, wanted) = (*backlog, demand.is_some());
             host.route(RouteChange::Backlog { pattern, group, backlog, wanted });
         }
-        (Source::Shard(_), Some((name, Member::Stream(backlog)))) => {
+        (Source::Shard(_), Some((name, Recipient::Stream(backlog)))) => {
             let (backlog, wanted) = (*backlog, demand.is_some());
             host.route(RouteChange::Stream { pattern, name, backlog, wanted });
         }

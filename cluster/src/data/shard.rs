@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use keelmq_storage::StoreError;
+use keelmq_storage::cluster::NodeHost;
 use keelmq_storage::disk::{Disk, Durability, Write};
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::log::LogEntry;
 use keelmq_storage::replica::{Replica, wipe};
 use keelmq_storage::time::Timestamp;
 
-use super::Host;
 use super::copy::{Incoming, Outgoing};
 use super::office::{Nobody, Office};
 use super::post::Post;
@@ -122,7 +122,7 @@ impl Shard {
         progress: Progress,
         now: Timestamp,
         post: Option<&mut Post>,
-        host: &mut impl Host,
+        host: &mut impl NodeHost,
     ) -> Result<(), StoreError> {
         if self.office.as_ref().is_some_and(|office| self.group.lead() != Some(office.term)) {
             self.resign();
@@ -154,7 +154,7 @@ impl Shard {
         &mut self,
         post: &mut Post,
         routes: &mut RouteTable,
-        host: &mut impl Host,
+        host: &mut impl NodeHost,
     ) {
         let Some(term) = self.group.lead().filter(|_| self.office.is_none()) else { return };
         // The previous leader's last changes of route may have reached nobody.

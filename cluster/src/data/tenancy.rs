@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use keelmq_storage::StoreError;
+use keelmq_storage::cluster::NodeHost;
 use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId};
 use keelmq_storage::message::Message;
 use keelmq_storage::notice::NoticeSink;
@@ -11,7 +12,6 @@ use keelmq_storage::proposer::{Output, Proposer};
 use keelmq_storage::request::Request;
 use keelmq_storage::route::Relay;
 
-use super::Host;
 use super::lane::Lane;
 use super::letter::{self, Letter};
 use super::post::Post;
@@ -74,7 +74,7 @@ impl Tenancy {
     }
 
     /// Opens and closes channels to match the leases in `roster`.
-    pub(super) fn follow(&mut self, roster: &Roster, node: &mut Lasting<'_, impl Host>) {
+    pub(super) fn follow(&mut self, roster: &Roster, node: &mut Lasting<'_, impl NodeHost>) {
         self.is_replicated = roster.replicas > 1;
         self.learn(&roster.origins(), node);
         let origin = self.post.origin;
@@ -97,7 +97,7 @@ impl Tenancy {
     }
 
     /// A new leader may find in its log what nobody has told it yet.
-    pub(super) fn learn_from_shards(&mut self, node: &mut Lasting<'_, impl Host>) {
+    pub(super) fn learn_from_shards(&mut self, node: &mut Lasting<'_, impl NodeHost>) {
         let logged = node.shards.iter().map(|shard| shard.replica.live_incarnations());
         let newer = logged.filter(|members| members.version > self.members.version);
         if let Some(newest) = newer.max_by_key(|members| members.version).cloned() {
@@ -108,7 +108,7 @@ impl Tenancy {
     /// Takes nothing more from the origins that have ended, and tells the peers and the shards
     /// before anything else. So once a client has been let in anew, what its lost node had under
     /// way cannot land behind what it sends next.
-    fn learn(&mut self, members: &LiveIncarnations, node: &mut Lasting<'_, impl Host>) {
+    fn learn(&mut self, members: &LiveIncarnations, node: &mut Lasting<'_, impl NodeHost>) {
         if members.version <= self.members.version {
             return;
         }
@@ -122,7 +122,7 @@ impl Tenancy {
     }
 
     #[inline]
-    fn deliver(&mut self, message: &Message, relay: Relay, host: &mut impl Host) {
+    fn deliver(&mut self, message: &Message, relay: Relay, host: &mut impl NodeHost) {
         if let Some((shard, number)) = relay.outbox_entry {
             let last = &mut self.relayed[shard.index()];
             if number <= *last {
@@ -133,7 +133,7 @@ impl Tenancy {
         host.deliver(message, relay);
     }
 
-    fn forget(&mut self, gone: Incarnation, node: &mut Lasting<'_, impl Host>) {
+    fn forget(&mut self, gone: Incarnation, node: &mut Lasting<'_, impl NodeHost>) {
         self.post.close(gone);
         self.rounds.forget(gone);
         self.strangers.remove(&gone);
@@ -146,8 +146,8 @@ impl Tenancy {
     }
 
     /// Nothing that is under way will be answered, so all connections have to go.
-    pub(super) fn end(mut self, node: &mut Lasting<'_, impl Host>) {
-        node.host.cut_off();
+    pub(super) fn end(mut self, node: &mut Lasting<'_, impl NodeHost>) {
+        node.host.close_connections();
         Vec::from_iter(self.post.peers()).into_iter().for_each(|peer| self.forget(peer, node));
         node.routes.forget(self.post.origin, node.host);
         node.shards.iter_mut().for_each(Shard::resign);
@@ -165,7 +165,7 @@ impl Tenancy {
     }
 
     /// Handles letters and errands until there are none.
-    pub(super) fn work(&mut self, node: &mut Lasting<'_, impl Host>) -> Result<(), StoreError> {
+    pub(super) fn work(&mut self, node: &mut Lasting<'_, impl NodeHost>) -> Result<(), StoreError> {
         loop {
             while let Some((from, letter)) = self.post.next_letter() {
                 self.read(from, letter, node)?;
@@ -217,7 +217,7 @@ impl Tenancy {
         &mut self,
         from: Incarnation,
         letter: Letter,
-        node: &mut Lasting<'_, impl Host>,
+        node: &mut Lasting<'_, impl NodeHost>,
     ) -> Result<(), StoreError> {
         let Self { proposer, post, lanes, rounds, .. } = self;
         match letter {
@@ -256,7 +256,7 @@ impl Tenancy {
     }
 
     #[inline]
-    fn run(&mut self, errand: Output, node: &mut Lasting<'_, impl Host>) {
+    fn run(&mut self, errand: Output, node: &mut Lasting<'_, impl NodeHost>) {
         let Self { proposer, post, lanes, rounds, .. } = self;
         match errand {
             Output::Ask(shard, id) => {

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_cluster::{Demand, Route, RouteUpdate, Service, Uptime};
+use keelmq_cluster::Uptime;
+use keelmq_storage::cluster::{Demand, LeaseStatus as Service, Route, RouteUpdate};
 use keelmq_storage::ids::{ConnectionId, Incarnation};
 use keelmq_storage::message::Message;
 use keelmq_storage::request::{Event, Request};
@@ -94,7 +95,7 @@ impl Broker {
     }
 }
 
-impl keelmq_cluster::Host for Broker {
+impl keelmq_storage::cluster::NodeHost for Broker {
     fn route_to_node(&mut self, origin: Incarnation, route: &Route, demand: Option<&Demand>) {
         self.routes.set_remote(origin, route, demand);
     }
@@ -108,11 +109,13 @@ impl keelmq_cluster::Host for Broker {
         self.unflushed.extend(recipients.map(|to| Mail::Publish(to, message.clone())));
     }
 
-    fn set_service(&mut self, service: Service) {
+    fn set_cluster_id(&mut self, _: &str) {}
+
+    fn set_lease(&mut self, service: Service) {
         (self.service, self.is_service_new) = (service, true);
     }
 
-    fn cut_off(&mut self) {
+    fn close_connections(&mut self) {
         self.unflushed.push(Mail::CutOff);
     }
 

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelmq_cluster::{Demand, Route, RouteUpdate};
 use keelmq_protocol::{QoS, matches};
+use keelmq_storage::cluster::{Demand, Route, RouteUpdate};
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
 use keelmq_storage::message::Message;
 use keelmq_storage::route::{RouteChange, Targets};

@@ -11,6 +11,13 @@ use crate::{Reason, Violation, has_disallowed_character};
 
 pub(crate) const SHARE_PREFIX: &str = "$share/";
 
+/// What a client does with a topic.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Read,
+    Write,
+}
+
 /// Begins the topic `$delayed/SECONDS/TOPIC`.
 pub const DELAY_PREFIX: &str = "$delayed/";
 
