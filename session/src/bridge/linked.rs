@@ -1,0 +1,253 @@
+//! A bridge whose link is up: it is served like a client until the link ends, and then notes what
+//! the link has shown.
+
+use std::io::ErrorKind;
+use std::ops::ControlFlow;
+use std::task::Context;
+use std::time::Duration;
+
+use keelmq_protocol::{Disconnect, Packet, Reason, Version, Violation};
+use keelmq_storage::bridge::Upstream;
+use keelmq_storage::ids::ConnectionId;
+
+use super::client_tasks::ClientTasks;
+use super::downlink;
+use super::run::{Command, Run};
+use crate::connection::{Connection, HANDOVER_TIMEOUT};
+use crate::drive::Step;
+use crate::end::End;
+use crate::link::{self, Evidence};
+use crate::signal::Watch;
+use crate::time::{Uptime, earliest};
+use crate::wire::SendBuffer;
+use crate::worker::Worker;
+
+/// After a link that has lasted this long, the retry delays start afresh.
+const STABLE_TIME: Duration = Duration::from_secs(10);
+
+const NEEDS_RETAINED: Violation = Violation::new(
+    Reason::ServerShuttingDown,
+    "a retained dead letter was published here, so a new link asks for the current values",
+);
+
+const HANGS_UP: &str = "the upstream hangs up on the first queued message; it may be full, or it \
+    may refuse that message, which becomes a dead letter if it takes a later one";
+
+pub(super) struct Linked {
+    connection: Connection,
+    tasks: ClientTasks,
+    /// The session on the upstream, as it is once the upstream has answered all SUBSCRIBEs.
+    upstream: Option<Upstream>,
+    retained_request: Watch,
+    /// Whether the last write has left bytes in the buffer.
+    is_blocked: bool,
+    /// What has gone wrong since the last step.
+    failure: Option<End>,
+    state: State,
+}
+
+enum State {
+    Serving,
+    /// This node ends the link by choice, and lets the upstream acknowledge what it was sent.
+    AwaitAcks {
+        end: Option<End>,
+        deadline: Uptime,
+    },
+    /// For the store to answer the upstream's publishes.
+    AwaitStore(End),
+}
+
+impl Linked {
+    pub(super) fn new(connection: Connection, tasks: ClientTasks, upstream: Upstream) -> Self {
+        tasks.link.status.report().connection = Some(connection.session.id);
+        Self {
+            connection,
+            tasks,
+            upstream: Some(upstream),
+            retained_request: Watch::default(),
+            is_blocked: false,
+            failure: None,
+            state: State::Serving,
+        }
+    }
+
+    /// Its output is the command that closes the stream. The session has been released by then.
+    pub(super) fn step(
+        &mut self,
+        run: &mut Run,
+        worker: &mut Worker,
+        cx: &mut Context,
+    ) -> Step<Command> {
+        let end = match &mut self.state {
+            State::Serving => match self.serve(run, worker, cx) {
+                Ok(step) => return step,
+                Err(end) => self.on_end(end, run, worker),
+            },
+            State::AwaitAcks { end, deadline } => {
+                if self.failure.is_none()
+                    && worker.now.uptime < *deadline
+                    && !self.connection.session.has_finished_deliveries(worker)
+                    && let Ok(step) = self.connection.step(worker, cx)
+                {
+                    return step;
+                }
+                end.take()
+            }
+            State::AwaitStore(_) if !self.connection.session.is_settled(worker) => {
+                return Step::Wait;
+            }
+            State::AwaitStore(end) => {
+                run.memory.unconfirmed = self.tasks.link.unconfirmed.take();
+                return Step::Output(release(&self.connection, worker, end));
+            }
+        };
+        self.connection.cancel_wait();
+        if let Some(end) = end {
+            self.connection.session.remove_routes(worker);
+            self.state = State::AwaitStore(end);
+        }
+        Step::Again
+    }
+
+    pub(super) fn handle_input(
+        &mut self,
+        worker: &mut Worker,
+        input: &mut &[u8],
+    ) -> ControlFlow<()> {
+        let flow = self.connection.receive(worker, input, |connection, worker, frame| {
+            downlink::on_frame(connection, &mut self.tasks, worker, frame)
+        });
+        flow.unwrap_or_else(|end| {
+            self.fail(end);
+            ControlFlow::Break(())
+        })
+    }
+
+    pub(super) fn fail(&mut self, end: End) {
+        self.failure = Some(end);
+    }
+
+    pub(super) fn handle_silence(&mut self, worker: &Worker) -> bool {
+        if let State::AwaitStore(_) = self.state {
+            return false;
+        }
+        self.connection.on_silence(worker).unwrap_or_else(|end| {
+            self.fail(end);
+            true
+        })
+    }
+
+    pub(super) fn write(
+        &mut self,
+        worker: &mut Worker,
+        write: impl FnMut(&mut SendBuffer) -> usize,
+    ) -> bool {
+        let has_written = self.connection.write(worker, write);
+        // A PINGREQ may wait long behind a large message, but a link that takes bytes is alive.
+        if self.is_blocked && has_written {
+            self.connection.restart_keep_alive(worker.now.uptime);
+        }
+        self.is_blocked = !worker.clients.own(self.id()).outbound.encoder.buffer.is_empty();
+        has_written
+    }
+
+    pub(super) fn deadline(&self) -> Option<Uptime> {
+        match self.state {
+            State::Serving => earliest([self.connection.deadline(), self.tasks.deadline()]),
+            State::AwaitAcks { deadline, .. } => {
+                earliest([self.connection.deadline(), Some(deadline)])
+            }
+            State::AwaitStore(_) => None,
+        }
+    }
+
+    pub(super) fn id(&self) -> ConnectionId {
+        self.connection.session.id
+    }
+
+    fn serve(
+        &mut self,
+        run: &mut Run,
+        worker: &mut Worker,
+        cx: &mut Context,
+    ) -> Result<Step<Command>, End> {
+        // The tasks come first even after a failure, since they count what the last input has done.
+        self.tasks.poll(&self.connection.session, &run.memory.detector, worker, cx);
+        self.failure.take().map_or(Ok(()), Err)?;
+        let needs_retained = run.status.poll_retained_request(&mut self.retained_request, cx);
+        let why =
+            run.interruption(worker, cx).or(needs_retained.is_ready().then_some(NEEDS_RETAINED));
+        if let Some(why) = why {
+            worker.clients.own(self.id()).close(why);
+        }
+        self.connection.step(worker, cx)
+    }
+
+    /// Returns `end` if the link ends at once, and `None` if it first waits for acknowledgements.
+    fn on_end(&mut self, end: End, run: &mut Run, worker: &mut Worker) -> Option<End> {
+        let may_be_poison = self.tasks.may_be_caused_by_message(&end);
+        self.learn(may_be_poison, run, worker);
+        run.status.report().connection = None;
+        run.show(link::State::Connecting, worker);
+        log_end(run, &end, may_be_poison && run.memory.detector.failures() > 0);
+        if !end.is_orderly() {
+            return Some(end);
+        }
+        let client = worker.clients.own(self.id());
+        client.close_reason = None;
+        client.outbound.close();
+        self.state =
+            State::AwaitAcks { end: Some(end), deadline: worker.now.uptime + HANDOVER_TIMEOUT };
+        None
+    }
+
+    /// Keeps what the next link needs to know of this one.
+    fn learn(&mut self, may_be_poison: bool, Run { memory, .. }: &mut Run, worker: &mut Worker) {
+        let (link, now) = (&self.tasks.link, worker.now.uptime);
+        let open_time = self.tasks.opened_at.map(|at| now.saturating_sub(at));
+        let probe = link.probe.take();
+        let probe_time = probe.as_ref().map(|probe| now.saturating_sub(probe.sent_at));
+        let window = &worker.clients.own(self.connection.session.id).outbound.window;
+        let evidence = Evidence {
+            head: (!window.is_empty()).then(|| window.start()),
+            hung_up_after: open_time.or(probe_time).filter(|_| may_be_poison),
+            was_head_sent: open_time.is_some(),
+            probe,
+            round_trip: link.agreement.round_trip,
+        };
+        if memory.detector.weigh(evidence) || open_time > Some(STABLE_TIME) {
+            memory.backoff.reset();
+        }
+        let is_subscribed = self.tasks.is_subscribed();
+        memory.remote.subscribed_at = is_subscribed.then_some(link.agreement.url);
+        memory.needs_retained &= !is_subscribed;
+        memory.upstream = self.upstream.take().filter(|_| is_subscribed);
+    }
+}
+
+fn log_end(run: &Run, end: &End, keeps_hanging_up: bool) {
+    let problem = match end {
+        End::Closed(_, cause) if end.is_orderly() => {
+            return tracing::info!(bridge = run.plan.name, cause = &**cause, "closing the link");
+        }
+        _ if keeps_hanging_up => HANGS_UP.into(),
+        End::Closed(_, detail) => detail.to_string(),
+        End::Lost(error) if error.kind() != ErrorKind::UnexpectedEof => error.to_string(),
+        _ => "the upstream has closed the connection".into(),
+    };
+    run.status.set_problem("the link is down", problem);
+}
+
+/// The upstream keeps its session, with what it holds for this broker.
+fn release(connection: &Connection, worker: &mut Worker, end: &End) -> Command {
+    let mut encoder = connection.session.release(worker, end);
+    if let End::Lost(_) | End::Closed(Reason::KeepAliveTimeout, _) = end {
+        return Command::Abort;
+    }
+    // The will tells the upstream that the link is down. In MQTT 3 a DISCONNECT would discard it.
+    if encoder.version == Version::V5 {
+        let reason = Reason::DisconnectWithWillMessage;
+        encoder.packet(&Packet::Disconnect(Disconnect { reason, ..Disconnect::default() }));
+    }
+    Command::Close(encoder.buffer)
+}

@@ -1,0 +1,163 @@
+//! Ends a client's connection: finishes what it can, releases the session, and says why.
+
+use std::task::Context;
+
+use keelmq_protocol::{Disconnect, Packet, Reason, Version};
+
+use super::events;
+use crate::connection::{Connection, HANDOVER_TIMEOUT};
+use crate::drive::Step;
+use crate::end::{DRAINING, End};
+use crate::time::{Uptime, earliest};
+use crate::wire::SendBuffer;
+use crate::worker::Worker;
+
+/// How many more times a connection is read from when it is closed through no fault of its own.
+const LAST_READS: u8 = 16;
+
+pub(super) struct Leaving {
+    end: End,
+    will_may_overtake: bool,
+    state: State,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    /// The node is being drained. The client is served, with no new deliveries, until it has
+    /// acknowledged the old ones. Its next node then repeats nothing.
+    AwaitAcks { deadline: Uptime, has_read: bool },
+    /// A client may send DISCONNECT and connect again at once, and the broker may read the new
+    /// CONNECT first. What it sent on the old connection still counts, the DISCONNECT included.
+    AwaitLastInput { reads_left: u8, has_yielded: bool },
+    /// For the store to answer the client's publishes.
+    AwaitStore,
+}
+
+impl Leaving {
+    pub(super) fn begin(
+        connection: &mut Connection,
+        worker: &mut Worker,
+        end: End,
+        will_may_overtake: bool,
+    ) -> Self {
+        let deadline = worker.now.uptime + HANDOVER_TIMEOUT;
+        let state = State::AwaitAcks { deadline, has_read: false };
+        let mut leaving = Self { end, will_may_overtake, state };
+        if leaving.end.is_drain() {
+            let client = worker.clients.own(connection.session.id);
+            client.outbound.close();
+            client.close_reason.take_if(|why| *why == DRAINING);
+        } else {
+            leaving.advance(connection, worker);
+        }
+        leaving
+    }
+
+    /// An error goes to [`Self::on_end`].
+    pub(super) fn step(
+        &mut self,
+        connection: &mut Connection,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Result<Step<SendBuffer>, End> {
+        match &mut self.state {
+            State::AwaitAcks { deadline, has_read } => {
+                let is_done = *has_read && connection.session.has_finished_deliveries(worker);
+                if !is_done && worker.now.uptime < *deadline {
+                    return connection.step(worker, cx);
+                }
+            }
+            State::AwaitLastInput { reads_left, has_yielded } => {
+                if let Some(step) = connection.step_wait(worker, cx)? {
+                    return Ok(step);
+                }
+                // Yielding lets the runtime learn whether the stream has become readable.
+                if *reads_left > 0 {
+                    let has_yielded = std::mem::replace(has_yielded, true);
+                    return Ok(if has_yielded { Step::Read } else { Step::Yield });
+                }
+            }
+            State::AwaitStore => return Ok(self.release(connection, worker)),
+        }
+        self.advance(connection, worker);
+        Ok(Step::Again)
+    }
+
+    pub(super) fn is_reading_last_input(&self) -> bool {
+        matches!(self.state, State::AwaitLastInput { .. })
+    }
+
+    pub(super) fn on_input(&mut self) {
+        match &mut self.state {
+            State::AwaitAcks { has_read, .. } => *has_read = true,
+            State::AwaitLastInput { reads_left, has_yielded } => {
+                (*reads_left, *has_yielded) = (reads_left.saturating_sub(1), false);
+            }
+            State::AwaitStore => {}
+        }
+    }
+
+    pub(super) fn on_silence(
+        &mut self,
+        connection: &mut Connection,
+        worker: &mut Worker,
+    ) -> Result<bool, End> {
+        match &mut self.state {
+            State::AwaitAcks { has_read, .. } => {
+                Ok(!std::mem::replace(has_read, true) || connection.on_silence(worker)?)
+            }
+            State::AwaitLastInput { .. } if !connection.is_waiting() => {
+                self.advance(connection, worker);
+                Ok(true)
+            }
+            State::AwaitLastInput { .. } | State::AwaitStore => Ok(false),
+        }
+    }
+
+    /// Something else has ended the connection too, which cuts the present stage short.
+    pub(super) fn on_end(&mut self, connection: &mut Connection, worker: &mut Worker, end: End) {
+        if let (State::AwaitAcks { .. }, _) | (_, End::Disconnected { .. }) = (self.state, &end) {
+            self.end = end;
+        }
+        self.advance(connection, worker);
+    }
+
+    pub(super) fn deadline(&self, connection: &Connection) -> Option<Uptime> {
+        match self.state {
+            State::AwaitAcks { deadline, .. } => earliest([Some(deadline), connection.deadline()]),
+            State::AwaitLastInput { .. } => connection.deadline(),
+            State::AwaitStore => None,
+        }
+    }
+
+    fn advance(&mut self, connection: &mut Connection, worker: &mut Worker) {
+        use Reason::{ServerShuttingDown, SessionTakenOver};
+        connection.cancel_wait();
+        self.state = match (self.state, &self.end) {
+            (State::AwaitStore, _) => State::AwaitStore,
+            (State::AwaitAcks { .. }, End::Closed(SessionTakenOver | ServerShuttingDown, _)) => {
+                State::AwaitLastInput { reads_left: LAST_READS, has_yielded: false }
+            }
+            _ => {
+                connection.session.remove_routes(worker);
+                events::disconnected(worker, &connection.session, &self.end);
+                State::AwaitStore
+            }
+        };
+    }
+
+    fn release(&self, connection: &Connection, worker: &mut Worker) -> Step<SendBuffer> {
+        let session = &connection.session;
+        let is_storing = worker.clients.own(session.id).storing_bytes > 0;
+        if !session.is_settled(worker) || (self.will_may_overtake && is_storing) {
+            return Step::Wait;
+        }
+        let mut encoder = session.release(worker, &self.end);
+        if let (End::Closed(reason, detail), Version::V5) = (&self.end, session.version) {
+            let (reason, reason_string) = (*reason, Some(&**detail));
+            let disconnect = Disconnect { reason, reason_string, ..Disconnect::default() };
+            encoder.packet(&Packet::Disconnect(disconnect));
+        }
+        Step::Output(encoder.buffer)
+    }
+}

@@ -1,0 +1,161 @@
+//! The connection of a client, from its first byte to its last.
+//!
+//! ```text
+//! PendingConnect -> SessionClaim -> Serving -> (leaving) -> the last bytes
+//!  CONNECT, login    takeover,       packets    last input,
+//!                    CONNACK                    release
+//! ```
+
+mod connect;
+mod events;
+mod leave;
+mod packets;
+mod pending_connect;
+mod scram;
+mod serving;
+mod session_claim;
+
+use std::io;
+use std::net::SocketAddr;
+use std::ops::ControlFlow;
+use std::task::{Context, Poll};
+
+use keelmq_storage::ids::ConnectionId;
+
+use self::pending_connect::PendingConnect;
+use self::serving::Serving;
+use self::session_claim::SessionClaim;
+use crate::drive::{Endpoint, Step};
+use crate::login::Verifier;
+use crate::time::Uptime;
+use crate::wire::SendBuffer;
+use crate::worker::Worker;
+
+/// It must be driven until it gives its output: the last bytes to write before closing the stream.
+pub struct ClientConnection(State);
+
+/// What is known of a client before it has sent anything.
+pub struct Accepted {
+    pub peer: SocketAddr,
+    pub verifier: Box<dyn Verifier>,
+    /// Whether its address has kept to `limits.max_connection_rate`.
+    pub is_within_rate: bool,
+}
+
+/// An idle connection is `Serving`, so the larger states are boxed.
+enum State {
+    PendingConnect(Box<PendingConnect>),
+    SessionClaim(Box<SessionClaim>),
+    Serving(Serving),
+    Closed,
+}
+
+impl ClientConnection {
+    pub fn new(accepted: Accepted, worker: &Worker, now: Uptime) -> Self {
+        let Accepted { peer, verifier, is_within_rate } = accepted;
+        let deadline = now + worker.settings.connect_timeout;
+        let pending = PendingConnect::new(peer, verifier, is_within_rate, deadline);
+        Self(State::PendingConnect(Box::new(pending)))
+    }
+
+    /// The steps before the client has its CONNACK.
+    #[inline(never)]
+    fn step_handshake(&mut self, worker: &mut Worker, cx: &mut Context<'_>) -> Step<SendBuffer> {
+        match std::mem::replace(&mut self.0, State::Closed) {
+            State::PendingConnect(mut pending) => match pending.poll(worker, cx) {
+                Poll::Ready(Ok((connect, admission))) => {
+                    let claim = SessionClaim::new(worker, connect, admission);
+                    self.0 = State::SessionClaim(Box::new(claim));
+                    Step::Again
+                }
+                Poll::Ready(Err(end)) => Step::Output(pending.refuse(&end)),
+                Poll::Pending => {
+                    let step = if pending.wants_input() { Step::Read } else { Step::Wait };
+                    self.0 = State::PendingConnect(pending);
+                    step
+                }
+            },
+            State::SessionClaim(mut claim) => match claim.poll(worker, cx) {
+                Poll::Ready(Ok(())) => {
+                    self.0 = State::Serving(claim.into_serving(worker));
+                    Step::Again
+                }
+                Poll::Ready(Err(end)) => Step::Output(claim.refuse(worker, &end)),
+                Poll::Pending => {
+                    self.0 = State::SessionClaim(claim);
+                    Step::Wait
+                }
+            },
+            State::Serving(_) | State::Closed => Step::Output(SendBuffer::default()),
+        }
+    }
+}
+
+impl Endpoint for ClientConnection {
+    type Output = SendBuffer;
+
+    #[inline]
+    fn step(&mut self, worker: &mut Worker, cx: &mut Context<'_>) -> Step<SendBuffer> {
+        let State::Serving(serving) = &mut self.0 else { return self.step_handshake(worker, cx) };
+        let step = serving.step(worker, cx);
+        if let Step::Output(_) = step {
+            self.0 = State::Closed;
+        }
+        step
+    }
+
+    #[inline]
+    fn handle_input(&mut self, worker: &mut Worker, input: &mut &[u8]) -> ControlFlow<()> {
+        match &mut self.0 {
+            State::Serving(serving) => serving.handle_input(worker, input),
+            State::PendingConnect(pending) => pending.handle_input(worker, input),
+            State::SessionClaim(_) | State::Closed => ControlFlow::Break(()),
+        }
+    }
+
+    fn handle_error(&mut self, worker: &mut Worker, error: io::Error) {
+        match &mut self.0 {
+            State::Serving(serving) => serving.end(worker, error.into()),
+            State::PendingConnect(pending) => pending.fail(error.into()),
+            State::SessionClaim(_) | State::Closed => {}
+        }
+    }
+
+    #[inline]
+    fn handle_silence(&mut self, worker: &mut Worker) -> bool {
+        match &mut self.0 {
+            State::Serving(serving) => serving.handle_silence(worker),
+            State::PendingConnect(pending) => pending.handle_silence(worker.now.uptime),
+            State::SessionClaim(_) | State::Closed => false,
+        }
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        worker: &mut Worker,
+        mut write: impl FnMut(&mut SendBuffer) -> usize,
+    ) -> bool {
+        match &mut self.0 {
+            State::Serving(serving) => serving.write(worker, write),
+            State::PendingConnect(pending) => pending.output().is_some_and(|it| write(it) > 0),
+            // The CONNACK stays in the buffer until the claim has ended.
+            State::SessionClaim(_) | State::Closed => false,
+        }
+    }
+
+    #[inline]
+    fn deadline(&self) -> Option<Uptime> {
+        match &self.0 {
+            State::Serving(serving) => serving.deadline(),
+            State::PendingConnect(pending) => pending.deadline(),
+            State::SessionClaim(_) | State::Closed => None,
+        }
+    }
+
+    #[inline]
+    fn id(&self) -> Option<ConnectionId> {
+        let State::Serving(serving) = &self.0 else { return None };
+        Some(serving.id())
+    }
+}

@@ -1,0 +1,125 @@
+//! What each packet of a connected client does.
+
+use keelmq_protocol::{Disconnect, Packet, Reason, Violation};
+
+use super::connect::ConnectRequest;
+use super::scram::Reauthentication;
+use crate::connection::{Connection, Pause, Subscribing, Unsubscribing, Wait};
+use crate::end::End;
+use crate::rate::Throttle;
+use crate::worker::Worker;
+
+/// What the handling of a client's packets depends on, beyond its connection.
+pub(super) struct ClientPackets {
+    /// `None` until it publishes under a rate limit.
+    throttle: Option<Box<Throttle>>,
+    reauthentication: Reauthentication,
+    is_bridge: bool,
+    /// Whether its CONNECT asked for a session that outlives the connection.
+    has_session_expiry: bool,
+    /// Set once the connection is ending, when a new subscription would be of no use.
+    pub(super) ignores_subscribing: bool,
+}
+
+impl ClientPackets {
+    pub(super) fn new(connect: &ConnectRequest) -> Self {
+        Self {
+            throttle: None,
+            reauthentication: match connect.final_auth_data {
+                Some(_) => Reauthentication::AwaitFirstMessage,
+                None => Reauthentication::Forbidden,
+            },
+            is_bridge: connect.is_bridge,
+            has_session_expiry: connect.expiry_secs > 0,
+            ignores_subscribing: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn on_frame(
+        &mut self,
+        connection: &mut Connection,
+        worker: &mut Worker,
+        frame: &[u8],
+    ) -> Result<Option<Pause>, End> {
+        let Connection { session, publisher, .. } = connection;
+        let now = &worker.now;
+        match Packet::decode(frame, session.version) {
+            Ok(Packet::Publish(ref publish)) => {
+                publisher.publish(session, worker, publish)?;
+                return Ok(self
+                    .charge(worker, frame.len())
+                    .or_else(|| connection.backpressure(worker)));
+            }
+            Ok(Packet::PubRel(ack)) => {
+                worker.release(session.id, ack.id, session.stored());
+                return Ok(connection.backpressure(worker));
+            }
+            Ok(Packet::PubAck(ack)) => {
+                worker.clients.own(session.id).outbound.on_puback(ack, now)?
+            }
+            Ok(Packet::PubRec(ack)) => {
+                worker.clients.own(session.id).outbound.on_pubrec(ack, now)?
+            }
+            Ok(Packet::PubComp(ack)) => {
+                worker.clients.own(session.id).outbound.on_pubcomp(ack.id, now)?;
+            }
+            Ok(packet) => return self.on_other(connection, worker, packet),
+            Err(why) => return Err(why.into()),
+        }
+        Ok(None)
+    }
+
+    /// Counts a publish against the rate limits.
+    #[inline]
+    fn charge(&mut self, worker: &Worker, len: usize) -> Option<Pause> {
+        let limits = &worker.settings;
+        limits.max_message_rate.or(limits.max_byte_rate)?;
+        let until = self.throttle.get_or_insert_default().charge(len, limits, worker.now.uptime)?;
+        Some(Wait::RateLimit(until).into())
+    }
+
+    fn on_other(
+        &mut self,
+        connection: &Connection,
+        worker: &mut Worker,
+        packet: Packet<'_>,
+    ) -> Result<Option<Pause>, End> {
+        let client = worker.clients.own(connection.session.id);
+        match packet {
+            Packet::PingReq => {
+                client.outbound.reply(&Packet::PingResp);
+                // A client pings when it is idle, which is the time to give memory back.
+                client.outbound.window.shrink();
+                client.inbound.shrink();
+            }
+            Packet::Subscribe(_) | Packet::Unsubscribe(_) if self.ignores_subscribing => {}
+            Packet::Subscribe(packet) => {
+                return Ok(Some(Wait::Subscribe(Subscribing::new(packet, self.is_bridge)?).into()));
+            }
+            Packet::Unsubscribe(packet) => {
+                return Ok(Some(Wait::Unsubscribe(Unsubscribing::new(packet)?).into()));
+            }
+            Packet::Disconnect(packet) => return Err(self.on_disconnect(worker, packet)),
+            Packet::Auth(packet) => self.reauthentication.on_auth(client, &packet)?,
+            // MQTT-3.1.0-2
+            other => {
+                let detail = format!("{} was not expected", other.name());
+                return Err(End::closed(Reason::ProtocolError, detail));
+            }
+        }
+        Ok(None)
+    }
+
+    fn on_disconnect(&self, worker: &Worker, packet: Disconnect<'_>) -> End {
+        if packet.session_expiry_secs.is_some_and(|secs| secs > 0) && !self.has_session_expiry {
+            let detail = "DISCONNECT sets a session expiry, though CONNECT had none";
+            return Violation::protocol(detail).into();
+        }
+        End::Disconnected {
+            // MQTT-3.14.4-3
+            discard_will: packet.reason == Reason::Success,
+            expiry_secs: packet.session_expiry_secs.map(|secs| worker.settings.cap_expiry(secs)),
+        }
+    }
+}

@@ -1,0 +1,283 @@
+//! A client that has not been let in yet: its CONNECT, and its login.
+
+use std::net::SocketAddr;
+use std::ops::ControlFlow;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use keelmq_protocol::{Connect, Packet, Reason, Version, Violation, frame_len};
+
+use super::connect::{self, ConnectRequest};
+use super::scram;
+use crate::connection::Peer;
+use crate::end::{DRAINING, End, SHUTTING_DOWN};
+use crate::link::SESSION_PREFIX;
+use crate::login::{Admission, NO_SUCH_METHOD, SCRAM, Verifier};
+use crate::rate::TOO_OFTEN;
+use crate::signal::Watch;
+use crate::time::Uptime;
+use crate::wire::{Encoder, SendBuffer, next_frame};
+use crate::worker::Worker;
+
+/// A client that has not logged in may make the broker hold this much. Five fields of the largest
+/// size fit easily.
+const MAX_CONNECT_BYTES: usize = 1 << 20;
+
+/// The protocol name and version of any CONNECT are within this many bytes.
+const VERSION_BYTES: usize = 16;
+
+/// No SCRAM message comes near this.
+const MAX_AUTH_BYTES: usize = 64 << 10;
+
+const NOT_CONNECT: Violation = Violation::protocol("the first packet is not a CONNECT");
+
+const RESERVED_ID: Violation = Violation::new(
+    Reason::ClientIdentifierNotValid,
+    "client ids that start with $bridge/ are those of the broker's own bridges",
+);
+
+pub(super) struct PendingConnect {
+    address: SocketAddr,
+    verifier: Box<dyn Verifier>,
+    is_within_rate: bool,
+    /// As much as is known, for the CONNACK and the log line of a refusal.
+    peer: Peer,
+    client_id: Option<Arc<str>>,
+    /// `None` in `AwaitConnect`.
+    request: Option<ConnectRequest>,
+    state: State,
+}
+
+enum State {
+    AwaitConnect {
+        deadline: Uptime,
+    },
+    /// It reads meanwhile, to notice a client that has gone and to spare its hash. A client that
+    /// `has_sent_more` is served even if it has gone since.
+    AwaitPasswordCheck {
+        has_sent_more: bool,
+    },
+    AwaitAuth {
+        challenge: SendBuffer,
+        deadline: Uptime,
+    },
+    Authenticated,
+    /// For the queues of the bridges to exist.
+    AwaitBridges {
+        watch: Watch,
+        deadline: Uptime,
+    },
+    Failed(Option<End>),
+}
+
+impl PendingConnect {
+    pub(super) fn new(
+        address: SocketAddr,
+        verifier: Box<dyn Verifier>,
+        is_within_rate: bool,
+        deadline: Uptime,
+    ) -> Self {
+        let (peer, state) = (Peer::unlimited(Version::V311), State::AwaitConnect { deadline });
+        Self { address, verifier, is_within_rate, peer, client_id: None, request: None, state }
+    }
+
+    /// Ready once the client is let in or refused.
+    pub(super) fn poll(
+        &mut self,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(ConnectRequest, Admission), End>> {
+        loop {
+            self.state = match &mut self.state {
+                State::AwaitConnect { .. } | State::AwaitAuth { .. } => return Poll::Pending,
+                State::AwaitPasswordCheck { .. } => {
+                    ready!(self.verifier.poll_password_check(cx))?;
+                    State::Authenticated
+                }
+                State::Authenticated => {
+                    let deadline = worker.now.uptime + worker.settings.connect_timeout;
+                    State::AwaitBridges { watch: Watch::default(), deadline }
+                }
+                State::AwaitBridges { watch, .. } => {
+                    check_service(worker)?;
+                    let service = &worker.shared.service;
+                    ready!(service.poll_until(watch, cx, |it| it.have_bridges_started()));
+                    let request = self.request.take().ok_or(NOT_CONNECT)?;
+                    let admission = self.verifier.admit(request.client_id.clone())?;
+                    return Poll::Ready(Ok((request, admission)));
+                }
+                State::Failed(end) => return Poll::Ready(Err(end.take().ok_or(NOT_CONNECT)?)),
+            };
+        }
+    }
+
+    pub(super) fn wants_input(&self) -> bool {
+        match self.state {
+            State::AwaitConnect { .. } | State::AwaitAuth { .. } => true,
+            State::AwaitPasswordCheck { has_sent_more } => !has_sent_more,
+            State::Authenticated | State::AwaitBridges { .. } | State::Failed(_) => false,
+        }
+    }
+
+    pub(super) fn handle_input(
+        &mut self,
+        worker: &mut Worker,
+        input: &mut &[u8],
+    ) -> ControlFlow<()> {
+        let next = match self.state {
+            State::AwaitConnect { .. } => self.read_connect(worker, input),
+            State::AwaitAuth { .. } => self.read_auth(input),
+            State::AwaitPasswordCheck { .. } => {
+                Ok(Some(State::AwaitPasswordCheck { has_sent_more: true }))
+            }
+            _ => return ControlFlow::Break(()),
+        };
+        match next {
+            Ok(None) => return ControlFlow::Continue(()),
+            Ok(Some(state)) => self.state = state,
+            Err(end) => self.fail(end),
+        }
+        ControlFlow::Break(())
+    }
+
+    /// A deadline counts only once all that has arrived has been read.
+    pub(super) fn handle_silence(&mut self, now: Uptime) -> bool {
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            return false;
+        }
+        let (reason, detail) = match self.state {
+            State::AwaitConnect { .. } => {
+                // A client that has not finished its CONNECT gets no CONNACK.
+                self.peer.version = Version::V311;
+                (Reason::MaximumConnectTime, "no CONNECT has arrived within limits.connect_timeout")
+            }
+            State::AwaitAuth { .. } => {
+                (Reason::NotAuthorized, "no AUTH has arrived within limits.connect_timeout")
+            }
+            _ => (Reason::ServerUnavailable, "the queues of the bridges are still being made"),
+        };
+        self.fail(End::closed(reason, detail));
+        true
+    }
+
+    pub(super) fn fail(&mut self, end: End) {
+        self.state = State::Failed(Some(end));
+    }
+
+    pub(super) fn output(&mut self) -> Option<&mut SendBuffer> {
+        let State::AwaitAuth { challenge, .. } = &mut self.state else { return None };
+        Some(challenge)
+    }
+
+    pub(super) fn deadline(&self) -> Option<Uptime> {
+        match self.state {
+            State::AwaitConnect { deadline }
+            | State::AwaitAuth { deadline, .. }
+            | State::AwaitBridges { deadline, .. } => Some(deadline),
+            State::AwaitPasswordCheck { .. } | State::Authenticated | State::Failed(_) => None,
+        }
+    }
+
+    /// Logs the refusal, and returns what the client is told.
+    pub(super) fn refuse(&self, end: &End) -> SendBuffer {
+        end.log(self.client_id.as_deref(), self.address);
+        connect::refusal(self.peer, end)
+    }
+
+    /// `None` until all of the CONNECT has arrived.
+    fn read_connect(
+        &mut self,
+        worker: &mut Worker,
+        input: &mut &[u8],
+    ) -> Result<Option<State>, End> {
+        if input.first().is_some_and(|first| first >> 4 != 1) {
+            return Err(NOT_CONNECT.into());
+        }
+        let version = Connect::version_of(input);
+        self.peer.version = version.unwrap_or(Version::V311);
+        // To refuse a large CONNECT in the client's own version, wait for the bytes that name it.
+        let can_answer = version.is_some() || input.len() >= VERSION_BYTES;
+        let max_size = worker.settings.max_packet_size as usize;
+        match frame_len(input)? {
+            Some(len) if len > input.len() && !can_answer => return Ok(None),
+            Some(len) if len > MAX_CONNECT_BYTES && len <= max_size => {
+                return Err(End::closed(Reason::PacketTooLarge, "the CONNECT exceeds 1 MiB"));
+            }
+            _ => {}
+        }
+        let Some(frame) = next_frame(input, max_size)? else { return Ok(None) };
+        let Packet::Connect(connect) = Packet::decode(frame, Version::V5)? else {
+            return Err(NOT_CONNECT.into());
+        };
+        self.on_connect(worker, &connect).map(Some)
+    }
+
+    fn on_connect(&mut self, worker: &mut Worker, connect: &Connect<'_>) -> Result<State, End> {
+        self.peer = connect::limits_of(connect);
+        let client_id = match self.verifier.certified_client_id()?.unwrap_or(connect.client_id) {
+            "" => assign_client_id(worker)?,
+            id => id.into(),
+        };
+        self.client_id = Some(client_id.clone());
+        if !self.is_within_rate {
+            return Err(TOO_OFTEN.into());
+        }
+        if client_id.starts_with(SESSION_PREFIX) {
+            return Err(RESERVED_ID.into());
+        }
+        let settings = &worker.settings;
+        self.request =
+            Some(ConnectRequest::new(connect, self.address, client_id.clone(), settings)?);
+        // With a certificate, any name and password in the CONNECT are ignored.
+        match (self.verifier.check_certificate()?, connect.auth_method) {
+            (true, None) => Ok(State::Authenticated),
+            (false, None) => {
+                self.verifier.begin_password_check(&client_id, connect);
+                Ok(State::AwaitPasswordCheck { has_sent_more: false })
+            }
+            (false, Some(SCRAM)) => {
+                let data = self.verifier.challenge(connect.auth_data.unwrap_or_default())?;
+                let mut encoder = Encoder::new(Version::V5, self.peer.max_packet_size, 0);
+                encoder.packet(&scram::packet(Reason::ContinueAuthentication, &data));
+                let deadline = worker.now.uptime + settings.connect_timeout;
+                Ok(State::AwaitAuth { challenge: encoder.buffer, deadline })
+            }
+            (_, Some(_)) => Err(NO_SUCH_METHOD.into()), // MQTT-4.12.0-1
+        }
+    }
+
+    fn read_auth(&mut self, input: &mut &[u8]) -> Result<Option<State>, End> {
+        let Some(frame) = next_frame(input, MAX_AUTH_BYTES)? else { return Ok(None) };
+        let data = match Packet::decode(frame, Version::V5)? {
+            Packet::Auth(auth) => scram::data_of(&auth, Reason::ContinueAuthentication)?,
+            Packet::Disconnect(_) => {
+                return Err(End::Disconnected { discard_will: true, expiry_secs: None });
+            }
+            // MQTT-3.1.2-30
+            _ => return Err(Violation::protocol("only AUTH may precede CONNACK").into()),
+        };
+        let (_, signature) = self.verifier.verify(data)?;
+        self.request.as_mut().ok_or(NOT_CONNECT)?.final_auth_data = Some(signature);
+        Ok(Some(State::Authenticated))
+    }
+}
+
+fn check_service(worker: &Worker) -> Result<(), Violation> {
+    if worker.is_stopping {
+        return Err(Violation::new(Reason::ServerUnavailable, SHUTTING_DOWN.detail));
+    }
+    if worker.shared.service.is_draining() {
+        return Err(DRAINING);
+    }
+    let detail = "this node is not in touch with its cluster";
+    worker.is_leased().then_some(()).ok_or(Violation::new(Reason::ServerUnavailable, detail))
+}
+
+/// The id has at most 23 letters and digits, which every client can send back. It is too random to
+/// collide (MQTT-3.1.3-6).
+fn assign_client_id(worker: &mut Worker) -> Result<Arc<str>, End> {
+    let random = worker.shell.random().map_err(|error| {
+        End::closed(Reason::ServerUnavailable, format!("cannot make a client id: {error}"))
+    })?;
+    Ok(format!("keelmq{random:016x}").into())
+}

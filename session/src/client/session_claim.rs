@@ -1,0 +1,203 @@
+//! Gets a client that has logged in its session: closes the connection that has the client id, asks
+//! the store for the session, and writes the CONNACK.
+
+use std::task::{Context, Poll, ready};
+
+use keelmq_protocol::{QoS, Reason, ReceiveWindow, Version, Violation};
+use keelmq_storage::admin::SessionReport;
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Connect, Connected, OtherUser, Will};
+
+use super::connect::{self, ConnectRequest};
+use super::packets::ClientPackets;
+use super::serving::{Expiry, Serving};
+use crate::connection::{Connection, Publisher, Session};
+use crate::end::End;
+use crate::login::Admission;
+use crate::shared::{Holder, Location, Mail, Refusal};
+use crate::wire::{Encoder, SendBuffer};
+use crate::worker::{Announcement, Kind, Pending, Worker};
+
+const OTHER_USER: Violation = Violation::new(
+    Reason::NotAuthorized,
+    "the client id belongs to another user's session (auth.allow_takeover_across_users)",
+);
+
+pub(super) struct SessionClaim {
+    request: ConnectRequest,
+    session: Session,
+    expiry: Option<Box<Expiry>>,
+    will_may_overtake: bool,
+    has_stale_ids: bool,
+    state: State,
+}
+
+enum State {
+    Start,
+    /// For the user that a stored session belongs to. The store refuses another user anyway, but by
+    /// then the claim would have closed the owner's connection, or kept the owner from connecting.
+    AwaitOwner(Pending<Option<SessionReport>>),
+    /// For the previous connection on this node to release the session (MQTT-3.1.4-3).
+    AwaitRelease(Pending<()>),
+    AwaitSession(Pending<Result<Connected, OtherUser>>),
+    /// For every node to have the routes of the resumed subscriptions.
+    AwaitRoutes(Announcement),
+}
+
+impl SessionClaim {
+    pub(super) fn new(worker: &mut Worker, request: ConnectRequest, admission: Admission) -> Self {
+        let Admission { principal, login, lifetime } = admission;
+        let kind = Kind::Remote { peer: request.address, login };
+        let session = Session::enter(worker, principal, kind, request.peer);
+        let client = worker.clients.own(session.id);
+        let is_v5 = request.peer.version == Version::V5;
+        client.inbound = ReceiveWindow::new(is_v5.then_some(worker.settings.receive_maximum));
+        client.wants_reason_strings = request.wants_reason_strings;
+        let now = worker.now.uptime;
+        let will_qos = request.will.as_ref().map(|will| will.message.parts().qos);
+        Self {
+            request,
+            session,
+            expiry: lifetime.map(|(time, why)| Expiry { at: now.saturating_add(time), why }.into()),
+            will_may_overtake: worker.shared.is_clustered && will_qos == Some(QoS::AtMostOnce),
+            has_stale_ids: false,
+            state: State::Start,
+        }
+    }
+
+    /// Ready once the CONNACK may be written, or the client has to be refused.
+    pub(super) fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
+        loop {
+            self.state = match &mut self.state {
+                State::Start => self.check_owner(worker)?,
+                State::AwaitOwner(report) => {
+                    let stored = ready!(report.poll(cx))?;
+                    let user = &worker.clients.own(self.session.id).principal.identity.user;
+                    if stored.is_some_and(|stored| stored.user.as_deref() != user.as_deref()) {
+                        return Poll::Ready(Err(OTHER_USER.into()));
+                    }
+                    self.claim_client_id(worker)?
+                }
+                State::AwaitRelease(released) => {
+                    _ = ready!(released.poll(cx));
+                    self.ask_for_session(worker)
+                }
+                State::AwaitSession(answer) => {
+                    let connected = ready!(answer.poll(cx))?.or(Err(OTHER_USER))?;
+                    let has_subscriptions = !connected.subscriptions.is_empty();
+                    self.accept(worker, connected);
+                    if !has_subscriptions {
+                        return Poll::Ready(Ok(()));
+                    }
+                    State::AwaitRoutes(worker.announce_routes())
+                }
+                // If this fails, the node has lost its lease and has told the client to close.
+                State::AwaitRoutes(announcement) => return announcement.poll(cx).map(|_| Ok(())),
+            };
+        }
+    }
+
+    pub(super) fn into_serving(self, worker: &mut Worker) -> Serving {
+        let Self { request, session, expiry, will_may_overtake, has_stale_ids, .. } = self;
+        let settings = &worker.settings;
+        let mut publisher =
+            Publisher::new(settings.max_topic_aliases, session.version == Version::V5);
+        publisher.has_stale_ids = has_stale_ids;
+        let (max_size, secs) =
+            (connect::max_packet_size(settings), request.keep_alive_secs(settings));
+        let connection = Connection::new(session, publisher, max_size, secs, worker.now.uptime);
+        Serving::begin(worker, connection, ClientPackets::new(&request), expiry, will_may_overtake)
+    }
+
+    /// Logs the refusal, and returns what the client is told.
+    pub(super) fn refuse(&self, worker: &mut Worker, end: &End) -> SendBuffer {
+        self.session.release(worker, end);
+        end.log(Some(&self.request.client_id), self.request.address);
+        connect::refusal(self.request.peer, end)
+    }
+
+    fn check_owner(&mut self, worker: &mut Worker) -> Result<State, End> {
+        if !worker.access.has_users() || worker.settings.allow_takeover_across_users {
+            return self.claim_client_id(worker);
+        }
+        let client_id = self.session.client_id.to_string();
+        Ok(State::AwaitOwner(worker.requests.ask(|reply| Request::ReadSession(client_id, reply))))
+    }
+
+    fn claim_client_id(&mut self, worker: &mut Worker) -> Result<State, End> {
+        let (settings, client_id) = (&worker.settings, self.session.client_id.clone());
+        let user = worker.clients.own(self.session.id).principal.identity.user.clone();
+        let holder = Holder { connection: self.session.id, user };
+        let (may_replace_user, limit) =
+            (settings.allow_takeover_across_users, settings.max_connections);
+        match worker.shared.registry.claim(client_id, holder, may_replace_user, limit) {
+            Ok(None) => Ok(self.ask_for_session(worker)),
+            Ok(Some(previous)) => {
+                let (reply, released) = Pending::channel();
+                worker.shared.mailboxes[previous.worker()]
+                    .send(Mail::TakeOver(previous, Some(reply)));
+                Ok(State::AwaitRelease(released))
+            }
+            Err(Refusal::OtherUser) => Err(OTHER_USER.into()),
+            Err(Refusal::Full) => {
+                let detail =
+                    format!("there are {limit} connections already (limits.max_connections)");
+                Err(End::closed(Reason::QuotaExceeded, detail))
+            }
+        }
+    }
+
+    fn ask_for_session(&mut self, worker: &mut Worker) -> State {
+        let will = self.request.will.take().filter(|will| self.may_leave(worker, will));
+        let settings = &worker.settings;
+        let connect = Box::new(Connect {
+            client_id: self.session.client_id.to_string(),
+            identity: worker.clients.own(self.session.id).principal.identity.clone(),
+            may_replace_user: settings.allow_takeover_across_users,
+            connection: self.session.id,
+            clean_start: self.request.clean_start,
+            expiry_secs: settings.cap_expiry(self.request.expiry_secs),
+            will,
+            window: self.request.peer.window(settings),
+            bridge: None,
+            starts_over: false,
+            takes_assignments: false,
+        });
+        State::AwaitSession(worker.requests.ask(|reply| Request::Connect(connect, reply)))
+    }
+
+    /// As in Mosquitto, a will that the ACL forbids is dropped, and its client is let in.
+    fn may_leave(&self, worker: &mut Worker, will: &Will) -> bool {
+        let (client, topic) = (&*self.session.client_id, will.message.topic());
+        let is_allowed = worker.clients.own(self.session.id).may_publish(topic);
+        if !is_allowed {
+            tracing::warn!(client, topic, "dropped a will: not authorized");
+            worker.clients.count_drops(DropCause::NotAuthorized, 1);
+        }
+        is_allowed
+    }
+
+    /// Encodes the CONNACK, and takes up what the store has kept of the session.
+    fn accept(&mut self, worker: &mut Worker, mut connected: Connected) {
+        let broker_id = worker.shared.service.broker_id();
+        let connack =
+            self.request.connack(connected.resumed, &worker.settings, broker_id.as_deref());
+        let client = worker.clients.own(self.session.id);
+        if client.outbound.encoder.packet(&connack) == 0 {
+            // No other packet may come first (MQTT-3.2.0-1), so the client gets none at all.
+            client.outbound.encoder = Encoder::new(self.session.version, 0, 0);
+            let detail = "the client's Maximum Packet Size leaves no room for a CONNACK";
+            client.close(Violation::new(Reason::PacketTooLarge, detail));
+        }
+        self.has_stale_ids = connected.is_received_stale;
+        self.session.resume(worker, &mut connected);
+        let client = worker.clients.own(self.session.id);
+        // A connection that is about to be closed begins no delivery that the next must repeat.
+        if client.close_reason.is_none() {
+            client.outbound.drop_blocking_resends(&self.session.client_id, &worker.now);
+            client.outbound.open(&worker.now);
+        }
+        self.session.activate(worker, connected.subscriptions);
+    }
+}

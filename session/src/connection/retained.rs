@@ -1,0 +1,228 @@
+//! Sends a new subscription its retained messages, a page at a time as the peer takes them.
+
+use std::sync::PoisonError;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use keelmq_protocol::{Position, QoS, Reason};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{Reply, Request, RetainedPage, RetainedQuery};
+use keelmq_storage::session::{Change, RetainedBatch, RetainedCursor};
+
+use super::commit::Commit;
+use super::session::Session;
+use crate::end::End;
+use crate::link::SESSION_PREFIX;
+use crate::publication::Publication;
+use crate::time::Uptime;
+use crate::worker::{Pending, Worker};
+
+/// A read that takes this many times `cluster.failure_timeout` is waiting for a shard that is down.
+/// The connection is closed then, because it reads nothing meanwhile, and the client's next
+/// connection would wait for this one.
+const READ_TIMEOUTS: u32 = 10;
+
+/// Every new subscription meets the same retained messages, so they get one warning in this time.
+const WARNING_PERIOD: Duration = Duration::from_secs(60);
+
+/// The next page of the first unfinished scan, from its request until it is sent or queued.
+#[derive(Default)]
+pub(crate) struct PageRead(State);
+
+#[derive(Default)]
+enum State {
+    #[default]
+    Start,
+    AwaitFlush(Flush),
+    AwaitPage {
+        filter: Box<str>,
+        is_first: bool,
+        page: Read<RetainedPage>,
+    },
+    AwaitCommit(Commit),
+}
+
+/// Waits until the retained updates from before the newest subscription have reached the store.
+pub(super) struct Flush(Option<Read<()>>);
+
+/// A request that may involve any shard.
+struct Read<T> {
+    answer: Pending<T>,
+    /// `None` on a lone node.
+    deadline: Option<Uptime>,
+}
+
+impl PageRead {
+    pub(crate) fn poll(
+        &mut self,
+        session: &mut Session,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), End>> {
+        loop {
+            self.0 = match &mut self.0 {
+                State::Start => State::AwaitFlush(Flush::begin(session, worker)),
+                State::AwaitFlush(flush) => {
+                    ready!(flush.poll(worker, cx))?;
+                    let Some((filter, cursor)) = session.retained.first() else { break };
+                    request_page(session, worker, filter, cursor)
+                }
+                State::AwaitPage { filter, is_first, page } => {
+                    let mut page = ready!(page.poll(worker, cx))?;
+                    skip_updated_topics(session, worker, &mut page, is_first.then_some(filter));
+                    let enqueue = send_page(session, worker, std::mem::take(filter), page);
+                    State::AwaitCommit(Commit::new(enqueue))
+                }
+                State::AwaitCommit(commit) => return commit.poll(session, worker, cx),
+            };
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Uptime> {
+        match &self.0 {
+            State::AwaitFlush(flush) => flush.deadline(),
+            State::AwaitPage { page, .. } => page.deadline,
+            State::Start | State::AwaitCommit(_) => None,
+        }
+    }
+}
+
+impl Flush {
+    /// It is over at once if there has been one since the newest subscription.
+    pub(super) fn begin(session: &mut Session, worker: &mut Worker) -> Self {
+        let reader = session.stored();
+        let flush = || Read::submit(worker, |reply| Request::FlushRetained(reader, reply));
+        Self(session.retained.take_flush().then(flush))
+    }
+
+    pub(super) fn poll(&mut self, worker: &Worker, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        self.0.as_mut().map_or(Poll::Ready(Ok(())), |read| read.poll(worker, cx))
+    }
+
+    pub(super) fn deadline(&self) -> Option<Uptime> {
+        self.0.as_ref()?.deadline
+    }
+}
+
+impl<T> Read<T> {
+    /// Submits at once, before the SUBACK can be written. So the read is ahead of any update that
+    /// the client makes or causes after its SUBACK.
+    fn submit(worker: &mut Worker, request: impl FnOnce(Reply<T>) -> Request) -> Self {
+        let answer = worker.requests.ask(request);
+        worker.submit_requests();
+        let timeout = worker.settings.failure_timeout.map(|it| READ_TIMEOUTS * it);
+        Self { answer, deadline: timeout.map(|timeout| worker.now.uptime + timeout) }
+    }
+
+    fn poll(&mut self, worker: &Worker, cx: &mut Context<'_>) -> Poll<Result<T, End>> {
+        match self.answer.poll(cx) {
+            Poll::Pending if self.deadline.is_some_and(|at| at <= worker.now.uptime) => {
+                let detail = "the retained messages wait for a shard that is unavailable";
+                Poll::Ready(Err(End::closed(Reason::ServerBusy, detail)))
+            }
+            polled => polled,
+        }
+    }
+}
+
+fn request_page(
+    session: &Session,
+    worker: &mut Worker,
+    filter: Box<str>,
+    cursor: RetainedCursor,
+) -> State {
+    let is_first = cursor == RetainedCursor::default();
+    let query = RetainedQuery { pattern: filter.clone(), cursor, reader: session.stored() };
+    worker.clients.own(session.id).outbound.retained_updates = Some(Box::default());
+    let page = Read::submit(worker, |reply| Request::ReadRetained(query.into(), reply));
+    State::AwaitPage { filter, is_first, page }
+}
+
+/// If a topic was updated while the page was read, its stored value is skipped: the subscriber gets
+/// the new one live. The `$SYS` values, which are not stored, go with a filter's first page.
+fn skip_updated_topics(
+    session: &Session,
+    worker: &mut Worker,
+    page: &mut RetainedPage,
+    first_page_of: Option<&str>,
+) {
+    if !page.messages.is_empty() {
+        // Another worker may have submitted an update that is in the page, and not yet mailed the
+        // live copy. It does both under this lock.
+        drop(worker.shared.routes.write());
+        worker.handle_mail(worker.now);
+    }
+    if let Some(filter) = first_page_of {
+        page.messages.extend(worker.shared.sys_topics.matching(filter));
+    }
+    if let Some(updates) = worker.clients.own(session.id).outbound.retained_updates.take() {
+        page.messages.retain(|message| !updates.has_newer(message.parts().topic, page.read_at));
+    }
+}
+
+/// Sends what needs no queue. Returns the change that puts the rest into the stored queue, along
+/// with the cursor, so that a persistent session goes on from there after a crash.
+fn send_page(
+    session: &mut Session,
+    worker: &mut Worker,
+    filter: Box<str>,
+    RetainedPage { messages, next, read_at }: RetainedPage,
+) -> Option<Change> {
+    session.retained.advance_first(next.clone());
+    let terms = worker.clients.own(session.id).subscriptions.get(&filter)?;
+    let can_queue = session.stored().is_some() && terms.can_queue();
+    let mut queued = Vec::new();
+    for message in messages {
+        if !is_for_peer(session, worker, &message) {
+            continue;
+        }
+        let grant = terms.grant_retained(message.parts().qos);
+        if can_queue && grant.qos > QoS::AtMostOnce {
+            queued.push((message, grant));
+        } else {
+            let outbound = &mut worker.clients.own(session.id).outbound;
+            outbound.send(&Publication::of(&message), &grant, &worker.now);
+        }
+    }
+    if !can_queue || (queued.is_empty() && next.is_some()) {
+        return None;
+    }
+    if !queued.is_empty() {
+        session.retained.enqueued_until = Position(read_at.0 + queued.len() as u64);
+    }
+    Some(Change::EnqueueRetained(Box::new(RetainedBatch {
+        filter,
+        messages: queued,
+        next,
+        read_at,
+    })))
+}
+
+fn is_for_peer(session: &Session, worker: &mut Worker, message: &Message) -> bool {
+    let outbound = &mut worker.clients.own(session.id).outbound;
+    // A bridge does not send back what it has brought. It needs no check of the text either: what
+    // its upstream will not take becomes a dead letter.
+    if session.client_id.starts_with(SESSION_PREFIX) {
+        return message.parts().publisher != session.client_id.as_bytes()
+            && outbound.passes_acl(&Publication::of(message));
+    }
+    if !outbound.passes_acl(&Publication::of(message)) {
+        return false;
+    }
+    let Err(why) = outbound.check_text(message) else { return true };
+    outbound.drops.add(DropCause::Refused, 1);
+    let (now, warned_at) = (worker.now.uptime, &worker.shared.warned_of_retained_at);
+    let mut warned_at = warned_at.lock().unwrap_or_else(PoisonError::into_inner);
+    if warned_at.is_none_or(|at| at + WARNING_PERIOD <= now) {
+        *warned_at = Some(now);
+        tracing::warn!(
+            topic = message.topic(),
+            detail = why.detail,
+            "left out a retained message that would block subscribers; remove it with \
+             `keelmq retained delete`"
+        );
+    }
+    false
+}

@@ -1,0 +1,177 @@
+//! A connection's hold on its session, from its claim to its release.
+
+use std::sync::Arc;
+
+use keelmq_protocol::{Filter, MAX_PACKET_SIZE, REPLAY_PREFIX, Terms, Version};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, SessionHandle};
+use keelmq_storage::request::Request;
+use keelmq_storage::session::{Change, Connected, Disconnect, Subscription};
+
+use super::scans::RetainedScans;
+use crate::access::Rights;
+use crate::end::End;
+use crate::outbound::Outbound;
+use crate::routes::Subscriber;
+use crate::settings::Settings;
+use crate::wire::Encoder;
+use crate::worker::{Kind, Worker};
+
+/// The part of a connection that only it can reach. The rest is its worker's `Client`.
+pub(crate) struct Session {
+    pub(crate) id: ConnectionId,
+    pub(crate) client_id: Arc<str>,
+    pub(crate) version: Version,
+    /// `None` if the store knows nothing of this connection.
+    pub(crate) handle: Option<SessionHandle>,
+    /// Whether the store holds the subscriptions, the queue and the packet ids.
+    pub(crate) is_persistent: bool,
+    pub(crate) retained: RetainedScans,
+    /// Only the first refused subscription gets a warning.
+    pub(super) has_warned_of_subscription: bool,
+}
+
+/// What the other end can take: a client says it in its CONNECT, an upstream in its CONNACK.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer {
+    pub(crate) version: Version,
+    pub(crate) max_packet_size: usize,
+    pub(crate) max_aliases: u16,
+    pub(crate) receive_maximum: u16,
+}
+
+impl Peer {
+    /// A peer that has stated no limit, and takes no aliases.
+    pub(crate) fn unlimited(version: Version) -> Self {
+        Self {
+            version,
+            max_packet_size: MAX_PACKET_SIZE,
+            max_aliases: 0,
+            receive_maximum: u16::MAX,
+        }
+    }
+
+    /// How many unacknowledged deliveries it gets.
+    pub(crate) fn window(&self, settings: &Settings) -> u16 {
+        self.receive_maximum.min(settings.max_inflight)
+    }
+}
+
+impl Session {
+    /// Gives the connection a place on the worker, where the store's events can find it.
+    pub(crate) fn enter(worker: &mut Worker, principal: Principal, kind: Kind, peer: Peer) -> Self {
+        let settings = &worker.settings;
+        let aliases = peer.max_aliases.min(settings.max_topic_aliases);
+        let encoder = Encoder::new(peer.version, peer.max_packet_size, aliases);
+        let mut outbound = Outbound::new(encoder, peer.window(settings), settings.max_send_buffer);
+        outbound.rights = Rights::of(&principal, &*worker.access);
+        Self {
+            client_id: principal.client_id.clone(),
+            id: worker.clients.insert(principal, kind, outbound, &worker.now),
+            version: peer.version,
+            handle: None,
+            is_persistent: false,
+            retained: RetainedScans::default(),
+            has_warned_of_subscription: false,
+        }
+    }
+
+    /// Takes up the QoS handshakes that the store has kept of the session.
+    pub(crate) fn resume(&mut self, worker: &mut Worker, connected: &mut Connected) {
+        (self.handle, self.is_persistent) = (connected.handle, connected.persistent);
+        let client = worker.clients.own(self.id);
+        client.inbound.resume(connected.received.drain(..));
+        let begun = std::mem::take(&mut connected.begun);
+        client.outbound.resume(connected.persistent, begun, &worker.now);
+    }
+
+    /// The handle, if the store holds more of the session than its will.
+    #[inline]
+    pub(crate) fn stored(&self) -> Option<SessionHandle> {
+        self.handle.filter(|_| self.is_persistent)
+    }
+
+    /// Puts subscriptions that are new or resumed into effect.
+    pub(crate) fn activate(&mut self, worker: &mut Worker, subscriptions: Vec<Subscription>) {
+        self.route(worker, subscriptions.iter().map(|new| (&*new.filter, Some(new.terms))));
+        let client = worker.clients.own(self.id);
+        for Subscription { filter, terms, retained } in subscriptions {
+            retained.into_iter().for_each(|cursor| self.retained.set(&filter, cursor));
+            client.subscriptions.insert(filter, terms);
+        }
+    }
+
+    /// Sets the direct routes to this connection, or removes those whose terms are `None`.
+    pub(super) fn route<'a>(
+        &self,
+        worker: &mut Worker,
+        changes: impl ExactSizeIterator<Item = (&'a str, Option<Terms>)>,
+    ) {
+        if changes.len() == 0 {
+            return;
+        }
+        let session = self.stored().map(|handle| handle.session);
+        let subscriber = Subscriber { node: None, connection: self.id, session };
+        let who = &worker.clients.own(self.id).principal;
+        let mut routes = worker.shared.routes.write();
+        for (filter, terms) in changes.filter(|(filter, _)| !filter.starts_with(REPLAY_PREFIX)) {
+            if let Ok(filter) = Filter::parse(filter) {
+                routes.set(filter, subscriber, who, terms);
+            }
+        }
+    }
+
+    /// Tells the store which deliveries have ended since the last call.
+    #[inline]
+    pub(super) fn report_progress(&self, worker: &mut Worker) {
+        let Some(handle) = self.handle else { return };
+        let outbound = &mut worker.clients.own(self.id).outbound;
+        let Some(progress) = outbound.take_progress() else { return };
+        // These go first, since the progress would take them off the queue as delivered.
+        let dead_letters = outbound.take_dead_letters();
+        if !dead_letters.is_empty() {
+            worker.requests.push(Request::DeadLetterOutgoing(handle, dead_letters));
+        }
+        worker.requests.push(Request::Progress(handle, progress));
+    }
+
+    /// Whether the peer has acknowledged all that it was sent.
+    pub(crate) fn has_finished_deliveries(&self, worker: &mut Worker) -> bool {
+        worker.clients.own(self.id).outbound.window.in_flight() == 0
+    }
+
+    /// The first step of ending: no further message is routed to this connection.
+    pub(crate) fn remove_routes(&self, worker: &mut Worker) {
+        let subscriptions = std::mem::take(&mut worker.clients.own(self.id).subscriptions);
+        self.route(worker, subscriptions.iter().map(|(filter, _)| (filter, None)));
+        if subscriptions.count() > 0 {
+            worker.announce_routes();
+        }
+    }
+
+    /// The second step: the store answers what the peer has published. Until then those publishes
+    /// count against the connection, so hanging up is no way round the limit.
+    pub(crate) fn is_settled(&self, worker: &mut Worker) -> bool {
+        worker.clients.own(self.id).inbound.owed() == 0 && !worker.is_waiting_for_store(self.id)
+    }
+
+    /// The last step: hands the session back to the store, ahead of anything that the next
+    /// connection asks. Returns what has yet to be written.
+    pub(crate) fn release(&self, worker: &mut Worker, end: &End) -> Encoder {
+        self.report_progress(worker);
+        if let Some(handle) = self.handle {
+            let unsent_from = worker.clients.own(self.id).outbound.unsent_from();
+            let disconnect = match *end {
+                End::Disconnected { discard_will, expiry_secs } => {
+                    Disconnect { expiry_secs, discard_will, unsent_from }
+                }
+                _ => Disconnect { unsent_from, ..Disconnect::default() },
+            };
+            let change = Change::Disconnect(disconnect);
+            worker.requests.ask(|reply| Request::Change(handle, change, reply));
+        }
+        worker.submit_requests();
+        worker.shared.registry.release(&self.client_id, self.id);
+        worker.clients.remove(self.id).encoder
+    }
+}

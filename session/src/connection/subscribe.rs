@@ -1,0 +1,282 @@
+//! SUBSCRIBE and UNSUBSCRIBE. Each is committed if the store must know of it, and reaches every
+//! node, before it is answered.
+
+use std::num::NonZero;
+use std::task::{Context, Poll, ready};
+
+use keelmq_protocol::{
+    Filter, Packet, PacketId, QoS, Reason, RetainHandling, SubAck, Subscribe, SubscriptionOptions,
+    Terms, UnsubAck, Unsubscribe, Violation, depth, is_safe_in_property,
+};
+use keelmq_storage::session::{Change, Replay, RetainedCursor, Subscription};
+
+use super::commit::Commit;
+use super::publish::TOO_DEEP;
+use super::replay::{parse_replay, takes_from_backlog};
+use super::retained::Flush;
+use super::session::Session;
+use crate::end::End;
+use crate::settings::Settings;
+use crate::time::Uptime;
+use crate::worker::{Announcement, Subscriptions, Worker};
+
+/// The filters of a session may take this much for each subscription that it is allowed,
+const MEAN_FILTER_BYTES: usize = 1 << 10;
+/// and this much in any case.
+const MIN_FILTER_BUDGET_BYTES: usize = 1 << 20;
+
+/// A SUBSCRIBE that has not been answered.
+pub(crate) struct Subscribing {
+    suback: SubAck<'static>,
+    state: SubscribeState,
+}
+
+enum SubscribeState {
+    AwaitTurn(Vec<(Box<str>, Terms)>),
+    AwaitCommit(Commit, Vec<Subscription>),
+    AwaitRoutes(Announcement),
+    /// The SUBACK waits for this too. An update that arrives during the flush is sent live and again
+    /// in the first page, and a client that had its SUBACK could tell that this is a repeat.
+    AwaitFlush(Flush),
+}
+
+/// An UNSUBSCRIBE that has not been answered.
+pub(crate) struct Unsubscribing {
+    id: PacketId,
+    reasons: Vec<Reason>,
+    state: UnsubscribeState,
+}
+
+enum UnsubscribeState {
+    AwaitTurn(Vec<Box<str>>),
+    AwaitCommit(Commit),
+    AwaitRoutes(Announcement),
+}
+
+impl Subscribing {
+    /// A Mosquitto bridge cannot state subscription options in MQTT 3, so it gets those of a bridge.
+    pub(crate) fn new(packet: Subscribe<'_>, is_from_bridge: bool) -> Result<Self, Violation> {
+        let id = packet.subscription_id.and_then(NonZero::new);
+        let check = |(filter, mut options): (&str, SubscriptionOptions)| {
+            let is_shared = Filter::parse(filter)?.group.is_some();
+            options.no_local |= is_from_bridge && !is_shared;
+            options.retain_as_published |= is_from_bridge;
+            Ok((filter.into(), Terms { options, id, ..Terms::default() }))
+        };
+        let filters = packet.filters.into_iter().map(check).collect::<Result<_, Violation>>()?;
+        let suback = SubAck { id: packet.id, reasons: Vec::new(), reason_string: None };
+        Ok(Self { suback, state: SubscribeState::AwaitTurn(filters) })
+    }
+
+    pub(super) fn poll(
+        &mut self,
+        session: &mut Session,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), End>> {
+        use SubscribeState::*;
+        loop {
+            self.state = match &mut self.state {
+                AwaitTurn(filters) => {
+                    let filters = std::mem::take(filters);
+                    self.grant_all(session, worker, filters)
+                }
+                AwaitCommit(commit, granted) => {
+                    ready!(commit.poll(session, worker, cx))?;
+                    session.activate(worker, std::mem::take(granted));
+                    AwaitRoutes(worker.announce_routes())
+                }
+                AwaitRoutes(announcement) => {
+                    ready!(announcement.poll(cx))?;
+                    AwaitFlush(Flush::begin(session, worker))
+                }
+                AwaitFlush(flush) => {
+                    ready!(flush.poll(worker, cx))?;
+                    let client = worker.clients.own(session.id);
+                    // MQTT-3.1.2-29
+                    self.suback.reason_string.take_if(|_| !client.wants_reason_strings);
+                    let reasons = std::mem::take(&mut self.suback.reasons);
+                    client.outbound.reply(&Packet::SubAck(SubAck { reasons, ..self.suback }));
+                    return Poll::Ready(Ok(()));
+                }
+            };
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Uptime> {
+        let SubscribeState::AwaitFlush(flush) = &self.state else { return None };
+        flush.deadline()
+    }
+
+    fn grant_all(
+        &mut self,
+        session: &mut Session,
+        worker: &mut Worker,
+        filters: Vec<(Box<str>, Terms)>,
+    ) -> SubscribeState {
+        let (mut granted, mut stored, mut replays) = (Vec::new(), Vec::new(), Vec::new());
+        for (filter, terms) in filters {
+            let (subscription, replay) = match grant(session, worker, filter, terms) {
+                Ok(grant) => grant,
+                Err(Violation { reason, detail }) => {
+                    self.suback.reasons.push(reason);
+                    self.suback.reason_string = Some(detail);
+                    continue;
+                }
+            };
+            self.suback.reasons.push(Reason::granted(terms.options.qos));
+            if let Some(replay) = replay {
+                replays.push(Change::Replay(subscription.clone().into(), replay.into()));
+            } else if session.is_persistent || takes_from_backlog(&subscription.filter) {
+                stored.push(to_store(&subscription));
+            }
+            granted.push(subscription);
+        }
+        if let Some(detail) = self.suback.reason_string
+            && !std::mem::replace(&mut session.has_warned_of_subscription, true)
+        {
+            tracing::warn!(client = &*session.client_id, detail, "refused a subscription");
+        }
+        let subscribe = (!stored.is_empty()).then_some(Change::Subscribe(stored));
+        SubscribeState::AwaitCommit(Commit::new(subscribe.into_iter().chain(replays)), granted)
+    }
+}
+
+impl Unsubscribing {
+    pub(crate) fn new(packet: Unsubscribe<'_>) -> Result<Self, Violation> {
+        let check = |filter: &str| Filter::parse(filter).map(|_| filter.into());
+        let filters = packet.filters.into_iter().map(check).collect::<Result<_, _>>()?;
+        Ok(Self { id: packet.id, reasons: Vec::new(), state: UnsubscribeState::AwaitTurn(filters) })
+    }
+
+    pub(super) fn poll(
+        &mut self,
+        session: &mut Session,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), End>> {
+        use UnsubscribeState::*;
+        loop {
+            self.state = match &mut self.state {
+                AwaitTurn(filters) => {
+                    let filters = std::mem::take(filters);
+                    let removed = self.remove(session, worker, filters);
+                    if removed.is_empty() {
+                        break;
+                    }
+                    let is_stored =
+                        session.is_persistent || removed.iter().any(|it| takes_from_backlog(it));
+                    AwaitCommit(Commit::new(is_stored.then_some(Change::Unsubscribe(removed))))
+                }
+                AwaitCommit(commit) => {
+                    ready!(commit.poll(session, worker, cx))?;
+                    AwaitRoutes(worker.announce_routes())
+                }
+                AwaitRoutes(announcement) => {
+                    ready!(announcement.poll(cx))?;
+                    break;
+                }
+            };
+        }
+        let reasons = std::mem::take(&mut self.reasons);
+        let unsuback = UnsubAck { id: self.id, reasons, reason_string: None };
+        worker.clients.own(session.id).outbound.reply(&Packet::UnsubAck(unsuback));
+        Poll::Ready(Ok(()))
+    }
+
+    /// Ends the subscriptions on this node, and returns those of `filters` that existed.
+    fn remove(
+        &mut self,
+        session: &mut Session,
+        worker: &mut Worker,
+        mut filters: Vec<Box<str>>,
+    ) -> Vec<Box<str>> {
+        let subscriptions = &mut worker.clients.own(session.id).subscriptions;
+        filters.retain(|filter| {
+            let existed = subscriptions.remove(filter);
+            self.reasons.push(if existed {
+                Reason::Success
+            } else {
+                Reason::NoSubscriptionExisted
+            });
+            existed
+        });
+        session.retained.keep_only(|filter| subscriptions.get(filter).is_some());
+        session.route(worker, filters.iter().map(|filter| (&**filter, None)));
+        filters
+    }
+}
+
+/// Checks one filter and counts it against the limits. Decides whether it gets retained messages.
+fn grant(
+    session: &Session,
+    worker: &mut Worker,
+    filter: Box<str>,
+    terms: Terms,
+) -> Result<(Subscription, Option<Replay>), Violation> {
+    let parsed = Filter::parse(&filter)?;
+    // A group's dead letters carry its name to other clients, in a property.
+    if parsed.group.is_some_and(|name| !is_safe_in_property(name)) {
+        let detail =
+            "the group's name contains a control character, a Unicode non-character or U+FEFF";
+        return Err(Violation::new(Reason::TopicFilterInvalid, detail));
+    }
+    let replay = parse_replay(parsed, worker)?;
+    let pattern = replay.as_ref().map_or(parsed.pattern, |replay| &replay.pattern);
+    let client = worker.clients.own(session.id);
+    check_limits(&client.subscriptions, &filter, pattern, &worker.settings)?;
+    if worker.settings.check_subscriptions
+        && client.outbound.rights.as_ref().is_some_and(|rights| !rights.allow_some_of(pattern))
+    {
+        let detail = "the client may read no topic that the filter matches";
+        return Err(Violation::new(Reason::NotAuthorized, detail));
+    }
+    let old = client.subscriptions.insert(filter.clone(), terms);
+    // At QoS 0 the store stops queueing for this filter. The direct route must take over before
+    // that is committed, since the flow may not be interrupted (MQTT-3.8.4-4).
+    if old.is_some() && terms.options.qos == QoS::AtMostOnce {
+        session.route(worker, [(&*filter, Some(terms))].into_iter());
+    }
+    // MQTT-3.3.1-9 to MQTT-3.3.1-11
+    let wants_retained = match terms.options.retain_handling {
+        RetainHandling::Always => true,
+        RetainHandling::IfNew => old.is_none(),
+        RetainHandling::Never => false,
+    };
+    let retained = match wants_retained && !takes_from_backlog(&filter) {
+        true => Some(RetainedCursor::default()),
+        false => session.retained.cursor(&filter).cloned(),
+    };
+    Ok((Subscription { filter, terms, retained }, replay))
+}
+
+fn check_limits(
+    known: &Subscriptions,
+    filter: &str,
+    pattern: &str,
+    limits: &Settings,
+) -> Result<(), Violation> {
+    if depth(pattern) > limits.max_topic_depth {
+        return Err(Violation::new(Reason::TopicFilterInvalid, TOO_DEEP));
+    }
+    if known.get(filter).is_some() {
+        return Ok(());
+    }
+    let budget = limits.max_subscriptions.saturating_mul(MEAN_FILTER_BYTES);
+    if known.bytes() + filter.len() > budget.max(MIN_FILTER_BUDGET_BYTES) {
+        let detail = "the session's filters exceed 1 KiB times limits.max_subscriptions";
+        return Err(Violation::new(Reason::QuotaExceeded, detail));
+    }
+    if known.count() >= limits.max_subscriptions {
+        let detail = "the session has as many subscriptions as limits.max_subscriptions allows";
+        return Err(Violation::new(Reason::QuotaExceeded, detail));
+    }
+    Ok(())
+}
+
+/// A scan of retained messages at QoS 0 ends with the connection, so its cursor is not stored.
+fn to_store(subscription: &Subscription) -> Subscription {
+    let mut stored = subscription.clone();
+    stored.retained.take_if(|_| stored.terms.options.qos == QoS::AtMostOnce);
+    stored
+}

@@ -1,0 +1,130 @@
+//! One turn of a connection: let it act, give it input, take its output.
+//!
+//! The broker calls [`drive`] from the connection's task, and the simulator from its event loop.
+
+use std::io;
+use std::ops::ControlFlow;
+use std::task::Context;
+
+use keelmq_storage::ids::ConnectionId;
+
+use crate::time::{Now, Uptime};
+use crate::wire::{Framed, Reading, SendBuffer, Stream};
+use crate::worker::Worker;
+
+/// This broker's end of a connection: a client's, or a bridge's.
+pub trait Endpoint {
+    /// What it can ask of whoever owns the stream, such as to close it.
+    type Output;
+
+    /// Acts on the answers, mail and deadlines that have come, and says what it needs next.
+    fn step(&mut self, worker: &mut Worker, cx: &mut Context<'_>) -> Step<Self::Output>;
+
+    /// Takes whole packets from the front of `input`. It breaks to stop before the last of them.
+    fn handle_input(&mut self, worker: &mut Worker, input: &mut &[u8]) -> ControlFlow<()>;
+
+    /// The stream has failed, or the peer has hung up.
+    fn handle_error(&mut self, worker: &mut Worker, error: io::Error);
+
+    /// There is nothing to read, and nothing that can be written. Returns whether that has changed
+    /// anything, as when the keepalive has run out.
+    fn handle_silence(&mut self, worker: &mut Worker) -> bool;
+
+    /// Offers its output to `write`, which returns how many bytes it took. Returns whether any.
+    fn write(&mut self, worker: &mut Worker, write: impl FnMut(&mut SendBuffer) -> usize) -> bool;
+
+    /// When it needs a turn even if nothing happens.
+    fn deadline(&self) -> Option<Uptime>;
+
+    /// Its place among the worker's clients, if it has one.
+    fn id(&self) -> Option<ConnectionId>;
+}
+
+/// What an endpoint needs next.
+pub enum Step<T> {
+    /// Its state has changed, and it may be able to go on.
+    Again,
+    /// Input, if there is any.
+    Read,
+    /// Something other than input. It goes on writing meanwhile.
+    Wait,
+    /// To let the other connections have a turn.
+    Yield,
+    Output(T),
+}
+
+/// How a turn has ended.
+pub enum Turn<T> {
+    /// Drive it again when the waker is woken, or at this deadline.
+    Idle(Option<Uptime>),
+    /// Drive it again after the other connections, and after looking which streams are readable.
+    Yield,
+    Output(T),
+}
+
+/// Runs `endpoint` until it has to wait. A bridge that has not dialled yet has no `stream`.
+///
+/// `clock` is asked again after each read. A node may act on a packet only if it held its lease
+/// when the packet had arrived, and the process may have been paused just before the read.
+#[inline]
+pub fn drive<E: Endpoint, S: Stream>(
+    endpoint: &mut E,
+    worker: &mut Worker,
+    mut stream: Option<&mut Framed<S>>,
+    clock: impl Fn() -> Now,
+    cx: &mut Context<'_>,
+) -> Turn<E::Output> {
+    worker.now = clock();
+    if let Some(id) = endpoint.id() {
+        worker.clients.own(id).unpark();
+    }
+    let mut is_drained = false;
+    loop {
+        let (mut has_changed, mut must_yield) = (false, false);
+        match (endpoint.step(worker, cx), &mut stream) {
+            (Step::Again, _) => continue,
+            (Step::Output(output), _) => return Turn::Output(output),
+            (Step::Yield, _) => must_yield = true,
+            (Step::Read, Some(stream)) if !is_drained => {
+                let reading = read(endpoint, worker, stream, &clock, cx);
+                has_changed = !matches!(reading, Reading::Nothing);
+                is_drained = matches!(reading, Reading::Nothing | Reading::Drained);
+                must_yield = matches!(reading, Reading::Unfinished);
+            }
+            (Step::Read | Step::Wait, _) => {}
+        }
+        has_changed |= endpoint.write(worker, |buffer| match &mut stream {
+            Some(stream) => stream.write(cx, buffer),
+            None => std::mem::take(buffer).len(),
+        });
+        if must_yield {
+            return Turn::Yield;
+        }
+        if !has_changed && !endpoint.handle_silence(worker) {
+            if let Some(id) = endpoint.id() {
+                worker.clients.own(id).park(cx.waker());
+            }
+            return Turn::Idle(endpoint.deadline());
+        }
+    }
+}
+
+#[inline]
+fn read(
+    endpoint: &mut impl Endpoint,
+    worker: &mut Worker,
+    stream: &mut Framed<impl Stream>,
+    clock: impl Fn() -> Now,
+    cx: &mut Context<'_>,
+) -> Reading {
+    let mut buffer = std::mem::take(&mut worker.read_buffer);
+    let reading = stream.read(cx, &mut buffer, |input| {
+        worker.handle_mail(clock());
+        endpoint.handle_input(worker, input)
+    });
+    worker.read_buffer = buffer;
+    reading.unwrap_or_else(|error| {
+        endpoint.handle_error(worker, error);
+        Reading::Interrupted
+    })
+}

@@ -1,0 +1,92 @@
+//! The ways in which a connection ends.
+
+use std::borrow::Cow;
+use std::io;
+use std::net::SocketAddr;
+
+use keelmq_protocol::{Reason, Violation};
+use tokio::sync::oneshot::error::RecvError as Canceled;
+
+pub(crate) const TAKEN_OVER: Violation =
+    Violation::new(Reason::SessionTakenOver, "another connection has this client id now");
+
+pub(crate) const DRAINING: Violation =
+    Violation::new(Reason::UseAnotherServer, "this node is being drained");
+
+pub(crate) const SHUTTING_DOWN: Violation =
+    Violation::new(Reason::ServerShuttingDown, "the broker is shutting down");
+
+#[derive(Debug)]
+pub enum End {
+    /// The client has sent DISCONNECT.
+    Disconnected { discard_will: bool, expiry_secs: Option<u32> },
+    /// The transport has failed, or the peer has hung up.
+    Lost(io::Error),
+    /// The broker closes the connection, and tells an MQTT 5 client why.
+    Closed(Reason, Cow<'static, str>),
+}
+
+impl End {
+    #[cold]
+    pub fn closed(reason: Reason, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::Closed(reason, detail.into())
+    }
+
+    #[cold]
+    pub(crate) fn too_large(size: usize, limit: usize) -> Self {
+        let detail =
+            format!("a packet of {size} bytes exceeds limits.max_packet_size ({limit} bytes)");
+        Self::closed(Reason::PacketTooLarge, detail)
+    }
+
+    pub(crate) fn is_drain(&self) -> bool {
+        matches!(self, Self::Closed(_, detail) if detail == DRAINING.detail)
+    }
+
+    /// Whether this node ends the connection by choice, and so has time to finish its deliveries.
+    pub(crate) fn is_orderly(&self) -> bool {
+        matches!(self, Self::Closed(Reason::ServerShuttingDown, _)) || self.is_drain()
+    }
+
+    /// Writes the connection's one log line. `client` is `None` until it has sent a valid CONNECT.
+    pub(crate) fn log(&self, client: Option<&str>, peer: SocketAddr) {
+        if let Self::Lost(error) = self
+            && error.kind() == io::ErrorKind::InvalidData
+        {
+            let detail = error.to_string();
+            return tracing::warn!(client, %peer, detail, "closed: the transport failed");
+        }
+        let Self::Closed(reason, detail) = self else {
+            let cause = if let Self::Lost(error) = self { Some(error.to_string()) } else { None };
+            return tracing::debug!(client, %peer, cause, "disconnected");
+        };
+        let (code, detail) = (format_args!("0x{:02X}", reason.code()), &**detail);
+        match reason {
+            Reason::ServerShuttingDown => tracing::debug!(client, %peer, "closed: {reason}"),
+            Reason::SessionTakenOver | Reason::KeepAliveTimeout | Reason::UseAnotherServer => {
+                tracing::info!(client, %peer, %code, "closed: {reason}");
+            }
+            _ => tracing::warn!(client, %peer, %code, detail, "closed: {reason}"),
+        }
+    }
+}
+
+impl From<Violation> for End {
+    #[cold]
+    fn from(violation: Violation) -> Self {
+        Self::closed(violation.reason, violation.detail)
+    }
+}
+
+impl From<io::Error> for End {
+    fn from(error: io::Error) -> Self {
+        Self::Lost(error)
+    }
+}
+
+/// The store drops a request's reply when it stops, and in a cluster when it cannot reach a shard.
+impl From<Canceled> for End {
+    fn from(_: Canceled) -> Self {
+        Self::closed(Reason::ServerShuttingDown, "the store cannot be reached")
+    }
+}

@@ -1,0 +1,18 @@
+//! A bridge's link: one connection to its upstream, and what it does to the messages that cross it.
+
+mod agreement;
+mod crossing;
+mod marks;
+mod plan;
+mod poison_message;
+mod status;
+mod topics;
+
+pub(crate) use self::agreement::{Agreement, Dialect, quote};
+pub(crate) use self::crossing::{Crossing, Link, Obstacle};
+pub use self::marks::{fingerprint, hash};
+pub(crate) use self::plan::bridge_options;
+pub use self::plan::{Plan, SESSION_PREFIX, session_id, state_topic};
+pub(crate) use self::poison_message::{Evidence, PoisonDetector, Treatment, quiet_time};
+pub use self::status::{Report, State, Status};
+pub use self::topics::{TopicMap, TopicRule};

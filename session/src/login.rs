@@ -1,0 +1,64 @@
+//! The checks behind a login.
+//!
+//! A connection decides which check a CONNECT needs, and what to answer. The checks themselves need
+//! password hashes, keys and web services, so the broker supplies them through these traits.
+
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use keelmq_protocol::{Connect, Reason, Violation};
+use keelmq_storage::identity::Principal;
+
+use crate::end::End;
+
+/// The one authentication method that AUTH packets may name.
+pub const SCRAM: &str = "SCRAM-SHA-256";
+
+pub const NO_SUCH_METHOD: Violation = Violation::new(
+    Reason::BadAuthenticationMethod,
+    "this listener does not offer that authentication method",
+);
+
+/// Finds out who is behind one new connection. It remembers the check that has passed, for
+/// [`Self::admit`].
+pub trait Verifier: ScramServer {
+    /// The client id in the client's certificate, if its listener takes the id from there.
+    fn certified_client_id(&self) -> Result<Option<&str>, Violation>;
+
+    /// Takes the user name from the client's certificate. Returns `false` if its listener does not
+    /// log clients in that way.
+    fn check_certificate(&mut self) -> Result<bool, Violation>;
+
+    /// Starts to check the name and the password or token in `connect`. Dropping the verifier
+    /// cancels the check, which spares the hash.
+    fn begin_password_check(&mut self, client_id: &str, connect: &Connect<'_>);
+
+    fn poll_password_check(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Violation>>;
+
+    /// Lets the client in, unless a reload since the check has withdrawn its login.
+    fn admit(&mut self, client_id: Arc<str>) -> Result<Admission, End>;
+}
+
+/// The server's side of a SCRAM exchange (RFC 5802).
+pub trait ScramServer {
+    /// Answers the client's first message.
+    fn challenge(&mut self, message: &[u8]) -> Result<String, Violation>;
+
+    /// Checks the client's final message. Returns its user name and the server's final message.
+    fn verify(&mut self, message: &[u8]) -> Result<(Arc<str>, String), Violation>;
+}
+
+/// A client that has been let in.
+pub struct Admission {
+    pub principal: Principal,
+    pub login: Box<dyn Login>,
+    /// How long until its token or its certificate expires, and what to tell it then.
+    pub lifetime: Option<(Duration, Violation)>,
+}
+
+/// How a connected client has proved who it is.
+pub trait Login: ScramServer {
+    /// Whether the current config still accepts that proof. If not, what to tell the client.
+    fn review(&self) -> Result<(), Violation>;
+}

@@ -1,0 +1,103 @@
+//! What the admin API can see of a worker's connections, and do to them.
+
+mod internal_client;
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use keelmq_protocol::{Terms, Version, Violation};
+use keelmq_storage::admin::{Listing, Order, Rank, SessionReport, Totals};
+use keelmq_storage::ids::ConnectionId;
+use serde::{Deserialize, Serialize};
+
+pub use self::internal_client::{InternalClient, PublishError, Received};
+use crate::end::DRAINING;
+use crate::statistics::{Statistics, Traffic};
+use crate::worker::{Client, Kind, Worker};
+
+#[derive(Serialize, Deserialize)]
+pub struct ConnectionReport {
+    pub client_id: Arc<str>,
+    pub is_persistent: bool,
+    /// `None` for a bridge.
+    pub peer: Option<SocketAddr>,
+    pub version: Version,
+    pub age: Duration,
+    pub report: SessionReport,
+}
+
+/// `None` if the connection has gone, or has not been accepted yet.
+pub fn report(worker: &mut Worker, id: ConnectionId) -> Option<ConnectionReport> {
+    let Client { principal, kind, since, outbound, subscriptions, .. } = worker.clients.get(id)?;
+    (outbound.is_open() || outbound.is_persistent()).then(|| ConnectionReport {
+        client_id: principal.client_id.clone(),
+        is_persistent: outbound.is_persistent(),
+        peer: if let Kind::Remote { peer, .. } = kind { Some(*peer) } else { None },
+        version: outbound.encoder.version,
+        age: worker.now.uptime.saturating_sub(*since),
+        report: SessionReport {
+            user: principal.identity.user.as_deref().map(String::from),
+            connected: true,
+            subscriptions: subscriptions.count(),
+            queued: outbound.window.len() as u64,
+            queued_bytes: outbound.backlog_bytes() as u64,
+            inflight: outbound.window.in_flight() as u64,
+            drops: outbound.drops.clone(),
+            ..SessionReport::default()
+        },
+    })
+}
+
+pub fn subscriptions(worker: &mut Worker, id: ConnectionId) -> Vec<(Box<str>, Terms)> {
+    let Some(client) = worker.clients.get(id) else { return Vec::new() };
+    client.subscriptions.iter().map(|(filter, terms)| (filter.into(), terms)).collect()
+}
+
+/// Ranks the clean sessions in a part of the worker's table. `None` past its end.
+pub fn rank_clean_sessions(
+    worker: &Worker,
+    slots: Range<usize>,
+    listing: &Listing,
+) -> Option<Vec<Rank>> {
+    let rank = |client: &Client| {
+        let (client_id, outbound) = (&client.principal.client_id, &client.outbound);
+        let is_behind = !outbound.window.is_empty() || outbound.backlog_bytes() > 0;
+        let is_listed = client.has_clean_session()
+            && listing.is_searched(client_id)
+            && (is_behind || !listing.only_behind);
+        let weight = match listing.order {
+            Order::MostQueued => outbound.window.len() as u64,
+            Order::MostDropped => outbound.drops.total(),
+            Order::ClientId | Order::OldestMessage => 0,
+        };
+        is_listed.then(|| listing.place(client_id, weight)).flatten()
+    };
+    Some(worker.clients.in_slots(slots)?.filter_map(rank).collect())
+}
+
+/// Tells a connection to end. Returns `false` once it has released its session.
+pub fn close(worker: &mut Worker, id: ConnectionId, why: Violation) -> bool {
+    worker.clients.get(id).map(|client| client.close(why)).is_some()
+}
+
+/// Tells up to `limit` clients to use another node, and returns how many that were.
+pub fn send_away(worker: &mut Worker, limit: usize) -> usize {
+    let clients = worker.clients.iter_mut();
+    let staying = clients.filter(|it| it.close_reason.is_none() && it.outbound.is_open());
+    staying.take(limit).map(|client| client.close(DRAINING)).count()
+}
+
+/// Call it on the worker's own thread, which is where its traffic is counted.
+pub fn statistics(worker: &mut Worker) -> Statistics {
+    // The caller adds the store's totals next, and those are to include what this worker has done.
+    worker.submit_requests();
+    let mut totals = Totals { drops: worker.clients.drops(), ..Totals::default() };
+    for client in worker.clients.iter_mut().filter(|client| client.has_clean_session()) {
+        totals.sessions += 1;
+        totals.subscriptions += client.subscriptions.count() as u64;
+    }
+    let latency = worker.requests.stopwatch.latency;
+    Statistics { totals, traffic: Traffic::of_this_thread(), latency }
+}

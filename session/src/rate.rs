@@ -1,0 +1,60 @@
+//! Rate limits. Each allows a burst of one second's worth.
+
+use std::time::Duration;
+
+use keelmq_protocol::{Reason, Violation};
+
+use crate::settings::Settings;
+use crate::time::Uptime;
+
+pub const TOO_OFTEN: Violation = Violation::new(
+    Reason::ConnectionRateExceeded,
+    "this address connects more often than limits.max_connection_rate allows",
+);
+
+pub const BURST: Duration = Duration::from_secs(1);
+
+/// A leaky bucket that may overflow, so that a packet of any size passes and is paid for afterwards.
+#[derive(Clone, Copy, Default)]
+pub struct Bucket {
+    empty_at: Uptime,
+}
+
+/// What one connection has published.
+#[derive(Default)]
+pub(crate) struct Throttle {
+    messages: Bucket,
+    bytes: Bucket,
+}
+
+impl Bucket {
+    /// If `amount` takes the bucket past its burst, returns when it is back within it.
+    pub(crate) fn charge(&mut self, amount: usize, per_second: u64, now: Uptime) -> Option<Uptime> {
+        let cost = Duration::from_nanos((amount as u64).saturating_mul(1_000_000_000) / per_second);
+        self.empty_at = self.empty_at.max(now) + cost;
+        (self.empty_at > now + BURST).then(|| self.empty_at - BURST)
+    }
+
+    /// Charges one, unless that would take the bucket past its burst.
+    pub fn try_charge(&mut self, per_second: u64, now: Uptime) -> bool {
+        let mut charged = *self;
+        let is_allowed = charged.charge(1, per_second, now).is_none();
+        if is_allowed {
+            *self = charged;
+        }
+        is_allowed
+    }
+
+    pub fn is_empty(&self, now: Uptime) -> bool {
+        self.empty_at <= now
+    }
+}
+
+impl Throttle {
+    /// Counts a publish. If it exceeds a limit, returns when the connection may be read from again.
+    pub(crate) fn charge(&mut self, len: usize, limits: &Settings, now: Uptime) -> Option<Uptime> {
+        let messages = limits.max_message_rate.and_then(|rate| self.messages.charge(1, rate, now));
+        let bytes = limits.max_byte_rate.and_then(|rate| self.bytes.charge(len, rate, now));
+        messages.max(bytes)
+    }
+}

@@ -1,0 +1,99 @@
+//! A shared subscription (MQTT-4.8.2).
+//!
+//! Its messages at QoS 1 and 2 go to its backlog. The others go to its connected members in turn.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use keelmq_protocol::{Access, Grant, QoS, Terms};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, QueueKey};
+use keelmq_storage::route::Targets;
+use smallvec::SmallVec;
+
+use super::{Headers, Subscriber, set_sorted};
+use crate::access::AccessControl;
+
+/// The streams of a pattern are routed as the backlogs of a group with this name and no members.
+pub(super) const STREAMS: &str = "";
+
+pub(super) struct Group {
+    name: Box<str>,
+    connected: SmallVec<[(Subscriber, Membership); 1]>,
+    /// A shared subscription has one backlog, or two while a new one replaces the old.
+    backlogs: SmallVec<[QueueKey; 1]>,
+    turn: AtomicUsize,
+}
+
+type Membership = (Terms, Principal);
+
+/// No member may read the message.
+pub(super) struct Unauthorized;
+
+impl Group {
+    pub(super) fn new(name: &str) -> Self {
+        let (connected, backlogs) = Default::default();
+        Self { name: name.into(), connected, backlogs, turn: AtomicUsize::new(0) }
+    }
+
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.connected.is_empty() && self.backlogs.is_empty()
+    }
+
+    pub(super) fn set_connected(&mut self, member: Subscriber, membership: Option<Membership>) {
+        set_sorted(&mut self.connected, member, membership);
+    }
+
+    pub(super) fn set_backlog(&mut self, backlog: QueueKey, wanted: bool) {
+        self.backlogs.retain(|known| *known != backlog);
+        self.backlogs.extend(wanted.then_some(backlog));
+    }
+
+    /// Gives a message to the backlog, or else to the next connected member. A member that may not
+    /// read it is passed over, or a client could make the others lose messages just by joining.
+    pub(super) fn pick(
+        &self,
+        Headers { topic, qos, retain, .. }: Headers<'_>,
+        access: Option<&dyn AccessControl>,
+        direct: &mut Vec<(ConnectionId, Grant)>,
+        targets: &mut Targets,
+    ) -> Result<(), Unauthorized> {
+        if &*self.name == STREAMS {
+            for backlog in &self.backlogs {
+                // While a stream's filter changes, both the old and the new may match.
+                if !targets.backlogs.contains(backlog) {
+                    targets.backlogs.push(*backlog);
+                }
+            }
+            return Ok(());
+        }
+        if let Some(backlog) = self.backlogs.last().filter(|_| qos > QoS::AtMostOnce) {
+            targets.backlogs.push(*backlog);
+            return Ok(());
+        }
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.connected.len());
+        let (before, after) = self.connected.split_at(turn.unwrap_or(0));
+        // A persistent member takes QoS 1 and 2 only through the backlog. If this node has no route
+        // to that yet, the member has had no SUBACK, and is owed nothing.
+        let mut able = after.iter().chain(before).filter(|(member, (terms, _))| {
+            member.session.is_none() || qos.min(terms.options.qos) == QoS::AtMostOnce
+        });
+        let mut is_unauthorized = false;
+        let picked = able.find(|(_, (_, who))| {
+            is_unauthorized = access
+                .is_some_and(|it| !it.allows(&who.client_id, &who.identity, Access::Read, topic));
+            !is_unauthorized
+        });
+        if let Some((Subscriber { node, connection, .. }, (terms, _))) = picked {
+            let pick = (*connection, terms.grant_apart(qos, retain));
+            match node {
+                Some(node) => targets.relay_to(*node).members.push(pick),
+                None => direct.push(pick),
+            }
+        }
+        if is_unauthorized { Err(Unauthorized) } else { Ok(()) }
+    }
+}

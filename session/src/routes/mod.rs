@@ -1,0 +1,286 @@
+//! Who gets a message: the connections and nodes to send it to, and the shards to store it in.
+//!
+//! A message is stored for a persistent session if it is granted QoS 1 or 2, and for the backlogs
+//! of groups and streams. In every other case it goes straight to the subscriber's connection.
+
+mod group;
+mod remote;
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, PoisonError};
+
+use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
+use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree, intersection};
+use keelmq_storage::cluster::RouteUpdate;
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardSet};
+use keelmq_storage::message::Message;
+use keelmq_storage::route::{RouteChange, Targets};
+use smallvec::SmallVec;
+use thin_vec::ThinVec;
+
+use self::group::Group;
+use crate::access::AccessControl;
+
+/// Readers on different threads share no cache line.
+#[derive(Default)]
+pub(crate) struct SharedRoutes(ShardedLock<Routes>);
+
+#[derive(Default)]
+pub(crate) struct Routes {
+    tree: TopicTree<Box<Entry>>,
+    /// The name and the pattern of each stream that records, whichever node declares it.
+    streams: BTreeSet<(String, Box<str>)>,
+    /// `None` if everyone may read everything.
+    access: Option<Arc<dyn AccessControl>>,
+    /// In a cluster, the changes that the other nodes have yet to be told of.
+    updates: Option<Vec<RouteUpdate>>,
+}
+
+/// Everyone who wants one pattern.
+#[derive(Default)]
+struct Entry {
+    /// Sorted by connection.
+    connected: SmallVec<[(Key, Terms); 1]>,
+    /// How many of those take messages at QoS 1 or 2 directly, rather than from a queue.
+    taking_all: u32,
+    /// The shards with a queue for the pattern, by the [`Lift`] that a message needs to be queued.
+    shards: [ShardSet; 3],
+    /// The other nodes with such connections, and whether any of those takes all messages.
+    nodes: ThinVec<(Incarnation, bool)>,
+    /// Sorted by name.
+    groups: ThinVec<Group>,
+}
+
+/// The connections of each pattern that matches a topic.
+type Lists<'a> = SmallVec<[&'a [(Key, Terms)]; 4]>;
+
+/// A connection, and whether its session is persistent.
+type Key = (ConnectionId, bool);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Subscriber {
+    /// `None` on this node.
+    pub(crate) node: Option<Incarnation>,
+    pub(crate) connection: ConnectionId,
+    /// `None` unless the session is persistent.
+    pub(crate) session: Option<QueueKey>,
+}
+
+/// What routing needs to know of a message.
+#[derive(Clone, Copy)]
+pub(crate) struct Headers<'a> {
+    pub(crate) topic: &'a str,
+    pub(crate) qos: QoS,
+    pub(crate) retain: bool,
+    /// `None` if no connection sent it.
+    pub(crate) sender: Option<ConnectionId>,
+}
+
+impl<'a> Headers<'a> {
+    /// For a message that none of this node's connections has sent.
+    pub(crate) fn of(message: &'a Message) -> Self {
+        let parts = message.parts();
+        Self { topic: message.topic(), qos: parts.qos, retain: parts.retain, sender: None }
+    }
+}
+
+/// The connections that get a message directly. Reused, so that matching allocates nothing.
+#[derive(Default)]
+pub(crate) struct Recipients {
+    pub(crate) list: Vec<(ConnectionId, Grant)>,
+    /// The shared subscriptions that have no member who may read it.
+    pub(crate) unauthorized: u64,
+    overlapping: Vec<(Key, Terms)>,
+}
+
+impl SharedRoutes {
+    #[inline]
+    pub(crate) fn read(&self) -> ShardedLockReadGuard<'_, Routes> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn write(&self) -> ShardedLockWriteGuard<'_, Routes> {
+        self.0.write().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Routes {
+    /// Replaces `recipients`, and returns where the message must be stored.
+    #[inline]
+    pub(crate) fn find(&self, headers: Headers<'_>, recipients: &mut Recipients) -> Targets {
+        let Headers { topic, qos, retain, .. } = headers;
+        recipients.list.clear();
+        recipients.unauthorized = 0;
+        let mut targets = Targets { retain, ..Targets::default() };
+        let mut lists = Lists::new();
+        let lift = Lift::needed_by(qos, retain);
+        self.tree.for_each_match(topic, |route| {
+            targets.shards.extend(route.shards[lift as usize]);
+            if !route.connected.is_empty() {
+                lists.push(&route.connected);
+            }
+            for (node, _) in route.nodes.iter().filter(|(_, all)| *all || qos == QoS::AtMostOnce) {
+                targets.relay_to(*node).to_subscribers = true;
+            }
+            for group in &route.groups {
+                let picked =
+                    group.pick(headers, self.access.as_deref(), &mut recipients.list, &mut targets);
+                recipients.unauthorized += u64::from(picked.is_err());
+            }
+        });
+        recipients.add(headers, lists);
+        targets
+    }
+
+    /// Whether anyone, on any node, subscribes to `topic`.
+    pub(crate) fn is_wanted(&self, topic: &str) -> bool {
+        let mut is_wanted = false;
+        self.tree.for_each_match(topic, |_| is_wanted = true);
+        is_wanted
+    }
+
+    /// The names of the streams that keep some of the topics of `pattern`. While the nodes' configs
+    /// differ, two streams may keep the same topics. Only one is named then, by preference the one in
+    /// this node's config.
+    pub(crate) fn streams_of(&self, pattern: &str, is_own: impl Fn(&str) -> bool) -> Vec<String> {
+        let touched = self
+            .streams
+            .iter()
+            .filter_map(|(name, kept)| Some((name, intersection(kept, pattern)?)));
+        let (own, others): (Vec<_>, Vec<_>) = touched.partition(|(name, _)| is_own(name));
+        let mut chosen = Vec::<(&String, String)>::new();
+        for (name, part) in own.into_iter().chain(others) {
+            if !chosen.iter().any(|(_, known)| intersection(known, &part).as_ref() == Some(&part)) {
+                chosen.push((name, part));
+            }
+        }
+        chosen.into_iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    pub(crate) fn has_stream(&self, name: &str, pattern: &str) -> bool {
+        self.streams.contains(&(name.into(), pattern.into()))
+    }
+
+    /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
+    pub(crate) fn set(
+        &mut self,
+        filter: Filter<'_>,
+        subscriber: Subscriber,
+        who: &Principal,
+        terms: Option<Terms>,
+    ) {
+        let Filter { group, pattern } = filter;
+        if let Some(name) = group {
+            let membership = terms.map(|terms| (terms, who.clone()));
+            self.record_member(pattern, name, subscriber, membership.as_ref());
+            return self.edit(pattern, |route| {
+                route.edit_group(name, |it| it.set_connected(subscriber, membership))
+            });
+        }
+        let key = (subscriber.connection, subscriber.session.is_some());
+        let (before, after) = self.edit(pattern, |route| {
+            let before = route.demand();
+            let takes_all =
+                |terms: Terms| u32::from(!key.1 || terms.options.qos == QoS::AtMostOnce);
+            route.taking_all += terms.map_or(0, takes_all);
+            route.taking_all -= set_sorted(&mut route.connected, key, terms).map_or(0, takes_all);
+            (before, route.demand())
+        });
+        if before != after {
+            self.record_demand(pattern, after);
+        }
+    }
+
+    pub(crate) fn set_access(&mut self, access: &Arc<dyn AccessControl>) {
+        self.access = access.restricts_topics().then(|| access.clone());
+    }
+
+    pub(crate) fn apply(&mut self, change: RouteChange<'_>) {
+        match change {
+            RouteChange::Shard { pattern, shard, wanted } => self.edit(pattern, |route| {
+                for lift in [Lift::Never, Lift::Retained, Lift::All] {
+                    let shards = &mut route.shards[lift as usize];
+                    if wanted >= Some(lift) { shards.insert(shard) } else { shards.remove(shard) }
+                }
+            }),
+            RouteChange::Backlog { pattern, group, backlog, wanted } => {
+                self.edit(pattern, |route| {
+                    route.edit_group(group, |group| group.set_backlog(backlog, wanted));
+                })
+            }
+            RouteChange::Stream { pattern, name, backlog, wanted } => {
+                let stream = (name.into(), pattern.into());
+                self.streams.remove(&stream);
+                self.streams.extend(wanted.then_some(stream));
+                self.apply(RouteChange::Backlog {
+                    pattern,
+                    group: group::STREAMS,
+                    backlog,
+                    wanted,
+                });
+            }
+        }
+    }
+
+    fn edit<T>(&mut self, pattern: &str, edit: impl FnOnce(&mut Entry) -> T) -> T {
+        let route = self.tree.get_or_default(pattern);
+        let result = edit(route);
+        let Entry { connected, shards: [shards, ..], nodes, groups, .. } = &**route;
+        if connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty() {
+            self.tree.remove(pattern);
+        }
+        result
+    }
+}
+
+impl Recipients {
+    /// Adds the connections in `lists` that get the message directly, once each.
+    #[inline]
+    fn add(&mut self, Headers { qos, retain, sender, .. }: Headers<'_>, lists: Lists<'_>) {
+        let Self { list, overlapping, .. } = self;
+        // MQTT-3.8.3-3
+        let is_wanted = |((connection, _), terms): &&(Key, Terms)| {
+            !(terms.options.no_local && Some(*connection) == sender)
+        };
+        let mut add = |((connection, persistent), grant): (Key, Grant)| {
+            if !persistent || grant.qos == QoS::AtMostOnce {
+                list.push((connection, grant));
+            }
+        };
+        if let [only] = lists[..] {
+            for (key, terms) in only.iter().filter(is_wanted) {
+                add((*key, terms.grant(qos, retain)));
+            }
+        } else {
+            overlapping.clear();
+            overlapping.extend(lists.into_iter().flatten().filter(is_wanted));
+            Grant::merge(overlapping, qos, retain).for_each(add);
+        }
+    }
+}
+
+impl Entry {
+    fn edit_group(&mut self, name: &str, edit: impl FnOnce(&mut Group)) {
+        let found = self.groups.binary_search_by(|group| group.name().cmp(name));
+        let index = found.unwrap_or_else(|index| {
+            self.groups.insert(index, Group::new(name));
+            index
+        });
+        edit(&mut self.groups[index]);
+        if self.groups[index].is_empty() {
+            self.groups.remove(index);
+        }
+    }
+}
+
+/// Sets or removes the terms of `key` in a list that is sorted by key, and returns the old ones.
+fn set_sorted<K: Ord, T>(list: &mut SmallVec<[(K, T); 1]>, key: K, terms: Option<T>) -> Option<T> {
+    match (list.binary_search_by(|(known, _)| known.cmp(&key)), terms) {
+        (Ok(index), Some(terms)) => return Some(std::mem::replace(&mut list[index].1, terms)),
+        (Ok(index), None) => return Some(list.remove(index).1),
+        (Err(index), Some(terms)) => list.insert(index, (key, terms)),
+        (Err(_), None) => {}
+    }
+    None
+}

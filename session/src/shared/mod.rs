@@ -1,0 +1,104 @@
+//! What all the workers of a node share with each other, and with the store.
+
+mod large_queues;
+mod location;
+mod mail;
+mod registry;
+mod service;
+mod sys_topics;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub(crate) use self::large_queues::LargeQueueFilter;
+pub use self::location::Location;
+pub(crate) use self::location::connection_id;
+pub(crate) use self::mail::{Mail, MailSender, Mailbox};
+pub use self::registry::Registry;
+pub(crate) use self::registry::{Holder, Refusal};
+pub use self::service::Service;
+pub use self::sys_topics::SysTopics;
+use crate::access::AccessControl;
+use crate::routes::SharedRoutes;
+use crate::time::Uptime;
+
+pub struct Shared {
+    /// The node's name.
+    pub name: String,
+    pub registry: Registry,
+    pub service: Service,
+    pub sys_topics: SysTopics,
+    pub(crate) routes: SharedRoutes,
+    pub(crate) is_clustered: bool,
+    /// One for each worker.
+    pub(crate) mailboxes: Arc<[Mailbox]>,
+    pub(crate) access: CurrentAccess,
+    /// When the node last warned of a retained message that would block subscribers.
+    pub(crate) warned_of_retained_at: Mutex<Option<Uptime>>,
+}
+
+/// What a node is made of.
+pub struct Layout {
+    pub name: String,
+    /// At most 256.
+    pub workers: usize,
+    pub is_clustered: bool,
+    /// If so, no client is let in before [`Service::set_bridges_started`].
+    pub has_bridges: bool,
+}
+
+/// The access rules that the store judges by. It keeps a copy, and only looks at the version.
+pub(crate) struct CurrentAccess {
+    rules: Mutex<Arc<dyn AccessControl>>,
+    version: AtomicU64,
+}
+
+impl Shared {
+    pub fn new(layout: Layout, access: Arc<dyn AccessControl>) -> Arc<Self> {
+        let Layout { name, workers, is_clustered, has_bridges } = layout;
+        let routes = SharedRoutes::default();
+        routes.write().set_access(&access);
+        if is_clustered {
+            routes.write().record_updates();
+        }
+        Arc::new(Self {
+            name,
+            registry: Registry::default(),
+            service: Service::new(is_clustered, has_bridges),
+            sys_topics: SysTopics::default(),
+            routes,
+            is_clustered,
+            mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
+            access: CurrentAccess { rules: access.into(), version: 0.into() },
+            warned_of_retained_at: Mutex::default(),
+        })
+    }
+
+    pub fn workers(&self) -> usize {
+        self.mailboxes.len()
+    }
+
+    /// Has the store and the routes judge by new rules. Call this before the workers get them: the
+    /// store must refuse the wills of the clients that the workers then close.
+    pub fn set_access(&self, access: &Arc<dyn AccessControl>) {
+        *self.access.rules.lock().unwrap_or_else(PoisonError::into_inner) = access.clone();
+        self.access.version.fetch_add(1, Ordering::Release);
+        self.routes.write().set_access(access);
+    }
+
+    /// Whether a stream of this name records this filter.
+    pub fn has_stream(&self, name: &str, pattern: &str) -> bool {
+        self.routes.read().has_stream(name, pattern)
+    }
+}
+
+impl CurrentAccess {
+    #[inline]
+    pub(crate) fn version(&self) -> u64 {
+        self.version.load(Ordering::Acquire)
+    }
+
+    pub(crate) fn rules(&self) -> Arc<dyn AccessControl> {
+        self.rules.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}

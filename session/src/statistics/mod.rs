@@ -1,0 +1,26 @@
+//! What a worker counts. It is gathered when someone asks, and none of it is stored.
+
+mod latency;
+mod traffic;
+
+use keelmq_storage::admin::Totals;
+
+pub(crate) use self::latency::Stopwatch;
+pub use self::latency::{BOUNDS_SECS, Latency};
+pub use self::traffic::{Counter, Traffic};
+
+#[derive(Default)]
+pub struct Statistics {
+    /// Those of clean sessions, and the drops that the store does not hear of.
+    pub totals: Totals,
+    pub traffic: Traffic,
+    pub latency: Latency,
+}
+
+impl Statistics {
+    pub fn add(&mut self, other: &Self) {
+        self.totals.add(&other.totals);
+        self.traffic.add_all(&other.traffic);
+        self.latency.add_all(&other.latency);
+    }
+}

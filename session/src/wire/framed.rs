@@ -1,0 +1,133 @@
+//! A byte stream, with the input that its connection has not used yet.
+//!
+//! Reads go into a buffer that all connections of a worker share, and a connection keeps only what
+//! is left over. So an idle one holds no buffer.
+
+use std::io::{self, IoSlice};
+use std::ops::ControlFlow;
+use std::task::{Context, Poll, ready};
+
+use super::send_buffer::SendBuffer;
+use crate::statistics::Counter;
+
+/// The size of a worker's read buffer, and so the most that a connection reads in one turn.
+pub(crate) const READ_BYTES: usize = 64 << 10;
+
+/// The bytes of MQTT packets, without any TLS or WebSocket around them.
+pub trait Stream {
+    /// Returns 0 when the peer has hung up.
+    fn poll_read(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>>;
+
+    /// Whatever it does not take is offered again.
+    fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[IoSlice]) -> Poll<io::Result<usize>>;
+
+    fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
+}
+
+pub struct Framed<S> {
+    stream: S,
+    unused: Vec<u8>,
+    /// Whether `unused` may hold whole packets.
+    was_interrupted: bool,
+}
+
+/// The outcome of [`Framed::read`].
+pub(crate) enum Reading {
+    /// Nothing has arrived. The stream wakes the task when something does.
+    Nothing,
+    /// The connection has seen all that has arrived. The stream wakes the task for more.
+    Drained,
+    /// The connection has stopped before the last packet.
+    Interrupted,
+    /// More may have arrived than one turn should take.
+    Unfinished,
+}
+
+impl<S: Stream> Framed<S> {
+    pub fn new(stream: S) -> Self {
+        Counter::Connections.add(1);
+        Self { stream, unused: Vec::new(), was_interrupted: false }
+    }
+
+    pub fn into_stream(self) -> S {
+        self.stream
+    }
+
+    /// Shows `consume` the bytes that have arrived, if there are any. It moves the start of the
+    /// slice past what it uses, and breaks if it stops before the last whole packet.
+    #[inline]
+    pub(crate) fn read(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+        consume: impl FnOnce(&mut &[u8]) -> ControlFlow<()>,
+    ) -> io::Result<Reading> {
+        // A short leftover goes in front of the new bytes, so that those need no copying.
+        let gap = if self.unused.len() <= READ_BYTES / 2 { self.unused.len() } else { 0 };
+        let (mut len, mut is_drained) = (0, false);
+        if !self.was_interrupted {
+            is_drained = self.poll_fill(cx, &mut buffer[gap..], &mut len)?.is_pending();
+            if len == 0 {
+                return Ok(Reading::Nothing);
+            }
+            Counter::BytesReceived.add(len);
+        }
+        let mut input: &[u8] = if gap == self.unused.len() && gap <= len {
+            buffer[..gap].copy_from_slice(&self.unused);
+            self.unused.clear();
+            &buffer[..gap + len]
+        } else {
+            self.unused.extend_from_slice(&buffer[gap..gap + len]);
+            &self.unused
+        };
+        let before = input.len();
+        let is_interrupted = consume(&mut input).is_break();
+        if input.len() < before || self.unused.is_empty() {
+            self.unused = input.to_vec();
+        }
+        self.was_interrupted = is_interrupted && !self.unused.is_empty();
+        Ok(match (is_interrupted, is_drained) {
+            (true, _) => Reading::Interrupted,
+            (false, true) => Reading::Drained,
+            (false, false) => Reading::Unfinished,
+        })
+    }
+
+    /// Reads until the stream has no more or `buffer` is full, and adds the count to `len`.
+    #[inline]
+    fn poll_fill(
+        &mut self,
+        cx: &mut Context<'_>,
+        buffer: &mut [u8],
+        len: &mut usize,
+    ) -> Poll<io::Result<()>> {
+        while *len < buffer.len() {
+            let error = match ready!(self.stream.poll_read(cx, &mut buffer[*len..])) {
+                Ok(0) => io::ErrorKind::UnexpectedEof.into(),
+                Ok(more) => {
+                    *len += more;
+                    continue;
+                }
+                Err(error) => error,
+            };
+            // The bytes before the error are used first. The next read then fails again.
+            return Poll::Ready(if *len == 0 { Err(error) } else { Ok(()) });
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Writes what the stream takes, and returns how many bytes have left the buffer.
+    ///
+    /// An error only discards them. A read meets the same error, but first gets what the peer sent
+    /// before it closed, which may be publishes and a DISCONNECT.
+    #[inline]
+    pub(crate) fn write(&mut self, cx: &mut Context<'_>, buffer: &mut SendBuffer) -> usize {
+        let before = buffer.len();
+        match buffer.poll_write(|bytes| self.stream.poll_write(cx, bytes)) {
+            Poll::Ready(Ok(())) => _ = self.stream.poll_flush(cx),
+            Poll::Ready(Err(_)) => *buffer = SendBuffer::default(),
+            Poll::Pending => {}
+        }
+        before - buffer.len()
+    }
+}

@@ -1,0 +1,272 @@
+//! The part of each connection that the others on its worker, and the worker's mail, can reach.
+
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::task::Waker;
+
+use foldhash::HashMap;
+use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Terms, Version, Violation};
+use keelmq_storage::drops::{DropCause, Drops};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::message::Message;
+use keelmq_storage::request::Reply;
+use slab::Slab;
+
+use crate::access::is_reserved;
+use crate::end::TAKEN_OVER;
+use crate::login::Login;
+use crate::outbound::Outbound;
+use crate::publication::Publication;
+use crate::shared::{Location, connection_id};
+use crate::time::{Now, Uptime};
+
+const TOO_SLOW: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the client is too slow for the QoS 1 or 2 messages of a clean session \
+     (limits.max_send_buffer)",
+);
+
+const LEASE_LOST: Violation =
+    Violation::new(Reason::UseAnotherServer, "this node has lost touch with its cluster");
+
+pub(crate) struct Clients {
+    worker: usize,
+    /// Boxed, so that growing leaves no large block behind.
+    slots: Slab<Box<Client>>,
+    generation: u32,
+    /// The drops that belong to no open connection.
+    drops: Drops,
+}
+
+pub(crate) struct Client {
+    id: ConnectionId,
+    pub(crate) principal: Principal,
+    pub(crate) kind: Kind,
+    pub(crate) since: Uptime,
+    pub(crate) outbound: Outbound,
+    pub(crate) inbound: ReceiveWindow<Box<Held>>,
+    pub(crate) subscriptions: Subscriptions,
+    /// The weight of its publishes that the store has yet to commit.
+    pub(crate) storing_bytes: usize,
+    /// Set once a publish may not have been stored, and the peer cannot be told. Acknowledging a
+    /// later one would put the resend out of order, so nothing more is acknowledged.
+    pub(crate) withholds_acks: bool,
+    pub(crate) wants_reason_strings: bool,
+    /// Why the connection has to end.
+    pub(crate) close_reason: Option<Violation>,
+    /// Dropped with the client, which lets the next connection with this client id go on.
+    successor: Option<Reply<()>>,
+    /// `None` while the connection has its turn, or is due to.
+    waker: Option<Waker>,
+}
+
+pub(crate) enum Kind {
+    /// A client that has connected to a listener.
+    Remote { peer: SocketAddr, login: Box<dyn Login> },
+    /// One of this broker's own bridges.
+    Bridge,
+    /// The admin API, which no ACL restricts.
+    Internal,
+}
+
+/// The filters of one connection.
+#[derive(Default)]
+pub(crate) struct Subscriptions {
+    terms: HashMap<Box<str>, Terms>,
+    /// The length of all the filters.
+    bytes: usize,
+}
+
+/// A message that its direct recipients get only once the store has accepted it.
+pub(crate) struct Held {
+    pub(super) message: Message,
+    pub(super) recipients: Vec<(ConnectionId, Grant)>,
+}
+
+impl Clients {
+    pub(super) fn new(worker: usize) -> Self {
+        Self { worker, slots: Slab::new(), generation: 0, drops: Drops::default() }
+    }
+
+    /// The client starts with no limit on its unacknowledged publishes.
+    pub(crate) fn insert(
+        &mut self,
+        principal: Principal,
+        kind: Kind,
+        outbound: Outbound,
+        now: &Now,
+    ) -> ConnectionId {
+        self.generation = self.generation.wrapping_add(1);
+        let is_internal = matches!(kind, Kind::Internal);
+        let id = connection_id(self.worker, self.slots.vacant_key(), self.generation, is_internal);
+        self.slots.insert(Box::new(Client {
+            id,
+            principal,
+            kind,
+            since: now.uptime,
+            outbound,
+            inbound: ReceiveWindow::new(None),
+            subscriptions: Subscriptions::default(),
+            storing_bytes: 0,
+            withholds_acks: false,
+            wants_reason_strings: true,
+            close_reason: None,
+            successor: None,
+            waker: None,
+        }));
+        id
+    }
+
+    /// Also lets a connection that is taking over go on.
+    pub(crate) fn remove(&mut self, id: ConnectionId) -> Outbound {
+        let outbound = self.slots.remove(id.slot()).outbound;
+        // The admin API was promised nothing, so its drops are not the broker's.
+        if !id.is_internal() {
+            self.drops.add_all(&outbound.drops);
+            self.drops.add(DropCause::SessionEnded, outbound.unstored() as u64);
+        }
+        outbound
+    }
+
+    /// Only for the connection itself. Nobody else removes a client, so it is certain to be there.
+    #[inline]
+    pub(crate) fn own(&mut self, id: ConnectionId) -> &mut Client {
+        &mut self.slots[id.slot()]
+    }
+
+    /// For everyone else, whose id may have outlived the connection.
+    #[inline]
+    pub(crate) fn get(&mut self, id: ConnectionId) -> Option<&mut Client> {
+        self.slots.get_mut(id.slot()).map(Box::as_mut).filter(|client| client.id == id)
+    }
+
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
+        self.slots.iter_mut().map(|(_, client)| &mut **client)
+    }
+
+    /// `None` past the last slot.
+    pub(crate) fn in_slots(&self, slots: Range<usize>) -> Option<impl Iterator<Item = &Client>> {
+        (slots.start < self.slots.capacity())
+            .then(|| slots.filter_map(|it| self.slots.get(it).map(Box::as_ref)))
+    }
+
+    #[inline]
+    pub(super) fn offer(
+        &mut self,
+        to: ConnectionId,
+        publication: &Publication<'_>,
+        grant: &Grant,
+        now: &Now,
+    ) {
+        let Some(client) = self.get(to) else {
+            return self.drops.add(DropCause::SessionEnded, u64::from(!to.is_internal()));
+        };
+        if client.outbound.offer(publication, grant, now).is_err() {
+            client.close(TOO_SLOW);
+        }
+        client.wake();
+    }
+
+    /// Closes a connection, and drops `successor` once it has released its session.
+    pub(super) fn take_over(&mut self, id: ConnectionId, successor: Option<Reply<()>>) {
+        if let Some(client) = self.get(id) {
+            client.successor = successor;
+            client.close(TAKEN_OVER);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count_drops(&mut self, cause: DropCause, count: u64) {
+        if count > 0 {
+            self.drops.add(cause, count);
+        }
+    }
+
+    /// All the drops that the store does not hear of.
+    pub(crate) fn drops(&self) -> Drops {
+        let mut drops = self.drops.clone();
+        let clients = self.slots.iter().filter(|(_, client)| !client.id.is_internal());
+        clients.for_each(|(_, client)| drops.add_all(&client.outbound.drops));
+        drops
+    }
+}
+
+impl Client {
+    pub(crate) fn has_clean_session(&self) -> bool {
+        self.outbound.is_open() && !self.outbound.is_persistent()
+    }
+
+    #[inline]
+    pub(crate) fn may_publish(&mut self, topic: &str) -> bool {
+        let rights = self.outbound.rights.as_mut();
+        !is_reserved(topic) && rights.is_none_or(|it| it.allow(Access::Write, topic.as_bytes()))
+    }
+
+    /// Tells the connection to end. The first reason counts.
+    pub(crate) fn close(&mut self, why: Violation) {
+        self.close_reason.get_or_insert(why);
+        self.wake();
+    }
+
+    /// Its open publishes may or may not be stored, so none of them is acknowledged.
+    pub(super) fn on_lease_lost(&mut self) {
+        self.withholds_acks = true;
+        self.close(LEASE_LOST);
+    }
+
+    /// Gives the connection a turn.
+    #[inline]
+    pub(crate) fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    /// Called when a turn ends. [`Self::unpark`] is called when the next begins.
+    #[inline]
+    pub(crate) fn park(&mut self, waker: &Waker) {
+        self.waker = Some(waker.clone());
+    }
+
+    #[inline]
+    pub(crate) fn unpark(&mut self) {
+        self.waker = None;
+    }
+
+    #[inline]
+    pub(super) fn is_v5(&self) -> bool {
+        self.outbound.encoder.version == Version::V5
+    }
+}
+
+impl Subscriptions {
+    pub(crate) fn get(&self, filter: &str) -> Option<Terms> {
+        self.terms.get(filter).copied()
+    }
+
+    /// Returns the terms that the filter had.
+    pub(crate) fn insert(&mut self, filter: Box<str>, terms: Terms) -> Option<Terms> {
+        let len = filter.len();
+        let old = self.terms.insert(filter, terms);
+        self.bytes += if old.is_none() { len } else { 0 };
+        old
+    }
+
+    /// Returns whether the filter was there.
+    pub(crate) fn remove(&mut self, filter: &str) -> bool {
+        self.terms.remove(filter).inspect(|_| self.bytes -= filter.len()).is_some()
+    }
+
+    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Terms)> {
+        self.terms.iter().map(|(filter, terms)| (&**filter, *terms))
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.terms.len()
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.bytes
+    }
+}

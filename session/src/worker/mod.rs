@@ -1,0 +1,205 @@
+//! The connections that one thread serves.
+//!
+//! A connection that reads a PUBLISH writes it into the buffers of the subscribers on its own
+//! worker, and mails it to the other workers. Each subscriber then writes to its stream once for
+//! all that has gathered. Requests for the store gather in the same way.
+
+mod clients;
+mod fan_out;
+mod publish;
+mod requests;
+mod shell;
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use keelmq_protocol::{Reason, Violation};
+use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::request::{Event, Request};
+
+pub(crate) use self::clients::{Client, Clients, Kind, Subscriptions};
+use self::fan_out::FanOut;
+pub(crate) use self::publish::Incoming;
+use self::requests::Requests;
+pub(crate) use self::requests::{Announcement, Pending};
+pub use self::shell::Shell;
+use crate::access::{AccessControl, Rights};
+use crate::end::{SHUTTING_DOWN, TAKEN_OVER};
+use crate::publication::Publication;
+use crate::settings::{Policy, Settings};
+use crate::shared::{LargeQueueFilter, Mail, Shared};
+use crate::time::Now;
+use crate::wire::READ_BYTES;
+
+const OVERDUE: Violation = Violation::new(
+    Reason::AdministrativeAction,
+    "the client has not acknowledged a group's message in time (queues.ack_timeout)",
+);
+
+pub struct Worker {
+    pub(crate) shared: Arc<Shared>,
+    pub(crate) settings: Settings,
+    pub(crate) access: Arc<dyn AccessControl>,
+    pub(crate) shell: Box<dyn Shell>,
+    /// The time at which the running turn began, or at which it last read.
+    pub(crate) now: Now,
+    pub(crate) clients: Clients,
+    pub(crate) requests: Requests,
+    pub(crate) is_stopping: bool,
+    pub(crate) read_buffer: Box<[u8]>,
+    fan_out: FanOut,
+    /// `None` unless some queue takes most of its volume.
+    large_queues: Option<Arc<LargeQueueFilter>>,
+    index: usize,
+    /// Kept only for its capacity.
+    mails: Vec<Mail>,
+}
+
+impl Worker {
+    pub fn new(index: usize, shared: Arc<Shared>, policy: Policy, shell: Box<dyn Shell>) -> Self {
+        Self {
+            settings: policy.settings,
+            access: policy.access,
+            shell,
+            now: Now::default(),
+            clients: Clients::new(index),
+            requests: Requests::default(),
+            is_stopping: false,
+            read_buffer: vec![0; READ_BYTES].into(),
+            fan_out: FanOut::new(index, &shared),
+            large_queues: None,
+            index,
+            mails: Vec::new(),
+            shared,
+        }
+    }
+
+    /// From now on `waker` is woken when mail arrives. Answer it with [`Self::handle_mail`].
+    pub fn wake_on_mail(&self, waker: &Waker) {
+        self.shared.mailboxes[self.index].set_waker(waker);
+    }
+
+    /// From now on `waker` is woken when requests wait. Answer it with [`Self::submit_requests`],
+    /// after the connections that are ready have had their turn, so that they share one batch.
+    pub fn wake_on_requests(&mut self, waker: &Waker) {
+        self.requests.set_waker(waker);
+    }
+
+    pub fn submit_requests(&mut self) {
+        self.requests.submit(&mut *self.shell);
+    }
+
+    /// Takes the time, and handles the waiting mail.
+    ///
+    /// This also runs before each piece of input. So if a client has heard of something through
+    /// another worker, it has happened on this one before the client's next packet is handled.
+    #[inline]
+    pub fn handle_mail(&mut self, now: Now) {
+        self.now = now;
+        if self.shared.mailboxes[self.index].has_mail() {
+            self.empty_mailbox();
+        }
+    }
+
+    /// Takes up a new config, and closes the clients that it no longer admits.
+    pub fn set_policy(&mut self, policy: Policy) {
+        (self.settings, self.access) = (policy.settings, policy.access);
+        self.review_logins();
+    }
+
+    /// Closes the clients whose login no longer holds, and gives the others their current rights.
+    pub fn review_logins(&mut self) {
+        for client in self.clients.iter_mut() {
+            let review = match &client.kind {
+                Kind::Remote { login, .. } => login.review(),
+                Kind::Bridge => Ok(()),
+                Kind::Internal => continue,
+            };
+            match review {
+                Ok(()) => client.outbound.rights = Rights::of(&client.principal, &*self.access),
+                Err(why) => client.close(why),
+            }
+        }
+    }
+
+    /// Tells all connections to end, and accepts no new one.
+    pub fn begin_shutdown(&mut self) {
+        self.is_stopping = true;
+        self.clients.iter_mut().for_each(|client| client.close(SHUTTING_DOWN));
+    }
+
+    /// Whether a client or a bridge still holds a session.
+    pub fn has_connections(&mut self) -> bool {
+        self.clients.iter_mut().any(|client| !matches!(client.kind, Kind::Internal))
+    }
+
+    /// Submits the last requests, and takes no more mail.
+    pub fn finish_shutdown(&mut self) {
+        self.submit_requests();
+        self.shared.mailboxes[self.index].close();
+    }
+
+    #[inline]
+    pub(crate) fn is_leased(&self) -> bool {
+        self.shared.service.is_leased(self.now.uptime)
+    }
+
+    /// In a cluster, asks that every node with a lease gets this node's routes.
+    pub(crate) fn announce_routes(&mut self) -> Announcement {
+        Announcement::new(self.shared.is_clustered.then(|| self.requests.ask(Request::Announce)))
+    }
+
+    /// Posts the mail of the running turn. Returns a worker that is far behind, if there is one.
+    #[inline]
+    pub(crate) fn end_turn(&mut self) -> Option<usize> {
+        self.fan_out.end_turn()
+    }
+
+    fn empty_mailbox(&mut self) {
+        let mut mails = std::mem::take(&mut self.mails);
+        self.shared.mailboxes[self.index].take(&mut mails);
+        for mail in &mut mails {
+            match mail {
+                Mail::Publish(to, message, grant) => {
+                    self.clients.offer(*to, &Publication::of(message), grant, &self.now);
+                }
+                Mail::Event(to, event) => self.on_event(*to, event),
+                Mail::TakeOver(old, released) => self.clients.take_over(*old, released.take()),
+                Mail::CatchUp { .. } => {}
+                Mail::CountDrop(cause) => self.clients.count_drops(*cause, 1),
+                Mail::LargeQueues(filter) => self.large_queues = filter.take(),
+                Mail::LeaseLost => self.clients.iter_mut().for_each(Client::on_lease_lost),
+            }
+        }
+        mails.clear();
+        self.mails = mails;
+        self.end_turn();
+    }
+
+    #[inline]
+    fn on_event(&mut self, to: ConnectionId, event: &Event) {
+        match (event, self.clients.get(to)) {
+            (Event::Committed(receipt), _) => self.on_outcome(*receipt, true),
+            (Event::Rejected(receipt), _) => self.on_outcome(*receipt, false),
+            (Event::Abandoned(receipt), client) => {
+                client.into_iter().for_each(Client::on_lease_lost);
+                self.on_outcome(*receipt, false);
+            }
+            (Event::TakeoverRequested, Some(client)) => client.close(TAKEN_OVER),
+            (Event::Overdue, Some(client)) => client.close(OVERDUE),
+            (Event::Deliver(delivery), Some(client)) => {
+                client.outbound.on_stored(delivery, &self.now);
+                client.wake();
+            }
+            (Event::Released(count), Some(client)) => {
+                client.outbound.on_released(*count);
+                client.wake();
+            }
+            (Event::TakenOver, Some(client)) => {
+                client.withholds_acks = true;
+                client.close(TAKEN_OVER);
+            }
+            (_, None) => {}
+        }
+    }
+}

@@ -1,0 +1,293 @@
+//! The path of a publish: to its direct recipients, to the store, and back as an acknowledgement.
+
+use keelmq_protocol::{Answer, AnswerKind, PacketId, QoS, Reason, Violation};
+use keelmq_storage::bridge::RejectedIncoming;
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::{ConnectionId, SessionHandle};
+use keelmq_storage::message::Message;
+use keelmq_storage::request::{Publish, Receipt, Request};
+use keelmq_storage::route::{Delay, Targets};
+
+use super::Worker;
+use super::clients::Held;
+use crate::publication::Publication;
+use crate::routes::Headers;
+
+/// A connection is not read from while the store has this much of its publishes to commit.
+const MAX_STORING_BYTES: usize = 512 << 10;
+
+/// Past this sum for a worker, each of its connections stores one publish at a time.
+const MAX_WORKER_STORING_BYTES: usize = 16 << 20;
+
+/// A connection is not read from while this many of its publishes wait for their acknowledgement.
+const MAX_UNACKNOWLEDGED: usize = 4096;
+
+const DISK_FULL: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the broker's disk is too full to store the message (storage.min_free_space)",
+);
+
+const QUEUE_TOO_LARGE: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the message is owed to a queue that takes most of the broker's disk; `keelmq status` names it",
+);
+
+const QUEUE_FULL: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "a subscriber's queue is full (limits.max_queue_size, limits.max_queue_messages)",
+);
+
+/// A valid PUBLISH from one of this worker's connections.
+pub(crate) struct Incoming<'a> {
+    pub(crate) from: ConnectionId,
+    pub(crate) topic: &'a str,
+    pub(crate) publication: Publication<'a>,
+    /// `None` at QoS 0.
+    pub(crate) answer: Option<Answer>,
+    /// The packet id to store with it, if a persistent session publishes at QoS 2.
+    pub(crate) claim: Option<(SessionHandle, PacketId)>,
+}
+
+impl Worker {
+    /// An error is a refusal, after which nobody has the message.
+    #[inline]
+    pub(crate) fn publish(&mut self, incoming: &Incoming<'_>) -> Result<(), Violation> {
+        let Incoming { from, topic, ref publication, answer, claim } = *incoming;
+        let (qos, retain) = (publication.parts.qos, publication.parts.retain);
+        let headers = Headers { topic, qos, retain, sender: Some(from) };
+        if retain {
+            return self.publish_retained(incoming, headers);
+        }
+        let targets = self.shared.routes.read().find(headers, &mut self.fan_out.recipients);
+        self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
+        // Earlier messages may be held until the store accepts them. This one must not overtake
+        // them, so it passes through the store too, even if it has nothing to store.
+        let must_follow =
+            answer.is_some() && self.must_hold() && self.clients.own(from).inbound.owed() > 0;
+        if !targets.is_empty() || claim.is_some() || must_follow {
+            self.store(incoming, targets)?;
+        } else if let Some(mut answer) = answer {
+            if self.fan_out.recipients.list.is_empty() && answer.kind == AnswerKind::PubAck {
+                answer.ack.reason = Reason::NoMatchingSubscribers;
+            }
+            self.clients.own(from).inbound.owe(answer);
+            self.send_answers(from);
+        }
+        self.fan_out.send(&mut self.clients, publication, &self.now);
+        Ok(())
+    }
+
+    /// Stores a message that is to be published later. An error is a refusal.
+    pub(crate) fn delay(&mut self, incoming: &Incoming<'_>, delay: Delay) -> Result<(), Violation> {
+        self.fan_out.recipients.list.clear();
+        self.store(incoming, Targets { delay: Some(Box::new(delay)), ..Targets::default() })
+    }
+
+    /// Publishes for a connection, with nobody to tell of the outcome.
+    pub(crate) fn publish_unanswered(&mut self, from: ConnectionId, message: &Message) {
+        let (topic, publication) = (message.topic(), Publication::of(message));
+        _ = self.publish(&Incoming { from, topic, publication, answer: None, claim: None });
+        self.end_turn();
+    }
+
+    /// Sends a `$SYS` value to this node's subscribers, and stores nothing.
+    pub fn publish_statistic(&mut self, message: &Message) {
+        let topic = message.topic();
+        let headers = Headers { topic, qos: QoS::AtMostOnce, retain: true, sender: None };
+        self.shared.routes.read().find(headers, &mut self.fan_out.recipients);
+        self.fan_out.send(&mut self.clients, &Publication::of(message), &self.now);
+        self.end_turn();
+    }
+
+    /// A new subscriber must get this update live, or read it from the store.
+    ///
+    /// So the update is submitted under the lock on the routes. A subscription that is added after
+    /// that reads the store after the update. The copies for other workers are posted under the lock
+    /// too, so that a subscriber there has its copy before it sends a page with the same value.
+    fn publish_retained(
+        &mut self,
+        incoming: &Incoming<'_>,
+        headers: Headers<'_>,
+    ) -> Result<(), Violation> {
+        let shared = self.shared.clone();
+        let routes = shared.routes.read();
+        let targets = routes.find(headers, &mut self.fan_out.recipients);
+        self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
+        self.store(incoming, targets)?;
+        self.submit_requests();
+        self.fan_out.post_remote(&mut self.clients, &incoming.publication, &self.now);
+        drop(routes);
+        self.fan_out.send(&mut self.clients, &incoming.publication, &self.now);
+        Ok(())
+    }
+
+    fn store(&mut self, incoming: &Incoming<'_>, mut targets: Targets) -> Result<(), Violation> {
+        let Incoming { from, topic, ref publication, answer, claim } = *incoming;
+        let takes_space =
+            targets.queues() || (targets.retain && !publication.parts.payload.is_empty());
+        if takes_space && self.shell.is_low_on_space() {
+            self.clients.count_drops(DropCause::DiskFull, 1);
+            // A publisher at QoS 0 cannot be told, so connected subscribers still get the message.
+            if answer.is_some() || targets.relays.is_empty() {
+                return answer.map_or(Ok(()), |_| Err(DISK_FULL));
+            }
+            targets = Targets { relays: targets.relays, ..Targets::default() };
+        }
+        if let Some(large_queues) = &self.large_queues
+            && large_queues.remove_from(&mut targets, topic, &publication.parts, &*self.access)
+        {
+            self.clients.count_drops(DropCause::DiskFull, 1);
+            if answer.is_some() {
+                return Err(QUEUE_TOO_LARGE);
+            }
+        }
+        let held = answer.and_then(|_| self.hold(publication));
+        let receipt = self.await_outcome(from, answer, held, publication.weight());
+        let message = publication.message().clone();
+        self.requests.push(Request::Publish(Publish { message, targets, claim, receipt }));
+        Ok(())
+    }
+
+    /// Stores a message that a bridge cannot publish as a dead letter, and then acknowledges it.
+    #[cold]
+    pub(crate) fn store_dead_letter(
+        &mut self,
+        handle: SessionHandle,
+        answer: Answer,
+        rejected: RejectedIncoming,
+    ) {
+        let from = handle.connection;
+        if self.shell.is_low_on_space() {
+            return self.refuse(from, answer, DISK_FULL);
+        }
+        let weight = Publication::of(&rejected.message).weight();
+        let receipt = self.await_outcome(from, Some(answer), None, weight);
+        self.requests.push(Request::DeadLetterIncoming(handle, rejected.into(), receipt));
+    }
+
+    /// Answers a publish with an error, after the answers to the earlier ones.
+    #[cold]
+    pub(crate) fn refuse(&mut self, from: ConnectionId, answer: Answer, why: Violation) {
+        let inbound = &mut self.clients.own(from).inbound;
+        let ticket = inbound.defer(answer, None);
+        inbound.refuse(ticket, why);
+        self.send_answers(from);
+    }
+
+    /// Answers a PUBREL. `stored` is given if the store holds the packet id.
+    #[inline]
+    pub(crate) fn release(
+        &mut self,
+        from: ConnectionId,
+        id: PacketId,
+        stored: Option<SessionHandle>,
+    ) {
+        let inbound = &mut self.clients.own(from).inbound;
+        let answer = inbound.release(id);
+        if let Some(handle) = stored.filter(|_| answer.ack.reason == Reason::Success) {
+            let receipt = self.await_outcome(from, Some(answer), None, 0);
+            self.requests.push(Request::Complete(handle, id, receipt));
+        } else {
+            inbound.owe(answer);
+            self.send_answers(from);
+        }
+    }
+
+    /// Frees a stored packet id as a PUBREL would, but sends no PUBCOMP.
+    #[cold]
+    pub(crate) fn forget_packet_id(&mut self, handle: SessionHandle, id: PacketId) {
+        if self.clients.own(handle.connection).inbound.forget(id) {
+            let receipt = self.await_outcome(handle.connection, None, None, 0);
+            self.requests.push(Request::Complete(handle, id, receipt));
+        }
+    }
+
+    /// Whether a connection must wait for the store before it is read from again.
+    #[inline]
+    pub(crate) fn is_waiting_for_store(&mut self, id: ConnectionId) -> bool {
+        let is_busy = self.requests.storing_bytes > MAX_WORKER_STORING_BYTES;
+        let client = self.clients.own(id);
+        client.storing_bytes > if is_busy { 0 } else { MAX_STORING_BYTES }
+            || client.inbound.owed() > MAX_UNACKNOWLEDGED
+    }
+
+    /// Whether the running connection must let the others have a turn.
+    #[inline]
+    pub(crate) fn is_turn_over(&self) -> bool {
+        self.fan_out.is_turn_over()
+    }
+
+    #[inline]
+    pub(super) fn on_outcome(&mut self, receipt: Receipt, is_accepted: bool) {
+        self.requests.storing_bytes -= receipt.bytes as usize;
+        self.requests.stopwatch.stop(receipt, &self.now.uptime);
+        let Some(client) = self.clients.get(receipt.connection) else { return };
+        client.storing_bytes -= receipt.bytes as usize;
+        client.wake();
+        match receipt.ticket {
+            Some(ticket) if is_accepted => client.inbound.settle(ticket),
+            Some(ticket) => client.inbound.refuse(ticket, QUEUE_FULL),
+            None => return,
+        }
+        self.send_answers(receipt.connection);
+    }
+
+    /// Sends the acknowledgements whose turn has come, and the messages that were held for them.
+    #[inline]
+    pub(crate) fn send_answers(&mut self, id: ConnectionId) {
+        loop {
+            let client = self.clients.own(id);
+            let Some((mut answer, held)) = client.inbound.poll_answer() else { return };
+            if let Some(detail) = answer.ack.reason_string {
+                if client.outbound.is_uplink() {
+                    // An upstream drops a message that is refused, but resends one with no answer.
+                    client.withholds_acks |= answer.ack.reason == Reason::QuotaExceeded;
+                } else if !client.is_v5() {
+                    client.withholds_acks = true;
+                    client.close(Violation::new(answer.ack.reason, detail));
+                }
+                // MQTT-3.1.2-29
+                answer.ack.reason_string.take_if(|_| !client.wants_reason_strings);
+            }
+            if !client.withholds_acks {
+                client.outbound.reply(&answer.packet());
+            }
+            if let Some(held) = held {
+                let publication = Publication::of(&held.message);
+                self.fan_out.send_to(&held.recipients, &mut self.clients, &publication, &self.now);
+            }
+        }
+    }
+
+    #[inline]
+    fn await_outcome(
+        &mut self,
+        connection: ConnectionId,
+        answer: Option<Answer>,
+        held: Option<Box<Held>>,
+        bytes: usize,
+    ) -> Receipt {
+        self.requests.storing_bytes += bytes;
+        let client = self.clients.own(connection);
+        client.storing_bytes += bytes;
+        let ticket = answer.map(|answer| client.inbound.defer(answer, held));
+        let receipt = Receipt { connection, ticket, bytes: bytes as u32 };
+        self.requests.stopwatch.start(receipt, &self.now.uptime);
+        receipt
+    }
+
+    /// If a full queue can refuse a publish, its direct recipients must wait for the outcome.
+    /// Otherwise they would get it again when the publisher retries.
+    #[inline]
+    fn must_hold(&self) -> bool {
+        self.settings.rejects_when_full && !self.fan_out.recipients.list.is_empty()
+    }
+
+    #[inline]
+    fn hold(&mut self, publication: &Publication<'_>) -> Option<Box<Held>> {
+        self.must_hold().then(|| {
+            let recipients = self.fan_out.recipients.list.drain(..).collect();
+            Box::new(Held { message: publication.message().clone(), recipients })
+        })
+    }
+}

@@ -1,0 +1,25 @@
+//! The boundary between a worker and the broker or the simulator that drives it.
+
+use std::io;
+use std::time::SystemTime;
+
+use keelmq_storage::request::Request;
+use keelmq_storage::time::Timestamp;
+
+/// What a worker needs from the program around it.
+pub trait Shell {
+    /// Hands all of `requests` to the store, in order.
+    fn submit(&mut self, requests: &mut Vec<Request>);
+
+    /// Whether new messages must be refused, so that consumers have room to drain.
+    fn is_low_on_space(&self) -> bool;
+
+    /// The latest that the broker's time can be on any node. It never goes back. A delay counts
+    /// from here, so that no delayed message comes early.
+    fn latest_time(&self) -> Timestamp;
+
+    /// The wall clock, for dates that a client reads or writes.
+    fn date(&self) -> SystemTime;
+
+    fn random(&mut self) -> io::Result<u64>;
+}
