@@ -5,13 +5,13 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, ClusterId, NodeId};
+use crate::ids::{Address, ClusterId, NodeId};
 
 pub trait Network {
     fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>);
 }
 
-/// Each has a connection of its own, so that a heartbeat never waits behind messages.
+/// Each urgency has its own TCP connection, so that a heartbeat never waits behind messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Urgency {
     Urgent,
@@ -36,10 +36,10 @@ impl Plane {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Envelope {
-    /// `None` until the sender belongs to one.
+    /// `None` until the sender belongs to a cluster.
     pub(crate) cluster: Option<ClusterId>,
     pub(crate) from: NodeId,
-    /// `None` for whoever has the address. It may have passed to another node.
+    /// `None` if any node at the address may take the frame. An address can pass to another node.
     pub(crate) to: Option<NodeId>,
 }
 

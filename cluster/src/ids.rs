@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct ClusterId(pub(crate) u64);
 
-/// Made at random for each data folder, so a node that lost its disk is a stranger. Never zero.
+/// Made at random for each data folder, so a node that lost its disk is a new node. Never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct NodeId(pub(crate) u64);
 

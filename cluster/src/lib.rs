@@ -3,14 +3,16 @@
 //! | Concern | Mechanism | Module |
 //! |---|---|---|
 //! | Who is there | SWIM gossip, which never decides anything | `control::gossip` |
-//! | Members, leases and placement | One small Raft group, the council | `control`, `roster` |
+//! | Members, leases and placement | The metadata group, which runs Raft | `control`, `metadata` |
 //! | Sessions, queues and retained messages | One Raft group for each shard | `data`, `consensus` |
-//! | Who wants which topics | Versioned ledgers, pushed and pulled | `data::routes` |
-//! | Questions between brokers | One frame each way, with a timeout | `inquiry` |
-//! | Transport | One TCP port, with TLS from a shared secret | `net` |
+//! | Who wants which topics | Versioned route sets, pushed and pulled | `data::routes` |
+//! | Questions between brokers | One frame each way, with a timeout | `runtime::inquiry` |
+//! | Transport | One TCP port, with TLS from a shared secret | `runtime::net` |
 //!
 //! [`Control`] and [`Data`] have no thread, socket or clock, so a simulation can run them.
 //! [`Cluster`] gives them real ones.
+
+#![warn(unreachable_pub)]
 
 mod consensus;
 mod control;
@@ -18,25 +20,23 @@ mod data;
 mod error;
 mod frame;
 mod ids;
-mod inquiry;
-mod net;
-mod node;
+mod metadata;
 mod placement;
 mod record;
 mod recovery;
-mod roster;
+mod runtime;
 mod settings;
+mod view;
 
 pub use control::{
-    Control, CopyStatus, Health, Moment, NodeStatus, Order, Seeds, ShardStatus, Status, View,
-    identify,
+    Control, Moment, NodeStatus, Order, ReplicaStatus, Seeds, ShardStatus, Status, identify,
 };
 pub use data::Data;
 pub use error::ClusterError;
 pub use frame::{Network, Plane, Urgency};
 pub use ids::{Address, ClusterId, NodeId, Uptime};
-pub use inquiry::{Inquiries, Inquiry, Silence};
-pub use node::{Access, Cluster, ClusterThreads};
-pub use recovery::{Fate, Recovery};
-pub use roster::Standing;
+pub use metadata::Standing;
+pub use recovery::{Recovery, RecoveryOutcome};
+pub use runtime::{Access, Cluster, ClusterThreads, Inquiries, Inquiry, Silence};
 pub use settings::Settings;
+pub use view::{Health, View};

@@ -1,11 +1,11 @@
-//! Spreads the copies of the shards, and their leaders, evenly and with few moves.
+//! Spreads the replicas of the shards, and their leaders, evenly and with few moves.
 
 use std::cmp::Reverse;
 
-use crate::NodeId;
+use crate::ids::NodeId;
 
 /// Changes `shards`, each a list of nodes with its leader first, so that only `eligible` nodes
-/// hold them. Copies go to a node that is not `up` only if no other can take them.
+/// hold them. Replicas go to a node that is not `up` only if no other can take them.
 pub(crate) fn spread(
     shards: &mut [Vec<NodeId>],
     replicas: usize,
@@ -15,26 +15,26 @@ pub(crate) fn spread(
     if eligible.is_empty() {
         return;
     }
-    let copies = replicas.min(eligible.len());
+    let count = replicas.min(eligible.len());
     shards.iter_mut().for_each(|nodes| nodes.retain(|node| eligible.contains(node)));
     for index in 0..shards.len() {
-        while shards[index].len() > copies {
+        while shards[index].len() > count {
             let fullest = shards[index].iter().copied().max_by_key(|node| load(shards, *node));
             shards[index].retain(|node| Some(*node) != fullest);
         }
-        while shards[index].len() < copies {
+        while shards[index].len() < count {
             let free = eligible.iter().copied().filter(|node| !shards[index].contains(node));
             let emptiest = free.min_by_key(|node| (!up.contains(node), load(shards, *node)));
             shards[index].extend(emptiest);
         }
     }
     let present: Vec<NodeId> = eligible.iter().copied().filter(|node| up.contains(node)).collect();
-    while level_copies(shards, &present) {}
+    while level_replicas(shards, &present) {}
     while level_leaders(shards, eligible) {}
 }
 
-/// Moves one copy from the fullest node to the emptiest, if they are more than one apart.
-fn level_copies(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
+/// Moves one replica from the fullest node to the emptiest, if they are more than one apart.
+fn level_replicas(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
     let loads = || nodes.iter().map(|node| (load(shards, *node), *node));
     let Some(((least, to), (most, from))) = loads().min().zip(loads().max()) else { return false };
     let movable = shards.iter_mut().filter(|nodes| nodes.contains(&from) && !nodes.contains(&to));
@@ -46,13 +46,13 @@ fn level_copies(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
     true
 }
 
-/// Passes a lead along a chain of shards, from a node to one that has at least two fewer.
+/// Moves one leadership, along a chain of shards, from a node to one that leads at least two fewer.
 fn level_leaders(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
     let leads = |node: NodeId| shards.iter().filter(|nodes| nodes[0] == node).count();
     let mut busiest = nodes.to_vec();
     busiest.sort_by_key(|node| Reverse(leads(*node)));
     let chain = busiest.into_iter().find_map(|from| {
-        // Each node that a lead can reach, with the handovers that bring it there.
+        // Each node that a leadership can reach, with the transfers that bring it there.
         let mut reached = vec![(from, Vec::<(usize, usize)>::new())];
         let mut next = 0;
         while let Some((node, chain)) = reached.get(next).cloned() {
@@ -60,9 +60,9 @@ fn level_leaders(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
                 return Some(chain);
             }
             for (shard, holders) in shards.iter().enumerate().filter(|(_, it)| it[0] == node) {
-                for (seat, holder) in holders.iter().enumerate() {
+                for (rank, holder) in holders.iter().enumerate() {
                     if reached.iter().all(|(known, _)| known != holder) {
-                        reached.push((*holder, [&chain[..], &[(shard, seat)]].concat()));
+                        reached.push((*holder, [&chain[..], &[(shard, rank)]].concat()));
                     }
                 }
             }
@@ -70,7 +70,7 @@ fn level_leaders(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
         }
         None
     });
-    chain.iter().flatten().for_each(|&(shard, seat)| shards[shard].swap(0, seat));
+    chain.iter().flatten().for_each(|&(shard, rank)| shards[shard].swap(0, rank));
     chain.is_some()
 }
 
@@ -109,12 +109,12 @@ mod tests {
                     shards.iter().all(|it| it.len() == replicas.min(nodes.len())),
                     "seed {seed}"
                 );
-                let new_copies = shards
+                let new_replicas = shards
                     .iter()
                     .zip(&before)
                     .map(|(now, before)| now.iter().filter(|node| !before.contains(node)).count());
                 let least = load(&before, changed).max(load(&shards, changed));
-                assert!(new_copies.sum::<usize>() <= 2 * least, "seed {seed}");
+                assert!(new_replicas.sum::<usize>() <= 2 * least, "seed {seed}");
 
                 let settled = shards.clone();
                 spread(&mut shards, replicas, &nodes, &nodes);
@@ -124,7 +124,7 @@ mod tests {
     }
 
     #[test]
-    fn a_node_that_is_down_keeps_its_copies_and_gets_no_more() {
+    fn a_node_that_is_down_keeps_its_replicas_and_gets_no_more() {
         let [a, b, c, d] = [1, 2, 3, 4].map(NodeId);
         let mut shards = vec![vec![a], vec![b], vec![c], vec![c], vec![c]];
         spread(&mut shards, 1, &[a, b, d], &[a, d]);

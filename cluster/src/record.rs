@@ -2,25 +2,25 @@
 //!
 //! | Key | Value |
 //! |---|---|
-//! | shard, 1 | the state of its Raft group; the council's is under [`COUNCIL`] |
+//! | shard, 1 | the state of its Raft group; the metadata group's is under [`METADATA_GROUP`] |
 //! | [`NODE_KEY`] | its [`Identity`] |
-//! | [`CLUSTER_KEY`] | its [`Membership`] |
-//! | [`ROSTER_KEY`] | the roster, as of the council's last applied entry |
+//! | [`keelmq_storage::CLUSTER_KEY`] | its [`Membership`] |
+//! | [`METADATA_KEY`] | the metadata, as of the metadata group's last applied entry |
 //!
 //! Values are postcard, so the order of their fields is part of the stored format.
 
-pub(crate) use keelmq_storage::CLUSTER_KEY;
 use keelmq_storage::StoreError;
 use keelmq_storage::disk::{Disk, Family, Write};
 use keelmq_storage::ids::ShardId;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{ClusterId, NodeId, frame};
+use crate::frame;
+use crate::ids::{ClusterId, NodeId};
 
-pub(crate) const COUNCIL: ShardId = ShardId(0xFE);
+pub(crate) const METADATA_GROUP: ShardId = ShardId(0xFE);
 pub(crate) const NODE_KEY: &[u8] = b"\xffnode";
-pub(crate) const ROSTER_KEY: &[u8] = b"\xffroster";
+pub(crate) const METADATA_KEY: &[u8] = b"\xffroster";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Identity {

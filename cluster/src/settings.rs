@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Address;
+use crate::ids::Address;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -14,7 +14,7 @@ pub struct Settings {
     pub replicas: u8,
     /// The length of a lease. Elections take between one and two thirds of it.
     pub failure_timeout: Duration,
-    /// How long a node may be down before its copies are made anew elsewhere.
+    /// How long a node may be down before its replicas are made anew elsewhere.
     pub replace_after: Duration,
     pub store: keelmq_storage::store::Settings,
 }

@@ -27,7 +27,7 @@ pub struct Member {
     /// `serving`, `joining`, `down`, `replaced`, `draining` or `removed`.
     pub state: String,
     pub up: bool,
-    /// In the council.
+    /// In the metadata group.
     pub voter: bool,
     pub connections: u64,
     /// How many shards it holds.

@@ -12,46 +12,49 @@ use raft::{GetEntriesContext, RaftState, StorageError};
 use serde::{Deserialize, Serialize};
 
 use super::message::{entry, value_of};
-use crate::{NodeId, record};
+use crate::ids::NodeId;
+use crate::record;
 
 /// Applied entries stay in memory up to this size, for followers that are a little behind.
 const RECENT_BYTES: usize = 256 << 10;
 
-/// A place in a log. Of two logs, the one that ends at the greater point is the more up to date.
+/// The term and index of an entry. Of two logs, the one that ends at the greater position is the
+/// more up to date.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Point {
+pub(crate) struct LogPosition {
     pub(crate) term: u64,
     pub(crate) index: u64,
 }
 
-/// Who is in a group.
+/// A Raft configuration: the voters and learners of a group.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Seats {
+pub(crate) struct GroupConfig {
     pub(crate) voters: Vec<NodeId>,
     pub(crate) learners: Vec<NodeId>,
-    /// The entry that last changed them.
+    /// The index of the entry that made this configuration.
     pub(crate) since: u64,
 }
 
 /// All that is stored of a group beside its entries. It is written together with them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct State {
+pub(crate) struct GroupState {
     pub(super) term: u64,
     pub(super) vote: u64,
     pub(super) commit: u64,
     pub(crate) applied: u64,
-    pub(crate) seats: Seats,
-    /// The entry before the first. Its index is zero only if the node has no copy.
-    pub(super) base: Point,
+    pub(crate) config: GroupConfig,
+    /// The entry before the first. Its index is zero only if the node has no replica.
+    pub(super) base: LogPosition,
     /// The first entry of each term after the base.
-    pub(super) terms: Vec<Point>,
+    pub(super) terms: Vec<LogPosition>,
     pub(super) last: u64,
-    /// What this node vouched for before it gave up its copy. It votes for no log that ends sooner.
-    pub(super) floor: Point,
+    /// How far this node's log reached before it deleted its replica. It votes for no candidate
+    /// whose log ends sooner.
+    pub(super) vote_floor: LogPosition,
 }
 
 pub(super) struct Log {
-    pub(super) state: State,
+    pub(super) state: GroupState,
     /// The end of the log, with all that has not been applied.
     recent: VecDeque<Entry>,
     recent_bytes: usize,
@@ -61,22 +64,26 @@ pub(super) struct Log {
     pub(super) failure: Cell<Option<StoreError>>,
 }
 
-impl Seats {
+impl GroupConfig {
+    pub(crate) fn sole_voter(node: NodeId) -> Self {
+        Self { voters: vec![node], ..Self::default() }
+    }
+
     pub(crate) fn contains(&self, node: NodeId) -> bool {
         self.voters.contains(&node) || self.learners.contains(&node)
     }
 }
 
-impl State {
-    /// A copy that stands at `point`, with no entries.
-    pub(crate) fn at(point: Point, seats: Seats) -> Self {
-        let Point { term, index } = point;
+impl GroupState {
+    /// The state right after a snapshot at `position`.
+    pub(crate) fn at(position: LogPosition, config: GroupConfig) -> Self {
+        let LogPosition { term, index } = position;
         Self {
             term,
             commit: index,
             applied: index,
-            seats,
-            base: point,
+            config,
+            base: position,
             last: index,
             ..Self::default()
         }
@@ -86,8 +93,8 @@ impl State {
         self.base.index == 0
     }
 
-    pub(crate) fn end(&self) -> Point {
-        Point { term: self.terms.last().unwrap_or(&self.base).term, index: self.last }
+    pub(crate) fn end(&self) -> LogPosition {
+        LogPosition { term: self.terms.last().unwrap_or(&self.base).term, index: self.last }
     }
 
     pub(super) fn term_of(&self, index: u64) -> Option<u64> {
@@ -99,7 +106,7 @@ impl State {
 
 impl Log {
     pub(super) fn open(
-        state: State,
+        state: GroupState,
         shard: ShardId,
         disk: Arc<dyn Disk>,
     ) -> Result<Self, StoreError> {
@@ -111,7 +118,7 @@ impl Log {
             disk,
             failure: Cell::new(None),
         };
-        let State { applied, last, .. } = log.state;
+        let GroupState { applied, last, .. } = log.state;
         if applied < last {
             log.recent = log.read(applied + 1, last + 1, usize::MAX)?.into();
             log.recent_bytes = log.recent.iter().map(weight).sum();
@@ -134,7 +141,7 @@ impl Log {
         }
         for entry in entries {
             if self.state.terms.last().unwrap_or(&self.state.base).term != entry.term {
-                self.state.terms.push(Point { term: entry.term, index: entry.index });
+                self.state.terms.push(LogPosition { term: entry.term, index: entry.index });
             }
             self.state.last = entry.index;
             writes.push(log::put(self.shard, entry.index, value_of(&entry).to_vec()));
@@ -157,7 +164,7 @@ impl Log {
         let Some(term) = self.state.term_of(index).filter(|_| index > self.state.base.index) else {
             return;
         };
-        self.state.base = Point { term, index };
+        self.state.base = LogPosition { term, index };
         self.state.terms.retain(|start| start.index > index);
         while let Some(old) = self.recent.pop_front_if(|entry| entry.index <= index) {
             self.recent_bytes -= weight(&old);
@@ -185,10 +192,13 @@ fn weight(entry: &Entry) -> usize {
 
 impl raft::Storage for Log {
     fn initial_state(&self) -> raft::Result<RaftState> {
-        let State { term, vote, commit, ref seats, .. } = self.state;
+        let GroupState { term, vote, commit, ref config, .. } = self.state;
         let ids = |nodes: &[NodeId]| nodes.iter().map(|node| node.0).collect::<Vec<_>>();
         let hard_state = HardState { term, vote, commit, ..HardState::default() };
-        Ok(RaftState::new(hard_state, ConfState::from((ids(&seats.voters), ids(&seats.learners)))))
+        Ok(RaftState::new(
+            hard_state,
+            ConfState::from((ids(&config.voters), ids(&config.learners))),
+        ))
     }
 
     fn entries(
@@ -234,7 +244,7 @@ impl raft::Storage for Log {
         Ok(self.state.last)
     }
 
-    /// Copies are made beside `raft`, so that they can be streamed.
+    /// Snapshots are transferred outside `raft`, so that they can be streamed.
     fn snapshot(&self, _: u64, _: u64) -> raft::Result<Snapshot> {
         Err(StorageError::SnapshotTemporarilyUnavailable.into())
     }

@@ -5,10 +5,11 @@ use bytes::Bytes;
 use raft::eraftpb::{self, ConfChange, ConfChangeType, Entry, EntryType, MessageType};
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Urgency, frame};
+use crate::frame::{self, Urgency};
+use crate::ids::NodeId;
 
 /// The first byte of an entry that changes the group's members.
-const CHANGE: u8 = 1;
+const CONFIG_CHANGE: u8 = 1;
 
 const KINDS: [MessageType; 9] = [
     MessageType::MsgAppend,
@@ -39,7 +40,7 @@ pub(crate) struct RaftMessage {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Change {
+pub(super) enum ConfigChange {
     Voter(NodeId),
     Learner(NodeId),
     Remove(NodeId),
@@ -88,7 +89,8 @@ impl RaftMessage {
     }
 }
 
-/// What is stored and sent of an entry. A change lies in the context, which `raft` does not parse.
+/// What is stored and sent of an entry. A configuration change is kept in the context, which `raft`
+/// does not parse.
 pub(super) fn value_of(entry: &Entry) -> Bytes {
     if entry.context.is_empty() { entry.data.clone() } else { entry.context.clone() }
 }
@@ -96,19 +98,21 @@ pub(super) fn value_of(entry: &Entry) -> Bytes {
 pub(super) fn entry(index: u64, term: u64, value: Bytes) -> Entry {
     let entry = Entry { index, term, ..Entry::default() };
     match value.first() {
-        Some(&CHANGE) => Entry { entry_type: EntryType::EntryConfChange, context: value, ..entry },
+        Some(&CONFIG_CHANGE) => {
+            Entry { entry_type: EntryType::EntryConfChange, context: value, ..entry }
+        }
         _ => Entry { data: value, ..entry },
     }
 }
 
-impl Change {
+impl ConfigChange {
     pub(super) fn of(entry: &Entry) -> Option<Self> {
-        let (&CHANGE, change) = entry.context.split_first()? else { return None };
+        let (&CONFIG_CHANGE, change) = entry.context.split_first()? else { return None };
         postcard::from_bytes(change).ok()
     }
 
     pub(super) fn value(self) -> Vec<u8> {
-        frame::encode(&(CHANGE, self))
+        frame::encode(&(CONFIG_CHANGE, self))
     }
 
     pub(super) fn for_raft(self) -> ConfChange {

@@ -9,22 +9,27 @@ use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
 use serde::{Deserialize, Serialize};
 
-use crate::roster::Run;
-use crate::{Address, NodeId, Settings, Uptime};
+use crate::ids::{Address, NodeId, Uptime};
+use crate::metadata::Epoch;
+use crate::settings::Settings;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Peer {
     pub(super) id: NodeId,
     pub(super) address: Address,
-    /// SWIM never takes back a member that it has declared down, so that one returns as another.
-    life: Run,
+    /// SWIM never readmits a member that it has declared down, so that member returns with a later
+    /// epoch.
+    epoch: Epoch,
 }
 
 impl foca::Identity for Peer {
     type Addr = NodeId;
 
     fn renew(&self) -> Option<Self> {
-        Some(Self { life: Run(self.life.0, self.life.1 + 1), ..self.clone() })
+        Some(Self {
+            epoch: Epoch { rejoins: self.epoch.rejoins + 1, ..self.epoch },
+            ..self.clone()
+        })
     }
 
     fn addr(&self) -> NodeId {
@@ -32,7 +37,7 @@ impl foca::Identity for Peer {
     }
 
     fn win_addr_conflict(&self, other: &Self) -> bool {
-        self.life > other.life
+        self.epoch > other.epoch
     }
 }
 
@@ -60,15 +65,16 @@ impl Gossip {
             periodic_announce_to_down_members: every(2),
             ..foca::Config::simple()
         };
-        let me = Peer { id, address: settings.address.clone(), life: Run(starts, 0) };
+        let me =
+            Peer { id, address: settings.address.clone(), epoch: Epoch { starts, rejoins: 0 } };
         let foca = Foca::new(me, config, Xoshiro256PlusPlus::seed_from_u64(seed), PostcardCodec);
         Self { foca, runtime: AccumulatingRuntime::new(), timers: BTreeMap::new(), timers_set: 0 }
     }
 
     /// Asks a node for the members that it knows, unless it is one of those already.
-    pub(super) fn meet(&mut self, id: NodeId, address: &Address) {
+    pub(super) fn announce_to(&mut self, id: NodeId, address: &Address) {
         if self.peers().all(|peer| peer.id != id) {
-            let peer = Peer { id, address: address.clone(), life: Run::default() };
+            let peer = Peer { id, address: address.clone(), epoch: Epoch::default() };
             log(self.foca.announce(peer, &mut self.runtime));
         }
     }

@@ -1,84 +1,69 @@
-//! This node's lease.
+//! This node's lease, as its holder sees it.
+
+use std::time::Duration;
 
 use keelmq_storage::ids::Incarnation;
-use keelmq_storage::time::Timestamp;
 
-use super::message::{Message, Report};
-use super::{Control, Moment};
-use crate::roster::Run;
-use crate::{Network, Uptime};
+use crate::ids::Uptime;
+use crate::metadata::{Epoch, Lease};
 
-pub(super) struct Holding {
-    run: Run,
+pub(super) struct LeaseHolder {
+    epoch: Epoch,
     /// The last grant, and when it runs out.
     granted: Option<(Incarnation, Uptime)>,
-    /// Whether this node's roster shows that grant.
+    /// Whether this node's metadata shows that grant.
     is_listed: bool,
-    pub(super) is_report_due: bool,
+    /// A report is also the request to renew the lease.
+    is_report_due: bool,
 }
 
-impl Holding {
+impl LeaseHolder {
     pub(super) fn new(starts: u32) -> Self {
-        let run = Run(starts, 0);
-        Self { run, granted: None, is_listed: false, is_report_due: true }
+        let epoch = Epoch { starts, rejoins: 0 };
+        Self { epoch, granted: None, is_listed: false, is_report_due: true }
     }
 
     pub(super) fn lease(&self) -> Option<(Incarnation, Uptime)> {
         self.granted.filter(|_| self.is_listed)
     }
-}
 
-impl<N: Network> Control<N> {
+    /// Returns whether the grant is for `listed`, the lease that the metadata shows for this node.
     pub(super) fn on_grant(
         &mut self,
-        origin: Incarnation,
+        incarnation: Incarnation,
         asked_at: Uptime,
-        time: Timestamp,
-        now: Moment,
-    ) {
-        let (holding, roster) = (&mut self.holding, self.council.roster.as_ref());
-        // A grant to an earlier run tells of another uptime.
-        let lease = roster.and_then(|it| it.lease(self.id)).filter(|it| it.run == holding.run);
-        let Some(lease) = lease.filter(|lease| lease.origin == origin) else { return };
-        holding.granted = holding.granted.max(Some((origin, asked_at + lease.length)));
-        self.time.follow(time, now.uptime.saturating_sub(asked_at), now);
+        listed: Option<Lease>,
+    ) -> bool {
+        // In a grant to an earlier epoch, `asked_at` may be the uptime of another process.
+        let lease =
+            listed.filter(|lease| lease.epoch == self.epoch && lease.incarnation == incarnation);
+        let Some(lease) = lease else { return false };
+        self.granted = self.granted.max(Some((incarnation, asked_at + lease.length)));
+        true
     }
 
-    /// Gives up a lease that is past saving, and reports to all members when that is due.
-    pub(super) fn keep_lease(&mut self, now: Moment) {
-        let (holding, Some(roster)) = (&mut self.holding, &self.council.roster) else { return };
-        if holding.granted.take_if(|(_, end)| now.uptime > *end + self.settings.grace()).is_some() {
-            holding.run.1 += 1;
+    /// Gives up a grant that expired more than `grace` ago, and compares the grant with `listed`.
+    pub(super) fn refresh(&mut self, listed: Option<Lease>, grace: Duration, now: Uptime) {
+        if self.granted.take_if(|(_, end)| now > *end + grace).is_some() {
+            self.epoch.rejoins += 1;
         }
-        let listed = roster.lease(self.id).map(|lease| lease.origin);
-        holding.is_listed = holding.granted.is_some_and(|(origin, _)| listed == Some(origin));
+        let listed = listed.map(|lease| lease.incarnation);
+        self.is_listed = self.granted.is_some_and(|(incarnation, _)| listed == Some(incarnation));
+    }
 
-        let (given_at, health) = &self.health;
-        let is_stalled = now.uptime > *given_at + self.settings.max_stall();
-        let is_member = roster.members.contains_key(&self.id);
-        if !std::mem::take(&mut holding.is_report_due) || is_stalled || !is_member {
-            return;
-        }
-        let (term, since) = self.council.term_since();
-        let chaired_since = holding.granted.and(self.council.chaired_since());
-        let report = Report {
-            run: holding.run,
-            sent_at: now.uptime,
-            time: self.time.known(now),
-            chaired_for: chaired_since.map(|since| now.uptime.saturating_sub(since)),
-            roster_version: roster.version,
-            term: (term, now.uptime.saturating_sub(since)),
-            name: self.settings.name.clone(),
-            address: self.settings.address.clone(),
-            lease_length: self.settings.failure_timeout,
-            replicas: self.settings.replicas,
-            hears: self.reports.current(now.uptime).map(|(node, _)| node).collect(),
-            health: health.clone(),
-        };
-        // All whom it knew may have left while it was down, and only the others can tell it so.
-        let unlisted = self.gossip.peers().map(|peer| peer.id);
-        let unlisted = unlisted.filter(|id| !holding.is_listed && !roster.members.contains_key(id));
-        let receivers = roster.members.keys().copied().chain(unlisted);
-        self.out.extend(receivers.map(|id| (id, Message::Report(report.clone()))));
+    pub(super) fn has_grant(&self) -> bool {
+        self.granted.is_some()
+    }
+
+    pub(super) fn epoch(&self) -> Epoch {
+        self.epoch
+    }
+
+    pub(super) fn request_report(&mut self) {
+        self.is_report_due = true;
+    }
+
+    pub(super) fn take_report_due(&mut self) -> bool {
+        std::mem::take(&mut self.is_report_due)
     }
 }

@@ -1,15 +1,16 @@
-//! The latest word from each member.
+//! The latest report from each member.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::message::Report;
-use crate::roster::Roster;
-use crate::{NodeId, Uptime};
+use crate::ids::{NodeId, Uptime};
+use crate::metadata::ClusterMetadata;
 
-/// A node is unsteady once it has fallen silent this often, until it has not for so many timeouts.
+/// A node is unsteady once it has fallen silent this often. It is steady again after
+/// `RECOVERY_TIMEOUTS` failure timeouts without a lapse.
 const UNSTEADY_LAPSES: u32 = 3;
-const PROBATION_TIMEOUTS: u32 = 10;
+const RECOVERY_TIMEOUTS: u32 = 10;
 
 pub(super) struct Reports {
     /// With when each arrived.
@@ -27,18 +28,19 @@ impl Reports {
     }
 
     /// After a pause of its own, a node cannot tell who else was silent.
-    pub(super) fn forgive(&mut self, now: Uptime) {
+    pub(super) fn on_own_pause(&mut self, now: Uptime) {
         self.woke_at = now;
     }
 
     /// Returns whether it is newer than the last.
     pub(super) fn insert(&mut self, node: NodeId, report: Report, now: Uptime) -> bool {
-        let is_new =
-            self.latest(node).is_none_or(|it| (it.run, it.sent_at) <= (report.run, report.sent_at));
-        let starts = report.run.0;
+        let is_new = self
+            .latest(node)
+            .is_none_or(|it| (it.epoch, it.sent_at) <= (report.epoch, report.sent_at));
+        let starts = report.epoch.starts;
         if is_new
             && let Some((at, last)) = self.by_node.insert(node, (now, report))
-            && last.run.0 == starts
+            && last.epoch.starts == starts
             && now > at.max(self.woke_at) + self.timeout / 3
         {
             let (count, latest) = self.lapses.entry(node).or_default();
@@ -47,9 +49,9 @@ impl Reports {
         is_new
     }
 
-    pub(super) fn tidy(&mut self, roster: &Roster, now: Uptime) {
-        self.by_node.retain(|node, _| roster.members.contains_key(node));
-        self.lapses.retain(|_, (_, at)| now < *at + self.timeout * PROBATION_TIMEOUTS);
+    pub(super) fn prune(&mut self, metadata: &ClusterMetadata, now: Uptime) {
+        self.by_node.retain(|node, _| metadata.members.contains_key(node));
+        self.lapses.retain(|_, (_, at)| now < *at + self.timeout * RECOVERY_TIMEOUTS);
     }
 
     pub(super) fn unsteady(&self) -> impl Iterator<Item = NodeId> {
@@ -60,7 +62,7 @@ impl Reports {
         self.by_node.get(&node).map(|(_, report)| report)
     }
 
-    /// A time after which `node` has vouched for no chair of a term before `term`.
+    /// A time after which `node` has followed no controller of a term before `term`.
     pub(super) fn term_since(&self, node: NodeId, term: u64) -> Option<Uptime> {
         let (at, report) = self.by_node.get(&node).filter(|(_, it)| it.term.0 == term)?;
         Some(at.saturating_sub(report.term.1))
@@ -72,7 +74,8 @@ impl Reports {
         current.map(|(node, (_, report))| (*node, report))
     }
 
-    /// A node that dies stops being fresh well before the others say that they miss it.
+    /// Whether `node` has reported within half a timeout. A dead node fails this well before the
+    /// others report that they no longer hear it.
     pub(super) fn is_fresh(&self, node: NodeId, now: Uptime) -> bool {
         self.by_node.get(&node).is_some_and(|(at, _)| now <= *at + self.timeout / 2)
     }

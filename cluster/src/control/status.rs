@@ -1,9 +1,14 @@
 //! The cluster as this node sees it, for an operator.
 
-use super::Control;
-use super::message::Leading;
-use crate::roster::{Placement, Roster, Standing};
-use crate::{ClusterId, Network, NodeId, Uptime};
+use super::discovery::Discovery;
+use super::gossip::Gossip;
+use super::lease::LeaseHolder;
+use super::local_node::LocalNode;
+use super::metadata_group::MetadataGroup;
+use super::reports::Reports;
+use crate::ids::{ClusterId, NodeId, Uptime};
+use crate::metadata::{ClusterMetadata, Placement, Standing};
+use crate::view::{Health, LeaderReport};
 
 #[derive(Clone, Debug, Default)]
 pub struct Status {
@@ -36,74 +41,94 @@ pub struct NodeStatus {
 #[derive(Clone, Debug)]
 pub struct ShardStatus {
     pub leader: Option<String>,
-    pub copies: Vec<CopyStatus>,
-    /// Whether its copies or its leader are not where they belong yet.
+    pub copies: Vec<ReplicaStatus>,
+    /// Whether its replicas or its leader are not where they belong yet.
     pub is_moving: bool,
     pub copied_bytes: u64,
 }
 
 #[derive(Clone, Debug)]
-pub struct CopyStatus {
+pub struct ReplicaStatus {
     pub node: String,
     pub is_voter: bool,
     /// In log entries. `None` while it is being made, or if the shard has no leader.
     pub lag: Option<u64>,
 }
 
-impl<N: Network> Control<N> {
-    pub fn status(&self, now: Uptime) -> Status {
-        let cluster = self.membership.map(|it| it.cluster);
-        let has_left = self.membership.is_some_and(|it| it.has_left);
-        let Some(roster) = self.council.roster.as_deref().filter(|_| !has_left) else {
-            let why =
-                if has_left { Some("it has left the cluster") } else { self.waiting.as_deref() };
+/// The parts of the control plane that a status is read from.
+pub(super) struct StatusSources<'a> {
+    pub(super) node: &'a LocalNode,
+    pub(super) discovery: &'a Discovery,
+    pub(super) gossip: &'a Gossip,
+    pub(super) metadata_group: &'a MetadataGroup,
+    pub(super) reports: &'a Reports,
+    pub(super) lease_holder: &'a LeaseHolder,
+    pub(super) health: &'a Health,
+}
+
+impl StatusSources<'_> {
+    pub(super) fn status(&self, now: Uptime) -> Status {
+        let cluster = self.node.cluster();
+        let has_left = self.node.has_left();
+        let Some(metadata) = self.metadata_group.metadata.as_deref().filter(|_| !has_left) else {
+            let why = if has_left {
+                Some("it has left the cluster")
+            } else {
+                self.discovery.waiting_for()
+            };
             let problem = Some(why.unwrap_or("it is joining the cluster").into());
             return Status { cluster, has_left, problem, ..Status::default() };
         };
         let leaders: Vec<_> =
-            (0..roster.shards.len()).map(|shard| self.leader_of(shard, now)).collect();
+            (0..metadata.shards.len()).map(|shard| self.leader_of(shard, now)).collect();
         let leads = |id| leaders.iter().flatten().filter(|(leader, _)| *leader == id).count();
-        let mut nodes: Vec<_> = roster
+        let mut nodes: Vec<_> = metadata
             .members
             .keys()
-            .map(|id| self.node_status(roster, *id, leads(*id), now))
+            .map(|id| self.node_status(metadata, *id, leads(*id), now))
             .collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let shards = roster
+        let shards = metadata
             .shards
             .iter()
             .zip(&leaders)
-            .map(|(it, leader)| shard_status(roster, it, *leader));
+            .map(|(it, leader)| shard_status(metadata, it, *leader));
 
-        let spare = |voters: &[NodeId], has_copy: &dyn Fn(NodeId) -> bool| {
-            let sound = voters.iter().filter(|id| roster.lease(**id).is_some() && has_copy(**id));
-            sound.count().saturating_sub(voters.len() / 2 + 1)
+        let spare = |voters: &[NodeId], has_replica: &dyn Fn(NodeId) -> bool| {
+            let healthy =
+                voters.iter().filter(|id| metadata.lease(**id).is_some() && has_replica(**id));
+            healthy.count().saturating_sub(voters.len() / 2 + 1)
         };
-        let by_shard = roster.shards.iter().zip(&leaders).map(|(placement, leader)| {
-            spare(&placement.seats.voters, &|id| leader.and_then(|(_, it)| lag(it, id)).is_some())
+        let by_shard = metadata.shards.iter().zip(&leaders).map(|(placement, leader)| {
+            spare(&placement.config.voters, &|id| leader.and_then(|(_, it)| lag(it, id)).is_some())
         });
         Status {
             cluster,
             has_left,
-            problem: self.problem(roster, leaders.iter().filter(|it| it.is_none()).count(), now),
-            replicas: roster.replicas,
+            problem: self.problem(metadata, leaders.iter().filter(|it| it.is_none()).count(), now),
+            replicas: metadata.replicas,
             tolerated_failures: by_shard
-                .fold(spare(&self.council.group.seats().voters, &|_| true), usize::min),
+                .fold(spare(&self.metadata_group.raft.config().voters, &|_| true), usize::min),
             nodes,
             shards: shards.collect(),
         }
     }
 
-    fn problem(&self, roster: &Roster, leaderless: usize, now: Uptime) -> Option<String> {
-        Some(if self.holding.lease().is_none_or(|(_, end)| end < now) {
+    fn problem(
+        &self,
+        metadata: &ClusterMetadata,
+        leaderless: usize,
+        now: Uptime,
+    ) -> Option<String> {
+        Some(if self.lease_holder.lease().is_none_or(|(_, end)| end < now) {
             "it has no lease: it cannot reach a majority, or a node that has one".into()
-        } else if !roster.is_formed {
+        } else if !metadata.is_formed {
             "the cluster is forming".into()
-        } else if roster.standing(self.id) == Some(Standing::Draining) {
+        } else if metadata.standing(self.node.id) == Some(Standing::Draining) {
             "it is being drained".into()
         } else if leaderless > 0 {
             format!("{leaderless} shards have no leader")
-        } else if !self.health.1.is_serving {
+        } else if !self.health.is_serving {
             "it is fetching routes".into()
         } else {
             return None;
@@ -111,7 +136,7 @@ impl<N: Network> Control<N> {
     }
 
     /// Of those that claim to lead a shard, the one in the latest term.
-    fn leader_of(&self, shard: usize, now: Uptime) -> Option<(NodeId, &Leading)> {
+    fn leader_of(&self, shard: usize, now: Uptime) -> Option<(NodeId, &LeaderReport)> {
         let claims = self.reports.current(now).flat_map(|(node, report)| {
             report
                 .health
@@ -123,8 +148,14 @@ impl<N: Network> Control<N> {
         claims.max_by_key(|(_, leading)| leading.applied.term)
     }
 
-    fn node_status(&self, roster: &Roster, id: NodeId, leads: usize, now: Uptime) -> NodeStatus {
-        let member = &roster.members[&id];
+    fn node_status(
+        &self,
+        metadata: &ClusterMetadata,
+        id: NodeId,
+        leads: usize,
+        now: Uptime,
+    ) -> NodeStatus {
+        let member = &metadata.members[&id];
         let health =
             self.reports.current(now).find(|(node, _)| *node == id).map(|(_, it)| &it.health);
         NodeStatus {
@@ -133,42 +164,42 @@ impl<N: Network> Control<N> {
             standing: member.standing,
             is_up: health.is_some() || self.gossip.peers().any(|peer| peer.id == id),
             is_serving: member.lease.is_some() && health.is_some_and(|it| it.is_serving),
-            is_voter: self.council.group.seats().voters.contains(&id),
+            is_voter: self.metadata_group.raft.config().voters.contains(&id),
             connections: health.map_or(0, |it| it.connections),
-            copies: roster.shards.iter().filter(|it| it.seats.contains(id)).count(),
+            copies: metadata.shards.iter().filter(|it| it.config.contains(id)).count(),
             leads,
         }
     }
 }
 
 fn shard_status(
-    roster: &Roster,
+    metadata: &ClusterMetadata,
     placement: &Placement,
-    leader: Option<(NodeId, &Leading)>,
+    leader: Option<(NodeId, &LeaderReport)>,
 ) -> ShardStatus {
-    let name = |id: &NodeId| roster.members.get(id).map(|it| it.name.clone()).unwrap_or_default();
-    let copy = |id: &NodeId| CopyStatus {
+    let name = |id: &NodeId| metadata.members.get(id).map(|it| it.name.clone()).unwrap_or_default();
+    let replica = |id: &NodeId| ReplicaStatus {
         node: name(id),
-        is_voter: placement.seats.voters.contains(id),
+        is_voter: placement.config.voters.contains(id),
         lag: leader.and_then(|(_, leading)| lag(leading, *id)),
     };
     let mut copies: Vec<_> =
-        placement.seats.voters.iter().chain(&placement.seats.learners).map(copy).collect();
+        placement.config.voters.iter().chain(&placement.config.learners).map(replica).collect();
     copies.sort_by(|a, b| a.node.cmp(&b.node));
-    let heir = placement.wanted.iter().copied().find(|id| roster.may_lead(*id));
+    let successor = placement.wanted.iter().copied().find(|id| metadata.may_lead(*id));
     ShardStatus {
         leader: leader.map(|(id, _)| name(&id)),
         copies,
-        is_moving: !placement.is_settled() || leader.map(|(id, _)| id) != heir,
+        is_moving: !placement.is_settled() || leader.map(|(id, _)| id) != successor,
         copied_bytes: leader.map_or(0, |(_, leading)| leading.copied_bytes),
     }
 }
 
-fn lag(leading: &Leading, node: NodeId) -> Option<u64> {
+fn lag(leading: &LeaderReport, node: NodeId) -> Option<u64> {
     leading.lags.iter().find(|(id, _)| *id == node)?.1
 }
 
-pub(super) fn log_changes(before: &Roster, after: &Roster) {
+pub(super) fn log_changes(before: &ClusterMetadata, after: &ClusterMetadata) {
     for (_, gone) in before.members.iter().filter(|(id, _)| !after.members.contains_key(id)) {
         tracing::info!(node = gone.name, "a node has left the cluster");
     }
@@ -177,7 +208,7 @@ pub(super) fn log_changes(before: &Roster, after: &Roster) {
         match (before.lease(*id), member.lease) {
             (Some(lease), None) if lease.is_ending => tracing::info!(node, "a node has stopped"),
             (Some(_), None) => tracing::warn!(node, "a node has lost its lease"),
-            (old, Some(new)) if old.is_none_or(|old| old.origin != new.origin) => {
+            (old, Some(new)) if old.is_none_or(|old| old.incarnation != new.incarnation) => {
                 tracing::info!(node, address = &*member.address, "a node has been given a lease");
             }
             _ => {}

@@ -1,4 +1,4 @@
-//! The cluster's time. It is the chair's, and comes with each grant.
+//! The cluster's time. It is the controller's, and comes with each grant.
 //!
 //! A step in either direction can cut a delay or an expiry short, since a shard's time never goes
 //! back. So a clock is moved only as far as a round trip proves it wrong.
@@ -7,17 +7,24 @@ use std::time::Duration;
 
 use keelmq_storage::time::Timestamp;
 
-use super::Moment;
 use super::message::Report;
-use crate::Uptime;
+use crate::ids::Uptime;
 
 /// The broker's clock is set when it is this far off. A delay or an expiry that begins on one node
 /// and ends on another may be off by twice as much.
 const MAX_SKEW: Duration = Duration::from_millis(20);
 
+/// The node's two clocks at one moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Moment {
+    pub uptime: Uptime,
+    /// The broker's time, which the cluster keeps in step.
+    pub time: Timestamp,
+}
+
 /// Where this node has the time from.
 #[derive(Default, Clone, Copy, PartialEq)]
-enum Source {
+enum TimeSource {
     #[default]
     OwnClock,
     Report,
@@ -26,10 +33,10 @@ enum Source {
 
 #[derive(Default)]
 pub(super) struct ClusterTime {
-    source: Source,
+    source: TimeSource,
     /// The milliseconds that the broker's clock has yet to be moved by.
     correction: i64,
-    /// How far it may be behind even then, for all that the last grant proves.
+    /// How far the clock may still be behind after that, given the round trip of the last grant.
     pub(super) lag: Duration,
 }
 
@@ -39,7 +46,7 @@ impl ClusterTime {
     }
 
     pub(super) fn known(&self, now: Moment) -> Option<Timestamp> {
-        (self.source != Source::OwnClock).then(|| self.at(now))
+        (self.source != TimeSource::OwnClock).then(|| self.at(now))
     }
 
     pub(super) fn take_correction(&mut self, now: Moment) -> Option<Timestamp> {
@@ -48,30 +55,31 @@ impl ClusterTime {
     }
 
     /// A node that has just started takes the time from whoever has it. If nobody does, the
-    /// chair's own becomes the cluster's. A report may have waited for any length of time, so the
-    /// latest time heard counts until the first grant.
+    /// controller's own becomes the cluster's. A report may have waited for any length of time, so
+    /// the latest time heard counts until the first grant.
     pub(super) fn learn(&mut self, time: Timestamp, now: Moment) {
         match self.source {
-            Source::OwnClock => self.set(time, now),
-            Source::Report => self.approach(self.at(now).max(time), now),
-            Source::Grant => return,
+            TimeSource::OwnClock => self.set(time, now),
+            TimeSource::Report => self.approach(self.at(now).max(time), now),
+            TimeSource::Grant => return,
         }
-        self.source = Source::Report;
+        self.source = TimeSource::Report;
     }
 
     /// The grant may have been on its way for any part of the round trip.
     pub(super) fn follow(&mut self, granted: Timestamp, round_trip: Duration, now: Moment) {
         self.learn(granted, now);
-        self.source = Source::Grant;
+        self.source = TimeSource::Grant;
         let latest = granted.after(round_trip);
         self.approach(self.at(now).clamp(granted, latest), now);
         self.lag = latest.since(self.at(now));
     }
 
-    /// For a chair, whose clock may have run ahead while its own grants were slow or missing. The
-    /// round trip is from its election to a report of that term, less the sender's part of it.
+    /// Sets a controller's clock back if a report proves that it is ahead, which happens while its
+    /// own grants are slow or missing. The round trip runs from its election to a report of that
+    /// term, less the time that the sender waited.
     pub(super) fn check(&mut self, report: &Report, elected_at: Uptime, now: Moment) {
-        if let Some((time, held)) = report.time.zip(report.chaired_for) {
+        if let Some((time, held)) = report.time.zip(report.controller_known_for) {
             let round_trip = now.uptime.saturating_sub(elected_at + held * 9 / 10);
             self.approach(self.at(now).min(time.after(round_trip)), now);
         }
@@ -99,7 +107,7 @@ mod tests {
     #[test]
     fn a_late_grant_moves_the_clock_only_as_far_as_it_proves_it_wrong() {
         let set = |ours| {
-            let mut time = ClusterTime { source: Source::Grant, ..ClusterTime::default() };
+            let mut time = ClusterTime { source: TimeSource::Grant, ..ClusterTime::default() };
             time.follow(Timestamp(10_000), Duration::from_secs(2), moment(ours));
             time.take_correction(moment(ours)).map(|it| it.0)
         };

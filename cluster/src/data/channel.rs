@@ -1,4 +1,5 @@
-//! An ordered stream without loss from one origin to another, over a network that may drop frames.
+//! An ordered stream without loss from one incarnation to another, over a network that may drop
+//! frames.
 //!
 //! Segments are numbered, and kept until they are acknowledged. Nothing is sent again on a timer,
 //! which would flood a slow link. Instead the sender probes, and goes back when told of a gap.
@@ -34,21 +35,22 @@ pub(super) enum Packet {
     },
 }
 
-/// `T` is what waits for a letter to arrive.
+/// Both directions between two incarnations. A `T` is returned once the message that it was sent
+/// with has arrived.
 pub(super) struct Channel<T> {
-    draft: Segment<Vec<u8>, T>,
+    filling: Segment<Vec<u8>, T>,
     /// The segments after `acked`.
     unacked: VecDeque<Segment<Bytes, T>>,
     acked: u64,
     sent: u64,
     sent_bytes: usize,
-    /// How often the sender has gone back. A gap in an earlier pass is old news.
+    /// How often the sender has gone back to resend. A gap reported for an earlier pass is ignored.
     pass: u64,
     is_probe_due: bool,
 
     received: u64,
-    /// The acknowledgement that is owed, with its gap.
-    owed: Option<Option<u64>>,
+    /// The acknowledgement to send next, with its gap.
+    pending_ack: Option<Option<u64>>,
 }
 
 struct Segment<B, T> {
@@ -59,7 +61,7 @@ struct Segment<B, T> {
 impl<T> Channel<T> {
     pub(super) fn new() -> Self {
         Self {
-            draft: Segment { bytes: Vec::new(), waiting: Vec::new() },
+            filling: Segment { bytes: Vec::new(), waiting: Vec::new() },
             unacked: VecDeque::new(),
             acked: 0,
             sent: 0,
@@ -67,24 +69,25 @@ impl<T> Channel<T> {
             pass: 0,
             is_probe_due: false,
             received: 0,
-            owed: None,
+            pending_ack: None,
         }
     }
 
     #[inline]
-    pub(super) fn send(&mut self, letter: &impl Serialize, waiting: Option<T>) {
-        frame::append(letter, &mut self.draft.bytes);
-        self.draft.waiting.extend(waiting);
-        if self.draft.bytes.len() >= SEGMENT_BYTES {
+    pub(super) fn send(&mut self, message: &impl Serialize, waiting: Option<T>) {
+        frame::append(message, &mut self.filling.bytes);
+        self.filling.waiting.extend(waiting);
+        if self.filling.bytes.len() >= SEGMENT_BYTES {
             self.seal();
         }
     }
 
-    /// Returns the next letters if `packet` brings them. What has arrived goes to `arrived`.
+    /// Returns the next messages, if `packet` brings them. If it is an acknowledgement, the waits
+    /// of the acknowledged messages go to `arrived`.
     pub(super) fn receive(&mut self, packet: Packet, arrived: &mut Vec<T>) -> Option<Bytes> {
         let (pass, last) = match packet {
             Packet::Segment { number, bytes, .. } if number == self.received + 1 => {
-                (self.received, self.owed) = (number, Some(None));
+                (self.received, self.pending_ack) = (number, Some(None));
                 return Some(bytes);
             }
             Packet::Segment { pass, number: last, .. } | Packet::Probe { pass, sent: last } => {
@@ -95,7 +98,7 @@ impl<T> Channel<T> {
                 return None;
             }
         };
-        self.owed = Some(Some(pass).filter(|_| last > self.received));
+        self.pending_ack = Some(Some(pass).filter(|_| last > self.received));
         None
     }
 
@@ -118,7 +121,7 @@ impl<T> Channel<T> {
     }
 
     pub(super) fn transmit(&mut self, mut send: impl FnMut(Packet)) {
-        if let Some(gap) = self.owed.take() {
+        if let Some(gap) = self.pending_ack.take() {
             send(Packet::Ack { received: self.received, gap });
         }
         self.seal();
@@ -137,15 +140,15 @@ impl<T> Channel<T> {
         }
     }
 
-    /// All that waits for a letter that may not have arrived.
+    /// The waits of all messages that may not have arrived.
     pub(super) fn close(mut self) -> impl Iterator<Item = T> {
         self.seal();
         self.unacked.into_iter().flat_map(|segment| segment.waiting)
     }
 
     fn seal(&mut self) {
-        if !self.draft.bytes.is_empty() {
-            let Segment { bytes, waiting } = &mut self.draft;
+        if !self.filling.bytes.is_empty() {
+            let Segment { bytes, waiting } = &mut self.filling;
             let (bytes, waiting) = (std::mem::take(bytes).into(), std::mem::take(waiting));
             self.unacked.push_back(Segment { bytes, waiting });
         }
@@ -157,7 +160,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn letters_arrive_once_and_in_order_through_loss_repeats_and_reordering() {
+    fn messages_arrive_once_and_in_order_through_loss_repeats_and_reordering() {
         for seed in 0..100 {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut ends = [Channel::<u32>::new(), Channel::new()];
@@ -177,8 +180,8 @@ mod tests {
                     let copies = if turn < 1000 { [0, 1, 1, 1, 2][random.usize(..5)] } else { 1 };
                     for _ in 0..copies {
                         let packet = frame::items(&packet).next().unwrap();
-                        let letters = ends[to].receive(packet, &mut arrived).unwrap_or_default();
-                        read.extend(frame::items::<u32>(&letters));
+                        let messages = ends[to].receive(packet, &mut arrived).unwrap_or_default();
+                        read.extend(frame::items::<u32>(&messages));
                     }
                     assert!(read.starts_with(&arrived), "seed {seed}: acknowledged too soon");
                 }

@@ -2,41 +2,42 @@
 
 use std::collections::BTreeMap;
 
-use super::letter::Item;
-use crate::control::View;
-use crate::frame::{self, Envelope, Plane};
-use crate::{Network, NodeId, Urgency};
+use super::message::FrameItem;
+use crate::frame::{self, Envelope, Network, Plane, Urgency};
+use crate::ids::NodeId;
+use crate::view::View;
 
 /// A frame takes no further item at this size.
 const FRAME_BYTES: usize = 1 << 20;
 
-pub(super) struct Frames<N> {
+pub(super) struct FrameBuffers<N> {
     network: N,
     from: NodeId,
-    /// Those that are being filled.
-    drafts: BTreeMap<(NodeId, Urgency), Vec<u8>>,
+    /// The frames that are being filled.
+    filling: BTreeMap<(NodeId, Urgency), Vec<u8>>,
 }
 
-impl<N: Network> Frames<N> {
+impl<N: Network> FrameBuffers<N> {
     pub(super) fn new(network: N, from: NodeId) -> Self {
-        Self { network, from, drafts: BTreeMap::new() }
+        Self { network, from, filling: BTreeMap::new() }
     }
 
-    pub(super) fn add(&mut self, to: NodeId, item: &Item, view: &View) {
+    pub(super) fn add(&mut self, to: NodeId, item: &FrameItem, view: &View) {
         let urgency = match item {
-            Item::Raft(_, message) => message.urgency(),
-            Item::Channel { .. } => Urgency::Bulk,
+            FrameItem::Raft(_, message) => message.urgency(),
+            FrameItem::Channel { .. } => Urgency::Bulk,
         };
         let envelope = Envelope { cluster: Some(view.cluster), from: self.from, to: Some(to) };
-        let draft = self.drafts.entry((to, urgency)).or_insert_with(|| envelope.begin(Plane::Data));
-        frame::append(item, draft);
-        if draft.len() >= FRAME_BYTES {
+        let filling =
+            self.filling.entry((to, urgency)).or_insert_with(|| envelope.begin(Plane::Data));
+        frame::append(item, filling);
+        if filling.len() >= FRAME_BYTES {
             self.send(view);
         }
     }
 
     pub(super) fn send(&mut self, view: &View) {
-        for ((to, urgency), frame) in std::mem::take(&mut self.drafts) {
+        for ((to, urgency), frame) in std::mem::take(&mut self.filling) {
             if let Some(address) = view.addresses.get(&to) {
                 self.network.send(address, urgency, frame);
             }

@@ -1,183 +1,176 @@
-//! Subscription gossip: every node holds a versioned ledger of distinct routes for each source.
+//! Route gossip: every node holds a versioned set of distinct routes for each source.
 //!
-//! A stored subscription's route is its shard's, and outlives any node. A connection's is its
-//! node's, and ends with the lease. A source pushes each change at once. Digests reveal what a node
-//! has missed, and it pulls that from whoever told it.
+//! The source of a stored subscription's route is its shard, so the route outlives any node. The
+//! source of a connection's route is its node, so the route ends with the lease. A source pushes
+//! each change at once. Digests reveal what a node has missed, and it pulls that from the digest's
+//! sender.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use keelmq_storage::cluster::{Demand, NodeHost, Recipient, Route, RouteUpdate};
-use keelmq_storage::ids::{Incarnation, ShardId};
+use keelmq_storage::ids::Incarnation;
 use keelmq_storage::route::RouteChange;
-use serde::{Deserialize, Serialize};
 
-use super::letter::Letter;
-use super::post::Post;
+use super::message::{Digest, PeerMessage, RouteMessage, RouteSource};
+use super::peers::PeerChannels;
 
-/// A node that is further behind than this is sent the whole ledger.
+/// A node that is further behind than this is sent the whole route set.
 const RECENT_CHANGES: usize = 1024;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(super) enum Source {
-    Shard(ShardId),
-    Node(Incarnation),
-}
-
-pub(super) type Digest = Vec<(Source, u64)>;
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) enum RouteNews {
-    /// The updates that follow this version.
-    Updates(Source, u64, Vec<RouteUpdate>),
-    Whole(Source, u64, Vec<(Route, Demand)>),
-    Digest(Digest),
-    /// Asks for what follows this version.
-    Pull(Source, u64),
-}
 
 #[derive(Default)]
 pub(super) struct RouteTable {
-    ledgers: BTreeMap<Source, Ledger>,
-    /// The routes of this node's connections, whatever its origin.
-    own: Ledger,
+    sets: BTreeMap<RouteSource, RouteSet>,
+    /// The routes of this node's connections, whatever its incarnation.
+    own: RouteSet,
 }
 
 #[derive(Default)]
-struct Ledger {
+struct RouteSet {
     version: u64,
     routes: HashMap<Route, Demand>,
     /// The updates that led to `version`.
     recent: VecDeque<RouteUpdate>,
-    /// The latest version that anyone has spoken of, and who can be asked for it.
+    /// The latest version that any peer has mentioned, and the peer that can be asked for it.
     latest: u64,
-    teller: Option<Incarnation>,
+    known_by: Option<Incarnation>,
     asked: Option<Incarnation>,
 }
 
 impl RouteTable {
     /// Pushes the changes that this node's connections have made.
-    pub(super) fn publish_own(&mut self, updates: Vec<RouteUpdate>, post: Option<&mut Post>) {
+    pub(super) fn publish_own(
+        &mut self,
+        updates: Vec<RouteUpdate>,
+        channels: Option<&mut PeerChannels>,
+    ) {
         let after = self.own.version;
         updates.iter().for_each(|update| self.own.apply(update.clone()));
-        if let Some(post) = post.filter(|_| !updates.is_empty()) {
-            post.send_to_peers(&Letter::Routes(RouteNews::Updates(
-                Source::Node(post.origin),
+        if let Some(channels) = channels.filter(|_| !updates.is_empty()) {
+            channels.send_to_peers(&PeerMessage::Routes(RouteMessage::Updates(
+                RouteSource::Node(channels.incarnation),
                 after,
                 updates,
             )));
         }
     }
 
-    pub(super) fn hear(
+    pub(super) fn on_message(
         &mut self,
         from: Incarnation,
-        news: RouteNews,
-        post: &mut Post,
+        message: RouteMessage,
+        channels: &mut PeerChannels,
         host: &mut impl NodeHost,
     ) {
-        match news {
-            RouteNews::Updates(source, after, updates) => {
-                let ledger = self.expect(source, after + updates.len() as u64, from);
-                let Some(known) = ledger.version.checked_sub(after) else { return };
+        match message {
+            RouteMessage::Updates(source, after, updates) => {
+                let set = self.note_version(source, after + updates.len() as u64, from);
+                let Some(known) = set.version.checked_sub(after) else { return };
                 for update in updates.into_iter().skip(known as usize) {
                     install(source, &update.0, update.1.as_ref(), host);
-                    ledger.apply(update);
+                    set.apply(update);
                 }
             }
-            RouteNews::Whole(source, version, routes) => {
+            RouteMessage::Full(source, version, routes) => {
                 self.replace(source, version, routes, host)
             }
-            RouteNews::Digest(digest) => self.hear_digest(from, &digest),
-            RouteNews::Pull(source, after) => {
-                let is_own = source == Source::Node(post.origin);
-                let ledger = if is_own { Some(&self.own) } else { self.ledgers.get(&source) };
-                if let Some(ledger) = ledger.filter(|ledger| ledger.version > after) {
-                    post.send(from, Letter::Routes(ledger.since(source, after)));
+            RouteMessage::Digest(digest) => self.on_digest(from, &digest),
+            RouteMessage::Pull(source, after) => {
+                let is_own = source == RouteSource::Node(channels.incarnation);
+                let set = if is_own { Some(&self.own) } else { self.sets.get(&source) };
+                if let Some(set) = set.filter(|set| set.version > after) {
+                    channels.send(from, PeerMessage::Routes(set.since(source, after)));
                 }
             }
         }
     }
 
-    pub(super) fn hear_digest(&mut self, from: Incarnation, digest: &Digest) {
-        digest.iter().for_each(|(source, version)| _ = self.expect(*source, *version, from));
+    pub(super) fn on_digest(&mut self, from: Incarnation, digest: &Digest) {
+        digest.iter().for_each(|(source, version)| _ = self.note_version(*source, *version, from));
     }
 
-    /// Takes a whole ledger, unless a later one is held. Routes that stay are never missing.
+    /// Replaces a route set, unless a later version is held. A route that is in both is never
+    /// removed in between.
     pub(super) fn replace(
         &mut self,
-        source: Source,
+        source: RouteSource,
         version: u64,
         routes: Vec<(Route, Demand)>,
         host: &mut impl NodeHost,
     ) {
-        let ledger = self.ledgers.entry(source).or_default();
-        if version <= ledger.version {
+        let set = self.sets.entry(source).or_default();
+        if version <= set.version {
             return;
         }
-        let mut old = std::mem::replace(&mut ledger.routes, routes.into_iter().collect());
-        for (route, demand) in &ledger.routes {
+        let mut old = std::mem::replace(&mut set.routes, routes.into_iter().collect());
+        for (route, demand) in &set.routes {
             if old.remove(route).as_ref() != Some(demand) {
                 install(source, route, Some(demand), host);
             }
         }
         old.keys().for_each(|route| install(source, route, None, host));
-        (ledger.version, ledger.recent, ledger.asked) = (version, VecDeque::new(), None);
+        (set.version, set.recent, set.asked) = (version, VecDeque::new(), None);
     }
 
     /// Asks for all that is known to be missing.
-    pub(super) fn pull(&mut self, post: &mut Post) {
-        for (source, ledger) in &mut self.ledgers {
-            if ledger.version < ledger.latest
-                && ledger.asked.is_none()
-                && let Some(teller) = ledger.teller
+    pub(super) fn pull(&mut self, channels: &mut PeerChannels) {
+        for (source, set) in &mut self.sets {
+            if set.version < set.latest
+                && set.asked.is_none()
+                && let Some(known_by) = set.known_by
             {
-                ledger.asked = Some(teller);
-                post.send(teller, Letter::Routes(RouteNews::Pull(*source, ledger.version)));
+                set.asked = Some(known_by);
+                channels
+                    .send(known_by, PeerMessage::Routes(RouteMessage::Pull(*source, set.version)));
             }
         }
     }
 
-    pub(super) fn forget(&mut self, origin: Incarnation, host: &mut impl NodeHost) {
-        let source = Source::Node(origin);
-        let gone = self.ledgers.remove(&source).unwrap_or_default();
+    pub(super) fn forget(&mut self, incarnation: Incarnation, host: &mut impl NodeHost) {
+        let source = RouteSource::Node(incarnation);
+        let gone = self.sets.remove(&source).unwrap_or_default();
         gone.routes.keys().for_each(|route| install(source, route, None, host));
-        for ledger in self.ledgers.values_mut() {
-            ledger.teller.take_if(|teller| *teller == origin);
-            ledger.asked.take_if(|asked| *asked == origin);
+        for set in self.sets.values_mut() {
+            set.known_by.take_if(|known_by| *known_by == incarnation);
+            set.asked.take_if(|asked| *asked == incarnation);
         }
     }
 
-    /// The versions that this node can vouch for: the shards' and its own.
-    pub(super) fn digest(&self, origin: Incarnation) -> Digest {
-        let shards = self.ledgers.iter().filter(|(source, _)| matches!(source, Source::Shard(_)));
-        let shards = shards.map(|(source, ledger)| (*source, ledger.version));
-        shards.chain([(Source::Node(origin), self.own.version)]).collect()
+    /// The versions that peers can pull from this node: those of the shards, and its own.
+    pub(super) fn digest(&self, incarnation: Incarnation) -> Digest {
+        let shards = self.sets.iter().filter(|(source, _)| matches!(source, RouteSource::Shard(_)));
+        let shards = shards.map(|(source, set)| (*source, set.version));
+        shards.chain([(RouteSource::Node(incarnation), self.own.version)]).collect()
     }
 
     pub(super) fn holds(&self, digest: &Digest) -> bool {
         digest.iter().all(|(source, version)| self.version(*source) >= *version)
     }
 
-    /// Whether it holds all that it has heard of.
+    /// Whether this node holds the latest version that it knows of, for every source.
     pub(super) fn is_current(&self) -> bool {
-        self.ledgers.values().all(|ledger| ledger.version >= ledger.latest)
+        self.sets.values().all(|set| set.version >= set.latest)
     }
 
-    pub(super) fn version(&self, source: Source) -> u64 {
-        self.ledgers.get(&source).map_or(0, |ledger| ledger.version)
+    pub(super) fn version(&self, source: RouteSource) -> u64 {
+        self.sets.get(&source).map_or(0, |set| set.version)
     }
 
-    fn expect(&mut self, source: Source, version: u64, teller: Incarnation) -> &mut Ledger {
-        let ledger = self.ledgers.entry(source).or_default();
-        if version >= ledger.latest {
-            (ledger.latest, ledger.teller) = (version, Some(teller));
+    fn note_version(
+        &mut self,
+        source: RouteSource,
+        version: u64,
+        known_by: Incarnation,
+    ) -> &mut RouteSet {
+        let set = self.sets.entry(source).or_default();
+        if version >= set.latest {
+            (set.latest, set.known_by) = (version, Some(known_by));
         }
-        ledger
+        set
     }
 }
 
-impl Ledger {
+impl RouteSet {
     fn apply(&mut self, update: RouteUpdate) {
         match update.clone() {
             (route, Some(demand)) => self.routes.insert(route, demand),
@@ -190,19 +183,19 @@ impl Ledger {
         (self.version, self.asked) = (self.version + 1, None);
     }
 
-    fn since(&self, source: Source, after: u64) -> RouteNews {
+    fn since(&self, source: RouteSource, after: u64) -> RouteMessage {
         match self.recent.len().checked_sub((self.version - after) as usize) {
             Some(start) => {
-                RouteNews::Updates(source, after, self.recent.range(start..).cloned().collect())
+                RouteMessage::Updates(source, after, self.recent.range(start..).cloned().collect())
             }
             None => {
-                RouteNews::Whole(source, self.version, self.routes.clone().into_iter().collect())
+                RouteMessage::Full(source, self.version, self.routes.clone().into_iter().collect())
             }
         }
     }
 }
 
-/// A shard's change of route, as its ledger holds it.
+/// A shard's change of route, as its route set holds it.
 pub(super) fn update_of(change: RouteChange<'_>) -> RouteUpdate {
     match change {
         RouteChange::Shard { pattern, wanted, .. } => {
@@ -219,19 +212,19 @@ pub(super) fn update_of(change: RouteChange<'_>) -> RouteUpdate {
     }
 }
 
-fn install(source: Source, route: &Route, demand: Option<&Demand>, host: &mut impl NodeHost) {
+fn install(source: RouteSource, route: &Route, demand: Option<&Demand>, host: &mut impl NodeHost) {
     let pattern = &*route.pattern;
     match (source, route.member.as_deref()) {
-        (Source::Node(origin), _) => host.route_to_node(origin, route, demand),
-        (Source::Shard(_), Some((group, Recipient::Backlog(backlog)))) => {
+        (RouteSource::Node(incarnation), _) => host.route_to_node(incarnation, route, demand),
+        (RouteSource::Shard(_), Some((group, Recipient::Backlog(backlog)))) => {
             let (backlog, wanted) = (*backlog, demand.is_some());
             host.route(RouteChange::Backlog { pattern, group, backlog, wanted });
         }
-        (Source::Shard(_), Some((name, Recipient::Stream(backlog)))) => {
+        (RouteSource::Shard(_), Some((name, Recipient::Stream(backlog)))) => {
             let (backlog, wanted) = (*backlog, demand.is_some());
             host.route(RouteChange::Stream { pattern, name, backlog, wanted });
         }
-        (Source::Shard(shard), _) => {
+        (RouteSource::Shard(shard), _) => {
             let wanted = if let Some(Demand::Queued(lift)) = demand { Some(*lift) } else { None };
             host.route(RouteChange::Shard { pattern, shard, wanted });
         }

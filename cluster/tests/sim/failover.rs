@@ -161,7 +161,7 @@ fn a_new_leader_whose_only_follower_is_too_far_behind_sends_it_a_copy() {
         let [lost, survivor] = [1, 2].map(|offset| (behind + offset) % 3);
         let client = world.client_on(survivor, true);
         world.nodes[behind].kill();
-        // Low space cuts the shards' logs short, and a row of new leases that of the council.
+        // Low space cuts the shards' logs short, and a row of new leases the metadata log.
         world.nodes.iter().for_each(|node| node.disk.inner.set_low_on_space(true));
         world.post(client, QoS::ExactlyOnce, true);
         world.await_answers(client);

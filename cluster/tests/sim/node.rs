@@ -236,7 +236,7 @@ impl Process {
             self.wake(Thread::Commit, 0);
         }
         if let Phase::BowingOut(since) = self.phase
-            && (since + settings.failure_timeout <= uptime || self.control.has_bowed_out())
+            && (since + settings.failure_timeout <= uptime || self.control.can_stop_cleanly())
         {
             self.phase = Phase::Stopped;
         }

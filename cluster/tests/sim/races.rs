@@ -229,7 +229,7 @@ fn a_drain_outlives_the_death_of_any_node_in_the_middle_of_it() {
 }
 
 /// Returns a world whose only shard has given a vote to a dead node, with the shard's first holder
-/// and that node. The roster knows nothing of the vote.
+/// and that node. The metadata knows nothing of the vote.
 fn die_as_a_shard_arrives() -> (World, usize, usize) {
     let mut world = World::formed(0, Layout { shards: 1, ..Layout::of(4, 1) });
     let source = world.leader_for(0);
@@ -239,7 +239,7 @@ fn die_as_a_shard_arrives() -> (World, usize, usize) {
     world.order(source, Order::Drain(source.to_string()));
     world.wait("no move is planned", |world| world.status(source).shards[0].is_moving);
 
-    // The roster hears nothing of the new seat.
+    // The metadata does not record the new voter.
     world.nodes[source].hold(&[Thread::Control], Time::MAX);
     let has_copy = |world: &World, node: usize| {
         node != source && world.nodes[node].disk.inner.keys(Family::Retained) > 0
@@ -310,12 +310,12 @@ fn a_late_request_to_join_does_not_displace_the_node_that_came_after() {
 }
 
 #[test]
-fn a_drained_node_that_crashes_between_its_last_roster_and_leaving_still_leaves() {
+fn a_drained_node_that_crashes_between_its_last_metadata_and_leaving_still_leaves() {
     let mut world = World::formed(0, Layout::of(2, 1));
     world.order(1, Order::Drain("0".into()));
     let deadline = world.now() + 20 * SECOND;
     while world.status(0).nodes.len() != 1 {
-        // The second write of any turn fails, once the chair has let it go.
+        // The second write of any turn fails, once the controller has let it go.
         let is_last = world.status(1).nodes.len() == 1;
         world.nodes[0].disk.plan(is_last.then_some(Fault { after_writes: 1, lands: false }));
         assert!(world.turn(deadline) && !world.status(0).has_left, "it does not crash there");

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use clap::Args;
 use keelmq::Config;
-use keelmq_cluster::{Fate, Recovery};
+use keelmq_cluster::{Recovery, RecoveryOutcome};
 use keelmq_storage::checkpoint::{DataDir, RocksDisk};
 use keelmq_storage::disk::Disk;
 
@@ -23,13 +23,16 @@ pub struct Options {
     yes: bool,
 }
 
-const CONSEQUENCES: [(Fate, &str); 3] = [
-    (Fate::Whole, "have all that was acknowledged"),
+const CONSEQUENCES: [(RecoveryOutcome, &str); 3] = [
+    (RecoveryOutcome::Whole, "have all that was acknowledged"),
     (
-        Fate::MayBeBehind,
+        RecoveryOutcome::MayBeBehind,
         "may lack acknowledged messages, subscriptions and sessions that only the lost nodes had",
     ),
-    (Fate::Lost, "have no copy here: their sessions, queues and retained messages are lost"),
+    (
+        RecoveryOutcome::Lost,
+        "have no copy here: their sessions, queues and retained messages are lost",
+    ),
 ];
 
 pub fn recover(config: &Config, options: &Options) -> Result<(), Error> {
@@ -37,8 +40,8 @@ pub fn recover(config: &Config, options: &Options) -> Result<(), Error> {
     let disks = folders.map(|folder| open(folder, config)).collect::<Result<_, _>>()?;
     let recovery = Recovery::plan(disks, config.storage.shards)?;
     let mut out = io::stdout();
-    for (fate, consequence) in CONSEQUENCES {
-        if let count @ 1.. = recovery.fates().filter(|it| *it == fate).count() {
+    for (outcome, consequence) in CONSEQUENCES {
+        if let count @ 1.. = recovery.outcomes().filter(|it| *it == outcome).count() {
             writeln!(out, "{count} of {} shards {consequence}.", config.storage.shards)
                 .map_err(Error::Output)?;
         }

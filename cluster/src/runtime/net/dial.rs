@@ -15,9 +15,11 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+use super::socket::{HANDSHAKE_TIMEOUT, configure};
 use super::tls::{self, Tls};
-use super::{HANDSHAKE_TIMEOUT, tune};
-use crate::{Address, ClusterError, Network, Urgency};
+use crate::error::ClusterError;
+use crate::frame::{Network, Urgency};
+use crate::ids::Address;
 
 /// A frame is dropped if this much is waiting before it.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
@@ -82,15 +84,16 @@ impl Network for Links {
 
 impl Link {
     async fn run(mut self, urgency: Urgency) {
-        let mut complaint = None;
+        let mut last_logged = None;
         while let Some(first) = self.next().await {
-            let Err(error) = self.carry(first).await else { return };
+            let Err(error) = self.send_frames(first).await else { return };
             tracing::debug!(peer = &*self.address, %error, "a link is down");
             let cause = tls::explain(&error);
-            if let Some(cause) = cause.filter(|_| cause != complaint && urgency == Urgency::Urgent)
+            if let Some(cause) =
+                cause.filter(|_| cause != last_logged && urgency == Urgency::Urgent)
             {
                 tracing::error!(peer = &*self.address, "cannot link to a node: {cause}");
-                complaint = Some(cause);
+                last_logged = Some(cause);
             }
             while let Ok(stale) = self.frames.try_recv() {
                 self.bytes.fetch_sub(stale.len(), Ordering::Relaxed);
@@ -100,7 +103,7 @@ impl Link {
     }
 
     /// Connects, and sends until the link breaks or falls idle.
-    async fn carry(&mut self, mut frame: Vec<u8>) -> io::Result<()> {
+    async fn send_frames(&mut self, mut frame: Vec<u8>) -> io::Result<()> {
         let mut stream = self.connect().await?;
         loop {
             // One buffer makes one record and one system call of a small frame.
@@ -123,7 +126,7 @@ impl Link {
     /// The name is resolved anew each time.
     async fn connect(&self) -> io::Result<TlsStream<TcpStream>> {
         let stream = timeout(CONNECT_TIMEOUT, TcpStream::connect(&*self.address)).await??;
-        tune(&stream)?;
+        configure(&stream)?;
         let name = ServerName::IpAddress(stream.peer_addr()?.ip().into());
         timeout(HANDSHAKE_TIMEOUT, self.tls.connector.connect(name, stream)).await?
     }

@@ -12,25 +12,29 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::server::TlsStream;
 
-use super::{HANDSHAKE_TIMEOUT, Links, MAX_FRAME_BYTES, tune};
+use super::dial::Links;
+use super::socket::{HANDSHAKE_TIMEOUT, configure};
 
-/// Past this many, the oldest handshake makes way. So strangers that connect and say nothing
-/// neither keep the nodes out nor use up the open files.
+/// The largest MQTT packet fits, and so do the routes of millions of filters.
+const MAX_FRAME_BYTES: usize = 512 << 20;
+
+/// Past this many, the oldest handshake is aborted. So peers that connect and send nothing neither
+/// keep the nodes out nor use up the open files.
 const MAX_HANDSHAKES: usize = 64;
 
 /// A link is not read from while this much of it waits to be handled.
 const MAX_UNHANDLED_BYTES: usize = 8 << 20;
 
 /// A frame, which counts against its link until it is dropped.
-pub(crate) struct Arrival {
+pub(crate) struct ReceivedFrame {
     pub(crate) frame: Vec<u8>,
-    _room: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 pub(crate) async fn accept(
     listener: TcpListener,
     links: Links,
-    hand_on: impl Fn(Arrival) + Clone + Send + 'static,
+    deliver: impl Fn(ReceivedFrame) + Clone + Send + 'static,
 ) {
     let mut handshakes = VecDeque::<AbortHandle>::new();
     loop {
@@ -42,14 +46,14 @@ pub(crate) async fn accept(
         if handshakes.len() >= MAX_HANDSHAKES {
             handshakes.pop_front().into_iter().for_each(|oldest| oldest.abort());
         }
-        let (acceptor, hand_on) = (links.tls.acceptor.clone(), hand_on.clone());
+        let (acceptor, deliver) = (links.tls.acceptor.clone(), deliver.clone());
         let handshake = tokio::spawn(async move {
             let accepted = async {
-                tune(&stream)?;
+                configure(&stream)?;
                 timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await?
             };
             match accepted.await {
-                Ok(stream) => drop(tokio::spawn(read(stream, hand_on))),
+                Ok(stream) => drop(tokio::spawn(read(stream, deliver))),
                 Err(error) => tracing::debug!(%peer, %error, "refused a link"),
             }
         });
@@ -57,8 +61,8 @@ pub(crate) async fn accept(
     }
 }
 
-async fn read(stream: TlsStream<TcpStream>, hand_on: impl Fn(Arrival)) -> io::Result<()> {
-    let (mut stream, room) =
+async fn read(stream: TlsStream<TcpStream>, deliver: impl Fn(ReceivedFrame)) -> io::Result<()> {
+    let (mut stream, budget) =
         (BufReader::new(stream), Arc::new(Semaphore::new(MAX_UNHANDLED_BYTES)));
     loop {
         let length = stream.read_u32_le().await? as usize;
@@ -67,13 +71,13 @@ async fn read(stream: TlsStream<TcpStream>, hand_on: impl Fn(Arrival)) -> io::Re
             return Ok(());
         }
         let weight = length.clamp(256, MAX_UNHANDLED_BYTES);
-        let _room =
-            room.clone().acquire_many_owned(weight as u32).await.map_err(io::Error::other)?;
+        let _permit =
+            budget.clone().acquire_many_owned(weight as u32).await.map_err(io::Error::other)?;
         // A larger frame's buffer grows only as its bytes arrive.
         let mut frame = Vec::with_capacity(weight);
         if (&mut stream).take(length as u64).read_to_end(&mut frame).await? < length {
             return Ok(());
         }
-        hand_on(Arrival { frame, _room });
+        deliver(ReceivedFrame { frame, _permit });
     }
 }

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use crate::{Address, Seeds};
+use crate::control::Seeds;
+use crate::ids::Address;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
-pub(crate) async fn watch_seeds(names: Vec<String>, hand_on: impl Fn(Seeds)) {
+pub(crate) async fn watch_seeds(names: Vec<String>, deliver: impl Fn(Seeds)) {
     loop {
         let mut seeds = Seeds::new();
         for name in &names {
@@ -16,7 +17,7 @@ pub(crate) async fn watch_seeds(names: Vec<String>, hand_on: impl Fn(Seeds)) {
             let addresses = found.into_iter().flatten().map(|it| Address::from(it.to_string()));
             seeds.push((name.clone(), addresses.collect()));
         }
-        hand_on(seeds);
+        deliver(seeds);
         tokio::time::sleep(INTERVAL).await;
     }
 }

@@ -12,9 +12,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
-use crate::frame::{self, Envelope};
-use crate::net::Links;
-use crate::{Network, NodeId, Plane, Standing, Urgency, View};
+use super::net::Links;
+use crate::frame::{self, Envelope, Network, Plane, Urgency};
+use crate::ids::NodeId;
+use crate::metadata::Standing;
+use crate::view::View;
 
 /// Further questions are dropped while this many wait for the broker.
 const MAX_WAITING: usize = 1024;
@@ -51,13 +53,14 @@ pub enum Silence {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Note {
+enum InquiryMessage {
     Question(u64, Bytes),
     Answer(u64, Bytes),
 }
 
 impl Inquiries {
-    /// `seed` keeps a late answer to an earlier process from passing for one to this.
+    /// Tokens start at `seed`, so that a late answer to an earlier process matches no question of
+    /// this one.
     pub(crate) fn new(id: NodeId, links: Links, seed: u64) -> Self {
         let (arrivals, waiting) = mpsc::channel(MAX_WAITING);
         let state = State { last_token: seed, ..State::default() }.into();
@@ -72,16 +75,16 @@ impl Inquiries {
         timeout: Duration,
     ) -> Vec<(String, Result<Bytes, Silence>)> {
         let (deadline, question) = (Instant::now() + timeout, Bytes::from(question));
-        let Some(roster) = self.state().view.as_ref().map(|view| view.roster.clone()) else {
+        let Some(metadata) = self.state().view.as_ref().map(|view| view.metadata.clone()) else {
             return Vec::new();
         };
-        let asked = roster.members.iter().filter(|(id, member)| {
+        let asked = metadata.members.iter().filter(|(id, member)| {
             **id != self.id
                 && member.standing != Standing::Removed
                 && only.is_none_or(|name| name == member.name)
         });
         let asked = Vec::from_iter(asked.map(|(id, member)| {
-            (member.name.clone(), member.lease.map(|_| self.put(*id, question.clone())))
+            (member.name.clone(), member.lease.map(|_| self.send_question(*id, question.clone())))
         }));
         let mut answers = Vec::new();
         for (name, awaited) in asked {
@@ -103,7 +106,7 @@ impl Inquiries {
     }
 
     pub fn answer(&self, inquiry: &Inquiry, answer: Vec<u8>) {
-        self.send(inquiry.from, &Note::Answer(inquiry.token, answer.into()));
+        self.send(inquiry.from, &InquiryMessage::Answer(inquiry.token, answer.into()));
     }
 
     pub(crate) fn set_view(&self, view: Option<View>) {
@@ -111,13 +114,13 @@ impl Inquiries {
     }
 
     pub(crate) fn receive(&self, frame: &[u8]) {
-        let Some((Envelope { cluster, from, to }, notes)) = Envelope::open(frame) else { return };
+        let Some((Envelope { cluster, from, to }, items)) = Envelope::open(frame) else { return };
         let is_ours = self.state().view.as_ref().is_some_and(|it| cluster == Some(it.cluster));
-        match frame::items(notes).next().filter(|_| is_ours && to == Some(self.id)) {
-            Some(Note::Question(token, question)) => {
+        match frame::items(items).next().filter(|_| is_ours && to == Some(self.id)) {
+            Some(InquiryMessage::Question(token, question)) => {
                 _ = self.arrivals.try_send(Inquiry { question, from, token });
             }
-            Some(Note::Answer(token, answer)) => {
+            Some(InquiryMessage::Answer(token, answer)) => {
                 if let Some(reply) = self.state().awaited.remove(&token) {
                     _ = reply.send(answer);
                 }
@@ -126,23 +129,25 @@ impl Inquiries {
         }
     }
 
-    fn put(&self, to: NodeId, question: Bytes) -> oneshot::Receiver<Bytes> {
+    fn send_question(&self, to: NodeId, question: Bytes) -> oneshot::Receiver<Bytes> {
         let ((reply, answer), mut state) = (oneshot::channel(), self.state());
         let token = state.last_token.wrapping_add(1);
         state.last_token = token;
         state.awaited.retain(|_, reply| !reply.is_closed());
         state.awaited.insert(token, reply);
         drop(state);
-        self.send(to, &Note::Question(token, question));
+        self.send(to, &InquiryMessage::Question(token, question));
         answer
     }
 
-    fn send(&self, to: NodeId, note: &Note) {
-        let way = |view: &View| Some((view.cluster, view.addresses.get(&to)?.clone()));
-        let Some((cluster, address)) = self.state().view.as_ref().and_then(way) else { return };
+    fn send(&self, to: NodeId, message: &InquiryMessage) {
+        let destination = |view: &View| Some((view.cluster, view.addresses.get(&to)?.clone()));
+        let Some((cluster, address)) = self.state().view.as_ref().and_then(destination) else {
+            return;
+        };
         let envelope = Envelope { cluster: Some(cluster), from: self.id, to: Some(to) };
         let mut frame = envelope.begin(Plane::Inquiry);
-        frame::append(note, &mut frame);
+        frame::append(message, &mut frame);
         self.links.clone().send(&address, Urgency::Bulk, frame);
     }
 

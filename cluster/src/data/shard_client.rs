@@ -1,4 +1,4 @@
-//! The way from this node's desk to one shard's leader, whoever that is.
+//! Sends the batches and queries of this node's proposer to one shard's leader, whoever that is.
 //!
 //! Batches are kept until they are applied. A new leader is sent all of them again, and the shard
 //! skips those that it has.
@@ -11,61 +11,63 @@ use keelmq_storage::log::Batch;
 use keelmq_storage::notice::Notice;
 use keelmq_storage::proposer::Proposer;
 
-use super::letter::{Errand, Letter};
-use super::post::Post;
+use super::message::{LeaderRequest, PeerMessage};
+use super::peers::PeerChannels;
 
+/// A shard counts as down after this many ticks without a leader.
 const DOWN_TICKS: u64 = 30;
 
-pub(super) struct Lane {
+pub(super) struct ShardClient {
     shard: ShardId,
-    /// Who leads in `term`. `None` once that one has lost its lease.
+    /// The leader in `term`. `None` once it has lost its lease.
     leader: Option<Incarnation>,
     term: u64,
     leaderless_ticks: u64,
     unapplied: VecDeque<(u64, Bytes)>,
 }
 
-impl Lane {
+impl ShardClient {
     pub(super) fn new(shard: ShardId) -> Self {
         Self { shard, leader: None, term: 0, leaderless_ticks: 0, unapplied: VecDeque::new() }
     }
 
-    pub(super) fn send_batch(&mut self, batch: &Batch, post: &mut Post) {
+    pub(super) fn send_batch(&mut self, batch: &Batch, channels: &mut PeerChannels) {
         let mut bytes = Vec::new();
-        batch.encode_into(post.origin, &mut bytes);
+        batch.encode_into(channels.incarnation, &mut bytes);
         let bytes = Bytes::from(bytes);
         self.unapplied.push_back((batch.number, bytes.clone()));
-        self.send(Errand::Batch(bytes), post);
+        self.send(LeaderRequest::Batch(bytes), channels);
     }
 
-    pub(super) fn send(&self, errand: Errand, post: &mut Post) {
+    pub(super) fn send(&self, request: LeaderRequest, channels: &mut PeerChannels) {
         if let Some(leader) = self.leader {
-            post.send(leader, Letter::ToLeader(self.shard, self.term, errand));
+            channels.send(leader, PeerMessage::ToLeader(self.shard, self.term, request));
         }
     }
 
-    /// A leader that has taken a new lease announces the same term again.
+    /// Switches to a new leader, and resends all that is unanswered. A leader that has taken a new
+    /// lease announces the same term again.
     pub(super) fn follow(
         &mut self,
         leader: Incarnation,
         term: u64,
         proposer: &Proposer,
-        post: &mut Post,
+        channels: &mut PeerChannels,
     ) {
         if (term, Some(leader)) <= (self.term, self.leader) {
             return;
         }
         (self.leader, self.term) = (Some(leader), term);
-        self.send(Errand::Resume(proposer.cursors(self.shard)), post);
+        self.send(LeaderRequest::Resume(proposer.cursors(self.shard)), channels);
         for (_, bytes) in &self.unapplied {
-            self.send(Errand::Batch(bytes.clone()), post);
+            self.send(LeaderRequest::Batch(bytes.clone()), channels);
         }
         for (id, query) in proposer.unanswered(self.shard) {
-            self.send(Errand::Ask(id, query.clone()), post);
+            self.send(LeaderRequest::Ask(id, query.clone()), channels);
         }
     }
 
-    /// Whether `notice` comes from the leader that this lane follows.
+    /// Whether `notice` comes from the current leader. If so, drops the batches that it confirms.
     #[inline]
     pub(super) fn accept(&mut self, from: Incarnation, term: u64, notice: &Notice) -> bool {
         let is_leader = (self.leader, self.term) == (Some(from), term);

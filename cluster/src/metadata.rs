@@ -1,6 +1,6 @@
-//! What the council has agreed on: the members, their leases, and where each shard belongs.
+//! What the metadata group has agreed on: the members, their leases, and where each shard belongs.
 //!
-//! It is small and changes rarely, so each entry of the council's log is a whole roster.
+//! It is small and changes rarely, so each entry of the metadata group's log is the whole metadata.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,18 +8,20 @@ use std::time::Duration;
 use keelmq_storage::ids::{Incarnation, LiveIncarnations};
 use serde::{Deserialize, Serialize};
 
-use crate::consensus::{Point, Seats};
-use crate::{Address, NodeId};
+use crate::consensus::{GroupConfig, LogPosition};
+use crate::ids::{Address, NodeId};
+use crate::settings::Settings;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Roster {
-    /// Rises with every change, and numbers the origins.
+pub(crate) struct ClusterMetadata {
+    /// Rises with every change. A new incarnation takes the version that grants its lease as its
+    /// number.
     pub(crate) version: u64,
-    /// Its store is where all shards begin.
+    /// The node whose store holds the first replica of every shard.
     pub(crate) founder: NodeId,
     pub(crate) expect: u8,
     pub(crate) replicas: u8,
-    /// Whether the shards have once had all their copies. Until then no client is served.
+    /// Whether the shards have once had all their replicas. Until then no client is served.
     pub(crate) is_formed: bool,
     pub(crate) members: BTreeMap<NodeId, Member>,
     pub(crate) shards: Vec<Placement>,
@@ -36,7 +38,7 @@ pub(crate) struct Member {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Standing {
     Active,
-    /// Down for so long that its copies are made anew. It is active again when it returns.
+    /// Down for so long that its replicas are made anew. It is active again when it returns.
     Absent,
     /// It leaves once it holds nothing.
     Draining,
@@ -44,31 +46,56 @@ pub enum Standing {
     Removed,
 }
 
-/// Renewals are not logged. Once a lease is struck from the roster it has certainly run out.
+/// Renewals are not logged. A lease that has been removed from the metadata has certainly expired.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Lease {
-    pub(crate) origin: Incarnation,
-    pub(crate) run: Run,
+    pub(crate) incarnation: Incarnation,
+    pub(crate) epoch: Epoch,
     pub(crate) length: Duration,
     /// The node is shutting down, and should lead nothing.
     pub(crate) is_ending: bool,
 }
 
-/// How often a node has started, and how often it has given up a lease since.
+/// Orders the attempts of one node to take part. A later epoch replaces an earlier one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Run(pub(crate) u32, pub(crate) u32);
+pub(crate) struct Epoch {
+    /// How often the node has started.
+    pub(crate) starts: u32,
+    /// How often since then it has given up a lease, or gossip has declared it down.
+    pub(crate) rejoins: u32,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Placement {
-    /// Where its copies belong. The first should lead.
+    /// Where its replicas belong. The first should lead.
     pub(crate) wanted: Vec<NodeId>,
-    /// Where they are, as its leader last reported.
-    pub(crate) seats: Seats,
-    /// Where its log stood then.
-    pub(crate) as_of: Point,
+    /// Where its replicas are, as its leader last reported.
+    pub(crate) config: GroupConfig,
+    /// The last applied entry at the time of that report.
+    pub(crate) as_of: LogPosition,
 }
 
-impl Roster {
+impl ClusterMetadata {
+    /// The metadata of a new cluster, whose founder has the only replica of every shard.
+    pub(crate) fn first(founder: NodeId, settings: &Settings) -> Self {
+        let Settings { name, address, expect, replicas, store, .. } = settings.clone();
+        let member = Member { name, address, standing: Standing::Active, lease: None };
+        let placement = Placement {
+            wanted: vec![founder],
+            config: GroupConfig::sole_voter(founder),
+            as_of: LogPosition::default(),
+        };
+        Self {
+            version: 1,
+            founder,
+            expect,
+            replicas,
+            is_formed: false,
+            members: [(founder, member)].into(),
+            shards: vec![placement; store.shards.into()],
+        }
+    }
+
     pub(crate) fn leases(&self) -> impl Iterator<Item = (NodeId, Lease)> {
         self.members.iter().filter_map(|(id, member)| Some((*id, member.lease?)))
     }
@@ -77,10 +104,10 @@ impl Roster {
         self.members.get(&node)?.lease
     }
 
-    pub(crate) fn origins(&self) -> LiveIncarnations {
+    pub(crate) fn live_incarnations(&self) -> LiveIncarnations {
         LiveIncarnations {
             version: self.version,
-            live: self.leases().map(|(_, it)| it.origin).collect(),
+            live: self.leases().map(|(_, it)| it.incarnation).collect(),
         }
     }
 
@@ -97,15 +124,18 @@ impl Roster {
         self.lease(node).is_some_and(|lease| !lease.is_ending)
     }
 
-    /// A member that is on its way out yields its name to one that is not.
+    /// The member called `name`. A removed member is returned only if no other has that name.
     pub(crate) fn named(&self, name: &str) -> Option<NodeId> {
         let named = self.members.iter().filter(|(_, member)| member.name == name);
         named.min_by_key(|(_, member)| member.standing == Standing::Removed).map(|(id, _)| *id)
     }
 
-    /// The shards that have a copy on `node`, or are meant to.
+    /// The shards that have a replica on `node`, or are meant to.
     pub(crate) fn held_by(&self, node: NodeId) -> usize {
-        self.shards.iter().filter(|it| it.wanted.contains(&node) || it.seats.contains(node)).count()
+        self.shards
+            .iter()
+            .filter(|it| it.wanted.contains(&node) || it.config.contains(node))
+            .count()
     }
 
     /// The shards that have no majority with a lease if `node` is left out.
@@ -114,13 +144,13 @@ impl Roster {
             let others = voters.iter().filter(|it| **it != node && self.lease(**it).is_some());
             voters.contains(&node) && 2 * others.count() <= voters.len()
         };
-        self.shards.iter().filter(|it| lacks_majority(&it.seats.voters)).count()
+        self.shards.iter().filter(|it| lacks_majority(&it.config.voters)).count()
     }
 }
 
 impl Placement {
     pub(crate) fn is_settled(&self) -> bool {
-        let Seats { voters, learners, .. } = &self.seats;
+        let GroupConfig { voters, learners, .. } = &self.config;
         learners.is_empty()
             && voters.len() == self.wanted.len()
             && self.wanted.iter().all(|node| voters.contains(node))

@@ -1,0 +1,392 @@
+//! One node's part in one Raft group.
+//!
+//! The caller drives a group in turns: [`RaftGroup::prepare`], one synced write for all groups, and
+//! [`RaftGroup::persisted`].
+//!
+//! Every node has a part in every group. On a node without a replica the group is *blank*. It
+//! accepts no entries, because every log starts from a snapshot, but it still votes, because the
+//! others may count it as a voter.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use keelmq_storage::StoreError;
+use keelmq_storage::disk::{Disk, Write};
+use keelmq_storage::ids::ShardId;
+use raft::eraftpb::{self, ConfChange, Entry, MessageType};
+use raft::{RawNode, StateRole};
+
+use super::election::{ELECTION_TICKS, ElectionTimer};
+use super::log::{GroupConfig, GroupState, Log, LogPosition};
+use super::message::{ConfigChange, RaftMessage};
+use super::peer_activity::PeerActivity;
+use super::reconfigure::Goal;
+use crate::ids::NodeId;
+
+/// A leadership transfer holds up proposals, so one that failed is not tried again at once.
+const TRANSFER_PAUSE_TICKS: u64 = 4 * ELECTION_TICKS as u64;
+
+pub(crate) struct RaftGroup {
+    raft: RawNode<Log>,
+    election: ElectionTimer,
+    peers: PeerActivity,
+    ticks: u64,
+    /// The first tick in which leadership may be transferred again.
+    next_transfer: u64,
+    /// Once this entry is applied, a majority has stored that the last configuration change is
+    /// committed.
+    config_durable_at: u64,
+    /// The number of the turn that is being written, and the messages that wait for it.
+    unpersisted: Option<(u64, Vec<eraftpb::Message>)>,
+}
+
+/// What the caller has to act on after [`RaftGroup::prepare`].
+#[derive(Default)]
+pub(crate) struct TurnOutput {
+    /// Entries to apply, with their indexes. Those that belong to the group itself are empty.
+    pub(crate) committed: Vec<(u64, Bytes)>,
+    /// The last token of [`RaftGroup::confirm_leadership`] that a majority has answered.
+    pub(crate) confirmed: Option<u64>,
+}
+
+impl RaftGroup {
+    pub(crate) fn open(
+        node: NodeId,
+        state: GroupState,
+        shard: ShardId,
+        disk: Arc<dyn Disk>,
+        seed: u64,
+    ) -> Result<Self, StoreError> {
+        let options = raft::Config {
+            id: node.0,
+            applied: state.applied,
+            heartbeat_tick: 1,
+            election_tick: ELECTION_TICKS,
+            pre_vote: true,
+            check_quorum: true,
+            max_size_per_msg: 256 << 10,
+            max_inflight_msgs: 16,
+            // Followers serve nobody, so they can learn of a commit with the next message.
+            skip_bcast_commit: true,
+            ..raft::Config::default()
+        };
+        let is_sole_voter = state.config.voters == [node];
+        let logger = slog::Logger::root(slog::Discard, slog::o!());
+        let raft = RawNode::new(&options, Log::open(state, shard, disk)?, &logger);
+        let family = keelmq_storage::disk::Family::Meta;
+        let mut raft = raft.map_err(|error| StoreError::inconsistent(family, error))?;
+        if is_sole_voter {
+            _ = raft.campaign();
+        }
+        Ok(Self {
+            raft,
+            election: ElectionTimer::new(seed),
+            peers: PeerActivity::default(),
+            ticks: 0,
+            next_transfer: 0,
+            config_durable_at: 0,
+            unpersisted: None,
+        })
+    }
+
+    /// Restarts from a snapshot at `position`. `writes` must be synced before the next turn.
+    pub(crate) fn install(
+        &mut self,
+        position: LogPosition,
+        config: GroupConfig,
+        writes: &mut Vec<Write>,
+    ) -> Result<(), StoreError> {
+        self.replace(GroupState::at(position, config), position, writes)
+    }
+
+    /// Becomes blank. A majority without this node holds the log up to `vote_floor`.
+    pub(crate) fn make_blank(
+        &mut self,
+        vote_floor: LogPosition,
+        writes: &mut Vec<Write>,
+    ) -> Result<(), StoreError> {
+        self.replace(GroupState::default(), vote_floor, writes)
+    }
+
+    fn replace(
+        &mut self,
+        mut state: GroupState,
+        vote_floor: LogPosition,
+        writes: &mut Vec<Write>,
+    ) -> Result<(), StoreError> {
+        let (old, raft) = (self.raft.store(), &self.raft.raft);
+        state.vote_floor = old.state.vote_floor.max(vote_floor).max(self.applied());
+        if raft.term >= state.term {
+            (state.term, state.vote) = (raft.term, raft.vote);
+        }
+        writes.push(keelmq_storage::log::delete(old.shard, 0..u64::MAX));
+        *self =
+            Self::open(self.id(), state, old.shard, old.disk.clone(), self.election.next_seed())?;
+        self.raft.store().save(writes);
+        Ok(())
+    }
+
+    pub(crate) fn receive(&mut self, from: NodeId, message: RaftMessage) {
+        let Some(mut message) = message.open(from, self.id()) else { return };
+        self.peers.on_message(from, self.ticks);
+        match message.msg_type {
+            MessageType::MsgRequestVote | MessageType::MsgRequestPreVote
+                if (LogPosition { term: message.log_term, index: message.index })
+                    < self.state().vote_floor =>
+            {
+                return;
+            }
+            MessageType::MsgRequestPreVoteResponse
+                if !message.reject && self.election.is_deferring(self.ticks) =>
+            {
+                return;
+            }
+            // The leader may remember entries that this node has given up.
+            MessageType::MsgHeartbeat if self.state().is_blank() => message.commit = 0,
+            MessageType::MsgAppendResponse
+                if message.reject && message.reject_hint == 0 && message.term == self.term() =>
+            {
+                self.resume_replication(from, 0);
+            }
+            _ => {}
+        }
+        let answers = self.raft.raft.msgs.len();
+        // The only errors are for messages from nodes that have left the group.
+        _ = self.raft.step(message);
+
+        // Two candidates at once would split the vote, so the one with the lower id defers.
+        let has_granted = (self.raft.raft.msgs.iter().skip(answers))
+            .any(|it| it.msg_type == MessageType::MsgRequestPreVoteResponse && !it.reject);
+        if has_granted && (self.raft.raft.state != StateRole::PreCandidate || from > self.id()) {
+            self.election.defer(self.ticks);
+        }
+    }
+
+    pub(crate) fn tick(&mut self) {
+        self.ticks += 1;
+        self.peers.on_tick(self.raft.raft.raft_log.committed);
+        let timeout = self.election.timeout_ticks(self.raft.raft.election_elapsed);
+        self.raft.raft.set_randomized_election_timeout(timeout);
+        self.raft.tick();
+    }
+
+    /// Whether `raft` would accept a proposal.
+    pub(crate) fn takes_proposals(&self) -> bool {
+        self.is_elected() && self.raft.raft.lead_transferee.is_none()
+    }
+
+    /// An entry must not start with the byte 1, which marks a configuration change.
+    pub(crate) fn propose(&mut self, entry: Vec<u8>) {
+        _ = self.raft.propose(Vec::new(), entry);
+    }
+
+    /// Asks a majority whether this node still leads. Tokens must rise.
+    pub(crate) fn confirm_leadership(&mut self, token: u64) {
+        self.raft.read_index(token.to_le_bytes().into());
+    }
+
+    pub(crate) fn has_work(&self) -> bool {
+        self.raft.has_ready()
+    }
+
+    /// Begins a turn. The caller applies all that is committed before it goes on.
+    pub(crate) fn prepare(
+        &mut self,
+        writes: &mut Vec<Write>,
+        send: impl FnMut(NodeId, RaftMessage),
+    ) -> Result<TurnOutput, StoreError> {
+        if let Some(error) = self.raft.store().failure.take() {
+            return Err(error);
+        }
+        if !self.raft.has_ready() {
+            return Ok(TurnOutput::default());
+        }
+        let mut ready = self.raft.ready();
+        // A leader's entries travel while it writes them.
+        dispatch(ready.take_messages(), send);
+        let (entries, committed) = (ready.take_entries(), ready.take_committed_entries());
+        let tokens =
+            ready.take_read_states().into_iter().filter_map(|it| it.request_ctx.try_into().ok());
+        let confirmed = tokens.map(u64::from_le_bytes).max();
+        let (must_sync, log) = (ready.must_sync(), self.raft.mut_store());
+        if let Some(hard) = ready.hs() {
+            (log.state.term, log.state.vote, log.state.commit) =
+                (hard.term, hard.vote, hard.commit);
+        }
+        log.append(entries, writes);
+        self.unpersisted = Some((ready.number(), ready.take_persisted_messages()));
+        self.raft.advance_append_async(ready);
+
+        let committed = committed.into_iter().map(|entry| self.apply(entry)).collect();
+        if must_sync {
+            self.raft.store().save(writes);
+        }
+        Ok(TurnOutput { committed, confirmed })
+    }
+
+    /// Ends a turn whose writes are on disk.
+    pub(crate) fn persisted(&mut self, send: impl FnMut(NodeId, RaftMessage)) {
+        if let Some((number, messages)) = self.unpersisted.take() {
+            self.raft.on_persist_ready(number);
+            dispatch(messages, send);
+        }
+    }
+
+    fn apply(&mut self, entry: Entry) -> (u64, Bytes) {
+        if let Some(change) = ConfigChange::of(&entry)
+            && let Ok(conf) = self.raft.apply_conf_change(&change.for_raft())
+        {
+            let nodes = |mut ids: Vec<u64>| {
+                ids.sort_unstable();
+                ids.into_iter().map(NodeId).collect()
+            };
+            let (voters, learners) = (nodes(conf.voters), nodes(conf.learners));
+            self.raft.mut_store().state.config =
+                GroupConfig { voters, learners, since: entry.index };
+            // The next entry carries the commit index to the followers' disks.
+            self.config_durable_at = self.raft.raft.raft_log.last_index() + 1;
+            // A leader may apply its own removal, proposed by an earlier leader. `raft` would keep
+            // it as a leader that accepts no entry.
+            if self.is_elected() && !self.config().voters.contains(&self.id()) {
+                self.raft.raft.become_follower(self.term(), raft::INVALID_ID);
+            }
+        }
+        self.raft.mut_store().set_applied(entry.index);
+        self.raft.advance_apply_to(entry.index);
+        (entry.index, entry.data)
+    }
+
+    /// Deletes the entries up to `index`, or up to the last that is applied.
+    pub(crate) fn trim(&mut self, index: u64, writes: &mut Vec<Write>) {
+        let log = self.raft.mut_store();
+        log.trim(index.min(log.state.applied), writes);
+        log.save(writes);
+    }
+
+    /// The term in which this node leads, once it has applied all that came before.
+    pub(crate) fn leader_term(&self) -> Option<u64> {
+        Some(self.term()).filter(|term| self.is_elected() && self.applied().term == *term)
+    }
+
+    pub(crate) fn is_elected(&self) -> bool {
+        self.raft.raft.state == StateRole::Leader
+    }
+
+    pub(crate) fn leader(&self) -> Option<NodeId> {
+        Some(NodeId(self.raft.raft.leader_id)).filter(|leader| leader.0 != raft::INVALID_ID)
+    }
+
+    pub(crate) fn term(&self) -> u64 {
+        self.raft.raft.term
+    }
+
+    pub(crate) fn applied(&self) -> LogPosition {
+        let index = self.state().applied;
+        LogPosition { term: self.state().term_of(index).unwrap_or_default(), index }
+    }
+
+    /// Whether the log includes `position`, so that this node needs no snapshot to continue from
+    /// there.
+    pub(crate) fn reaches(&self, position: LogPosition) -> bool {
+        let state = self.state();
+        position.index <= state.commit || state.term_of(position.index) == Some(position.term)
+    }
+
+    pub(crate) fn config(&self) -> &GroupConfig {
+        &self.state().config
+    }
+
+    /// The configuration, once a majority has stored that it is committed. From then on no election
+    /// needs a node that it has removed.
+    pub(crate) fn durable_config(&self) -> Option<&GroupConfig> {
+        (self.state().applied >= self.config_durable_at).then(|| self.config())
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        self.state().is_blank()
+    }
+
+    fn state(&self) -> &GroupState {
+        &self.raft.store().state
+    }
+
+    fn id(&self) -> NodeId {
+        NodeId(self.raft.raft.id)
+    }
+}
+
+/// What only a leader does.
+impl RaftGroup {
+    /// Takes one step towards `goal`, if this node leads.
+    pub(crate) fn reconfigure(&mut self, goal: &Goal<'_>) {
+        if self.leader_term().is_none()
+            || !self.takes_proposals()
+            || self.raft.raft.has_pending_conf()
+        {
+            return;
+        }
+        if let Some(change) = goal.next_change(self.config(), self.id(), |node| self.keeps_up(node))
+        {
+            _ = self.raft.propose_conf_change(change.value(), ConfChange::default());
+        } else if self.raft.raft.raft_log.last_index() < self.config_durable_at {
+            self.propose(Vec::new());
+        } else if let Some(successor) =
+            self.successor(goal.preferred_leaders).filter(|_| self.ticks >= self.next_transfer)
+        {
+            self.next_transfer = self.ticks + TRANSFER_PAUSE_TICKS;
+            self.raft.transfer_leader(successor.0);
+        }
+    }
+
+    /// The best of `preferred_leaders` that could take over now, unless that is this node.
+    pub(crate) fn successor(&self, preferred_leaders: &[NodeId]) -> Option<NodeId> {
+        let can_lead = |node: &NodeId| self.config().voters.contains(node) && self.keeps_up(*node);
+        preferred_leaders.iter().copied().find(can_lead).filter(|successor| *successor != self.id())
+    }
+
+    fn keeps_up(&self, node: NodeId) -> bool {
+        let matched = self.raft.raft.prs().get(node.0).map_or(0, |progress| progress.matched);
+        node == self.id() || self.peers.keeps_up(node, matched, self.ticks)
+    }
+
+    /// The peers that need entries from before the start of the log. A new leader serves them even
+    /// before its first commit, because that commit may need them.
+    pub(crate) fn peers_needing_snapshot(&self) -> impl Iterator<Item = NodeId> {
+        let base = self.state().base.index;
+        let behind =
+            self.raft.raft.prs().iter().filter(move |(_, progress)| progress.next_idx <= base);
+        behind
+            .map(|(id, _)| NodeId(*id))
+            .filter(|node| self.is_elected() && self.peers.is_responsive(*node, self.ticks))
+    }
+
+    /// Continues to replicate to a peer that has reported that its log ends at `index`.
+    pub(crate) fn resume_replication(&mut self, node: NodeId, index: u64) {
+        let is_leader = self.is_elected();
+        if let Some(progress) = self.raft.raft.mut_prs().get_mut(node.0).filter(|_| is_leader) {
+            progress.become_probe();
+            (progress.matched, progress.next_idx) = (progress.matched.min(index), index + 1);
+            self.raft.raft.send_append(node.0);
+        }
+    }
+
+    /// The index up to which every peer has the log, as far as a leader knows.
+    pub(crate) fn replicated(&self) -> u64 {
+        self.raft.raft.prs().iter().map(|(_, progress)| progress.matched).min().unwrap_or(0)
+    }
+
+    /// How many committed entries `node` lacks, as far as a leader knows. `None` if it has no
+    /// replica.
+    pub(crate) fn lag(&self, node: NodeId) -> Option<u64> {
+        let progress = self.raft.raft.prs().get(node.0)?;
+        let has_replica = progress.next_idx > self.state().base.index;
+        has_replica.then(|| self.raft.raft.raft_log.committed.saturating_sub(progress.matched))
+    }
+}
+
+fn dispatch(messages: Vec<eraftpb::Message>, mut send: impl FnMut(NodeId, RaftMessage)) {
+    for message in messages {
+        let to = NodeId(message.to);
+        RaftMessage::new(message).into_iter().for_each(|message| send(to, message));
+    }
+}

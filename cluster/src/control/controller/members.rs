@@ -1,0 +1,162 @@
+//! Who is a member: joins, drains, removals, and nodes that stay down.
+
+use keelmq_storage::ids::ShardSet;
+
+use super::draft::Draft;
+use super::leases::{Inactivity, LeaseGrants};
+use crate::consensus::GroupConfig;
+use crate::control::discovery::name_taken;
+use crate::control::message::{NodeInfo, Order};
+use crate::control::reports::Reports;
+use crate::ids::{NodeId, Uptime};
+use crate::metadata::{ClusterMetadata, Member, Standing};
+use crate::settings::Settings;
+
+/// Adds a member. Returns the member of the same name instead, while that is in the way.
+pub(super) fn join(
+    draft: &mut Draft,
+    grants: &mut LeaseGrants,
+    info: &NodeInfo,
+    displaces: Option<NodeId>,
+    reports: &Reports,
+    now: Uptime,
+) -> Result<Option<NodeId>, String> {
+    let metadata = draft.metadata();
+    if metadata.members.contains_key(&info.id) {
+        return Ok(None);
+    }
+    if usize::from(info.shards) != metadata.shards.len() {
+        let (ours, theirs) = (metadata.shards.len(), info.shards);
+        return Err(format!("the cluster has {ours} shards, and `storage.shards` is {theirs}"));
+    }
+    let namesake =
+        metadata.named(&info.name).filter(|it| metadata.standing(*it) != Some(Standing::Removed));
+    if let Some(namesake) = namesake {
+        let Member { address, lease, .. } = &metadata.members[&namesake];
+        if *address != info.address {
+            return Err(name_taken(&info.name, address));
+        }
+        if lease.is_some() || displaces != Some(namesake) {
+            return Ok(Some(namesake));
+        }
+        // It has the address of its namesake, so that one has lost its disk.
+        check_dispensable(metadata, namesake)?;
+        if check_no_unknown_vote(metadata, namesake, reports, now).is_err() {
+            return Ok(Some(namesake));
+        }
+        draft.set_standing(namesake, Standing::Removed);
+    }
+    let (name, address) = (info.name.clone(), info.address.clone());
+    let member = Member { name, address, standing: Standing::Active, lease: None };
+    draft.amend(|metadata| drop(metadata.members.insert(info.id, member)));
+    grants.on_joined(info.id, now);
+    Ok(None)
+}
+
+pub(super) fn execute(
+    draft: &mut Draft,
+    order: &Order,
+    reports: &Reports,
+    now: Uptime,
+) -> Result<(), String> {
+    let (metadata, Order::Drain(name) | Order::Remove(name)) = (draft.metadata(), order);
+    let node = metadata.named(name).ok_or_else(|| format!("the cluster has no node {name:?}"))?;
+    let (is_up, replicas) = (metadata.lease(node).is_some(), usize::from(metadata.replicas));
+    let left = metadata.active().filter(|it| *it != node && metadata.lease(*it).is_some()).count();
+    let standing = match order {
+        Order::Drain(_) if metadata.standing(node) == Some(Standing::Draining) => return Ok(()),
+        Order::Drain(_) if !is_up => {
+            return Err(format!("{name:?} is down. Start it, or use `keelmq cluster remove`"));
+        }
+        Order::Drain(_) if left < replicas => {
+            return Err(format!(
+                "without {name:?} there would be {left} nodes up for {replicas} copies of each \
+                 shard. Add a node, or lower `cluster.replicas` on all of them"
+            ));
+        }
+        Order::Drain(_) => Standing::Draining,
+        Order::Remove(_) if is_up => {
+            return Err(format!("{name:?} is up. Use `keelmq cluster drain`"));
+        }
+        Order::Remove(_) => {
+            check_dispensable(metadata, node)?;
+            check_no_unknown_vote(metadata, node, reports, now)?;
+            Standing::Removed
+        }
+    };
+    draft.set_standing(node, standing);
+    Ok(())
+}
+
+/// Removes a member's lease if it has expired, and changes the member's standing if that is due.
+pub(super) fn review_member(
+    metadata: &mut ClusterMetadata,
+    inactivity: &Inactivity,
+    reports: &Reports,
+    group_config: &GroupConfig,
+    settings: &Settings,
+    now: Uptime,
+) {
+    let Inactivity { node: id, observed, unrenewed } = *inactivity;
+    let others = metadata.leases().filter(|it| metadata.standing(it.0) == Some(Standing::Active));
+    let is_replaceable =
+        others.count() >= metadata.replicas.into() && metadata.dependent_on(id) == 0;
+    let is_needed = metadata.held_by(id) > 0 || group_config.voters.contains(&id);
+    let shards = metadata.shards.len();
+    let Some(member) = metadata.members.get_mut(&id) else { return };
+    member.lease.take_if(|lease| unrenewed > lease.length + lease.length / 10);
+    let is_drained = reports.latest(id).is_some_and(|it| it.health.is_drained);
+    // A shard may have made it a voter that the metadata does not show yet.
+    let without_it = || led_with(reports, now, |config| !config.contains(id)).iter().count();
+    let is_spare = || member.standing == Standing::Removed || without_it() == shards;
+    match member.standing {
+        Standing::Active if observed > settings.replace_after && is_replaceable => {
+            member.standing = Standing::Absent;
+        }
+        Standing::Draining | Standing::Removed
+            if !is_needed && (is_drained || member.lease.is_none() && is_spare()) =>
+        {
+            metadata.members.remove(&id);
+        }
+        _ => {}
+    }
+}
+
+/// The shards whose leaders have just reported a configuration that passes `test`.
+fn led_with(reports: &Reports, now: Uptime, test: impl Fn(&GroupConfig) -> bool) -> ShardSet {
+    let fresh = reports.current(now).filter(|(id, _)| reports.is_fresh(*id, now));
+    let leads = fresh.flat_map(|(_, report)| &report.health.leads);
+    leads.filter(|it| it.config.as_ref().is_some_and(&test)).map(|it| it.shard).collect()
+}
+
+fn check_dispensable(metadata: &ClusterMetadata, node: NodeId) -> Result<(), String> {
+    match (metadata.dependent_on(node), &metadata.members[&node].name) {
+        (0, _) => Ok(()),
+        (shards, name) => Err(format!(
+            "{shards} shards have no majority without the data folder of {name:?}, and are \
+             unavailable until it is back. If it is gone for good, see `keelmq cluster recover`"
+        )),
+    }
+}
+
+/// Fails if a shard without a leader may count `node` as a voter. The shard may have promoted it,
+/// and lost its leader before the metadata recorded that.
+fn check_no_unknown_vote(
+    metadata: &ClusterMetadata,
+    node: NodeId,
+    reports: &Reports,
+    now: Uptime,
+) -> Result<(), String> {
+    let led = led_with(reports, now, |_| true);
+    let is_led = |index| led.iter().any(|shard| shard.index() == index);
+    let shards = metadata.shards.iter().enumerate();
+    let doubtful =
+        shards.filter(|(index, it)| !it.config.voters.contains(&node) && !is_led(*index));
+    match (doubtful.count(), &metadata.members[&node].name) {
+        (0, _) => Ok(()),
+        (shards, name) => Err(format!(
+            "{shards} shards have no leader, and may need the data folder of {name:?}. Try again \
+             when they have one. If they never will, see `keelmq cluster recover`"
+        )),
+    }
+}

@@ -1,0 +1,134 @@
+//! The Raft group that keeps the metadata. All members follow it, and up to three vote.
+
+use std::sync::Arc;
+
+use keelmq_storage::StoreError;
+use keelmq_storage::disk::{Disk, Durability, Write};
+
+use super::message::ControlMessage;
+use crate::consensus::{GroupConfig, LogPosition, RaftGroup, RaftMessage};
+use crate::frame;
+use crate::ids::{NodeId, Uptime};
+use crate::metadata::ClusterMetadata;
+use crate::record::{self, METADATA_GROUP, METADATA_KEY};
+
+/// The first byte of an entry that holds metadata.
+const METADATA_ENTRY: u8 = 2;
+
+/// A member that is further behind is sent a snapshot instead.
+const KEPT_ENTRIES: u64 = 8;
+
+pub(super) struct MetadataGroup {
+    pub(super) raft: RaftGroup,
+    /// `None` until this node has received its first snapshot.
+    pub(super) metadata: Option<Arc<ClusterMetadata>>,
+    disk: Arc<dyn Disk>,
+    contact: Contact,
+}
+
+/// When this node last heard from a controller or was one. A contact before this process started
+/// counts as one at its start.
+#[derive(Default)]
+struct Contact {
+    latest: Uptime,
+    /// The last contact in any term before `term`.
+    earlier: Uptime,
+    /// The first contact in `term`.
+    first: Option<Uptime>,
+    term: u64,
+}
+
+impl MetadataGroup {
+    pub(super) fn open(id: NodeId, disk: Arc<dyn Disk>, seed: u64) -> Result<Self, StoreError> {
+        let state = record::load(&*disk, &record::group_key(METADATA_GROUP))?.unwrap_or_default();
+        let raft = RaftGroup::open(id, state, METADATA_GROUP, disk.clone(), seed)?;
+        let metadata = record::load(&*disk, METADATA_KEY)?.map(Arc::new);
+        Ok(Self { raft, metadata, disk, contact: Contact::default() })
+    }
+
+    pub(super) fn receive(&mut self, from: NodeId, message: RaftMessage, now: Uptime) {
+        self.raft.receive(from, message);
+        self.record_contact(self.raft.leader() == Some(from), now);
+    }
+
+    /// This node's term, and when it last followed a controller of an earlier term.
+    pub(super) fn term_since(&self) -> (u64, Uptime) {
+        (self.contact.term, self.contact.earlier)
+    }
+
+    /// When this node first heard the controller of its term, or became it.
+    pub(super) fn controller_known_since(&self) -> Option<Uptime> {
+        self.contact.first
+    }
+
+    fn record_contact(&mut self, is_contact: bool, now: Uptime) {
+        let Contact { latest, earlier, first, term } = &mut self.contact;
+        if *term != self.raft.term() {
+            (*term, *earlier, *first) = (self.raft.term(), *latest, None);
+        }
+        if is_contact {
+            *latest = now;
+            first.get_or_insert(now);
+        }
+    }
+
+    /// Starts from `metadata`, and writes that together with `writes`.
+    pub(super) fn install(
+        &mut self,
+        position: LogPosition,
+        config: GroupConfig,
+        metadata: ClusterMetadata,
+        mut writes: Vec<Write>,
+    ) -> Result<(), StoreError> {
+        self.raft.install(position, config, &mut writes)?;
+        writes.push(record::put(METADATA_KEY, &metadata));
+        self.metadata = Some(Arc::new(metadata));
+        Ok(self.disk.write(&writes, Durability::Fsync)?)
+    }
+
+    pub(super) fn propose(&mut self, metadata: &ClusterMetadata) {
+        self.raft.propose(frame::encode(&(METADATA_ENTRY, metadata)));
+    }
+
+    /// A snapshot for a member whose log is too short, if there is such a member.
+    pub(super) fn snapshot(&self) -> Option<(NodeId, ControlMessage)> {
+        let (node, metadata) = (
+            self.raft.peers_needing_snapshot().next()?,
+            ClusterMetadata::clone(self.metadata.as_ref()?),
+        );
+        let (term, position, config) =
+            (self.raft.term(), self.raft.applied(), self.raft.config().clone());
+        Some((node, ControlMessage::Snapshot { term, position, config, metadata }))
+    }
+
+    /// Takes turns until the group is idle. Returns the last token that a majority has confirmed.
+    pub(super) fn turn(
+        &mut self,
+        outgoing: &mut Vec<(NodeId, ControlMessage)>,
+        now: Uptime,
+    ) -> Result<Option<u64>, StoreError> {
+        self.record_contact(self.raft.is_elected(), now);
+        let (mut confirmed, mut send) =
+            (None, |to, message| outgoing.push((to, ControlMessage::Raft(message))));
+        while self.raft.has_work() {
+            let mut writes = Vec::new();
+            let output = self.raft.prepare(&mut writes, &mut send)?;
+            confirmed = confirmed.max(output.confirmed);
+            for (_, entry) in &output.committed {
+                if let Some((&METADATA_ENTRY, metadata)) = entry.split_first() {
+                    let metadata: ClusterMetadata = record::decode(metadata)?;
+                    writes.push(record::put(METADATA_KEY, &metadata));
+                    self.metadata = Some(Arc::new(metadata));
+                }
+            }
+            if let Some((index, _)) = output.committed.last() {
+                self.raft.trim(index.saturating_sub(KEPT_ENTRIES), &mut writes);
+            }
+            if !writes.is_empty() {
+                self.disk.write(&writes, Durability::Fsync)?;
+            }
+            self.raft.persisted(&mut send);
+        }
+        Ok(confirmed)
+    }
+}

@@ -1,0 +1,119 @@
+//! Runs the control plane on a thread of its own.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+
+use keelmq_storage::store::Store;
+use tokio::sync::oneshot;
+
+use super::inquiry::Inquiries;
+use super::mailbox::Mailbox;
+use super::net::{Links, ReceivedFrame};
+use super::seed::seed;
+use crate::control::{Control, Moment, Order, Seeds, Status};
+use crate::error::ClusterError;
+use crate::ids::Uptime;
+use crate::settings::Settings;
+use crate::view::{Health, View};
+
+pub(super) struct ControlDriver {
+    control: Control<Links>,
+    store: Store,
+    mailbox: Mailbox,
+    inquiries: Arc<Inquiries>,
+    /// The orders that await the controller's decision, by token.
+    orders: BTreeMap<u64, oneshot::Sender<Result<(), String>>>,
+    /// The last view that was passed to the data plane.
+    view: Option<View>,
+}
+
+pub(super) enum Event {
+    Frame(ReceivedFrame),
+    Seeds(Seeds),
+    Status(oneshot::Sender<Status>),
+    Order(Order, oneshot::Sender<Result<(), String>>),
+    /// The data plane has stopped.
+    Stop,
+}
+
+impl ControlDriver {
+    pub(super) fn new(
+        control: Control<Links>,
+        store: Store,
+        mailbox: Mailbox,
+        inquiries: Arc<Inquiries>,
+    ) -> Self {
+        Self { control, store, mailbox, inquiries, orders: BTreeMap::new(), view: None }
+    }
+
+    pub(super) fn run(
+        mut self,
+        inbox: &mpsc::Receiver<Event>,
+        settings: &Settings,
+    ) -> Result<(), ClusterError> {
+        let (mut wake_at, mut stop_by) = (Uptime::ZERO, None);
+        loop {
+            let first = inbox.recv_timeout(wake_at.saturating_sub(self.now().uptime)).ok();
+            for event in first.into_iter().chain(inbox.try_iter().take(1000)) {
+                if let Event::Stop = event {
+                    stop_by = Some(self.now().uptime + settings.failure_timeout);
+                }
+                self.handle(event)?;
+            }
+            wake_at = self.step()?;
+            if stop_by.is_some_and(|at| at <= self.now().uptime || self.control.can_stop_cleanly())
+            {
+                return Ok(());
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> Result<(), ClusterError> {
+        let now = self.now();
+        match event {
+            Event::Frame(received) => self.control.receive(&received.frame, now)?,
+            Event::Seeds(seeds) => self.control.set_seeds(seeds),
+            Event::Status(reply) => _ = reply.send(self.control.status(now.uptime)),
+            Event::Order(order, reply) => {
+                let token = seed();
+                self.orders.retain(|_, reply| !reply.is_closed());
+                self.orders.insert(token, reply);
+                self.control.order(token, order);
+            }
+            Event::Stop => {
+                self.mailbox.lock().health = Some((now.uptime, Health::stopped()));
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self) -> Result<Uptime, ClusterError> {
+        if let Some((at, health)) = self.mailbox.lock().health.take() {
+            self.control.set_health(health, at);
+        }
+        let wake_at = self.control.step(self.now())?;
+        if let Some(time) = self.control.take_time(self.now()) {
+            self.store.clock().set(time);
+        }
+        self.store.clock().set_lag(self.control.clock_lag());
+        for (token, decision) in self.control.take_decisions() {
+            self.orders
+                .remove(&token)
+                .into_iter()
+                .zip([decision])
+                .for_each(|(it, decision)| _ = it.send(decision));
+        }
+        let view = self.control.view();
+        if view != self.view {
+            self.mailbox.lock().view = Some(view.clone());
+            self.store.waker().unpark();
+            self.inquiries.set_view(view.clone());
+            self.view = view;
+        }
+        Ok(wake_at)
+    }
+
+    fn now(&self) -> Moment {
+        Moment { uptime: self.store.clock().uptime(), time: self.store.clock().now() }
+    }
+}
