@@ -3,7 +3,7 @@
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ConnectionId, Cut, Incarnation, SessionHandle};
+use crate::ids::{ConnectionId, Cut, Incarnation, SessionHandle, ShardSet};
 use crate::query::{Answer, QueryId};
 use crate::route::{QueueSource, RouteChange};
 use crate::session::{Connected, Delivery, OtherUser};
@@ -25,6 +25,12 @@ pub enum Notice {
     Applied(u64),
     /// They are applied, and what they posted to the outbox is in all its targets.
     Settled(u64),
+    /// What the batches up to this one posted to the outbox is routed and relayed, and is in all
+    /// its targets except these. It follows their [`Self::Applied`].
+    Arrived {
+        batch: u64,
+        except: ShardSet,
+    },
     Answer(QueryId, Box<Answer>),
     /// All that follows comes from after this cut.
     Cut(Cut),

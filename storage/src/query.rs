@@ -4,7 +4,7 @@ use keelmq_protocol::{PacketId, Position};
 use serde::{Deserialize, Serialize};
 
 use crate::admin::{Finding, Inspection, SessionReport, Totals};
-use crate::ids::{Cut, QueueId, SessionHandle};
+use crate::ids::{Cut, QueueId, SessionHandle, ShardSet};
 use crate::message::Message;
 use crate::route::ShardPublish;
 use crate::snapshot::{SnapshotCursor, SnapshotPage};
@@ -24,6 +24,11 @@ pub enum Query {
     Snapshot(Cut, SnapshotCursor),
     /// Asks nothing. The answer arrives after all the routes that the shard has announced so far.
     Echo,
+    /// Which shards the outbox owes a will or a message of this client, in a store of so many.
+    OutboxTargets {
+        client_id: String,
+        shards: usize,
+    },
 }
 
 impl Query {
@@ -44,6 +49,7 @@ pub enum Answer {
     Received(bool),
     Snapshot(Result<SnapshotPage, String>),
     Echo,
+    OutboxTargets(ShardSet),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

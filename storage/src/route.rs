@@ -45,17 +45,33 @@ impl Targets {
         &mut self.relays[index]
     }
 
+    /// The shards that store any part of `message`, in a store of `shards`.
+    pub(crate) fn all_shards(&self, message: &Message, shards: usize) -> ShardSet {
+        self.place(message, shards).0
+    }
+
+    /// All its shards, the one that retains it, and the one that delays it.
+    #[inline(always)]
+    fn place(
+        &self,
+        message: &Message,
+        shards: usize,
+    ) -> (ShardSet, Option<ShardId>, Option<ShardId>) {
+        let retainer = self.retain.then(|| ShardId::of(message.parts().topic, shards));
+        let mut all = self.shards;
+        let delayer = self.delay.as_ref().map(|_| ShardId::of(message.parts().publisher, shards));
+        let backlogs = self.backlogs.iter().map(|backlog| backlog.shard);
+        backlogs.chain(retainer).chain(delayer).for_each(|shard| all.insert(shard));
+        (all, retainer, delayer)
+    }
+
     #[inline]
     pub(crate) fn split_by_shard(
         &self,
         message: &Message,
         shards: usize,
     ) -> impl Iterator<Item = (ShardId, ShardPublish)> {
-        let retainer = self.retain.then(|| ShardId::of(message.parts().topic, shards));
-        let mut all = self.shards;
-        let delayer = self.delay.as_ref().map(|_| ShardId::of(message.parts().publisher, shards));
-        let backlogs = self.backlogs.iter().map(|backlog| backlog.shard);
-        backlogs.chain(retainer).chain(delayer).for_each(|shard| all.insert(shard));
+        let (all, retainer, delayer) = self.place(message, shards);
         all.iter().map(move |shard| {
             let mut backlogs = SmallVec::new();
             for backlog in self.backlogs.iter().filter(|backlog| backlog.shard == shard) {

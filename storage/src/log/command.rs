@@ -31,7 +31,8 @@ pub(crate) enum Command {
     Store(ShardPublish),
     /// This shard's part of an entry in some shard's outbox.
     Forward(OutboxSeq, ShardPublish),
-    /// The outbox entries up to this number are committed in all their targets.
+    /// The outbox entries up to this number are committed in all their targets. Only in logs of
+    /// format 1.
     Forwarded(u64),
     /// A publish was refused because these queues are full.
     Rejected(Vec<QueueId>),
@@ -55,6 +56,8 @@ pub(crate) enum Command {
     Declare(Box<Declarer>, Box<Declaration>),
     /// Ends a group's backlog, unless it has members or a config names it.
     DeleteBacklog(QueueId),
+    /// The outbox entries with these numbers are committed in all their targets.
+    Confirm(Vec<u64>),
 }
 
 impl Command {
@@ -84,6 +87,7 @@ impl Command {
             }
             Self::Session(_, SessionCommand::DeadLetterIncoming(it)) => of(&it.message),
             Self::ShardMessages(_, messages) => messages.iter().map(ShardMessage::weight).sum(),
+            Self::Confirm(numbers) => 4 * numbers.len(),
             _ => 0,
         };
         content + 24

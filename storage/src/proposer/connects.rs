@@ -62,7 +62,8 @@ impl Connects {
         connection: ConnectionId,
         ConnectAnswer { result, awaits_will }: ConnectAnswer,
     ) -> Option<WaitId> {
-        let ProposedConnect { shard, batch, reply, .. } = self.connecting.remove(&connection)?;
+        let ProposedConnect { connect, shard, batch, reply } =
+            self.connecting.remove(&connection)?;
         if let Ok(Connected { handle: Some(handle), persistent: true, begun, .. }) = &result
             && !pipeline.batcher.is_alone()
         {
@@ -72,10 +73,11 @@ impl Connects {
         let wait =
             pipeline.waits.begin(Waiter::Connect(Box::new(ConnectOutcome { reply, result })));
         pipeline.waits.await_applied(shard, batch, wait);
-        if awaits_will {
-            pipeline.waits.await_settled(shard, batch, wait);
-        }
-        Some(wait)
+        Some(if awaits_will {
+            await_will(pipeline, connect.client_id, shard, batch, wait)
+        } else {
+            wait
+        })
     }
 
     pub(crate) fn answer(
@@ -119,13 +121,13 @@ impl Connects {
         }
         pipeline.batcher.propose(shard, Command::Session(handle, command), Urgency::Now);
         let answered = pipeline.waits.begin(Waiter::Done(reply));
-        let settled = pipeline.waits.begin(Waiter::Read(Box::new(Read::Ask(
+        let arrived = pipeline.waits.begin(Waiter::Read(Box::new(Read::Ask(
             backlogs,
             Query::Echo,
             answered,
         ))));
-        pipeline.waits.await_settled(shard, pipeline.batcher.latest_batch(shard), settled);
-        Some(settled)
+        pipeline.await_outbox(shard, pipeline.batcher.latest_batch(shard), backlogs, arrived);
+        Some(arrived)
     }
 
     #[inline]
@@ -165,6 +167,25 @@ impl Connects {
     pub(crate) fn has_connects_under_way(&self) -> bool {
         !self.connecting.is_empty()
     }
+}
+
+/// Makes `connect` wait until the client's own entries in the outbox of `shard` are in their
+/// targets. A will has no targets until it is routed, so the leader is asked for them after that.
+/// Returns the wait that the caller finishes in place of `connect`.
+fn await_will(
+    pipeline: &mut Pipeline,
+    client_id: String,
+    shard: ShardId,
+    batch: u64,
+    connect: WaitId,
+) -> WaitId {
+    let query = Query::OutboxTargets { client_id, shards: pipeline.batcher.shards() };
+    let read = Read::OutboxTargets { shard, batch, targets: ShardSet::default(), connect };
+    let answered = pipeline.waits.begin(Waiter::Read(Box::new(read)));
+    let ask = Read::Ask([shard].into_iter().collect(), query, answered);
+    let routed = pipeline.waits.begin(Waiter::Read(Box::new(ask)));
+    pipeline.await_outbox(shard, batch, ShardSet::default(), routed);
+    routed
 }
 
 /// The shards of the groups and streams that `change` joins or leaves.

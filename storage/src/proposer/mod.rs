@@ -180,6 +180,10 @@ impl Proposer {
             }
             Notice::Applied(batch) => self.on_applied(shard, batch, host),
             Notice::Settled(batch) => self.on_settled(shard, batch, host),
+            Notice::Arrived { batch, except } => {
+                let settled = self.pipeline.waits.set_arrived(shard, batch, except);
+                self.on_settled(shard, settled, host);
+            }
             Notice::Answer(id, answer) => {
                 if let Some(wait) = self.pipeline.on_answer(id, *answer) {
                     self.finish(wait, host);
@@ -201,7 +205,7 @@ impl Proposer {
         self.on_applied(shard, batch, host);
         self.pipeline.waits.set_settled(shard, batch);
         self.publishes.on_settled(shard, batch);
-        while let Some(wait) = self.pipeline.waits.pop_settled(shard) {
+        while let Some(wait) = self.pipeline.waits.pop_arrived(shard) {
             self.finish(wait, host);
         }
     }

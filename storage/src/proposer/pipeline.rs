@@ -58,6 +58,12 @@ impl Pipeline {
     #[inline]
     pub(crate) fn propose_then(&mut self, shard: ShardId, command: Command, waiter: Waiter) {
         self.batcher.propose(shard, command, Urgency::Now);
+        self.after_proposed(shard, waiter);
+    }
+
+    /// Answers `waiter` once the command that has just been proposed to `shard` is applied.
+    #[inline]
+    pub(crate) fn after_proposed(&mut self, shard: ShardId, waiter: Waiter) {
         self.waits.begin_for_batch(waiter, shard, self.batcher.latest_batch(shard));
     }
 
@@ -78,10 +84,34 @@ impl Pipeline {
         self.waits.await_applied(shard, self.batcher.latest_batch(shard), wait);
     }
 
-    /// Makes `wait` last until `batch` is settled, and keeps that batch from lingering.
-    pub(super) fn flush_batch(&mut self, shard: ShardId, batch: u64, wait: WaitId) {
+    /// Makes `wait` last until what `shard` had posted by `batch` is in `targets`, and keeps that
+    /// batch from lingering.
+    pub(super) fn flush_batch(
+        &mut self,
+        shard: ShardId,
+        batch: u64,
+        targets: ShardSet,
+        wait: WaitId,
+    ) {
         self.batcher.hurry_batch(shard, batch);
-        self.waits.await_settled(shard, batch, wait);
+        self.await_outbox(shard, batch, targets, wait);
+    }
+
+    /// Makes `wait` last until what `shard` had posted by `batch` is in `targets`. On a lone node
+    /// all shards commit together, so it is cheaper to wait for all.
+    #[inline]
+    pub(super) fn await_outbox(
+        &mut self,
+        shard: ShardId,
+        batch: u64,
+        targets: ShardSet,
+        wait: WaitId,
+    ) {
+        if self.batcher.is_alone() {
+            self.waits.await_settled(shard, batch, wait);
+        } else {
+            self.waits.await_arrived(shard, batch, targets, wait);
+        }
     }
 
     pub(super) fn ask(&mut self, shard: ShardId, query: Query, wait: WaitId) {

@@ -1,6 +1,8 @@
 //! Splits a publish, or an entry of an outbox, into commands for shards and relays for nodes, and
 //! remembers where retained updates are still on their way.
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 
 use super::batcher::Urgency;
@@ -16,8 +18,10 @@ use crate::route::Targets;
 const MAX_FLUSHES: usize = 1024;
 
 pub(crate) struct Publishes {
-    /// By shard, the last batch with a retained update.
+    /// By shard, the last batch with a retained update for that shard.
     last_retained: Vec<u64>,
+    /// By shard and target, the last batch that put a retained update into that shard's outbox.
+    posted_retained: BTreeMap<(ShardId, ShardId), u64>,
     /// The client ids with a retained update in an outbox, and the batch that posted it.
     via_outbox: HashMap<Box<[u8]>, (ShardId, u64)>,
     /// How many `FlushRetained` requests are unanswered.
@@ -26,7 +30,12 @@ pub(crate) struct Publishes {
 
 impl Publishes {
     pub(crate) fn new(shards: u8) -> Self {
-        Self { last_retained: vec![0; shards.into()], via_outbox: HashMap::default(), flushes: 0 }
+        Self {
+            last_retained: vec![0; shards.into()],
+            posted_retained: BTreeMap::new(),
+            via_outbox: HashMap::default(),
+            flushes: 0,
+        }
     }
 
     #[inline]
@@ -35,24 +44,30 @@ impl Publishes {
         let urgency = if receipt.ticket.is_some() { Urgency::Now } else { Urgency::Linger };
         let wait = pipeline.waits.begin(Waiter::Receipt(receipt));
         if let Some((handle, packet_id)) = claim {
+            let (shard, shards) = (handle.session.shard, pipeline.batcher.shards());
+            let needed = targets.all_shards(&message, shards);
             let retained = targets.retain.then(|| message.clone());
             let entry = (!targets.is_empty()).then(|| OutboxEntry::routed(message, targets));
             let command = Command::Session(handle, SessionCommand::Receive(packet_id, entry));
-            self.post(pipeline, handle.session.shard, command, retained.as_ref(), urgency, wait);
+            pipeline.batcher.propose(shard, command, urgency);
+            self.await_posted(pipeline, shard, needed, retained.as_ref(), wait);
             return wait;
         }
         if targets.retain && self.must_use_outbox(pipeline, &message) {
             targets.retain = false;
             let update = Targets { retain: true, ..Targets::default() };
+            let needed = update.all_shards(&message, pipeline.batcher.shards());
             let command = Command::Post(OutboxEntry::routed(message.clone(), update));
             let shard = pipeline.batcher.shard_of(message.parts().publisher);
-            self.post(pipeline, shard, command, Some(&message), urgency, wait);
+            pipeline.batcher.propose(shard, command, urgency);
+            self.await_posted(pipeline, shard, needed, Some(&message), wait);
         }
         self.send(pipeline, &message, targets, urgency, wait, |_| None);
         wait
     }
 
     /// Proposes an outbox entry to its targets. `seq` gives its sequence number for each shard.
+    /// `wait` lasts until the relays have arrived, and does not wait for the shards.
     pub(crate) fn forward(
         &mut self,
         pipeline: &mut Pipeline,
@@ -64,11 +79,17 @@ impl Publishes {
         self.send(pipeline, message, targets, Urgency::Now, wait, |shard| Some(seq(shard)));
     }
 
-    /// Records that the last command for `shard` holds a retained update. Its live recipients are
-    /// already chosen, so a later subscriber must find it in the store, and reads wait for it.
-    #[inline]
-    pub(crate) fn mark_retained(&mut self, pipeline: &Pipeline, shard: ShardId) {
-        self.last_retained[shard.index()] = pipeline.batcher.latest_batch(shard);
+    /// Records that the last command for `shard` puts a retained update for `targets` into its
+    /// outbox. The update's live recipients are already chosen, so a later subscriber must find it
+    /// in the store, and reads wait for it.
+    pub(crate) fn mark_posted_retained(
+        &mut self,
+        pipeline: &Pipeline,
+        shard: ShardId,
+        targets: ShardSet,
+    ) {
+        let batch = pipeline.batcher.latest_batch(shard);
+        self.posted_retained.extend(targets.iter().map(|target| ((shard, target), batch)));
     }
 
     pub(super) fn await_retained_everywhere(
@@ -89,7 +110,14 @@ impl Publishes {
         wait: WaitId,
     ) {
         for shard in pipeline.batcher.shard_ids() {
-            pipeline.flush_batch(shard, self.last_retained[shard.index()], wait);
+            let batch = self.last_retained[shard.index()];
+            pipeline.batcher.hurry_batch(shard, batch);
+            pipeline.waits.await_applied(shard, batch, wait);
+        }
+        self.posted_retained
+            .retain(|(shard, target), batch| !pipeline.waits.has_arrived(*shard, *batch, *target));
+        for (&(shard, target), &batch) in &self.posted_retained {
+            pipeline.flush_batch(shard, batch, [target].into_iter().collect(), wait);
         }
         for shard in queues.iter() {
             pipeline.batcher.hurry_batch(shard, pipeline.batcher.latest_batch(shard));
@@ -118,7 +146,11 @@ impl Publishes {
     /// Whether a flush would wait for `shard`. What other nodes and the outboxes wait for cannot be
     /// seen from here, so once very many flushes are unanswered, every shard counts.
     pub(super) fn flush_needs(&self, pipeline: &Pipeline, shard: ShardId) -> bool {
-        pipeline.waits.settled(shard) < self.last_retained[shard.index()]
+        let mut posted =
+            self.posted_retained.range((shard, ShardId(0))..=(shard, ShardId(u8::MAX)));
+        pipeline.waits.applied(shard) < self.last_retained[shard.index()]
+            || posted
+                .any(|((_, target), batch)| !pipeline.waits.has_arrived(shard, *batch, *target))
             || self.flushes >= MAX_FLUSHES
     }
 
@@ -139,17 +171,19 @@ impl Publishes {
         mut seq: impl FnMut(ShardId) -> Option<OutboxSeq>,
     ) {
         for (shard, publish) in targets.split_by_shard(message, pipeline.batcher.shards()) {
-            let retains = publish.retain;
-            let command = match seq(shard) {
+            let (retains, seq) = (publish.retain, seq(shard));
+            let command = match seq {
                 Some(seq) => Command::Forward(seq, publish),
                 None => Command::Store(publish),
             };
             pipeline.batcher.propose(shard, command, urgency);
             let batch = pipeline.batcher.latest_batch(shard);
             if retains {
-                self.mark_retained(pipeline, shard);
+                self.last_retained[shard.index()] = batch;
             }
-            pipeline.waits.await_applied(shard, batch, wait);
+            if seq.is_none() {
+                pipeline.waits.await_applied(shard, batch, wait);
+            }
         }
         for relay in targets.relays {
             let wait = pipeline.waits.extend(wait);
@@ -157,26 +191,25 @@ impl Publishes {
         }
     }
 
-    /// Proposes a command that posts to the outbox of `shard`. `retained` is its retained update.
+    /// Makes `wait` last until what the last command for `shard` posts to its outbox is in
+    /// `targets`. `retained` is that command's retained update.
     #[inline]
-    fn post(
+    fn await_posted(
         &mut self,
         pipeline: &mut Pipeline,
         shard: ShardId,
-        command: Command,
+        targets: ShardSet,
         retained: Option<&Message>,
-        urgency: Urgency,
         wait: WaitId,
     ) {
-        pipeline.batcher.propose(shard, command, urgency);
         let batch = pipeline.batcher.latest_batch(shard);
         if let Some(message) = retained {
-            self.mark_retained(pipeline, shard);
+            self.mark_posted_retained(pipeline, shard, targets);
             if pipeline.batcher.is_alone() {
                 self.via_outbox.insert(message.parts().publisher.into(), (shard, batch));
             }
         }
-        pipeline.waits.await_settled(shard, batch, wait);
+        pipeline.await_outbox(shard, batch, targets, wait);
     }
 
     /// A client's retained updates must apply in order, and its QoS 2 messages and its will pass

@@ -52,14 +52,14 @@ pub(super) fn read_finding(
     read_in_order(pipeline, [shard].into_iter().collect(), Query::Inspect(inspection), read)
 }
 
-/// Asks `shards` once the requests that were submitted earlier are settled.
+/// Asks `shards` once the requests that were submitted earlier have taken effect in them.
 fn read_in_order(pipeline: &mut Pipeline, shards: ShardSet, query: Query, read: Read) -> WaitId {
     let answered = pipeline.waits.begin(Waiter::Read(Box::new(read)));
     let asked = pipeline.waits.begin(Waiter::Read(Box::new(Read::Ask(shards, query, answered))));
     for shard in pipeline.batcher.shard_ids() {
         // In a cluster, a shard that is down must not hold up questions to the others.
         if pipeline.batcher.is_alone() || shards.contains(shard) {
-            pipeline.flush_batch(shard, pipeline.batcher.latest_batch(shard), asked);
+            pipeline.flush_batch(shard, pipeline.batcher.latest_batch(shard), shards, asked);
         }
     }
     asked
@@ -96,6 +96,10 @@ pub(super) fn continue_read(
             return Some(wait);
         }
         Read::Retained(scan) => return continue_scan(pipeline, publishes, scan),
+        Read::OutboxTargets { shard, batch, targets, connect } => {
+            pipeline.await_outbox(shard, batch, targets, connect);
+            return Some(connect);
+        }
         Read::Session(report, reply) => _ = reply.send(report),
         Read::Totals(totals, reply) => _ = reply.send(totals),
         Read::Finding(finding, reply) => _ = finding.map(|it| reply.send(it)),

@@ -32,7 +32,17 @@ pub(crate) enum Waiter {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LeaderTask {
     Tick,
-    Forward { after: u64, last: u64 },
+    /// The relays of the outbox entries with these numbers.
+    Relay {
+        first: u64,
+        last: u64,
+    },
+    /// One shard's part of them.
+    Forward {
+        target: ShardId,
+        first: u64,
+        last: u64,
+    },
 }
 
 pub(crate) type ConnectReply = Reply<Result<Connected, OtherUser>>;
@@ -69,6 +79,14 @@ pub(crate) enum Read {
     Totals(Totals, Reply<Totals>),
     Finding(Option<Finding>, Reply<Finding>),
     Retained(RetainedScan),
+    /// Makes `connect` wait until what `shard` had posted by `batch` is in the `targets` that the
+    /// answer names.
+    OutboxTargets {
+        shard: ShardId,
+        batch: u64,
+        targets: ShardSet,
+        connect: WaitId,
+    },
     Snapshot(Result<SnapshotPage, String>, Reply<Result<SnapshotPage, String>>),
 }
 
@@ -92,6 +110,7 @@ impl Read {
             (Self::Retained(scan), Answer::QueueEnd(end)) => scan.read_at = end,
             (Self::Retained(scan), Answer::Retained(more, rest)) => scan.take(more, rest, shards),
             (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,
+            (Self::OutboxTargets { targets, .. }, Answer::OutboxTargets(owed)) => *targets = owed,
             _ => {}
         }
     }

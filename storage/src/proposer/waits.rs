@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::waiter::{WaitId, Waiter};
-use crate::ids::ShardId;
+use crate::ids::{ShardId, ShardSet};
 
 pub(crate) struct Waits {
     open: Slab<Wait>,
@@ -18,11 +18,17 @@ struct Wait {
     waiter: Waiter,
 }
 
-#[derive(Default)]
 struct ShardProgress {
     applied: Milestone,
     /// Applied, and what that posted to the outbox is in all its targets.
     settled: Milestone,
+    /// Applied, and what that posted is routed and relayed. This and `arrived` count only where
+    /// they are ahead of `settled`.
+    relayed: Milestone,
+    /// By target: relayed, and what that posted for the target is there.
+    arrived: Vec<Milestone>,
+    /// How many wait in `relayed` and `arrived`.
+    arrival_waits: usize,
 }
 
 /// How far a shard's batches have come, and who waits for later ones.
@@ -37,7 +43,7 @@ impl Waits {
     pub(crate) fn new(shards: u8) -> Self {
         Self {
             open: Slab::new(),
-            progress: (0..shards).map(|_| ShardProgress::default()).collect(),
+            progress: (0..shards).map(|_| ShardProgress::new(shards)).collect(),
         }
     }
 
@@ -74,6 +80,29 @@ impl Waits {
         }
     }
 
+    /// Makes `wait` last until what `source` had posted by `batch` is relayed, and is in `targets`.
+    pub(super) fn await_arrived(
+        &mut self,
+        source: ShardId,
+        batch: u64,
+        targets: ShardSet,
+        wait: WaitId,
+    ) {
+        let ShardProgress { settled, relayed, arrived, arrival_waits, .. } =
+            &mut self.progress[source.index()];
+        let mut expect = |milestone: &mut Milestone| {
+            if milestone.batch.max(settled.batch) < batch {
+                milestone.expect(batch, wait);
+                self.open[wait.0].unfinished += 1;
+                *arrival_waits += 1;
+            }
+        };
+        if targets.is_empty() {
+            expect(relayed);
+        }
+        targets.iter().for_each(|target| expect(&mut arrived[target.index()]));
+    }
+
     /// Starts a wait that ends when `batch` is applied.
     #[inline]
     pub(super) fn begin_for_batch(&mut self, waiter: Waiter, shard: ShardId, batch: u64) {
@@ -97,6 +126,21 @@ impl Waits {
         self.progress[shard.index()].settled.batch
     }
 
+    pub(super) fn has_arrived(&self, source: ShardId, batch: u64, target: ShardId) -> bool {
+        let progress = &self.progress[source.index()];
+        batch <= progress.arrived[target.index()].batch.max(progress.settled.batch)
+    }
+
+    /// Returns the last batch that has now arrived in every target.
+    pub(super) fn set_arrived(&mut self, source: ShardId, batch: u64, except: ShardSet) -> u64 {
+        let ShardProgress { relayed, arrived, .. } = &mut self.progress[source.index()];
+        relayed.advance(batch);
+        for target in ShardId::all(arrived.len() as u8).filter(|it| !except.contains(*it)) {
+            arrived[target.index()].advance(batch);
+        }
+        arrived.iter().map(|it| it.batch).min().unwrap_or(batch)
+    }
+
     pub(super) fn set_applied(&mut self, shard: ShardId, batch: u64) {
         self.progress[shard.index()].applied.advance(batch);
     }
@@ -111,9 +155,16 @@ impl Waits {
         self.progress[shard.index()].applied.pop_reached()
     }
 
+    /// The next wait whose batch is settled, or has arrived where that wait needs it.
     #[inline]
-    pub(super) fn pop_settled(&mut self, shard: ShardId) -> Option<WaitId> {
-        self.progress[shard.index()].settled.pop_reached()
+    pub(super) fn pop_arrived(&mut self, shard: ShardId) -> Option<WaitId> {
+        let progress = &mut self.progress[shard.index()];
+        if progress.arrival_waits > 0
+            && let Some(wait) = progress.pop_arrival()
+        {
+            return Some(wait);
+        }
+        progress.settled.pop_reached()
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -122,6 +173,23 @@ impl Waits {
 
     pub(super) fn into_waiters(self) -> impl Iterator<Item = Waiter> {
         self.open.into_iter().map(|(_, open)| open.waiter)
+    }
+}
+
+impl ShardProgress {
+    fn new(shards: u8) -> Self {
+        let (applied, settled, relayed) = Default::default();
+        let arrived = (0..shards).map(|_| Milestone::default()).collect();
+        Self { applied, settled, relayed, arrived, arrival_waits: 0 }
+    }
+
+    fn pop_arrival(&mut self) -> Option<WaitId> {
+        let wait = self.arrived.iter_mut().chain([&mut self.relayed]).find_map(|milestone| {
+            milestone.advance(self.settled.batch);
+            milestone.pop_reached()
+        })?;
+        self.arrival_waits -= 1;
+        Some(wait)
     }
 }
 

@@ -1,9 +1,11 @@
-//! Forwards a leader's outbox to its targets, and tells each proposer when its batches are applied
-//! and when they are settled: a batch is settled once all that it posted is in its targets.
+//! Forwards a leader's outbox to its targets, and tells each proposer how far its batches have
+//! come: applied, arrived in some targets, or settled, which means arrived in all of them.
+//!
+//! Each target is followed apart, so a shard that is down holds up only what is owed to it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
-use crate::ids::{Incarnation, ShardId};
+use crate::ids::{Incarnation, ShardId, ShardSet};
 use crate::log::{Command, OutboxEntry, OutboxSeq};
 use crate::notice::{Notice, NoticeSink};
 use crate::proposer::{LeaderTask, Proposer, Urgency, Waiter};
@@ -15,17 +17,43 @@ use crate::shard::{Outbox, OutboxItem, Shard};
 pub(crate) struct Forwarder {
     /// The batches of the log entry that is being applied.
     accepted: Vec<(Incarnation, u64)>,
-    /// Applied batches, each after the number of the last outbox entry that it waits for.
-    unsettled: VecDeque<(u64, Incarnation, u64)>,
-    /// The last outbox entry that has been routed, and the last that has been forwarded.
+    /// The last outbox entry that has been routed, forwarded, and relayed to the nodes that have
+    /// connections for it. A relay ends with its node's lease at the latest.
     routed: u64,
     forwarded: u64,
-    /// By shard, the last entry that was forwarded to it.
-    forwarded_to: Vec<u64>,
-    /// The runs of entries that are on their way, and whether each has arrived.
-    under_way: VecDeque<(LeaderTask, bool)>,
-    /// The entries up to this one are in all their targets.
-    confirmed: u64,
+    relayed: u64,
+    /// The runs whose relays are on their way, and whether each has arrived.
+    relaying: VecDeque<(Run, bool)>,
+    /// The batches that wait for an entry after `relayed`.
+    unrelayed: VecDeque<AppliedBatch>,
+    targets: BTreeMap<ShardId, Target>,
+    /// For each entry on its way, the number of unfinished runs that it is in.
+    unconfirmed: BTreeMap<u64, u8>,
+}
+
+/// What has been forwarded to one shard.
+#[derive(Default)]
+struct Target {
+    last: u64,
+    /// The shard applies these in order.
+    under_way: VecDeque<Run>,
+}
+
+/// Outbox entries that were forwarded together.
+struct Run {
+    first: u64,
+    last: u64,
+    entries: Vec<u64>,
+    /// The latest batch of each proposer that needs no later run of the same target.
+    batches: BTreeMap<Incarnation, AppliedBatch>,
+}
+
+#[derive(Clone, Copy)]
+struct AppliedBatch {
+    incarnation: Incarnation,
+    number: u64,
+    /// The last outbox entry that had been posted when the batch was applied.
+    posted: u64,
 }
 
 impl Forwarder {
@@ -36,21 +64,21 @@ impl Forwarder {
 
     /// Answers the batches that have just been applied.
     pub(super) fn acknowledge(&mut self, outbox: &Outbox, sink: &mut impl NoticeSink) {
-        // A confirmation that the previous leader proposed may be applied under this one.
-        let confirmed = self.confirmed.max(outbox.confirmed());
-        while let Some((_, incarnation, batch)) =
-            self.unsettled.pop_front_if(|it| it.0 <= confirmed)
-        {
-            sink.send(incarnation, Notice::Settled(batch));
-        }
-        for (incarnation, batch) in self.accepted.drain(..) {
-            if outbox.last() <= confirmed {
-                sink.send(incarnation, Notice::Settled(batch));
+        let mut accepted = std::mem::take(&mut self.accepted);
+        for (incarnation, number) in accepted.drain(..) {
+            let batch = AppliedBatch { incarnation, number, posted: outbox.last() };
+            if outbox.is_empty() || (batch.posted <= self.relayed && self.unconfirmed.is_empty()) {
+                sink.send(incarnation, Notice::Settled(number));
+                continue;
+            }
+            sink.send(incarnation, Notice::Applied(number));
+            if batch.posted <= self.relayed {
+                sink.send(incarnation, self.follow(batch));
             } else {
-                sink.send(incarnation, Notice::Applied(batch));
-                self.unsettled.push_back((outbox.last(), incarnation, batch));
+                self.unrelayed.push_back(batch);
             }
         }
+        self.accepted = accepted;
     }
 
     /// Proposes the new entries of the outbox to their targets.
@@ -61,39 +89,54 @@ impl Forwarder {
         }
         self.route_new(shard, proposer, host);
 
-        let ready = || outbox.after(self.forwarded).take_while(|(_, it)| it.unrouted().is_none());
-        let Some((last, _)) = ready().last() else { return };
-        let task = LeaderTask::Forward { after: self.forwarded, last: *last };
+        let unrouted = outbox.after(self.forwarded).find(|(_, it)| it.unrouted().is_some());
+        let (first, last) = (self.forwarded + 1, unrouted.map_or(outbox.last(), |it| it.0 - 1));
+        if last < first {
+            return;
+        }
         let (pipeline, publishes) = proposer.for_leader();
-        let wait = pipeline.waits.begin(Waiter::LeaderTask(source, task));
-        for (number, item) in ready() {
+        let relays =
+            pipeline.waits.begin(Waiter::LeaderTask(source, LeaderTask::Relay { first, last }));
+        let (mut all, mut runs) = (Run::new(first, last), BTreeMap::new());
+        for (number, item) in outbox.after(self.forwarded).take_while(|it| it.0 <= last) {
+            let mut run_count = 1;
             let mut seq = |target: ShardId| {
-                if self.forwarded_to.len() <= target.index() {
-                    self.forwarded_to.resize(target.index() + 1, 0);
-                }
-                let after = std::mem::replace(&mut self.forwarded_to[target.index()], *number);
-                OutboxSeq { source, number: *number, after }
+                let run = runs.entry(target).or_insert_with(|| Run::new(number, last));
+                run.entries.push(number);
+                run_count += 1;
+                let previous = &mut self.targets.entry(target).or_default().last;
+                OutboxSeq { source, number, after: std::mem::replace(previous, number) }
             };
             match item {
                 OutboxItem::Entry(OutboxEntry { message, targets, .. }) => {
                     let mut targets = targets.clone().unwrap_or_default();
-                    targets
-                        .relays
-                        .iter_mut()
-                        .for_each(|it| it.outbox_entry = Some((source, *number)));
-                    publishes.forward(pipeline, message, targets, wait, seq);
+                    for relay in &mut targets.relays {
+                        relay.outbox_entry = Some((source, number));
+                    }
+                    publishes.forward(pipeline, message, targets, relays, seq);
                 }
                 OutboxItem::ShardMessages(to, messages) => {
                     let target = to.shard(pipeline.batcher.shards());
                     let command = Command::ShardMessages(seq(target), messages.clone());
                     pipeline.batcher.propose(target, command, Urgency::Now);
-                    pipeline.await_latest(target, wait);
                 }
             }
+            all.entries.push(number);
+            self.unconfirmed.insert(number, run_count);
         }
-        self.forwarded = *last;
-        self.under_way.push_back((task, false));
-        proposer.finish(wait, host);
+        self.forwarded = last;
+        self.relaying.push_back((all, false));
+        proposer.finish(relays, host);
+        for (target, run) in runs {
+            self.await_run(source, target, run, proposer);
+        }
+    }
+
+    /// Has [`Self::on_done`] called once `target` has applied a run that was just proposed to it.
+    fn await_run(&mut self, source: ShardId, target: ShardId, run: Run, proposer: &mut Proposer) {
+        let task = LeaderTask::Forward { target, first: run.first, last: run.last };
+        proposer.for_leader().0.after_proposed(target, Waiter::LeaderTask(source, task));
+        self.targets.entry(target).or_default().under_way.push_back(run);
     }
 
     /// Proposes targets for the wills, delayed messages and dead letters that have none. Each is
@@ -104,10 +147,12 @@ impl Forwarder {
         for (number, item) in shard.outbox().after(self.routed) {
             let Some(will) = item.unrouted() else { continue };
             let targets = Box::new(route_will(will, pipeline.batcher.incarnation, host));
-            let retains = targets.retain;
-            pipeline.batcher.propose(shard.id(), Command::Routed(*number, targets), Urgency::Now);
-            if retains {
-                publishes.mark_retained(pipeline, shard.id());
+            let retained_in = targets
+                .retain
+                .then(|| targets.all_shards(&will.message, pipeline.batcher.shards()));
+            pipeline.batcher.propose(shard.id(), Command::Routed(number, targets), Urgency::Now);
+            if let Some(targets) = retained_in {
+                publishes.mark_posted_retained(pipeline, shard.id(), targets);
             }
         }
         self.routed = shard.outbox().last();
@@ -120,24 +165,79 @@ impl Forwarder {
         task: LeaderTask,
         proposer: &mut Proposer,
     ) -> Vec<(Incarnation, Notice)> {
-        if let Some((_, has_arrived)) = self.under_way.iter_mut().find(|(it, _)| *it == task) {
-            *has_arrived = true;
+        let (mut confirmed, mut notices) = (Vec::new(), Vec::new());
+        for run in self.take_finished(task) {
+            confirmed.extend(run.entries.into_iter().filter(|number| self.leave_run(*number)));
+            notices.extend(run.batches.into_values().map(|it| (it.incarnation, self.progress(it))));
         }
-        let before = self.confirmed;
-        while let Some((LeaderTask::Forward { last, .. }, _)) =
-            self.under_way.pop_front_if(|(_, has_arrived)| *has_arrived)
-        {
-            self.confirmed = last;
+        while let Some(batch) = self.unrelayed.pop_front_if(|it| it.posted <= self.relayed) {
+            notices.push((batch.incarnation, self.follow(batch)));
         }
-        if self.confirmed > before {
+        if !confirmed.is_empty() {
             let outbox = shard.outbox();
             let is_awaited = outbox.is_congested() || !outbox.can_assign();
             let urgency = if is_awaited { Urgency::Now } else { Urgency::Linger };
-            proposer.propose(shard.id(), Command::Forwarded(self.confirmed), urgency);
+            proposer.propose(shard.id(), Command::Confirm(confirmed), urgency);
         }
-        let confirmed = self.confirmed.max(shard.outbox().confirmed());
-        let settled = std::iter::from_fn(|| self.unsettled.pop_front_if(|it| it.0 <= confirmed));
-        settled.map(|(_, incarnation, batch)| (incarnation, Notice::Settled(batch))).collect()
+        notices
+    }
+
+    /// The runs that end with `task`. A task from an earlier term of this node may match none.
+    fn take_finished(&mut self, task: LeaderTask) -> Vec<Run> {
+        let mut finished = Vec::new();
+        match task {
+            LeaderTask::Tick => {}
+            LeaderTask::Forward { target, first, last } => {
+                let runs = &mut self.targets.entry(target).or_default().under_way;
+                finished.extend(runs.pop_front_if(|it| (it.first, it.last) == (first, last)));
+            }
+            LeaderTask::Relay { first, last } => {
+                let run =
+                    self.relaying.iter_mut().find(|it| (it.0.first, it.0.last) == (first, last));
+                run.into_iter().for_each(|(_, has_arrived)| *has_arrived = true);
+                while let Some((run, _)) = self.relaying.pop_front_if(|it| it.1) {
+                    self.relayed = run.last;
+                    finished.push(run);
+                }
+            }
+        }
+        finished
+    }
+
+    /// Returns whether that was the entry's last run, so that it is in all its targets.
+    fn leave_run(&mut self, number: u64) -> bool {
+        let Some(runs) = self.unconfirmed.get_mut(&number) else { return false };
+        *runs -= 1;
+        *runs == 0 && self.unconfirmed.remove(&number).is_some()
+    }
+
+    /// The progress of a batch whose entries are relayed. It is reported again whenever they have
+    /// arrived in another target.
+    fn follow(&mut self, batch: AppliedBatch) -> Notice {
+        for Target { under_way, .. } in self.targets.values_mut() {
+            let needed = under_way.partition_point(|run| run.first <= batch.posted);
+            if let Some(last) = needed.checked_sub(1) {
+                under_way[last].batches.insert(batch.incarnation, batch);
+            }
+        }
+        self.progress(batch)
+    }
+
+    fn progress(&self, batch: AppliedBatch) -> Notice {
+        let is_owed = |it: &Target| it.under_way.front().is_some_and(|it| it.first <= batch.posted);
+        let owed: ShardSet =
+            self.targets.iter().filter(|(_, it)| is_owed(it)).map(|(id, _)| *id).collect();
+        if owed.is_empty() {
+            Notice::Settled(batch.number)
+        } else {
+            Notice::Arrived { batch: batch.number, except: owed }
+        }
+    }
+}
+
+impl Run {
+    fn new(first: u64, last: u64) -> Self {
+        Self { first, last, entries: Vec::new(), batches: BTreeMap::new() }
     }
 }
 

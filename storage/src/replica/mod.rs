@@ -306,6 +306,9 @@ impl Replica {
                 Answer::Snapshot(snapshots.read(shard.id(), cut, from, now))
             }
             Query::Echo => Answer::Echo,
+            Query::OutboxTargets { client_id, shards } => {
+                Answer::OutboxTargets(shard.outbox().targets_of(&client_id, shards))
+            }
         })
     }
 

@@ -5,7 +5,7 @@
 //! A target remembers the last number from each source shard, so forwarding again is harmless. The
 //! shard messages between backlogs and their members travel in the same way.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use super::tables::Tables;
 use crate::disk::Family;
 use crate::error::StoreError;
 use crate::format::{self, encode};
-use crate::ids::{QueueKey, ShardHash};
+use crate::ids::{QueueKey, ShardHash, ShardSet};
 use crate::log::{
     Amount, AssignmentBatch, MemberId, OutboxEntry, OutboxSeq, Outcome, ShardMessage,
 };
@@ -37,8 +37,9 @@ pub(crate) struct Outbox {
     pub(crate) saved: u64,
     /// The shard messages of the log entry that is being applied.
     drafts: BTreeMap<ShardHash, Vec<ShardMessage>>,
+    /// By number. An item leaves once it is in its own targets, so there may be gaps.
     #[serde(skip)]
-    items: VecDeque<(u64, OutboxItem)>,
+    items: BTreeMap<u64, OutboxItem>,
     #[serde(skip)]
     bytes: usize,
     /// The part of `bytes` that is shard messages.
@@ -139,7 +140,7 @@ impl Outbox {
         let weight = item.weight();
         self.bytes += weight;
         self.message_bytes += if item.entry().is_none() { weight } else { 0 };
-        self.items.push_back((number, item));
+        self.items.insert(number, item);
     }
 
     pub(crate) fn is_congested(&self) -> bool {
@@ -150,37 +151,39 @@ impl Outbox {
         self.last
     }
 
-    /// The log says that the outbox entries up to this one are in all their targets.
-    pub(crate) fn confirmed(&self) -> u64 {
-        self.items.front().map_or(self.last, |(number, _)| number - 1)
-    }
-
     pub(crate) fn is_empty(&self) -> bool {
         self.items.is_empty()
     }
 
     pub(super) fn has_entry_of(&self, client_id: &str) -> bool {
-        self.items.iter().rev().filter_map(|(_, item)| item.entry()).any(|entry| {
-            match &entry.author {
-                Some(author) => *author.client_id == *client_id,
-                None => entry.message.parts().publisher == client_id.as_bytes(),
-            }
+        self.entries_of(client_id).next().is_some()
+    }
+
+    /// The shards that a client's routed entries go to, in a store of `shards`.
+    pub(crate) fn targets_of(&self, client_id: &str, shards: usize) -> ShardSet {
+        let targets = |it: &OutboxEntry| Some(it.targets.as_ref()?.all_shards(&it.message, shards));
+        self.entries_of(client_id).filter_map(targets).flat_map(ShardSet::iter).collect()
+    }
+
+    fn entries_of(&self, client_id: &str) -> impl Iterator<Item = &OutboxEntry> {
+        let entries = self.items.values().rev().filter_map(OutboxItem::entry);
+        entries.filter(move |entry| match &entry.author {
+            Some(author) => *author.client_id == *client_id,
+            None => entry.message.parts().publisher == client_id.as_bytes(),
         })
     }
 
-    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = &(u64, OutboxItem)> {
-        self.items.range(self.items.partition_point(|(posted, _)| *posted <= number)..)
+    pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = (u64, &OutboxItem)> {
+        self.items.range(number.saturating_add(1)..).map(|(number, item)| (*number, item))
     }
 
     pub(crate) fn route(&mut self, number: u64, targets: Targets, tables: &mut Tables) {
-        let Ok(index) = self.items.binary_search_by_key(&number, |(posted, _)| *posted) else {
-            return;
-        };
-        let (_, OutboxItem::Entry(entry)) = &mut self.items[index] else { return };
+        let Some(item) = self.items.get_mut(&number) else { return };
+        let OutboxItem::Entry(entry) = item else { return };
         // A leader that has been replaced may route it too, and the first in the log counts.
         entry.targets.get_or_insert(targets);
         if number <= self.saved {
-            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(&self.items[index].1));
+            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(item));
         }
     }
 
@@ -195,8 +198,13 @@ impl Outbox {
         }
     }
 
-    pub(super) fn confirm(&mut self, up_to: u64, tables: &mut Tables) {
-        while let Some((number, item)) = self.items.pop_front_if(|(number, _)| *number <= up_to) {
+    pub(super) fn confirm_up_to(&mut self, last: u64, tables: &mut Tables) {
+        self.confirm(self.items.range(..=last).map(|(number, _)| *number).collect(), tables);
+    }
+
+    pub(super) fn confirm(&mut self, numbers: Vec<u64>, tables: &mut Tables) {
+        for number in numbers {
+            let Some(item) = self.items.remove(&number) else { continue };
             let weight = item.weight();
             self.bytes -= weight;
             self.message_bytes -= if item.entry().is_none() { weight } else { 0 };
@@ -221,10 +229,9 @@ impl Outbox {
 
     pub(super) fn save(&mut self, tables: &mut Tables) {
         for (number, item) in self.after(self.saved) {
-            tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(item));
+            tables.put(Family::Outbox, tables.key(&[number], &[]), encode(item));
         }
         self.saved = self.last;
-        self.items.shrink_to_fit();
     }
 
     pub(crate) fn load(&mut self, tables: &Tables) -> Result<(), StoreError> {

@@ -76,7 +76,10 @@ pub(crate) fn apply_command(
             shard.context.outbox.route(number, *targets, &mut shard.context.tables);
         }
         Command::Forwarded(number) => {
-            shard.context.outbox.confirm(number, &mut shard.context.tables)
+            shard.context.outbox.confirm_up_to(number, &mut shard.context.tables)
+        }
+        Command::Confirm(numbers) => {
+            shard.context.outbox.confirm(numbers, &mut shard.context.tables)
         }
         Command::Rejected(ids) => {
             ids.into_iter().try_for_each(|id| count_rejected(shard, id, effects))?
