@@ -3,10 +3,11 @@
 use keelmq_conformance::client::Client;
 use keelmq_conformance::durability;
 use keelmq_conformance::wire::{Connect, Subscribe, Version, Will};
+use keelmq_storage::ids::ShardId;
 use rustix::process::Signal;
 
 use crate::harness::{
-    Cluster, ClusterStatus, Stop, expect_numbers, message, messages, padded, persistent,
+    Broker, Cluster, ClusterStatus, Stop, expect_numbers, message, messages, padded, persistent,
 };
 use crate::{assert_all_pairs_deliver, load};
 
@@ -44,10 +45,7 @@ async fn a_node_that_dies_for_good_has_its_wills_fired_and_is_replaced() {
     }
     cluster[3].stop(Stop::Kill).await;
     cluster[1].publish(messages("orders", 1, 0..10)).await;
-    let mut wills =
-        Vec::from_iter(watcher.receive_many(8).await.unwrap().iter().map(crate::number));
-    wills.sort_unstable();
-    assert_eq!(wills, Vec::from_iter(0..8));
+    expect_each_number(&mut watcher, 8).await;
     expect_numbers(&mut cluster[2].connect(persistent(Version::V5, "device-0")).await, 0..10).await;
     cluster[1].expect_no_more(&mut watcher, "gone", 1).await;
 
@@ -163,4 +161,81 @@ async fn a_subscriber_does_not_hang_behind_a_retained_update_for_a_dead_shard() 
     subscriber.subscribe("live", 1 | Subscribe::RETAINED_NEVER).await.unwrap();
     publisher.publish(message("live", 1, 0)).await.unwrap();
     expect_numbers(&mut subscriber, 0..1).await;
+}
+
+/// Names that start with `prefix`, in turn for each of the shards whose leader `is_wanted`.
+fn names_led_by(
+    status: &ClusterStatus,
+    prefix: &str,
+    is_wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = String> {
+    let count = status.shards.len();
+    let shards =
+        (0..count).filter(|it| status.shards[*it].leader.as_deref().is_some_and(&is_wanted));
+    let mut names = (0..).map(move |number| format!("{prefix}-{number}"));
+    Vec::from_iter(shards).into_iter().cycle().map(move |shard| {
+        names.find(|name| ShardId::of(name.as_bytes(), count).index() == shard).unwrap()
+    })
+}
+
+#[tokio::test]
+async fn wills_for_a_dead_shard_hold_up_no_login_or_publish_on_the_others() {
+    const WILLS: usize = 60;
+    let toml = "cluster.replicas = 1\nstorage.shards = 6\ncluster.failure_timeout = '6s'\n\
+                auth.password_file = 'passwd'";
+    let mut cluster = Cluster::prepare(3, toml);
+    for node in &mut cluster.nodes {
+        assert!(node.setup.passwd(&["ann"], "secret").status.success());
+    }
+    cluster.nodes.iter_mut().for_each(Broker::spawn);
+    let status = cluster.settle(3).await;
+    assert!(status.nodes.iter().all(|node| node.leads > 0), "{status:?}");
+    // A node that lost its lease would not serve again while a shard is down. So the leases are
+    // long, and the controller survives, since they could run out during an election.
+    let mut nodes = [0, 1, 2];
+    nodes.sort_by_cached_key(|it| cluster[*it].lines_with(&["now grants the leases"]).len());
+    let [victim, a, b] = nodes;
+    let is_victim = |name: &str| name == format!("n{victim}");
+    let login = |id: &str| persistent(Version::V5, id).keep_alive(0).login("ann", "secret");
+    let mut healthy = names_led_by(&status, "healthy", |it| !is_victim(it));
+
+    // Each healthy shard is to owe wills to a session that dies with its shard.
+    let stranded = names_led_by(&status, "stranded", is_victim).next().unwrap();
+    cluster[a].subscribe_and_leave(login(&stranded), "gone", 1).await;
+    let mut watcher = cluster[a].subscriber(login(&healthy.next().unwrap()), "gone", 1).await;
+    let mut devices = Vec::new();
+    for (number, id) in healthy.by_ref().take(WILLS).enumerate() {
+        let will = Will::new("gone", number.to_string()).qos(1);
+        devices.push(cluster[victim].connect(login(&id).will(will)).await);
+    }
+    cluster[victim].stop(Stop::Kill).await;
+    // The wills are published once the dead node's lease has ended.
+    expect_each_number(&mut watcher, WILLS).await;
+
+    // A subscription reads its retained message, so its topic must be in a healthy shard too.
+    let news = healthy.next().unwrap();
+    let mut reader = cluster[b].subscriber(login(&healthy.next().unwrap()), &news, 2).await;
+    for (number, id) in healthy.take(status.shards.len()).enumerate() {
+        let mut client = cluster[[a, b][number % 2]].connect(login(&id)).await;
+        client.publish(message(&news, 2, number)).await.unwrap();
+        expect_numbers(&mut reader, number..number + 1).await;
+        // A topic that is named like the client is retained in the client's shard.
+        client.publish(message(&id, 1, number).retain()).await.unwrap();
+        client.subscribe(&id, 1).await.unwrap();
+        expect_numbers(&mut client, number..number + 1).await;
+        client.disconnect().await.unwrap();
+    }
+
+    cluster[victim].spawn();
+    cluster.settle(3).await;
+    let mut stranded = cluster[a].connect(login(&stranded)).await;
+    expect_each_number(&mut stranded, WILLS).await;
+}
+
+/// Receives each number below `count` once, in any order.
+async fn expect_each_number(client: &mut Client, count: usize) {
+    let mut numbers =
+        Vec::from_iter(client.receive_many(count).await.unwrap().iter().map(crate::number));
+    numbers.sort_unstable();
+    assert_eq!(numbers, Vec::from_iter(0..count));
 }
