@@ -10,7 +10,8 @@
 //! | Transport | One TCP port, with TLS from a shared secret | `runtime::net` |
 //!
 //! [`Control`] and [`Data`] have no thread, socket or clock, so a simulation can run them.
-//! [`Cluster`] gives them real ones.
+//! [`Cluster`] gives them real ones. Start at `data` to follow a message, and at `control` to see
+//! how a node joins and gets its lease. `docs/architecture.md` explains the terms.
 
 #![warn(unreachable_pub)]
 

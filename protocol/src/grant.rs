@@ -59,7 +59,7 @@ pub enum Lift {
 }
 
 impl Lift {
-    /// The least that it takes for a message to be granted QoS 1 or 2.
+    /// The lowest lift with which a subscription gets such a message at QoS 1 or 2.
     #[inline]
     pub fn needed_by(qos: QoS, retain: bool) -> Self {
         match qos {

@@ -3,6 +3,13 @@
 //! [`frame_len`] finds where a packet ends, [`Packet::decode`] reads it without copying, and
 //! [`Packet::encode`] writes one. Statement ids in comments are MQTT 5's unless they say otherwise.
 //!
+//! | Subject | Start at |
+//! |---|---|
+//! | Packets, and why one is refused | [`Packet`], [`Violation`] |
+//! | Which filters match a topic | [`Filter`], [`TopicTree`] |
+//! | The QoS and flags that a subscriber gets a message with | [`Grant`] |
+//! | The QoS 1 and 2 handshakes | [`SendWindow`], [`ReceiveWindow`] |
+//!
 //! ```
 //! use keelmq_protocol::{Packet, Publish, Version, frame_len, matches};
 //!

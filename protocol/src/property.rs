@@ -121,7 +121,7 @@ impl<'a> Properties<'a> {
     ) -> Result<Self, Violation> {
         let all = block.0;
         let mut seen = Seen::default();
-        // Neighbours form a run. Nothing is copied unless a second run begins.
+        // Adjacent properties that travel form a run. Nothing is copied if there is only one run.
         let (mut earlier_runs, mut run) = (Vec::new(), 0..0);
         while !block.is_empty() {
             let start = all.len() - block.0.len();

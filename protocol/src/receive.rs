@@ -9,7 +9,7 @@ use foldhash::HashSet;
 
 use crate::{Ack, Packet, PacketId, QoS, Reason, Violation};
 
-/// The publishes that a peer has open, and the acknowledgements that it is owed.
+/// The publishes that a peer has open, and the acknowledgements that have yet to be sent to it.
 #[derive(Debug)]
 pub struct ReceiveWindow<T> {
     owed: VecDeque<Owed<T>>,
@@ -109,6 +109,7 @@ impl<T> ReceiveWindow<T> {
         Ticket(self.first.0.wrapping_add(self.owed.len() as u32 - 1))
     }
 
+    /// Lets a deferred acknowledgement be sent, once those before it have been.
     #[inline]
     pub fn settle(&mut self, ticket: Ticket) {
         if let Some(owed) = self.owed.get_mut(ticket.0.wrapping_sub(self.first.0) as usize) {

@@ -29,7 +29,7 @@ struct Slot<T> {
     position: Position,
     qos: QoS,
     stage: Stage,
-    /// Given up with its PUBLISH: nothing is sent twice on one connection (MQTT-4.4.0-1).
+    /// `None` once its PUBLISH is sent: nothing is sent twice on one connection (MQTT-4.4.0-1).
     item: Option<T>,
 }
 

@@ -5,7 +5,8 @@ use crate::{MAX_PACKET_SIZE, PacketId, Reason, Violation};
 /// The most bytes that a string or a binary field can hold.
 pub(crate) const MAX_FIELD_LEN: usize = u16::MAX as usize;
 
-/// A filter takes four bytes to send, and locks and a log record to act on.
+/// The most filters in one packet. A client can send one in four bytes, but acting on it takes
+/// locks and a log record.
 const MAX_LIST_LEN: u32 = 65_535;
 
 pub(crate) const CONTAINS_NUL: Violation = Violation::malformed("a string contains U+0000");

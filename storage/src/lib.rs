@@ -7,6 +7,9 @@
 //!
 //! The [`store`] runs all of this on one thread. On a lone node its engine joins the proposer to
 //! the replicas directly. A cluster puts a network between them.
+//!
+//! Start at `store/engine.rs`, which shows a whole commit. `docs/architecture.md` explains the
+//! terms, and follows a message through these modules.
 
 #![warn(unreachable_pub)]
 

@@ -25,8 +25,8 @@ pub enum Notice {
     Applied(u64),
     /// They are applied, and what they posted to the outbox is in all its targets.
     Settled(u64),
-    /// What the batches up to this one posted to the outbox is routed and relayed, and is in all
-    /// its targets except these. It follows their [`Self::Applied`].
+    /// The outbox entries of the batches up to `batch` are routed and relayed, and are in all their
+    /// targets but those in `except`. It follows the [`Self::Applied`] of those batches.
     Arrived {
         batch: u64,
         except: ShardSet,

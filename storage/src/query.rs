@@ -17,14 +17,15 @@ pub enum Query {
     /// A pattern, the key to start at, and how much of the page is used up.
     Retained(Box<str>, Box<[u8]>, PageUsage),
     QueueEnd(SessionHandle),
-    /// Which sessions are owed this and have no room for it.
+    /// Which queues would get this publish, and have no room for it.
     Full(Box<ShardPublish>),
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
     Received(SessionHandle, PacketId),
     Snapshot(Cut, SnapshotCursor),
     /// Asks nothing. The answer arrives after all the routes that the shard has announced so far.
     Echo,
-    /// Which shards the outbox owes a will or a message of this client, in a store of so many.
+    /// The targets of this client's wills and messages that are still in the outbox. `shards` is
+    /// the number of shards in the store.
     OutboxTargets {
         client_id: String,
         shards: usize,

@@ -50,7 +50,7 @@ impl Targets {
         self.place(message, shards).0
     }
 
-    /// All its shards, the one that retains it, and the one that delays it.
+    /// Returns all the shards of `message`, the one that retains it, and the one that delays it.
     #[inline(always)]
     fn place(
         &self,
@@ -106,7 +106,7 @@ pub struct Relay {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Delay {
     pub due: Timestamp,
-    /// Counts from then.
+    /// The Message Expiry Interval, which starts when the message is published.
     pub expiry_secs: Option<u32>,
     pub author: Principal,
 }

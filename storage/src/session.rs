@@ -27,8 +27,8 @@ pub struct Connect {
     pub bridge: Option<Box<Bridge>>,
     /// The other end has lost its half of the session, so no handshake that was begun can go on.
     pub starts_over: bool,
-    /// A clean session asks again with this set before it takes from a group or a stream, which
-    /// assign only to a stored session.
+    /// Groups and streams assign only to a stored session. So before a clean session joins one, it
+    /// sends a second `Connect` with this set.
     pub takes_assignments: bool,
 }
 
@@ -107,7 +107,7 @@ pub struct Subscription {
     /// Valid, and with its `$share` or `$replay` prefix if it has one.
     pub filter: Box<str>,
     pub terms: Terms,
-    /// Where to go on sending retained messages, if some are still owed.
+    /// Where to go on sending retained messages, if some have yet to be sent.
     pub retained: Option<RetainedCursor>,
 }
 

@@ -86,6 +86,6 @@ pub struct SnapshotPage {
     pub(crate) writes: Vec<Write>,
     /// Of the whole snapshot.
     pub(crate) totals: Totals,
-    /// With `None` the snapshot is gone.
+    /// `None` on the last page, after which the leader has dropped the snapshot.
     pub(crate) next: Option<SnapshotCursor>,
 }

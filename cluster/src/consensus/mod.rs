@@ -1,4 +1,7 @@
 //! Raft, for the shards and for the metadata group, on top of the `raft` crate.
+//!
+//! Start at `group`, which says how a caller drives one. `log` is its storage, and `reconfigure`
+//! moves its replicas from node to node.
 
 mod election;
 mod group;

@@ -12,7 +12,7 @@ pub type Seeds = Vec<(String, Vec<Address>)>;
 /// A member that has answered may have died since, so the next one is asked after so many tries.
 const TRIES_PER_MEMBER: usize = 10;
 
-/// Ends the reason for waiting, while a member of this node's name is in the way.
+/// Added to the logged reason for waiting, while another member has this node's name.
 const NAME_IN_USE: &str = ". It has a node of this name with another data folder, which is \
                            replaced once its lease has ended and the other nodes' shards have a \
                            leader";

@@ -2,6 +2,10 @@
 //!
 //! It runs apart from the data plane, so that a long commit does not cost the node its lease. It
 //! has no thread and no socket, and is told the time. Start at `plane`.
+//!
+//! A new node finds its cluster through `discovery`, and follows the `metadata_group`. It then
+//! sends regular `reports`, which also ask for its `lease`. The leader of the metadata group runs
+//! the `controller`, which grants the leases and places the shards.
 
 mod controller;
 mod discovery;

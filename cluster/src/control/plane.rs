@@ -370,8 +370,8 @@ impl<N: Network> Control<N> {
         self.outgoing.extend(receivers.map(|id| (id, ControlMessage::Report(report.clone()))));
     }
 
-    /// Gossip comes first: the metadata group may need the vote of a node that has moved before it
-    /// can record the new address.
+    /// Prefers gossip's address to the metadata's. To record that a node has moved, the metadata
+    /// group may need that node's vote.
     fn address_of(&self, node: NodeId) -> Option<Address> {
         let gossiped = self.gossip.peers().find(|peer| peer.id == node).map(|peer| &peer.address);
         let listed = || Some(&self.metadata_group.metadata.as_ref()?.members.get(&node)?.address);

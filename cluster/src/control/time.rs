@@ -22,7 +22,7 @@ pub struct Moment {
     pub time: Timestamp,
 }
 
-/// Where this node has the time from.
+/// Where this node's time comes from.
 #[derive(Default, Clone, Copy, PartialEq)]
 enum TimeSource {
     #[default]

@@ -1,7 +1,7 @@
 //! Which incarnations hold a lease, and whether the shards have been told.
 //!
 //! A *fence* is a command in a shard's log that lists the live incarnations. The shard ignores
-//! whatever an ended incarnation sends after it.
+//! whatever an ended incarnation sends after that command.
 
 use keelmq_storage::ids::{LiveIncarnations, ShardId};
 use keelmq_storage::proposer::Proposer;

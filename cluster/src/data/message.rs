@@ -55,7 +55,7 @@ pub(super) enum PeerMessage {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum LeaderRequest {
-    /// A proposer's first request to a leader, with the positions from which to deliver.
+    /// A proposer's first request to a leader. It says where each connection's deliveries go on.
     Resume(Vec<DeliveryCursor>),
     Batch(Bytes),
     Ask(QueryId, Query),

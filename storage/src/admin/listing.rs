@@ -16,7 +16,7 @@ pub struct Listing {
     pub order: Order,
     /// A part of the client id, in any ASCII case.
     pub search: String,
-    /// Leaves out the sessions that are owed nothing.
+    /// Leaves out the sessions whose queues are empty.
     pub only_behind: bool,
     pub limit: usize,
     /// The end of the previous page.
@@ -61,7 +61,7 @@ impl Listing {
         part.is_empty() || text.windows(part.len()).any(|it| it.eq_ignore_ascii_case(part))
     }
 
-    /// The session's rank, if that can be on this page.
+    /// The session's rank, or `None` if it sorts before or after this page.
     pub fn place(&self, client_id: &Arc<str>, weight: u64) -> Option<Rank> {
         let key = (Reverse(weight), &**client_id);
         let is_within = self.after.as_ref().is_none_or(|it| key > (it.weight, &it.client_id))

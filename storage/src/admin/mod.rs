@@ -1,4 +1,7 @@
 //! What an operator can ask of a shard or do to it, and the reports that come back.
+//!
+//! These are only the types. `shard/inspect/` answers an [`Inspection`], and
+//! `shard/apply/intervention.rs` carries out an [`Intervention`].
 
 mod backlogs;
 mod bridges;

@@ -58,7 +58,7 @@ pub struct DelayedReport {
 pub struct LargeQueue {
     pub queue: QueueName,
     pub bytes: u64,
-    /// Whether publishes that it is owed are refused.
+    /// Whether the publishes that would go to it are refused.
     pub is_refusing: bool,
 }
 

@@ -15,7 +15,7 @@ pub struct SessionReport {
     pub user: Option<String>,
     pub connected: bool,
     pub subscriptions: usize,
-    /// The messages that the session is owed, those in flight included.
+    /// The messages in the session's queue, those in flight included.
     pub queued: u64,
     pub queued_bytes: u64,
     /// Those of them that may have been sent.

@@ -3,6 +3,8 @@
 //! A backup holds what a power cut of all nodes could have left at the moment it began. It makes a
 //! [`Cut`] through the shards, and then reads their snapshots through the proposer, a page at a
 //! time. So it does not matter where the shards are, or how long the reading takes.
+//!
+//! `proposer/cuts.rs` explains the cut, and `archive` describes the file.
 
 mod archive;
 mod error;

@@ -1,4 +1,14 @@
 //! The data folder, and the RocksDB database in it that holds the checkpoints and the logs.
+//!
+//! Start at `rocks_disk`, which implements [`Disk`](crate::disk::Disk). What a checkpoint holds is
+//! in `shard/state.rs`, and when one is taken is in `store/committer.rs`.
+//!
+//! | Subject | Modules |
+//! |---|---|
+//! | The folder, and filling it from a backup | `data_dir`, `staging` |
+//! | An open database | `database`, `options`, `snapshot`, `errors` |
+//! | Opening it after a crash, or when it is damaged | `recovery`, `records`, `salvage` |
+//! | Free space | `space`, `reclaim` |
 
 mod data_dir;
 mod database;

@@ -17,7 +17,7 @@ use crate::disk::{Durability, Family, Write, key_after};
 /// How many of a family's latest deletions are looked up. They stand in for the earlier ones.
 const SAMPLE_SIZE: usize = 4096;
 const LAST_LEVEL: i32 = 6;
-/// The log's keys begin with a shard's number, which is lower.
+/// No log entry has this key, since their keys begin with a shard's number, which is lower.
 const UNUSED_LOG_KEY: [u8; 4] = [0xff; 4];
 
 type PerFamily<T> = [T; Family::ALL.len()];

@@ -1,4 +1,6 @@
 //! What the store asks of a disk, and the disks that do not depend on RocksDB.
+//!
+//! The trait is in `interface`. The real disk is in [`crate::checkpoint`].
 
 mod interface;
 mod retrying;

@@ -3,6 +3,8 @@
 //! An entry of commands is a zero byte, the time and the index up to which all replicas hold the
 //! log (8 bytes each, little-endian), and then batches. Any other entry belongs to replication, and
 //! changes nothing in the shard.
+//!
+//! `command` lists all that can happen to a shard, and `shard/apply/` carries those commands out.
 
 mod backlog_name;
 mod command;

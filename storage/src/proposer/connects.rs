@@ -139,7 +139,7 @@ impl Connects {
         host: &mut impl Host,
     ) {
         if !pipeline.batcher.is_alone() {
-            // If the answer to its CONNECT was lost, the next one will list this as begun.
+            // If the answer to its CONNECT was lost, the next answer lists this delivery as begun.
             let Some(cursor) = self.cursors.get_mut(&to) else { return };
             cursor.next = delivery.position.next();
         }

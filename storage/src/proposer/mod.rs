@@ -3,6 +3,11 @@
 //!
 //! The proposer does not know where a shard is. Its owner carries [`Batch`]es and [`Output`]s away
 //! and brings [`Notice`]s back, within one process or across a cluster.
+//!
+//! Start at [`Proposer::submit`] and [`Proposer::on_notice`]. They call the modules for each kind
+//! of request: `connects`, `publishes`, `reads`, `cuts` and `admission`. Those act through the
+//! `pipeline`, where the `batcher` collects commands and `waits` tracks what each request still
+//! needs. A `waiter` says how to answer the request.
 
 mod admission;
 mod batcher;
@@ -38,8 +43,8 @@ use crate::request::{Event, Host, Reply, Request};
 use crate::session::{Connected, Progress};
 use crate::time::Timestamp;
 
-/// Dispatches requests and notices to its subjects. A subject begins a wait and returns it, and the
-/// proposer finishes it, since the end of a wait may lead on to any other subject.
+/// Passes each request and notice to the part that handles it. A part begins a wait and returns it,
+/// and the proposer finishes it, since the end of a wait may have to call any other part.
 pub struct Proposer {
     pipeline: Pipeline,
     admission: Admission,
@@ -275,7 +280,7 @@ impl Proposer {
         }
     }
 
-    /// Gives each shard its part of this node's config, unless it `is_known` there.
+    /// Gives each shard its part of this node's config, unless `is_known` says that it has that.
     pub fn declare(
         &mut self,
         declarer: Declarer,

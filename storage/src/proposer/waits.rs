@@ -20,12 +20,12 @@ struct Wait {
 
 struct ShardProgress {
     applied: Milestone,
-    /// Applied, and what that posted to the outbox is in all its targets.
+    /// The batch is applied, and its outbox entries are in all their targets.
     settled: Milestone,
-    /// Applied, and what that posted is routed and relayed. This and `arrived` count only where
-    /// they are ahead of `settled`.
+    /// The batch is applied, and its outbox entries are routed and relayed. This and `arrived`
+    /// count only where they are ahead of `settled`.
     relayed: Milestone,
-    /// By target: relayed, and what that posted for the target is there.
+    /// By target: the batch is relayed, and its outbox entries for that target have arrived.
     arrived: Vec<Milestone>,
     /// How many wait in `relayed` and `arrived`.
     arrival_waits: usize,

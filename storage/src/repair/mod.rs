@@ -1,6 +1,8 @@
 //! Makes a store consistent after some of its keys were lost, or went back to older values.
 //!
 //! Where the evidence leaves a choice, a repair delivers a message again rather than lose it.
+//!
+//! It runs after `checkpoint/salvage.rs` has made the database readable. Start at `shard`.
 
 mod checkpoint;
 mod draft;

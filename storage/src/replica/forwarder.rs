@@ -1,7 +1,7 @@
 //! Forwards a leader's outbox to its targets, and tells each proposer how far its batches have
 //! come: applied, arrived in some targets, or settled, which means arrived in all of them.
 //!
-//! Each target is followed apart, so a shard that is down holds up only what is owed to it.
+//! Each target is tracked separately, so a shard that is down delays only the entries for it.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -17,10 +17,12 @@ use crate::shard::{Outbox, OutboxItem, Shard};
 pub(crate) struct Forwarder {
     /// The batches of the log entry that is being applied.
     accepted: Vec<(Incarnation, u64)>,
-    /// The last outbox entry that has been routed, forwarded, and relayed to the nodes that have
-    /// connections for it. A relay ends with its node's lease at the latest.
+    /// The outbox entries up to this one have targets, or targets have been proposed for them.
     routed: u64,
+    /// Those up to this one have been proposed to their targets.
     forwarded: u64,
+    /// Those up to this one have reached the nodes that have connections for them. A relay ends
+    /// with its node's lease at the latest.
     relayed: u64,
     /// The runs whose relays are on their way, and whether each has arrived.
     relaying: VecDeque<(Run, bool)>,

@@ -1,5 +1,8 @@
 //! One node's replica of a shard. It applies the committed log. While it leads, it also sends
 //! notices, forwards the outbox, proposes timed commands and answers queries.
+//!
+//! The state machine itself is in `shard/`. Start at [`Replica::apply`], and see `leader` for all
+//! that only a leader does.
 
 mod backup_snapshots;
 mod forwarder;

@@ -45,8 +45,8 @@ impl Level {
 }
 
 impl Pressure {
-    /// Tells the proposers when a queue begins or ceases to refuse. `is_housekeeping` about once a
-    /// second.
+    /// Tells the proposers when a queue begins or ceases to refuse publishes. `is_housekeeping` is
+    /// true about once a second.
     #[inline]
     pub(super) fn watch(
         &mut self,
@@ -63,7 +63,7 @@ impl Pressure {
             let taken_bytes = bytes.min(usage.stored_bytes);
             let before = self.levels.get(&id).copied();
             let level = Level::of(taken_bytes, usage.room_bytes, before)?;
-            // A cap that the volume has room for does what the operator has set it for.
+            // If the volume has room for all that the queue's cap allows, the cap is enough.
             (bytes_to_cap(shard, id) > usage.room_bytes).then_some((id, level))
         });
         let levels = BTreeMap::from_iter(levels);

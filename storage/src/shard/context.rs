@@ -1,4 +1,4 @@
-//! The state of a shard that all its subjects use.
+//! The state that all parts of a shard use.
 
 use super::outbox::Outbox;
 use super::queue::QueueRegistry;

@@ -4,6 +4,8 @@
 //! connection. Both wait here as numbered outbox entries until every target has committed its part.
 //! A target remembers the last number from each source shard, so forwarding again is harmless. The
 //! shard messages between backlogs and their members travel in the same way.
+//!
+//! This module is the stored state. `replica/forwarder.rs` does the forwarding.
 
 use std::collections::BTreeMap;
 
@@ -45,7 +47,8 @@ pub(crate) struct Outbox {
     /// The part of `bytes` that is shard messages.
     #[serde(skip)]
     message_bytes: usize,
-    /// The assignments among the drafts. They are made and sealed with no checkpoint between.
+    /// The weight of the assignments among the drafts. It is not stored, since no checkpoint comes
+    /// between making them and sealing them.
     #[serde(skip)]
     drafted_bytes: usize,
 }

@@ -1,4 +1,4 @@
-//! The subjects that make up a shard, and how a checkpoint writes them and reads them back.
+//! The parts that make up a shard, and how a checkpoint writes them and reads them back.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -1,7 +1,8 @@
 //! Expires stored messages that nobody looks at.
 //!
 //! The index of expiry times is on disk, and lists a queue entry only once a checkpoint has
-//! written it. So it merely suggests a `Tick` command, which names what it removes.
+//! written it. Replicas checkpoint at different times, so their indexes differ. The leader
+//! therefore uses its index only to propose a `Tick` command, which names what it removes.
 
 use super::tables::Tables;
 use crate::disk::{Family, Scan};

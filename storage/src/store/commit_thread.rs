@@ -17,7 +17,7 @@ use crate::time::{Clock, ClockReading, Timestamp};
 
 /// What the commit thread runs: an [`Engine`](super::Engine), or a node of a cluster.
 ///
-/// After an error it must be dropped: nothing that it had not answered is known to be stored.
+/// After an error it must be dropped. A request that it has not answered may or may not be stored.
 pub trait Machine {
     /// Takes a request. [`Self::step`] follows a run of these.
     fn submit(&mut self, request: Request, now: Timestamp) -> Result<(), StoreError>;

@@ -66,7 +66,8 @@ impl LeaseGrants {
         self.since = now;
     }
 
-    /// Otherwise a new member would count as silent since the election, and soon as absent.
+    /// Counts joining as a renewal. Otherwise a new member would count as silent since the
+    /// election, and soon as absent.
     pub(super) fn on_joined(&mut self, node: NodeId, now: Uptime) {
         self.renewed.insert(node, now);
     }

@@ -12,7 +12,7 @@ use crate::ids::{NodeId, Uptime};
 use crate::metadata::{ClusterMetadata, Member, Standing};
 use crate::settings::Settings;
 
-/// Adds a member. Returns the member of the same name instead, while that is in the way.
+/// Adds a member. If a member with the same name must be replaced first, returns that instead.
 pub(super) fn join(
     draft: &mut Draft,
     grants: &mut LeaseGrants,
@@ -39,7 +39,7 @@ pub(super) fn join(
         if lease.is_some() || displaces != Some(namesake) {
             return Ok(Some(namesake));
         }
-        // It has the address of its namesake, so that one has lost its disk.
+        // It has the name and the address of a member, so it is that member with a new disk.
         check_dispensable(metadata, namesake)?;
         if check_no_unknown_vote(metadata, namesake, reports, now).is_err() {
             return Ok(Some(namesake));

@@ -67,7 +67,7 @@ impl Controller {
         self.grants.on_report(&mut self.draft, node, reports, now)
     }
 
-    /// Adds a member. Returns the member of the same name instead, while that is in the way.
+    /// Adds a member. If a member with the same name must be replaced first, returns that instead.
     pub(super) fn join(
         &mut self,
         info: &NodeInfo,

@@ -1,4 +1,4 @@
-//! Passes each command of a log entry to the subject that it concerns.
+//! Passes each command of a log entry to the part of the shard that it concerns.
 
 use super::bridge::{dead_letter_incoming, dead_letter_outgoing};
 use super::expiry::expire_timer;

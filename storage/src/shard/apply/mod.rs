@@ -1,4 +1,6 @@
-//! Applies commands to a shard. Each step here involves more than one of the shard's subjects.
+//! Applies commands to a shard. Each step here involves more than one of the shard's parts.
+//!
+//! Start at `dispatch`, which has one arm for each command.
 
 mod bridge;
 mod dispatch;

@@ -1,4 +1,4 @@
-//! Subscribing and unsubscribing, and the retained messages that a new subscription is owed.
+//! Subscribing and unsubscribing, and the retained messages that a new subscription gets.
 
 use super::membership::{join_backlogs, leave_backlogs};
 use crate::error::StoreError;

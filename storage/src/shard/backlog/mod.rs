@@ -3,6 +3,9 @@
 //! The members of a backlog are sessions in any shard. The backlog assigns them entries, a window
 //! at a time, and they report what became of each. Both directions are a
 //! [`ShardMessage`](crate::log::ShardMessage) that travels through the outbox.
+//!
+//! `table` holds a shard's backlogs, and each is a `group` or a `stream`. The member's side is in
+//! `session/memberships.rs` and `session/assignments.rs`.
 
 mod context;
 mod dead_letter;

@@ -29,7 +29,7 @@ pub(crate) struct AssignmentRound {
     blocked: BTreeSet<OrderingKey>,
     is_window_narrowed: bool,
     turn: u64,
-    /// What the outbox still takes.
+    /// How many more bytes of assignments the outbox has room for.
     bytes_left: usize,
 }
 
@@ -161,7 +161,8 @@ impl AssignmentRound {
         self.candidates[index].last_try = Some(job);
     }
 
-    /// Otherwise each last try would wait behind a whole window of newer jobs.
+    /// Shrinks each member's window. Otherwise each last try would wait behind a whole window of
+    /// newer jobs.
     fn narrow(&mut self) {
         for Candidate { connection, .. } in &mut self.candidates {
             connection.window = connection.window.min(LAST_TRY_WINDOW);

@@ -48,7 +48,7 @@ impl Backlog {
     }
 
     /// How many messages are lost if it ends now. Assigned jobs are counted when their outcome
-    /// arrives, and a stream's history is owed to nobody.
+    /// arrives, and a stream's history does not count as lost.
     pub(crate) fn owed(&self) -> u64 {
         let assigned = match self.role() {
             Some(Role::Group(group)) => group.assigned(),

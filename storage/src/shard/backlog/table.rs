@@ -259,7 +259,7 @@ impl Backlogs {
             Role::Group(group) => group.purge(until, cx),
             Role::Stream(stream) => stream.purge(until, cx).map(|count| unowed = count),
         })?;
-        // A stream's history is owed to nobody, so the shard's totals do not count it as dropped.
+        // A stream promises delivery to nobody, so the shard's totals do not count these drops.
         self.by_id.entry(id).and_modify(|it| it.drops.add(DropCause::Purged, unowed));
         Ok(())
     }

@@ -9,7 +9,7 @@ use crate::shard::queue::Queue;
 use crate::shard::session::{Session, ordinary_pattern};
 use crate::shard::state::Shard;
 
-/// The sessions that are owed `publish` and have no room for it.
+/// The sessions and backlogs that would get `publish`, and have no room for it.
 pub(crate) fn full_queues(shard: &Shard, publish: &ShardPublish) -> Vec<QueueId> {
     let mut owed = Vec::new();
     if publish.to_subscribers {

@@ -1,4 +1,6 @@
 //! The queue that sessions, groups, streams and lists of dead letters are all built on.
+//!
+//! Start at `sequence`, which defines [`Queue`] and shows its head, mark and tail.
 
 mod entry;
 mod largest;

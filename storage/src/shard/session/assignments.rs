@@ -23,8 +23,9 @@ pub(crate) struct Assignments(VecDeque<Assignment>);
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Assignment {
-    /// In the session's queue, and in the backlog's.
+    /// In the session's queue.
     position: Position,
+    /// The same message's position in the backlog's queue.
     source: Position,
     backlog: QueueKey,
     member_id: MemberId,

@@ -1,4 +1,7 @@
 //! The sessions of clients: their records, queues, subscriptions and memberships of backlogs.
+//!
+//! `state` is one session, and `table` holds them all. Connecting, disconnecting and expiring are
+//! in `apply/lifecycle.rs`.
 
 mod assignments;
 mod context;
