@@ -6,26 +6,26 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use keelmq_cluster::ClusterThreads;
+use keelmq_cluster::{Cluster, ClusterThreads};
+use keelmq_session::host::StoreHost;
+use keelmq_session::shared::{Layout, Shared};
 use keelmq_storage::checkpoint::{DataDir, RocksDisk};
-use keelmq_storage::disk::{self};
+use keelmq_storage::disk;
 use keelmq_storage::store::{CommitThread, Engine, Settings, Store};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 
-use crate::auth::Gate;
-use crate::bridge::{self, Bridges, BrokerId, Plan};
-use crate::config::{Durability, Listener};
-use crate::error::Cause;
-use crate::listener::Acceptor;
+use crate::admin::{self, AdminState};
+use crate::auth::AuthPolicy;
+use crate::bridge::{LoadedBridge, lone_broker_id};
+use crate::config::{Config, Durability, Listener};
+use crate::error::{Cause, Error};
+use crate::listener::Dispatcher;
 use crate::node::Node;
 use crate::ports::{self, Ports};
-use crate::registry::Registry;
-use crate::reload::{Listening, ReloadReply, ReloadRequests, Reloadable, Reloaded};
-use crate::routes::SharedRoutes;
-use crate::stats::sys;
-use crate::worker::{self, Courier, Mailbox, StoreHost};
-use crate::{Config, Error, admin, cluster, declaration, inquiry};
+use crate::reload::{Listening, Reloadable};
+use crate::reload_request::{ReloadReply, ReloadRequests, Reloaded};
+use crate::{cluster, declaration, sys_topics, worker};
 
 /// A running broker. It has threads of its own, so it works with or without an async runtime.
 ///
@@ -35,15 +35,15 @@ pub struct Broker {
     admin: Option<SocketAddr>,
     /// `None` while it starts and stops.
     reloadable: Option<Reloadable>,
-    /// The threads run until this is dropped.
-    running: Option<watch::Sender<()>>,
+    /// The threads run until this is dropped or replaced.
+    running: watch::Sender<()>,
     threads: Vec<JoinHandle<()>>,
-    storing: Option<Storing>,
+    store_threads: Option<StoreThreads>,
     /// It changes when the broker cannot go on.
     failure: watch::Receiver<()>,
 }
 
-enum Storing {
+enum StoreThreads {
     Alone(CommitThread),
     Clustered(ClusterThreads),
 }
@@ -68,11 +68,11 @@ impl Broker {
     ) -> Result<Self, Error> {
         config.validate()?;
         let config = Arc::new(config);
-        let gates = watch::Sender::new(Arc::new(Gate::load(config.clone(), None)?));
-        let bridges = Plan::load_all(&config)?;
+        let auth = Arc::new(AuthPolicy::load(config.clone(), None)?);
+        let loaded_bridges = LoadedBridge::load_all(&config)?;
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
-        gates.borrow().prepare_decoys();
+        auth.prepare_decoys();
         // Before the data is recovered, so that a port in use is reported at once.
         let ports = Ports::default().prepare(&config.listeners)?;
         let admin =
@@ -80,33 +80,52 @@ impl Broker {
         let admin = admin.transpose()?;
         let access = config.admin.enabled.then(|| admin::Access::load(&config)).transpose()?;
 
-        let (fail, failure) = watch::channel(());
-        let (node, storing) =
-            open(dir, gates.subscribe(), reloader, move || fail.send_replace(()))?;
-        let (running, is_running) = watch::channel(());
-        let mut broker = Self {
-            listeners: ports.iter().map(|port| port.address).collect(),
-            admin: admin.as_ref().and_then(|socket| socket.local_addr().ok()),
-            reloadable: None,
-            running: Some(running),
-            threads: Vec::new(),
-            storing: Some(storing),
-            failure,
-        };
-        for index in 0..node.mailboxes.len() {
-            let worker =
-                worker::spawn(index, node.clone(), gates.borrow().clone(), is_running.clone());
-            broker.threads.push(worker.map_err(thread_error)?);
-        }
-        bridge::configure(&node, bridges);
-        sys::start(&node, config.node.sys_interval);
+        let (mut broker, node) = Self::open(dir, &auth)?;
+        broker.listeners = ports.iter().map(|port| port.address).collect();
+        broker.admin = admin.as_ref().and_then(|socket| socket.local_addr().ok());
+        let state = AdminState::new(node.clone(), reloader);
+        state.bridges.configure(loaded_bridges);
+        sys_topics::start(&node, config.node.sys_interval);
         let tokens = access.as_ref().map(|access| access.tokens.clone());
-        let listening = listen(&node, &config, ports, admin.zip(access), is_running);
+        let listening = listen(&state, ports, admin.zip(access), broker.running.subscribe());
         let (listening, thread) = listening.map_err(thread_error)?;
         broker.threads.push(thread);
-        broker.announce(&node, &config);
-        broker.reloadable = Some(Reloadable { node, gates, tokens, listening });
+        broker.log_ready(&node, &config);
+        let AdminState { bridges, comparison, .. } = state;
+        broker.reloadable = Some(Reloadable { node, auth, bridges, comparison, tokens, listening });
         Ok(broker)
+    }
+
+    /// Starts the store and the workers.
+    fn open(dir: DataDir, auth: &Arc<AuthPolicy>) -> Result<(Self, Arc<Node>), Error> {
+        let (config, started) = (&auth.config, Instant::now());
+        let (name, data_dir) = (dir.name().to_owned(), dir.path().to_owned());
+        let shared = Shared::new(layout(config, &name), auth.clone());
+        let (fail, failure) = watch::channel(());
+        let (store, cluster, store_threads) =
+            open_store(dir, config, &shared, move || fail.send_replace(()))?;
+        let mut broker = Self {
+            listeners: Vec::new(),
+            admin: None,
+            reloadable: None,
+            running: watch::Sender::new(()),
+            threads: Vec::new(),
+            store_threads: Some(store_threads),
+            failure,
+        };
+        let mut workers = Vec::new();
+        for index in 0..shared.workers() {
+            let running = broker.running.subscribe();
+            let spawned =
+                worker::spawn(index, shared.clone(), store.clone(), auth.clone(), running);
+            let (worker, thread) = spawned.map_err(thread_error)?;
+            workers.push(worker);
+            broker.threads.push(thread);
+        }
+        let (shards, config) = (config.storage.shards, watch::Sender::new(config.clone()));
+        let node =
+            Node { name, started, data_dir, config, store, shards, cluster, shared, workers };
+        Ok((broker, Arc::new(node)))
     }
 
     /// Takes up `config`, and reads the files that it names again. It blocks until that is done.
@@ -143,22 +162,23 @@ impl Broker {
     }
 
     fn stop(&mut self) -> Result<(), Error> {
-        let Some(storing) = self.storing.take() else { return Ok(()) };
-        let (Storing::Alone(commit) | Storing::Clustered(ClusterThreads { commit, .. })) = &storing;
+        let Some(store_threads) = self.store_threads.take() else { return Ok(()) };
+        let (StoreThreads::Alone(commit) | StoreThreads::Clustered(ClusterThreads { commit, .. })) =
+            &store_threads;
         commit.give_up_on_errors();
-        (self.reloadable, self.running) = (None, None);
+        (self.reloadable, self.running) = (None, watch::Sender::new(()));
         let mut result = Ok(());
         for thread in self.threads.drain(..) {
             let name = thread.thread().name().unwrap_or_default().to_owned();
             result = result.and(thread.join().map_err(|_| Error::new(Cause::Panic(name))));
         }
-        match storing {
-            Storing::Alone(thread) => thread.stop().map_err(Error::new).and(result),
-            Storing::Clustered(threads) => threads.stop().map_err(Error::new).and(result),
+        match store_threads {
+            StoreThreads::Alone(thread) => thread.stop().map_err(Error::new).and(result),
+            StoreThreads::Clustered(threads) => threads.stop().map_err(Error::new).and(result),
         }
     }
 
-    fn announce(&self, node: &Node, config: &Config) {
+    fn log_ready(&self, node: &Node, config: &Config) {
         let mqtt = config.listeners.iter().map(Listener::scheme).zip(&self.listeners);
         for (protocol, address) in mqtt.chain(self.admin.iter().map(|address| ("admin", address))) {
             tracing::info!(protocol, %address, "listening");
@@ -176,16 +196,22 @@ impl Drop for Broker {
     }
 }
 
-fn open(
+fn layout(config: &Config, name: &str) -> Layout {
+    let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(256);
+    Layout {
+        name: name.into(),
+        workers: config.node.workers.unwrap_or_else(cores),
+        is_clustered: config.cluster.is_some(),
+        has_bridges: !config.bridges.is_empty(),
+    }
+}
+
+fn open_store(
     dir: DataDir,
-    gates: watch::Receiver<Arc<Gate>>,
-    reloader: Option<mpsc::Sender<ReloadReply>>,
+    config: &Config,
+    shared: &Arc<Shared>,
     on_failure: impl FnOnce() + Clone + Send + 'static,
-) -> Result<(Arc<Node>, Storing), Error> {
-    let gate = gates.borrow().clone();
-    let config = &gate.config;
-    let (name, started) = (dir.name().to_owned(), Instant::now());
-    let data_dir = dir.path().to_owned();
+) -> Result<(Store, Option<Cluster>, StoreThreads), Error> {
     let settings = Settings {
         shards: dir.shards(),
         durability: match config.storage.durability {
@@ -194,66 +220,42 @@ fn open(
         },
         declaration: declaration::of(config),
     };
-    let disk = RocksDisk::open(dir, config.storage.min_free_space).map_err(Error::new)?;
-    let cores = || thread::available_parallelism().map_or(1, NonZero::get).min(256);
-    let workers = config.node.workers.unwrap_or_else(cores);
-    let mailboxes: Arc<[Mailbox]> = (0..workers).map(|_| Mailbox::default()).collect();
-    let routes = SharedRoutes::default();
-    routes.write().set_gate(&gate);
-    let host = StoreHost::new(routes.clone(), Courier::new(mailboxes.clone()), gates);
-    let (disk, registry) = (Box::new(disk), Arc::<Registry>::default());
-    let (store, cluster, storing) = if let Some(cluster) = &config.cluster {
-        let (stored, served) = ((name.clone(), disk as _, settings), (host, registry.clone()));
-        let (store, cluster, threads) = cluster::join(cluster, stored, served, on_failure)?;
-        cluster.digests.send_replace(cluster::digests::of(config));
-        (store, Some(cluster), Storing::Clustered(threads))
-    } else {
-        let open = |disk, wall, _| Engine::open(disk, settings, host, wall);
-        let (store, thread) = Store::start(disk, open, |_| on_failure()).map_err(Error::new)?;
-        (store, None, Storing::Alone(thread))
-    };
-    let node = Node {
-        bridges: Bridges::new(BrokerId::load(config, &name), !config.bridges.is_empty()),
-        name,
-        started,
-        data_dir,
-        store,
-        shards: config.storage.shards,
-        routes,
-        registry,
-        cluster,
-        sys: Default::default(),
-        oldest: Default::default(),
-        reloader,
-        mailboxes,
-    };
-    Ok((Arc::new(node), storing))
+    let disk = Box::new(RocksDisk::open(dir, config.storage.min_free_space).map_err(Error::new)?);
+    if let Some(cluster) = &config.cluster {
+        let (store, cluster, threads) =
+            cluster::join(cluster, disk, settings, shared.clone(), on_failure)?;
+        return Ok((store, Some(cluster), StoreThreads::Clustered(threads)));
+    }
+    let open = |disk, wall, _| Engine::open(disk, settings, StoreHost::new(shared.clone()), wall);
+    let (store, thread) = Store::start(disk, open, |_| on_failure()).map_err(Error::new)?;
+    shared.service.set_broker_id(&lone_broker_id(config, &shared.name));
+    Ok((store, None, StoreThreads::Alone(thread)))
 }
 
 /// Starts the thread that accepts connections and serves the admin API.
 fn listen(
-    node: &Arc<Node>,
-    config: &Config,
+    state: &AdminState,
     ports: Ports,
     admin: Option<(TcpListener, admin::Access)>,
     mut running: watch::Receiver<()>,
 ) -> std::io::Result<(Listening, JoinHandle<()>)> {
+    let (node, config) = (&state.node, state.node.config());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let spawn_tasks = |runtime: &Runtime| {
         let _context = runtime.enter();
-        let acceptor = Arc::new(Acceptor::new(node.clone(), &config.limits)?);
-        let accepting = acceptor.serve(ports.register()?);
-        runtime.spawn(admin::bridges::warn_of_orphans(node.clone()));
+        let dispatcher = Arc::new(Dispatcher::new(node.clone())?);
+        let accepting = dispatcher.listen(ports.register()?, &config.limits);
+        runtime.spawn(admin::warn_of_orphans(state.bridges.statuses.clone()));
         if let Some(cluster) = &config.cluster {
             runtime.spawn(cluster::send_clients_away(node.clone(), cluster.drain_rate));
-            runtime.spawn(inquiry::serve(node.clone()));
-            runtime.spawn(cluster::differences::watch(node.clone()));
+            runtime.spawn(admin::serve_rpcs(state.clone()));
+            runtime.spawn(state.comparison.clone().watch());
         }
         if let Some((socket, access)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;
-            runtime.spawn(admin::serve(socket, node.clone(), access));
+            runtime.spawn(admin::serve(socket, state.clone(), access));
         }
-        Ok(Listening { ports, acceptor, accepting, runtime: runtime.handle().clone() })
+        Ok(Listening { ports, dispatcher, accepting, runtime: runtime.handle().clone() })
     };
     let listening = match spawn_tasks(&runtime) {
         Ok(listening) => listening,

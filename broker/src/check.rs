@@ -6,21 +6,22 @@ use std::path::{self, Path};
 
 use rustix::fs::{Access, access};
 
-use crate::auth::Gate;
-use crate::bridge::Plan;
-use crate::error::Cause;
-use crate::transport::{Endpoint, check_client_ca};
-use crate::{Config, Error, admin, cluster};
+use crate::auth::AuthPolicy;
+use crate::bridge::LoadedBridge;
+use crate::config::Config;
+use crate::error::{Cause, Error};
+use crate::transport::{Acceptor, check_client_ca};
+use crate::{admin, cluster};
 
 impl Config {
     /// Like [`validate`](Self::validate), and also tries the files and folders that are named.
     pub fn check(&self) -> Result<(), Error> {
         self.validate()?;
-        Gate::load(self.clone().into(), None)?;
+        AuthPolicy::load(self.clone().into(), None)?;
         for (index, listener) in self.listeners.iter().enumerate() {
-            Endpoint::load(index, listener)?;
+            Acceptor::load(listener).map_err(|cause| Error::tls(index, cause))?;
         }
-        Plan::load_all(self)?;
+        LoadedBridge::load_all(self)?;
         self.cluster.as_ref().map(cluster::read_cluster_secret).transpose()?;
         let (key, path) = ("node.data_dir", self.node.data_dir.clone());
         check_folder(&path).map_err(|cause| Error::new(Cause::File { key, path, cause }))?;
@@ -34,7 +35,7 @@ impl Config {
     fn check_client_authorities(&self) -> Result<(), Error> {
         for (index, listener) in self.listeners.iter().enumerate() {
             let checked = listener.tls.iter().try_for_each(check_client_ca);
-            checked.map_err(|cause| Error::new(Cause::Tls { index, cause }))?;
+            checked.map_err(|cause| Error::tls(index, cause))?;
         }
         let mut admin_tls = self.admin.tls.iter().filter(|_| self.admin.enabled);
         admin_tls.try_for_each(check_client_ca).map_err(|it| Error::new(Cause::AdminTls(it)))

@@ -8,7 +8,8 @@ use keelmq_storage::StoreError;
 use keelmq_storage::checkpoint::DataDirError;
 use keelmq_storage::disk::DiskError;
 
-use crate::{ConfigError, transport};
+use crate::config::ConfigError;
+use crate::transport;
 
 /// Why a broker cannot start or go on. Its text tells an operator what to change.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +51,11 @@ pub(crate) enum Cause {
 impl Error {
     pub(crate) fn new(cause: impl Into<Cause>) -> Self {
         Self(Box::new(cause.into()))
+    }
+
+    /// A TLS file of the listener at this index in the config cannot be used.
+    pub(crate) fn tls(index: usize, cause: transport::FileError) -> Self {
+        Self::new(Cause::Tls { index, cause })
     }
 
     /// The file that the setting `key` names cannot be used.

@@ -15,19 +15,16 @@ mod broker;
 mod check;
 mod cluster;
 pub mod config;
-mod connection;
 mod declaration;
 mod error;
-mod inquiry;
 mod listener;
 mod node;
-mod outbound;
 mod ports;
-mod rate;
-mod registry;
 mod reload;
-mod routes;
-mod stats;
+mod reload_request;
+mod rpc;
+mod socket_limit;
+mod sys_topics;
 mod transport;
 mod worker;
 
@@ -35,7 +32,7 @@ pub use auth::{PasswordFile, PasswordScheme};
 pub use broker::Broker;
 pub use config::{Authenticator, Config, ConfigError, Credentials, Verdict};
 pub use error::Error;
-pub use reload::{ReloadRequest, ReloadRequests, Reloaded};
+pub use reload_request::{ReloadRequest, ReloadRequests, Reloaded};
 
 /// A TLS client that checks a server's certificate as the broker's bridges do.
 pub mod tls {

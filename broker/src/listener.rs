@@ -1,111 +1,81 @@
-//! Accepts connections and deals them out to the workers.
+//! Accepts connections, hands them to the workers in turn, and starts a task there for each.
 
+use std::future::poll_fn;
 use std::io;
 use std::net::SocketAddr;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, getrlimit};
+use keelmq_session::client::{Accepted, ClientConnection};
+use keelmq_session::worker::Worker;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::task::{JoinSet, spawn_local};
+use tokio::task::{JoinSet, spawn_local, yield_now};
 
+use crate::auth::ConnectVerifier;
 use crate::config::Limits;
-use crate::connection::{self, Socket};
 use crate::node::Node;
 use crate::ports::Registered;
-use crate::transport::{Arrival, ClientVerifier, Endpoint, Negotiator};
-use crate::worker::{Mail, SharedWorker};
-
-/// Open files that are kept for RocksDB, the runtimes and the admin listener.
-const RESERVED_FILES: usize = 256;
-
-/// Sockets allowed beyond `max_connections`, for handshakes, takeovers and polite refusals.
-const SPARE_SOCKETS: usize = 1024;
+use crate::socket_limit::{OpenSockets, Permit, max_sockets};
+use crate::transport::{Acceptor, ClientStream, ClientVerifier, ConnectionRate, HandshakePool};
+use crate::worker::{Driver, LocalWorker};
 
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+const WARNING_PERIOD: Duration = Duration::from_secs(1);
 
-/// What all the listeners of a broker share.
-pub struct Acceptor {
+/// What all the listeners of a broker share. It outlasts reloads.
+pub struct Dispatcher {
     node: Arc<Node>,
-    max_sockets: AtomicUsize,
-    sockets: Arc<AtomicUsize>,
+    sockets: OpenSockets,
     next_worker: AtomicUsize,
-    negotiator: Negotiator,
+    handshakes: HandshakePool,
 }
 
-/// Counts one socket for as long as it lives. The default is for one that no limit applies to.
-#[derive(Default)]
-pub struct Permit(Arc<AtomicUsize>);
-
-/// The limit on clients: the configured one, or else what open files allow.
-pub fn max_connections(limits: &Limits) -> usize {
-    let sockets = max_open_sockets();
-    let possible = sockets - (sockets / 16).min(SPARE_SOCKETS);
-    limits.max_connections.map_or(possible, |limit| limit.min(possible))
+/// One listener under one config.
+struct ActiveListener {
+    dispatcher: Arc<Dispatcher>,
+    acceptor: Arc<Acceptor>,
+    max_sockets: usize,
+    connect_timeout: Duration,
+    /// Shared by all listeners. `None` if there is no limit.
+    rate: Option<Arc<ConnectionRate>>,
 }
 
-fn max_open_sockets() -> usize {
-    let files = getrlimit(Resource::Nofile).current.and_then(|files| files.try_into().ok());
-    let files: usize = files.unwrap_or(usize::MAX);
-    files - RESERVED_FILES.min(files / 2)
-}
-
-impl Acceptor {
-    pub fn new(node: Arc<Node>, limits: &Limits) -> io::Result<Self> {
-        let negotiator = Negotiator::start(node.mailboxes.len())?;
-        let (max_sockets, sockets, next_worker) = Default::default();
-        let acceptor = Self { node, max_sockets, sockets, next_worker, negotiator };
-        acceptor.set_limits(limits);
-        Ok(acceptor)
-    }
-
-    pub fn set_limits(&self, limits: &Limits) {
-        let possible = max_connections(limits);
-        if let Some(wanted) = limits.max_connections.filter(|wanted| *wanted > possible) {
-            tracing::warn!(
-                wanted,
-                possible,
-                "the limit on open files is too low for limits.max_connections; raise it with \
-                 `ulimit -Hn`, or LimitNOFILE= under systemd"
-            );
-        }
-        let max_sockets = max_open_sockets().min(possible + SPARE_SOCKETS);
-        self.max_sockets.store(max_sockets, Ordering::Relaxed);
+impl Dispatcher {
+    pub fn new(node: Arc<Node>) -> io::Result<Self> {
+        let handshakes = HandshakePool::start(node.workers.len())?;
+        Ok(Self { node, sockets: OpenSockets::default(), next_worker: 0.into(), handshakes })
     }
 
     /// Accepts on the current runtime until the tasks are dropped. Connections outlive them.
-    pub fn serve(self: &Arc<Self>, sockets: Registered) -> JoinSet<()> {
+    pub fn listen(self: &Arc<Self>, sockets: Registered, limits: &Limits) -> JoinSet<()> {
+        let (max_sockets, connect_timeout) = (max_sockets(limits), limits.connect_timeout);
+        let rate = limits.max_connection_rate.map(|rate| Arc::new(ConnectionRate::new(rate)));
         let mut tasks = JoinSet::new();
-        for (socket, endpoint) in sockets {
-            tasks.spawn(self.clone().accept(socket, endpoint.clone()));
-            let acceptor = self.clone();
-            tasks.spawn(endpoint.watch_files(move |verifier| acceptor.hold_clients_to(verifier)));
+        for (socket, acceptor) in sockets {
+            let (dispatcher, rate, node) = (self.clone(), rate.clone(), self.node.clone());
+            tasks.spawn(acceptor.clone().watch_files(move |it| review_certificates(&node, &it)));
+            let listener =
+                ActiveListener { dispatcher, acceptor, max_sockets, connect_timeout, rate };
+            tasks.spawn(Arc::new(listener).accept(socket));
         }
         tasks
     }
+}
 
-    /// Disconnects the clients that a new `client_ca` or `crl` no longer admits.
-    fn hold_clients_to(&self, verifier: Arc<ClientVerifier>) {
-        for mailbox in self.node.mailboxes.iter() {
-            let verifier = verifier.clone();
-            mailbox.send(Mail::call(move |worker| {
-                let gate = worker.borrow().gate.clone();
-                gate.renew(verifier);
-                worker.borrow_mut().reload(gate);
-            }));
-        }
-    }
-
-    async fn accept(self: Arc<Self>, socket: TcpListener, endpoint: Arc<Endpoint>) {
+impl ActiveListener {
+    async fn accept(self: Arc<Self>, socket: TcpListener) {
         let mut last_warning: Option<Instant> = None;
         loop {
             let accepted = socket.accept().await;
             let backs_off = accepted.is_err();
-            let result = accepted.and_then(|(stream, peer)| self.deal(stream, peer, &endpoint));
-            let Err(error) = result else { continue };
-            if last_warning.is_none_or(|at| at.elapsed() >= Duration::from_secs(1)) {
-                tracing::warn!(address = %endpoint.listener.bind, "cannot accept a connection: {error}");
+            let Err(error) = accepted.and_then(|(tcp, peer)| self.dispatch(tcp, peer)) else {
+                continue;
+            };
+            if last_warning.is_none_or(|at| at.elapsed() >= WARNING_PERIOD) {
+                let address = self.acceptor.listener.bind;
+                tracing::warn!(%address, "cannot accept a connection: {error}");
                 last_warning = Some(Instant::now());
             }
             if backs_off && error.kind() != io::ErrorKind::ConnectionAborted {
@@ -114,56 +84,75 @@ impl Acceptor {
         }
     }
 
-    fn deal(
-        self: &Arc<Self>,
-        stream: TcpStream,
-        peer: SocketAddr,
-        endpoint: &Arc<Endpoint>,
-    ) -> io::Result<()> {
-        let permit = Permit(self.sockets.clone());
-        if self.sockets.fetch_add(1, Ordering::Relaxed) >= self.max_sockets.load(Ordering::Relaxed)
-        {
-            let cause = "too many sockets are open (limits.max_connections, or ulimit -n)";
-            return Err(io::Error::other(cause));
-        }
-        stream.set_nodelay(true)?;
-        let (stream, endpoint, acceptor) = (stream.into_std()?, endpoint.clone(), self.clone());
-        let turn = self.next_worker.fetch_add(1, Ordering::Relaxed);
-        let mailbox = &self.node.mailboxes[turn % self.node.mailboxes.len()];
-        mailbox.send(Mail::call(move |worker| match TcpStream::from_std(stream) {
-            Ok(stream) => acceptor.welcome(worker.clone(), endpoint, stream, peer, permit),
+    /// Moves a new socket to the next worker.
+    fn dispatch(self: &Arc<Self>, tcp: TcpStream, peer: SocketAddr) -> io::Result<()> {
+        let Dispatcher { node, sockets, next_worker, .. } = &*self.dispatcher;
+        let permit = sockets.acquire(self.max_sockets).ok_or_else(|| {
+            io::Error::other("too many sockets are open (limits.max_connections, or ulimit -n)")
+        })?;
+        tcp.set_nodelay(true)?;
+        let (tcp, listener) = (tcp.into_std()?, self.clone());
+        let index = next_worker.fetch_add(1, Ordering::Relaxed) % node.workers.len();
+        node.workers[index].send(move |worker| match TcpStream::from_std(tcp) {
+            Ok(tcp) => listener.handshake(worker.clone(), tcp, peer, permit),
             Err(error) => tracing::warn!(%peer, "cannot serve a connection: {error}"),
-        }));
+        });
         Ok(())
     }
 
-    /// Runs on the worker.
-    fn welcome(
+    /// Runs the transport's handshakes, if it has any, and then serves the client.
+    fn handshake(
         self: Arc<Self>,
-        worker: SharedWorker,
-        endpoint: Arc<Endpoint>,
+        worker: Rc<LocalWorker>,
         tcp: TcpStream,
         peer: SocketAddr,
         permit: Permit,
     ) {
-        let (listener, timeout) =
-            (endpoint.listener.clone(), worker.borrow().config.limits.connect_timeout);
-        let attempts = worker.borrow().gate.attempts.clone();
-        let serve = move |arrival| {
-            spawn_local(connection::serve(worker, Socket::new(arrival, permit), listener));
-        };
-        if endpoint.is_plain() {
-            return serve(Arrival::new(Box::pin(tcp), peer));
+        if self.acceptor.is_plain() {
+            return self.serve(worker, ClientStream::plain(tcp, peer), permit);
         }
         // A task of its own, so that an idle connection keeps none of a handshake's state.
         spawn_local(async move {
-            self.negotiator.negotiate(endpoint, tcp, peer, attempts, timeout).await.map(serve)
+            let (pool, acceptor) = (&self.dispatcher.handshakes, self.acceptor.clone());
+            let done = pool.handshake(acceptor, tcp, peer, self.rate.clone(), self.connect_timeout);
+            if let Some(client) = done.await {
+                self.serve(worker, client, permit);
+            }
+        });
+    }
+
+    /// Starts the task that drives the client's connection until it is closed.
+    fn serve(&self, worker: Rc<LocalWorker>, mut client: ClientStream, permit: Permit) {
+        let (listener, peer) = (self.acceptor.listener.clone(), client.peer);
+        // A TLS listener has counted the attempt before its handshake.
+        let rate = self.rate.as_ref().filter(|_| listener.tls.is_none());
+        let is_within_rate = rate.is_none_or(|rate| rate.allow(peer.ip()));
+        let verifier = Box::new(ConnectVerifier::new(worker.auth.clone(), listener, &mut client));
+        let (accepted, now) = (Accepted { peer, verifier, is_within_rate }, worker.now().uptime);
+        let mut connection = worker.with(|worker| ClientConnection::new(accepted, worker, now));
+        let mut driver = Driver::new(worker);
+        driver.set_stream(Some(client.stream));
+        // Every idle connection holds this future, so the closing is boxed.
+        spawn_local(async move {
+            let close = loop {
+                if let Some(last) = poll_fn(|cx| driver.poll(&mut connection, cx)).await {
+                    break Box::pin(driver.close(last));
+                }
+                yield_now().await;
+            };
+            close.await;
+            drop(permit);
         });
     }
 }
 
-impl Drop for Permit {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
+/// Disconnects the clients that a new `client_ca` or `crl` no longer admits.
+fn review_certificates(node: &Node, verifier: &Arc<ClientVerifier>) {
+    for worker in &node.workers {
+        let verifier = verifier.clone();
+        worker.send(move |worker| {
+            worker.auth.get().renew(verifier);
+            worker.with(Worker::review_logins);
+        });
     }
 }

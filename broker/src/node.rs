@@ -1,81 +1,72 @@
-//! What all the threads of a broker share.
+//! The parts of a running node that any thread can reach.
 
+use std::future::poll_fn;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
+use keelmq_cluster::Cluster;
+use keelmq_session::operator;
+use keelmq_session::shared::{Service, Shared};
+use keelmq_session::signal::Watch;
+use keelmq_session::statistics::Statistics;
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::store::Store;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::watch;
 
-use crate::admin::backlog::OldestMessageSearch;
-use crate::bridge::Bridges;
-use crate::cluster::Membership;
-use crate::registry::Registry;
-use crate::reload::ReloadReply;
-use crate::routes::SharedRoutes;
-use crate::stats::sys;
-use crate::worker::{Mail, Mailbox, Worker};
+use crate::config::Config;
+use crate::worker::WorkerHandle;
 
 pub struct Node {
     pub name: String,
     pub started: Instant,
     pub data_dir: PathBuf,
+    /// A reload replaces it.
+    pub config: watch::Sender<Arc<Config>>,
     pub store: Store,
     pub shards: u8,
-    pub routes: SharedRoutes,
-    pub registry: Arc<Registry>,
-    /// `None` for a node that is alone.
-    pub cluster: Option<Membership>,
-    pub sys: sys::Board,
-    pub oldest: OldestMessageSearch,
-    /// Whoever can read the config again. `None` in a program that embeds the broker.
-    pub reloader: Option<mpsc::Sender<ReloadReply>>,
-    pub bridges: Bridges,
-    /// One for each worker.
-    pub mailboxes: Arc<[Mailbox]>,
+    /// `None` on a lone node.
+    pub cluster: Option<Cluster>,
+    pub shared: Arc<Shared>,
+    pub workers: Vec<WorkerHandle>,
 }
 
 impl Node {
-    /// Whether a packet that has arrived may be acted on. Without a lease the routes may be stale.
-    #[inline]
+    pub fn config(&self) -> Arc<Config> {
+        self.config.borrow().clone()
+    }
+
+    /// Whether it may serve clients. A lone node always may.
     pub fn is_leased(&self) -> bool {
-        self.cluster.as_ref().is_none_or(|it| it.service.is_leased(self.store.clock()))
+        self.shared.service.is_leased(self.store.clock().uptime())
     }
 
-    pub async fn leased(&self) {
-        if let Some(cluster) = &self.cluster {
-            cluster.service.until(|service| service.is_leased(self.store.clock())).await;
-        }
+    pub async fn wait_for_lease(&self) {
+        self.wait_until(|_| self.is_leased()).await;
     }
 
-    /// Of a client id, or of a retained topic.
+    pub async fn wait_until(&self, condition: impl Fn(&Service) -> bool) {
+        let mut watch = Watch::default();
+        poll_fn(|cx| self.shared.service.poll_until(&mut watch, cx, &condition)).await;
+    }
+
+    /// The shard of a client id, a group or a retained topic.
     pub fn shard_of(&self, name: &str) -> ShardId {
         ShardId::of(name.as_bytes(), self.shards.into())
     }
 
-    /// Runs `call` on a worker, after all the mail that it has now. `None` if it has stopped.
-    pub fn call<T, F>(&self, worker: usize, call: F) -> impl Future<Output = Option<T>> + use<T, F>
-    where
-        T: Send + 'static,
-        F: FnOnce(&mut Worker) -> T + Send + 'static,
-    {
-        let (reply, answer) = oneshot::channel();
-        self.mailboxes[worker]
-            .send(Mail::call(move |worker| _ = reply.send(call(&mut worker.borrow_mut()))));
-        async { answer.await.ok() }
-    }
-
-    /// Runs `call` on each worker in turn.
-    pub async fn call_all<T, F>(&self, call: F) -> Vec<T>
-    where
-        T: Send + 'static,
-        F: FnOnce(&mut Worker) -> T + Clone + Send + 'static,
-    {
-        let mut answers = Vec::new();
-        for worker in 0..self.mailboxes.len() {
-            answers.extend(self.call(worker, call.clone()).await);
+    /// The sum of what the workers have counted. It lacks what only the store knows.
+    pub async fn worker_statistics(&self) -> Statistics {
+        let mut sum = Statistics::default();
+        for worker in &self.workers {
+            sum.add(&worker.call(operator::statistics).await.unwrap_or_default());
         }
-        answers
+        sum
+    }
+}
+
+impl AsRef<Self> for Node {
+    fn as_ref(&self) -> &Self {
+        self
     }
 }

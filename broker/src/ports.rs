@@ -8,7 +8,7 @@ use socket2::{Domain, SockRef, Type};
 
 use crate::config::Listener;
 use crate::error::{Cause, Error};
-use crate::transport::Endpoint;
+use crate::transport::Acceptor;
 
 /// The kernel lowers this to its own limit.
 const BACKLOG: i32 = 65_535;
@@ -20,11 +20,11 @@ pub struct Ports(Vec<Port>);
 pub struct Port {
     /// With the real port, where the config asks for any.
     pub address: SocketAddr,
-    pub endpoint: Arc<Endpoint>,
+    pub acceptor: Arc<Acceptor>,
     socket: Arc<TcpListener>,
 }
 
-pub type Registered = Vec<(tokio::net::TcpListener, Arc<Endpoint>)>;
+pub type Registered = Vec<(tokio::net::TcpListener, Arc<Acceptor>)>;
 
 impl Ports {
     /// Loads the files of `listeners` and binds them, without changing this set. An address that
@@ -32,13 +32,13 @@ impl Ports {
     pub fn prepare(&self, listeners: &[Listener]) -> Result<Self, Error> {
         let mut spare: Vec<_> = self.iter().collect();
         let prepare = |(index, listener): (usize, &Listener)| {
-            let endpoint = Arc::new(Endpoint::load(index, listener)?);
-            let same = spare.iter().position(|it| it.endpoint.listener.bind == listener.bind);
+            let acceptor = Arc::new(Acceptor::load(listener).map_err(|it| Error::tls(index, it))?);
+            let same = spare.iter().position(|it| it.acceptor.listener.bind == listener.bind);
             let socket = match same {
                 Some(at) => spare.remove(at).socket.clone(),
                 None => self.bind_beside(format!("listeners[{index}].bind"), listener.bind)?.into(),
             };
-            Ok(Port { address: socket.local_addr().unwrap_or(listener.bind), endpoint, socket })
+            Ok(Port { address: socket.local_addr().unwrap_or(listener.bind), acceptor, socket })
         };
         listeners.iter().enumerate().map(prepare).collect::<Result<_, _>>().map(Self)
     }
@@ -50,7 +50,7 @@ impl Ports {
     /// Other handles on the sockets, for the current runtime.
     pub fn register(&self) -> io::Result<Registered> {
         let register =
-            |port: &Port| Ok((port.socket.try_clone()?.try_into()?, port.endpoint.clone()));
+            |port: &Port| Ok((port.socket.try_clone()?.try_into()?, port.acceptor.clone()));
         self.iter().map(register).collect()
     }
 
@@ -58,7 +58,7 @@ impl Ports {
     fn bind_beside(&self, key: String, address: SocketAddr) -> Result<TcpListener, Error> {
         // Where the kernel has picked a port, that listener may stay.
         let is_old =
-            |it: &&Port| address.port() != 0 && it.endpoint.listener.bind.port() == address.port();
+            |it: &&Port| address.port() != 0 && it.acceptor.listener.bind.port() == address.port();
         let old: Vec<_> = self.iter().filter(is_old).map(|it| SockRef::from(&*it.socket)).collect();
         let share = |is_on| old.iter().try_for_each(|socket| socket.set_reuse_port(is_on));
         let bound = share(true).and_then(|()| listen(address, !old.is_empty()));

@@ -8,13 +8,13 @@ use axum::extract::{Query, State};
 use keelmq_storage::admin::{Intervention, Listing, Order, Peek, Rank, StoredSession};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::time::Timestamp;
-use tokio::sync::{Mutex, watch};
 use utoipa_axum::routes;
 
 use super::error::ApiError;
 use super::metrics::Metrics;
 use super::openapi::Routes;
 use super::params::{ClientId, Page, PayloadLimit};
+use super::state::{AdminState, OldestMessageSearch};
 use super::{message, sessions, shards};
 use crate::api::{BacklogPage, Purged, QueuedMessage};
 use crate::node::Node;
@@ -26,15 +26,6 @@ const SCRAPE_TIMEOUT: Duration = Duration::from_secs(1);
 /// A search walks all sessions, so it is followed by a pause of this many times its duration.
 const PAUSE_FACTOR: u32 = 10;
 
-/// The search for the oldest queued message.
-#[derive(Default)]
-pub struct OldestMessageSearch {
-    /// When the next search may start. It is locked while a search runs.
-    next_search: Arc<Mutex<Option<Instant>>>,
-    /// When that message was queued, as of the last search that has ended.
-    found: watch::Sender<Option<Option<Timestamp>>>,
-}
-
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(peek, purge))
 }
@@ -44,17 +35,17 @@ pub fn routes() -> Routes {
     params(ClientId, Page, PayloadLimit),
     responses((status = OK, description = "A page", body = BacklogPage)))]
 async fn peek(
-    State(node): State<Arc<Node>>,
+    State(admin): State<AdminState>,
     ClientId(client_id): ClientId,
     Query(page): Query<Page>,
     Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<BacklogPage>, ApiError> {
     let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(payloads)?);
-    stored(&node, &client_id).await?;
+    stored(&admin, &client_id).await?;
     let peek = Peek { client_id, from, limit, max_payload: payloads.max_payload() };
-    let (queued, has_more) = shards::peek(&node, peek).await?;
+    let (queued, has_more) = shards::peek(&admin.node, peek).await?;
     let messages = queued.iter().map(|it| {
-        let mut message = message::stored(&it.excerpt, node.store.clock().now());
+        let mut message = message::stored(&it.excerpt, admin.node.store.clock().now());
         message.qos = it.qos as u8;
         QueuedMessage { inflight: it.is_handed_out, age_seconds: it.age.as_secs_f64(), message }
     });
@@ -68,14 +59,14 @@ async fn peek(
 #[utoipa::path(delete, path = "/backlog/{*client_id}", tag = "sessions", params(ClientId),
     responses((status = OK, description = "They are gone, on disk", body = Purged)))]
 async fn purge(
-    State(node): State<Arc<Node>>,
+    State(admin): State<AdminState>,
     ClientId(id): ClientId,
 ) -> Result<Json<Purged>, ApiError> {
     let count = |it: &StoredSession| it.report.drops.of(DropCause::Purged);
-    let (first, mut purged) = (stored(&node, &id).await?, 0);
+    let (first, mut purged) = (stored(&admin, &id).await?, 0);
     loop {
-        shards::intervene(&node, first.key, Intervention::Purge(first.queue_end)).await?;
-        let now = shards::session(&node, &id).await?.filter(|it| it.key == first.key);
+        shards::intervene(&admin.node, first.key, Intervention::Purge(first.queue_end)).await?;
+        let now = shards::session(&admin.node, &id).await?.filter(|it| it.key == first.key);
         let now = now.ok_or_else(|| ApiError::not_found("the session has ended meanwhile"))?;
         let before = std::mem::replace(&mut purged, count(&now) - count(&first));
         if purged - before < Intervention::PURGE_STEP {
@@ -85,29 +76,29 @@ async fn purge(
     }
 }
 
-async fn stored(node: &Arc<Node>, id: &Arc<str>) -> Result<StoredSession, ApiError> {
-    if let Some(stored) = shards::session(node, id).await? {
+async fn stored(admin: &AdminState, id: &Arc<str>) -> Result<StoredSession, ApiError> {
+    if let Some(stored) = shards::session(&admin.node, id).await? {
         return Ok(stored);
     }
-    sessions::find(node, id).await?;
+    sessions::find(admin, id).await?;
     Err(ApiError::conflict("the session is clean, so it has no stored queue"))
 }
 
-pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
-    let OldestMessageSearch { next_search, found } = &node.oldest;
+pub async fn metrics(admin: &AdminState, metrics: &mut Metrics) {
+    let OldestMessageSearch { next_search, found } = &admin.oldest;
     if let Ok(mut next) = next_search.clone().try_lock_owned()
         && next.is_none_or(|at| at <= Instant::now())
     {
-        let (node, started) = (node.clone(), Instant::now());
+        let (admin, started) = (admin.clone(), Instant::now());
         let search = tokio::spawn(async move {
-            let oldest = find_oldest(&node).await.ok();
-            node.oldest.found.send_replace(oldest);
+            let oldest = find_oldest(&admin.node).await.ok();
+            admin.oldest.found.send_replace(oldest);
             *next = oldest.map(|_| Instant::now() + PAUSE_FACTOR * started.elapsed());
         });
         _ = tokio::time::timeout(SCRAPE_TIMEOUT, search).await;
     }
     if let Some(oldest) = *found.borrow() {
-        let age = oldest.map_or(0.0, |at| node.store.clock().now().since(at).as_secs_f64());
+        let age = oldest.map_or(0.0, |at| admin.node.store.clock().now().since(at).as_secs_f64());
         let help = "The age of the oldest message in any session's queue.";
         metrics.gauge("store_oldest_message_age_seconds", help, age);
     }

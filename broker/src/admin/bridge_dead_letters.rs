@@ -12,7 +12,8 @@ use super::dead_letters::DeadLetterId;
 use super::error::{ApiError, await_store};
 use super::openapi::Routes;
 use super::params::{Page, PayloadLimit};
-use super::{bridges, message, publish, shards};
+use super::state::AdminState;
+use super::{bridges, message, shards};
 use crate::api::{BridgeDeadLetter, BridgeDeadLetterPage, Emptied, Resent};
 use crate::bridge::{Resending, Selection, read_dead_letters};
 use crate::node::Node;
@@ -60,19 +61,18 @@ async fn list_dead_letters(
     params(("name" = String, Path), DeadLetterId),
     responses((status = OK, description = "They are on their way, on disk", body = Resent)))]
 async fn retry_dead_letters(
-    State(node): State<Arc<Node>>,
+    State(AdminState { node, bridges, .. }): State<AdminState>,
     Path(name): Path<String>,
     Query(DeadLetterId { id }): Query<DeadLetterId>,
 ) -> Result<Json<Resent>, ApiError> {
     bridges::find_session(&node, &name).await?;
-    let plan = node.bridges.plan(&name).await.ok_or_else(|| {
+    let plan = bridges.plan(&name).await.ok_or_else(|| {
         ApiError::conflict(
             "this node's config lacks the bridge; put it back, or ask a node that has it",
         )
     })?;
-    let config = node.call(0, |it| it.config.clone()).await.ok_or_else(publish::stopping)?;
     let selection = id.map_or(Selection::All, |id| Selection::One(Position(id)));
-    let mut resending = Resending::new(&node, &plan, &config.limits, selection);
+    let mut resending = Resending::new(&bridges.statuses, &plan, selection);
     while await_store(resending.step()).await? {}
     match (resending.resent, resending.expired, resending.left) {
         (0, 0, 0) if id.is_some() => Err(no_dead_letter()),

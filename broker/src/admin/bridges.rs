@@ -7,6 +7,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Path, State};
 use futures_util::future::join_all;
+use keelmq_session::link::{self, SESSION_PREFIX, session_id, state_topic};
 use keelmq_storage::admin::{BridgeReport, Finding, Inspection, Intervention};
 use keelmq_storage::ids::{ShardId, ShardSet};
 use keelmq_storage::request::Request;
@@ -16,11 +17,12 @@ use utoipa_axum::routes;
 use super::error::{ApiError, await_store};
 use super::metrics::Metrics;
 use super::openapi::Routes;
+use super::state::AdminState;
 use super::{connections, drops, publish, retained, shards};
 use crate::api::{Bridge, BridgeLink, BridgeState, Bridges, DeletedBridge};
-use crate::bridge::{self, SESSION_PREFIX, session_id};
-use crate::inquiry::Inquiry;
+use crate::bridge::{BridgeStatuses, warn_of_removed};
 use crate::node::Node;
+use crate::rpc::{self, Rpc};
 
 /// How long to wait for the queues. After that, the links are reported without them.
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -38,8 +40,8 @@ pub fn routes() -> Routes {
 /// The bridges, with their links and queues
 #[utoipa::path(get, path = "/bridges", tag = "bridges",
     responses((status = OK, description = "The bridges", body = Bridges)))]
-async fn get_bridges(State(node): State<Arc<Node>>) -> Json<Bridges> {
-    let answers = node.ask_all(ReadBridges {}).await;
+async fn get_bridges(State(AdminState { node, bridges, .. }): State<AdminState>) -> Json<Bridges> {
+    let answers = rpc::ask_all(&*bridges.statuses, ReadBridges {}).await;
     let (unanswered, mut links) = (answers.unanswered(), Vec::<BridgeLink>::new());
     for link in answers.given.into_iter().flat_map(|(_, links)| links) {
         match links.iter_mut().find(|known| known.name == link.name) {
@@ -56,10 +58,10 @@ async fn get_bridges(State(node): State<Arc<Node>>) -> Json<Bridges> {
 #[utoipa::path(delete, path = "/bridges/{name}", tag = "bridges", params(("name" = String, Path)),
     responses((status = OK, description = "It is gone, on disk", body = DeletedBridge)))]
 async fn delete_bridge(
-    State(node): State<Arc<Node>>,
+    State(AdminState { node, bridges, .. }): State<AdminState>,
     Path(name): Path<String>,
 ) -> Result<Json<DeletedBridge>, ApiError> {
-    let answers = node.ask_all(ReadBridges {}).await;
+    let answers = rpc::ask_all(&*bridges.statuses, ReadBridges {}).await;
     connections::all_have_answered(&answers)?;
     let has_it = |(_, links): &&(String, Vec<BridgeLink>)| links.iter().any(|it| it.name == name);
     if let Some((owner, _)) = answers.given.iter().find(has_it) {
@@ -77,7 +79,7 @@ async fn delete_bridge(
         dead_letters,
         "deleted a bridge for an operator"
     );
-    publish::send(&node, vec![retained::empty_message(&bridge::state_topic(&name))]).await?;
+    publish::send(&node, vec![retained::empty_message(&state_topic(&name))]).await?;
     Ok(Json(DeletedBridge { queued: session.queued, dead_letters }))
 }
 
@@ -90,8 +92,8 @@ pub async fn find_session(node: &Node, name: &str) -> Result<BridgeReport, ApiEr
 
 /// Only the node that runs a bridge reports its queue, so a sum over the nodes is right. No node
 /// runs a removed bridge, so every node reports its queue, as `bridge_removed_messages`.
-pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
-    let links = ReadBridges {}.answer(node).await;
+pub async fn metrics(statuses: &BridgeStatuses, metrics: &mut Metrics) {
+    let links = ReadBridges {}.answer(statuses).await;
     for link in &links {
         let (name, is_up) = (&link.name, link.state == BridgeState::Connected);
         metrics.gauge("bridge_up", "Whether this node has the link.", is_up).label("bridge", name);
@@ -105,7 +107,7 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
         }
     }
     for Bridge { link, queued, queued_bytes, dead_letters, oldest_age_seconds, .. } in
-        with_queues(node, links, SCRAPE_TIMEOUT).await
+        with_queues(&statuses.node, links, SCRAPE_TIMEOUT).await
     {
         let (Some(queued), Some(bytes), Some(dead_letters)) = (queued, queued_bytes, dead_letters)
         else {
@@ -140,12 +142,12 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
 }
 
 /// After a start, logs a warning for each stored queue whose bridge is no longer in the config.
-pub async fn warn_of_orphans(node: Arc<Node>) {
-    node.leased().await;
-    node.bridges.started().await;
-    for (name, stored) in read_all(&node, Duration::MAX).await.0 {
-        if node.bridges.of_session(&stored.client_id).is_none() {
-            bridge::warn_of_removed(&name);
+pub async fn warn_of_orphans(statuses: Arc<BridgeStatuses>) {
+    let node = &statuses.node;
+    node.wait_until(|service| node.is_leased() && service.have_bridges_started()).await;
+    for (name, stored) in read_all(node, Duration::MAX).await.0 {
+        if statuses.of_session(&stored.client_id).is_none() {
+            warn_of_removed(&name);
         }
     }
 }
@@ -192,35 +194,36 @@ async fn read_shard(node: &Node, shard: ShardId) -> Result<Vec<BridgeReport>, Ap
     }
 }
 
-impl Inquiry for ReadBridges {
+impl Rpc for ReadBridges {
     const NAME: &str = "bridges";
+    type State = BridgeStatuses;
     type Answer = Vec<BridgeLink>;
 
-    async fn answer(self, node: &Arc<Node>) -> Vec<BridgeLink> {
-        node.bridges.statuses().iter().map(|status| configured_link(status, node)).collect()
+    async fn answer(self, statuses: &BridgeStatuses) -> Vec<BridgeLink> {
+        statuses.all().iter().map(|status| configured_link(status, &statuses.node)).collect()
     }
 }
 
-fn configured_link(status: &bridge::Status, node: &Node) -> BridgeLink {
-    let tally = status.tally();
-    let (state, version) = match tally.state {
-        bridge::State::Standby => (BridgeState::Standby, None),
-        bridge::State::Connecting => (BridgeState::Connecting, None),
-        bridge::State::Connected(version) => (BridgeState::Connected, Some(version)),
+fn configured_link(status: &link::Status, node: &Node) -> BridgeLink {
+    let report = status.report();
+    let (state, version) = match report.state {
+        link::State::Standby => (BridgeState::Standby, None),
+        link::State::Connecting => (BridgeState::Connecting, None),
+        link::State::Connected(version) => (BridgeState::Connected, Some(version)),
     };
     BridgeLink {
         name: status.name.clone(),
-        url: Some(tally.url.clone()),
+        url: Some(report.url.clone()),
         state,
-        state_seconds: Some(tally.since.elapsed().as_secs_f64()),
+        state_seconds: Some(node.store.clock().uptime().saturating_sub(report.since).as_secs_f64()),
         node: (state != BridgeState::Standby).then(|| node.name.clone()),
         protocol_version: version.map(|version| version.to_string()),
-        problem: tally.problem.clone(),
-        connects: tally.connects,
-        sent: tally.sent,
-        received: tally.received,
-        looped: tally.looped,
-        dropped: drops::by_cause(&tally.drops),
+        problem: report.problem.clone(),
+        connects: report.connects,
+        sent: report.sent,
+        received: report.received,
+        looped: report.looped,
+        dropped: drops::by_cause(&report.drops),
     }
 }
 

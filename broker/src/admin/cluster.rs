@@ -12,6 +12,7 @@ use utoipa_axum::routes;
 use super::error::ApiError;
 use super::metrics::Metrics;
 use super::openapi::Routes;
+use super::state::AdminState;
 use crate::api::{Accepted, Cluster, Member, Replica, Shard};
 use crate::node::Node;
 
@@ -48,14 +49,10 @@ async fn remove(State(node): State<Arc<Node>>, Path(name): Path<String>) -> Deci
     submit(&node, Order::Remove(name)).await
 }
 
-pub async fn metrics(node: &Node, metrics: &mut Metrics) {
-    if let Some(membership) = &node.cluster {
-        let differences = membership.differences.borrow();
-        for part in membership.digests.borrow().keys() {
-            let differs = differences.iter().any(|it| it.part == *part);
-            let help = "Whether the nodes differ in a part of the config, or in a file.";
-            metrics.gauge("cluster_config_differs", help, differs).label("part", part);
-        }
+pub async fn metrics(AdminState { node, comparison, .. }: &AdminState, metrics: &mut Metrics) {
+    for (part, differs) in comparison.parts() {
+        let help = "Whether the nodes differ in a part of the config, or in a file.";
+        metrics.gauge("cluster_config_differs", help, differs).label("part", part);
     }
     let Ok(Cluster { nodes, shards, tolerated_failures, .. }) = describe(node).await else {
         return;
@@ -86,7 +83,7 @@ async fn submit(node: &Node, order: Order) -> Decision {
 
 fn handle(node: &Node) -> Result<&keelmq_cluster::Cluster, ApiError> {
     let alone = "this node is in no cluster: its config has no [cluster] section";
-    node.cluster.as_ref().map(|it| &it.handle).ok_or_else(|| ApiError::not_found(alone))
+    node.cluster.as_ref().ok_or_else(|| ApiError::not_found(alone))
 }
 
 async fn describe(node: &Node) -> Result<Cluster, ApiError> {

@@ -1,12 +1,10 @@
 //! `/`: the dashboard. Its files hold no data, so they need no token.
 
-use std::sync::Arc;
-
 use axum::Router;
 use axum::http::header;
 use axum::routing::{MethodRouter, get};
 
-use crate::node::Node;
+use super::state::AdminState;
 
 /// The page may load its own files and call this API. It may not turn a string into HTML.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -75,14 +73,14 @@ const FILES: &[(&str, &str)] = embed![
     "widgets/text.js",
 ];
 
-pub fn routes() -> Router<Arc<Node>> {
+pub fn routes() -> Router<AdminState> {
     let page = Router::new().route("/", serve("index.html", PAGE));
     FILES
         .iter()
         .fold(page, |all, (path, text)| all.route(&format!("/dashboard/{path}"), serve(path, text)))
 }
 
-fn serve(path: &str, text: &'static str) -> MethodRouter<Arc<Node>> {
+fn serve(path: &str, text: &'static str) -> MethodRouter<AdminState> {
     let kind = match path.rsplit('.').next() {
         Some("html") => "text/html; charset=utf-8",
         Some("css") => "text/css; charset=utf-8",

@@ -7,9 +7,10 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::get;
 
+use super::state::AdminState;
 use crate::node::Node;
 
-pub fn routes() -> Router<Arc<Node>> {
+pub fn routes() -> Router<AdminState> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
 }
 
@@ -25,7 +26,7 @@ pub async fn problem(node: &Node) -> Option<String> {
     if !node.store.is_committing() {
         return Some("the disk takes no writes".into());
     }
-    let status = node.cluster.as_ref()?.handle.status().await;
+    let status = node.cluster.as_ref()?.status().await;
     let problem = status.map_or_else(|| Some("the node has stopped".into()), |it| it.problem);
     problem.or_else(|| (!node.is_leased()).then(|| "it has no lease".into()))
 }

@@ -5,18 +5,19 @@
 //! that the read-only token may do.
 
 mod about;
-pub mod backlog;
+mod backlog;
 mod backup;
 mod bridge_dead_letters;
-pub mod bridges;
+mod bridges;
 mod cluster;
-pub mod connections;
+mod connections;
 mod dashboard;
 mod dead_letters;
 mod delayed;
 mod drops;
 mod error;
 mod health;
+mod internal_client;
 mod large_queues;
 mod message;
 mod metrics;
@@ -24,17 +25,22 @@ mod openapi;
 mod params;
 mod publish;
 mod queues;
-pub mod reload;
+mod reload;
 mod retained;
 mod router;
+mod rpc_server;
 mod server;
 mod sessions;
 mod shards;
-pub mod stats;
+mod state;
+mod stats;
 mod status;
 mod streams;
 mod tail;
 mod token;
 
+pub use self::bridges::warn_of_orphans;
+pub use self::rpc_server::serve_rpcs;
 pub use self::server::{Access, serve};
+pub use self::state::AdminState;
 pub use self::token::Tokens;

@@ -9,11 +9,11 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, PathItem, Ref, ResponseBuilder};
 use utoipa_axum::router::OpenApiRouter;
 
+use super::state::AdminState;
 use crate::api::ErrorBody;
-use crate::node::Node;
 
 /// Routes below `/api/v1`, together with their part of the document.
-pub type Routes = OpenApiRouter<Arc<Node>>;
+pub type Routes = OpenApiRouter<AdminState>;
 
 #[derive(OpenApi)]
 #[openapi(
@@ -25,7 +25,7 @@ pub type Routes = OpenApiRouter<Arc<Node>>;
 struct BaseDocument;
 
 /// Adds `/openapi.json`, which describes `routes`.
-pub fn describe(routes: Routes) -> Router<Arc<Node>> {
+pub fn describe(routes: Routes) -> Router<AdminState> {
     let (router, mut document) =
         Routes::with_openapi(BaseDocument::openapi()).merge(routes).split_for_parts();
     let bearer = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));

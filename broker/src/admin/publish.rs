@@ -6,17 +6,18 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{DefaultBodyLimit, State};
 use keelmq_protocol::{DELAY_PREFIX, PacketId, PublishHead, QoS, Version, depth, validate_topic};
+use keelmq_session::access::is_reserved;
+use keelmq_session::operator::PublishError;
 use keelmq_storage::message::{Message, Parts};
 use utoipa_axum::routes;
 
 use super::error::ApiError;
+use super::internal_client::ApiClient;
 use super::message;
 use super::openapi::Routes;
 use crate::api::{Publish, Published};
-use crate::auth::is_reserved;
 use crate::config::Limits;
 use crate::node::Node;
-use crate::worker::{Failure, Guest};
 
 /// Enough for the largest packet that the default config allows, encoded in base64.
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -36,8 +37,7 @@ async fn publish(
     State(node): State<Arc<Node>>,
     Json(request): Json<Publish>,
 ) -> Result<Json<Published>, ApiError> {
-    let config = node.call(0, |worker| worker.config.clone()).await.ok_or_else(stopping)?;
-    let message = to_message(&request, &node, &config.limits)?;
+    let message = to_message(&request, &node, &node.config().limits)?;
     send(&node, vec![message]).await?;
     tracing::info!(topic = request.topic, retain = request.retain, "published for an operator");
     Ok(Json(Published {}))
@@ -46,13 +46,13 @@ async fn publish(
 /// Publishes `messages`, and returns once they are committed.
 pub async fn send(node: &Node, messages: Vec<Message>) -> Result<(), ApiError> {
     let unknown = |why| ApiError::unavailable(format!("{why}; it may or may not be stored"));
-    let publishing = Guest::visit(node, |guest| guest.publish(messages));
+    let publishing = ApiClient::spawn(node, async |client| client.publish(messages).await);
     let outcome = tokio::time::timeout(COMMIT_TIMEOUT, publishing).await;
     match outcome.map_err(|_| unknown("the store has not answered in time"))? {
-        Some(Ok(())) => Ok(()),
-        Some(Err(Failure::Refused(why))) => Err(ApiError::conflict(why)),
-        Some(Err(Failure::Unknown(why))) => Err(unknown(why.detail)),
-        None => Err(stopping()),
+        Ok(Ok(())) => Ok(()),
+        Ok(Err(PublishError::Refused(why))) => Err(ApiError::conflict(why)),
+        Ok(Err(PublishError::Unknown(why))) => Err(unknown(why.detail)),
+        Err(_) => Err(stopping()),
     }
 }
 

@@ -126,8 +126,7 @@ pub fn no_group() -> ApiError {
 /// have a label of their own.
 pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     let backlogs = tokio::time::timeout(SCRAPE_TIMEOUT, shards::all_backlogs(node)).await;
-    let config = node.call(0, |worker| worker.config.clone()).await;
-    let (Ok(Ok(backlogs)), Some(config)) = (backlogs, config) else { return };
+    let (Ok(Ok(backlogs)), config) = (backlogs, node.config()) else { return };
     let elsewhere = backlogs.groups.iter().filter(|it| it.is_declared).map(|it| &*it.group);
     let declared = BTreeSet::from_iter(config.queues.iter().map(|it| &*it.group).chain(elsewhere));
     let mut queues = by_group(&backlogs, |group| if declared.contains(group) { group } else { "" });

@@ -1,6 +1,5 @@
 //! `/api/v1/reload`: has every node read its own config again, as on SIGHUP.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
@@ -11,10 +10,9 @@ use utoipa_axum::routes;
 
 use super::error::ApiError;
 use super::openapi::Routes;
+use super::state::AdminState;
 use crate::api::{NodeReload, Reloads};
-use crate::cluster::differences;
-use crate::inquiry::Inquiry;
-use crate::node::Node;
+use crate::rpc::{self, Rpc};
 
 #[derive(Serialize, Deserialize)]
 pub struct Reload {}
@@ -28,8 +26,8 @@ pub fn routes() -> Routes {
 /// A node that cannot use its config keeps the old one. The answer is then 409, with the cause.
 #[utoipa::path(post, path = "/reload", tag = "status",
     responses((status = OK, description = "All that answered have reloaded", body = Reloads)))]
-async fn reload(State(node): State<Arc<Node>>) -> Result<Json<Reloads>, ApiError> {
-    let answers = node.ask_all(Reload {}).await;
+async fn reload(State(admin): State<AdminState>) -> Result<Json<Reloads>, ApiError> {
+    let answers = rpc::ask_all(&admin, Reload {}).await;
     let (unanswered, mut nodes, mut failures) = (answers.unanswered(), Vec::new(), Vec::new());
     for (node, answer) in answers.given {
         match answer {
@@ -38,7 +36,7 @@ async fn reload(State(node): State<Arc<Node>>) -> Result<Json<Reloads>, ApiError
         }
     }
     if failures.is_empty() {
-        let differences = differences::find(&node).await;
+        let differences = admin.comparison.find().await;
         return Ok(Json(Reloads { nodes, unanswered, differences }));
     }
     failures.extend(nodes.iter().map(|it| format!("{} has reloaded", it.node)));
@@ -46,13 +44,14 @@ async fn reload(State(node): State<Arc<Node>>) -> Result<Json<Reloads>, ApiError
     Err(ApiError::conflict(failures.join("\n")))
 }
 
-impl Inquiry for Reload {
+impl Rpc for Reload {
     const NAME: &str = "reload";
     const TIMEOUT: Duration = Duration::from_secs(10);
+    type State = AdminState;
     type Answer = Result<Vec<String>, String>;
 
-    async fn answer(self, node: &Arc<Node>) -> Self::Answer {
-        let reloader = node.reloader.as_ref();
+    async fn answer(self, admin: &AdminState) -> Self::Answer {
+        let reloader = admin.reloader.as_ref();
         let reloader = reloader.ok_or("it is embedded in a program, which has to reload it")?;
         let (reply, answer) = oneshot::channel();
         _ = reloader.send(reply).await;

@@ -1,7 +1,5 @@
 //! Maps each path of the admin listener to its handler, and says which paths need a token.
 
-use std::sync::Arc;
-
 use axum::extract::State;
 use axum::http::header;
 use axum::response::IntoResponse;
@@ -13,15 +11,15 @@ use tokio::sync::watch;
 use super::error::{self, ApiError};
 use super::metrics::Metrics;
 use super::openapi::{self, Routes};
+use super::state::AdminState;
 use super::token::{self, Tokens};
 use super::{
     about, backlog, backup, bridge_dead_letters, bridges, cluster, connections, dashboard,
     dead_letters, delayed, health, publish, queues, reload, retained, sessions, stats, status,
     streams, tail,
 };
-use crate::node::Node;
 
-pub fn build(node: Arc<Node>, tokens: watch::Receiver<Tokens>) -> Router {
+pub fn build(admin: AdminState, tokens: watch::Receiver<Tokens>) -> Router {
     let guarded = Router::new()
         .nest("/api/v1", openapi::describe(resources()).fallback(error::no_route))
         .route("/metrics", get(scrape))
@@ -31,7 +29,7 @@ pub fn build(node: Arc<Node>, tokens: watch::Receiver<Tokens>) -> Router {
         .merge(guarded)
         .fallback(error::no_route)
         .layer(middleware::map_response(error::as_json))
-        .with_state(node)
+        .with_state(admin)
 }
 
 fn resources() -> Routes {
@@ -57,14 +55,14 @@ fn resources() -> Routes {
 }
 
 /// `/metrics`. Each scrape gathers the metrics anew, so they cost nothing in between.
-async fn scrape(State(node): State<Arc<Node>>) -> Result<impl IntoResponse, ApiError> {
+async fn scrape(State(admin): State<AdminState>) -> Result<impl IntoResponse, ApiError> {
     let mut metrics = Metrics::default();
-    stats::metrics(&node, &mut metrics).await;
-    status::metrics(&node, &mut metrics).await;
-    backlog::metrics(&node, &mut metrics).await;
-    bridges::metrics(&node, &mut metrics).await;
-    queues::metrics(&node, &mut metrics).await;
-    cluster::metrics(&node, &mut metrics).await;
+    stats::metrics(&admin.node, &mut metrics).await;
+    status::metrics(&admin.node, &mut metrics).await;
+    backlog::metrics(&admin, &mut metrics).await;
+    bridges::metrics(&admin.bridges.statuses, &mut metrics).await;
+    queues::metrics(&admin.node, &mut metrics).await;
+    cluster::metrics(&admin, &mut metrics).await;
     let text = metrics.into_text().map_err(ApiError::unavailable)?;
     Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))
 }

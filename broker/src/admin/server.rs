@@ -15,10 +15,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Semaphore, watch};
 
 use super::router;
+use super::state::AdminState;
 use super::token::Tokens;
 use crate::config::Config;
 use crate::error::{Cause, Error};
-use crate::node::Node;
 use crate::transport::{Stream, TlsServer};
 
 /// Further connections wait in the kernel's backlog, so they cannot use up the broker's open files.
@@ -50,11 +50,11 @@ fn load_tls(config: &Config) -> Result<Option<Arc<TlsServer>>, Error> {
     config.admin.tls.as_ref().map(load).transpose().map_err(|it| Error::new(Cause::AdminTls(it)))
 }
 
-pub async fn serve(mut socket: TcpListener, node: Arc<Node>, Access { tokens, tls }: Access) {
+pub async fn serve(mut socket: TcpListener, state: AdminState, Access { tokens, tls }: Access) {
     if let Some(tls) = tls.clone() {
         tokio::spawn(async move { tls.watch_files().await });
     }
-    let router = router::build(node, tokens.subscribe());
+    let router = router::build(state, tokens.subscribe());
     let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     while let Ok(permit) = permits.clone().acquire_owned().await {
         let (stream, peer) = axum::serve::Listener::accept(&mut socket).await;

@@ -6,20 +6,21 @@ use axum::Json;
 use axum::extract::{Query, State};
 use foldhash::HashMap;
 use keelmq_protocol::Terms;
+use keelmq_session::link::SESSION_PREFIX;
+use keelmq_session::operator::ConnectionReport;
 use keelmq_storage::admin::{Intervention, Listing, Order, SessionReport, StoredSession};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::connections::{self, ListClean, LiveConnection, ReadConnections, ReadSubscriptions};
+use super::connections::{self, ListClean, ReadConnections, ReadSubscriptions};
 use super::error::ApiError;
 use super::openapi::Routes;
 use super::params::{ClientId, Page};
+use super::state::AdminState;
 use super::{drops, shards};
 use crate::api::{Connection, Deleted, Session, SessionDetail, SessionPage, Subscription};
-use crate::bridge::SESSION_PREFIX;
-use crate::inquiry::Answers;
-use crate::node::Node;
+use crate::rpc::{self, Answers};
 
 /// Bounds the cost of a search, which compares its text at every position of every client id.
 const MAX_SEARCH_BYTES: usize = 256;
@@ -57,13 +58,13 @@ pub fn routes() -> Routes {
 #[utoipa::path(get, path = "/sessions", tag = "sessions", params(Selection, Page),
     responses((status = OK, description = "A page", body = SessionPage)))]
 async fn list_sessions(
-    State(node): State<Arc<Node>>,
+    State(admin): State<AdminState>,
     Query(selection): Query<Selection>,
     Query(page): Query<Page>,
 ) -> Result<Json<SessionPage>, ApiError> {
     let (mut listing, mut ranks) = (selection.into_listing(&page)?, Vec::new());
-    shards::rank(&node, &mut listing, &mut ranks).await?;
-    let clean = node.ask_all(ListClean(listing.clone())).await;
+    shards::rank(&admin.node, &mut listing, &mut ranks).await?;
+    let clean = rpc::ask_all(&*admin.node, ListClean(listing.clone())).await;
     let mut unanswered = clean.unanswered();
     clean.given.into_iter().for_each(|(_, more)| listing.merge(&mut ranks, more));
 
@@ -71,7 +72,7 @@ async fn list_sessions(
     ranks.truncate(listing.limit - 1);
     let next = ranks.last().filter(|_| has_more).map(Page::next);
     let ids = Vec::from_iter(ranks.into_iter().map(|rank| rank.client_id));
-    let (sessions, answers) = describe(&node, ids).await?;
+    let (sessions, answers) = describe(&admin, ids).await?;
     unanswered.extend(answers.unanswered());
     unanswered.sort();
     unanswered.dedup();
@@ -82,14 +83,14 @@ async fn list_sessions(
 #[utoipa::path(get, path = "/sessions/{*client_id}", tag = "sessions", params(ClientId),
     responses((status = OK, description = "The session", body = SessionDetail)))]
 async fn get_session(
-    State(node): State<Arc<Node>>,
+    State(admin): State<AdminState>,
     ClientId(id): ClientId,
 ) -> Result<Json<SessionDetail>, ApiError> {
-    let session = find(&node, &id).await?;
+    let session = find(&admin, &id).await?;
     let mut filters = if session.persistent {
-        shards::subscriptions(&node, &id).await?
+        shards::subscriptions(&admin.node, &id).await?
     } else {
-        let answers = node.ask_all(ReadSubscriptions(id)).await;
+        let answers = rpc::ask_all(&*admin.node, ReadSubscriptions(id)).await;
         answers.given.into_iter().flat_map(|(_, filters)| filters).collect()
     };
     filters.sort_by(|(a, _), (b, _)| a.cmp(b));
@@ -102,31 +103,31 @@ async fn get_session(
 #[utoipa::path(delete, path = "/sessions/{*client_id}", tag = "sessions", params(ClientId),
     responses((status = OK, description = "It is gone", body = Deleted)))]
 async fn delete_session(
-    State(node): State<Arc<Node>>,
+    State(admin): State<AdminState>,
     ClientId(id): ClientId,
 ) -> Result<Json<Deleted>, ApiError> {
-    let Some(StoredSession { key, report, .. }) = shards::session(&node, &id).await? else {
-        let closed = connections::disconnect(&node, &id).await?;
+    let Some(StoredSession { key, report, .. }) = shards::session(&admin.node, &id).await? else {
+        let closed = connections::disconnect(&admin, &id).await?;
         return closed.map(|_| Json(Deleted {})).ok_or_else(no_session);
     };
     // A bridge's session is briefly offline while it reconnects or moves to another node, so the
     // config is checked too.
-    let is_configured = node.bridges.of_session(&id).is_some();
+    let is_configured = admin.bridges.statuses.of_session(&id).is_some();
     if is_configured || (id.starts_with(SESSION_PREFIX) && report.connected) {
         return Err(ApiError::conflict("a bridge runs on this session; remove it from the config"));
     }
     for _ in 0..DELETE_TRIES {
-        shards::intervene(&node, key, Intervention::End).await?;
-        if shards::session(&node, &id).await?.is_none_or(|it| it.key != key) {
+        shards::intervene(&admin.node, key, Intervention::End).await?;
+        if shards::session(&admin.node, &id).await?.is_none_or(|it| it.key != key) {
             return Ok(Json(Deleted {}));
         }
-        connections::disconnect(&node, &id).await?;
+        connections::disconnect(&admin, &id).await?;
     }
     Err(ApiError::unavailable("the session ends with its connection, which has yet to close"))
 }
 
-pub async fn find(node: &Arc<Node>, id: &Arc<str>) -> Result<Session, ApiError> {
-    let (mut found, answers) = describe(node, vec![id.clone()]).await?;
+pub async fn find(admin: &AdminState, id: &Arc<str>) -> Result<Session, ApiError> {
+    let (mut found, answers) = describe(admin, vec![id.clone()]).await?;
     let missing = || connections::all_have_answered(&answers).err().unwrap_or_else(no_session);
     found.pop().ok_or_else(missing)
 }
@@ -138,15 +139,15 @@ fn no_session() -> ApiError {
 /// The sessions of those `ids` that exist. In the returned answers, only the list of nodes that
 /// have not answered is still filled.
 async fn describe(
-    node: &Arc<Node>,
+    admin: &AdminState,
     ids: Vec<Arc<str>>,
-) -> Result<(Vec<Session>, Answers<Vec<LiveConnection>>), ApiError> {
+) -> Result<(Vec<Session>, Answers<Vec<ConnectionReport>>), ApiError> {
     let (mut answers, mut live) =
-        (node.ask_all(ReadConnections(ids.clone())).await, HashMap::default());
+        (rpc::ask_all(admin, ReadConnections(ids.clone())).await, HashMap::default());
     for (name, found) in answers.given.drain(..) {
         live.extend(found.into_iter().map(|it| (it.client_id.clone(), (name.clone(), it))));
     }
-    let stored = shards::sessions(node, &ids).await?.into_iter();
+    let stored = shards::sessions(&admin.node, &ids).await?.into_iter();
     let mut stored = HashMap::from_iter(stored.map(|it| (it.client_id.clone(), it)));
     let sessions = ids.iter().filter_map(|id| join(id, stored.remove(id), live.remove(id)));
     Ok((sessions.collect(), answers))
@@ -174,7 +175,7 @@ impl Selection {
 fn join(
     id: &str,
     stored: Option<StoredSession>,
-    live: Option<(String, LiveConnection)>,
+    live: Option<(String, ConnectionReport)>,
 ) -> Option<Session> {
     // The store was read last. Where the two disagree, the connection has gone since.
     let live = live.filter(|(_, live)| match &stored {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use keelmq_session::statistics::{BOUNDS_SECS, Counter, Latency, Statistics};
 use keelmq_storage::checkpoint;
 use serde::{Deserialize, Serialize};
 use utoipa_axum::routes;
@@ -12,9 +13,8 @@ use super::metrics::{Metrics, Sample};
 use super::openapi::Routes;
 use super::{drops, health};
 use crate::api::{Counts, Histogram, NodeStats, Stats};
-use crate::inquiry::Inquiry;
 use crate::node::Node;
-use crate::stats::{BOUNDS_SECS, Counter, Latency, Snapshot};
+use crate::rpc::{self, Rpc};
 
 #[derive(Serialize, Deserialize)]
 pub struct ReadStats {}
@@ -30,7 +30,7 @@ async fn get_stats(State(node): State<Arc<Node>>) -> Json<Stats> {
     Json(gather(&node).await)
 }
 
-pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
+pub async fn metrics(node: &Node, metrics: &mut Metrics) {
     let stats = ReadStats {}.answer(node).await;
     add_gauges(&stats, metrics);
     let counts = &stats.counts;
@@ -65,8 +65,8 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
 }
 
 /// Asks every node for its counters, and adds them up.
-pub async fn gather(node: &Arc<Node>) -> Stats {
-    let answers = node.ask_all(ReadStats {}).await;
+pub async fn gather(node: &Node) -> Stats {
+    let answers = rpc::ask_all(node, ReadStats {}).await;
     let unanswered = answers.unanswered();
     let mut total = Counts { commit_latency: histogram(Latency::default()), ..Counts::default() };
     let nodes = Vec::from_iter(answers.given.into_iter().map(|(_, stats)| stats));
@@ -74,12 +74,13 @@ pub async fn gather(node: &Arc<Node>) -> Stats {
     Stats { total, nodes, unanswered }
 }
 
-impl Inquiry for ReadStats {
+impl Rpc for ReadStats {
     const NAME: &str = "stats";
+    type State = Node;
     type Answer = NodeStats;
 
-    async fn answer(self, node: &Arc<Node>) -> NodeStats {
-        let Snapshot { totals, traffic, latency } = Snapshot::of_workers(node).await;
+    async fn answer(self, node: &Node) -> NodeStats {
+        let Statistics { totals, traffic, latency } = node.worker_statistics().await;
         let volume = checkpoint::volume(&node.data_dir).ok().filter(|it| it.total_bytes < u64::MAX);
         NodeStats {
             node: node.name.clone(),
@@ -90,7 +91,7 @@ impl Inquiry for ReadStats {
             disk_free_bytes: volume.as_ref().map(|it| it.free_bytes),
             disk_size_bytes: volume.as_ref().map(|it| it.total_bytes),
             counts: Counts {
-                connections: node.registry.len() as u64,
+                connections: node.shared.registry.connections() as u64,
                 clean_sessions: totals.sessions,
                 clean_subscriptions: totals.subscriptions,
                 connections_accepted: traffic[Counter::Connections],

@@ -1,6 +1,5 @@
 //! `/api/v1/status`: the totals of the whole cluster.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::State;
@@ -11,10 +10,10 @@ use utoipa_axum::routes;
 use super::error::{ApiError, await_store};
 use super::metrics::Metrics;
 use super::openapi::Routes;
+use super::state::AdminState;
 use super::token::Role;
 use super::{drops, large_queues, stats};
 use crate::api::{Stats, Status};
-use crate::cluster::differences;
 use crate::node::Node;
 
 /// How long a scrape waits for the store. If it waited until Prometheus gave up, the node's own
@@ -29,11 +28,11 @@ pub fn routes() -> Routes {
 #[utoipa::path(get, path = "/status", tag = "status",
     responses((status = OK, description = "The totals", body = Status)))]
 async fn get_status(
-    State(node): State<Arc<Node>>,
+    State(AdminState { node, comparison, .. }): State<AdminState>,
     Extension(role): Extension<Role>,
 ) -> Result<Json<Status>, ApiError> {
     let (Stats { total: live, nodes, unanswered }, differences) =
-        tokio::join!(stats::gather(&node), differences::find(&node));
+        tokio::join!(stats::gather(&node), comparison.find());
     let stored = await_store(node.store.call(Request::ReadTotals)).await?;
     let mut dropped = drops::by_cause(&stored.drops);
     dropped.add(&live.dropped);
@@ -57,7 +56,7 @@ async fn get_status(
 }
 
 /// These cover the whole cluster, and so are the same on every node.
-pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
+pub async fn metrics(node: &Node, metrics: &mut Metrics) {
     let totals = tokio::time::timeout(SCRAPE_TIMEOUT, node.store.call(Request::ReadTotals)).await;
     let totals = totals.ok().and_then(Result::ok);
     metrics.gauge("store_up", "Whether every shard has answered this scrape.", totals.is_some());

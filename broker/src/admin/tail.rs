@@ -12,6 +12,7 @@ use axum::extract::{Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use keelmq_protocol::{Packet, Violation};
+use keelmq_session::operator::Received;
 use serde::Deserialize;
 use tokio::sync::mpsc::error::SendError;
 use tokio::sync::{Semaphore, mpsc, oneshot};
@@ -20,12 +21,12 @@ use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::error::ApiError;
+use super::internal_client::ApiClient;
 use super::openapi::Routes;
 use super::params::{PayloadLimit, check_filter};
 use super::{message, publish};
 use crate::api::TailLine;
 use crate::node::Node;
-use crate::worker::{Guest, Heard, packets};
 
 /// A tail occupies one of the listener's connections until its reader closes it.
 const MAX_TAILS: usize = 16;
@@ -46,7 +47,7 @@ struct Topics {
 }
 
 /// The messages that the subscription has received, or why it has ended.
-type Batch = Result<Heard, Violation>;
+type Batch = Result<Received, Violation>;
 
 pub fn routes() -> Routes {
     Routes::new().routes(routes!(tail)).layer(Extension(Arc::new(Semaphore::new(MAX_TAILS))))
@@ -69,13 +70,13 @@ async fn tail(
         ApiError::new(StatusCode::TOO_MANY_REQUESTS, format!("{MAX_TAILS} tails are open already"))
     })?;
     let ((ready, subscribed), (sender, batches)) = (oneshot::channel(), mpsc::channel(1));
-    drop(Guest::visit(&node, async move |mut guest| {
-        let outcome = guest.subscribe(filter).await;
+    ApiClient::spawn(&node, async move |mut client| {
+        let outcome = client.subscribe(filter).await;
         if ready.send(outcome).is_ok() {
-            _ = relay(&guest, sender).await;
+            _ = relay(&client, sender).await;
         }
         drop(permit);
-    }));
+    });
     let subscribed = timeout(SUBSCRIBE_TIMEOUT, subscribed).await;
     let subscribed = subscribed.map_err(|_| ApiError::unavailable("a node has not answered"))?;
     subscribed.map_err(|_| publish::stopping())?.map_err(|it| ApiError::unavailable(it.detail))?;
@@ -92,14 +93,14 @@ async fn tail(
 }
 
 /// Runs on the worker until the reader has gone.
-async fn relay(guest: &Guest, sender: mpsc::Sender<Batch>) -> Result<(), SendError<Batch>> {
+async fn relay(client: &ApiClient, sender: mpsc::Sender<Batch>) -> Result<(), SendError<Batch>> {
     loop {
         let batch = tokio::select! {
-            batch = guest.listen() => batch,
+            batch = client.receive() => batch,
             () = sender.closed() => return Ok(()),
         };
-        let Ok(mut heard) = batch else { return sender.send(batch).await };
-        while let Some(first) = heard.split_off_first(CHUNK_MESSAGES) {
+        let Ok(mut received) = batch else { return sender.send(batch).await };
+        while let Some(first) = received.split_off_first(CHUNK_MESSAGES) {
             sender.send(Ok(first)).await?;
             sleep(CHUNK_INTERVAL).await;
         }
@@ -107,19 +108,19 @@ async fn relay(guest: &Guest, sender: mpsc::Sender<Batch>) -> Result<(), SendErr
 }
 
 fn lines(batch: Batch, payloads: PayloadLimit) -> String {
-    let Heard { bytes, dropped } = match batch {
-        Ok(heard) => heard,
+    let received = match batch {
+        Ok(received) => received,
         Err(why) => return encode(&TailLine::End { reason: why.detail.into() }),
     };
     let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-    let messages = packets(&bytes).filter_map(|packet| {
+    let messages = received.packets().filter_map(|packet| {
         let Packet::Publish(it) = packet else { return None };
         let start = &it.payload[..it.payload.len().min(payloads.max_payload())];
         let content =
             message::content(start, it.payload.len(), it.retain, it.properties.as_bytes());
         Some(TailLine::Message { time: time.clone(), topic: it.topic.into(), content })
     });
-    let gap = (dropped > 0).then_some(TailLine::Dropped { count: dropped });
+    let gap = (received.dropped > 0).then_some(TailLine::Dropped { count: received.dropped });
     messages.chain(gap).map(|line| encode(&line)).collect()
 }
 

@@ -12,8 +12,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::pbkdf2;
 
 use super::fingerprint::fingerprint;
-use crate::Config;
-use crate::config::read_secret;
+use crate::config::{Config, read_secret};
 
 const FILE: &str = "decoy.secret";
 

@@ -19,11 +19,11 @@ use keelmq_protocol::{Reason, Violation};
 use serde_json::json;
 use tokio::sync::Semaphore;
 
-use super::WRONG_PASSWORD;
 use super::answer::Answer;
 use super::fingerprint::{Fingerprint, fingerprint};
-use crate::Error;
+use super::refusal::WRONG_PASSWORD;
 use crate::config::{ClientTls, Credentials, HttpAuth, read_secret};
+use crate::error::Error;
 use crate::transport::{self, FileError};
 
 /// More logins wait, so that a reconnecting fleet does not flood the service.
@@ -37,7 +37,7 @@ const UNAVAILABLE: Violation =
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
-pub struct Endpoint {
+pub struct LoginService {
     settings: HttpAuth,
     uri: Uri,
     headers: HeaderMap,
@@ -53,7 +53,7 @@ struct Cache {
     by_age: VecDeque<(Instant, Fingerprint)>,
 }
 
-impl Endpoint {
+impl LoginService {
     pub fn load(settings: &HttpAuth) -> Result<Self, Error> {
         let uri = settings.uri().expect("the config has been validated");
         let mut headers = HeaderMap::new();

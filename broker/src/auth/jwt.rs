@@ -14,8 +14,8 @@ use serde_json::{Map, Value};
 
 use super::fingerprint::{Fingerprint, fingerprint};
 use super::keys::{Key, read_hmac_secret, read_key_set, read_public_key};
-use crate::Error;
 use crate::config::Jwt;
+use crate::error::Error;
 
 /// Three thousand years from now, which a timer can still count to.
 const LAST_EXPIRY_SECS: f64 = 1e11;

@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use crate::Error;
-use crate::error::Cause;
+use crate::error::{Cause, Error};
 
 /// Reads the file that the setting `key` names, and hands its bytes to `parse`.
 pub fn load<T>(

@@ -2,24 +2,20 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::{intersection, matches};
+use keelmq_protocol::{Access, intersection, matches};
+use keelmq_session::access::TopicRules;
 use keelmq_storage::identity::{Principal, Scope};
 
-use super::rule::{Access, Names, Permission, Rule};
+use super::rule::{Names, Permission, Rule};
 
-/// A longer topic is not remembered, which bounds what a connection holds.
-const MAX_REMEMBERED_BYTES: usize = 256;
+/// The rights of a connection whose token lists its topics.
+pub struct ClaimedTopics(pub Arc<Scope>);
 
-/// The rights of one connection, which are looked up once.
-pub struct Rights {
-    source: Source,
-    /// For each access, the topic that was last allowed. A device mostly keeps to one.
-    last: [Vec<u8>; 2],
-}
-
-pub enum Source {
-    Claims(Arc<Scope>),
-    Acl { own: Arc<[Rule]>, patterns: Arc<[Rule]>, principal: Principal },
+/// The rights of a connection under an ACL file.
+pub struct AclRules {
+    pub own: Arc<[Rule]>,
+    pub patterns: Arc<[Rule]>,
+    pub principal: Principal,
 }
 
 /// The lines of an ACL that apply to one client.
@@ -29,41 +25,32 @@ pub struct Rules<'a> {
     pub names: Names<'a>,
 }
 
-impl Rights {
-    pub(super) fn new(source: Source) -> Box<Self> {
-        Box::new(Self { source, last: Default::default() })
+impl TopicRules for ClaimedTopics {
+    fn allow(&self, access: Access, topic: &str) -> bool {
+        claims_allow(&self.0, access, topic)
     }
 
-    /// `topic` is valid, and so is not empty.
+    fn allow_some_of(&self, pattern: &str) -> bool {
+        claimed(&self.0, Access::Read).iter().any(|it| intersection(it, pattern).is_some())
+    }
+}
+
+impl TopicRules for AclRules {
+    fn allow(&self, access: Access, topic: &str) -> bool {
+        self.borrowed().allow(access, topic)
+    }
+
+    fn allow_some_of(&self, pattern: &str) -> bool {
+        self.borrowed().allow_some_of(pattern)
+    }
+}
+
+impl AclRules {
     #[inline]
-    pub fn allow(&mut self, access: Access, topic: &[u8]) -> bool {
-        self.last[access as usize] == topic || self.judge(access, topic)
-    }
-
-    /// Whether a subscription to `pattern` could receive anything.
-    pub fn allow_some_of(&self, pattern: &str) -> bool {
-        match &self.source {
-            Source::Claims(scope) => {
-                claimed(scope, Access::Read).iter().any(|it| intersection(it, pattern).is_some())
-            }
-            Source::Acl { own, patterns, principal } => {
-                Rules { own, patterns, names: names(principal) }.allow_some_of(pattern)
-            }
-        }
-    }
-
-    #[inline(never)]
-    fn judge(&mut self, access: Access, bytes: &[u8]) -> bool {
-        let is_allowed = str::from_utf8(bytes).is_ok_and(|topic| match &self.source {
-            Source::Claims(scope) => claims_allow(scope, access, topic),
-            Source::Acl { own, patterns, principal } => {
-                Rules { own, patterns, names: names(principal) }.allow(access, topic)
-            }
-        });
-        if is_allowed && bytes.len() <= MAX_REMEMBERED_BYTES {
-            bytes.clone_into(&mut self.last[access as usize]);
-        }
-        is_allowed
+    fn borrowed(&self) -> Rules<'_> {
+        let Principal { client_id, identity } = &self.principal;
+        let names = Names { client_id, user: identity.user.as_deref() };
+        Rules { own: &self.own, patterns: &self.patterns, names }
     }
 }
 
@@ -99,23 +86,10 @@ pub fn claims_allow(scope: &Scope, access: Access, topic: &str) -> bool {
     claimed(scope, access).iter().any(|pattern| matches(pattern, topic))
 }
 
-/// `$SYS` is the broker's, but for the topics on which Mosquitto's bridges report their state.
-#[inline]
-pub fn is_reserved(topic: &str) -> bool {
-    topic.starts_with("$SYS")
-        && matches("$SYS/#", topic)
-        && !matches("$SYS/broker/connection/+/state", topic)
-}
-
 fn claimed(scope: &Scope, access: Access) -> &[String] {
     match (scope, access) {
         (Scope::Topics { subscribe, .. }, Access::Read) => subscribe,
         (Scope::Topics { publish, .. }, Access::Write) => publish,
         (Scope::AclFile(_), _) => &[],
     }
-}
-
-#[inline]
-fn names(principal: &Principal) -> Names<'_> {
-    Names { client_id: &principal.client_id, user: principal.identity.user.as_deref() }
 }

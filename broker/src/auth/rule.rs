@@ -1,9 +1,8 @@
 //! One line of an ACL, and which topics it covers.
 
-pub use keelmq_protocol::Access;
 use std::cell::RefCell;
 
-use keelmq_protocol::{Filter, Violation, matches};
+use keelmq_protocol::{Access, Filter, Violation, matches};
 
 thread_local! {
     static EXPANSION: RefCell<String> = const { RefCell::new(String::new()) };

@@ -9,12 +9,10 @@ use keelmq_protocol::{Reason, Violation};
 use ring::{digest, hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 
-use super::WRONG_PASSWORD;
 use super::decoy::Decoys;
 use super::hash::Hash;
 use super::passwords::{Account, Passwords};
-
-pub const SCRAM: &str = "SCRAM-SHA-256";
+use super::refusal::WRONG_PASSWORD;
 
 /// Four times the least that RFC 7677 asks for. The client computes them, and may be small.
 const ITERATIONS: NonZeroU32 = NonZeroU32::new(16_384).unwrap();
@@ -157,7 +155,7 @@ impl fmt::Display for Verifier {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [&self.salt[..], &self.stored_key, &self.server_key];
         let [salt, stored, server] = parts.map(|part| BASE64_STANDARD.encode(part));
-        write!(f, "{SCRAM}${}:{salt}${stored}:{server}", self.iterations)
+        write!(f, "SCRAM-SHA-256${}:{salt}${stored}:{server}", self.iterations)
     }
 }
 

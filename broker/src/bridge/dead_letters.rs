@@ -1,8 +1,8 @@
 //! Reads a bridge's dead letters, and sends them again. Only the config knows where they go.
 
-use std::sync::Arc;
-
 use keelmq_protocol::{DELAY_PREFIX, Position, depth};
+use keelmq_session::access::is_reserved;
+use keelmq_session::link::{Plan, fingerprint, session_id};
 use keelmq_storage::StoreError;
 use keelmq_storage::admin::{
     BridgeDeadLetter, BridgeDeadLetters, Finding, Inspection, Intervention, Peek,
@@ -10,20 +10,19 @@ use keelmq_storage::admin::{
 use keelmq_storage::bridge::{RejectionReason, Resend};
 use keelmq_storage::request::Request;
 
-use super::retained::{self, FetchRetained, Fingerprint};
-use super::{Plan, marks, session_id};
-use crate::auth::is_reserved;
-use crate::config::Limits;
+use super::retained::{self, Fingerprint};
+use super::statuses::{BridgeStatuses, FetchRetained};
 use crate::node::Node;
+use crate::rpc;
 
 /// How many are looked at for one commit. Each retained one takes a few reads of the store.
 const STEP: usize = 128;
 
 /// Works through the dead letters that are listed at its first step.
 pub struct Resending<'a> {
-    node: &'a Arc<Node>,
+    node: &'a Node,
+    statuses: &'a BridgeStatuses,
     plan: &'a Plan,
-    limits: &'a Limits,
     selection: Selection,
     from: Position,
     until: Option<Position>,
@@ -59,17 +58,13 @@ pub async fn read_dead_letters(
 }
 
 impl<'a> Resending<'a> {
-    pub fn new(
-        node: &'a Arc<Node>,
-        plan: &'a Plan,
-        limits: &'a Limits,
-        selection: Selection,
-    ) -> Self {
+    pub fn new(statuses: &'a BridgeStatuses, plan: &'a Plan, selection: Selection) -> Self {
         let (from, until) = match selection {
             Selection::One(at) => (at, Some(Position(at.0.saturating_add(1)))),
             Selection::All | Selection::Renamed => (Position(0), None),
         };
-        Self { node, plan, limits, selection, from, until, resent: 0, expired: 0, left: 0 }
+        let node = &statuses.node;
+        Self { node, statuses, plan, selection, from, until, resent: 0, expired: 0, left: 0 }
     }
 
     /// Returns whether there may be more to do.
@@ -103,7 +98,7 @@ impl<'a> Resending<'a> {
                 retained::correct(self.node, page.bridge, topic, value).await?;
             }
             if has_incoming_value {
-                self.node.ask_all(FetchRetained { bridge: self.plan.config.name.clone() }).await;
+                rpc::ask_all(self.statuses, FetchRetained { bridge: self.plan.name.clone() }).await;
             }
             // A list ends with its last letter, and a later one counts its positions anew.
             let after = self.read().await?.filter(|after| after.list == page.list);
@@ -120,13 +115,12 @@ impl<'a> Resending<'a> {
     }
 
     async fn read(&self) -> Result<Option<BridgeDeadLetters>, StoreError> {
-        read_dead_letters(self.node, &self.plan.config.name, self.from, (STEP, 0)).await
+        read_dead_letters(self.node, &self.plan.name, self.from, (STEP, 0)).await
     }
 
     /// `None` unless the outgoing letter `at` is what its topic retains.
     async fn if_current(&self, at: Position) -> Result<Option<Fingerprint>, StoreError> {
-        let whole =
-            read_dead_letters(self.node, &self.plan.config.name, at, (1, usize::MAX)).await?;
+        let whole = read_dead_letters(self.node, &self.plan.name, at, (1, usize::MAX)).await?;
         match whole.iter().flat_map(|it| &it.letters).find(|it| it.queued.position == at) {
             Some(letter) => retained::if_current(self.node, &letter.queued.excerpt.message).await,
             None => Ok(None),
@@ -141,7 +135,7 @@ impl<'a> Resending<'a> {
         let topics = if *is_incoming { &self.plan.incoming } else { &self.plan.outgoing };
         let topic = topics.translate(queued.excerpt.message.topic())?;
         // Whether an unconfirmed message has arrived is for the operator to say.
-        let is_renamed = rejection.destination != Some(marks::fingerprint(&topic))
+        let is_renamed = rejection.destination != Some(fingerprint(&topic))
             && rejection.reason != RejectionReason::Unconfirmed;
         if self.selection == Selection::Renamed && !is_renamed {
             return None;
@@ -149,10 +143,11 @@ impl<'a> Resending<'a> {
         if !is_incoming {
             return Some(Resend::Outgoing(queued.position));
         }
+        let limits = &self.node.config().limits;
         let size = queued.excerpt.message.parts().size() + queued.excerpt.payload_len;
         let is_valid = rejection.reason != RejectionReason::Malformed
-            && size <= self.limits.max_packet_size as usize
-            && depth(&topic) <= self.limits.max_topic_depth
+            && size <= limits.max_packet_size as usize
+            && depth(&topic) <= limits.max_topic_depth
             && !is_reserved(&topic)
             && !topic.starts_with(DELAY_PREFIX);
         is_valid.then_some(Resend::Incoming(queued.position, topic))

@@ -3,8 +3,6 @@
 //! An outgoing letter goes to the end of the queue, so it keeps its flag only if it still is its
 //! topic's value. Only the upstream knows that of an incoming one, so it is asked for its values.
 
-use std::sync::Arc;
-
 use keelmq_protocol::QoS;
 use keelmq_storage::StoreError;
 use keelmq_storage::admin::Intervention;
@@ -14,10 +12,7 @@ use keelmq_storage::message::{Message, Parts};
 use keelmq_storage::request::{Request, RetainedQuery};
 use keelmq_storage::session::RetainedCursor;
 use ring::digest::{Context, SHA256};
-use serde::{Deserialize, Serialize};
 
-use super::session_id;
-use crate::inquiry::Inquiry;
 use crate::node::Node;
 
 /// A topic that changes faster than it can be read is put right by its next update.
@@ -26,12 +21,6 @@ const MAX_CORRECTIONS: usize = 8;
 /// Stands for a retained value, which may be large. A topic without one has `None`.
 #[derive(PartialEq)]
 pub struct Fingerprint(Option<Vec<u8>>);
-
-/// Has the node that runs this bridge ask its upstream for all retained messages.
-#[derive(Serialize, Deserialize)]
-pub struct FetchRetained {
-    pub bridge: String,
-}
 
 impl Fingerprint {
     fn of(message: &Message) -> Self {
@@ -89,15 +78,4 @@ async fn read(node: &Node, topic: &str) -> Result<Message, StoreError> {
         properties: &[],
         payload: &[],
     }))
-}
-
-impl Inquiry for FetchRetained {
-    const NAME: &str = "fetch-retained";
-    type Answer = ();
-
-    async fn answer(self, node: &Arc<Node>) {
-        if let Some(status) = node.bridges.of_session(&session_id(&self.bridge)) {
-            status.needs_retained.send_replace(true);
-        }
-    }
 }

@@ -10,8 +10,7 @@ use std::path::Path;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::digest::{SHA256, digest};
 
-use crate::Config;
-use crate::config::{Bridge, Listener};
+use crate::config::{Bridge, Config, Listener};
 
 /// By what the operator knows the part as. They go to other nodes only, and are never shown.
 pub type Digests = BTreeMap<String, String>;

@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Service;
+use keelmq_session::operator;
+use keelmq_session::shared::Service;
+
 use crate::node::Node;
 
 const MIN_INTERVAL: Duration = Duration::from_millis(50);
 
 /// `rate` is in clients a second.
 pub async fn send_clients_away(node: Arc<Node>, rate: u32) {
-    let Some(cluster) = &node.cluster else { return };
     let share = (f64::from(rate) * MIN_INTERVAL.as_secs_f64()).ceil() as u32;
     loop {
-        cluster.service.until(Service::is_draining).await;
+        node.wait_until(Service::is_draining).await;
         let mut left = share as usize;
-        for worker in 0..node.mailboxes.len() {
-            left -= node.call(worker, move |it| it.clients.send_away(left)).await.unwrap_or(0);
+        for worker in &node.workers {
+            left -= worker.call(move |it| operator::send_away(it, left)).await.unwrap_or(0);
         }
         tokio::time::sleep(Duration::from_secs(1) * share / rate).await;
     }

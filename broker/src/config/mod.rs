@@ -49,7 +49,6 @@ pub use queues::{Dispatch, Queue, Stream};
 pub use remote::{ClientTls, Url};
 pub use root::Config;
 pub(crate) use secret::read_secret;
-pub(crate) use value::parse_duration;
 
 #[cfg(test)]
 mod tests;

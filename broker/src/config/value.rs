@@ -126,7 +126,7 @@ impl FilePath {
 }
 
 /// `humantime` panics on a sum that just overflows, which so few digits cannot reach.
-pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
+fn parse_duration(text: &str) -> Option<Duration> {
     let is_short = text.bytes().filter(u8::is_ascii_digit).count() <= 11;
     is_short.then(|| humantime::parse_duration(text).ok())?
 }

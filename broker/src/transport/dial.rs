@@ -4,7 +4,9 @@ use std::io;
 
 use tokio::net::TcpStream;
 
-use super::{Arrival, Connector, FileError, Stream, websocket};
+use super::stream::Stream;
+use super::tls::{Connector, FileError};
+use super::websocket;
 use crate::config::{ClientTls, Transport, Url};
 
 pub fn load_connector(tls: &ClientTls) -> Result<Connector, FileError> {
@@ -12,11 +14,10 @@ pub fn load_connector(tls: &ClientTls) -> Result<Connector, FileError> {
 }
 
 /// The files of `tls` are read each time, so that a renewed certificate is picked up.
-pub async fn dial(url: &Url, tls: &ClientTls) -> io::Result<Arrival> {
+pub async fn dial(url: &Url, tls: &ClientTls) -> io::Result<Stream> {
     let host = url.host.trim_matches(['[', ']']);
     let tcp = TcpStream::connect((host, url.port)).await?;
     tcp.set_nodelay(true)?;
-    let peer = tcp.peer_addr()?;
     let mut stream: Stream = if url.is_tls {
         let tls = tls.clone();
         let connector = tokio::task::spawn_blocking(move || load_connector(&tls)).await?;
@@ -27,5 +28,5 @@ pub async fn dial(url: &Url, tls: &ClientTls) -> io::Result<Arrival> {
     if url.transport == Transport::WebSocket {
         stream = websocket::connect(stream, url).await?;
     }
-    Ok(Arrival::new(stream, peer))
+    Ok(stream)
 }

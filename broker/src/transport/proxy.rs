@@ -7,7 +7,7 @@ use proxy_header::{Error, ParseConfig, ProxyHeader};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use super::invalid;
+use super::stream::invalid;
 use crate::config::Network;
 
 /// Takes the header and not a byte more. Returns the client's address, or the proxy's own if the

@@ -192,7 +192,7 @@ async fn a_bridge_takes_no_poison_in_and_keeps_its_link() {
         link.write_all(&packet.encode(Version::V5)).await.unwrap();
     }
     assert!(topics_before(&mut watcher, "end").await.is_empty());
-    for fate in ["dropped a message", "set a message aside"] {
+    for fate in ["dropped a message", "kept a message as a dead letter"] {
         broker.logged(&["WARN", fate, "the topic contains a control"]).await;
     }
     let letters = broker.call("GET", "bridges/up/dead-letters").await["messages"].take();

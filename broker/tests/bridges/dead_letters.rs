@@ -25,7 +25,7 @@ async fn refused_messages_outlast_a_kill_and_are_sent_again_or_discarded() {
     let rich = message("t/a", 2, 0).retain().with(Property::user("site", "7"));
     edge.publish([rich].into_iter().chain(messages("t/a", 2, 1..1500))).await;
     edge.dead_letters(1500).await;
-    assert_eq!(edge.lines_with(&["WARN", "set a message aside"]).len(), 1);
+    assert_eq!(edge.lines_with(&["WARN", "kept a message as a dead letter"]).len(), 1);
     edge.restart(Stop::Kill).await;
 
     let letters = edge.dead_letters(1500).await;

@@ -147,7 +147,7 @@ fn a_small_window_and_a_small_packet_limit_are_obeyed() {
         // MQTT 3.1.1 cannot announce its limit, and hangs up instead.
         let cause = if kind == Kind::Mosquitto311 { "refused" } else { "too_large" };
         assert_eq!(edge.drained().await.dropped_by_cause, [(cause.into(), 1)].into());
-        edge.logged(&["WARN", "set a message aside", "t/large"]).await;
+        edge.logged(&["WARN", "kept a message as a dead letter", "t/large"]).await;
         assert!(kind == Kind::Mosquitto311 || edge.lines_with(&["the link is down"]).is_empty());
     });
 }

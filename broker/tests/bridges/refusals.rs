@@ -23,7 +23,7 @@ async fn a_refused_message_is_counted_and_logged_and_blocks_nothing() {
     edge.publish((0..4).flat_map(both)).await;
     expect_numbers(&mut central, 0..4).await;
     assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 4)].into());
-    edge.logged(&["WARN", "set a message aside", "t/forbidden", "not authorized"]).await;
+    edge.logged(&["WARN", "kept a message as a dead letter", "t/forbidden", "not authorized"]).await;
 }
 
 /// It answers with "packet too large", which the standard does not allow in an acknowledgement.
@@ -37,7 +37,7 @@ async fn a_payload_over_mosquitto_s_message_size_limit_blocks_nothing() {
     hub.wan.set(Weather::Up);
     expect_numbers(&mut central, 0..2).await;
     assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 2)].into());
-    edge.logged(&["WARN", "set a message aside", "t/large", "too large"]).await;
+    edge.logged(&["WARN", "kept a message as a dead letter", "t/large", "too large"]).await;
 }
 
 #[test]
@@ -85,7 +85,7 @@ async fn an_invalid_incoming_message_is_set_aside_and_leaves_no_stale_alias() {
     assert_eq!(edge.status().await.dropped_by_cause, [("refused".into(), 3)].into());
     assert_eq!(column(&edge.dead_letters(3).await, "reason"), ["malformed"; 3]);
     assert_eq!(edge.request("POST", "bridges/hub/dead-letters/retry", None).await.0, 409);
-    edge.logged(&["WARN", "set a message aside", "t/a", "response topic"]).await;
+    edge.logged(&["WARN", "kept a message as a dead letter", "t/a", "response topic"]).await;
 
     call.send(aliased("t/new").with(Property::ResponseTopic("#".into()))).await;
     call.send(aliased("").id(10)).await;

@@ -32,7 +32,7 @@ use self::revoked::Revoked;
 use self::trust::Trust;
 pub use self::verifier::ClientVerifier;
 use self::watched::Watched;
-use super::{Stream, invalid};
+use super::stream::{Stream, invalid};
 use crate::config::Tls;
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);

@@ -18,7 +18,7 @@ use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 
 use self::decoder::{Decoder, End, unmask};
-use super::{Stream, invalid};
+use super::stream::{Stream, invalid};
 use crate::config::Url;
 
 const MAX_MASKED_BYTES: usize = 64 << 10;

@@ -11,7 +11,7 @@ use tungstenite::http::header::{SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_PROTOCOL};
 use tungstenite::http::{HeaderValue, StatusCode};
 
 use crate::config::Url;
-use crate::transport::{Stream, invalid};
+use crate::transport::stream::{Stream, invalid};
 
 const MAX_RESPONSE_BYTES: usize = 32 << 10;
 

@@ -8,7 +8,7 @@ use tungstenite::handshake::server::{Request, create_response, write_response};
 use tungstenite::http::HeaderValue;
 use tungstenite::http::header::SEC_WEBSOCKET_PROTOCOL;
 
-use crate::transport::{Stream, invalid};
+use crate::transport::stream::{Stream, invalid};
 
 /// Leaves room for a browser's cookies.
 const MAX_REQUEST_BYTES: usize = 32 << 10;

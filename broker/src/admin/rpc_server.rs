@@ -1,0 +1,40 @@
+//! Answers the calls of the other nodes.
+
+use super::bridges::ReadBridges;
+use super::connections::{Disconnect, ListClean, ReadConnections, ReadSubscriptions};
+use super::reload::Reload;
+use super::state::AdminState;
+use super::stats::ReadStats;
+use crate::bridge::FetchRetained;
+use crate::cluster::ReadDigests;
+use crate::rpc::{self, Rpc};
+
+pub async fn serve_rpcs(admin: AdminState) {
+    let Some(cluster) = &admin.node.cluster else { return };
+    while let Some(call) = cluster.inquiries().next().await {
+        let (admin, cluster) = (admin.clone(), cluster.clone());
+        tokio::spawn(async move {
+            if let Some(answer) = answer(&admin, &call.question).await {
+                cluster.inquiries().answer(&call, answer);
+            }
+        });
+    }
+}
+
+/// A call that only a later version knows gets no answer.
+async fn answer(admin: &AdminState, call: &[u8]) -> Option<Vec<u8>> {
+    let (name, json) = rpc::split(call)?;
+    let AdminState { node, bridges, comparison, .. } = admin;
+    match name {
+        Disconnect::NAME => rpc::answer::<Disconnect>(admin, json).await,
+        FetchRetained::NAME => rpc::answer::<FetchRetained>(&bridges.statuses, json).await,
+        ListClean::NAME => rpc::answer::<ListClean>(node, json).await,
+        ReadBridges::NAME => rpc::answer::<ReadBridges>(&bridges.statuses, json).await,
+        ReadConnections::NAME => rpc::answer::<ReadConnections>(admin, json).await,
+        ReadDigests::NAME => rpc::answer::<ReadDigests>(comparison, json).await,
+        ReadStats::NAME => rpc::answer::<ReadStats>(node, json).await,
+        ReadSubscriptions::NAME => rpc::answer::<ReadSubscriptions>(node, json).await,
+        Reload::NAME => rpc::answer::<Reload>(admin, json).await,
+        _ => None,
+    }
+}

@@ -1,0 +1,171 @@
+//! All that one config and its files say about access.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+
+use foldhash::HashMap;
+use keelmq_protocol::{Access, Reason, Violation};
+use keelmq_session::access::{AccessControl, TopicRules};
+use keelmq_storage::identity::{Identity, Principal, Scope};
+
+use super::acl::Acl;
+use super::decoy::Decoys;
+use super::http::LoginService;
+use super::jwt::Tokens;
+use super::passwords::Passwords;
+use super::rights::{AclRules, ClaimedTopics, Rules, claims_allow};
+use super::rule::Names;
+use super::{decoy_secret, lines};
+use crate::config::{Config, Listener, Method, Tls};
+use crate::error::Error;
+use crate::transport::{Certificate, ClientVerifier};
+
+/// A reload replaces it whole.
+pub struct AuthPolicy {
+    pub config: Arc<Config>,
+    password_files: HashMap<PathBuf, Passwords>,
+    /// Made when it is first needed, and then kept across reloads.
+    decoys: Arc<OnceLock<Decoys>>,
+    /// For each listener with `client_ca`. These are also replaced when their files change.
+    verifiers: RwLock<Vec<Arc<ClientVerifier>>>,
+    pub(super) tokens: Option<Tokens>,
+    pub(super) login_service: Option<LoginService>,
+    acl: Option<Acl>,
+    listener_acls: Vec<ListenerAcl>,
+}
+
+struct ListenerAcl {
+    path: PathBuf,
+    /// How a stored identity names it.
+    scope: Arc<Scope>,
+    acl: Acl,
+}
+
+impl AuthPolicy {
+    /// Reads the files that a valid `config` names, and changes nothing.
+    pub fn load(config: Arc<Config>, previous: Option<&Self>) -> Result<Self, Error> {
+        let (auth, mut password_files) = (&config.auth, HashMap::default());
+        let of_listeners = config.listeners.iter().map(|listener| &listener.auth);
+        let paths = of_listeners.clone().flat_map(|auth| &auth.password_file);
+        for path in auth.password_file.iter().chain(paths) {
+            let previous = previous.and_then(|old| old.password_files.get(path));
+            let parse = |bytes: &[u8]| Passwords::parse(bytes, previous);
+            password_files.insert(path.clone(), lines::load("auth.password_file", path, parse)?);
+        }
+        let mut verifiers = Vec::new();
+        for (index, listener) in config.listeners.iter().enumerate() {
+            if let Some(tls @ Tls { client_ca: Some(_), .. }) = &listener.tls {
+                let verifier = ClientVerifier::load(tls);
+                verifiers.push(verifier.map_err(|cause| Error::tls(index, cause))?.into());
+            }
+        }
+        let load_acl = |path: &PathBuf| lines::load("auth.acl_file", path, Acl::parse);
+        let listener_acls = of_listeners.flat_map(|auth| &auth.acl_file).map(|path| {
+            let name = std::path::absolute(path).unwrap_or_else(|_| path.clone());
+            let scope = Arc::new(Scope::AclFile(name.to_string_lossy().into()));
+            Ok(ListenerAcl { path: path.clone(), scope, acl: load_acl(path)? })
+        });
+        Ok(Self {
+            password_files,
+            decoys: previous.map(|old| old.decoys.clone()).unwrap_or_default(),
+            verifiers: verifiers.into(),
+            tokens: auth.jwt.as_ref().map(Tokens::load).transpose()?,
+            login_service: auth.http.as_ref().map(LoginService::load).transpose()?,
+            acl: auth.acl_file.as_ref().map(load_acl).transpose()?,
+            listener_acls: listener_acls.collect::<Result<_, Error>>()?,
+            config,
+        })
+    }
+
+    /// Makes the decoys now, so that the first login does not wait for them. This may write to the
+    /// data folder, which must be open.
+    pub fn prepare_decoys(&self) {
+        if !self.password_files.is_empty() {
+            self.decoys();
+        }
+    }
+
+    /// Replaces a listener's verifier, after its `client_ca` or `crl` has changed on disk.
+    pub fn renew(&self, new: Arc<ClientVerifier>) {
+        for known in self.verifiers.write().unwrap_or_else(PoisonError::into_inner).iter_mut() {
+            if known.settings == new.settings && new.is_newer_than(known) {
+                *known = new.clone();
+            }
+        }
+    }
+
+    /// A stored session may name an ACL file that is no longer in use. Its queue then takes every
+    /// message, and the ACL of its next connection decides which are delivered.
+    pub(super) fn acl_of(&self, scope: Option<&Scope>) -> Option<&Acl> {
+        let Some(scope) = scope else { return self.acl.as_ref() };
+        self.listener_acls.iter().find(|it| *it.scope == *scope).map(|it| &it.acl)
+    }
+
+    pub(super) fn scope(&self, listener: &Listener) -> Option<&Arc<Scope>> {
+        let path = listener.auth.acl_file.as_ref()?;
+        self.listener_acls.iter().find(|it| it.path == *path).map(|it| &it.scope)
+    }
+
+    /// `None` unless the listener offers `method`.
+    pub(super) fn passwords(&self, listener: &Listener, method: Method) -> Option<&Passwords> {
+        let path = self.config.password_file(listener)?;
+        self.password_files.get(path).filter(|_| self.config.offers(listener, method))
+    }
+
+    pub(super) fn decoys(&self) -> &Decoys {
+        self.decoys.get_or_init(|| Decoys::new(&decoy_secret::load(&self.config)))
+    }
+
+    pub(super) fn review_certificate(
+        &self,
+        listener: &Listener,
+        certificate: &Certificate,
+    ) -> Result<(), &'static str> {
+        let verifiers = self.verifiers.read().unwrap_or_else(PoisonError::into_inner);
+        let verifier = verifiers.iter().find(|it| Some(&it.settings) == listener.tls.as_ref());
+        verifier.map_or(Ok(()), |it| it.review(certificate))
+    }
+
+    /// What this config says of the listener that a client came through.
+    pub(super) fn current<'a>(&'a self, listener: &'a Listener) -> Result<&'a Listener, Violation> {
+        let mut same_bind = self.config.listeners.iter().filter(|it| it.bind == listener.bind);
+        // Several listeners may ask for port 0 of one address.
+        if same_bind.clone().any(|it| it == listener) {
+            return Ok(listener);
+        }
+        let only = same_bind.next().filter(|_| same_bind.next().is_none());
+        only.ok_or(Violation::new(Reason::ServerShuttingDown, "the listener has been removed"))
+    }
+}
+
+impl AccessControl for AuthPolicy {
+    fn has_users(&self) -> bool {
+        let has_users = |it: &Listener| self.config.has_login(it) || it.demands_certificate();
+        self.config.listeners.iter().any(has_users)
+    }
+
+    fn restricts_topics(&self) -> bool {
+        self.acl.is_some() || !self.listener_acls.is_empty() || self.tokens.is_some()
+    }
+
+    fn rules(&self, principal: &Principal) -> Option<Box<dyn TopicRules>> {
+        let Identity { user, scope } = &principal.identity;
+        if let Some(scope) = scope.as_ref().filter(|it| matches!(***it, Scope::Topics { .. })) {
+            return Some(Box::new(ClaimedTopics(scope.clone())));
+        }
+        let acl = self.acl_of(scope.as_deref())?;
+        let (own, patterns) = (acl.block(user.as_deref()).clone(), acl.patterns.clone());
+        Some(Box::new(AclRules { own, patterns, principal: principal.clone() }))
+    }
+
+    fn allows(&self, client_id: &str, identity: &Identity, access: Access, topic: &str) -> bool {
+        let (user, scope) = (identity.user.as_deref(), identity.scope.as_deref());
+        if let Some(scope @ Scope::Topics { .. }) = scope {
+            return claims_allow(scope, access, topic);
+        }
+        self.acl_of(scope).is_none_or(|acl| {
+            let names = Names { client_id, user };
+            Rules { own: acl.block(user), patterns: &acl.patterns, names }.allow(access, topic)
+        })
+    }
+}
