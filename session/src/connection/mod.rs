@@ -112,6 +112,12 @@ impl Connection {
         mut on_frame: impl FnMut(&mut Self, &mut Worker, &[u8]) -> Result<Option<Pause>, End>,
     ) -> Result<ControlFlow<()>, End> {
         self.session.retained.on_input();
+        // The mail that was just handled may say that the session is no longer this connection's.
+        // A publish from here could then land behind those of the client's next connection.
+        let client = worker.clients.own(self.session.id);
+        if let Some(why) = client.close_reason.filter(|_| client.withholds_acks) {
+            return Err(why.into());
+        }
         if !worker.is_leased() {
             self.wait = Some(Box::new(Wait::Lease(Watch::default())));
             return Ok(ControlFlow::Break(()));

@@ -1,0 +1,56 @@
+//! What the workers of a process get from around them: the store's queue, the clocks and chance.
+
+use std::cell::{Cell, RefCell};
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use fastrand::Rng;
+use keelmq_session::worker::Shell;
+use keelmq_storage::disk::Disk;
+use keelmq_storage::request::Request;
+use keelmq_storage::time::Timestamp;
+
+/// The threads of one process share it.
+pub(super) struct Environment {
+    /// Those that wait for the commit thread.
+    pub(super) requests: RefCell<Vec<Request>>,
+    pub(super) latest_time: Cell<Timestamp>,
+    pub(super) date: Cell<Timestamp>,
+    disk: Arc<dyn Disk>,
+}
+
+pub(super) struct SimulatedShell {
+    pub(super) environment: Rc<Environment>,
+    pub(super) rng: Rng,
+}
+
+impl Environment {
+    pub(super) fn new(disk: Arc<dyn Disk>) -> Self {
+        let (requests, latest_time, date) = Default::default();
+        Self { requests, latest_time, date, disk }
+    }
+}
+
+impl Shell for SimulatedShell {
+    fn submit(&mut self, requests: &mut Vec<Request>) {
+        self.environment.requests.borrow_mut().append(requests);
+    }
+
+    fn is_low_on_space(&self) -> bool {
+        self.environment.disk.is_low_on_space()
+    }
+
+    fn latest_time(&self) -> Timestamp {
+        self.environment.latest_time.get()
+    }
+
+    fn date(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.environment.date.get().0)
+    }
+
+    fn random(&mut self) -> io::Result<u64> {
+        Ok(self.rng.u64(..))
+    }
+}

@@ -1,0 +1,16 @@
+//! Seeds and choices.
+
+use fastrand::Rng;
+
+/// The seeds to run, by `KEELMQ_SEED` and `KEELMQ_SEEDS`. Each is printed, so the output of a failed
+/// test ends with its own.
+pub fn seeds(default_count: u64) -> impl Iterator<Item = u64> {
+    let number = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
+    let first = number("KEELMQ_SEED");
+    let count = number("KEELMQ_SEEDS").unwrap_or(if first.is_some() { 1 } else { default_count });
+    (first.unwrap_or(0)..).take(count as usize).inspect(|seed| println!("KEELMQ_SEED={seed}"))
+}
+
+pub fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
+    choices[rng.usize(..N)]
+}

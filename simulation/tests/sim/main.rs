@@ -1,0 +1,3 @@
+//! Random runs, and races whose order of events a script sets.
+
+mod guarantees;
