@@ -1,7 +1,7 @@
 //! The connection of a client, from its first byte to its last.
 //!
 //! ```text
-//! PendingConnect -> SessionClaim -> Serving -> (leaving) -> the last bytes
+//! PendingConnect -> SessionClaim -> Serving -> Leaving  -> the last bytes
 //!  CONNECT, login    takeover,       packets    last input,
 //!                    CONNACK                    release
 //! ```
@@ -155,7 +155,10 @@ impl Endpoint for ClientConnection {
 
     #[inline]
     fn id(&self) -> Option<ConnectionId> {
-        let State::Serving(serving) = &self.0 else { return None };
-        Some(serving.id())
+        match &self.0 {
+            State::Serving(serving) => Some(serving.id()),
+            State::SessionClaim(claim) => Some(claim.id()),
+            State::PendingConnect(_) | State::Closed => None,
+        }
     }
 }

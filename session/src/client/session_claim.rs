@@ -1,4 +1,4 @@
-//! Gets a client that has logged in its session: closes the connection that has the client id, asks
+//! Gives a client its session after the login: closes the connection that has the client id, asks
 //! the store for the session, and writes the CONNACK.
 
 use std::task::{Context, Poll, ready};
@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 use keelmq_protocol::{QoS, Reason, ReceiveWindow, Version, Violation};
 use keelmq_storage::admin::SessionReport;
 use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::Request;
 use keelmq_storage::session::{Connect, Connected, OtherUser, Will};
 
@@ -64,6 +65,10 @@ impl SessionClaim {
             has_stale_ids: false,
             state: State::Start,
         }
+    }
+
+    pub(super) fn id(&self) -> ConnectionId {
+        self.session.id
     }
 
     /// Ready once the CONNACK may be written, or the client has to be refused.
