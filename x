@@ -285,7 +285,7 @@ main() {
     soak)
         prepare mosquitto:mosquitto faketime:faketime
         compile test --release --package keelmq --test soak -- --test-threads 1 --nocapture "$@"
-        KEELMQ_SEEDS=${KEELMQ_SEEDS:-10000} compile test --release --package keelmq-cluster \
+        KEELMQ_SEEDS=${KEELMQ_SEEDS:-10000} compile test --release --package keelmq-simulation \
             --test sim -- the_guarantees_hold --nocapture
         ;;
     build)

@@ -28,7 +28,11 @@ struct Contents {
 }
 
 /// Submits a request on a node, as the admin API does. It does not wait.
-pub fn ask<T>(world: &mut World, node: usize, request: impl FnOnce(Reply<T>) -> Request) -> Answer<T> {
+pub fn ask<T>(
+    world: &mut World,
+    node: usize,
+    request: impl FnOnce(Reply<T>) -> Request,
+) -> Answer<T> {
     let (reply, answer) = Answer::channel();
     if let Some(process) = &mut world.nodes[node].process {
         process.submit(request(reply));
@@ -46,7 +50,11 @@ pub fn await_answer<T>(world: &mut World, mut answer: Answer<T>) -> Option<T> {
     if let Poll::Ready(answer) = outcome { answer } else { None }
 }
 
-pub fn call<T>(world: &mut World, node: usize, request: impl FnOnce(Reply<T>) -> Request) -> Option<T> {
+pub fn call<T>(
+    world: &mut World,
+    node: usize,
+    request: impl FnOnce(Reply<T>) -> Request,
+) -> Option<T> {
     let answer = ask(world, node, request);
     await_answer(world, answer)
 }
@@ -73,7 +81,8 @@ pub fn take(world: &mut World) -> Option<Audit> {
 
 /// The column families in which a lone node has keys, other than the one that always has some.
 pub fn families_in_use(world: &World) -> Vec<Family> {
-    let has_keys = |family: &Family| *family != Family::Meta && world.nodes[0].disk.inner.keys(*family) > 0;
+    let has_keys =
+        |family: &Family| *family != Family::Meta && world.nodes[0].disk.inner.keys(*family) > 0;
     Family::ALL.into_iter().filter(|_| world.layout.is_lone()).filter(has_keys).collect()
 }
 

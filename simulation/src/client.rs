@@ -100,9 +100,8 @@ impl Client {
 
     /// Whether it is connected, and all that it has sent is answered.
     pub fn is_idle(&self) -> bool {
-        let is_answered = |it: &Link| {
-            it.subscribes.is_empty() && it.pings.is_empty() && it.socket.is_flushed()
-        };
+        let is_answered =
+            |it: &Link| it.subscribes.is_empty() && it.pings.is_empty() && it.socket.is_flushed();
         self.is_accepted() && self.unacked.is_empty() && self.link.iter().all(is_answered)
     }
 
@@ -136,7 +135,11 @@ impl Client {
                 properties: Label::will(connection).to_properties(),
             }),
             username: Some(if intrusion == Some(Intrusion::OtherUser) { "other" } else { &id }),
-            password: Some(if intrusion == Some(Intrusion::WrongPassword) { b"?" } else { PASSWORD }),
+            password: Some(if intrusion == Some(Intrusion::WrongPassword) {
+                b"?"
+            } else {
+                PASSWORD
+            }),
             session_expiry_secs: Some(expiry_secs),
             receive_maximum: window,
             ..Connect::default()
@@ -151,7 +154,11 @@ impl Client {
             opened,
             ..Connection::default()
         });
-        self.abandoned.extend(if intrusion.is_some() { Some(link) } else { self.link.replace(link) });
+        self.abandoned.extend(if intrusion.is_some() {
+            Some(link)
+        } else {
+            self.link.replace(link)
+        });
     }
 
     /// Sends a DISCONNECT if it discards the will, and hangs up.
@@ -172,9 +179,11 @@ impl Client {
         let Some(link) = self.link.as_mut().filter(|link| link.is_accepted) else { return };
         let (id, subscription_id) = (PacketId::new(SUBSCRIBE_ID).unwrap(), subscription_id(filter));
         link.send(match options {
-            Some(options) => {
-                Packet::Subscribe(Subscribe { id, subscription_id, filters: vec![(filter, options)] })
-            }
+            Some(options) => Packet::Subscribe(Subscribe {
+                id,
+                subscription_id,
+                filters: vec![(filter, options)],
+            }),
             None => Packet::Unsubscribe(Unsubscribe { id, filters: vec![filter] }),
         });
         let id = subscription_id.and_then(NonZero::new);
@@ -188,7 +197,8 @@ impl Client {
     pub fn publish(&mut self, draft: Draft, history: &mut History) {
         let mut ids = (1..=PACKET_IDS).filter_map(PacketId::new);
         let free = ids.find(|id| self.unacked.iter().all(|it| it.packet_id != *id));
-        let Some((packet_id, link)) = free.zip(self.link.as_ref().filter(|it| it.is_accepted)) else {
+        let Some((packet_id, link)) = free.zip(self.link.as_ref().filter(|it| it.is_accepted))
+        else {
             return;
         };
         let is_acknowledged = draft.qos > QoS::AtMostOnce;
@@ -267,7 +277,8 @@ impl Client {
         };
         let at = history.moment();
         let connection = &mut history.connections[link.connection];
-        (link.is_accepted, connection.accepted, connection.alive) = (true, Some(at), connection.opened);
+        (link.is_accepted, connection.accepted, connection.alive) =
+            (true, Some(at), connection.opened);
         let resumed = connection.granted.as_ref().map(|grant| grant.resumed);
         assert_eq!(Some(connack.session_present), resumed, "the CONNACK differs from the store");
         // A CONNECT whose CONNACK was lost may have made a new session, which this one calls present.
@@ -332,7 +343,7 @@ enum Reaction {
 
 impl Link {
     fn send(&self, packet: Packet<'_>) {
-        tracing::debug!(connection = self.connection, "sends {:.200}", format!("{packet:?}"));
+        tracing::debug!(connection = self.connection, "sends {}", describe(&packet));
         let mut bytes = Vec::new();
         packet.encode(Version::V5, &mut bytes);
         self.socket.send(&bytes);
@@ -341,7 +352,7 @@ impl Link {
     fn next_packet<'a>(&self, input: &mut &'a [u8]) -> Option<Packet<'a>> {
         let frame = input.split_off(..frame_len(input).expect("a broker sends valid frames")?)?;
         let packet = Packet::decode(frame, Version::V5).expect("a broker sends valid packets");
-        tracing::debug!(connection = self.connection, "reads {:.300}", format!("{packet:?}"));
+        tracing::debug!(connection = self.connection, "reads {}", describe(&packet));
         Some(packet)
     }
 
@@ -368,7 +379,9 @@ impl Link {
                 Packet::Publish(publish) if connection.session().is_none() => {
                     connection.direct.push(Received::of(&publish));
                 }
-                Packet::ConnAck(connack) if connection.is_intruder && !connack.reason.is_error() => {
+                Packet::ConnAck(connack)
+                    if connection.is_intruder && !connack.reason.is_error() =>
+                {
                     connection.accepted = Some(connection.opened);
                 }
                 _ => {}
@@ -423,5 +436,24 @@ impl Unacked {
             self.send(link, false, history);
         }
         !needs_release
+    }
+}
+
+/// A line for the trace.
+fn describe(packet: &Packet<'_>) -> String {
+    match packet {
+        Packet::Publish(publish) => {
+            let Publish { topic, qos, id, dup, retain, subscription_ids, .. } = publish;
+            let label = Received::of(publish).label;
+            format!(
+                "{label:?} {topic} {qos:?} {id:?} dup={dup} retain={retain} {subscription_ids:?}"
+            )
+        }
+        Packet::Connect(connect) => {
+            let will = connect.will.as_ref().map(|it| (it.topic, it.qos, it.retain, it.delay_secs));
+            let Connect { clean_start, session_expiry_secs, .. } = **connect;
+            format!("Connect clean={clean_start} expiry={session_expiry_secs:?} will={will:?}")
+        }
+        _ => format!("{:.200}", format!("{packet:?}")),
     }
 }

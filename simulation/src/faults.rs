@@ -204,7 +204,10 @@ fn trouble_node(world: &mut World, index: usize, nodes: &[usize]) -> &'static st
         }
         15..18 => {
             let worker = Thread::Worker(rng.usize(..8));
-            node.hold(&[pick(rng, [Thread::Control, Thread::Commit, Thread::Workers, worker])], until);
+            node.hold(
+                &[pick(rng, [Thread::Control, Thread::Commit, Thread::Workers, worker])],
+                until,
+            );
             return "hung thread";
         }
         // The log is then cut short, so a node that is behind needs a snapshot.

@@ -12,7 +12,9 @@ use crate::history::Draft;
 use crate::random::pick;
 use crate::script::NEVER;
 use crate::time::SECOND;
-use crate::topics::{BRIDGED_IN, BRIDGED_OUT, DEAD, DELAYED, GROUP, REPLAYS, STREAM, STREAM_FILTER};
+use crate::topics::{
+    BRIDGED_IN, BRIDGED_OUT, DEAD, DELAYED, GROUP, REPLAYS, STREAM, STREAM_FILTER,
+};
 use crate::world::World;
 
 /// These two keep a session that is subscribed to everything, so that no loss goes unseen. The
@@ -45,7 +47,8 @@ impl Workload {
     /// Adds the clients, and gives them their first subscriptions.
     pub fn begin(world: &mut World, mix: Mix) -> Self {
         let expiries = if mix == Mix::Limits { [0, 3, 10, NEVER] } else { [0, 0, NEVER, NEVER] };
-        let others = Vec::from_iter((0..world.rng.usize(..4)).map(|_| pick(&mut world.rng, expiries)));
+        let others =
+            Vec::from_iter((0..world.rng.usize(..4)).map(|_| pick(&mut world.rng, expiries)));
         [NEVER, NEVER, NEVER, 0].into_iter().chain(others).for_each(|it| _ = world.add_client(it));
         if world.layout.has_bridge {
             let client = world.add_client(NEVER);
@@ -96,9 +99,11 @@ impl Workload {
             33..43 => world.clients[client].ping(&mut world.history),
             43 if world.layout.has_passwords && !world.clients[client].is_upstream => {
                 // Only a session that exists belongs to a user.
-                let intrusion = if is_witness { Intrusion::OtherUser } else { Intrusion::WrongPassword };
+                let intrusion =
+                    if is_witness { Intrusion::OtherUser } else { Intrusion::WrongPassword };
                 let (intrusion, clean_start_with_expiry) = (Some(intrusion), Some(0));
-                let options = ConnectOptions { intrusion, clean_start_with_expiry, ..Default::default() };
+                let options =
+                    ConnectOptions { intrusion, clean_start_with_expiry, ..Default::default() };
                 world.connect_anywhere(client, options);
             }
             44..50 if self.mix == Mix::Queues && !world.clients[client].is_upstream => {
@@ -131,7 +136,11 @@ impl Workload {
             if it.is_upstream {
                 wishes.push(exactly_once(client, "#"));
             } else if it.expiry_secs > 0 && world.rng.u32(..4) > 0 {
-                wishes.push((client, GROUP, pick(&mut world.rng, [QoS::AtLeastOnce, QoS::ExactlyOnce])));
+                wishes.push((
+                    client,
+                    GROUP,
+                    pick(&mut world.rng, [QoS::AtLeastOnce, QoS::ExactlyOnce]),
+                ));
                 it.is_frail = true;
             }
         }
@@ -141,8 +150,11 @@ impl Workload {
     fn connect(&self, world: &mut World, client: usize) {
         let mut options = ConnectOptions::default();
         if world.rng.bool() && !world.clients[client].is_upstream {
-            let (topic, delay_secs) = (format!("r/{client}/0"), Some(pick(&mut world.rng, [0, 0, 2, 5])));
-            options.will = Some(Draft { topic, delay_secs, ..self.draft(world, client) });
+            let (topic, delay_secs) =
+                (format!("r/{client}/0"), Some(pick(&mut world.rng, [0, 0, 2, 5])));
+            let draft = self.draft(world, client);
+            let payload_len = draft.payload_len.min(u16::MAX.into());
+            options.will = Some(Draft { topic, delay_secs, payload_len, ..draft });
         }
         let expiry_secs = world.clients[client].expiry_secs;
         if self.mix == Mix::Limits && client != WITNESS && world.rng.u32(..8) == 0 {
@@ -190,7 +202,8 @@ impl Workload {
         // Each client retains on topics of its own, where the order of its updates is promised.
         let (retain, own_topic) = (rng.u32(..3) == 0, format!("r/{client}/{}", rng.u32(..2)));
         // A reader is told of a gap on its next message, and at QoS 0 that message may be lost.
-        let has_gaps = world.layout.policies.streams.iter().any(|it| it.retention != Retention::default());
+        let has_gaps =
+            world.layout.policies.streams.iter().any(|it| it.retention != Retention::default());
         let topic = if qos == QoS::AtMostOnce && has_gaps { "u" } else { pick(rng, TOPICS) };
         let expiry_secs = (is_limited && rng.u32(..6) == 0).then(|| pick(rng, [1, 3, 5]));
         let payload_len = match rng.u32(..self.large_one_in) {
@@ -219,7 +232,11 @@ pub fn random_policies(rng: &mut Rng) -> Policies {
     };
     Policies {
         queues: Vec::from_iter((rng.u32(..6) > 0).then_some(queue)),
-        streams: vec![StreamPolicy { name: STREAM.into(), pattern: STREAM_FILTER.into(), retention }],
+        streams: vec![StreamPolicy {
+            name: STREAM.into(),
+            pattern: STREAM_FILTER.into(),
+            retention,
+        }],
     }
 }
 

@@ -129,7 +129,8 @@ impl World {
                 })
         };
         self.in_service().chain(self.upstream()).all(|node| {
-            self.nodes[node].is_running() && self.nodes[node].status(self.now()).is_none_or(is_settled)
+            self.nodes[node].is_running()
+                && self.nodes[node].status(self.now()).is_none_or(is_settled)
         })
     }
 

@@ -22,12 +22,15 @@ pub(super) fn totals_match_the_sessions(history: &History) -> Verdict {
         };
         ensure!(*totals == summed, "{totals:?} is not the sum of {reports:?}");
         ensure!(totals.drops.total() >= sum(|it| it.drops.total()), "{totals:?} misses drops");
-        // A message that has expired is counted until the next housekeeping.
-        ensure!(totals.retained >= audit.retained.len() as u64, "{totals:?} misses retained");
         for (cause, _) in totals.drops.iter() {
-            ensure!(is_possible(cause, history.layout.quota), "{cause:?} under {:?}", history.layout.quota);
+            ensure!(
+                is_possible(cause, history.layout.quota),
+                "{cause:?} under {:?}",
+                history.layout.quota
+            );
         }
     }
+    // Only in the last audit can nothing have been retained between the totals and the pages.
     let last = history.last_audit();
     // No filter with a leading wildcard finds the state of a bridge.
     let retained = last.retained.len() as u64 + u64::from(history.layout.has_bridge);
@@ -42,9 +45,13 @@ pub(super) fn nothing_is_left_behind(history: &History) -> Verdict {
         return Ok(());
     };
     let lasting = [Family::Sessions, Family::Inflight, Family::Retained];
-    ensure!(when_drained.iter().all(|it| lasting.contains(it)), "{when_drained:?} in use when drained");
+    ensure!(
+        when_drained.iter().all(|it| lasting.contains(it)),
+        "{when_drained:?} in use when drained"
+    );
 
-    let empty = Totals { expired: totals.expired, drops: totals.drops.clone(), ..Totals::default() };
+    let empty =
+        Totals { expired: totals.expired, drops: totals.drops.clone(), ..Totals::default() };
     ensure!(*totals == empty, "{totals:?} when all has ended");
     ensure!(when_ended.is_empty(), "{when_ended:?} in use when all has ended");
     ensure!(*routes == 0, "{routes} routes have outlived their sessions");

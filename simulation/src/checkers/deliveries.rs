@@ -58,7 +58,8 @@ pub(super) fn resends_keep_to_the_handshake(history: &History) -> Verdict {
             continue;
         };
         ensure!(!released.contains(&name), "{name:?} was published after its PUBREL");
-        let content = (received.label, received.qos, received.is_retained, &received.subscription_ids);
+        let content =
+            (received.label, received.qos, received.is_retained, &received.subscription_ids);
         if let Some(before) = published.insert(name, content) {
             ensure!(before == content, "{name:?} was {before:?}, and then {content:?}");
             ensure!(received.dup, "{name:?} was sent again without DUP");

@@ -20,7 +20,8 @@ pub(super) fn a_job_is_given_up_as_the_policy_says(history: &History) -> Verdict
         ensure!(places.len() as u32 <= limit.unwrap_or(u32::MAX), "{label:?} went to {places:?}");
     }
     for letter in came(history, Way::DeadLetter) {
-        let said = ["reason", "count", "group"].map(|it| letter.user_property(&format!("dead-letter-{it}")));
+        let said = ["reason", "count", "group"]
+            .map(|it| letter.user_property(&format!("dead-letter-{it}")));
         let count = said[1].and_then(|count| count.parse::<u32>().ok());
         let is_due = match said[0] {
             Some("refused") => history.refused_jobs.contains(&letter.label) && count >= Some(1),
@@ -37,7 +38,8 @@ pub(super) fn jobs_with_one_key_are_done_in_order(history: &History) -> Verdict 
     let dispatch = history.layout.policies.queues.first().map(|it| it.dispatch).unwrap_or_default();
     // The group goes on past a job that it gives up, or that stays with its member at QoS 2.
     let kept = came(history, Way::Job).filter(|it| it.dup && it.qos == QoS::ExactlyOnce);
-    let mut passed = BTreeSet::from_iter(kept.chain(came(history, Way::DeadLetter)).map(|it| it.label));
+    let mut passed =
+        BTreeSet::from_iter(kept.chain(came(history, Way::DeadLetter)).map(|it| it.label));
     let mut latest = BTreeMap::new();
     for job in came(history, Way::Job) {
         let key = match dispatch {
@@ -47,7 +49,8 @@ pub(super) fn jobs_with_one_key_are_done_in_order(history: &History) -> Verdict 
         };
         let label = job.label;
         if passed.insert(label) && !job.is_delayed() && !history.is_unordered(label) {
-            let before = latest.insert((key, history.publisher(label), history.original(label).qos), label);
+            let before =
+                latest.insert((key, history.publisher(label), history.original(label).qos), label);
             ensure!(before < Some(label), "the group got {label:?} after {before:?}");
         }
     }

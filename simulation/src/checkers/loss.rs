@@ -25,7 +25,9 @@ struct Allowance {
 
 pub(super) fn nothing_acknowledged_is_lost_uncounted(history: &History) -> Verdict {
     let mut missing = promised(history);
-    for (session, _, received) in history.received().filter(|it| it.2.is_handed_over && !it.2.is_retained) {
+    for (session, _, received) in
+        history.received().filter(|it| it.2.is_handed_over && !it.2.is_retained)
+    {
         // A job is also done with once it is a dead letter.
         let receiver = match received.way() {
             Way::Ordinary => Some(session),
@@ -42,7 +44,8 @@ pub(super) fn nothing_acknowledged_is_lost_uncounted(history: &History) -> Verdi
         let Some(session) = connection.session().filter(|_| is_last) else { continue };
         let report = audit.reports[connection.client].as_ref();
         let drops = &report.ok_or("a connected session has no report")?.drops;
-        let (allowance, lost) = (Allowance::of(drops), missing.remove(&Some(session)).unwrap_or_default());
+        let (allowance, lost) =
+            (Allowance::of(drops), missing.remove(&Some(session)).unwrap_or_default());
         ensure!(allowance.covers(lost.values()), "{session:?} lost {lost:?}, counting {drops:?}");
         rest.any = rest.any.saturating_sub(allowance.any);
         rest.expired = rest.expired.saturating_sub(allowance.expired);
@@ -63,7 +66,10 @@ pub(super) fn a_clean_subscription_gets_what_follows_its_suback(history: &Histor
         for promise in promises.iter().filter(|it| it.to < standing.connection.alive) {
             let is_due = standing.covers(promise, history) && promise.draft.expiry_secs.is_none();
             let (id, label) = (standing.id, promise.label);
-            ensure!(!is_due || received.contains(&label.message), "connection {id} missed {label:?}");
+            ensure!(
+                !is_due || received.contains(&label.message),
+                "connection {id} missed {label:?}"
+            );
         }
     }
     Ok(())
@@ -72,8 +78,10 @@ pub(super) fn a_clean_subscription_gets_what_follows_its_suback(history: &Histor
 /// That each message arrives once and in order is judged as for any other.
 pub(super) fn what_a_bridge_carries_arrives(history: &History) -> Verdict {
     let standing = standing(history, None);
-    let handed_over = history.received().filter(|it| it.2.is_handed_over && it.2.way() == Way::Ordinary);
-    let arrived = BTreeSet::from_iter(handed_over.map(|(session, _, it)| (session, it.label.message)));
+    let handed_over =
+        history.received().filter(|it| it.2.is_handed_over && it.2.way() == Way::Ordinary);
+    let arrived =
+        BTreeSet::from_iter(handed_over.map(|(session, _, it)| (session, it.label.message)));
     for promise in promises(history) {
         let (topic, label) = (&*promise.draft.topic, promise.label);
         let far_side = standing.iter().filter(|it| {
@@ -81,7 +89,10 @@ pub(super) fn what_a_bridge_carries_arrives(history: &History) -> Verdict {
                 && (it.from < promise.from && it.until == Moment::MAX && matches(it.filter, topic))
         });
         for session in far_side.filter_map(|it| it.connection.session()) {
-            ensure!(arrived.contains(&(session, label.message)), "{label:?} has not crossed to {session:?}");
+            ensure!(
+                arrived.contains(&(session, label.message)),
+                "{label:?} has not crossed to {session:?}"
+            );
         }
     }
     Ok(())
@@ -91,9 +102,11 @@ fn promised(history: &History) -> Missing {
     let (subscribers, members) = (standing(history, None), standing(history, Some(GROUP_ID)));
     let mut promised = Missing::new();
     for promise in promises(history).iter().filter(|it| it.draft.qos > QoS::AtMostOnce) {
-        let covering = subscribers.iter().filter(|it| it.covers(promise, history) && it.queues(promise.draft));
+        let covering =
+            subscribers.iter().filter(|it| it.covers(promise, history) && it.queues(promise.draft));
         let sessions = covering.filter_map(|it| it.connection.session()).map(Some);
-        let has_member = members.iter().any(|it| it.spans(promise, history) && it.until == Moment::MAX);
+        let has_member =
+            members.iter().any(|it| it.spans(promise, history) && it.until == Moment::MAX);
         let group = (has_member && matches("#", &promise.draft.topic)).then_some(None);
         for receiver in sessions.chain(group) {
             let can_expire = promise.draft.expiry_secs.is_some();

@@ -54,11 +54,21 @@ pub(super) fn standing(history: &History, id: Option<u32>) -> Vec<Standing<'_>> 
         let terms = change.value.filter(|terms| terms.id.map(u32::from) == id)?;
         let connection = &history.connections[change.connection];
         let next = changes[index + 1..].iter().find(|later| {
-            later.key == change.key && history.connections[later.connection].client == connection.client
+            later.key == change.key
+                && history.connections[later.connection].client == connection.client
         });
-        let end = connection.session().map_or(Moment::MAX, |session| ends[&(connection.is_upstream, session)]);
+        let end = connection
+            .session()
+            .map_or(Moment::MAX, |session| ends[&(connection.is_upstream, session)]);
         let until = next.map_or(end, |next| next.sent.min(end));
-        Some(Standing { id: change.connection, connection, filter: &change.key, terms, from: change.acked?, until })
+        Some(Standing {
+            id: change.connection,
+            connection,
+            filter: &change.key,
+            terms,
+            from: change.acked?,
+            until,
+        })
     });
     all.collect()
 }
@@ -102,7 +112,10 @@ fn is_will_due(history: &History, id: usize, will: &Draft) -> bool {
     let connection = &history.connections[id];
     let delay_secs = will.delay_secs.unwrap_or(0).min(connection.expiry_secs);
     // A wipe ends the session, and so the delay.
-    let is_wiped = history.successors(id).next().is_some_and(|next| next.clean_start && next.accepted.is_some());
+    let is_wiped = history
+        .successors(id)
+        .next()
+        .is_some_and(|next| next.clean_start && next.accepted.is_some());
     let is_delay_over = delay_secs == 0
         || (is_wiped && is_ordered(history, id))
         || secs_away(history, id).is_some_and(|secs| secs >= delay_secs.into());
@@ -112,7 +125,8 @@ fn is_will_due(history: &History, id: usize, will: &Draft) -> bool {
 /// How long the client certainly stayed away after this connection, by a lone node's clock.
 pub(super) fn secs_away(history: &History, id: usize) -> Option<u64> {
     let left = history.connections[id].released.filter(|_| history.layout.is_lone())?;
-    let back = history.successors(id).next()?.granted.as_ref().filter(|_| is_ordered(history, id))?;
+    let back =
+        history.successors(id).next()?.granted.as_ref().filter(|_| is_ordered(history, id))?;
     Some(back.asked_at.since(left.time).as_secs())
 }
 
@@ -125,7 +139,8 @@ fn is_ordered(history: &History, id: usize) -> bool {
 pub(super) fn unordered_before(history: &History, id: usize) -> impl Iterator<Item = &Connection> {
     let connection = &history.connections[id];
     history.connections[..id].iter().filter(move |earlier| {
-        let is_granted_before = earlier.granted.as_ref().is_some_and(|it| it.at < connection.opened);
+        let is_granted_before =
+            earlier.granted.as_ref().is_some_and(|it| it.at < connection.opened);
         earlier.client == connection.client && !earlier.is_intruder && !is_granted_before
     })
 }

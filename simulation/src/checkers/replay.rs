@@ -11,8 +11,10 @@ use crate::history::{History, Way};
 use crate::topics::{REPLAY_PREFIX, REPLAYS, subscription_id};
 
 pub(super) fn a_reader_misses_only_what_it_is_told_of(history: &History) -> Verdict {
-    let keeps_all = history.layout.policies.streams.iter().all(|it| it.retention == Retention::default());
-    let (first_publish, acknowledged) = (history.publishes.first().map(|it| it.sent), history.acknowledged());
+    let keeps_all =
+        history.layout.policies.streams.iter().all(|it| it.retention == Retention::default());
+    let (first_publish, acknowledged) =
+        (history.publishes.first().map(|it| it.sent), history.acknowledged());
     for filter in REPLAYS {
         let (id, pattern) = (subscription_id(filter), &filter[REPLAY_PREFIX.len()..]);
         let mut readers = BTreeMap::new();
@@ -31,10 +33,15 @@ pub(super) fn a_reader_misses_only_what_it_is_told_of(history: &History) -> Verd
             let skipped: usize = gaps.map(|count| count.parse::<usize>().unwrap()).sum();
             let got = BTreeSet::from_iter(read.values().map(|it| it.label.message));
             let due = acknowledged.iter().map(|(first, _)| first);
-            let due = due.filter(|it| (keeps_all || since < it.sent) && matches(pattern, &it.draft.topic));
-            let missed = Vec::from_iter(due.map(|it| it.label).filter(|it| !got.contains(&it.message)));
+            let due = due
+                .filter(|it| (keeps_all || since < it.sent) && matches(pattern, &it.draft.topic));
+            let missed =
+                Vec::from_iter(due.map(|it| it.label).filter(|it| !got.contains(&it.message)));
             let most = if keeps_all { 0 } else { skipped };
-            ensure!(missed.len() <= most, "{reader:?} missed {missed:?}, and was told of {skipped}");
+            ensure!(
+                missed.len() <= most,
+                "{reader:?} missed {missed:?}, and was told of {skipped}"
+            );
             if keeps_all || Some(since) < first_publish {
                 lengths.insert(read.len() + skipped);
             }

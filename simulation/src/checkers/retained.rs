@@ -14,7 +14,8 @@ pub(super) fn updates_apply_in_order(history: &History) -> Verdict {
     for audit in &history.audits {
         let is_last = audit.at == history.last_audit().at;
         let mut oldest = BTreeMap::new();
-        for promise in promises.iter().filter(|it| it.draft.retain && (is_last || it.to < audit.at)) {
+        for promise in promises.iter().filter(|it| it.draft.retain && (is_last || it.to < audit.at))
+        {
             if !history.is_unordered(promise.label) {
                 let known = oldest.entry(&*promise.draft.topic).or_insert(promise.label);
                 *known = promise.label.max(*known);
@@ -23,7 +24,9 @@ pub(super) fn updates_apply_in_order(history: &History) -> Verdict {
         for (topic, oldest) in oldest {
             let is_allowed = |label: Label| label >= oldest || history.is_unordered(label);
             match audit.retained.iter().find(|it| it.topic == topic).map(|it| it.label) {
-                Some(found) => ensure!(is_allowed(found), "{topic} holds {found:?}, not {oldest:?}"),
+                Some(found) => {
+                    ensure!(is_allowed(found), "{topic} holds {found:?}, not {oldest:?}")
+                }
                 None => ensure!(clears(history, topic).any(is_allowed), "{topic} lost {oldest:?}"),
             }
         }
@@ -33,9 +36,11 @@ pub(super) fn updates_apply_in_order(history: &History) -> Verdict {
 
 /// In a stored queue, a value that a SUBSCRIBE has read never follows a newer update.
 pub(super) fn no_stored_value_follows_a_newer_update(history: &History) -> Verdict {
-    let by_position = BTreeMap::from_iter(history.received().map(|(session, id, it)| ((session, id), it)));
+    let by_position =
+        BTreeMap::from_iter(history.received().map(|(session, id, it)| ((session, id), it)));
     let mut newest = BTreeMap::new();
-    for ((session, _), received) in by_position.into_iter().filter(|it| it.1.way() == Way::Ordinary) {
+    for ((session, _), received) in by_position.into_iter().filter(|it| it.1.way() == Way::Ordinary)
+    {
         let label = received.label;
         // In a cluster, an update that was never acknowledged may reach a queue and not the store.
         let is_stored = received.is_retained
@@ -62,7 +67,8 @@ pub(super) fn a_subscription_ends_up_with_the_last_value(history: &History) -> V
         let is_acked = acknowledged.iter().any(|(first, _)| first.label.message == label.message);
         // With one replica, a read does not wait for the outbox of a shard that is down.
         let is_forwarded = value.qos == QoS::ExactlyOnce || label.is_will();
-        let may_be_missed = is_forwarded && history.layout.replicas == 1 && !history.layout.is_lone();
+        let may_be_missed =
+            is_forwarded && history.layout.replicas == 1 && !history.layout.is_lone();
         if !(is_acked || label.is_will()) || may_be_missed {
             continue;
         }
@@ -73,16 +79,23 @@ pub(super) fn a_subscription_ends_up_with_the_last_value(history: &History) -> V
                 it.label.message == label.message
                     || (history.original(it.label).retain && !it.is_retained && it.label > label)
             };
-            let is_current = seen.iter().rfind(|it| is_last(it) || it.is_retained).is_some_and(|it| is_last(it));
-            let (id, seen) = (standing.id, Vec::from_iter(seen.iter().map(|it| (it.label, it.is_retained))));
-            ensure!(is_current, "connection {id} saw {seen:?} of {}, which holds {label:?}", value.topic);
+            let is_current =
+                seen.iter().rfind(|it| is_last(it) || it.is_retained).is_some_and(|it| is_last(it));
+            let (id, seen) =
+                (standing.id, Vec::from_iter(seen.iter().map(|it| (it.label, it.is_retained))));
+            ensure!(
+                is_current,
+                "connection {id} saw {seen:?} of {}, which holds {label:?}",
+                value.topic
+            );
         }
     }
     Ok(())
 }
 
 fn must_have(history: &History, standing: &Standing<'_>, value: &Received) -> bool {
-    let is_open = standing.connection.session().is_some() || history.successors(standing.id).next().is_none();
+    let is_open =
+        standing.connection.session().is_some() || history.successors(standing.id).next().is_none();
     // At QoS 0 or with No Local, another filter of the session may bring the values another way.
     let has_only_queued = history.subscriptions.iter().all(|change| {
         let options = change.value.map(|terms| terms.options);
@@ -96,7 +109,11 @@ fn must_have(history: &History, standing: &Standing<'_>, value: &Received) -> bo
         && matches(standing.filter, &value.topic)
 }
 
-fn values_seen<'a>(history: &'a History, standing: &Standing<'a>, topic: &str) -> Vec<&'a Received> {
+fn values_seen<'a>(
+    history: &'a History,
+    standing: &Standing<'a>,
+    topic: &str,
+) -> Vec<&'a Received> {
     let session = standing.connection.session();
     let queued = history.received().filter(|it| Some(it.0) == session).map(|(.., it)| it);
     let direct = standing.connection.direct.iter().filter(|_| session.is_none());

@@ -61,7 +61,8 @@ impl Verifier for PasswordCheck {
     fn begin_password_check(&mut self, _: &str, connect: &Connect<'_>) {
         if self.has_users {
             let user = connect.username.map(Arc::from);
-            self.outcome = (connect.password == Some(PASSWORD)).then_some(user).ok_or(WRONG_PASSWORD);
+            self.outcome =
+                (connect.password == Some(PASSWORD)).then_some(user).ok_or(WRONG_PASSWORD);
         }
     }
 

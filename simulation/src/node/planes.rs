@@ -43,7 +43,8 @@ impl Planes {
     ) -> Result<(Self, ClockReading), ClusterError> {
         let (id, failure_timeout) = (identify(&*disk, rng.u64(..))?, settings.failure_timeout);
         let ends = (host, transmitter.clone());
-        let (data, start) = Data::open(id, settings.clone(), disk.clone(), ends, date, rng.u64(..))?;
+        let (data, start) =
+            Data::open(id, settings.clone(), disk.clone(), ends, date, rng.u64(..))?;
         let mut control = Control::open(settings, disk, transmitter, data.has_data(), rng.u64(..))?;
         control.set_seeds(seeds);
         let planes = Self {
@@ -111,7 +112,8 @@ impl Planes {
     }
 
     pub(super) fn has_stopped(&self, uptime: Uptime) -> bool {
-        let is_over = |since| since + self.failure_timeout <= uptime || self.control.can_stop_cleanly();
+        let is_over =
+            |since| since + self.failure_timeout <= uptime || self.control.can_stop_cleanly();
         self.data_stopped_at.is_some_and(is_over)
     }
 }

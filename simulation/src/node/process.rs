@@ -97,13 +97,18 @@ impl Process {
         (now, date): (Time, Timestamp),
         rng: &mut Rng,
     ) -> Result<Self, ClusterError> {
-        let (policy, plan, count) = (setup.policy(), setup.bridge().map(Arc::new), setup.layout.workers);
+        let (policy, plan, count) =
+            (setup.policy(), setup.bridge().map(Arc::new), setup.layout.workers);
         let (name, is_clustered) = (setup.index.to_string(), setup.role == Role::Member);
-        let layout = shared::Layout { name, workers: count, is_clustered, has_bridges: plan.is_some() };
-        let (shared, routes) = (Shared::new(layout, policy.access.clone()), StoredRoutes::default());
+        let layout =
+            shared::Layout { name, workers: count, is_clustered, has_bridges: plan.is_some() };
+        let (shared, routes) =
+            (Shared::new(layout, policy.access.clone()), StoredRoutes::default());
         let (store, start) = if is_clustered {
-            let host = Recording { host: ClusterHost::new(shared.clone(), || ()), routes: routes.clone() };
-            let (planes, start) = Planes::open(setup.cluster(), disk.clone(), host, cluster, date, rng)?;
+            let host =
+                Recording { host: ClusterHost::new(shared.clone(), || ()), routes: routes.clone() };
+            let (planes, start) =
+                Planes::open(setup.cluster(), disk.clone(), host, cluster, date, rng)?;
             (Store::Clustered(planes.into()), start)
         } else {
             shared.service.set_broker_id(&shared.name);
@@ -153,7 +158,13 @@ impl Process {
     }
 
     /// Gives a new connection to a random worker. `connection` is its index in the history.
-    pub(crate) fn accept(&mut self, socket: Socket, connection: Option<usize>, now: Uptime, rng: &mut Rng) {
+    pub(crate) fn accept(
+        &mut self,
+        socket: Socket,
+        connection: Option<usize>,
+        now: Uptime,
+        rng: &mut Rng,
+    ) {
         let verifier = Box::new(PasswordCheck::new(self.setup.has_users(), rng.u8(..6)));
         let (index, is_running) = (rng.usize(..self.workers.len()), self.is_running());
         if let Some(thread) = self.workers[index].as_mut().filter(|_| is_running) {
@@ -227,7 +238,9 @@ impl Process {
             Thread::Control => CONTROL..CONTROL + 1,
             Thread::Commit => COMMIT..COMMIT + 1,
             Thread::Workers => FIRST_WORKER..FIRST_WORKER + workers,
-            Thread::Worker(index) => FIRST_WORKER + index % workers..FIRST_WORKER + index % workers + 1,
+            Thread::Worker(index) => {
+                FIRST_WORKER + index % workers..FIRST_WORKER + index % workers + 1
+            }
         });
         indexes.for_each(|index| self.hold_one(index, until));
     }
@@ -252,7 +265,11 @@ impl Process {
         Some(self.store.planes()?.control.status(now))
     }
 
-    fn run_control(&mut self, time: Timestamp, uptime: Uptime) -> Result<Option<Duration>, ClusterError> {
+    fn run_control(
+        &mut self,
+        time: Timestamp,
+        uptime: Uptime,
+    ) -> Result<Option<Duration>, ClusterError> {
         let Some(planes) = self.store.planes_mut() else { return Ok(None) };
         let (wake_at, new_time) = planes.step_control(Moment { uptime, time })?;
         new_time.into_iter().for_each(|time| self.clock.set(time, uptime));
@@ -304,12 +321,14 @@ impl Process {
     ) -> Option<Duration> {
         let thread = self.workers[index].as_mut()?;
         let lag = self.store.planes().map_or(Duration::ZERO, |planes| planes.control.clock_lag());
-        self.environment.latest_time.update(|latest| latest.max(time.now.after(lag)));
+        self.environment.time_with_lag.set(time.now.after(lag));
         self.environment.date.set(time.wall);
         let mut deadline = thread.run(Now { uptime, timestamp: time.now }, &mut self.observer, rng);
         let mut wake_by = |at: Uptime| deadline = Some(deadline.map_or(at, |other| other.min(at)));
         let service = &self.shared.service;
-        if thread.bridge.as_ref().is_some_and(|it| it.endpoint.has_queue()) && !service.have_bridges_started() {
+        if thread.bridge.as_ref().is_some_and(|it| it.endpoint.has_queue())
+            && !service.have_bridges_started()
+        {
             service.set_bridges_started();
         }
         if service.is_draining() {

@@ -40,7 +40,8 @@ impl Setup {
 
     pub(super) fn store(&self) -> keelmq_storage::store::Settings {
         let Layout { shards, durability, quota, .. } = self.layout;
-        let declaration = Declaration { quota, policies: self.policies(), ..Declaration::default() };
+        let declaration =
+            Declaration { quota, policies: self.policies(), ..Declaration::default() };
         keelmq_storage::store::Settings { shards, durability, declaration: Arc::new(declaration) }
     }
 
@@ -108,7 +109,8 @@ impl Setup {
     /// One node's config lacks the policies, which must make no difference while it leads. With
     /// three replicas, drains never leave it as the only member.
     fn policies(&self) -> Policies {
-        let lacks_them = self.role == Role::Upstream || (self.index == 1 && self.layout.replicas == 3);
+        let lacks_them =
+            self.role == Role::Upstream || (self.index == 1 && self.layout.replicas == 3);
         if lacks_them { Policies::default() } else { Policies::clone(&self.layout.policies) }
     }
 }

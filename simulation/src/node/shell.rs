@@ -16,7 +16,9 @@ use keelmq_storage::time::Timestamp;
 pub(super) struct Environment {
     /// Those that wait for the commit thread.
     pub(super) requests: RefCell<Vec<Request>>,
-    pub(super) latest_time: Cell<Timestamp>,
+    pub(super) time_with_lag: Cell<Timestamp>,
+    /// The last that a worker was told. As in the real clock, it never goes back.
+    latest_time: Cell<Timestamp>,
     pub(super) date: Cell<Timestamp>,
     disk: Arc<dyn Disk>,
 }
@@ -28,8 +30,8 @@ pub(super) struct SimulatedShell {
 
 impl Environment {
     pub(super) fn new(disk: Arc<dyn Disk>) -> Self {
-        let (requests, latest_time, date) = Default::default();
-        Self { requests, latest_time, date, disk }
+        let (requests, time_with_lag, latest_time, date) = Default::default();
+        Self { requests, time_with_lag, latest_time, date, disk }
     }
 }
 
@@ -43,7 +45,9 @@ impl Shell for SimulatedShell {
     }
 
     fn latest_time(&self) -> Timestamp {
-        self.environment.latest_time.get()
+        let Environment { time_with_lag, latest_time, .. } = &*self.environment;
+        latest_time.update(|latest| latest.max(time_with_lag.get()));
+        latest_time.get()
     }
 
     fn date(&self) -> SystemTime {

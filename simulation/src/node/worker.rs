@@ -78,7 +78,12 @@ impl WorkerThread {
     }
 
     /// Returns its next deadline.
-    pub(super) fn run(&mut self, now: Now, observer: &mut Observer, rng: &mut Rng) -> Option<Uptime> {
+    pub(super) fn run(
+        &mut self,
+        now: Now,
+        observer: &mut Observer,
+        rng: &mut Rng,
+    ) -> Option<Uptime> {
         if self.has_mail.take(rng) {
             self.worker.handle_mail(now);
         }
@@ -86,7 +91,8 @@ impl WorkerThread {
         self.clients.retain_mut(|(task, connection)| {
             let output = task.run(&mut self.worker, now, rng);
             observer.connections.extend(task.endpoint.id().zip(*connection));
-            let Some((mut last, stream)) = output.and_then(|it| Some((it, task.stream.take()?))) else {
+            let Some((mut last, stream)) = output.and_then(|it| Some((it, task.stream.take()?)))
+            else {
                 return true;
             };
             stream.into_stream().send(&last.take_bytes());
@@ -128,7 +134,12 @@ impl WorkerThread {
 
 impl<E: Endpoint> Task<E> {
     fn new(endpoint: E, socket: Option<Socket>, thread: &Arc<AtomicBool>) -> Self {
-        Self { endpoint, stream: socket.map(Framed::new), ready: ReadyFlag::set(thread), deadline: None }
+        Self {
+            endpoint,
+            stream: socket.map(Framed::new),
+            ready: ReadyFlag::set(thread),
+            deadline: None,
+        }
     }
 
     /// Gives it a turn if it is ready.

@@ -43,7 +43,9 @@ pub fn finish(world: &mut World) {
         world.clients.iter_mut().for_each(|client| client.ping(&mut world.history));
         let (arrivals, audit) = (world.history.arrivals.len(), take_audit(world));
         world.run_for(SECOND / 10);
-        if all.iter().all(|it| world.clients[*it].is_idle()) && world.history.arrivals.len() == arrivals {
+        if all.iter().all(|it| world.clients[*it].is_idle())
+            && world.history.arrivals.len() == arrivals
+        {
             break audit;
         }
     };
@@ -62,7 +64,11 @@ pub fn remove_everything(world: &mut World) {
     }
     world.gather(&all);
     while let Some(retained) = take_audit(world).retained.pop() {
-        let clear = Draft { retain: true, payload_len: 0, ..world.draft(&retained.topic, QoS::AtLeastOnce) };
+        let clear = Draft {
+            retain: true,
+            payload_len: 0,
+            ..world.draft(&retained.topic, QoS::AtLeastOnce)
+        };
         world.publish(WITNESS, clear);
         world.gather(&all);
     }
@@ -89,7 +95,8 @@ fn known_clients(world: &World) -> Vec<usize> {
 fn last_timer(world: &World) -> Time {
     let with_drift = |secs: u32| u64::from(secs) * SECOND * 6 / 5;
     let drafts = || world.history.publishes.iter().map(|publish| &publish.draft);
-    let wills = || world.history.connections.iter().filter_map(|connection| connection.will.as_ref());
+    let wills =
+        || world.history.connections.iter().filter_map(|connection| connection.will.as_ref());
     // An unacknowledged one is resent, and its time then starts anew.
     let delay = drafts().chain(wills()).filter_map(|it| it.delay_secs).max().map_or(0, with_drift);
     let expiry = drafts().chain(wills()).filter_map(|it| it.expiry_secs).max().map(with_drift);

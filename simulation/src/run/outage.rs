@@ -28,7 +28,8 @@ pub(super) fn is_possible(world: &World) -> bool {
 /// The cluster must be healthy. The node stays down.
 pub(super) fn probe(world: &mut World, workload: &Workload) {
     let nodes = Vec::from_iter(world.in_service());
-    let Some(&victim) = nodes.get(world.rng.usize(..nodes.len())).filter(|_| nodes.len() >= 3) else {
+    let Some(&victim) = nodes.get(world.rng.usize(..nodes.len())).filter(|_| nodes.len() >= 3)
+    else {
         return;
     };
     let leaders = Vec::from_iter(world.status(victim).shards.into_iter().map(|shard| shard.leader));

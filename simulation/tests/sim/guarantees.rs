@@ -80,7 +80,9 @@ const FORGERIES: [(&str, Forgery); CHECKERS.len()] = [
         let lost = history.acknowledged().last().map(|(first, _)| first.label.message);
         forget(history, |it| Some(it.label.message) == lost);
     }),
-    ("clean subscribers", |history| history.connections.iter_mut().for_each(|it| it.direct.clear())),
+    ("clean subscribers", |history| {
+        history.connections.iter_mut().for_each(|it| it.direct.clear())
+    }),
     ("bridge", |history| forget(history, |it| it.topic == BRIDGED_OUT)),
     ("integrity", |history| received(history).take(1).for_each(|it| it.payload.push(0))),
     ("duplicates", |history| {
@@ -120,7 +122,9 @@ const FORGERIES: [(&str, Forgery); CHECKERS.len()] = [
     ("delay", |history| history.delayed_seen.values_mut().for_each(|seen| *seen = 0)),
     ("replay", |history| forget(history, |it| matches!(it.way(), Way::Replayed(_)))),
     ("totals", |history| history.audits[0].totals.queued_bytes += 1),
-    ("leftovers", |history| history.leftovers.iter_mut().for_each(|it| it.when_ended.push(Family::Timers))),
+    ("leftovers", |history| {
+        history.leftovers.iter_mut().for_each(|it| it.when_ended.push(Family::Timers))
+    }),
 ];
 
 #[test]
