@@ -8,10 +8,10 @@ use keelmq_protocol::{
     Ack, ConnAck, Connect, Disconnect, Packet, PacketId, Publish, QoS, Reason, Subscribe,
     SubscriptionOptions, Terms, Unsubscribe, Version, Will, frame_len,
 };
-use keelmq_storage::ids::QueueKey;
 
 use crate::history::{
-    Arrival, Connection, Draft, History, Label, Moment, Published, Received, Update, Way,
+    Arrival, Connection, Draft, History, Label, Moment, Published, Received, SessionKey, Update,
+    Way,
 };
 use crate::socket::Socket;
 use crate::time::Time;
@@ -38,7 +38,7 @@ pub struct Client {
     pub link: Option<Link>,
     /// Connections that it no longer uses, and that the broker has yet to close.
     abandoned: Vec<Link>,
-    session: Option<QueueKey>,
+    session: Option<SessionKey>,
     /// In the order of sending.
     unacked: Vec<Unacked>,
     received: BTreeSet<PacketId>,

@@ -5,16 +5,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::{QoS, matches};
 use keelmq_storage::drops::{DropCause, Drops};
-use keelmq_storage::ids::QueueKey;
 
 use super::Verdict;
 use super::promises::{promises, standing};
-use crate::history::{History, Moment, Way};
+use crate::history::{History, Moment, SessionKey, Way};
 use crate::topics::{BRIDGED_IN, BRIDGED_OUT, GROUP_ID};
 
 /// For each session, and under `None` for the group: the messages that it must get, and whether each
 /// can expire.
-type Missing = BTreeMap<Option<QueueKey>, BTreeMap<usize, bool>>;
+type Missing = BTreeMap<Option<SessionKey>, BTreeMap<usize, bool>>;
 
 /// How many losses the counts of drops explain.
 #[derive(Debug)]

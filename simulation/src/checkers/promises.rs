@@ -5,9 +5,8 @@
 use std::collections::BTreeMap;
 
 use keelmq_protocol::{QoS, Terms, matches};
-use keelmq_storage::ids::QueueKey;
 
-use crate::history::{Connection, Draft, History, Label, Moment};
+use crate::history::{Connection, Draft, History, Label, Moment, SessionKey};
 
 /// A message that must not be lost. It was routed between `from` and `to`.
 pub(super) struct Promise<'a> {
@@ -57,9 +56,7 @@ pub(super) fn standing(history: &History, id: Option<u32>) -> Vec<Standing<'_>> 
             later.key == change.key
                 && history.connections[later.connection].client == connection.client
         });
-        let end = connection
-            .session()
-            .map_or(Moment::MAX, |session| ends[&(connection.is_upstream, session)]);
+        let end = connection.session().map_or(Moment::MAX, |session| ends[&session]);
         let until = next.map_or(end, |next| next.sent.min(end));
         Some(Standing {
             id: change.connection,
@@ -95,14 +92,14 @@ impl Standing<'_> {
     }
 }
 
-/// For each session, by broker: the last moment at which it certainly existed.
-fn session_ends(history: &History) -> BTreeMap<(bool, QueueKey), Moment> {
+/// For each session: the last moment at which it certainly existed.
+fn session_ends(history: &History) -> BTreeMap<SessionKey, Moment> {
     let mut ends = BTreeMap::new();
     for (id, connection) in history.connections.iter().enumerate() {
         let Some(session) = connection.session() else { continue };
         let is_last = history.successors(id).next().is_none();
         let end = if is_last { Moment::MAX } else { connection.opened.max(connection.alive) };
-        let known = ends.entry((connection.is_upstream, session)).or_insert(end);
+        let known = ends.entry(session).or_insert(end);
         *known = end.max(*known);
     }
     ends

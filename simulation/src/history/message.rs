@@ -47,10 +47,17 @@ pub struct Received {
     pub is_handed_over: bool,
 }
 
+/// A persistent session. The two brokers of a bridge give out the same keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SessionKey {
+    pub is_upstream: bool,
+    pub key: QueueKey,
+}
+
 /// A PUBLISH or PUBREL from a stored queue. No run is long enough to reuse a packet id.
 #[derive(Clone)]
 pub struct Arrival {
-    pub session: QueueKey,
+    pub session: SessionKey,
     pub packet_id: PacketId,
     /// `None` is a PUBREL.
     pub publish: Option<Received>,

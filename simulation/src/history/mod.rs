@@ -9,10 +9,9 @@ mod records;
 use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::{PacketId, Terms};
-use keelmq_storage::ids::QueueKey;
 use keelmq_storage::time::Timestamp;
 
-pub use self::message::{Arrival, Draft, Label, Received, Way};
+pub use self::message::{Arrival, Draft, Label, Received, SessionKey, Way};
 pub use self::records::{
     Audit, Connection, Grant, Leftovers, Moment, Probe, Published, Release, Update,
 };
@@ -115,7 +114,7 @@ impl History {
     }
 
     /// Every PUBLISH from a stored queue, with its session and packet id.
-    pub fn received(&self) -> impl Iterator<Item = (QueueKey, PacketId, &Received)> {
+    pub fn received(&self) -> impl Iterator<Item = (SessionKey, PacketId, &Received)> {
         let arrivals = self.arrivals.iter();
         arrivals.filter_map(|it| Some((it.session, it.packet_id, it.publish.as_ref()?)))
     }

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use keelmq_protocol::{PacketId, Terms};
 use keelmq_storage::admin::{SessionReport, Totals};
 use keelmq_storage::disk::Family;
-use keelmq_storage::ids::QueueKey;
 use keelmq_storage::time::Timestamp;
 
-use super::message::{Draft, Label, Received};
+use super::message::{Draft, Label, Received, SessionKey};
 use crate::time::Time;
 
 /// Orders all that happens.
@@ -48,7 +47,7 @@ pub struct Grant {
     pub asked_at: Timestamp,
     pub at: Moment,
     /// `None` unless the session is persistent.
-    pub session: Option<QueueKey>,
+    pub session: Option<SessionKey>,
     pub resumed: bool,
     pub subscriptions: BTreeMap<Box<str>, Terms>,
     /// The packet ids of the QoS 2 publishes that await their PUBREL.
@@ -114,7 +113,7 @@ pub struct Probe {
 
 impl Connection {
     /// `None` unless the store has given it a persistent session.
-    pub fn session(&self) -> Option<QueueKey> {
+    pub fn session(&self) -> Option<SessionKey> {
         self.granted.as_ref()?.session
     }
 }

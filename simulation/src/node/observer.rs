@@ -13,7 +13,7 @@ use keelmq_storage::session::{Change, Connected, OtherUser};
 use keelmq_storage::time::Timestamp;
 use tokio::sync::oneshot;
 
-use crate::history::{Grant, History, Release};
+use crate::history::{Grant, History, Release, SessionKey};
 
 /// The store's answer to a request.
 pub struct Answer<T>(oneshot::Receiver<T>);
@@ -66,10 +66,12 @@ impl Observer {
             it.forward(|id, asked_at, answer| {
                 let (Some(index), Ok(connected)) = (index(id), answer) else { return };
                 let subscriptions = connected.subscriptions.iter();
+                let handle = connected.handle.filter(|_| connected.persistent);
+                let is_upstream = history.connections[index].is_upstream;
                 history.connections[index].granted = Some(Grant {
                     asked_at,
                     at: history.moment(),
-                    session: connected.handle.filter(|_| connected.persistent).map(|it| it.session),
+                    session: handle.map(|it| SessionKey { is_upstream, key: it.session }),
                     resumed: connected.resumed,
                     subscriptions: subscriptions.map(|it| (it.filter.clone(), it.terms)).collect(),
                     received: connected.received.clone(),
