@@ -76,7 +76,7 @@ fn repair(folder: &Path) -> (Option<i32>, String) {
 }
 
 #[test]
-fn a_damaged_table_is_set_aside_and_what_it_lost_is_counted() {
+fn a_damaged_table_is_moved_away_and_what_it_lost_is_counted() {
     let folder = tempfile::tempdir().unwrap();
     fill(folder.path());
     let files = fs::read_dir(folder.path().join("data/db")).unwrap().map(|it| it.unwrap().path());

@@ -23,7 +23,7 @@ spec:
   ports:
     - { name: mqtt, port: 1883, targetPort: mqtt }
 ---
-# A shard needs two of its three copies.
+# A shard needs two of its three replicas.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

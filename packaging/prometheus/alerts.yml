@@ -106,7 +106,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The copies on {{ $labels.member }} are far behind their leaders"
+          summary: "The replicas on {{ $labels.member }} are far behind their leaders"
 
       - alert: KeelMQBridgeDown
         expr: max by (job, cluster, bridge) (keelmq_bridge_up) == 0
@@ -120,7 +120,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "The bridge {{ $labels.bridge }} has set messages aside; see `keelmq bridges dead-letters`"
+          summary: "The bridge {{ $labels.bridge }} has dead letters; see `keelmq bridges dead-letters`"
 
       - alert: KeelMQBridgeRemoved
         expr: max by (job, cluster, bridge) (keelmq_bridge_removed_messages) > 0

@@ -20,6 +20,7 @@
 //! Each module uses only those below it in this table, and the small ones that it leaves out.
 
 #![warn(unreachable_pub)]
+#![expect(clippy::enum_variant_names, reason = "states are named for what they await")]
 
 pub mod access;
 pub mod bridge;

@@ -151,5 +151,5 @@ function largeQueue(it) {
     : 'will be refused if it goes on growing';
   return notice(it.refusing ? 'bad' : 'warn',
     `The ${kind} `, it.kind === 'session' ? sessionLink(it.name) : name(it.name),
-    ` holds ${bytes(it.bytes)}. Publishes that it is owed ${outlook}.`);
+    ` holds ${bytes(it.bytes)}. Publishes for it ${outlook}.`);
 }

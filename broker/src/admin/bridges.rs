@@ -126,7 +126,7 @@ pub async fn metrics(statuses: &BridgeStatuses, metrics: &mut Metrics) {
         for (metric, help, value) in [
             ("bridge_queued_messages", "Messages in its queue.", queued),
             ("bridge_queued_bytes", "Their size.", bytes),
-            ("bridge_dead_letters", "Messages that it has set aside.", dead_letters),
+            ("bridge_dead_letters", "Messages in its dead letters.", dead_letters),
         ] {
             metrics.gauge(metric, help, value).label("bridge", name);
         }

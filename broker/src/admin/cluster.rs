@@ -41,7 +41,7 @@ async fn drain(State(node): State<Arc<Node>>, Path(name): Path<String>) -> Decis
     submit(&node, Order::Drain(name)).await
 }
 
-/// Give up on a node that is down, and make its copies anew
+/// Give up on a node that is down, and rebuild its replicas on the other nodes
 #[utoipa::path(post, path = "/cluster/nodes/{name}/remove", tag = "cluster",
     params(("name" = String, Path)),
     responses((status = ACCEPTED, description = "The removal has begun", body = Accepted)))]
@@ -70,7 +70,7 @@ pub async fn metrics(AdminState { node, comparison, .. }: &AdminState, metrics: 
     for member in &nodes {
         let replicas = shards.iter().flat_map(|it| &it.copies).filter(|it| it.node == member.name);
         let lag = replicas.filter_map(|it| it.lag).max().unwrap_or(0);
-        let help = "The log entries that a member's furthest-behind copy lacks.";
+        let help = "The log entries that a member's slowest replica lacks.";
         metrics.gauge("cluster_replication_lag_entries", help, lag).label("member", &member.name);
     }
 }

@@ -27,7 +27,7 @@ pub fn metrics(totals: &Totals, metrics: &mut Metrics) {
     for LargeQueue { kind, name: queue, bytes, refusing } in list(totals) {
         for (name, help, value) in [
             ("large_queue_bytes", "The size of a queue that takes much of its volume.", bytes),
-            ("large_queue_refusing", "Whether what it is owed is refused.", refusing.into()),
+            ("large_queue_refusing", "Whether publishes for it are refused.", refusing.into()),
         ] {
             metrics.gauge(name, help, value).label("kind", &kind).label("name", &queue);
         }

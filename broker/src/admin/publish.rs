@@ -32,7 +32,7 @@ pub fn routes() -> Routes {
 ///
 /// After a 409 it has reached nobody. After a 503 that is unknown.
 #[utoipa::path(post, path = "/publish", tag = "messages", request_body = Publish,
-    responses((status = OK, description = "It is stored wherever it is owed", body = Published)))]
+    responses((status = OK, description = "Every queue that takes it has stored it", body = Published)))]
 async fn publish(
     State(node): State<Arc<Node>>,
     Json(request): Json<Publish>,

@@ -36,7 +36,7 @@ struct Selection {
     search: Option<String>,
     #[param(inline)]
     sort: Option<Sort>,
-    /// Only those that are owed something.
+    /// Only those with queued messages.
     behind: Option<bool>,
 }
 

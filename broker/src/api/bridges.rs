@@ -23,7 +23,7 @@ pub struct Bridge {
     /// What the upstream has yet to acknowledge. `null`, like the next three, if the store is down.
     pub queued: Option<u64>,
     pub queued_bytes: Option<u64>,
-    /// How many messages it has set aside, in both directions.
+    /// How many dead letters it has, in both directions.
     pub dead_letters: Option<u64>,
     /// Also `null` if the queue is empty.
     pub oldest_age_seconds: Option<f64>,
@@ -91,7 +91,7 @@ pub struct BridgeDeadLetter {
     pub reason: String,
     /// The same in words, with what the upstream has said.
     pub detail: String,
-    /// Since it was set aside.
+    /// Since it became a dead letter.
     pub age_seconds: f64,
     /// With the topic of the side that it comes from.
     #[serde(flatten)]

@@ -41,7 +41,7 @@ pub struct Shard {
     pub leader: Option<String>,
     pub copies: Vec<Replica>,
     pub moving: bool,
-    /// Of a copy that is under way.
+    /// How much of a snapshot transfer that is under way has been sent.
     pub copied_bytes: u64,
 }
 

@@ -25,7 +25,7 @@ pub struct Session {
     /// None while it is connected, or if it never expires.
     pub expires_in_seconds: Option<f64>,
     pub subscriptions: usize,
-    /// The QoS 1 and 2 messages that it is owed, those in flight included.
+    /// The QoS 1 and 2 messages in its queue, those in flight included.
     pub queued: u64,
     /// For a clean session, the memory that waits for its socket.
     pub queued_bytes: u64,

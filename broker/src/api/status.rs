@@ -41,7 +41,7 @@ pub struct LargeQueue {
     /// A client id, a `$share/GROUP/FILTER`, or the name of a stream or a group.
     pub name: String,
     pub bytes: u64,
-    /// Whether publishes that it is owed are refused.
+    /// Whether publishes for it are refused.
     pub refusing: bool,
 }
 

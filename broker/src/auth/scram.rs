@@ -27,7 +27,7 @@ const MALFORMED: Violation =
 
 type Key = [u8; digest::SHA256_OUTPUT_LEN];
 
-/// No password has this hash. It makes the refusal of a stranger take as long as any other.
+/// No password has this hash. With it, refusing an unknown user takes as long as any other.
 static NOBODY: Verifier =
     Verifier { iterations: ITERATIONS, salt: Vec::new(), stored_key: [0; 32], server_key: [0; 32] };
 

@@ -1,7 +1,8 @@
 //! Keeps a dead letter that is sent again from replacing a newer retained value.
 //!
-//! An outgoing letter goes to the end of the queue, so it keeps its flag only if it still is its
-//! topic's value. Only the upstream knows that of an incoming one, so it is asked for its values.
+//! An outgoing dead letter goes to the end of the queue, so it keeps its retain flag only if it is
+//! still its topic's value. For an incoming one only the upstream knows that, so the bridge asks it
+//! for its retained values again.
 
 use keelmq_protocol::QoS;
 use keelmq_storage::StoreError;
@@ -39,7 +40,8 @@ pub async fn if_current(node: &Node, letter: &Message) -> Result<Option<Fingerpr
     Ok(Some(value).filter(|it| *it == Fingerprint::of(letter)))
 }
 
-/// An update between [`if_current`] and the resend is ahead of the letter, so it is queued again.
+/// An update between [`if_current`] and the resend is queued ahead of the dead letter, which would
+/// overwrite it. So this queues the update again.
 pub async fn correct(
     node: &Node,
     bridge: QueueKey,

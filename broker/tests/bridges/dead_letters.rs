@@ -1,4 +1,4 @@
-//! What an operator can do with the messages that a bridge has set aside.
+//! What an operator can do with a bridge's dead letters.
 
 use keelmq_conformance::wire::{Ack, Packet, Property, Publish, Version};
 use serde_json::json;

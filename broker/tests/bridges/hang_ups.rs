@@ -44,7 +44,7 @@ fn an_upstream_that_hangs_up_on_everything_while_it_is_full_costs_no_message() {
 }
 
 #[tokio::test]
-async fn a_message_is_set_aside_only_once_a_later_one_has_gone_through() {
+async fn a_message_is_dead_lettered_only_once_a_later_one_has_gone_through() {
     let hub = Hub::configured(Kind::Mosquitto311, "max_packet_size 1000", "").await;
     let mut central = hub.subscriber("t/#").await;
     hub.wan.set(Weather::Up);
@@ -64,7 +64,7 @@ async fn a_message_is_set_aside_only_once_a_later_one_has_gone_through() {
 }
 
 #[test]
-fn removing_their_entry_sets_aside_messages_that_have_no_good_one_behind_them() {
+fn removing_their_entry_dead_letters_messages_that_have_no_good_one_behind_them() {
     each([(1, "not_covered"), (2, "unconfirmed")], async |(qos, reason)| {
         let hub = Hub::configured(Kind::Mosquitto311, "max_packet_size 1000", "").await;
         hub.wan.set(Weather::Up);
@@ -152,7 +152,7 @@ fn a_slow_hang_up_or_a_vague_disconnect_does_not_strand_the_queue() {
 }
 
 #[tokio::test]
-async fn a_link_that_is_cut_late_a_few_times_sets_nothing_aside_and_repeats_no_qos_2_message() {
+async fn a_link_that_is_cut_late_a_few_times_dead_letters_nothing_and_repeats_no_qos_2_message() {
     let (script, address) = Script::start().await;
     let edge = Broker::start(&bridge(address, &format!("{OUT}\n{V311}"))).await;
     edge.publish(messages("t/a", 2, 0..4)).await;

@@ -23,7 +23,8 @@ async fn a_refused_message_is_counted_and_logged_and_blocks_nothing() {
     edge.publish((0..4).flat_map(both)).await;
     expect_numbers(&mut central, 0..4).await;
     assert_eq!(edge.drained().await.dropped_by_cause, [("refused".into(), 4)].into());
-    edge.logged(&["WARN", "kept a message as a dead letter", "t/forbidden", "not authorized"]).await;
+    edge.logged(&["WARN", "kept a message as a dead letter", "t/forbidden", "not authorized"])
+        .await;
 }
 
 /// It answers with "packet too large", which the standard does not allow in an acknowledgement.
@@ -41,7 +42,7 @@ async fn a_payload_over_mosquitto_s_message_size_limit_blocks_nothing() {
 }
 
 #[test]
-fn a_refusal_with_any_code_sets_the_message_aside_unless_it_is_only_for_now() {
+fn a_refusal_with_any_code_dead_letters_the_message_unless_it_is_only_for_now() {
     let cases = [(0x89, true), (0x93, true), (0x96, true), (0x91, false), (0xFE, false)];
     each(cases, async |(code, is_for_now)| {
         let (script, address) = Script::start().await;
@@ -60,7 +61,7 @@ fn a_refusal_with_any_code_sets_the_message_aside_unless_it_is_only_for_now() {
 }
 
 #[tokio::test]
-async fn an_invalid_incoming_message_is_set_aside_and_leaves_no_stale_alias() {
+async fn an_invalid_incoming_message_is_dead_lettered_and_leaves_no_stale_alias() {
     let (script, address) = Script::start().await;
     let edge = Broker::start(&bridge(address, BOTH)).await;
     let mut local = edge.subscriber(watcher(), "t/#", 2).await;

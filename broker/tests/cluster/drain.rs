@@ -48,7 +48,7 @@ async fn with_a_spare_node_a_drain_loses_repeats_and_reorders_nothing() {
 async fn a_drain_that_cannot_finish_is_refused() {
     let mut cluster = Cluster::start(3, "storage.shards = 2").await;
     assert!(drain(&cluster[0], "n7").await.unwrap_err().contains("no node \"n7\""));
-    assert!(drain(&cluster[0], "n1").await.unwrap_err().contains("2 nodes up for 3 copies"));
+    assert!(drain(&cluster[0], "n1").await.unwrap_err().contains("2 nodes up for 3 replicas"));
     cluster[2].stop(Stop::Term).await;
     cluster.settle(2).await;
     assert!(drain(&cluster[0], "n2").await.unwrap_err().contains("is down"));

@@ -60,7 +60,7 @@ async fn a_node_with_data_grows_into_a_cluster() {
     cluster[1].setup.configure("");
     assert!(cluster[1].setup.refusal().await.contains("Restore the [cluster] section"));
     let repair = cluster[1].setup.keelmq(&["repair"]).await;
-    assert!(String::from_utf8_lossy(&repair.stderr).contains("differ from the other copies"));
+    assert!(String::from_utf8_lossy(&repair.stderr).contains("differ from the other replicas"));
 }
 
 #[tokio::test]

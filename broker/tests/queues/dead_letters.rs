@@ -28,7 +28,7 @@ async fn expect_letter(undertaker: &mut Client, of: usize, reason: &str, count: 
 }
 
 #[test]
-fn a_poison_message_is_set_aside_and_its_count_outlives_crashes() {
+fn a_poison_message_is_dead_lettered_and_its_count_outlives_crashes() {
     each(SIZES, async |size| {
         let mut site = Site::start(size, POLICY).await;
         site.node(0).subscribe_and_leave(persistent(Version::V5, "undertaker"), "dead/#", 2).await;

@@ -22,7 +22,7 @@ fn start(broker: &Broker, name: &str) -> Child {
 }
 
 #[tokio::test]
-async fn paho_workers_do_every_job_and_set_the_poison_aside() {
+async fn paho_workers_do_every_job_and_dead_letter_the_poison() {
     let mut broker = Broker::start(include_str!("../../../examples/workers/keelmq.toml")).await;
     let collector = || persistent(Version::V5, "collector");
     broker.subscribe_and_leave(collector(), "results/+", 1).await;

@@ -218,7 +218,7 @@ pub(super) fn log_changes(before: &ClusterMetadata, after: &ClusterMetadata) {
             Standing::Active => {}
             Standing::Draining => tracing::info!(node, "a node is being drained"),
             Standing::Absent | Standing::Removed => {
-                tracing::warn!(node, "a node's copies are being replaced")
+                tracing::warn!(node, "a node's replicas are being replaced")
             }
         }
     }

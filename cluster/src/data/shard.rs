@@ -187,7 +187,7 @@ impl Shard {
         let has_data = !self.raft.is_blank() || self.incoming == IncomingSnapshot::Abandoned;
         let is_unassigned = !wanted.contains(&node) && !placement.config.contains(node);
         if has_data && is_unassigned && self.raft.config().since <= placement.config.since {
-            tracing::info!(shard = self.id().0, "deleting this node's copy of a shard");
+            tracing::info!(shard = self.id().0, "deleting this node's replica of a shard");
             self.discard(placement.as_of)?;
         }
         Ok(())
@@ -291,7 +291,7 @@ impl Shard {
             return Ok(TransferStep::Refused);
         }
         if self.disk.is_low_on_space() {
-            tracing::error!(shard = self.id().0, "the disk is too full for a copy of a shard");
+            tracing::error!(shard = self.id().0, "the disk is too full for a snapshot of a shard");
             return self.discard(LogPosition::default()).map(|()| TransferStep::Refused);
         }
         if !is_last {
@@ -300,7 +300,7 @@ impl Shard {
         }
         self.raft.install(position, config, &mut writes)?;
         self.reload(&writes)?;
-        tracing::info!(shard = self.id().0, "received a copy of a shard");
+        tracing::info!(shard = self.id().0, "received a snapshot of a shard");
         Ok(TransferStep::Done(position.index))
     }
 }

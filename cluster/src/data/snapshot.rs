@@ -90,7 +90,7 @@ impl SnapshotSender {
             }
             Err(TransferError::Store(error)) => return Err(error),
             Err(error @ TransferError::Outrun) => {
-                tracing::warn!(shard = id.0, "a copy begins again: {error}");
+                tracing::warn!(shard = id.0, "a snapshot transfer begins again: {error}");
                 transfer.pause = Some(RETRY_TICKS);
             }
         }

@@ -37,7 +37,7 @@ const DEFAULT_TIMEOUT: Duration = Duration::from_secs(20);
 const MIN_READ_BYTES: usize = 1024;
 const MAX_READ_BYTES: usize = 256 * 1024;
 /// More than any window, so only a broker that floods and never answers reaches it.
-const MAX_SET_ASIDE: usize = 1 << 20;
+const MAX_SKIPPED: usize = 1 << 20;
 
 /// One connection to a broker. Dropping it closes the socket without a DISCONNECT.
 pub struct Client {
@@ -52,7 +52,7 @@ pub struct Client {
     read_bytes: usize,
     output: Vec<u8>,
     /// Packets that arrived during a wait for another, oldest first.
-    set_aside: VecDeque<Packet>,
+    skipped: VecDeque<Packet>,
     last_id: u16,
     /// The Maximum Packet Size of our CONNECT, which the broker is held to.
     max_packet_bytes: usize,
@@ -98,7 +98,7 @@ impl Client {
             input: BytesMut::new(),
             read_bytes: MIN_READ_BYTES,
             output: Vec::new(),
-            set_aside: VecDeque::new(),
+            skipped: VecDeque::new(),
             last_id: 0,
             max_packet_bytes: usize::MAX,
             name: "client".into(),
@@ -183,7 +183,7 @@ impl Client {
 
     /// The next packet, or `None` if none comes in time. Cancelling it loses nothing.
     pub async fn recv_within(&mut self, wait: Duration) -> Result<Option<Packet>> {
-        if let Some(packet) = self.set_aside.pop_front() {
+        if let Some(packet) = self.skipped.pop_front() {
             return Ok(Some(packet));
         }
         self.read(Instant::now() + wait)
@@ -197,18 +197,18 @@ impl Client {
         expected: &str,
         wanted: impl Fn(&Packet) -> bool,
     ) -> Result<Packet> {
-        let waiting = self.set_aside.iter().position(&wanted);
-        if let Some(packet) = waiting.and_then(|index| self.set_aside.remove(index)) {
+        let waiting = self.skipped.iter().position(&wanted);
+        if let Some(packet) = waiting.and_then(|index| self.skipped.remove(index)) {
             return Ok(packet);
         }
         let deadline = Instant::now() + self.timeout;
         loop {
             match self.read(deadline).await.map_err(|kind| self.error(kind, expected))? {
                 Some(packet) if wanted(&packet) => return Ok(packet),
-                Some(packet) if self.set_aside.len() >= MAX_SET_ASIDE => {
+                Some(packet) if self.skipped.len() >= MAX_SKIPPED => {
                     return Err(self.unexpected(packet, expected));
                 }
-                Some(packet) => self.set_aside.push_back(packet),
+                Some(packet) => self.skipped.push_back(packet),
                 None => return Err(self.error(ErrorKind::Timeout(self.timeout), expected)),
             }
         }
@@ -238,7 +238,7 @@ impl Client {
     pub async fn until_closed(&mut self) -> Result<Vec<Packet>> {
         match self.recv_where("the connection to close", |_| false).await {
             Err(error) if !error.is_closed() => Err(error),
-            _ => Ok(self.set_aside.drain(..).collect()),
+            _ => Ok(self.skipped.drain(..).collect()),
         }
     }
 

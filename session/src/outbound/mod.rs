@@ -48,7 +48,7 @@ pub(crate) struct Outbound {
     uplink: Option<Box<Uplink>>,
 }
 
-/// A clean session is owed a QoS 1 or 2 message for which it has no room.
+/// A clean session has no room for a QoS 1 or 2 message.
 pub(crate) struct TooSlow;
 
 impl Outbound {

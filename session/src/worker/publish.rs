@@ -29,7 +29,7 @@ const DISK_FULL: Violation = Violation::new(
 
 const QUEUE_TOO_LARGE: Violation = Violation::new(
     Reason::QuotaExceeded,
-    "the message is owed to a queue that takes most of the broker's disk; `keelmq status` names it",
+    "the message is for a queue that takes most of the broker's disk; `keelmq status` names it",
 );
 
 const QUEUE_FULL: Violation = Violation::new(

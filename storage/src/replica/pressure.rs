@@ -100,11 +100,11 @@ impl Pressure {
             match queue_name(shard, id).filter(|_| level > self.levels.get(&id)).zip(level) {
                 Some((queue, Level::Large)) => tracing::warn!(
                     "{queue} holds {size}, and the volume has room for {room} more. If it goes on \
-                     growing, publishes that it is owed will be refused: drain, purge or delete it"
+                     growing, publishes for it will be refused: drain, purge or delete it"
                 ),
                 Some((queue, Level::Refusing)) => tracing::warn!(
                     "{queue} holds {size}, and only {room} is left above storage.min_free_space: \
-                     publishes that it is owed are refused until it drains or is emptied"
+                     publishes for it are refused until it drains or is emptied"
                 ),
                 None => {}
             }

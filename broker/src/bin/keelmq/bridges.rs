@@ -49,7 +49,7 @@ pub struct Options {
 enum Command {
     /// List the bridges, as is done without a command
     List,
-    /// List the messages that a bridge has set aside
+    /// List the messages that a bridge could not forward
     DeadLetters {
         name: String,
         #[command(flatten)]

@@ -17,7 +17,7 @@ pub enum Error {
     NoData(PathBuf),
     #[error(
         "the data folder belongs to a node of a cluster, and a repair would make it differ from the \
-         other copies. Delete it and start the node again, which then fetches them"
+         other replicas. Delete it and start the node again, which then fetches the data"
     )]
     Clustered,
     #[error(transparent)]

@@ -78,7 +78,7 @@ struct List {
         value_parser = ["client_id", "queued", "oldest_age", "dropped"])]
     sort: String,
 
-    /// Only those that are owed something
+    /// Only those with queued messages
     #[arg(long)]
     behind: bool,
 

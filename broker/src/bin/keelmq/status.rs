@@ -79,7 +79,7 @@ fn large_queue(it: &LargeQueue) -> String {
         true => "are refused until it drains or is emptied",
         false => "will be refused if it goes on growing",
     };
-    format!("{queue} holds {size}. Publishes that it is owed {outlook}.")
+    format!("{queue} holds {size}. Publishes for it {outlook}.")
 }
 
 fn difference(difference: &Difference) -> String {

@@ -29,7 +29,7 @@ struct WebSocket {
     /// Goes out before any more payload: the rest of a header, or whole frames.
     framing: SmallVec<[u8; 16]>,
     /// How much payload the frame that is being written still lacks.
-    owed: usize,
+    frame_left: usize,
     is_closing: bool,
 }
 
@@ -48,7 +48,7 @@ impl WebSocket {
     fn over(stream: Stream, is_client: bool) -> Stream {
         let (mut decoder, framing) = (Decoder::default(), SmallVec::new());
         decoder.is_from_server = is_client;
-        Box::pin(Self { stream, decoder, framing, owed: 0, is_closing: false })
+        Box::pin(Self { stream, decoder, framing, frame_left: 0, is_closing: false })
     }
 
     fn begin_frame(&mut self, opcode: OpCode, len: usize, mask: Option<[u8; 4]>) -> io::Result<()> {
@@ -68,7 +68,7 @@ impl WebSocket {
 
     /// Only between frames, and only one at a time: a client that does not read cannot pile them up.
     fn queue_pong(&mut self) -> io::Result<()> {
-        let is_between_frames = self.owed == 0 && self.framing.is_empty() && !self.is_closing;
+        let is_between_frames = self.frame_left == 0 && self.framing.is_empty() && !self.is_closing;
         match self.decoder.ping.take_if(|_| is_between_frames) {
             Some(payload) => self.queue_frame(OpCode::Control(Control::Pong), &payload),
             None => Ok(()),
@@ -82,7 +82,7 @@ impl WebSocket {
         payload: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let mut slices: SmallVec<[_; 8]> = smallvec::smallvec![IoSlice::new(&self.framing)];
-        let mut room = self.owed;
+        let mut room = self.frame_left;
         for slice in payload {
             let len = slice.len().min(room);
             slices.push(IoSlice::new(&slice[..len]));
@@ -96,7 +96,7 @@ impl WebSocket {
         let framing = written.min(self.framing.len());
         self.framing.drain(..framing);
         self.framing.shrink_to_fit();
-        self.owed -= written - framing;
+        self.frame_left -= written - framing;
         Poll::Ready(Ok(written - framing))
     }
 }
@@ -159,10 +159,10 @@ impl AsyncWrite for WebSocket {
             self.queue_frame(OpCode::Data(Data::Binary), payload)?;
             return Poll::Ready(Ok(payload.len()));
         }
-        if self.owed == 0 {
+        if self.frame_left == 0 {
             self.queue_pong()?;
             self.begin_frame(OpCode::Data(Data::Binary), offered, None)?;
-            self.owed = offered;
+            self.frame_left = offered;
         }
         loop {
             if let len @ 1.. = ready!(self.poll_send(cx, slices))? {
@@ -186,7 +186,7 @@ impl AsyncWrite for WebSocket {
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !std::mem::replace(&mut self.is_closing, true) && self.owed == 0 {
+        if !std::mem::replace(&mut self.is_closing, true) && self.frame_left == 0 {
             let code = match self.decoder.end {
                 Some(End::Violation(code, _)) => code,
                 Some(End::Closed) | None => CloseCode::Normal,

@@ -70,7 +70,7 @@ pub(super) fn execute(
         }
         Order::Drain(_) if left < replicas => {
             return Err(format!(
-                "without {name:?} there would be {left} nodes up for {replicas} copies of each \
+                "without {name:?} there would be {left} nodes up for {replicas} replicas of each \
                  shard. Add a node, or lower `cluster.replicas` on all of them"
             ));
         }

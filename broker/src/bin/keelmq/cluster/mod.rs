@@ -30,7 +30,7 @@ pub enum Command {
     },
     /// Move a running node's data and clients to the others, and let it leave
     Drain { node: String },
-    /// Give up on a node that is down, and make its copies anew
+    /// Give up on a node that is down, and rebuild its replicas on the other nodes
     Remove { node: String },
     /// Make one store of the stopped nodes that are left, after a majority is lost for good
     Recover(recover::Options),

@@ -31,7 +31,7 @@ const CONSEQUENCES: [(RecoveryOutcome, &str); 3] = [
     ),
     (
         RecoveryOutcome::Lost,
-        "have no copy here: their sessions, queues and retained messages are lost",
+        "have no replica here: their sessions, queues and retained messages are lost",
     ),
 ];
 

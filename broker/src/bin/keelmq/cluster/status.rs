@@ -10,14 +10,14 @@ const MEMBERS: &[Column<Member>] = &[
     ("STATE", |it| it.state.clone()),
     ("VOTER", |it| plain(&it.voter)),
     ("CLIENTS", |it| plain(&it.connections)),
-    ("COPIES", |it| it.copies.to_string()),
+    ("REPLICAS", |it| it.copies.to_string()),
     ("LEADS", |it| it.leads.to_string()),
 ];
 
 const SHARDS: &[Column<Shard>] = &[
     ("SHARD", |it| it.shard.to_string()),
     ("LEADER", |it| plain(&it.leader)),
-    ("COPIES", |it| each_replica(it, replica_name)),
+    ("REPLICAS", |it| each_replica(it, replica_name)),
     ("LAG", |it| each_replica(it, |replica| plain(&replica.lag))),
     ("STATE", |it| shard_state(it).into()),
 ];
