@@ -115,7 +115,8 @@ fn consumers_drain_after_another_file_takes_all_the_room() {
     on_volume(64, |folder| {
         let disk = open(folder);
         let mut stored = store_while(&disk, |count| count < 8000);
-        fill(folder);
+        // A running compaction can hold 17 of the 25 MiB that are left, and then gives them back.
+        wait_until("the filler has the room", || fill(folder).metadata().unwrap().len() > 20 * MIB);
         wait_until("space is low", || disk.is_low_on_space());
         commit(&disk, &[put(u64::from(u32::MAX), 100_000)], Durability::Fsync);
         stored.push(u32::MAX.into());
