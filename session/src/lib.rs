@@ -6,10 +6,10 @@
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | [`mod@drive`] | One turn of a connection: read, act, write, and say when to come back |
 //! | [`client`] | A client's connection: CONNECT, login, takeover, its packets, leaving |
 //! | [`bridge`] | A connection that this broker makes: dialling, subscribing, retrying |
 //! | `connection` | What the two share: publishing, subscribing, retained pages, keepalive |
+//! | [`mod@drive`] | One turn of a connection: read, act, write, and say when to come back |
 //! | [`worker`] | The connections of one thread, and the path of a publish among them |
 //! | [`host`] | What the store and the cluster call to reach the workers |
 //! | [`shared`] | What all workers share: routes, client ids, mailboxes, the lease |
@@ -17,7 +17,8 @@
 //! | [`link`] | What a bridge does to the messages that cross it |
 //! | [`wire`] | Bytes in and out |
 //!
-//! Each module uses only those below it in this table, and the small ones that it leaves out.
+//! Start at [`mod@drive`]. Each module uses only those below it in this table, and the small ones
+//! that it leaves out.
 
 #![warn(unreachable_pub)]
 #![expect(clippy::enum_variant_names, reason = "states are named for what they await")]

@@ -31,7 +31,7 @@ pub trait Verifier: ScramServer {
     fn check_certificate(&mut self) -> Result<bool, Violation>;
 
     /// Starts to check the name and the password or token in `connect`. Dropping the verifier
-    /// cancels the check, which spares the hash.
+    /// cancels the check, so a password that is still waiting is not hashed.
     fn begin_password_check(&mut self, client_id: &str, connect: &Connect<'_>);
 
     fn poll_password_check(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Violation>>;

@@ -147,6 +147,17 @@ impl ClientTasks {
         Ok(())
     }
 
+    /// There is nothing to read. Closes the link if a SUBACK is overdue, and returns whether it is.
+    pub(super) fn on_silence(&mut self, client: &mut Client, now: Uptime) -> bool {
+        let is_overdue =
+            matches!(self.startup, Startup::AwaitSubAcks { deadline: Some(at) } if at <= now);
+        if is_overdue {
+            client.close(UNANSWERED);
+            self.startup = Startup::Done;
+        }
+        is_overdue
+    }
+
     pub(super) fn deadline(&self) -> Option<Uptime> {
         let startup = match &self.startup {
             Startup::AwaitSubAcks { deadline } => *deadline,
@@ -184,12 +195,8 @@ impl ClientTasks {
         worker: &mut Worker,
         cx: &mut Context<'_>,
     ) {
-        if let Startup::AwaitSubAcks { deadline } = self.startup {
+        if let Startup::AwaitSubAcks { .. } = self.startup {
             if !self.unanswered.is_empty() {
-                if deadline.is_some_and(|deadline| deadline <= worker.now.uptime) {
-                    worker.clients.own(session.id).close(UNANSWERED);
-                    self.startup = Startup::Done;
-                }
                 return;
             }
             self.report_link(session.id, detector, worker);
@@ -264,7 +271,7 @@ impl ClientTasks {
         }
     }
 
-    fn show_drops(&mut self, client: &Client) {
+    pub(super) fn show_drops(&mut self, client: &Client) {
         if client.outbound.drops.total() > self.shown_drops {
             let mut drops = client.outbound.drops.clone();
             self.shown_drops = drops.total();

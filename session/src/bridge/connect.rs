@@ -62,6 +62,8 @@ struct Attempt {
     output: SendBuffer,
     sent_at: Uptime,
     answer: Option<Result<Vec<u8>, End>>,
+    /// Set when there is nothing to read after the deadline.
+    is_overdue: bool,
     /// What the bridge knew before. If the answer is lost, so is the news that the upstream has made
     /// a new session, and the bridge can no longer be certain of its subscriptions.
     subscribed_at: Option<usize>,
@@ -154,6 +156,13 @@ impl Connector {
         }
     }
 
+    /// Returns whether the CONNACK is overdue. If this process has stalled, one that came in time
+    /// may still be unread, so the deadline counts only here.
+    pub(super) fn handle_silence(&mut self, now: Uptime) -> bool {
+        let State::AwaitConnAck(attempt) = &mut self.state else { return false };
+        self.deadline <= now && !std::mem::replace(&mut attempt.is_overdue, true)
+    }
+
     pub(super) fn output(&mut self) -> Option<&mut SendBuffer> {
         let State::AwaitConnAck(attempt) = &mut self.state else { return None };
         Some(&mut attempt.output)
@@ -184,6 +193,9 @@ impl Connector {
                 if let Some(answer) = attempt.answer.take() {
                     return Poll::Ready(attempt.conclude(answer, &self.negotiation, run, worker));
                 }
+                if !attempt.is_overdue {
+                    return Poll::Pending;
+                }
             }
             (State::AwaitStream | State::AwaitClose, None) => {}
         }
@@ -205,6 +217,7 @@ impl Connector {
             output: encoder.buffer,
             sent_at: worker.now.uptime,
             answer: None,
+            is_overdue: false,
             subscribed_at: remote.subscribed_at.take(),
             was_dialect_in_doubt,
         })

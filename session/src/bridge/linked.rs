@@ -127,9 +127,12 @@ impl Linked {
         self.failure = Some(end);
     }
 
-    pub(super) fn handle_silence(&mut self, worker: &Worker) -> bool {
-        if let State::AwaitStore(_) = self.state {
-            return false;
+    pub(super) fn handle_silence(&mut self, worker: &mut Worker) -> bool {
+        let (client, now) = (worker.clients.own(self.id()), worker.now.uptime);
+        match self.state {
+            State::AwaitStore(_) => return false,
+            State::Serving if self.tasks.on_silence(client, now) => return true,
+            State::Serving | State::AwaitAcks { .. } => {}
         }
         self.connection.on_silence(worker).unwrap_or_else(|end| {
             self.fail(end);
@@ -171,9 +174,11 @@ impl Linked {
         worker: &mut Worker,
         cx: &mut Context,
     ) -> Result<Step<Command>, End> {
-        // The tasks come first even after a failure, since they count what the last input has done.
+        if let Some(end) = self.failure.take() {
+            self.tasks.show_drops(worker.clients.own(self.id()));
+            return Err(end);
+        }
         self.tasks.poll(&self.connection.session, &run.memory.detector, worker, cx);
-        self.failure.take().map_or(Ok(()), Err)?;
         let needs_retained = run.status.poll_retained_request(&mut self.retained_request, cx);
         let why =
             run.interruption(worker, cx).or(needs_retained.is_ready().then_some(NEEDS_RETAINED));

@@ -147,8 +147,11 @@ impl Endpoint for Bridge {
     }
 
     fn handle_silence(&mut self, worker: &mut Worker) -> bool {
-        let State::Linked(linked) = &mut self.state else { return false };
-        linked.handle_silence(worker)
+        match &mut self.state {
+            State::Linked(linked) => linked.handle_silence(worker),
+            State::Offline(offline) => offline.handle_silence(worker.now.uptime),
+            State::Standby(_) | State::Linking(_) | State::Finished => false,
+        }
     }
 
     fn write(&mut self, worker: &mut Worker, write: impl FnMut(&mut SendBuffer) -> usize) -> bool {

@@ -85,6 +85,11 @@ impl Offline {
         }
     }
 
+    pub(super) fn handle_silence(&mut self, now: Uptime) -> bool {
+        let State::AwaitUpstream(connector) = &mut self.state else { return false };
+        connector.handle_silence(now)
+    }
+
     pub(super) fn write(&mut self, mut write: impl FnMut(&mut SendBuffer) -> usize) -> bool {
         let State::AwaitUpstream(connector) = &mut self.state else { return false };
         connector.output().is_some_and(|buffer| write(buffer) > 0)

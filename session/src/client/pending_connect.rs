@@ -52,7 +52,7 @@ enum State {
     AwaitConnect {
         deadline: Uptime,
     },
-    /// It reads meanwhile, to notice a client that has gone and to spare its hash. A client that
+    /// It reads meanwhile, so that no password is hashed for a client that has gone. A client that
     /// `has_sent_more` is served even if it has gone since.
     AwaitPasswordCheck {
         has_sent_more: bool,

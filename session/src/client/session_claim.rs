@@ -198,6 +198,9 @@ impl SessionClaim {
         self.has_stale_ids = connected.is_received_stale;
         self.session.resume(worker, &mut connected);
         let client = worker.clients.own(self.session.id);
+        if let Some(expiry) = self.expiry.take_if(|expiry| expiry.at <= worker.now.uptime) {
+            client.close(expiry.why);
+        }
         // A connection that is about to be closed begins no delivery that the next must repeat.
         if client.close_reason.is_none() {
             client.outbound.drop_blocking_resends(&self.session.client_id, &worker.now);

@@ -1,4 +1,6 @@
 //! A bridge's link: one connection to its upstream, and what it does to the messages that cross it.
+//!
+//! The states of a bridge are in [`crate::bridge`]. This is the part that `outbound` needs too.
 
 mod agreement;
 mod crossing;

@@ -178,7 +178,7 @@ impl PoisonDetector {
         has_failed
     }
 
-    /// If the new head has failed as a probe before another probe went through, it needs no more.
+    /// The new head needs no further probe if it has failed as one before another went through.
     fn move_on(&mut self, head: Option<Position>) {
         let was_poison = matches!(self.treatment(), Treatment::DeadLetter(_));
         let old = std::mem::replace(self, Self { head, ..Self::default() });

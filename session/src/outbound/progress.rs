@@ -48,7 +48,7 @@ impl Tracking {
             Self::Unstored => false,
             Self::Queue(queue) => {
                 queue.has_news = true;
-                // The first needs no entry, since the new start of the window says that it has ended.
+                // The first delivery needs no entry: the window's new start shows that it has ended.
                 if cause.is_some() || !is_first {
                     queue.progress.ended.push((position, cause));
                 }

@@ -10,7 +10,7 @@ use keelmq_protocol::Position;
 #[derive(Default)]
 pub(crate) struct RetainedUpdates(HashMap<Box<[u8]>, Position>);
 
-/// Stands for an update that came past the queue, and so is newer than any page.
+/// Stands for an update that was sent without the queue, and so is newer than any page.
 const UNQUEUED: Position = Position(u64::MAX);
 
 impl RetainedUpdates {
