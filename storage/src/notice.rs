@@ -1,4 +1,7 @@
 //! What a shard's leader tells the proposers.
+//!
+//! Nodes exchange these. Variants and fields are encoded by position, so a change needs a new version
+//! of the cluster's protocol.
 
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};

@@ -1,4 +1,7 @@
 //! Questions to a shard's leader, and its answers. Neither enters the log.
+//!
+//! Nodes exchange these. Variants and fields are encoded by position, so a change needs a new version
+//! of the cluster's protocol.
 
 use keelmq_protocol::{PacketId, Position};
 use serde::{Deserialize, Serialize};

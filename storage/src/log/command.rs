@@ -31,8 +31,8 @@ pub(crate) enum Command {
     Store(ShardPublish),
     /// This shard's part of an entry in some shard's outbox.
     Forward(OutboxSeq, ShardPublish),
-    /// The outbox entries up to this number are committed in all their targets. Only in logs of
-    /// format 1.
+    /// The outbox entries up to this number are committed in all their targets. Only in older
+    /// logs: `Confirm` is written in its place.
     Forwarded(u64),
     /// A publish was refused because these queues are full.
     Rejected(Vec<QueueId>),
