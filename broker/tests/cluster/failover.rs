@@ -61,14 +61,14 @@ async fn a_node_that_dies_for_good_has_its_wills_fired_and_is_replaced() {
 }
 
 #[tokio::test]
-async fn a_node_that_is_far_behind_or_has_lost_its_disk_is_sent_a_copy() {
+async fn a_node_that_is_far_behind_or_has_lost_its_disk_is_sent_a_snapshot() {
     let mut cluster = Cluster::start(3, "storage.shards = 1").await;
     cluster[0].subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
     cluster[2].stop(Stop::Term).await;
     // More than the 32 MiB of log that are kept, and the 12 MiB until a checkpoint cuts it.
     cluster[0].publish(messages("jobs", 1, 0..500).map(|job| padded(job, 100_000))).await;
     cluster[2].spawn();
-    cluster[2].logged(&["received a copy"]).await;
+    cluster[2].logged(&["received a snapshot"]).await;
     cluster.settle(3).await;
 
     for index in [0, 1] {

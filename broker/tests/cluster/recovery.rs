@@ -60,7 +60,7 @@ async fn survivors_pool_their_shards_and_the_rest_start_empty() {
     assert!(
         is_done
             && told.contains("4 of 6 shards have all")
-            && told.contains("2 of 6 shards have no copy"),
+            && told.contains("2 of 6 shards have no replica"),
         "{told}"
     );
     found_anew(&mut cluster).await;
