@@ -15,6 +15,8 @@ mod hash;
 mod lines;
 #[path = "../../broker/src/auth/passwords.rs"]
 mod passwords;
+#[path = "../../broker/src/auth/refusal.rs"]
+mod refusal;
 #[path = "../../broker/src/auth/rule.rs"]
 mod rule;
 #[path = "../../broker/src/auth/scram.rs"]
@@ -24,9 +26,8 @@ use std::sync::LazyLock;
 
 use acl::Acl;
 use decoy::Decoys;
-use error::Error;
 use hash::Hash;
-use keelmq_protocol::{Reason, Violation, matches, validate_topic};
+use keelmq_protocol::{matches, validate_topic};
 use passwords::Passwords;
 use rule::Names;
 use scram::{Challenge, Verifier};
@@ -81,8 +82,6 @@ fn check_scram(first: &[u8], last: &[u8]) {
 }
 
 // What those modules take from the rest of the broker.
-
-const WRONG_PASSWORD: Violation = Violation::new(Reason::BadUserNameOrPassword, "wrong password");
 
 mod error {
     use std::path::{Path, PathBuf};
