@@ -26,6 +26,7 @@
 mod field;
 mod frame;
 mod grant;
+mod kind;
 mod packet;
 mod property;
 mod reason;
@@ -36,7 +37,7 @@ mod window;
 mod wire;
 
 pub use field::{PacketId, QoS, Version};
-pub use frame::{MAX_PACKET_SIZE, frame_len};
+pub use frame::frame_len;
 pub use grant::{Grant, Lift, Terms};
 pub use packet::{
     Ack, Auth, ConnAck, Connect, Disconnect, Packet, Publish, PublishHead, RetainHandling, SubAck,
@@ -51,3 +52,4 @@ pub use topic::{
     matches, validate_topic,
 };
 pub use window::{Position, SendWindow, Stage, Transmit};
+pub use wire::MAX_PACKET_SIZE;

@@ -2,8 +2,7 @@
 
 use std::fmt;
 
-use crate::QoS;
-use crate::frame::kind;
+use crate::{QoS, kind};
 
 /// A peer broke the protocol. `reason` is the code to answer with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -1,6 +1,10 @@
 //! MQTT's data types as bytes: integers, strings and binary data.
 
-use crate::{MAX_PACKET_SIZE, PacketId, Reason, Violation};
+use crate::{PacketId, Reason, Violation};
+
+/// The largest packet size to announce or accept. It is the largest Remaining Length: the
+/// standard allows five bytes more in all, but widely used clients refuse a larger figure.
+pub const MAX_PACKET_SIZE: usize = 268_435_455;
 
 /// The most bytes that a string or a binary field can hold.
 pub(crate) const MAX_FIELD_LEN: usize = u16::MAX as usize;

@@ -1,7 +1,6 @@
-use crate::frame::kind;
 use crate::property::{MISPLACED, id, put_property, put_reason_string};
 use crate::wire::{Reader, put_packet, put_sized};
-use crate::{Reason, Violation};
+use crate::{Reason, Violation, kind};
 
 /// A step of MQTT 5's extended authentication.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -1,8 +1,7 @@
 use super::connect::{ZERO_PACKET_SIZE, ZERO_RECEIVE_MAXIMUM};
-use crate::frame::kind;
 use crate::property::{MISPLACED, id, put_broker_id, put_property, put_reason_string};
 use crate::wire::{Reader, nonzero, put_packet, put_sized};
-use crate::{QoS, Reason, Version, Violation};
+use crate::{QoS, Reason, Version, Violation, kind};
 
 /// The server's answer to a CONNECT. An absent property has the standard's default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,7 +1,7 @@
-use crate::frame::{QOS_3, kind};
+use crate::frame::QOS_3;
 use crate::property::{MISPLACED, id, put_broker_id, put_property};
 use crate::wire::{Put, Reader, nonzero, put_packet, put_sized, split_varint};
-use crate::{Properties, QoS, Reason, Version, Violation, validate_topic};
+use crate::{Properties, QoS, Reason, Version, Violation, kind, validate_topic};
 
 /// The first packet of a connection. An absent property has the standard's default.
 #[derive(Clone, Debug, PartialEq, Eq)]

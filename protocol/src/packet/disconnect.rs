@@ -1,7 +1,6 @@
-use crate::frame::kind;
 use crate::property::{MISPLACED, id, put_property, put_reason_string};
 use crate::wire::{Reader, put_packet, put_sized};
-use crate::{Reason, Version, Violation};
+use crate::{Reason, Version, Violation, kind};
 
 /// The last packet of a connection. In MQTT 3 it is empty, and only a client may send it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -19,9 +19,9 @@ pub use publish::{Publish, PublishHead, SubscriptionIds};
 pub use subscribe::{RetainHandling, SubAck, Subscribe, SubscriptionOptions};
 pub use unsubscribe::{UnsubAck, Unsubscribe};
 
-use crate::frame::{self, DUP, RESERVED_FLAGS, TYPE_BITS, kind};
+use crate::frame::{self, DUP, RESERVED_FLAGS, TYPE_BITS};
 use crate::wire::Reader;
-use crate::{Version, Violation};
+use crate::{Version, Violation, kind};
 
 /// A control packet that borrows from the frame it was read from.
 ///

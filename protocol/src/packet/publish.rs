@@ -1,11 +1,11 @@
 use smallvec::SmallVec;
 
 use super::subscribe::read_subscription_id;
-use crate::frame::{DUP, QOS_3, kind};
+use crate::frame::{DUP, QOS_3};
 use crate::property::{MISPLACED, id, put_property};
 use crate::topic::decode_topic;
 use crate::wire::{Put, Reader, Varint, varint_len};
-use crate::{Packet, PacketId, Properties, QoS, Reason, Version, Violation};
+use crate::{Packet, PacketId, Properties, QoS, Reason, Version, Violation, kind};
 
 /// The identifiers of the subscriptions that a message matched.
 pub type SubscriptionIds = SmallVec<[u32; 2]>;

@@ -3,9 +3,9 @@
 //! Servers pass on messages that they should have refused, and answer with codes that the packet
 //! may not carry. A client that hung up over those would be sent the same again, for ever.
 
-use crate::frame::{self, DUP, TYPE_BITS, kind};
+use crate::frame::{self, DUP, TYPE_BITS};
 use crate::wire::Reader;
-use crate::{Ack, Packet, Publish, QoS, Reason};
+use crate::{Ack, Packet, Publish, QoS, Reason, kind};
 
 impl<'a> Packet<'a> {
     /// For a frame that [`decode`](Self::decode) has refused. Of a PUBLISH it reads enough to

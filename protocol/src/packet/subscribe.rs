@@ -1,10 +1,10 @@
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{QOS_3, kind};
+use crate::frame::QOS_3;
 use crate::property::{MISPLACED, REPEATED, id, put_property, put_reason_string};
 use crate::topic::SHARE_PREFIX;
 use crate::wire::{Put, Reader, Varint, nonzero, put_packet, put_sized};
-use crate::{PacketId, QoS, Reason, Version, Violation};
+use crate::{PacketId, QoS, Reason, Version, Violation, kind};
 
 /// A request for one or more subscriptions.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,7 +1,6 @@
-use crate::frame::kind;
 use crate::property::{MISPLACED, put_reason_string};
 use crate::wire::{Put, Reader, put_packet, put_sized};
-use crate::{PacketId, Reason, Version, Violation};
+use crate::{PacketId, Reason, Version, Violation, kind};
 
 /// A request to end one or more subscriptions.
 #[derive(Clone, Debug, PartialEq, Eq)]
