@@ -21,6 +21,8 @@ mod refusal;
 mod rule;
 #[path = "../../broker/src/auth/scram.rs"]
 mod scram;
+#[path = "../../broker/src/auth/scram_credential.rs"]
+mod scram_credential;
 
 use std::sync::LazyLock;
 
@@ -30,7 +32,8 @@ use hash::Hash;
 use keelmq_protocol::{matches, validate_topic};
 use passwords::Passwords;
 use rule::Names;
-use scram::{Challenge, Verifier};
+use scram::Challenge;
+use scram_credential::ScramCredential;
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let (first, second) =
@@ -69,7 +72,7 @@ fn check_passwords(file: &[u8]) {
 /// Nobody gets in without the password, and an answer fits an MQTT field.
 fn check_scram(first: &[u8], last: &[u8]) {
     static PASSWORDS: LazyLock<Passwords> = LazyLock::new(|| {
-        let file = format!("u:{}", Verifier::generate(b"not in the corpus").unwrap());
+        let file = format!("u:{}", ScramCredential::generate(b"not in the corpus").unwrap());
         Passwords::parse(file.as_bytes(), None).unwrap()
     });
     let decoys = Decoys::new(b"secret");

@@ -7,7 +7,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use ring::{digest, pbkdf2};
 use subtle::ConstantTimeEq;
 
-use super::scram::Verifier;
+use super::scram_credential::ScramCredential;
 
 /// Bounds the memory of a login, as Argon2 takes what its hash asks for.
 const MAX_ARGON2_KIB: u32 = 256 << 10;
@@ -25,7 +25,7 @@ pub enum Hash {
         hash: Vec<u8>,
     },
     Argon2id(Box<str>),
-    Scram(Box<Verifier>),
+    Scram(Box<ScramCredential>),
 }
 
 impl Hash {
@@ -46,9 +46,8 @@ impl Hash {
                 }
                 kib => kib.map(|_| Self::Argon2id(text.into())),
             },
-            ["SCRAM-SHA-256", salting, keys] => {
-                Verifier::parse(salting, keys).map(|verifier| Self::Scram(verifier.into()))
-            }
+            ["SCRAM-SHA-256", salting, keys] => ScramCredential::parse(salting, keys)
+                .map(|credential| Self::Scram(credential.into())),
             ["", "6" | "7", ..] | ["SCRAM-SHA-256", ..] => None,
             _ => return Err("the password is not a known hash; set it with keelmq passwd"),
         };
@@ -80,7 +79,7 @@ impl Hash {
                     .is_ok()
             }
             Self::Argon2id(text) => Argon2::default().verify_password(password, &**text).is_ok(),
-            Self::Scram(verifier) => verifier.verify(password),
+            Self::Scram(credential) => credential.verify(password),
         }
     }
 }

@@ -18,6 +18,7 @@ mod refusal;
 mod rights;
 mod rule;
 mod scram;
+mod scram_credential;
 mod verifier;
 
 pub use self::password_file::{PasswordFile, PasswordScheme};

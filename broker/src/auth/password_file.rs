@@ -6,7 +6,7 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::{self, Path, PathBuf};
 
 use super::passwords::split_entry;
-use super::scram::Verifier;
+use super::scram_credential::ScramCredential;
 use super::{hash, lines};
 
 /// A password file to edit. It is made if it is missing, and replaced in one step.
@@ -41,7 +41,7 @@ impl PasswordFile {
         }
         let hash = match scheme {
             PasswordScheme::Argon2id => hash::argon2id(password)?,
-            PasswordScheme::Scram => Verifier::generate(password)?.to_string(),
+            PasswordScheme::Scram => ScramCredential::generate(password)?.to_string(),
         };
         self.replace(user, Some(format!("{user}:{hash}")))
     }

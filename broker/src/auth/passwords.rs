@@ -11,7 +11,7 @@ use super::decoy::Decoys;
 use super::fingerprint::{Fingerprint, fingerprint};
 use super::hash::Hash;
 use super::lines::{self, BadLine};
-use super::scram::Verifier;
+use super::scram_credential::ScramCredential;
 
 /// Hashing gets half of the cores and at most four, which also bounds its memory. Logins wait
 /// here in order, and one whose client gives up leaves the line.
@@ -71,9 +71,9 @@ impl Passwords {
     }
 
     /// The entry that `user` is made to look like in SCRAM, if it has none of its own.
-    pub fn scram_sample(&self, decoys: &Decoys, user: &str) -> Option<&Verifier> {
+    pub fn scram_sample(&self, decoys: &Decoys, user: &str) -> Option<&ScramCredential> {
         let samples = self.samples.iter().filter_map(|(style, account)| match &account.hash {
-            Hash::Scram(verifier) => Some((&**style, &**verifier)),
+            Hash::Scram(credential) => Some((&**style, &**credential)),
             _ => None,
         });
         decoys.choose(user, samples)
