@@ -1,13 +1,13 @@
 //! One run of one case: its private names, its connections, and what it must clean up.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeSet;
+use std::cell::Cell;
 
-use super::case::{Stop, Verdict, skip_unless};
+use super::preflight::Preflight;
+use super::verdict::{Stop, Verdict, skip_unless};
 use super::{Limits, Peer, Suite};
 use crate::client::{self, Client, Transcript};
 use crate::target::Target;
-use crate::wire::{Connect, Packet, Publish, Version, Will};
+use crate::wire::{Connect, Publish, Version, Will};
 
 /// Long enough for any case, and short enough to tidy up after a run that was killed.
 const SESSION_SECONDS: u32 = 120;
@@ -19,9 +19,8 @@ pub(super) struct Context<'a> {
     /// Letters and digits that no other case or run uses.
     pub unique: String,
     pub transcript: Transcript,
+    pub preflight: Preflight<'a>,
     turn: Cell<usize>,
-    sessions: RefCell<BTreeSet<String>>,
-    retained: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Context<'a> {
@@ -32,9 +31,8 @@ impl<'a> Context<'a> {
             version,
             unique: super::unique_name(),
             transcript: Transcript::default(),
+            preflight: Preflight::new(limits, version),
             turn: Cell::new(number),
-            sessions: RefCell::default(),
-            retained: RefCell::default(),
         }
     }
 
@@ -94,12 +92,12 @@ impl<'a> Context<'a> {
 
     pub fn adopt(&self, mut client: Client, name: &str) -> Peer<'_> {
         client.timeout = self.suite.timeout;
-        Peer::new(client.recording(&self.transcript, name), self)
+        Peer::new(client.recording(&self.transcript, name), &self.preflight)
     }
 
     /// An accepted connection.
     pub async fn connect(&self, connect: Connect) -> Verdict<Peer<'_>> {
-        self.admit(&connect.clone().into())?;
+        self.preflight.admit(&connect.clone().into())?;
         let wanted_seconds = connect.properties.session_expiry().unwrap_or(0);
         let mut peer =
             self.open(connect.client_id.strip_prefix(&self.unique).unwrap_or("client")).await?;
@@ -120,7 +118,7 @@ impl<'a> Context<'a> {
 
     /// A connection that the broker is free to refuse, in which case the case is skipped.
     pub async fn connect_or_skip(&self, connect: Connect, what: &str) -> Verdict<Peer<'_>> {
-        self.admit(&connect.clone().into())?;
+        self.preflight.admit(&connect.clone().into())?;
         let mut peer = self.open("client").await?;
         let accepted = match peer.handshake(connect).await {
             Err(error) if error.is_closed() => false,
@@ -181,40 +179,15 @@ impl<'a> Context<'a> {
         publisher.leave().await
     }
 
-    /// Skips the case if the broker has ruled `packet` out, and notes what it will leave behind.
-    pub fn admit(&self, packet: &Packet) -> Verdict {
-        self.limits.admit(packet, self.version)?;
-        self.note(packet);
-        Ok(())
-    }
-
-    pub fn note(&self, packet: &Packet) {
-        match packet {
-            Packet::Connect(connect) => {
-                let outlives =
-                    !connect.clean_start || connect.properties.session_expiry().is_some();
-                if !connect.client_id.is_empty() && (outlives || connect.will.is_some()) {
-                    self.sessions.borrow_mut().insert(connect.client_id.clone());
-                }
-                let retained_will = connect.will.iter().filter(|will| will.retain);
-                self.retained.borrow_mut().extend(retained_will.map(|will| will.topic.clone()));
-            }
-            Packet::Publish(publish) if publish.retain => {
-                self.retained.borrow_mut().insert(publish.topic.clone());
-            }
-            _ => {}
-        }
-    }
-
     /// Ends the case's sessions, and then clears its retained messages, which their wills may have set.
     pub async fn clean_up(&self) -> client::Result<()> {
-        for client_id in self.sessions.take() {
+        for client_id in self.preflight.take_sessions() {
             Client::connect(self.next_target(), Connect { client_id, ..self.clean("") })
                 .await?
                 .disconnect()
                 .await?;
         }
-        let topics = self.retained.take();
+        let topics = self.preflight.take_retained();
         if topics.is_empty() || !self.limits.has_retain() {
             return Ok(());
         }

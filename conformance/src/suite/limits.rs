@@ -1,6 +1,6 @@
 //! What a broker says it cannot do. A case that would overstep is skipped, not failed.
 
-use super::case::{Verdict, skip_unless};
+use super::verdict::{Verdict, skip_unless};
 use crate::wire::{Connack, Packet, Version};
 
 /// Read from an MQTT 5 CONNACK. MQTT 3.1.1 cannot announce limits, so the same ones are assumed there.

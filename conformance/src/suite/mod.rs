@@ -12,10 +12,12 @@ mod cases;
 mod context;
 mod limits;
 mod peer;
+mod preflight;
 mod probe;
 mod selection;
 mod statements;
 mod tamper;
+mod verdict;
 mod violation;
 
 use std::time::{Duration, Instant};
@@ -29,11 +31,12 @@ pub use statements::{Statement, Untested, statements};
 use crate::report::{CaseResult, Outcome, Report};
 use crate::target::Target;
 use crate::wire::Version;
-use case::{Case, Stop};
+use case::Case;
 use context::Context;
 use limits::Limits;
 use peer::Peer;
 use probe::Probe;
+use verdict::Stop;
 
 /// What a case may spend on timers of its own, such as keep alives and expiry.
 const CASE_TIMERS: Duration = Duration::from_secs(20);

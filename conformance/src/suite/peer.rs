@@ -3,8 +3,8 @@
 use std::ops::{Deref, DerefMut};
 use std::time::Duration;
 
-use super::Context;
-use super::case::{Verdict, ensure, same, skip_unless};
+use super::preflight::Preflight;
+use super::verdict::{Verdict, ensure, same, skip_unless};
 use crate::client::Client;
 use crate::wire::{Packet, Publish, Subscribe};
 
@@ -15,22 +15,22 @@ const MAX_GATHERED: usize = 1000;
 
 pub(super) struct Peer<'a> {
     client: Client,
-    cx: &'a Context<'a>,
+    preflight: &'a Preflight<'a>,
 }
 
 impl<'a> Peer<'a> {
-    pub fn new(client: Client, cx: &'a Context<'a>) -> Self {
-        Self { client, cx }
+    pub fn new(client: Client, preflight: &'a Preflight<'a>) -> Self {
+        Self { client, preflight }
     }
 
     pub async fn send(&mut self, packet: impl Into<Packet>) -> Verdict {
         let packet = packet.into();
-        self.cx.admit(&packet)?;
+        self.preflight.admit(&packet)?;
         Ok(self.client.send(packet).await?)
     }
 
     pub async fn publish(&mut self, message: Publish) -> Verdict {
-        self.cx.admit(&message.clone().into())?;
+        self.preflight.admit(&message.clone().into())?;
         Ok(self.client.publish(message).await?)
     }
 
@@ -40,7 +40,7 @@ impl<'a> Peer<'a> {
 
     /// A broker may refuse any filter or grant a lower QoS. The case is then skipped.
     pub async fn subscribe_all(&mut self, subscribe: Subscribe) -> Verdict {
-        self.cx.admit(&subscribe.clone().into())?;
+        self.preflight.admit(&subscribe.clone().into())?;
         let suback = self.client.subscribe_with(subscribe.clone()).await?;
         same("the number of SUBACK codes", suback.reasons.len(), subscribe.filters.len())?;
         let asked = subscribe.filters.iter().map(|(_, options)| options & 3);

@@ -1,6 +1,6 @@
 //! Judges how a broker takes a packet that the standard forbids.
 
-use super::case::{Stop, Verdict, ensure, lenient_unless, same};
+use super::verdict::{Stop, Verdict, ensure, lenient_unless, same};
 use super::{Context, Peer};
 use crate::client;
 use crate::wire::{Packet, Version};

@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::suite::case::{Case, Verdict, cases, ensure, same, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, same, skip_unless};
 use crate::suite::violation::{Duty, expect_rejection};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::{TopicAlias, TopicAliasMaximum};

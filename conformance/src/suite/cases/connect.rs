@@ -1,7 +1,8 @@
 //! Accepting, refusing and ending a connection.
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Stop, Verdict, cases, ensure, lenient_unless, same, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Stop, Verdict, ensure, lenient_unless, same, skip_unless};
 use crate::suite::violation::{Duty, expect_refusal, expect_silent_refusal};
 use crate::wire::Property::{AuthMethod, RequestResponseInfo};
 use crate::wire::{Connect, Packet};
@@ -114,7 +115,7 @@ async fn closes_if_refused(cx: &Context<'_>, connect: Connect, what: &str) -> Ve
 
 async fn a_refused_identifier_ends_the_connection(cx: &Context<'_>) -> Verdict {
     let connect = cx.clean(&"+/# é".repeat(1000));
-    cx.admit(&connect.clone().into())?;
+    cx.preflight.admit(&connect.clone().into())?;
     closes_if_refused(cx, connect, "a long identifier with odd characters").await
 }
 

@@ -1,6 +1,7 @@
 //! Receive Maximum, in both directions.
 
-use crate::suite::case::{Case, Verdict, cases, ensure, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, skip_unless};
 use crate::suite::violation::{Duty, expect_rejection};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::ReceiveMaximum;
@@ -101,7 +102,7 @@ async fn rejects_more_messages_than_its_receive_maximum(cx: &Context<'_>) -> Ver
     let window = peer.connack.properties.receive_maximum().unwrap_or(u16::MAX);
     skip_unless(window <= MAX_FILLED_WINDOW, "the broker's Receive Maximum is very large")?;
     let message = cx.message("t", "held").qos(2);
-    cx.admit(&message.clone().into())?;
+    cx.preflight.admit(&message.clone().into())?;
     (1..=window).for_each(|id| peer.queue(message.clone().id(id)));
     for id in 1..=window {
         skip_unless(peer.expect_pubrec(id).await?.reason < 0x80, "the broker refuses a message")?;

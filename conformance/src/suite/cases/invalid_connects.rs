@@ -2,8 +2,9 @@
 
 use crate::client::Client;
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, ensure, lenient_unless};
+use crate::suite::case::{Case, cases};
 use crate::suite::tamper::{with_body, with_first_byte};
+use crate::suite::verdict::{Verdict, ensure, lenient_unless};
 use crate::suite::violation::{Duty, expect_refusal, expect_silent_refusal};
 use crate::wire::Property::*;
 use crate::wire::{Connect, Packet, Version, Will};

@@ -1,6 +1,7 @@
 //! The limits that either side announces. A client checks the size of every packet that it reads.
 
-use crate::suite::case::{Case, Stop, Verdict, cases, ensure, same, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Stop, Verdict, ensure, same, skip_unless};
 use crate::suite::violation::{Duty, expect_refusal, expect_rejection};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::{
@@ -125,7 +126,7 @@ async fn answer(peer: &mut Peer<'_>, request: impl Into<Packet>) -> Verdict<Opti
 /// Sends each request as a new small client.
 async fn answers_fit(cx: &Context<'_>, requests: impl IntoIterator<Item = Packet>) -> Verdict {
     for request in requests {
-        cx.admit(&request)?;
+        cx.preflight.admit(&request)?;
         answer(&mut small_client(cx, 8).await?, request).await?;
     }
     Ok(())

@@ -1,7 +1,8 @@
 //! The properties that travel with a message, by each way that it can take.
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, same};
+use crate::suite::case::Case;
+use crate::suite::verdict::{Verdict, same};
 use crate::wire::Property::{ContentType, CorrelationData, PayloadFormat, ResponseTopic};
 use crate::wire::{Property, Publish};
 

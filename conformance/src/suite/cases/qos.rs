@@ -3,7 +3,8 @@
 use std::collections::HashSet;
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, ensure, same, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, same, skip_unless};
 use crate::wire::{Ack, Packet, Publish};
 
 pub(super) fn cases() -> Vec<Case> {

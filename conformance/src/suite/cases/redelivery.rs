@@ -1,7 +1,8 @@
 //! Handshakes that a lost connection interrupts, at each of their steps.
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, ensure, same};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, same};
 use crate::wire::{Ack, Packet, Publish};
 
 pub(super) fn cases() -> Vec<Case> {

@@ -1,7 +1,8 @@
 //! Storing, replacing, clearing and sending retained messages.
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, ensure, same};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, same};
 use crate::wire::{Publish, Subscribe};
 
 pub(super) fn cases() -> Vec<Case> {

@@ -3,8 +3,9 @@
 use tokio::time::sleep;
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, same, skip_unless};
+use crate::suite::case::{Case, cases};
 use crate::suite::peer::QUIET;
+use crate::suite::verdict::{Verdict, same, skip_unless};
 use crate::wire::Property::{SessionExpiry, SubscriptionId};
 use crate::wire::{Reason, Subscribe};
 

@@ -1,6 +1,7 @@
 //! Shared subscriptions.
 
-use crate::suite::case::{Case, Verdict, cases, same};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, same};
 use crate::suite::{Context, Peer};
 use crate::wire::{Ack, Connect, Packet, Publish};
 

@@ -1,8 +1,9 @@
 //! Every kind of invalid string, in every field that holds one.
 
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, same};
+use crate::suite::case::{Case, cases};
 use crate::suite::tamper::{MARK, with_marked};
+use crate::suite::verdict::{Verdict, same};
 use crate::suite::violation::{Duty, expect_refusal, expect_rejection};
 use crate::wire::Property::{ContentType, ResponseTopic};
 use crate::wire::{Connect, Packet, Property, Subscribe, Unsubscribe, Will};
@@ -75,7 +76,7 @@ async fn a_byte_order_mark_is_kept(cx: &Context<'_>) -> Verdict {
     let mut plain = cx.watch("t", 1).await?;
     let content_type = "\u{FEFF}text".to_owned();
     let (message, mut publisher) = (cx.message("\u{FEFF}t", "marked"), cx.client("pub").await?);
-    cx.admit(&message.clone().into())?;
+    cx.preflight.admit(&message.clone().into())?;
     // Some clients fail on it in a property. A broker may refuse such a message, but not change it.
     let is_taken =
         publisher.try_publish(message.clone().with(ContentType(content_type.clone()))).await?

@@ -1,6 +1,7 @@
 //! SUBSCRIBE, UNSUBSCRIBE, their options, and subscriptions that overlap.
 
-use crate::suite::case::{Case, Verdict, cases, ensure, same};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, same};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::SubscriptionId;
 use crate::wire::{Ack, Packet, Publish, Subscribe, Unsubscribe};

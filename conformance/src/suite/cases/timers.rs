@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use crate::suite::case::{Case, Verdict, cases, ensure, same, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, ensure, same, skip_unless};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::{MessageExpiry, SessionExpiry, WillDelay};
 use crate::wire::{Ack, Packet, Publish};

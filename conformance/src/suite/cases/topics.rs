@@ -4,8 +4,9 @@ use tokio::time::Instant;
 
 use crate::client::ErrorKind;
 use crate::suite::Context;
-use crate::suite::case::{Case, Verdict, cases, ensure, same, skip_unless};
+use crate::suite::case::{Case, cases};
 use crate::suite::peer::QUIET;
+use crate::suite::verdict::{Verdict, ensure, same, skip_unless};
 use crate::wire::{Packet, Publish, Subscribe};
 
 /// A filter, the statements of MQTT 5 and of 3.1.1, topics that it matches, and some that it does not.

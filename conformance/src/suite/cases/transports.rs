@@ -7,7 +7,8 @@ use tokio_tungstenite::tungstenite::Message;
 
 use crate::client::Client;
 use crate::suite::Context;
-use crate::suite::case::{Case, Stop, Verdict, cases, ensure, same, skip_unless};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Stop, Verdict, ensure, same, skip_unless};
 use crate::target::ByteStream;
 use crate::wire::{Packet, Publish, Subscribe};
 

@@ -1,6 +1,7 @@
 //! When a will is published, and as what.
 
-use crate::suite::case::{Case, Verdict, cases, lenient_unless, same};
+use crate::suite::case::{Case, cases};
+use crate::suite::verdict::{Verdict, lenient_unless, same};
 use crate::suite::{Context, Peer};
 use crate::wire::Property::{ContentType, CorrelationData, WillDelay};
 use crate::wire::{Packet, Property, Reason, Will, frame};
