@@ -6,6 +6,7 @@ pub mod bench;
 pub mod client;
 pub mod durability;
 pub mod report;
+pub mod statement;
 pub mod suite;
 pub mod target;
 pub mod wire;

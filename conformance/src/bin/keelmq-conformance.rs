@@ -11,6 +11,7 @@ use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 use keelmq_conformance::durability;
 use keelmq_conformance::report::{Outcome, Report};
+use keelmq_conformance::statement::statements;
 use keelmq_conformance::suite::{self, Selection, Suite};
 use keelmq_conformance::target::{Options, Target};
 
@@ -132,7 +133,7 @@ async fn run_with_bar(suite: &Suite) -> Result<Report, Box<dyn Error>> {
 
 fn list(selection: &Selection) -> String {
     let mut lines = Vec::new();
-    for statement in suite::statements().iter().filter(|statement| selection.includes(statement)) {
+    for statement in statements().iter().filter(|statement| selection.includes(statement)) {
         lines.push(format!(
             "MQTT {} [MQTT-{}] {}\n",
             statement.version, statement.id, statement.text

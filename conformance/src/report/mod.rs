@@ -8,7 +8,8 @@ use std::time::Duration;
 use askama::Template;
 use serde::Serialize;
 
-use crate::suite::{Statement, Suite, Untested, statements};
+use crate::statement::Statement;
+use crate::target::Target;
 use crate::wire::Version;
 
 #[derive(Debug, Serialize)]
@@ -79,7 +80,13 @@ struct Junit<'a> {
 }
 
 impl Report {
-    pub fn new(suite: &Suite, mut cases: Vec<CaseResult>, elapsed: Duration) -> Self {
+    /// `statements` are those that the run selected, whether or not a case tests them.
+    pub fn new(
+        targets: &[Target],
+        statements: impl Iterator<Item = &'static Statement>,
+        mut cases: Vec<CaseResult>,
+        elapsed: Duration,
+    ) -> Self {
         for case in &mut cases {
             std::iter::once(&mut case.detail).chain(&mut case.exchange).for_each(make_printable);
         }
@@ -88,14 +95,10 @@ impl Report {
             StatementResult { statement, outcome: testing.map(|case| case.outcome).max() }
         };
         Self {
-            targets: suite.targets.iter().map(ToString::to_string).collect(),
+            targets: targets.iter().map(ToString::to_string).collect(),
             seconds: elapsed.as_secs_f64(),
             summary: cases.iter().map(|case| case.outcome).collect(),
-            statements: statements()
-                .iter()
-                .filter(|s| suite.selection.includes(s))
-                .map(judge)
-                .collect(),
+            statements: statements.map(judge).collect(),
             cases,
         }
     }
@@ -197,14 +200,5 @@ impl fmt::Display for Outcome {
             Self::Lenient => "lenient",
             Self::Skipped => "skipped",
         })
-    }
-}
-
-impl fmt::Display for Untested {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Client(why) => write!(f, "Binds only clients. {why}"),
-            Self::Unobservable(why) => write!(f, "Not observable. {why}"),
-        }
     }
 }

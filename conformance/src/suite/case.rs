@@ -2,8 +2,9 @@
 
 use futures_util::future::LocalBoxFuture;
 
+use super::Context;
 use super::verdict::Verdict;
-use super::{Context, Statement};
+use crate::statement::Statement;
 use crate::wire::Version;
 
 type Script = Box<dyn for<'a> Fn(&'a Context<'a>) -> LocalBoxFuture<'a, Verdict>>;

@@ -15,7 +15,6 @@ mod peer;
 mod preflight;
 mod probe;
 mod selection;
-mod statements;
 mod tamper;
 mod verdict;
 mod violation;
@@ -26,9 +25,9 @@ use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 
 pub use selection::Selection;
-pub use statements::{Statement, Untested, statements};
 
 use crate::report::{CaseResult, Outcome, Report};
+use crate::statement::{Statement, statements};
 use crate::target::Target;
 use crate::wire::Version;
 use case::Case;
@@ -121,7 +120,8 @@ impl Suite {
         }
         results.sort_by_key(|(number, _)| *number);
         Ok(Report::new(
-            self,
+            &self.targets,
+            statements().iter().filter(|statement| self.selection.includes(statement)),
             results.into_iter().map(|(_, result)| result).collect(),
             start.elapsed(),
         ))

@@ -1,7 +1,7 @@
 //! Which cases to run.
 
-use super::Statement;
 use super::case::Case;
+use crate::statement::Statement;
 use crate::wire::Version;
 
 /// Filters, as command-line flags. A case must meet each kind that is given, and any value of it.

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use keelmq_conformance::report::{Outcome, Report};
-use keelmq_conformance::suite::{Statement, Suite, statements};
+use keelmq_conformance::statement::{Statement, statements};
+use keelmq_conformance::suite::Suite;
 use keelmq_conformance::wire::Packet::{self, *};
 use keelmq_conformance::wire::{Property, Version};
 

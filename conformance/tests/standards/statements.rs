@@ -1,6 +1,7 @@
 //! Every statement of both standards is accounted for.
 
-use keelmq_conformance::suite::{Untested, cases_for, statements};
+use keelmq_conformance::statement::{Untested, statements};
+use keelmq_conformance::suite::cases_for;
 use keelmq_conformance::wire::Version;
 
 #[test]

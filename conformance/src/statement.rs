@@ -1,5 +1,6 @@
 //! The numbered statements of both standards, read from the tables in `statements/`.
 
+use std::fmt;
 use std::sync::LazyLock;
 
 use serde::Serialize;
@@ -28,8 +29,8 @@ pub enum Untested {
 /// Every statement of MQTT 5, then of 3.1.1.
 pub fn statements() -> &'static [Statement] {
     static ALL: LazyLock<Vec<Statement>> = LazyLock::new(|| {
-        let v5 = parse(Version::V5, include_str!("../../statements/mqtt5.txt"));
-        v5.chain(parse(Version::V311, include_str!("../../statements/mqtt311.txt"))).collect()
+        let v5 = parse(Version::V5, include_str!("../statements/mqtt5.txt"));
+        v5.chain(parse(Version::V311, include_str!("../statements/mqtt311.txt"))).collect()
     });
     &ALL
 }
@@ -52,12 +53,21 @@ impl Statement {
         self.id.strip_prefix(section).is_some_and(|rest| rest.starts_with(['.', '-']))
     }
 
-    pub(super) fn find(version: Version, id: &str) -> &'static Self {
+    pub(crate) fn find(version: Version, id: &str) -> &'static Self {
         let found = statements()
             .iter()
             .find(|statement| statement.version == version && statement.id == id);
         found.unwrap_or_else(|| {
             panic!("a built-in case cites {id}, which MQTT {version} does not have")
         })
+    }
+}
+
+impl fmt::Display for Untested {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Client(why) => write!(f, "Binds only clients. {why}"),
+            Self::Unobservable(why) => write!(f, "Not observable. {why}"),
+        }
     }
 }
