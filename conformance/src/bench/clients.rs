@@ -5,7 +5,6 @@ use std::time::Duration;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::load::Template;
 use super::scenario::{Load, Shape};
 use super::{Error, Progress, Settings, Subject};
 use crate::target::{Stream, Target};
@@ -35,6 +34,14 @@ pub enum Role {
     Subscriber = b's',
     /// It holds subscriptions that match nothing.
     Bystander = b'x',
+}
+
+/// An encoded PUBLISH, of which each message is a patched copy.
+pub struct Template {
+    pub packet: Vec<u8>,
+    /// `None` at QoS 0.
+    pub id_at: Option<usize>,
+    pub payload_at: usize,
 }
 
 /// A connection that the broker has accepted, with nothing read ahead.

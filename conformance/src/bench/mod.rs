@@ -15,6 +15,7 @@ mod progress;
 mod scenario;
 mod settings;
 pub mod single;
+mod stamp;
 mod traffic;
 
 use std::path::PathBuf;

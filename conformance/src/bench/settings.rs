@@ -9,9 +9,10 @@ use clap::builder::RangedU64ValueParser;
 use serde::{Serialize, Serializer};
 
 use super::Scenario;
-use super::load::MIN_PAYLOAD_BYTES;
+use super::stamp::Stamp;
 use crate::wire::Version;
 
+const MIN_PAYLOAD_BYTES: u64 = Stamp::BYTES as u64;
 const MAX_PAYLOAD_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Debug, Serialize, clap::Args)]
@@ -92,7 +93,7 @@ fn period(text: &str) -> Result<Duration, String> {
 }
 
 fn payload_bytes() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(MIN_PAYLOAD_BYTES as u64..=MAX_PAYLOAD_BYTES)
+    RangedU64ValueParser::new().range(MIN_PAYLOAD_BYTES..=MAX_PAYLOAD_BYTES)
 }
 
 fn seconds<S: Serializer>(duration: &Duration, serializer: S) -> Result<S::Ok, S::Error> {

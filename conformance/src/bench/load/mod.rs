@@ -26,9 +26,6 @@ use super::scenario::{Load, Shape};
 use super::{Error, Loss};
 use crate::target::Stream;
 
-pub use self::publisher::Template;
-
-pub const MIN_PAYLOAD_BYTES: usize = frame::Stamp::BYTES;
 const READ_BYTES: usize = 256 * 1024;
 
 pub struct Generator {

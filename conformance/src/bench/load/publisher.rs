@@ -1,7 +1,9 @@
 //! One publisher's window.
 
-use super::frame::{self, Frame, Stamp};
+use super::frame::{self, Frame};
 use crate::bench::Error;
+use crate::bench::clients::Template;
+use crate::bench::stamp::Stamp;
 
 /// Large windows of large payloads go out in several writes, which bounds memory.
 const MAX_BATCH_BYTES: usize = 256 * 1024;
@@ -15,14 +17,6 @@ pub struct Publisher {
     sent: u64,
     /// Messages whose handshake is over. At QoS 0, all that were sent.
     completed: u64,
-}
-
-/// An encoded PUBLISH, of which each message is a patched copy.
-pub struct Template {
-    pub packet: Vec<u8>,
-    /// `None` at QoS 0.
-    pub id_at: Option<usize>,
-    pub payload_at: usize,
 }
 
 impl Publisher {

@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use hdrhistogram::Histogram;
 
-use super::frame::{self, Frame, Stamp};
+use super::frame::{self, Frame};
 use crate::bench::scenario::Shape;
+use crate::bench::stamp::Stamp;
 use crate::bench::{Error, Loss};
 
 /// A group's message may overtake this many of its publisher's.
