@@ -1,5 +1,6 @@
 //! Packets to bytes.
 
+use super::writer::Writer;
 use super::{Ack, Connect, Packet, Properties, Publish, Reason, Version};
 
 impl Packet {
@@ -72,11 +73,6 @@ pub fn prefixed(data: impl AsRef<[u8]>) -> Vec<u8> {
     bytes
 }
 
-pub(super) struct Writer<'a> {
-    bytes: &'a mut Vec<u8>,
-    version: Version,
-}
-
 impl Writer<'_> {
     fn connect(&mut self, connect: &Connect) {
         let (name, level) = match connect.version {
@@ -139,51 +135,5 @@ impl Writer<'_> {
 
     fn packet(&mut self, first_byte: u8, body: impl FnOnce(&mut Self)) -> &mut Self {
         self.byte(&first_byte).with_length(body)
-    }
-
-    fn with_length(&mut self, body: impl FnOnce(&mut Self)) -> &mut Self {
-        let start = self.bytes.len();
-        body(self);
-        let end = self.bytes.len();
-        self.variable(&u32::try_from(end - start).expect("a packet is under 4 GiB"));
-        let length_bytes = self.bytes.len() - end;
-        self.bytes[start..].rotate_right(length_bytes);
-        self
-    }
-
-    pub(super) fn raw(&mut self, bytes: &[u8]) -> &mut Self {
-        self.bytes.extend_from_slice(bytes);
-        self
-    }
-
-    pub(super) fn byte(&mut self, value: &u8) -> &mut Self {
-        self.bytes.push(*value);
-        self
-    }
-
-    pub(super) fn two_bytes(&mut self, value: &u16) -> &mut Self {
-        self.raw(&value.to_be_bytes())
-    }
-
-    pub(super) fn four_bytes(&mut self, value: &u32) -> &mut Self {
-        self.raw(&value.to_be_bytes())
-    }
-
-    pub(super) fn variable(&mut self, value: &u32) -> &mut Self {
-        let mut rest = *value;
-        while rest > 0x7F {
-            self.bytes.push(rest as u8 | 0x80);
-            rest >>= 7;
-        }
-        self.byte(&(rest as u8))
-    }
-
-    pub(super) fn binary(&mut self, value: &[u8]) -> &mut Self {
-        let length = u16::try_from(value.len()).expect("a field holds at most 65,535 bytes");
-        self.two_bytes(&length).raw(value)
-    }
-
-    pub(super) fn string(&mut self, value: &str) -> &mut Self {
-        self.binary(value.as_bytes())
     }
 }

@@ -15,13 +15,16 @@ mod display;
 mod encode;
 mod packet;
 mod property;
+mod reader;
 mod server_rules;
+mod writer;
 
-pub use decode::{Malformed, frame_length};
+pub use decode::frame_length;
 pub use display::Hex;
 pub use encode::{frame, prefixed};
 pub use packet::*;
 pub use property::{Properties, Property};
+pub use reader::Malformed;
 
 /// A version of the protocol.
 #[derive(

@@ -1,7 +1,7 @@
 //! MQTT 5 properties, as the ordered list that they are on the wire.
 
-use super::decode::{Malformed, Reader};
-use super::encode::Writer;
+use super::reader::{Malformed, Reader};
+use super::writer::Writer;
 
 /// Properties in wire order. Repeats and properties foreign to a packet are kept as given.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! What a server may put in a packet, whatever came before it.
 
-use super::decode::require;
 use super::property::USER;
+use super::reader::require;
 use super::{Malformed, Packet, Properties, Property, Publish, Version};
 
 /// 0x01 is how a server of MQTT 3 turns MQTT 5 down.
