@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-/// All that the clients of one run saw. Every subscriber is owed every acknowledged message.
+/// All that the clients of one run saw. Every subscriber must receive every acknowledged message.
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub publishers: Vec<Published>,

@@ -17,13 +17,13 @@
 
 mod checker;
 pub mod cli;
-mod director;
 mod history;
 mod publisher;
 mod retained;
 mod session;
-mod stage;
+mod state;
 mod subscriber;
+mod workload;
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::time::Duration;
@@ -126,11 +126,11 @@ pub async fn run(
     options: &Options,
     mut fault: impl AsyncFnMut(usize) -> Result<(), FaultError>,
 ) -> Result<Report, Error> {
-    let mut cues = start(targets, options)?;
+    let mut requests = start(targets, options)?;
     loop {
-        match cues.recv().await.expect("the clients' thread panicked") {
-            Cue::Fault(round, done) => drop(done.send(fault(round).await)),
-            Cue::End(result) => return *result,
+        match requests.recv().await.expect("the clients' thread panicked") {
+            Request::Fault(round, done) => drop(done.send(fault(round).await)),
+            Request::End(result) => return *result,
         }
     }
 }
@@ -145,12 +145,12 @@ pub fn run_blocking(
 }
 
 /// What the clients' thread asks of the caller.
-enum Cue {
+enum Request {
     Fault(usize, oneshot::Sender<Result<(), FaultError>>),
     End(Box<Result<Report, Error>>),
 }
 
-fn start(targets: &[Target], options: &Options) -> Result<mpsc::UnboundedReceiver<Cue>, Error> {
+fn start(targets: &[Target], options: &Options) -> Result<mpsc::UnboundedReceiver<Request>, Error> {
     if targets.is_empty() {
         return Err(Error::Options("name at least one broker"));
     }
@@ -161,12 +161,12 @@ fn start(targets: &[Target], options: &Options) -> Result<mpsc::UnboundedReceive
         return Err(Error::Options("there must be a subscriber (--online, --offline)"));
     }
     let (targets, options, runtime) = (targets.to_vec(), options.clone(), runtime()?);
-    let (cues, receiver) = mpsc::unbounded_channel();
+    let (requests, receiver) = mpsc::unbounded_channel();
     thread::Builder::new().name("durability".to_owned()).spawn(move || {
-        let directing = director::direct(stage::Stage::new(targets, options), &cues);
-        let result = runtime.block_on(directing);
+        let running = workload::run(state::RunState::new(targets, options), &requests);
+        let result = runtime.block_on(running);
         // This fails only if the caller has gone.
-        let _ = cues.send(Cue::End(Box::new(result)));
+        let _ = requests.send(Request::End(Box::new(result)));
     })?;
     Ok(receiver)
 }

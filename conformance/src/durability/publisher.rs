@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::time::Instant;
 
 use super::session::{Event, Session};
-use super::stage::Stage;
+use super::state::RunState;
 use super::{Error, MessageId, Published};
 use crate::wire::{Ack, Packet, Publish};
 
@@ -13,7 +13,7 @@ use crate::wire::{Ack, Packet, Publish};
 const RETAIN_EVERY: usize = 50;
 
 pub struct Publisher {
-    stage: Rc<Stage>,
+    state: Rc<RunState>,
     session: Session,
     index: usize,
     history: Published,
@@ -31,10 +31,10 @@ struct Inflight {
 }
 
 impl Publisher {
-    pub async fn join(stage: &Rc<Stage>, index: usize) -> Result<Self, Error> {
+    pub async fn join(state: &Rc<RunState>, index: usize) -> Result<Self, Error> {
         Ok(Self {
-            stage: stage.clone(),
-            session: Session::create(stage, "pub", index).await?,
+            state: state.clone(),
+            session: Session::create(state, "pub", index).await?,
             index,
             history: Published { qos: 1 + (index % 2) as u8, ..Published::default() },
             inflight: VecDeque::new(),
@@ -45,8 +45,8 @@ impl Publisher {
 
     pub async fn run(mut self) -> Result<Published, Error> {
         let start = Instant::now();
-        while self.stage.publishing.get() {
-            let rate = self.stage.options.rate.map_or(f64::MAX, |rate| rate.get().into());
+        while self.state.publishing.get() {
+            let rate = self.state.options.rate.map_or(f64::MAX, |rate| rate.get().into());
             let due = (start.elapsed().as_secs_f64() * rate) as usize;
             while self.history.acknowledged.len() < due && self.inflight.len() < self.window() {
                 self.publish();
@@ -57,7 +57,9 @@ impl Publisher {
         while !self.inflight.is_empty() {
             self.step().await?;
             let (id, open) = (&self.session.client_id, self.inflight.len());
-            self.stage.allow(stopped, || format!("{id} could not finish {open} handshakes"))?;
+            self.state.check_recovery_time(stopped, || {
+                format!("{id} could not finish {open} handshakes")
+            })?;
         }
         self.session.leave().await;
         Ok(self.history)
@@ -66,15 +68,15 @@ impl Publisher {
     fn window(&mut self) -> usize {
         let Some(client) = self.session.client() else { return 0 };
         let receive_maximum = client.connack.properties.receive_maximum().unwrap_or(u16::MAX);
-        self.stage.options.window.get().min(receive_maximum).into()
+        self.state.options.window.get().min(receive_maximum).into()
     }
 
     fn publish(&mut self) {
         let sequence = self.history.acknowledged.len();
         self.history.acknowledged.push(false);
         // A new topic after each fault keeps later retained updates from covering up a lost one.
-        let era = self.reconnections + self.stage.faults_done.get();
-        let topic = format!("{}/{}/{era}", self.stage.name, self.index);
+        let era = self.reconnections + self.state.faults_done.get();
+        let topic = format!("{}/{}/{era}", self.state.name, self.index);
         let payload = MessageId { publisher: self.index, sequence }.payload();
         let mut publish = Publish::new(topic, payload).qos(self.history.qos).id(self.free_id());
         publish.retain = sequence.is_multiple_of(RETAIN_EVERY);
@@ -112,7 +114,7 @@ impl Publisher {
             return;
         }
         self.history.acknowledged[*sequence] = true;
-        self.stage.served[self.index].set(true);
+        self.state.served[self.index].set(true);
         if publish.retain {
             let newest = self.history.retained.entry(publish.topic.clone()).or_default();
             *newest = (*newest).max(*sequence);

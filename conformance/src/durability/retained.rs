@@ -3,24 +3,27 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::stage::{LINGER, Stage};
+use super::state::{LINGER, RunState};
 use super::{MessageId, Published};
 use crate::client::{Client, Result};
 use crate::wire::{Ack, Packet, Publish};
 
 /// What a new subscriber is given. A damaged message is as good as none.
-pub async fn read(stage: &Stage, published: &[Published]) -> Result<BTreeMap<String, MessageId>> {
-    let (client, payloads) = fetch(stage, published).await?;
+pub async fn read(
+    state: &RunState,
+    published: &[Published],
+) -> Result<BTreeMap<String, MessageId>> {
+    let (client, payloads) = fetch(state, published).await?;
     client.disconnect().await?;
     let parse = |(topic, bytes): (_, Vec<u8>)| Some((topic, MessageId::from_payload(&bytes)?));
     Ok(payloads.into_iter().filter_map(parse).collect())
 }
 
-pub async fn clear(stage: &Stage) -> Result<()> {
-    let (mut client, payloads) = fetch(stage, &[]).await?;
-    client.unsubscribe(stage.filter()).await?;
+pub async fn clear(state: &RunState) -> Result<()> {
+    let (mut client, payloads) = fetch(state, &[]).await?;
+    client.unsubscribe(state.filter()).await?;
     let mut topics: Vec<_> = payloads.into_keys().collect();
-    let published = stage.published.get().into_iter().flatten();
+    let published = state.published.get().into_iter().flatten();
     topics.extend(published.flat_map(|each| each.retained.keys().cloned()));
     topics.sort();
     topics.dedup();
@@ -30,11 +33,11 @@ pub async fn clear(stage: &Stage) -> Result<()> {
 }
 
 /// Nothing marks the last retained message, so this listens until those that are due have come.
-async fn fetch(stage: &Stage, due: &[Published]) -> Result<(Client, BTreeMap<String, Vec<u8>>)> {
-    let mut client = stage.connect_clean(&format!("{}retained", stage.name)).await?;
-    client.subscribe(stage.filter(), 1).await?;
+async fn fetch(state: &RunState, due: &[Published]) -> Result<(Client, BTreeMap<String, Vec<u8>>)> {
+    let mut client = state.connect_clean(&format!("{}retained", state.name)).await?;
+    client.subscribe(state.filter(), 1).await?;
     let (mut payloads, mut heard) = (BTreeMap::new(), Instant::now());
-    while heard.elapsed() < stage.options.patience {
+    while heard.elapsed() < state.options.patience {
         match client.recv_within(LINGER).await? {
             Some(Packet::Publish(Publish { topic, payload, qos, retain, id, .. })) => {
                 if qos == 1 {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 use super::Error;
-use super::stage::{POLL, Stage};
+use super::state::{POLL, RunState};
 use crate::client::{self, Client, ErrorKind};
 use crate::wire::{Connect, Packet};
 
@@ -17,7 +17,7 @@ const PING_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_SILENCE: Duration = Duration::from_secs(5);
 
 pub struct Session {
-    stage: Rc<Stage>,
+    state: Rc<RunState>,
     pub client_id: String,
     client: Option<Client>,
     /// Counts attempts to connect, and so picks the target.
@@ -39,14 +39,14 @@ pub enum Event {
 
 impl Session {
     /// Creates the session. No fault has been injected yet, so a failure is final.
-    pub async fn create(stage: &Rc<Stage>, role: &str, index: usize) -> Result<Self, Error> {
-        let client_id = format!("{}{role}{index}", stage.name);
-        let attempts = stage.client_ids.borrow().len();
-        let (stage, now) = (stage.clone(), Instant::now());
+    pub async fn create(state: &Rc<RunState>, role: &str, index: usize) -> Result<Self, Error> {
+        let client_id = format!("{}{role}{index}", state.name);
+        let attempts = state.client_ids.borrow().len();
+        let (state, now) = (state.clone(), Instant::now());
         let mut session =
-            Self { stage, client_id, client: None, attempts, heard: now, pinged: now };
+            Self { state, client_id, client: None, attempts, heard: now, pinged: now };
         session.client = Some(session.connect().await?);
-        session.stage.client_ids.borrow_mut().push(session.client_id.clone());
+        session.state.client_ids.borrow_mut().push(session.client_id.clone());
         Ok(session)
     }
 
@@ -90,13 +90,13 @@ impl Session {
     }
 
     pub fn note(&self, problem: impl Display) {
-        self.stage.last_problem.replace(format!("{}: {problem}", self.client_id));
+        self.state.last_problem.replace(format!("{}: {problem}", self.client_id));
     }
 
     fn broken(&mut self, cause: impl Display) -> Event {
         self.note(cause);
         self.client = None;
-        self.stage.broken_connections.update(|count| count + 1);
+        self.state.broken_connections.update(|count| count + 1);
         Event::Offline
     }
 
@@ -105,7 +105,7 @@ impl Session {
             Ok(Ok(client)) => {
                 let resumed = client.connack.session_present;
                 if !resumed {
-                    self.stage.lost_sessions.borrow_mut().push(self.client_id.clone());
+                    self.state.lost_sessions.borrow_mut().push(self.client_id.clone());
                 }
                 self.client = Some(client);
                 return Event::Reconnected { resumed };
@@ -118,9 +118,9 @@ impl Session {
     }
 
     async fn connect(&mut self) -> client::Result<Client> {
-        let target = &self.stage.targets[self.attempts % self.stage.targets.len()];
+        let target = &self.state.targets[self.attempts % self.state.targets.len()];
         self.attempts += 1;
-        let connect = Connect::new(self.stage.options.mqtt, &self.client_id);
+        let connect = Connect::new(self.state.options.mqtt, &self.client_id);
         let client = Client::connect(target, connect.persistent(SESSION_EXPIRY_SECONDS)).await?;
         self.heard = Instant::now();
         Ok(client)

@@ -6,12 +6,12 @@ use std::time::Instant;
 
 use super::checker::is_complete;
 use super::session::{Event, Session};
-use super::stage::{LINGER, POLL, Stage};
+use super::state::{LINGER, POLL, RunState};
 use super::{Error, MessageId, Published, Received};
 use crate::wire::{Ack, Packet, Publish, Subscribe};
 
 pub struct Subscriber {
-    stage: Rc<Stage>,
+    state: Rc<RunState>,
     session: Session,
     online: bool,
     history: Received,
@@ -21,10 +21,10 @@ pub struct Subscriber {
 }
 
 impl Subscriber {
-    pub async fn join(stage: &Rc<Stage>, index: usize, online: bool) -> Result<Self, Error> {
-        let mut session = Session::create(stage, if online { "on" } else { "off" }, index).await?;
+    pub async fn join(state: &Rc<RunState>, index: usize, online: bool) -> Result<Self, Error> {
+        let mut session = Session::create(state, if online { "on" } else { "off" }, index).await?;
         let client = session.client().expect("a new session is connected");
-        match client.subscribe(stage.filter(), 2).await? {
+        match client.subscribe(state.filter(), 2).await? {
             2 => {}
             granted => return Err(Error::Granted(granted)),
         }
@@ -32,14 +32,14 @@ impl Subscriber {
             session.leave().await;
         }
         let history = Received { client_id: session.client_id.clone(), ..Received::default() };
-        let (stage, unreleased) = (stage.clone(), HashSet::new());
-        Ok(Self { stage, session, online, history, unreleased, subscribed: true })
+        let (state, unreleased) = (state.clone(), HashSet::new());
+        Ok(Self { state, session, online, history, unreleased, subscribed: true })
     }
 
     pub async fn run(mut self) -> Result<Received, Error> {
-        let stage = self.stage.clone();
+        let state = self.state.clone();
         loop {
-            match stage.published.get() {
+            match state.published.get() {
                 Some(published) => return self.drain(published).await,
                 None if self.online => _ = self.step().await?,
                 None => tokio::time::sleep(POLL).await,
@@ -47,7 +47,7 @@ impl Subscriber {
         }
     }
 
-    /// Reads until it has all that is owed, or the broker has nothing more to say.
+    /// Reads until it has every acknowledged message, or the broker has nothing more to say.
     async fn drain(mut self, published: &[Published]) -> Result<Received, Error> {
         // A broker that sends without end would otherwise keep the run from ending.
         let sent: usize = published.iter().map(|each| each.acknowledged.len()).sum();
@@ -60,10 +60,12 @@ impl Subscriber {
                 }
                 Activity::Other => {
                     let id = &self.session.client_id;
-                    self.stage.allow(advanced, || format!("{id} could not finish its queue"))?;
+                    self.state.check_recovery_time(advanced, || {
+                        format!("{id} could not finish its queue")
+                    })?;
                     quiet_since = Instant::now();
                 }
-                Activity::Silence if quiet_since.elapsed() >= self.stage.options.patience => break,
+                Activity::Silence if quiet_since.elapsed() >= self.state.options.patience => break,
                 Activity::Silence if !checked && quiet_since.elapsed() >= LINGER => {
                     checked = true;
                     if is_complete(published, &self.history) {
@@ -125,7 +127,7 @@ impl Subscriber {
             self.subscribed = false;
         }
         if !self.subscribed {
-            self.session.send(Subscribe::new(self.stage.filter(), 2).id(1));
+            self.session.send(Subscribe::new(self.state.filter(), 2).id(1));
         }
     }
 }

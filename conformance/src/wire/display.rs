@@ -32,13 +32,13 @@ impl Display for Packet {
             Self::Subscribe(p) => {
                 write!(f, "SUBSCRIBE id={}", p.id)?;
                 p.filters.iter().try_for_each(|(filter, options)| {
-                    write!(f, " {} options={options:#04x}", Cut(filter))
+                    write!(f, " {} options={options:#04x}", Truncated(filter))
                 })
             }
             Self::Suback(p) => write!(f, "SUBACK id={} reasons=[{}]", p.id, Hex(&p.reasons)),
             Self::Unsubscribe(p) => {
                 write!(f, "UNSUBSCRIBE id={}", p.id)?;
-                p.filters.iter().try_for_each(|filter| write!(f, " {}", Cut(filter)))
+                p.filters.iter().try_for_each(|filter| write!(f, " {}", Truncated(filter)))
             }
             Self::Unsuback(p) => write!(f, "UNSUBACK id={} reasons=[{}]", p.id, Hex(&p.reasons)),
             Self::Pingreq => f.write_str("PINGREQ"),
@@ -54,7 +54,7 @@ impl Display for Packet {
         self.properties()
             .into_iter()
             .flat_map(|list| &list.0)
-            .try_for_each(|p| write!(f, " {{{}}}", Cut(p)))
+            .try_for_each(|p| write!(f, " {{{}}}", Truncated(p)))
     }
 }
 
@@ -63,7 +63,7 @@ fn connect(f: &mut Formatter<'_>, p: &Connect) -> fmt::Result {
         f,
         "CONNECT v{} {} clean={} keep_alive={}",
         p.version,
-        Cut(&p.client_id),
+        Truncated(&p.client_id),
         p.clean_start,
         p.keep_alive
     )?;
@@ -71,22 +71,25 @@ fn connect(f: &mut Formatter<'_>, p: &Connect) -> fmt::Result {
         write!(
             f,
             " will=({} qos={} retain={} {}",
-            Cut(&will.topic),
+            Truncated(&will.topic),
             will.qos,
             will.retain,
             Payload(&will.payload)
         )?;
-        will.properties.0.iter().try_for_each(|property| write!(f, " {{{}}}", Cut(property)))?;
+        will.properties
+            .0
+            .iter()
+            .try_for_each(|property| write!(f, " {{{}}}", Truncated(property)))?;
         f.write_str(")")?;
     }
     if let Some(username) = &p.username {
-        write!(f, " username={}", Cut(username))?;
+        write!(f, " username={}", Truncated(username))?;
     }
     f.write_str(if p.password.is_some() { " password=***" } else { "" })
 }
 
 fn publish(f: &mut Formatter<'_>, p: &Publish) -> fmt::Result {
-    write!(f, "PUBLISH {} qos={}", Cut(&p.topic), p.qos)?;
+    write!(f, "PUBLISH {} qos={}", Truncated(&p.topic), p.qos)?;
     if p.qos > 0 {
         write!(f, " id={}", p.id)?;
     }
@@ -122,9 +125,9 @@ impl Display for Payload<'_> {
     }
 }
 
-struct Cut<T>(T);
+struct Truncated<T>(T);
 
-impl<T: fmt::Debug> Display for Cut<T> {
+impl<T: fmt::Debug> Display for Truncated<T> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let text = format!("{:?}", self.0);
         let more = if text.chars().nth(SHOWN_CHARS).is_some() { "..." } else { "" };

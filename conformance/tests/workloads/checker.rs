@@ -44,7 +44,7 @@ fn an_unacknowledged_message_may_arrive_or_not() {
 }
 
 #[test]
-fn an_acknowledged_message_is_owed_to_every_subscriber() {
+fn an_acknowledged_message_must_reach_every_subscriber() {
     let mut history = history(1, 4, &[0, 1, 2, 3]);
     history.subscribers.push(subscriber("b", [(0, 0), (0, 2)]));
     assert_eq!(found(&history), [("lost", 2)]);

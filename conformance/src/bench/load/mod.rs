@@ -3,10 +3,10 @@
 //! A pass reads each connection that has data, then writes once to each that has something to say.
 //! Nothing is allocated per message, and the clock is read once per read or write.
 
-mod agenda;
 mod frame;
 mod link;
 mod publisher;
+mod ready;
 pub mod relay;
 mod subscriber;
 
@@ -17,9 +17,9 @@ use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
 
-use self::agenda::{Agenda, Woken};
 use self::link::Link;
 use self::publisher::Publisher;
+use self::ready::{ReadyList, Woken};
 use self::subscriber::{Format, Subscriber, Tally};
 use super::clients::{Clients, Connection};
 use super::scenario::{Load, Shape};
@@ -35,9 +35,9 @@ pub struct Generator {
     publishers: Vec<Publisher>,
     subscribers: Vec<Subscriber>,
     woken: Woken,
-    agenda: Agenda,
+    ready: ReadyList,
     /// Publishers whose messages a subscriber has read in this pass.
-    heard: Agenda,
+    heard: ReadyList,
     buffer: Vec<u8>,
     tally: Tally,
     epoch: Instant,
@@ -62,8 +62,8 @@ impl Generator {
         let woken = Woken::default();
         Self {
             shape,
-            agenda: Agenda::new(publishers.len() + subscribers.len()),
-            heard: Agenda::new(publishers.len()),
+            ready: ReadyList::new(publishers.len() + subscribers.len()),
+            heard: ReadyList::new(publishers.len()),
             publishers: publishers.iter().enumerate().map(publisher).collect(),
             subscribers: (0..shape.subscribers()).map(subscriber).collect(),
             links: (publishers.into_iter().chain(subscribers).enumerate())
@@ -92,16 +92,16 @@ impl Generator {
     }
 
     fn pass(&mut self, task: &Waker) -> Result<(), Error> {
-        self.woken.take(&mut self.agenda, task);
-        for at in 0..self.agenda.links().len() {
-            self.read(self.agenda.links()[at])?;
+        self.woken.take(&mut self.ready, task);
+        for at in 0..self.ready.links().len() {
+            self.read(self.ready.links()[at])?;
         }
-        self.heard.links().iter().for_each(|&publisher| self.agenda.add(publisher));
+        self.heard.links().iter().for_each(|&publisher| self.ready.add(publisher));
         self.heard.clear();
-        for at in 0..self.agenda.links().len() {
-            self.write(self.agenda.links()[at])?;
+        for at in 0..self.ready.links().len() {
+            self.write(self.ready.links()[at])?;
         }
-        self.agenda.clear();
+        self.ready.clear();
         Ok(())
     }
 
@@ -162,12 +162,12 @@ impl Generator {
         self.tally.deliveries
     }
 
-    /// Deliveries that are owed for what has been published.
+    /// Deliveries that are still missing for what has been published.
     pub fn undelivered(&self) -> u64 {
-        let owed = |(index, publisher): (usize, &Publisher)| {
+        let missing = |(index, publisher): (usize, &Publisher)| {
             self.seen(index).map(|seen| publisher.sent().saturating_sub(seen)).sum::<u64>()
         };
-        self.publishers.iter().enumerate().map(owed).sum()
+        self.publishers.iter().enumerate().map(missing).sum()
     }
 
     pub fn unacknowledged(&self) -> u64 {

@@ -14,9 +14,9 @@ use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
 
 use super::READ_BYTES;
-use super::agenda::{Agenda, Woken};
 use super::frame::{ACKNOWLEDGEMENT_BYTES, Frame};
 use super::link::Link;
+use super::ready::{ReadyList, Woken};
 use crate::bench::clients::{Role, read_frame};
 use crate::bench::scenario::{Load, Shape};
 use crate::bench::{Error, Scenario};
@@ -49,12 +49,12 @@ pub async fn run(args: Args) -> Result<bool, Error> {
         _ => None,
     };
     let listener = TcpListener::bind(args.address).await.map_err(Error::setup)?;
-    let door = Door { listener, tls, version: args.mqtt, load };
+    let acceptor = Acceptor { listener, tls, version: args.mqtt, load };
 
     let clients = load.shape.publishers() + load.shape.subscribers();
     let mut streams = Vec::new();
     while streams.len() < clients {
-        streams.extend(door.greet().await);
+        streams.extend(acceptor.greet().await);
     }
     streams.sort_by_key(|(index, _)| *index);
     let streams = streams.into_iter().map(|(_, stream)| stream);
@@ -65,18 +65,18 @@ pub async fn run(args: Args) -> Result<bool, Error> {
     });
     tokio::task::unconstrained(passes).await;
     loop {
-        _ = door.greet().await;
+        _ = acceptor.greet().await;
     }
 }
 
-struct Door {
+struct Acceptor {
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     version: Version,
     load: Load,
 }
 
-impl Door {
+impl Acceptor {
     /// Accepts one client, and returns its place among the links.
     async fn greet(&self) -> Result<(usize, Stream), Error> {
         let (socket, _) = self.listener.accept().await?;
@@ -116,11 +116,11 @@ struct Relay {
 /// Decides where bytes go.
 struct Switch {
     shape: Shape,
-    agenda: Agenda,
+    ready: ReadyList,
     /// What this pass has for each link.
     outs: Vec<Vec<u8>>,
-    /// Where many publishers share a subscriber: who is owed each of its acknowledgements.
-    owed: VecDeque<usize>,
+    /// Where many publishers share a subscriber: who gets each of its next acknowledgements.
+    awaiting_ack: VecDeque<usize>,
 }
 
 impl Relay {
@@ -128,19 +128,19 @@ impl Relay {
         let woken = Woken::default();
         let link = |(index, stream)| Link::new(stream, woken.waker(index));
         let links: Vec<Link> = streams.enumerate().map(link).collect();
-        let (agenda, outs) = (Agenda::new(links.len()), vec![Vec::new(); links.len()]);
-        let switch = Switch { shape, agenda, outs, owed: VecDeque::new() };
+        let (ready, outs) = (ReadyList::new(links.len()), vec![Vec::new(); links.len()]);
+        let switch = Switch { shape, ready, outs, awaiting_ack: VecDeque::new() };
         Self { links, woken, buffer: vec![0; READ_BYTES + payload_bytes], switch }
     }
 
     fn pass(&mut self, task: &Waker) -> Result<(), Error> {
         let Self { links, woken, buffer, switch } = self;
-        woken.take(&mut switch.agenda, task);
-        for at in 0..switch.agenda.links().len() {
-            let from = switch.agenda.links()[at];
+        woken.take(&mut switch.ready, task);
+        for at in 0..switch.ready.links().len() {
+            let from = switch.ready.links()[at];
             links[from].read(buffer, |input, _| switch.forward(from, input))?;
         }
-        for &index in switch.agenda.links() {
+        for &index in switch.ready.links() {
             let (link, out) = (&mut links[index], &mut switch.outs[index]);
             if link.out.is_empty() {
                 std::mem::swap(&mut link.out, out);
@@ -148,7 +148,7 @@ impl Relay {
             link.out.append(out);
             link.write()?;
         }
-        switch.agenda.clear();
+        switch.ready.clear();
         Ok(())
     }
 }
@@ -159,13 +159,16 @@ impl Switch {
         match (shape, from.checked_sub(shape.publishers())) {
             (Shape::FanIn(subscriber), None) => {
                 while Frame::take(input)?.is_some() {
-                    self.owed.push_back(from);
+                    self.awaiting_ack.push_back(from);
                 }
                 self.send(subscriber, &all[..all.len() - input.len()]);
             }
             (Shape::FanIn(_), Some(_)) => {
                 while let Some(acknowledgement) = input.split_off(..ACKNOWLEDGEMENT_BYTES) {
-                    self.owed.pop_front().into_iter().for_each(|to| self.send(to, acknowledgement));
+                    self.awaiting_ack
+                        .pop_front()
+                        .into_iter()
+                        .for_each(|to| self.send(to, acknowledgement));
                 }
             }
             (_, None) => {
@@ -185,6 +188,6 @@ impl Switch {
 
     fn send(&mut self, to: usize, bytes: &[u8]) {
         self.outs[to].extend_from_slice(bytes);
-        self.agenda.add(to);
+        self.ready.add(to);
     }
 }

@@ -19,19 +19,19 @@ pub struct Subscriber {
     /// that publisher's messages it has had.
     expected: Vec<u64>,
     /// Only for a group, by publisher.
-    scattered: Vec<Scattered>,
+    sequence_sets: Vec<SequenceSet>,
     is_replay: bool,
 }
 
 /// Sequence numbers that come in any order.
 #[derive(Clone, Default)]
-struct Scattered {
+struct SequenceSet {
     first_missing: u64,
     /// Which have come, from that one on.
     ahead: VecDeque<bool>,
 }
 
-impl Scattered {
+impl SequenceSet {
     /// Whether it is new.
     #[inline]
     fn insert(&mut self, sequence: u64) -> Result<bool, Error> {
@@ -96,7 +96,7 @@ impl Subscriber {
             format,
             first_source: sources.start,
             expected: vec![0; sources.len()],
-            scattered: vec![Scattered::default(); unordered],
+            sequence_sets: vec![SequenceSet::default(); unordered],
             is_replay: matches!(shape, Shape::Replay(_)),
         }
     }
@@ -174,8 +174,8 @@ impl Subscriber {
         let Some(expected) = self.expected.get_mut(source) else {
             return Err(Error::Protocol("a message that the subscription does not match"));
         };
-        if let Some(scattered) = self.scattered.get_mut(source) {
-            let is_new = scattered.insert(stamp.sequence)?;
+        if let Some(set) = self.sequence_sets.get_mut(source) {
+            let is_new = set.insert(stamp.sequence)?;
             *if is_new { expected } else { &mut loss.repeats } += 1;
             return Ok(is_new);
         }

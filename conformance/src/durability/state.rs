@@ -9,12 +9,12 @@ use crate::client::{self, Client};
 use crate::target::Target;
 use crate::wire::Connect;
 
-/// How often a client that has nothing to do looks at the stage.
+/// How often a client that has nothing to do checks the shared state.
 pub const POLL: Duration = Duration::from_millis(10);
-/// How long a client that has all it is owed goes on listening for more.
+/// How long a client that has every message it expects goes on listening for more.
 pub const LINGER: Duration = Duration::from_millis(200);
 
-pub struct Stage {
+pub struct RunState {
     pub targets: Vec<Target>,
     pub options: Options,
     /// Begins every client id and topic, so that runs never meet.
@@ -28,11 +28,11 @@ pub struct Stage {
     pub client_ids: RefCell<Vec<String>>,
     pub lost_sessions: RefCell<Vec<String>>,
     pub broken_connections: Cell<usize>,
-    /// The latest trouble that a client rode out, to explain a broker that does not recover.
+    /// The latest error that a client recovered from, to explain a broker that does not recover.
     pub last_problem: RefCell<String>,
 }
 
-impl Stage {
+impl RunState {
     pub fn new(targets: Vec<Target>, options: Options) -> Rc<Self> {
         Rc::new(Self {
             targets,
@@ -67,7 +67,11 @@ impl Stage {
     }
 
     /// Fails if the time allowed for recovery has passed `since` then.
-    pub fn allow(&self, since: Instant, stuck: impl FnOnce() -> String) -> Result<(), Error> {
+    pub fn check_recovery_time(
+        &self,
+        since: Instant,
+        stuck: impl FnOnce() -> String,
+    ) -> Result<(), Error> {
         if since.elapsed() < self.options.recovery {
             return Ok(());
         }

@@ -19,10 +19,10 @@ impl Woken {
         Arc::new(LinkWaker { link, woken: self.clone() }).into()
     }
 
-    /// Moves the list to `agenda`. The next connection to be woken wakes `task`.
-    pub fn take(&self, agenda: &mut Agenda, task: &Waker) {
+    /// Moves the list to `ready`. The next connection to be woken wakes `task`.
+    pub fn take(&self, ready: &mut ReadyList, task: &Waker) {
         let mut waiting = self.lock();
-        waiting.links.drain(..).for_each(|link| agenda.add(link));
+        waiting.links.drain(..).for_each(|link| ready.add(link));
         waiting.task = Some(task.clone());
     }
 
@@ -47,12 +47,12 @@ impl Wake for LinkWaker {
 }
 
 /// The connections to visit in this pass, each once, in the order in which they came up.
-pub struct Agenda {
+pub struct ReadyList {
     links: Vec<usize>,
     listed: Vec<bool>,
 }
 
-impl Agenda {
+impl ReadyList {
     pub fn new(links: usize) -> Self {
         Self { links: Vec::with_capacity(links), listed: vec![false; links] }
     }
