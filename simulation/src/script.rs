@@ -100,6 +100,14 @@ impl World {
         self.client_on(node, true)
     }
 
+    /// A new persistent client on node 0, in another shard than that of `other`.
+    pub fn client_apart_from(&mut self, other: usize) -> usize {
+        while self.shard_of(self.clients.len()) == self.shard_of(other) {
+            self.add_client(0);
+        }
+        self.client_on(0, true)
+    }
+
     /// A new persistent client on node 0 that has subscribed to `filter` and left.
     pub fn absent_subscriber(&mut self, filter: &str) -> usize {
         let client = self.client_on(0, true);

@@ -1,3 +1,12 @@
 //! Random runs, and races whose order of events a script sets.
 
+mod backups;
+mod clocks;
+mod exactly_once;
+mod failover;
 mod guarantees;
+mod membership;
+mod repair;
+mod subscriptions;
+mod takeovers;
+mod wills;
