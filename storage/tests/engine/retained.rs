@@ -12,10 +12,9 @@ use keelmq_storage::session::RetainedCursor;
 use tokio::sync::oneshot;
 
 use crate::node::Node;
+use crate::random::{pick, seeds};
 use crate::routes::Routes;
 use crate::script::{A_WHILE, retained, text};
-use crate::seeds;
-use crate::world::pick;
 
 /// Levels that are empty, begin like each other, or sort around `/`, `$` and the key's separator.
 const LEVELS: [&str; 10] = ["", "a", "ab", "a b", "a\u{1}", "\u{1}", "b", "$", "$s", "é"];

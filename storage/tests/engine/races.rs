@@ -1,4 +1,4 @@
-//! The races that the design has to survive, each played out in a fixed order.
+//! Requests that race with each other or with a crash, each played out in a fixed order.
 
 use keelmq_protocol::{PacketId, Position, QoS, Stage, Terms};
 use keelmq_storage::disk::Family;

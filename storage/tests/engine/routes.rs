@@ -44,11 +44,6 @@ impl Routes {
         self.state().mailboxes.get_mut(&connection)?.pop_front()
     }
 
-    pub fn is_empty(&self) -> bool {
-        let state = self.state();
-        state.shards.is_empty() && state.backlogs.is_empty()
-    }
-
     fn state(&self) -> RefMut<'_, State> {
         self.0.borrow_mut()
     }

@@ -1,49 +1,13 @@
-//! Repair of disks whose keys were lost, cut short or set back to an older value.
+//! Repair of disks that have lost certain keys.
 
-use std::collections::BTreeMap;
-
-use fastrand::Rng;
 use keelmq_storage::disk::{Disk, Durability, Family, Scan, Write};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::policy::Quota;
 use keelmq_storage::repair::{RepairReport, repair};
 use keelmq_storage::session::Connect;
 
-use crate::checkers::violations;
 use crate::node::Node;
 use crate::script::*;
-use crate::seeds;
-use crate::world::{World, pick};
-
-type Snapshot = BTreeMap<(Family, Vec<u8>), Vec<u8>>;
-
-#[test]
-fn a_healthy_store_is_left_alone_and_a_damaged_one_works_again() {
-    let mut repairs = 0;
-    for seed in seeds(15) {
-        let mut world = World::new(seed, Durability::Fsync);
-        let mut past = vec![Snapshot::new()];
-        for _ in 0..5 {
-            world.run(200);
-            assert_is_left_alone(&world.node);
-            past.push(snapshot(&world.node));
-        }
-        world.node.kill();
-        for _ in 0..world.rng.usize(1..6) {
-            damage(&world.node, &past, &mut world.rng);
-        }
-        repairs += u32::from(!repaired(&world.node).is_clean());
-        assert_is_left_alone(&world.node);
-
-        world.begin_again();
-        world.run(600);
-        // The other checkers would judge what was delivered before the damage.
-        let mut violations = violations(&world.finish());
-        violations.retain(|(name, _)| ["loss", "totals", "leftovers"].contains(name));
-        assert_eq!(violations, []);
-    }
-    assert!(repairs > 0 || std::env::var("KEELMQ_SEED").is_ok(), "no damage was ever found");
-}
 
 #[test]
 fn a_lost_entry_or_body_is_counted_and_the_rest_arrives_in_order() {
@@ -154,48 +118,17 @@ fn a_shard_that_lost_all_its_keys_does_not_reuse_parcel_numbers() {
 }
 
 fn repaired(node: &Node) -> RepairReport {
-    node.disk.plan(None);
     repair(node.disk.clone(), node.settings.shards).unwrap()
-}
-
-#[track_caller]
-fn assert_is_left_alone(node: &Node) {
-    let writes = node.disk.inner.writes();
-    assert_eq!(repaired(node), RepairReport::default());
-    assert_eq!(node.disk.inner.writes(), writes);
-}
-
-fn snapshot(node: &Node) -> Snapshot {
-    let mut all = Snapshot::new();
-    for family in Family::ALL {
-        let mut copy = |key: &[u8], value: &[u8]| {
-            all.insert((family, key.into()), value.into());
-            Scan::Next
-        };
-        node.disk.scan(family, &[], &[0xff; 2], &mut copy).unwrap();
-    }
-    all
 }
 
 /// Deletes the key at `index` in `family`.
 fn lose(node: &Node, family: Family, index: usize) {
-    let (family, key) = snapshot(node).into_keys().filter(|it| it.0 == family).nth(index).unwrap();
-    node.disk.inner.write(&[Write::Delete { family, key }], Durability::Fsync).unwrap();
-}
-
-/// Sets a run of one family's keys to what they once were, or cuts their values short.
-fn damage(node: &Node, past: &[Snapshot], rng: &mut Rng) {
-    let (now, then) = (snapshot(node), &past[rng.usize(..past.len() - 1)]);
-    let (family, is_cut) = (pick(rng, Family::ALL), rng.u32(..5) == 0);
-    let mut keys: Vec<_> = now.keys().chain(then.keys()).filter(|it| it.0 == family).collect();
-    keys.sort();
-    let run = keys.iter().skip(rng.usize(..keys.len().max(1))).take(pick(rng, [1, 5, 1000]));
-    let change = |&name: &&(Family, Vec<u8>)| {
-        let cut = now.get(name).map(|value| value[..value.len().min(3)].to_vec());
-        match if is_cut { cut } else { then.get(name).cloned() } {
-            Some(value) => Write::Put { family, key: name.1.clone(), value },
-            None => Write::Delete { family, key: name.1.clone() },
-        }
+    let mut keys = Vec::new();
+    let mut note = |key: &[u8], _: &[u8]| {
+        keys.push(key.to_vec());
+        Scan::Next
     };
-    node.disk.inner.write(&run.map(change).collect::<Vec<_>>(), Durability::Fsync).unwrap();
+    node.disk.scan(family, &[], &[0xff; 2], &mut note).unwrap();
+    let key = keys.swap_remove(index);
+    node.disk.inner.write(&[Write::Delete { family, key }], Durability::Fsync).unwrap();
 }

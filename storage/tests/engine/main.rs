@@ -1,0 +1,14 @@
+//! The engine on a simulated disk and clock, driven by requests in a fixed order.
+
+mod bridges;
+mod faulty_disk;
+mod interventions;
+mod node;
+mod queues;
+mod quiet;
+mod races;
+mod random;
+mod repair;
+mod retained;
+mod routes;
+mod script;
