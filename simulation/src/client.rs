@@ -161,11 +161,13 @@ impl Client {
         });
     }
 
-    /// Sends a DISCONNECT if it discards the will, and hangs up.
+    /// Sends a DISCONNECT if it discards the will, and otherwise hangs up.
     pub fn disconnect(&mut self, discard_will: bool, history: &mut History) {
         if let Some(link) = self.link.take().filter(|link| discard_will && link.is_accepted) {
             history.connections[link.connection].discards_will = true;
             link.send(Packet::Disconnect(Disconnect::default()));
+            // It reads on, to learn whether the broker had closed the connection first.
+            self.abandoned.push(Link { is_accepted: false, ..link });
         }
     }
 
@@ -219,6 +221,12 @@ impl Client {
     /// The answer proves that the broker has served the connection after this moment.
     pub fn ping(&mut self, history: &mut History) {
         self.link.iter_mut().for_each(|link| link.ping(history));
+    }
+
+    /// Pings on this connection, if it is one of the client's and still open.
+    pub fn ping_on(&mut self, connection: usize, history: &mut History) {
+        let links = self.link.iter_mut().chain(&mut self.abandoned);
+        links.filter(|link| link.connection == connection).for_each(|link| link.ping(history));
     }
 
     /// Handles all that has arrived.
@@ -376,6 +384,7 @@ impl Link {
             let connection = &mut history.connections[self.connection];
             match packet {
                 Packet::PingResp => self.on_pingresp(history),
+                Packet::Disconnect(_) => connection.is_closed_by_broker = true,
                 Packet::Publish(publish) if connection.session().is_none() => {
                     connection.direct.push(Received::of(&publish));
                 }

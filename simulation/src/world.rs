@@ -250,7 +250,14 @@ impl World {
     }
 
     fn let_clients_read(&mut self) {
+        let before = self.history.moment();
         self.clients.iter_mut().for_each(|client| client.read(&mut self.history));
+        // If the broker answers on a connection whose will has just arrived, that will was early.
+        let new_wills = self.history.wills_seen.iter().filter(|(_, seen)| **seen > before);
+        for connection in Vec::from_iter(new_wills.map(|(connection, _)| *connection)) {
+            let client = self.history.connections[connection].client;
+            self.clients[client].ping_on(connection, &mut self.history);
+        }
     }
 }
 

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelmq_protocol::QoS;
+use keelmq_protocol::{QoS, matches};
 
 use super::Verdict;
 use crate::history::{History, Label, Received, Way};
-use crate::topics::DEAD;
+use crate::topics::{DEAD, GROUP};
 
 pub(super) fn only_what_was_published_arrives(history: &History) -> Verdict {
     for received in history.seen() {
@@ -23,7 +23,32 @@ pub(super) fn only_what_was_published_arrives(history: &History) -> Verdict {
         let is_refused = !label.is_will() && history.publishes[label.attempt].is_refused;
         ensure!(!is_refused, "{label:?} was refused, and yet arrived");
     }
+    let sessions = history.connections.iter().filter_map(|it| Some((it.session()?, it.client)));
+    let clients = BTreeMap::from_iter(sessions);
+    let queued = history.received().map(|(session, _, it)| (clients[&session], it));
+    let direct =
+        history.connections.iter().flat_map(|it| it.direct.iter().map(|sent| (it.client, sent)));
+    for (client, received) in queued.chain(direct) {
+        let (label, original) = (received.label, history.original(received.label));
+        let is_downgraded =
+            received.qos < original.qos && !has_asked_for(history, client, received);
+        ensure!(!is_downgraded, "client {client} got {label:?} at {:?}", received.qos);
+        let keeps_expiry = received.expiry_secs.is_some() == original.expiry_secs.is_some();
+        ensure!(keeps_expiry, "{label:?} arrived with the expiry {:?}", received.expiry_secs);
+    }
     Ok(())
+}
+
+/// Whether the client has ever subscribed to the message's topic at the QoS at which it came.
+fn has_asked_for(history: &History, client: usize, received: &Received) -> bool {
+    history.subscriptions.iter().any(|change| {
+        history.connections[change.connection].client == client
+            && change.value.is_some_and(|terms| terms.options.qos == received.qos)
+            && match received.way() {
+                Way::Job => &*change.key == GROUP,
+                _ => matches(&change.key, &received.topic),
+            }
+    })
 }
 
 /// A will, a QoS 2 message and any one PUBLISH each reach a session once. They reach a group once

@@ -28,5 +28,8 @@ fn is_cancelled(history: &History, id: usize) -> bool {
             && next.session == connection.session()
             && history.longest_secs(connection.alive, next.at) < delay_secs.into()
     });
-    is_back_in_time || connection.released.is_some_and(|release| release.discards_will)
+    // A broker that has not closed the connection itself can only have ended it for the DISCONNECT.
+    let has_read_disconnect = connection.discards_will && !connection.is_closed_by_broker;
+    is_back_in_time
+        || connection.released.is_some_and(|release| release.discards_will || has_read_disconnect)
 }

@@ -39,6 +39,7 @@ pub struct Received {
     /// No subscription asks for Retain As Published, so this means that a SUBSCRIBE has caused it.
     pub is_retained: bool,
     pub dup: bool,
+    pub expiry_secs: Option<u32>,
     pub subscription_ids: SubscriptionIds,
     pub payload: Vec<u8>,
     /// Those that a broker has added.
@@ -121,6 +122,7 @@ impl Received {
             qos: publish.qos,
             is_retained: publish.retain,
             dup: publish.dup,
+            expiry_secs: publish.expiry_secs,
             subscription_ids: publish.subscription_ids.clone(),
             payload: publish.payload.into(),
             user_properties: user.collect(),

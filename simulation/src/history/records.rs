@@ -34,6 +34,8 @@ pub struct Connection {
     pub alive: Moment,
     /// Whether the client has sent a DISCONNECT that discards the will.
     pub discards_will: bool,
+    /// Whether a DISCONNECT from the broker came after the client had stopped using the connection.
+    pub is_closed_by_broker: bool,
     /// The store's answer to the end of the connection.
     pub released: Option<Release>,
     /// The messages that no stored queue held.

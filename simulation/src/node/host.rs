@@ -37,10 +37,11 @@ impl<H: Host> Host for Recording<H> {
                 (format!("{pattern} {name} {backlog:?}"), wanted.then(String::new))
             }
         };
-        match takes {
-            Some(takes) => self.routes.borrow_mut().insert(route, takes),
+        let before = match takes.clone() {
+            Some(takes) => self.routes.borrow_mut().insert(route.clone(), takes),
             None => self.routes.borrow_mut().remove(&route),
         };
+        assert_ne!(before, takes, "the route {route} was announced twice");
         self.host.route(change);
     }
 
