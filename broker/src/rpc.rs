@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use keelmq_cluster::Silence;
+use keelmq_cluster::NoAnswer;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -27,7 +27,7 @@ pub trait Rpc: Serialize + DeserializeOwned + Send + 'static {
 /// Both lists are in the order of the nodes' names.
 pub struct Answers<T> {
     pub given: Vec<(String, T)>,
-    pub missing: Vec<(String, Silence)>,
+    pub missing: Vec<(String, NoAnswer)>,
 }
 
 pub async fn ask_all<R: Rpc>(state: &R::State, call: R) -> Answers<R::Answer> {
@@ -67,16 +67,16 @@ fn encode<R: Rpc>(call: &R) -> Option<Vec<u8>> {
     Some(format!("{} {}", R::NAME, serde_json::to_string(call).ok()?).into_bytes())
 }
 
-async fn ask_self<R: Rpc>(state: &R::State, call: R) -> Result<R::Answer, Silence> {
-    tokio::time::timeout(R::TIMEOUT, call.answer(state)).await.or(Err(Silence::TimedOut))
+async fn ask_self<R: Rpc>(state: &R::State, call: R) -> Result<R::Answer, NoAnswer> {
+    tokio::time::timeout(R::TIMEOUT, call.answer(state)).await.or(Err(NoAnswer::TimedOut))
 }
 
 async fn ask_others<R: Rpc>(
     node: &Node,
     call: Option<Vec<u8>>,
-) -> Vec<(String, Result<R::Answer, Silence>)> {
+) -> Vec<(String, Result<R::Answer, NoAnswer>)> {
     let Some((cluster, call)) = node.cluster.as_ref().zip(call) else { return Vec::new() };
-    let answers = cluster.inquiries().ask(None, call, R::TIMEOUT).await;
-    let decode = |json: &[u8]| serde_json::from_slice(json).or(Err(Silence::TimedOut));
+    let answers = cluster.rpc().ask(None, call, R::TIMEOUT).await;
+    let decode = |json: &[u8]| serde_json::from_slice(json).or(Err(NoAnswer::TimedOut));
     answers.into_iter().map(|(name, it)| (name, it.and_then(|it| decode(&it)))).collect()
 }

@@ -100,9 +100,9 @@ fn a_damaged_table_is_moved_away_and_what_it_lost_is_counted() {
     println!("{output}");
 
     let (mut engine, time) = start(folder.path());
-    let (reply, mut totals) = tokio::sync::oneshot::channel();
+    let (reply, mut totals) = futures_channel::oneshot::channel();
     engine.submit(Request::ReadTotals(reply), time.now).unwrap();
-    let totals = totals.try_recv().unwrap();
+    let totals = totals.try_recv().unwrap().unwrap();
     assert_eq!(totals.retained, MESSAGES - lost);
     assert_eq!(totals.drops.iter().collect::<Vec<_>>(), [(DropCause::Damaged, lost)]);
 }

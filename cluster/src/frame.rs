@@ -1,6 +1,6 @@
 //! What nodes send each other: a byte that names the plane, an envelope, and then items.
 //!
-//! The network may lose frames, and frames of different urgency overtake each other.
+//! The network may lose frames, and frames of different priority overtake each other.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 use crate::ids::{Address, ClusterId, NodeId};
 
 pub trait Network {
-    fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>);
+    fn send(&mut self, to: &Address, priority: Priority, frame: Vec<u8>);
 }
 
-/// Each urgency has its own TCP connection, so that a heartbeat never waits behind messages.
+/// Each priority has its own TCP connection, so that a heartbeat never waits behind messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Urgency {
+pub enum Priority {
     Urgent,
     Bulk,
 }
@@ -23,12 +23,12 @@ pub enum Urgency {
 pub enum Plane {
     Control = 0,
     Data = 1,
-    Inquiry = 2,
+    Rpc = 2,
 }
 
 impl Plane {
     pub fn of(frame: &[u8]) -> Option<Self> {
-        [Self::Control, Self::Data, Self::Inquiry]
+        [Self::Control, Self::Data, Self::Rpc]
             .into_iter()
             .find(|plane| frame.first() == Some(&(*plane as u8)))
     }

@@ -6,7 +6,7 @@
 //! | Members, leases and placement | The metadata group, which runs Raft | `control`, `metadata` |
 //! | Sessions, queues and retained messages | One Raft group for each shard | `data`, `consensus` |
 //! | Who wants which topics | Versioned route sets, pushed and pulled | `data::routes` |
-//! | Questions between brokers | One frame each way, with a timeout | `runtime::inquiry` |
+//! | Questions between brokers | One frame each way, with a timeout | `runtime::rpc` |
 //! | Transport | One TCP port, with TLS from a shared secret | `runtime::net` |
 //!
 //! [`Control`] and [`Data`] have no thread, socket or clock, so a simulation can run them.
@@ -34,10 +34,10 @@ pub use control::{
 };
 pub use data::Data;
 pub use error::ClusterError;
-pub use frame::{Network, Plane, Urgency};
+pub use frame::{Network, Plane, Priority};
 pub use ids::{Address, ClusterId, NodeId, Uptime};
 pub use metadata::Standing;
 pub use recovery::{Recovery, RecoveryOutcome};
-pub use runtime::{Access, Cluster, ClusterThreads, Inquiries, Inquiry, Silence};
+pub use runtime::{Access, Cluster, ClusterThreads, NoAnswer, RpcCall, RpcEndpoint};
 pub use settings::Settings;
 pub use view::{Health, View};

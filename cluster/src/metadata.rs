@@ -50,7 +50,7 @@ pub enum Standing {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Lease {
     pub(crate) incarnation: Incarnation,
-    pub(crate) epoch: Epoch,
+    pub(crate) epoch: NodeEpoch,
     pub(crate) length: Duration,
     /// The node is shutting down, and should lead nothing.
     pub(crate) is_ending: bool,
@@ -58,7 +58,7 @@ pub(crate) struct Lease {
 
 /// Orders the attempts of one node to take part. A later epoch replaces an earlier one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Epoch {
+pub(crate) struct NodeEpoch {
     /// How often the node has started.
     pub(crate) starts: u32,
     /// How often since then it has given up a lease, or gossip has declared it down.

@@ -14,7 +14,7 @@ pub struct Grant {
     pub subscription_ids: SubscriptionIds,
     /// It comes through a shared subscription or a replay. So it may be old, and says nothing about
     /// what the client's ordinary subscriptions have been sent.
-    pub is_apart: bool,
+    pub is_from_backlog: bool,
 }
 
 impl Grant {
@@ -84,14 +84,14 @@ impl Terms {
             qos: if is_lifted { qos.max(QoS::AtLeastOnce) } else { qos },
             retain: retain && self.options.retain_as_published,
             subscription_ids,
-            is_apart: false,
+            is_from_backlog: false,
         }
     }
 
     /// The same for a shared subscription or a replay.
     #[inline]
-    pub fn grant_apart(self, qos: QoS, retain: bool) -> Grant {
-        Grant { is_apart: true, ..self.grant(qos, retain) }
+    pub fn grant_from_backlog(self, qos: QoS, retain: bool) -> Grant {
+        Grant { is_from_backlog: true, ..self.grant(qos, retain) }
     }
 
     /// Whether any message can be granted QoS 1 or 2.

@@ -12,8 +12,8 @@ use crate::{Ack, Packet, PacketId, QoS, Reason, Violation};
 /// The publishes that a peer has open, and the acknowledgements that have yet to be sent to it.
 #[derive(Debug)]
 pub struct ReceiveWindow<T> {
-    owed: VecDeque<Owed<T>>,
-    /// The ticket of the first in `owed`.
+    pending: VecDeque<PendingAnswer<T>>,
+    /// The ticket of the first in `pending`.
     first: Ticket,
     /// The ids of the QoS 2 publishes that await their PUBREL.
     unreleased: HashSet<PacketId>,
@@ -22,7 +22,7 @@ pub struct ReceiveWindow<T> {
 }
 
 #[derive(Debug)]
-struct Owed<T> {
+struct PendingAnswer<T> {
     answer: Answer,
     is_settled: bool,
     item: Option<T>,
@@ -50,7 +50,7 @@ impl<T> ReceiveWindow<T> {
     /// `limit` is the Receive Maximum that the peer was told. MQTT 3 has none.
     pub fn new(limit: Option<u16>) -> Self {
         Self {
-            owed: VecDeque::new(),
+            pending: VecDeque::new(),
             first: Ticket::default(),
             unreleased: HashSet::default(),
             credit: limit.map_or(usize::MAX / 2, usize::from),
@@ -70,7 +70,7 @@ impl<T> ReceiveWindow<T> {
         let kind = if qos == QoS::ExactlyOnce { AnswerKind::PubRec } else { AnswerKind::PubAck };
         let answer = Answer { kind, ack: Ack::new(id) };
         if kind == AnswerKind::PubRec && !self.unreleased.insert(id) {
-            self.owe(answer);
+            self.push_answer(answer);
             return Ok(None);
         }
         // MQTT-3.3.4-7
@@ -97,23 +97,23 @@ impl<T> ReceiveWindow<T> {
 
     /// Queues an acknowledgement that waits only for its turn.
     #[inline]
-    pub fn owe(&mut self, answer: Answer) {
-        self.owed.push_back(Owed { answer, is_settled: true, item: None });
+    pub fn push_answer(&mut self, answer: Answer) {
+        self.pending.push_back(PendingAnswer { answer, is_settled: true, item: None });
     }
 
     /// Queues an acknowledgement that waits for [`settle`](Self::settle) or [`refuse`](Self::refuse).
     /// `item` comes back with it.
     #[inline]
     pub fn defer(&mut self, answer: Answer, item: Option<T>) -> Ticket {
-        self.owed.push_back(Owed { answer, is_settled: false, item });
-        Ticket(self.first.0.wrapping_add(self.owed.len() as u32 - 1))
+        self.pending.push_back(PendingAnswer { answer, is_settled: false, item });
+        Ticket(self.first.0.wrapping_add(self.pending.len() as u32 - 1))
     }
 
     /// Lets a deferred acknowledgement be sent, once those before it have been.
     #[inline]
     pub fn settle(&mut self, ticket: Ticket) {
-        if let Some(owed) = self.owed.get_mut(ticket.0.wrapping_sub(self.first.0) as usize) {
-            owed.is_settled = true;
+        if let Some(pending) = self.pending.get_mut(ticket.0.wrapping_sub(self.first.0) as usize) {
+            pending.is_settled = true;
         }
     }
 
@@ -121,13 +121,14 @@ impl<T> ReceiveWindow<T> {
     /// behind it get the same error, and its id is free for a new message (MQTT-4.3.3-9).
     pub fn refuse(&mut self, ticket: Ticket, refusal: Violation) {
         let index = ticket.0.wrapping_sub(self.first.0) as usize;
-        let Some(first) = self.owed.get_mut(index) else { return };
+        let Some(first) = self.pending.get_mut(index) else { return };
         let (accepted, Violation { reason, detail }) = (first.answer, refusal);
         let ack = Ack { reason, reason_string: Some(detail), ..accepted.ack };
-        *first = Owed { answer: Answer { ack, ..accepted }, is_settled: true, item: None };
+        *first = PendingAnswer { answer: Answer { ack, ..accepted }, is_settled: true, item: None };
         if accepted.kind == AnswerKind::PubRec {
             self.credit += usize::from(self.unreleased.remove(&ack.id));
-            let repeats = self.owed.range_mut(index..).filter(|owed| owed.answer == accepted);
+            let repeats =
+                self.pending.range_mut(index..).filter(|pending| pending.answer == accepted);
             repeats.for_each(|repeat| repeat.answer.ack = ack);
         }
     }
@@ -135,7 +136,8 @@ impl<T> ReceiveWindow<T> {
     /// Takes the next acknowledgement, if its turn has come.
     #[inline]
     pub fn poll_answer(&mut self) -> Option<(Answer, Option<T>)> {
-        let Owed { answer, item, .. } = self.owed.pop_front_if(|owed| owed.is_settled)?;
+        let PendingAnswer { answer, item, .. } =
+            self.pending.pop_front_if(|pending| pending.is_settled)?;
         self.first.0 = self.first.0.wrapping_add(1);
         self.credit += usize::from(answer.kind == AnswerKind::PubAck);
         Some((answer, item))
@@ -143,13 +145,13 @@ impl<T> ReceiveWindow<T> {
 
     /// The number of acknowledgements that have not been taken.
     #[inline]
-    pub fn owed(&self) -> usize {
-        self.owed.len()
+    pub fn pending_answers(&self) -> usize {
+        self.pending.len()
     }
 
     /// Gives back the memory of a past burst.
     pub fn shrink(&mut self) {
-        self.owed.shrink_to_fit();
+        self.pending.shrink_to_fit();
         self.unreleased.shrink_to_fit();
     }
 }

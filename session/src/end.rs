@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::io;
 use std::net::SocketAddr;
 
+use futures_channel::oneshot::Canceled;
 use keelmq_protocol::{Reason, Violation};
-use tokio::sync::oneshot::error::RecvError as Canceled;
 
 pub(crate) const TAKEN_OVER: Violation =
     Violation::new(Reason::SessionTakenOver, "another connection has this client id now");

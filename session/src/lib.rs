@@ -13,6 +13,7 @@
 //! | [`worker`] | The connections of one thread, and the path of a publish among them |
 //! | [`host`] | What the store and the cluster call to reach the workers |
 //! | [`shared`] | What all workers share: routes, client ids, mailboxes, the lease |
+//! | `routes` | Who gets a message: connections, shards and other nodes |
 //! | `outbound` | The deliveries to one peer, and their QoS handshakes |
 //! | [`link`] | What a bridge does to the messages that cross it |
 //! | [`wire`] | Bytes in and out |

@@ -4,9 +4,9 @@ use std::pin::Pin;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, ready};
 
-use tokio::sync::oneshot;
+use futures_channel::oneshot;
 
-/// Stands beside the value. Whoever changes the value calls [`Self::notify`].
+/// Wakes those who wait for a value. Whoever changes the value calls [`Self::notify`].
 #[derive(Default)]
 pub(crate) struct Signal(Mutex<Vec<oneshot::Sender<()>>>);
 
@@ -23,7 +23,7 @@ impl Signal {
     fn subscribe(&self) -> oneshot::Receiver<()> {
         let ((sender, receiver), mut waiters) = (oneshot::channel(), self.waiters());
         if waiters.len() == waiters.capacity() {
-            waiters.retain(|waiter| !waiter.is_closed());
+            waiters.retain(|waiter| !waiter.is_canceled());
         }
         waiters.push(sender);
         receiver

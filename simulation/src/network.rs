@@ -5,20 +5,20 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use fastrand::Rng;
-use keelmq_cluster::{Address, Urgency};
+use keelmq_cluster::{Address, Priority};
 
 use crate::time::Time;
 
 /// With the index of its receiver.
-type Sent = (usize, Urgency, Vec<u8>);
+type Sent = (usize, Priority, Vec<u8>);
 
 /// What a node has sent since the network last looked.
 #[derive(Clone, Default)]
 pub struct Transmitter(Rc<RefCell<Vec<Sent>>>);
 
 impl keelmq_cluster::Network for Transmitter {
-    fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>) {
-        self.0.borrow_mut().push((to.parse().expect("an address is an index"), urgency, frame));
+    fn send(&mut self, to: &Address, priority: Priority, frame: Vec<u8>) {
+        self.0.borrow_mut().push((to.parse().expect("an address is an index"), priority, frame));
     }
 }
 
@@ -45,7 +45,7 @@ pub struct Network {
     pub latency: Time,
     /// By sender and receiver, with when each ends.
     troubles: BTreeMap<(usize, usize), (Trouble, Time)>,
-    last_arrivals: BTreeMap<(usize, usize, Urgency), Time>,
+    last_arrivals: BTreeMap<(usize, usize, Priority), Time>,
     /// By when they arrive, and then by the order of sending.
     in_flight: BTreeMap<(Time, u64), (usize, Vec<u8>)>,
     stalled: Vec<(usize, Vec<u8>)>,
@@ -70,11 +70,11 @@ impl Network {
 
     /// Takes what the node `from` has sent.
     pub fn carry(&mut self, from: usize, now: Time, rng: &mut Rng) {
-        for (to, urgency, frame) in self.transmitter.0.borrow_mut().drain(..) {
+        for (to, priority, frame) in self.transmitter.0.borrow_mut().drain(..) {
             let trouble = self.troubles.get(&(from, to)).filter(|(_, until)| now < *until);
             let delay = match trouble.map(|(trouble, _)| *trouble) {
                 Some(Trouble::Cut) => continue,
-                Some(Trouble::Choked) if urgency == Urgency::Bulk => continue,
+                Some(Trouble::Choked) if priority == Priority::Bulk => continue,
                 Some(Trouble::Flapping(period)) if (now / period).is_multiple_of(2) => continue,
                 Some(Trouble::Lossy(percent)) if rng.u8(..100) < percent => continue,
                 Some(Trouble::Stalled) => {
@@ -84,7 +84,7 @@ impl Network {
                 Some(Trouble::Slow(most)) => rng.u64(1..most),
                 _ => rng.u64(self.latency / 2..=self.latency),
             };
-            let arrival = self.last_arrivals.entry((from, to, urgency)).or_default();
+            let arrival = self.last_arrivals.entry((from, to, priority)).or_default();
             *arrival = (*arrival).max(now + delay);
             self.frames += 1;
             self.in_flight.insert((*arrival, self.frames), (to, frame));

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use futures_channel::oneshot;
 pub use keelmq_protocol::Ticket;
 use keelmq_protocol::{PacketId, Position};
-use tokio::sync::oneshot;
 
 use crate::admin::{Finding, Inspection, Intervention, SessionReport, Totals};
 use crate::bridge::{RejectedIncoming, Rejection};
@@ -128,8 +128,10 @@ pub trait Host {
 
     fn route(&mut self, change: RouteChange<'_>);
 
-    /// Returns where a will must go. A node that is alone sends it to its connections at once. In
-    /// a cluster they get a relay to `here`, because another leader may route the will too.
+    /// Returns where a will must go. Delayed messages and dead letters are published as wills are.
+    ///
+    /// A lone node sends it to its connections at once. In a cluster they get a relay to `here`,
+    /// because another leader may route the will too.
     fn publish_will(&mut self, will: &Message, here: Incarnation) -> Targets;
 
     /// Asked before [`Self::publish_will`].
@@ -148,7 +150,7 @@ pub trait Host {
     }
 
     /// From now on, the host must refuse publishes that match these sources of `shard`.
-    fn refuse(&mut self, _shard: ShardId, _inlets: Vec<QueueSource>) {}
+    fn refuse(&mut self, _shard: ShardId, _sources: Vec<QueueSource>) {}
 
     /// Ends a run of notifications.
     fn flush(&mut self);

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use keelmq_cluster::Silence;
+use keelmq_cluster::NoAnswer;
 use keelmq_protocol::{Reason, Terms, Violation};
 use keelmq_session::operator::{self, ConnectionReport};
 use keelmq_session::shared::Location;
@@ -77,7 +77,7 @@ pub async fn disconnect(admin: &AdminState, id: &Arc<str>) -> Result<Option<Stri
 /// Fails if a node that holds a lease has not answered, since a client that was not found may be
 /// connected to that node.
 pub fn all_have_answered<T>(answers: &Answers<T>) -> Result<(), ApiError> {
-    match answers.missing.iter().find(|(_, why)| *why == Silence::TimedOut) {
+    match answers.missing.iter().find(|(_, why)| *why == NoAnswer::TimedOut) {
         Some((node, _)) => Err(ApiError::unavailable(format!("{node} has not answered"))),
         None => Ok(()),
     }

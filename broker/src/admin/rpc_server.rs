@@ -11,11 +11,11 @@ use crate::rpc::{self, Rpc};
 
 pub async fn serve_rpcs(admin: AdminState) {
     let Some(cluster) = &admin.node.cluster else { return };
-    while let Some(call) = cluster.inquiries().next().await {
+    while let Some(call) = cluster.rpc().next().await {
         let (admin, cluster) = (admin.clone(), cluster.clone());
         tokio::spawn(async move {
             if let Some(answer) = answer(&admin, &call.question).await {
-                cluster.inquiries().answer(&call, answer);
+                cluster.rpc().answer(&call, answer);
             }
         });
     }

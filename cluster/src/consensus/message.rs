@@ -5,7 +5,7 @@ use bytes::Bytes;
 use raft::eraftpb::{self, ConfChange, ConfChangeType, Entry, EntryType, MessageType};
 use serde::{Deserialize, Serialize};
 
-use crate::frame::{self, Urgency};
+use crate::frame::{self, Priority};
 use crate::ids::NodeId;
 
 /// The first byte of an entry that changes the group's members.
@@ -81,10 +81,10 @@ impl RaftMessage {
         })
     }
 
-    pub(crate) fn urgency(&self) -> Urgency {
+    pub(crate) fn priority(&self) -> Priority {
         match KINDS[usize::from(self.kind)] {
-            MessageType::MsgAppend => Urgency::Bulk,
-            _ => Urgency::Urgent,
+            MessageType::MsgAppend => Priority::Bulk,
+            _ => Priority::Urgent,
         }
     }
 }

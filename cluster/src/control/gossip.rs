@@ -10,7 +10,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Address, NodeId, Uptime};
-use crate::metadata::Epoch;
+use crate::metadata::NodeEpoch;
 use crate::settings::Settings;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,7 +19,7 @@ pub(super) struct Peer {
     pub(super) address: Address,
     /// SWIM never readmits a member that it has declared down, so that member returns with a later
     /// epoch.
-    epoch: Epoch,
+    epoch: NodeEpoch,
 }
 
 impl foca::Identity for Peer {
@@ -27,7 +27,7 @@ impl foca::Identity for Peer {
 
     fn renew(&self) -> Option<Self> {
         Some(Self {
-            epoch: Epoch { rejoins: self.epoch.rejoins + 1, ..self.epoch },
+            epoch: NodeEpoch { rejoins: self.epoch.rejoins + 1, ..self.epoch },
             ..self.clone()
         })
     }
@@ -66,7 +66,7 @@ impl Gossip {
             ..foca::Config::simple()
         };
         let me =
-            Peer { id, address: settings.address.clone(), epoch: Epoch { starts, rejoins: 0 } };
+            Peer { id, address: settings.address.clone(), epoch: NodeEpoch { starts, rejoins: 0 } };
         let foca = Foca::new(me, config, Xoshiro256PlusPlus::seed_from_u64(seed), PostcardCodec);
         Self { foca, runtime: AccumulatingRuntime::new(), timers: BTreeMap::new(), timers_set: 0 }
     }
@@ -74,7 +74,7 @@ impl Gossip {
     /// Asks a node for the members that it knows, unless it is one of those already.
     pub(super) fn announce_to(&mut self, id: NodeId, address: &Address) {
         if self.peers().all(|peer| peer.id != id) {
-            let peer = Peer { id, address: address.clone(), epoch: Epoch::default() };
+            let peer = Peer { id, address: address.clone(), epoch: NodeEpoch::default() };
             log(self.foca.announce(peer, &mut self.runtime));
         }
     }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use keelmq_storage::ids::Incarnation;
 
 use crate::ids::Uptime;
-use crate::metadata::{Epoch, Lease};
+use crate::metadata::{Lease, NodeEpoch};
 
 pub(super) struct LeaseHolder {
-    epoch: Epoch,
+    epoch: NodeEpoch,
     /// The last grant, and when it runs out.
     granted: Option<(Incarnation, Uptime)>,
     /// Whether this node's metadata shows that grant.
@@ -19,7 +19,7 @@ pub(super) struct LeaseHolder {
 
 impl LeaseHolder {
     pub(super) fn new(starts: u32) -> Self {
-        let epoch = Epoch { starts, rejoins: 0 };
+        let epoch = NodeEpoch { starts, rejoins: 0 };
         Self { epoch, granted: None, is_listed: false, is_report_due: true }
     }
 
@@ -55,7 +55,7 @@ impl LeaseHolder {
         self.granted.is_some()
     }
 
-    pub(super) fn epoch(&self) -> Epoch {
+    pub(super) fn epoch(&self) -> NodeEpoch {
         self.epoch
     }
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::consensus::{GroupConfig, LogPosition, RaftMessage};
 use crate::ids::{Address, ClusterId, NodeId, Uptime};
-use crate::metadata::{ClusterMetadata, Epoch};
+use crate::metadata::{ClusterMetadata, NodeEpoch};
 use crate::view::Health;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -74,7 +74,7 @@ pub(super) enum StoreState {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Report {
-    pub(super) epoch: Epoch,
+    pub(super) epoch: NodeEpoch,
     pub(super) sent_at: Uptime,
     /// The cluster's time, if the node has learnt it.
     pub(super) time: Option<Timestamp>,

@@ -19,7 +19,7 @@ use super::status::{Status, StatusSources, log_changes};
 use super::time::{ClusterTime, Moment};
 use crate::consensus::{Goal, GroupConfig, LogPosition};
 use crate::error::ClusterError;
-use crate::frame::{self, Envelope, Network, Urgency};
+use crate::frame::{self, Envelope, Network, Priority};
 use crate::ids::{Address, ClusterId, NodeId, Uptime};
 use crate::metadata::{ClusterMetadata, Standing};
 use crate::settings::Settings;
@@ -153,7 +153,7 @@ impl<N: Network> Control<N> {
         }
         for (to, frame) in frames {
             if let Some(address) = self.address_of(to) {
-                self.network.send(&address, Urgency::Urgent, frame);
+                self.network.send(&address, Priority::Urgent, frame);
             }
         }
         Ok(self.next_tick)
@@ -382,7 +382,7 @@ impl<N: Network> Control<N> {
     fn send(&mut self, address: &Address, to: Option<NodeId>, message: &ControlMessage) {
         let mut frame = self.node.begin_frame(to);
         frame::append(message, &mut frame);
-        self.network.send(address, Urgency::Urgent, frame);
+        self.network.send(address, Priority::Urgent, frame);
     }
 }
 

@@ -1,9 +1,9 @@
-//! Gathers items into one frame for each peer and urgency.
+//! Gathers items into one frame for each peer and priority.
 
 use std::collections::BTreeMap;
 
 use super::message::FrameItem;
-use crate::frame::{self, Envelope, Network, Plane, Urgency};
+use crate::frame::{self, Envelope, Network, Plane, Priority};
 use crate::ids::NodeId;
 use crate::view::View;
 
@@ -14,7 +14,7 @@ pub(super) struct FrameBuffers<N> {
     network: N,
     from: NodeId,
     /// The frames that are being filled.
-    filling: BTreeMap<(NodeId, Urgency), Vec<u8>>,
+    filling: BTreeMap<(NodeId, Priority), Vec<u8>>,
 }
 
 impl<N: Network> FrameBuffers<N> {
@@ -23,13 +23,13 @@ impl<N: Network> FrameBuffers<N> {
     }
 
     pub(super) fn add(&mut self, to: NodeId, item: &FrameItem, view: &View) {
-        let urgency = match item {
-            FrameItem::Raft(_, message) => message.urgency(),
-            FrameItem::Channel { .. } => Urgency::Bulk,
+        let priority = match item {
+            FrameItem::Raft(_, message) => message.priority(),
+            FrameItem::Channel { .. } => Priority::Bulk,
         };
         let envelope = Envelope { cluster: Some(view.cluster), from: self.from, to: Some(to) };
         let filling =
-            self.filling.entry((to, urgency)).or_insert_with(|| envelope.begin(Plane::Data));
+            self.filling.entry((to, priority)).or_insert_with(|| envelope.begin(Plane::Data));
         frame::append(item, filling);
         if filling.len() >= FRAME_BYTES {
             self.send(view);
@@ -37,9 +37,9 @@ impl<N: Network> FrameBuffers<N> {
     }
 
     pub(super) fn send(&mut self, view: &View) {
-        for ((to, urgency), frame) in std::mem::take(&mut self.filling) {
+        for ((to, priority), frame) in std::mem::take(&mut self.filling) {
             if let Some(address) = view.addresses.get(&to) {
-                self.network.send(address, urgency, frame);
+                self.network.send(address, priority, frame);
             }
         }
     }

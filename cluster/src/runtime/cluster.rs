@@ -13,10 +13,10 @@ use tokio::sync::oneshot;
 
 use super::control_driver::{ControlDriver, Event};
 use super::data_driver::DataDriver;
-use super::inquiry::Inquiries;
 use super::mailbox::Mailbox;
 use super::net;
 use super::net::Links;
+use super::rpc::RpcEndpoint;
 use super::seed::seed;
 use crate::control::{Control, Order, Status, identify};
 use crate::data::Data;
@@ -35,7 +35,7 @@ pub struct Access {
 #[derive(Clone)]
 pub struct Cluster {
     events: mpsc::Sender<Event>,
-    inquiries: Arc<Inquiries>,
+    rpc: Arc<RpcEndpoint>,
 }
 
 /// Stops the node's threads.
@@ -86,10 +86,10 @@ impl Cluster {
         };
 
         let (events, inbox) = mpsc::channel();
-        let inquiries = Arc::new(Inquiries::new(id, links.clone(), seed()));
-        let receivers = (events.clone(), mailbox.clone(), store.clone(), inquiries.clone());
+        let rpc = Arc::new(RpcEndpoint::new(id, links.clone(), seed()));
+        let receivers = (events.clone(), mailbox.clone(), store.clone(), rpc.clone());
         listen(access, links, &runtime, receivers)?;
-        let driver = ControlDriver::new(control, store.clone(), mailbox, inquiries.clone());
+        let driver = ControlDriver::new(control, store.clone(), mailbox, rpc.clone());
         let run = move || driver.run(&inbox, &settings).inspect_err(|_| on_failure());
         let thread = thread::Builder::new().name("keelmq-control".into()).spawn(run);
         let control = ControlThread {
@@ -97,11 +97,11 @@ impl Cluster {
             thread: thread.map_err(ClusterError::Start)?,
             _links_guard: links_guard,
         };
-        Ok((store, Self { events, inquiries }, ClusterThreads { commit, control }))
+        Ok((store, Self { events, rpc }, ClusterThreads { commit, control }))
     }
 
-    pub fn inquiries(&self) -> &Inquiries {
-        &self.inquiries
+    pub fn rpc(&self) -> &RpcEndpoint {
+        &self.rpc
     }
 
     /// `None` once the node has stopped.
@@ -149,7 +149,7 @@ fn listen(
     access: Access,
     links: Links,
     runtime: &tokio::runtime::Handle,
-    (events, mailbox, store, inquiries): (mpsc::Sender<Event>, Mailbox, Store, Arc<Inquiries>),
+    (events, mailbox, store, rpc): (mpsc::Sender<Event>, Mailbox, Store, Arc<RpcEndpoint>),
 ) -> Result<(), ClusterError> {
     let _context = runtime.enter();
     let listener = access.listener.try_into().map_err(ClusterError::Start)?;
@@ -161,7 +161,7 @@ fn listen(
             mailbox.lock().frames.push(received);
             wake.unpark();
         }
-        Some(Plane::Inquiry) => inquiries.receive(&received.frame),
+        Some(Plane::Rpc) => rpc.receive(&received.frame),
         None => {}
     }));
     Ok(())

@@ -6,9 +6,9 @@ use std::sync::{Arc, mpsc};
 use keelmq_storage::store::Store;
 use tokio::sync::oneshot;
 
-use super::inquiry::Inquiries;
 use super::mailbox::Mailbox;
 use super::net::{Links, ReceivedFrame};
+use super::rpc::RpcEndpoint;
 use super::seed::seed;
 use crate::control::{Control, Moment, Order, Seeds, Status};
 use crate::error::ClusterError;
@@ -20,7 +20,7 @@ pub(super) struct ControlDriver {
     control: Control<Links>,
     store: Store,
     mailbox: Mailbox,
-    inquiries: Arc<Inquiries>,
+    rpc: Arc<RpcEndpoint>,
     /// The orders that await the controller's decision, by token.
     orders: BTreeMap<u64, oneshot::Sender<Result<(), String>>>,
     /// The last view that was passed to the data plane.
@@ -41,9 +41,9 @@ impl ControlDriver {
         control: Control<Links>,
         store: Store,
         mailbox: Mailbox,
-        inquiries: Arc<Inquiries>,
+        rpc: Arc<RpcEndpoint>,
     ) -> Self {
-        Self { control, store, mailbox, inquiries, orders: BTreeMap::new(), view: None }
+        Self { control, store, mailbox, rpc, orders: BTreeMap::new(), view: None }
     }
 
     pub(super) fn run(
@@ -107,7 +107,7 @@ impl ControlDriver {
         if view != self.view {
             self.mailbox.lock().view = Some(view.clone());
             self.store.waker().unpark();
-            self.inquiries.set_view(view.clone());
+            self.rpc.set_view(view.clone());
             self.view = view;
         }
         Ok(wake_at)

@@ -6,10 +6,10 @@
 mod cluster;
 mod control_driver;
 mod data_driver;
-mod inquiry;
 mod mailbox;
 mod net;
+mod rpc;
 mod seed;
 
 pub use self::cluster::{Access, Cluster, ClusterThreads};
-pub use self::inquiry::{Inquiries, Inquiry, Silence};
+pub use self::rpc::{NoAnswer, RpcCall, RpcEndpoint};

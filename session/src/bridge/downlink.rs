@@ -164,7 +164,7 @@ fn skip(
                 RejectedIncoming { message, rejection, packet_id },
             );
         }
-        (Some(answer), _) => client.inbound.owe(answer),
+        (Some(answer), _) => client.inbound.push_answer(answer),
         (None, _) => {}
     }
     worker.send_answers(session.id);

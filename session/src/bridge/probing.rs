@@ -42,7 +42,7 @@ enum State {
         deadline: Uptime,
     },
     AwaitProbe(Position),
-    /// For the link to stay up long enough that a hang-up can be laid to the suspect.
+    /// For the link to stay up long enough that a hang-up can be blamed on the suspect.
     AwaitQuiet {
         until: Uptime,
     },

@@ -41,7 +41,7 @@ pub(super) struct Run {
     pub(super) memory: Memory,
     pub(super) is_stopped: bool,
     pub(super) has_queue: bool,
-    /// That of the last command.
+    /// The outcome of the last command.
     pub(super) outcome: Option<Result<(), String>>,
     commands: VecDeque<Command>,
     draining: Watch,

@@ -90,7 +90,7 @@ impl PageRead {
 }
 
 impl Flush {
-    /// It is over at once if there has been one since the newest subscription.
+    /// The wait is over at once if there has been one since the newest subscription.
     pub(super) fn begin(session: &mut Session, worker: &mut Worker) -> Self {
         let reader = session.stored();
         let flush = || Read::submit(worker, |reply| Request::FlushRetained(reader, reply));

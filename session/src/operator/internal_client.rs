@@ -79,7 +79,7 @@ impl InternalClient {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), PublishError>> {
         let client = worker.clients.own(self.id);
-        if client.inbound.owed() > 0 {
+        if client.inbound.pending_answers() > 0 {
             client.park(cx.waker());
             return Poll::Pending;
         }

@@ -357,7 +357,7 @@ impl Outbound {
     #[inline]
     fn note_update(&mut self, publication: &Publication<'_>, grant: &Grant, at: Option<Position>) {
         if publication.parts.retain
-            && !grant.is_apart
+            && !grant.is_from_backlog
             && let Some(updates) = &mut self.retained_updates
         {
             updates.insert(publication.parts.topic, at);

@@ -77,7 +77,7 @@ impl Group {
         let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.connected.len());
         let (before, after) = self.connected.split_at(turn.unwrap_or(0));
         // A persistent member takes QoS 1 and 2 only through the backlog. If this node has no route
-        // to that yet, the member has had no SUBACK, and is owed nothing.
+        // to that yet, the member has had no SUBACK, so nothing has been promised to it.
         let mut able = after.iter().chain(before).filter(|(member, (terms, _))| {
             member.session.is_none() || qos.min(terms.options.qos) == QoS::AtMostOnce
         });
@@ -88,7 +88,7 @@ impl Group {
             !is_unauthorized
         });
         if let Some((Subscriber { node, connection, .. }, (terms, _))) = picked {
-            let pick = (*connection, terms.grant_apart(qos, retain));
+            let pick = (*connection, terms.grant_from_backlog(qos, retain));
             match node {
                 Some(node) => targets.relay_to(*node).members.push(pick),
                 None => direct.push(pick),

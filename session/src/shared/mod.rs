@@ -37,7 +37,7 @@ pub struct Shared {
     pub(crate) warned_of_retained_at: Mutex<Option<Uptime>>,
 }
 
-/// What a node is made of.
+/// The settings that are fixed when a node starts.
 pub struct Layout {
     pub name: String,
     /// At most 256.

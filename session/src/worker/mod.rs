@@ -2,7 +2,7 @@
 //!
 //! A connection that reads a PUBLISH writes it into the buffers of the subscribers on its own
 //! worker, and mails it to the other workers. Each subscriber then writes to its stream once for
-//! all that has gathered. Requests for the store gather in the same way.
+//! all that has gathered. Requests for the store gather in the same way. Start at `publish`.
 
 mod clients;
 mod fan_out;

@@ -62,15 +62,16 @@ impl Worker {
         self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
         // Earlier messages may be held until the store accepts them. This one must not overtake
         // them, so it passes through the store too, even if it has nothing to store.
-        let must_follow =
-            answer.is_some() && self.must_hold() && self.clients.own(from).inbound.owed() > 0;
+        let must_follow = answer.is_some()
+            && self.must_hold()
+            && self.clients.own(from).inbound.pending_answers() > 0;
         if !targets.is_empty() || claim.is_some() || must_follow {
             self.store(incoming, targets)?;
         } else if let Some(mut answer) = answer {
             if self.fan_out.recipients.list.is_empty() && answer.kind == AnswerKind::PubAck {
                 answer.ack.reason = Reason::NoMatchingSubscribers;
             }
-            self.clients.own(from).inbound.owe(answer);
+            self.clients.own(from).inbound.push_answer(answer);
             self.send_answers(from);
         }
         self.fan_out.send(&mut self.clients, publication, &self.now);
@@ -188,7 +189,7 @@ impl Worker {
             let receipt = self.await_outcome(from, Some(answer), None, 0);
             self.requests.push(Request::Complete(handle, id, receipt));
         } else {
-            inbound.owe(answer);
+            inbound.push_answer(answer);
             self.send_answers(from);
         }
     }
@@ -208,7 +209,7 @@ impl Worker {
         let is_busy = self.requests.storing_bytes > MAX_WORKER_STORING_BYTES;
         let client = self.clients.own(id);
         client.storing_bytes > if is_busy { 0 } else { MAX_STORING_BYTES }
-            || client.inbound.owed() > MAX_UNACKNOWLEDGED
+            || client.inbound.pending_answers() > MAX_UNACKNOWLEDGED
     }
 
     /// Whether the running connection must let the others have a turn.

@@ -3,8 +3,8 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+use futures_channel::oneshot;
 use keelmq_storage::request::{Reply, Request};
-use tokio::sync::oneshot;
 
 use super::shell::Shell;
 use crate::end::End;

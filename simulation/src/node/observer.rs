@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 
+use futures_channel::oneshot;
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::{Reply, Request};
 use keelmq_storage::session::{Change, Connected, OtherUser};
 use keelmq_storage::time::Timestamp;
-use tokio::sync::oneshot;
 
 use crate::history::{Grant, History, Release, SessionKey};
 

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use futures_channel::oneshot;
 use keelmq_protocol::QoS;
 use keelmq_simulation::client::client_id;
 use keelmq_simulation::layout::Layout;
@@ -17,7 +18,6 @@ use keelmq_storage::disk::SimulatedDisk;
 use keelmq_storage::request::Request;
 use keelmq_storage::store::{Engine, Machine, Settings};
 use keelmq_storage::time::Timestamp;
-use tokio::sync::oneshot;
 
 /// A forward that is in one of its targets and in no outbox, or that an outbox has let go of too
 /// soon, leaves the subscribers with different numbers of messages.
@@ -107,7 +107,7 @@ fn queued_after_restore(world: &World, archive: &[u8], clients: &[usize]) -> Vec
         let (reply, mut report) = oneshot::channel();
         engine.submit(Request::ReadSession(client_id(*client), reply), time.now).unwrap();
         engine.step(time).unwrap();
-        report.try_recv().unwrap().unwrap().queued
+        report.try_recv().unwrap().unwrap().unwrap().queued
     });
     queued.collect()
 }

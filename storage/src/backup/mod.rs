@@ -12,7 +12,7 @@ mod restore;
 
 use std::collections::VecDeque;
 
-use tokio::sync::oneshot;
+use futures_channel::oneshot;
 
 pub use self::archive::{Contents, Reader};
 use self::archive::{Record, Writer};

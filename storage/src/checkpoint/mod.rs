@@ -7,7 +7,7 @@
 //! |---|---|
 //! | The folder, and filling it from a backup | `data_dir`, `staging` |
 //! | An open database | `database`, `options`, `snapshot`, `errors` |
-//! | Opening it after a crash, or when it is damaged | `recovery`, `records`, `salvage` |
+//! | Opening it after a crash, or when it is damaged | `recovery`, `wal_format`, `salvage` |
 //! | Free space | `space`, `reclaim` |
 
 mod data_dir;
@@ -15,13 +15,13 @@ mod database;
 mod errors;
 mod options;
 mod reclaim;
-mod records;
 mod recovery;
 mod rocks_disk;
 mod salvage;
 mod snapshot;
 mod space;
 mod staging;
+mod wal_format;
 
 pub use self::data_dir::{DataDir, DataDirError};
 pub use self::rocks_disk::RocksDisk;

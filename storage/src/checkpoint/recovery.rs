@@ -12,8 +12,8 @@ use super::data_dir::{self, UNFINISHED_DATABASE};
 use super::database::Database;
 use super::errors::{damaged, io_failure};
 use super::options::{self, Sizes};
-use super::records::{self, Condition, Contents};
 use super::space;
+use super::wal_format::{self, Condition, Contents};
 use crate::disk::DiskError;
 
 /// Room for the manifest and the options file that RocksDB writes whenever it opens.
@@ -86,7 +86,7 @@ pub(super) fn open_tables(
         return Err(damaged(path, "CURRENT does not name a manifest".into()));
     }
     if let Condition::Damaged { intact_bytes } =
-        records::read(&read(name)?, Contents::Edits, |_| ())
+        wal_format::read(&read(name)?, Contents::Edits, |_| ())
     {
         return Err(damaged(path, format!("{name} is unreadable at byte {intact_bytes}")));
     }
@@ -116,8 +116,8 @@ impl Logs {
         for path in numbered_files(folder, "log").map_err(io_failure(folder))? {
             let file = fs::read(&path).map_err(io_failure(&path))?;
             let mut first = None;
-            let condition = records::read(&file, Contents::Batches, |batch| {
-                first = first.or(records::sequence(batch));
+            let condition = wal_format::read(&file, Contents::Batches, |batch| {
+                first = first.or(wal_format::sequence(batch));
             });
             let fault = |at| damaged(folder, unreadable(&path, at));
             if let Some(earlier) = tear.take_if(|_| first.is_some()) {

@@ -13,8 +13,8 @@ use super::data_dir::{self, DATABASE, SALVAGED_DATABASE};
 use super::database::Database;
 use super::errors::{io_failure, rocks_failure};
 use super::options::{self, Sizes};
-use super::records::{self, Condition, Contents};
 use super::recovery::{file_number, numbered_files, open_tables};
+use super::wal_format::{self, Condition, Contents};
 use crate::disk::{DiskError, Durability, Family, Write, key_after};
 
 const WORKSPACE: &str = "salvage.tmp";
@@ -91,8 +91,8 @@ fn first_sequence(logs: &[PathBuf]) -> Result<Option<u64>, DiskError> {
     let Some(log) = logs.first() else { return Ok(None) };
     let mut first = None;
     let file = fs::read(log).map_err(io_failure(log))?;
-    let condition = records::read(&file, Contents::Batches, |batch| {
-        first = first.or(records::sequence(batch));
+    let condition = wal_format::read(&file, Contents::Batches, |batch| {
+        first = first.or(wal_format::sequence(batch));
     });
     // A log that has lost its first batch says nothing about the tables.
     Ok(first.filter(|_| condition != Condition::Damaged { intact_bytes: 0 }))
@@ -102,7 +102,7 @@ fn first_sequence(logs: &[PathBuf]) -> Result<Option<u64>, DiskError> {
 fn replay(log: &Path, target: &Database) -> Result<Option<String>, DiskError> {
     let file = fs::read(log).map_err(io_failure(log))?;
     let (mut batches, mut written) = (0, Ok(()));
-    let condition = records::read(&file, Contents::Batches, |batch| {
+    let condition = wal_format::read(&file, Contents::Batches, |batch| {
         if written.is_ok() {
             written = target.rocks.write(WriteBatch::from_data(batch));
             batches += 1;

@@ -93,14 +93,15 @@ impl Space {
         // If the volume cannot even be asked, the next write will report why.
         let Ok(Volume { free_bytes, .. }) = volume(&self.folder) else { return };
         // A released reserve is for draining, so it never counts as room for new messages.
-        let owed_bytes = if self.has_reserve { 0 } else { self.reserve_bytes };
+        let missing_reserve_bytes = if self.has_reserve { 0 } else { self.reserve_bytes };
         let hysteresis_bytes = if self.is_low { self.reserve_bytes / 4 } else { 0 };
-        let needed_bytes = self.watermark_bytes.saturating_add(owed_bytes + hysteresis_bytes);
+        let needed_bytes =
+            self.watermark_bytes.saturating_add(missing_reserve_bytes + hysteresis_bytes);
         (self.room_bytes, self.stored_bytes) = (free_bytes.saturating_sub(needed_bytes), None);
         let is_low = free_bytes < needed_bytes;
         if is_low != self.is_low {
             self.is_low = is_low;
-            self.log_transition(free_bytes.saturating_sub(owed_bytes));
+            self.log_transition(free_bytes.saturating_sub(missing_reserve_bytes));
         }
 
         // While space is low, a reserve is made only from room that draining can do without.

@@ -110,7 +110,9 @@ impl Read {
             (Self::Retained(scan), Answer::QueueEnd(end)) => scan.read_at = end,
             (Self::Retained(scan), Answer::Retained(more, rest)) => scan.take(more, rest, shards),
             (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,
-            (Self::OutboxTargets { targets, .. }, Answer::OutboxTargets(owed)) => *targets = owed,
+            (Self::OutboxTargets { targets, .. }, Answer::OutboxTargets(awaited)) => {
+                *targets = awaited
+            }
             _ => {}
         }
     }

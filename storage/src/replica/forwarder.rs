@@ -226,13 +226,14 @@ impl Forwarder {
     }
 
     fn progress(&self, batch: AppliedBatch) -> Notice {
-        let is_owed = |it: &Target| it.under_way.front().is_some_and(|it| it.first <= batch.posted);
-        let owed: ShardSet =
-            self.targets.iter().filter(|(_, it)| is_owed(it)).map(|(id, _)| *id).collect();
-        if owed.is_empty() {
+        let is_under_way =
+            |it: &Target| it.under_way.front().is_some_and(|it| it.first <= batch.posted);
+        let awaited: ShardSet =
+            self.targets.iter().filter(|(_, it)| is_under_way(it)).map(|(id, _)| *id).collect();
+        if awaited.is_empty() {
             Notice::Settled(batch.number)
         } else {
-            Notice::Arrived { batch: batch.number, except: owed }
+            Notice::Arrived { batch: batch.number, except: awaited }
         }
     }
 }

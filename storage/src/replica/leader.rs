@@ -39,7 +39,7 @@ impl LeaderState {
     ) -> Result<(), StoreError> {
         let applied = shard.incarnations.last_batch(incarnation);
         sink.send(incarnation, Notice::Resumed(applied));
-        sink.send(incarnation, Notice::Refuse(self.pressure.closed.clone()));
+        sink.send(incarnation, Notice::Refuse(self.pressure.refusing.clone()));
         for DeliveryCursor { handle, next } in cursors {
             let Some(session) = shard.sessions.held_by(handle) else {
                 sink.send(incarnation, Notice::TakenOver(handle.connection));

@@ -21,7 +21,7 @@ const WATCHED_QUEUES: usize = 16;
 pub(crate) struct Pressure {
     levels: BTreeMap<QueueId, Level>,
     /// The sources of the queues that refuse, as the proposers have been told.
-    pub(crate) closed: Vec<QueueSource>,
+    pub(crate) refusing: Vec<QueueSource>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -86,10 +86,10 @@ impl Pressure {
 
     fn refuse_sources(&mut self, shard: &Shard, sink: &mut impl NoticeSink) {
         let refusing = self.levels.iter().filter(|(_, level)| **level == Level::Refusing);
-        let closed = Vec::from_iter(refusing.flat_map(|(id, _)| queue_sources(shard, *id)));
-        if closed != self.closed {
-            sink.broadcast(|| Notice::Refuse(closed.clone()));
-            self.closed = closed;
+        let refusing = Vec::from_iter(refusing.flat_map(|(id, _)| queue_sources(shard, *id)));
+        if refusing != self.refusing {
+            sink.broadcast(|| Notice::Refuse(refusing.clone()));
+            self.refusing = refusing;
         }
     }
 

@@ -7,7 +7,7 @@ use std::thread;
 use std::thread::{JoinHandle, Thread};
 use std::time::Instant;
 
-use tokio::sync::oneshot;
+use futures_channel::oneshot;
 
 use crate::disk::{Disk, RetryingDisk};
 use crate::error::StoreError;

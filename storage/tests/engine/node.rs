@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures_channel::oneshot;
 use keelmq_storage::StoreError;
 use keelmq_storage::admin::{BacklogsReport, Finding, Inspection, SessionReport, Totals};
 use keelmq_storage::disk::{DiskError, Durability, Family};
@@ -12,7 +13,6 @@ use keelmq_storage::request::{Reply, Request, RetainedQuery};
 use keelmq_storage::session::RetainedCursor;
 use keelmq_storage::store::{Engine, Machine, Settings};
 use keelmq_storage::time::{ClockReading, Timestamp};
-use tokio::sync::oneshot;
 
 use crate::faulty_disk::FaultyDisk;
 use crate::routes::Routes;
@@ -127,7 +127,7 @@ impl Node {
     /// Steps until `answer` has come, and no further.
     pub fn wait<T>(&mut self, mut answer: oneshot::Receiver<T>) -> T {
         for _ in 0..10 {
-            if let Ok(answer) = answer.try_recv() {
+            if let Ok(Some(answer)) = answer.try_recv() {
                 return answer;
             }
             self.step();

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
+use futures_channel::oneshot;
 use keelmq_protocol::matches;
 use keelmq_storage::ids::Incarnation;
 use keelmq_storage::policy::Quota;
 use keelmq_storage::proposer::{Output, Proposer};
 use keelmq_storage::request::{Request, RetainedQuery};
 use keelmq_storage::session::RetainedCursor;
-use tokio::sync::oneshot;
 
 use crate::node::Node;
 use crate::random::{pick, seeds};

@@ -1,4 +1,4 @@
-//! The links that this node sends on: one for each address and urgency, made on first use.
+//! The links that this node sends on: one for each address and priority, made on first use.
 
 use std::collections::hash_map::Entry;
 use std::io;
@@ -18,7 +18,7 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use super::socket::{HANDSHAKE_TIMEOUT, configure};
 use super::tls::{self, Tls};
 use crate::error::ClusterError;
-use crate::frame::{Network, Urgency};
+use crate::frame::{Network, Priority};
 use crate::ids::Address;
 
 /// A frame is dropped if this much is waiting before it.
@@ -32,7 +32,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub(crate) struct Links {
-    queues: Arc<Mutex<HashMap<(Address, Urgency), Queue>>>,
+    queues: Arc<Mutex<HashMap<(Address, Priority), Queue>>>,
     pub(super) tls: Tls,
     runtime: Handle,
 }
@@ -57,10 +57,10 @@ impl Links {
 }
 
 impl Network for Links {
-    fn send(&mut self, to: &Address, urgency: Urgency, frame: Vec<u8>) {
+    fn send(&mut self, to: &Address, priority: Priority, frame: Vec<u8>) {
         let mut queues = self.queues.lock().unwrap_or_else(PoisonError::into_inner);
         queues.retain(|_, queue| !queue.frames.is_closed());
-        let queue = match queues.entry((to.clone(), urgency)) {
+        let queue = match queues.entry((to.clone(), priority)) {
             Entry::Occupied(queue) => queue.into_mut(),
             Entry::Vacant(place) => {
                 let ((sender, frames), bytes) =
@@ -71,7 +71,7 @@ impl Network for Links {
                     bytes: bytes.clone(),
                     tls: self.tls.clone(),
                 };
-                self.runtime.spawn(link.run(urgency));
+                self.runtime.spawn(link.run(priority));
                 place.insert(Queue { frames: sender, bytes })
             }
         };
@@ -83,14 +83,14 @@ impl Network for Links {
 }
 
 impl Link {
-    async fn run(mut self, urgency: Urgency) {
+    async fn run(mut self, priority: Priority) {
         let mut last_logged = None;
         while let Some(first) = self.next().await {
             let Err(error) = self.send_frames(first).await else { return };
             tracing::debug!(peer = &*self.address, %error, "a link is down");
             let cause = tls::explain(&error);
             if let Some(cause) =
-                cause.filter(|_| cause != last_logged && urgency == Urgency::Urgent)
+                cause.filter(|_| cause != last_logged && priority == Priority::Urgent)
             {
                 tracing::error!(peer = &*self.address, "cannot link to a node: {cause}");
                 last_logged = Some(cause);

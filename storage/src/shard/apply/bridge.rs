@@ -162,7 +162,7 @@ fn queue_current(
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
     let (qos, subscription_ids) = (QoS::AtLeastOnce, Default::default());
-    let grant = Grant { qos, retain: true, subscription_ids, is_apart: false };
+    let grant = Grant { qos, retain: true, subscription_ids, is_from_backlog: false };
     shard.edit_session(id, effects, |session, cx| {
         session.inflight.queue.push(value, grant, cx.now, cx.tables);
         session.hand_out(cx)

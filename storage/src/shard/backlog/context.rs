@@ -27,7 +27,7 @@ pub(crate) struct BacklogContext<'a> {
 impl BacklogContext<'_> {
     /// The entries of a backlog have no receiver yet, so their grants say nothing.
     pub(crate) fn push(&mut self, message: Message) {
-        let grant = Terms::default().grant_apart(QoS::AtMostOnce, false);
+        let grant = Terms::default().grant_from_backlog(QoS::AtMostOnce, false);
         self.queue.push(message, grant, self.now, self.tables);
     }
 

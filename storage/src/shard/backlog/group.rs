@@ -56,13 +56,13 @@ impl Group {
 
     /// Whether its messages pass through the queue. Clean members alone take turns without one.
     pub(crate) fn stores(&self) -> bool {
-        let is_owed = |Worker { member, .. }: &Worker| {
+        let needs_queue = |Worker { member, .. }: &Worker| {
             self.policy.is_some()
                 || (member.is_persistent && member.terms.options.qos > QoS::AtMostOnce)
         };
         let collects =
             self.policy.is_some() && self.declared.as_ref().is_some_and(Declared::collects);
-        collects || self.is_recalled || self.workers.values().any(is_owed)
+        collects || self.is_recalled || self.workers.values().any(needs_queue)
     }
 
     /// Whether a config's `filter` names this backlog.

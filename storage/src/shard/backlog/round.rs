@@ -153,7 +153,7 @@ impl AssignmentRound {
             key_owners.entry(ordering_key).or_insert((candidate.connection(), 0)).1 += 1;
         }
         let parts = message.parts();
-        let grant = candidate.terms.grant_apart(parts.qos, parts.retain);
+        let grant = candidate.terms.grant_from_backlog(parts.qos, parts.retain);
         candidate.entries.push((entry.position, grant, message));
     }
 

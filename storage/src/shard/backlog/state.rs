@@ -49,7 +49,7 @@ impl Backlog {
 
     /// How many messages are lost if it ends now. Assigned jobs are counted when their outcome
     /// arrives, and a stream's history does not count as lost.
-    pub(crate) fn owed(&self) -> u64 {
+    pub(crate) fn lost_if_ended(&self) -> u64 {
         let assigned = match self.role() {
             Some(Role::Group(group)) => group.assigned(),
             Some(Role::Stream(_)) => self.queue.all.len,

@@ -269,7 +269,7 @@ impl StreamReader {
                     let message = self.tell_of_gap(message);
                     let parts = message.parts();
                     self.assigned.add(parts.size() as u32);
-                    let grant = self.member.terms.grant_apart(parts.qos, parts.retain);
+                    let grant = self.member.terms.grant_from_backlog(parts.qos, parts.retain);
                     entries.push((entry.position, grant, message));
                 }
             }

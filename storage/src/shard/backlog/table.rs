@@ -504,7 +504,7 @@ impl Backlogs {
         let Some(backlog) = self.by_id.remove(&id) else { return };
         self.by_name.remove(&backlog.name);
         self.stalled.remove(&id);
-        context.drops.add(DropCause::SessionEnded, backlog.owed());
+        context.drops.add(DropCause::SessionEnded, backlog.lost_if_ended());
         context.queues.abandon(backlog.queue, &mut context.tables);
     }
 

@@ -11,17 +11,17 @@ use crate::shard::state::Shard;
 
 /// The sessions and backlogs that would get `publish`, and have no room for it.
 pub(crate) fn full_queues(shard: &Shard, publish: &ShardPublish) -> Vec<QueueId> {
-    let mut owed = Vec::new();
+    let mut full = Vec::new();
     if publish.to_subscribers {
         let mut matches = Vec::new();
         let recipients = shard
             .subscriptions
             .recipients(&shard.sessions, &publish.message, &mut matches)
             .map(|(id, _)| id);
-        owed.extend(recipients.filter(|id| publish.denied.binary_search(id).is_err()));
+        full.extend(recipients.filter(|id| publish.denied.binary_search(id).is_err()));
     }
     let size = publish.message.parts().size() as u64;
-    owed.retain(|id| {
+    full.retain(|id| {
         shard.sessions.get(id).is_some_and(|session| {
             let quota = session.quota(shard.context.quota);
             let drops_instead =
@@ -32,8 +32,8 @@ pub(crate) fn full_queues(shard: &Shard, publish: &ShardPublish) -> Vec<QueueId>
         })
     });
     let backlogs = publish.backlogs.iter().filter(|id| publish.denied.binary_search(id).is_err());
-    owed.extend(backlogs.filter(|id| shard.backlogs.is_full(&shard.context, **id, size)));
-    owed
+    full.extend(backlogs.filter(|id| shard.backlogs.is_full(&shard.context, **id, size)));
+    full
 }
 
 /// Whether the dead letters of `session`, if it is a bridge's, leave no room for one of `size`.

@@ -122,7 +122,7 @@ impl Session {
             queue.read((page.read_at, queue.tail), cx.tables, &mut since, |_| true)?;
         }
         let mut updated: HashSet<String> = HashSet::default();
-        for entry in since.into_iter().filter(|entry| !entry.grant.is_apart) {
+        for entry in since.into_iter().filter(|entry| !entry.grant.is_from_backlog) {
             let message = entry.message(cx.tables)?;
             updated.extend(message.parts().retain.then(|| message.topic().to_owned()));
         }

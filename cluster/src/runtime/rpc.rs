@@ -13,7 +13,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, timeout_at};
 
 use super::net::Links;
-use crate::frame::{self, Envelope, Network, Plane, Urgency};
+use crate::frame::{self, Envelope, Network, Plane, Priority};
 use crate::ids::NodeId;
 use crate::metadata::Standing;
 use crate::view::View;
@@ -21,12 +21,12 @@ use crate::view::View;
 /// Further questions are dropped while this many wait for the broker.
 const MAX_WAITING: usize = 1024;
 
-pub struct Inquiries {
+pub struct RpcEndpoint {
     id: NodeId,
     links: Links,
     state: Mutex<State>,
-    arrivals: mpsc::Sender<Inquiry>,
-    waiting: tokio::sync::Mutex<mpsc::Receiver<Inquiry>>,
+    arrivals: mpsc::Sender<RpcCall>,
+    waiting: tokio::sync::Mutex<mpsc::Receiver<RpcCall>>,
 }
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ struct State {
 }
 
 /// Another node's question.
-pub struct Inquiry {
+pub struct RpcCall {
     pub question: Bytes,
     from: NodeId,
     token: u64,
@@ -45,7 +45,7 @@ pub struct Inquiry {
 
 /// Why a node has not answered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Silence {
+pub enum NoAnswer {
     /// It has no lease, and so no connections. It was not asked.
     NotServing,
     /// It may or may not have got the question.
@@ -53,12 +53,12 @@ pub enum Silence {
 }
 
 #[derive(Serialize, Deserialize)]
-enum InquiryMessage {
+enum RpcMessage {
     Question(u64, Bytes),
     Answer(u64, Bytes),
 }
 
-impl Inquiries {
+impl RpcEndpoint {
     /// Tokens start at `seed`, so that a late answer to an earlier process matches no question of
     /// this one.
     pub(crate) fn new(id: NodeId, links: Links, seed: u64) -> Self {
@@ -73,7 +73,7 @@ impl Inquiries {
         only: Option<&str>,
         question: Vec<u8>,
         timeout: Duration,
-    ) -> Vec<(String, Result<Bytes, Silence>)> {
+    ) -> Vec<(String, Result<Bytes, NoAnswer>)> {
         let (deadline, question) = (Instant::now() + timeout, Bytes::from(question));
         let Some(metadata) = self.state().view.as_ref().map(|view| view.metadata.clone()) else {
             return Vec::new();
@@ -91,22 +91,22 @@ impl Inquiries {
             let answer = match awaited {
                 Some(awaited) => timeout_at(deadline, awaited).await.ok().and_then(Result::ok),
                 None => {
-                    answers.push((name, Err(Silence::NotServing)));
+                    answers.push((name, Err(NoAnswer::NotServing)));
                     continue;
                 }
             };
-            answers.push((name, answer.ok_or(Silence::TimedOut)));
+            answers.push((name, answer.ok_or(NoAnswer::TimedOut)));
         }
         answers
     }
 
     /// Waits for another node's question.
-    pub async fn next(&self) -> Option<Inquiry> {
+    pub async fn next(&self) -> Option<RpcCall> {
         self.waiting.lock().await.recv().await
     }
 
-    pub fn answer(&self, inquiry: &Inquiry, answer: Vec<u8>) {
-        self.send(inquiry.from, &InquiryMessage::Answer(inquiry.token, answer.into()));
+    pub fn answer(&self, call: &RpcCall, answer: Vec<u8>) {
+        self.send(call.from, &RpcMessage::Answer(call.token, answer.into()));
     }
 
     pub(crate) fn set_view(&self, view: Option<View>) {
@@ -117,10 +117,10 @@ impl Inquiries {
         let Some((Envelope { cluster, from, to }, items)) = Envelope::open(frame) else { return };
         let is_ours = self.state().view.as_ref().is_some_and(|it| cluster == Some(it.cluster));
         match frame::items(items).next().filter(|_| is_ours && to == Some(self.id)) {
-            Some(InquiryMessage::Question(token, question)) => {
-                _ = self.arrivals.try_send(Inquiry { question, from, token });
+            Some(RpcMessage::Question(token, question)) => {
+                _ = self.arrivals.try_send(RpcCall { question, from, token });
             }
-            Some(InquiryMessage::Answer(token, answer)) => {
+            Some(RpcMessage::Answer(token, answer)) => {
                 if let Some(reply) = self.state().awaited.remove(&token) {
                     _ = reply.send(answer);
                 }
@@ -136,19 +136,19 @@ impl Inquiries {
         state.awaited.retain(|_, reply| !reply.is_closed());
         state.awaited.insert(token, reply);
         drop(state);
-        self.send(to, &InquiryMessage::Question(token, question));
+        self.send(to, &RpcMessage::Question(token, question));
         answer
     }
 
-    fn send(&self, to: NodeId, message: &InquiryMessage) {
+    fn send(&self, to: NodeId, message: &RpcMessage) {
         let destination = |view: &View| Some((view.cluster, view.addresses.get(&to)?.clone()));
         let Some((cluster, address)) = self.state().view.as_ref().and_then(destination) else {
             return;
         };
         let envelope = Envelope { cluster: Some(cluster), from: self.id, to: Some(to) };
-        let mut frame = envelope.begin(Plane::Inquiry);
+        let mut frame = envelope.begin(Plane::Rpc);
         frame::append(message, &mut frame);
-        self.links.clone().send(&address, Urgency::Bulk, frame);
+        self.links.clone().send(&address, Priority::Bulk, frame);
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
