@@ -41,8 +41,12 @@ fn qos_2_crosses_once_in_both_directions_while_either_side_is_killed() {
                 _ => wan.cut(),
             }
         }
-        edge.drained().await;
-        hub.session_where("edge", |session| session.queued == 0).await;
+        // Over MQTT 3.1.1 each message takes a round trip and two syncs, so the time for all of
+        // them is a matter of the machine's speed.
+        for left in (0..ROUNDS).rev().map(|rounds| (rounds * EACH) as u64) {
+            edge.session_where(SESSION, |session| session.queued <= left).await;
+            hub.session_where("edge", |session| session.queued <= left).await;
+        }
         for (broker, topic) in [(&hub, "up"), (&edge, "down")] {
             let mut end = broker.connect(persistent(Version::V5, "end")).await;
             expect_numbers(&mut end, 0..ROUNDS * EACH).await;
