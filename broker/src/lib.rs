@@ -1,5 +1,9 @@
 //! An MQTT broker whose acknowledgement means stored.
 //!
+//! This crate is the shell around `keelmq_session`, `keelmq_storage` and `keelmq_cluster`: threads,
+//! sockets, logins, config and the admin API. Start at `broker`, which puts a node together, and at
+//! `listener`, which starts each connection.
+//!
 //! ```no_run
 //! let broker = keelmq::Broker::start(keelmq::Config::default())?;
 //! println!("MQTT on {}", broker.listeners()[0]);

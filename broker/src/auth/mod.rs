@@ -1,4 +1,6 @@
 //! Who may connect, and what they may do.
+//!
+//! Start at `verifier`, which a connection calls, and at `policy`, which holds what a config says.
 
 mod acl;
 mod answer;

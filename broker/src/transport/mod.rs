@@ -1,4 +1,6 @@
 //! What MQTT is wrapped in: a PROXY header, TLS and WebSocket, from the outside in.
+//!
+//! Start at `acceptor` for clients, and at `dial` for bridges.
 
 mod acceptor;
 mod connection_rate;

@@ -199,7 +199,7 @@ async fn wills_for_a_dead_shard_hold_up_no_login_or_publish_on_the_others() {
     let login = |id: &str| persistent(Version::V5, id).keep_alive(0).login("ann", "secret");
     let mut healthy = names_led_by(&status, "healthy", |it| !is_victim(it));
 
-    // Each healthy shard is to owe wills to a session that dies with its shard.
+    // Each healthy shard is to hold wills for a session that dies with its shard.
     let stranded = names_led_by(&status, "stranded", is_victim).next().unwrap();
     cluster[a].subscribe_and_leave(login(&stranded), "gone", 1).await;
     let mut watcher = cluster[a].subscriber(login(&healthy.next().unwrap()), "gone", 1).await;
