@@ -38,7 +38,7 @@ fn the_last_of_two_quota_changes_in_one_commit_holds() {
     let mut node = Node::new(4, Quota::default());
     node.absentee("a", "t");
     for quota in [Quota { max_messages: 0, ..Quota::default() }, Quota::default()] {
-        node.ask(|reply| Request::Declare(crate::node::declaration(quota), reply));
+        _ = node.ask(|reply| Request::Declare(crate::node::declaration(quota), reply));
     }
     node.publish(parts("t", "fits"));
     assert_eq!(node.queued("a"), 1);

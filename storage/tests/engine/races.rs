@@ -42,7 +42,7 @@ fn of_two_connects_in_one_commit_the_later_wins() {
     let mut node = node();
     node.absentee("watcher", "will");
     let first = Connect { will: will(parts("will", "gone"), 0), ..clean("a", 1) };
-    node.ask(|reply| Request::Connect(first.into(), reply));
+    _ = node.ask(|reply| Request::Connect(first.into(), reply));
     node.connect(clean("a", 2));
     assert!(matches!(node.events(ConnectionId(1))[..], [Event::TakenOver]));
     assert!(node.events(ConnectionId(2)).is_empty());
@@ -271,7 +271,7 @@ fn a_will_is_stored_before_the_connack_of_the_next_connection() {
         let old =
             node.connect(Connect { will: will(retained("s", "offline"), 0), ..clean("a", 1) });
         let change = Change::Disconnect(Disconnect::default());
-        node.ask(|reply| Request::Change(old.handle(), change, reply));
+        _ = node.ask(|reply| Request::Change(old.handle(), change, reply));
         (0..steps).for_each(|_| _ = node.step());
         node.connect(clean("a", 2));
         node.publish(retained("s", "online"));
