@@ -1,6 +1,7 @@
 //! Random runs, and races whose order of events a script sets.
 
 mod backups;
+mod bridges;
 mod clocks;
 mod exactly_once;
 mod failover;

@@ -1,17 +1,21 @@
 //! An MQTT 5 client that keeps to the standard: it resends what is unacknowledged, and remembers the
 //! QoS 2 packet ids that it has received.
 
-use std::collections::{BTreeSet, VecDeque};
+mod link;
+mod unacked;
+
+use std::collections::BTreeSet;
 use std::num::NonZero;
 
 use keelmq_protocol::{
     Ack, ConnAck, Connect, Disconnect, Packet, PacketId, Publish, QoS, Reason, Subscribe,
-    SubscriptionOptions, Terms, Unsubscribe, Version, Will, frame_len,
+    SubscriptionOptions, Terms, Unsubscribe, Version, Will,
 };
 
+pub use self::link::Link;
+use self::unacked::Unacked;
 use crate::history::{
-    Arrival, Connection, Draft, History, Label, Moment, Published, Received, SessionKey, Update,
-    Way,
+    Arrival, Connection, Draft, History, Label, Received, SessionKey, Update, Way,
 };
 use crate::socket::Socket;
 use crate::time::Time;
@@ -44,20 +48,6 @@ pub struct Client {
     received: BTreeSet<PacketId>,
 }
 
-/// The client's end of a connection.
-pub struct Link {
-    pub node: usize,
-    /// Its index in the history.
-    pub connection: usize,
-    pub is_accepted: bool,
-    socket: Socket,
-    input: Vec<u8>,
-    /// When each unanswered PINGREQ was sent.
-    pings: VecDeque<Moment>,
-    /// The unanswered SUBSCRIBEs and UNSUBSCRIBEs, by index in the history.
-    subscribes: VecDeque<usize>,
-}
-
 /// What a CONNECT has beyond the client's habits.
 #[derive(Clone, Default)]
 pub struct ConnectOptions {
@@ -74,15 +64,6 @@ pub struct ConnectOptions {
 pub enum Intrusion {
     WrongPassword,
     OtherUser,
-}
-
-struct Unacked {
-    packet_id: PacketId,
-    /// `None` after the PUBREC.
-    draft: Option<Draft>,
-    /// The indexes in the history of the last PUBLISH, and of the last change to the packet id.
-    attempt: usize,
-    id_update: Option<usize>,
 }
 
 pub fn client_id(client: usize) -> String {
@@ -204,7 +185,7 @@ impl Client {
             return;
         };
         let is_acknowledged = draft.qos > QoS::AtMostOnce;
-        let mut unacked = Unacked { packet_id, draft: Some(draft), attempt: 0, id_update: None };
+        let mut unacked = Unacked::new(packet_id, Some(draft));
         unacked.send(link, false, history);
         self.unacked.extend(is_acknowledged.then_some(unacked));
     }
@@ -213,7 +194,7 @@ impl Client {
     pub fn release_all_packet_ids(&mut self, history: &mut History) {
         let Some(link) = self.link.as_ref().filter(|link| link.is_accepted) else { return };
         for packet_id in (1..=PACKET_IDS).filter_map(PacketId::new) {
-            let unacked = Unacked { packet_id, draft: None, attempt: 0, id_update: None };
+            let unacked = Unacked::new(packet_id, None);
             self.unacked.push_mut(unacked).send(link, false, history);
         }
     }
@@ -347,122 +328,4 @@ enum Reaction {
     Accept,
     Refuse,
     HangUp,
-}
-
-impl Link {
-    fn send(&self, packet: Packet<'_>) {
-        tracing::debug!(connection = self.connection, "sends {}", describe(&packet));
-        let mut bytes = Vec::new();
-        packet.encode(Version::V5, &mut bytes);
-        self.socket.send(&bytes);
-    }
-
-    fn next_packet<'a>(&self, input: &mut &'a [u8]) -> Option<Packet<'a>> {
-        let frame = input.split_off(..frame_len(input).expect("a broker sends valid frames")?)?;
-        let packet = Packet::decode(frame, Version::V5).expect("a broker sends valid packets");
-        tracing::debug!(connection = self.connection, "reads {}", describe(&packet));
-        Some(packet)
-    }
-
-    fn ping(&mut self, history: &mut History) {
-        if self.is_accepted {
-            self.pings.push_back(history.moment());
-            self.send(Packet::PingReq);
-        }
-    }
-
-    fn on_pingresp(&mut self, history: &mut History) {
-        history.connections[self.connection].alive = self.pings.pop_front().expect("it has pinged");
-    }
-
-    /// Notes only what shows that the broker serves it. Returns whether it is still open.
-    fn read_abandoned(&mut self, history: &mut History) -> bool {
-        let is_open = self.socket.receive(&mut self.input);
-        let input = std::mem::take(&mut self.input);
-        let mut rest = &input[..];
-        while let Some(packet) = self.next_packet(&mut rest) {
-            let connection = &mut history.connections[self.connection];
-            match packet {
-                Packet::PingResp => self.on_pingresp(history),
-                Packet::Disconnect(_) => connection.is_closed_by_broker = true,
-                Packet::Publish(publish) if connection.session().is_none() => {
-                    connection.direct.push(Received::of(&publish));
-                }
-                Packet::ConnAck(connack)
-                    if connection.is_intruder && !connack.reason.is_error() =>
-                {
-                    connection.accepted = Some(connection.opened);
-                }
-                _ => {}
-            }
-        }
-        self.input = rest.into();
-        is_open
-    }
-}
-
-impl Unacked {
-    /// Sends its PUBLISH, or its PUBREL if it has had its PUBREC.
-    fn send(&mut self, link: &Link, dup: bool, history: &mut History) {
-        let (connection, sent) = (link.connection, history.moment());
-        if self.draft.as_ref().is_none_or(|draft| draft.qos == QoS::ExactlyOnce) {
-            let (key, value) = (self.packet_id, self.draft.is_some());
-            self.id_update = Some(history.packet_ids.len());
-            history.packet_ids.push(Update { connection, key, value, sent, acked: None });
-        }
-        let Some(draft) = self.draft.clone() else {
-            return link.send(Packet::PubRel(Ack::new(self.packet_id)));
-        };
-        self.attempt = history.publishes.len();
-        let label = Label { connection, attempt: self.attempt, message: draft.id };
-        let delayed = draft.delay_secs.map(|secs| format!("$delayed/{secs}/{}", draft.topic));
-        link.send(Packet::Publish(Publish {
-            dup,
-            qos: draft.qos,
-            retain: draft.retain,
-            id: (draft.qos > QoS::AtMostOnce).then_some(self.packet_id),
-            topic: delayed.as_ref().unwrap_or(&draft.topic),
-            expiry_secs: draft.expiry_secs,
-            properties: label.to_properties(),
-            payload: &draft.payload(),
-            ..Publish::default()
-        }));
-        let (sent_at, acked, is_refused) = (history.now, None, false);
-        history.publishes.push(Published { label, draft, sent, sent_at, acked, is_refused });
-    }
-
-    /// Returns whether its packet id is free again.
-    fn on_answer(&mut self, ack: Ack<'_>, link: &Link, history: &mut History) -> bool {
-        let (at, is_refused) = (history.moment(), ack.reason.is_error());
-        if let Some(update) = self.id_update.map(|index| &mut history.packet_ids[index]) {
-            (update.acked, update.value) = (Some(at), update.value && !is_refused);
-        }
-        let Some(draft) = self.draft.take() else { return true };
-        let publish = &mut history.publishes[self.attempt];
-        (publish.acked, publish.is_refused) = ((!is_refused).then_some(at), is_refused);
-        let needs_release = draft.qos == QoS::ExactlyOnce && !is_refused;
-        if needs_release {
-            self.send(link, false, history);
-        }
-        !needs_release
-    }
-}
-
-/// A line for the trace.
-fn describe(packet: &Packet<'_>) -> String {
-    match packet {
-        Packet::Publish(publish) => {
-            let Publish { topic, qos, id, dup, retain, subscription_ids, .. } = publish;
-            let label = Received::of(publish).label;
-            format!(
-                "{label:?} {topic} {qos:?} {id:?} dup={dup} retain={retain} {subscription_ids:?}"
-            )
-        }
-        Packet::Connect(connect) => {
-            let will = connect.will.as_ref().map(|it| (it.topic, it.qos, it.retain, it.delay_secs));
-            let Connect { clean_start, session_expiry_secs, .. } = **connect;
-            format!("Connect clean={clean_start} expiry={session_expiry_secs:?} will={will:?}")
-        }
-        _ => format!("{:.200}", format!("{packet:?}")),
-    }
 }
