@@ -90,7 +90,8 @@ fn on_malformed(
 fn may_take(session: &Session, worker: &mut Worker, publish: &Publish<'_>) -> bool {
     let Some(id) = publish.id else { return true };
     // An earlier message has found no room. The upstream resends both on the next link, in order.
-    if worker.clients.own(session.id).withholds_acks {
+    let client = worker.clients.own(session.id);
+    if client.has_found_no_room || client.withholds_acks {
         return false;
     }
     // An upstream that has lost some of its state uses ids again without having released them. Only

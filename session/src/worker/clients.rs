@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::task::Waker;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Terms, Version, Violation};
+use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Terms, Ticket, Version, Violation};
 use keelmq_storage::drops::{DropCause, Drops};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::ConnectionId;
@@ -52,6 +52,9 @@ pub(crate) struct Client {
     /// Set once a publish may not have been stored, and the peer cannot be told. Acknowledging a
     /// later one would put the resend out of order, so nothing more is acknowledged.
     pub(crate) withholds_acks: bool,
+    /// Set as soon as one of its publishes is refused for lack of room. The answer to that publish
+    /// may still be waiting behind earlier ones.
+    pub(crate) has_found_no_room: bool,
     pub(crate) wants_reason_strings: bool,
     /// Why the connection has to end.
     pub(crate) close_reason: Option<Violation>,
@@ -110,6 +113,7 @@ impl Clients {
             subscriptions: Subscriptions::default(),
             storing_bytes: 0,
             withholds_acks: false,
+            has_found_no_room: false,
             wants_reason_strings: true,
             close_reason: None,
             successor: None,
@@ -201,6 +205,13 @@ impl Client {
     pub(crate) fn may_publish(&mut self, topic: &str) -> bool {
         let rights = self.outbound.rights.as_mut();
         !is_reserved(topic) && rights.is_none_or(|it| it.allow(Access::Write, topic.as_bytes()))
+    }
+
+    /// Turns the acknowledgement with this ticket into an error.
+    #[cold]
+    pub(super) fn refuse(&mut self, ticket: Ticket, why: Violation) {
+        self.has_found_no_room |= why.reason == Reason::QuotaExceeded;
+        self.inbound.refuse(ticket, why);
     }
 
     /// Tells the connection to end. The first reason counts.

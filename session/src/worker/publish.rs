@@ -169,9 +169,9 @@ impl Worker {
     /// Answers a publish with an error, after the answers to the earlier ones.
     #[cold]
     pub(crate) fn refuse(&mut self, from: ConnectionId, answer: Answer, why: Violation) {
-        let inbound = &mut self.clients.own(from).inbound;
-        let ticket = inbound.defer(answer, None);
-        inbound.refuse(ticket, why);
+        let client = self.clients.own(from);
+        let ticket = client.inbound.defer(answer, None);
+        client.refuse(ticket, why);
         self.send_answers(from);
     }
 
@@ -227,7 +227,7 @@ impl Worker {
         client.wake();
         match receipt.ticket {
             Some(ticket) if is_accepted => client.inbound.settle(ticket),
-            Some(ticket) => client.inbound.refuse(ticket, QUEUE_FULL),
+            Some(ticket) => client.refuse(ticket, QUEUE_FULL),
             None => return,
         }
         self.send_answers(receipt.connection);
