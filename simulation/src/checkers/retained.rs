@@ -7,7 +7,7 @@ use keelmq_storage::policy::Quota;
 
 use super::Verdict;
 use super::promises::{Standing, promises, standing};
-use crate::history::{History, Label, Moment, Received, Way};
+use crate::history::{Draft, History, Label, Moment, Received, Way};
 
 pub(super) fn updates_apply_in_order(history: &History) -> Verdict {
     let promises = promises(history);
@@ -69,7 +69,11 @@ pub(super) fn a_subscription_ends_up_with_the_last_value(history: &History) -> V
         let is_forwarded = value.qos == QoS::ExactlyOnce || label.is_will();
         let may_be_missed =
             is_forwarded && history.layout.replicas == 1 && !history.layout.is_lone();
-        if !(is_acked || label.is_will()) || may_be_missed {
+        // A later update at QoS 0 makes a page skip the topic, even if a full disk keeps it from the
+        // store.
+        let may_be_skipped = updates(history, &value.topic)
+            .any(|(later, draft)| later > label && draft.qos == QoS::AtMostOnce);
+        if !(is_acked || label.is_will()) || may_be_missed || may_be_skipped {
             continue;
         }
         for standing in standing.iter().filter(|it| must_have(history, it, value)) {
@@ -122,8 +126,13 @@ fn values_seen<'a>(
 
 /// The updates that clear `topic`, or expire.
 fn clears<'a>(history: &'a History, topic: &'a str) -> impl Iterator<Item = Label> + 'a {
+    updates(history, topic).filter(|(_, draft)| draft.may_clear()).map(|(label, _)| label)
+}
+
+/// The publishes and wills that retain a message on `topic`.
+fn updates<'a>(history: &'a History, topic: &'a str) -> impl Iterator<Item = (Label, &'a Draft)> {
     let wills = history.connections.iter().enumerate();
     let wills = wills.filter_map(|(id, it)| Some((Label::will(id), it.will.as_ref()?)));
     let all = history.publishes.iter().map(|it| (it.label, &it.draft)).chain(wills);
-    all.filter(move |(_, draft)| draft.topic == topic && draft.may_clear()).map(|(label, _)| label)
+    all.filter(move |(_, draft)| draft.topic == topic && draft.retain)
 }
