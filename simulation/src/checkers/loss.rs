@@ -62,7 +62,8 @@ pub(super) fn a_clean_subscription_gets_what_follows_its_suback(history: &Histor
     for standing in standing(history, None).iter().filter(|it| it.connection.session().is_none()) {
         let live = standing.connection.direct.iter().filter(|it| !it.is_retained);
         let received = BTreeSet::from_iter(live.map(|it| it.label.message));
-        for promise in promises.iter().filter(|it| it.to < standing.connection.alive) {
+        let alive = standing.connection.alive_at_drain.unwrap_or(standing.connection.alive);
+        for promise in promises.iter().filter(|it| it.to < alive) {
             let is_due = standing.covers(promise, history) && promise.draft.expiry_secs.is_none();
             let (id, label) = (standing.id, promise.label);
             ensure!(

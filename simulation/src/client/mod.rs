@@ -127,6 +127,7 @@ impl Client {
         })));
         history.connections.push(Connection {
             client: index,
+            node,
             is_upstream: self.is_upstream,
             is_intruder: intrusion.is_some(),
             clean_start,

@@ -90,6 +90,12 @@ impl History {
         }
     }
 
+    pub fn note_drain(&mut self, node: usize) {
+        for connection in self.connections.iter_mut().filter(|it| it.node == node) {
+            connection.alive_at_drain.get_or_insert(connection.alive);
+        }
+    }
+
     /// The most whole seconds that the broker can have seen pass between two moments.
     pub fn longest_secs(&self, from: Moment, to: Moment) -> u64 {
         let start = self.clock.partition_point(|(at, _)| *at < from).saturating_sub(1);

@@ -16,6 +16,7 @@ pub type Moment = u64;
 #[derive(Clone, Default)]
 pub struct Connection {
     pub client: usize,
+    pub node: usize,
     /// Whether it goes to the broker at the far end of the bridge.
     pub is_upstream: bool,
     /// Whether it has a wrong password, or is another user than the session's.
@@ -32,6 +33,9 @@ pub struct Connection {
     /// When the client sent the last CONNECT or PINGREQ that the broker has answered. The broker
     /// still served the connection after that.
     pub alive: Moment,
+    /// `alive` as it was when its node began to drain. A draining node stops its deliveries to a
+    /// client, but answers it for a while longer.
+    pub alive_at_drain: Option<Moment>,
     /// Whether the client has sent a DISCONNECT that discards the will.
     pub discards_will: bool,
     /// Whether a DISCONNECT from the broker came after the client had stopped using the connection.

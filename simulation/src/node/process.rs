@@ -302,6 +302,7 @@ impl Process {
         let wait = self.store.step(time, uptime, self.workers.iter().all(Option::is_none))?;
         self.observer.forward(time.now, history);
         if self.shared.service.is_draining() && !was_draining {
+            history.note_drain(self.setup.index);
             self.wake_workers();
         }
         match (wait, self.store.planes()) {
