@@ -135,7 +135,8 @@ fn a_bad_value_gets_the_valid_ones() {
         ("node.data_dir = ''", "must not be empty"),
         ("node.data_dir = '~/data'", "~ is not expanded"),
         ("node = 1", "must be a section, written [node]"),
-        ("listeners = ['127.0.0.1:1']", "each written [[listeners]]"),
+        ("node.name = 2020-01-01", "must be text in quotes"),
+        ("listeners = '127.0.0.1:1'", "each written [[listeners]]"),
         ("listeners = []", "must have at least one entry"),
         ("limits.max_packet_size = 10 MB", "not valid TOML"),
     ] {

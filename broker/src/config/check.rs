@@ -35,15 +35,15 @@ impl Checker<'_> {
                 self.check_section(section, schema, path, read);
             }
             _ if is_section(schema) => {
-                self.mistakes.add(path, format!("must be a section, written [{path}]"));
+                self.mistakes.add(path, format!("must be a section, written {}", header(path)));
             }
-            Value::Array(list) if is_section(items) && list.iter().all(Value::is_object) => {
+            Value::Array(list) if is_section(items) => {
                 for (index, entry) in list.iter_mut().enumerate() {
                     self.check(entry, items, &entry_path(path, index), &|it| read(json!([it])));
                 }
             }
             _ if is_section(items) => {
-                let rule = format!("must be a list of sections, each written [[{path}]]");
+                let rule = format!("must be a list of sections, each written [{}]", header(path));
                 self.mistakes.add(path, rule);
             }
             _ => {
@@ -73,6 +73,14 @@ impl Checker<'_> {
             }
         }
     }
+}
+
+/// How the section at `path` begins in a file. TOML's headers hold no index: `listeners[0].tls` is
+/// `[listeners.tls]`, and `listeners[0]` is `[[listeners]]`.
+fn header(path: &str) -> String {
+    let keys = path.split('.').map(|step| step.split_once('[').map_or(step, |(key, _)| key));
+    let keys = Vec::from_iter(keys).join(".");
+    if path.ends_with(']') { format!("[[{keys}]]") } else { format!("[{keys}]") }
 }
 
 /// Suggests the same key in other sections, or else the most similar key in the section at `path`.

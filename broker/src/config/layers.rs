@@ -24,7 +24,8 @@ pub(super) struct Layers {
     settings: config::Config,
     file: Option<PathBuf>,
     places: HashMap<String, Place>,
-    refused_variables: Vec<(Place, Mistake)>,
+    /// The variables and the values that were refused before the layers were merged.
+    refused: Vec<(Place, Mistake)>,
 }
 
 impl Layers {
@@ -74,7 +75,7 @@ impl Layers {
         ours.sort();
         for (steps, name, value) in ours {
             if let Err(mistake) = self.add_variable(&name, &steps, value, schema) {
-                self.refused_variables.push((Place::Variable(name), mistake));
+                self.refused.push((Place::Variable(name), mistake));
             }
         }
     }
@@ -88,10 +89,10 @@ impl Layers {
         self.file.as_deref().and_then(Path::parent).unwrap_or(Path::new(""))
     }
 
-    /// Fails if there are mistakes or refused variables, and says where each was written.
+    /// Fails if there are mistakes, here or in the layers, and says where each was written.
     pub fn report(&self, mistakes: Mistakes) -> Result<(), ConfigError> {
         let placed = mistakes.0.into_iter().map(|mistake| (self.place(&mistake.key), mistake));
-        let mut all: Vec<_> = placed.chain(self.refused_variables.iter().cloned()).collect();
+        let mut all: Vec<_> = placed.chain(self.refused.iter().cloned()).collect();
         all.sort();
         if all.is_empty() { Ok(()) } else { Err(ConfigError(all)) }
     }
@@ -180,7 +181,12 @@ impl Layers {
         let entries = entries.map(|(index, value)| (entry_path(path, index), value.span(), value));
         for (path, span, value) in keys.chain(entries) {
             self.record_lines(text, &path, value.get_ref());
-            self.places.insert(path, Place::Line(self.file.clone(), line_at(text, span.start)));
+            let place = Place::Line(self.file.clone(), line_at(text, span.start));
+            // The `config` crate would turn it into text, and not always into the text as written.
+            if value.get_ref().is_datetime() {
+                self.refused.push((place.clone(), Mistake::new(&path, "must be text in quotes")));
+            }
+            self.places.insert(path, place);
         }
     }
 

@@ -117,6 +117,23 @@ fn a_variable_does_not_hide_a_misshapen_section_of_the_file() {
 }
 
 #[test]
+fn a_value_in_place_of_a_section_is_shown_a_header_that_toml_accepts() {
+    for (file, advice) in [
+        ("listeners = ['a']", "1: listeners[0]: must be a section, written [[listeners]]"),
+        (
+            "[[listeners]]\ntls = true",
+            "2: listeners[0].tls: must be a section, written [listeners.tls]",
+        ),
+        ("[[bridges]]\ntopics = 'a/#'", "each written [[bridges.topics]]"),
+    ] {
+        let error = load(file, &[]).unwrap_err();
+        assert!(error.contains(advice), "{error}");
+    }
+    let error = load("[[listeners]]", &[("KEELMQ_LISTENERS__0", "a")]).unwrap_err();
+    assert!(error.starts_with("KEELMQ_LISTENERS__0: listeners[0]: "), "{error}");
+}
+
+#[test]
 fn variables_give_a_list_with_commas_or_by_entry() {
     let seeds = |variables| {
         let file = "[cluster]\nsecret_file = 's'\nseeds = ['a:1']";
