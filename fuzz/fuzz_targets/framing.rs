@@ -4,11 +4,11 @@
 
 #[path = "../../broker/src/transport/websocket/decoder.rs"]
 mod decoder;
-#[path = "../../storage/src/checkpoint/records.rs"]
-mod records;
+#[path = "../../storage/src/checkpoint/wal_format.rs"]
+mod wal_format;
 
 use decoder::{Decoder, End};
-use records::{Condition, Contents};
+use wal_format::{Condition, Contents};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let Some((&knob, bytes)) = data.split_first() else { return };
@@ -32,10 +32,10 @@ fn unframe(bytes: &[u8], read_len: usize) -> (Vec<u8>, Option<Vec<u8>>, Option<E
 
 fn read_log(file: &[u8], contents: Contents) -> (Vec<Vec<u8>>, Condition) {
     let mut found = Vec::new();
-    let condition = records::read(file, contents, |record| found.push(record.to_vec()));
+    let condition = wal_format::read(file, contents, |record| found.push(record.to_vec()));
     if let Condition::Torn { intact_bytes } | Condition::Damaged { intact_bytes } = condition {
         // Cutting a log at its first fault must leave a whole one.
-        assert_eq!(records::read(&file[..intact_bytes], contents, |_| {}), Condition::Intact);
+        assert_eq!(wal_format::read(&file[..intact_bytes], contents, |_| {}), Condition::Intact);
     }
     (found, condition)
 }

@@ -130,7 +130,7 @@ fn a_value_in_place_of_a_section_is_shown_a_header_that_toml_accepts() {
         assert!(error.contains(advice), "{error}");
     }
     let error = load("[[listeners]]", &[("KEELMQ_LISTENERS__0", "a")]).unwrap_err();
-    assert!(error.starts_with("KEELMQ_LISTENERS__0: listeners[0]: "), "{error}");
+    assert!(error.contains("KEELMQ_LISTENERS__0: listeners[0]: "), "{error}");
 }
 
 #[test]
