@@ -5,7 +5,7 @@
 //! depends on what is in memory and what is on disk.
 //!
 //! A [`Shard`] is made of parts that each own their state: sessions, subscriptions, backlogs,
-//! retained and delayed messages. They share a [`ShardContext`]. `apply` dispatches commands to
+//! retained and delayed messages. They share a `ShardContext`. `apply` dispatches commands to
 //! them and holds the steps that span several, and `inspect` answers questions.
 //!
 //! Start at `state` for the parts, and at `apply/dispatch.rs` to follow a command.
