@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use keelmq_cluster::Order;
+use keelmq_storage::disk::WriteFault;
 
 use crate::network::Trouble;
-use crate::node::{Thread, WriteFault};
+use crate::node::Thread;
 use crate::random::pick;
 use crate::time::{MILLISECOND, SECOND, Time};
 use crate::world::World;

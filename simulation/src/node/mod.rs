@@ -1,6 +1,5 @@
 //! A machine with its disk and its clock, and the broker's process on it.
 
-mod disk;
 mod host;
 mod login;
 mod observer;
@@ -18,10 +17,9 @@ use fastrand::Rng;
 use keelmq_cluster::{ClusterError, Seeds, Status};
 use keelmq_session::time::Uptime;
 use keelmq_storage::StoreError;
-use keelmq_storage::disk::DiskError;
+use keelmq_storage::disk::{DiskError, FaultyDisk};
 use keelmq_storage::time::Timestamp;
 
-pub use self::disk::{FaultyDisk, WriteFault};
 pub use self::host::NoHost;
 pub use self::observer::Answer;
 pub use self::process::{Process, Thread};

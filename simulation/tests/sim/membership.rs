@@ -10,12 +10,12 @@ use keelmq_simulation::client::ConnectOptions;
 use keelmq_simulation::history::Draft;
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::network::Trouble;
-use keelmq_simulation::node::{Thread, WriteFault};
+use keelmq_simulation::node::Thread;
 use keelmq_simulation::run::conclude;
 use keelmq_simulation::time::{MILLISECOND, SECOND, Time};
 use keelmq_simulation::workload::{Mix, Workload, random_policies};
 use keelmq_simulation::world::World;
-use keelmq_storage::disk::Family;
+use keelmq_storage::disk::{Family, WriteFault};
 use keelmq_storage::request::Request;
 
 #[test]

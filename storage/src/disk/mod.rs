@@ -2,10 +2,12 @@
 //!
 //! The trait is in `interface`. The real disk is in [`crate::checkpoint`].
 
+mod faulty;
 mod interface;
 mod retrying;
 mod simulated;
 
+pub use self::faulty::{FaultyDisk, WriteFault};
 pub(crate) use self::interface::key_after;
 pub use self::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
 pub(crate) use self::retrying::RetryingDisk;

@@ -1,7 +1,6 @@
 //! The engine on a simulated disk and clock, driven by requests in a fixed order.
 
 mod bridges;
-mod faulty_disk;
 mod interventions;
 mod node;
 mod queues;

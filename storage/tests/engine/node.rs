@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures_channel::oneshot;
 use keelmq_storage::StoreError;
 use keelmq_storage::admin::{BacklogsReport, Finding, Inspection, SessionReport, Totals};
-use keelmq_storage::disk::{DiskError, Durability, Family};
+use keelmq_storage::disk::{DiskError, Durability, Family, FaultyDisk};
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::message::Message;
 use keelmq_storage::policy::{Declaration, Quota};
@@ -14,7 +14,6 @@ use keelmq_storage::session::RetainedCursor;
 use keelmq_storage::store::{Engine, Machine, Settings};
 use keelmq_storage::time::{ClockReading, Timestamp};
 
-use crate::faulty_disk::FaultyDisk;
 use crate::routes::Routes;
 
 pub struct Node {

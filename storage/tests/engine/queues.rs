@@ -1,14 +1,13 @@
 //! Quotas, expiry and the clock, with exact counts.
 
 use keelmq_protocol::Position;
-use keelmq_storage::disk::Family;
+use keelmq_storage::disk::{Family, WriteFault};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::message::Parts;
 use keelmq_storage::policy::{Overflow, Quota};
 use keelmq_storage::request::{Event, Request};
 use keelmq_storage::session::{Change, Connect, Disconnect};
 
-use crate::faulty_disk::Fault;
 use crate::node::Node;
 use crate::script::*;
 
@@ -110,7 +109,7 @@ fn a_crash_around_a_checkpoint_inside_a_log_entry_neither_skips_nor_repeats() {
     for (after_writes, lands) in [(1, false), (1, true), (2, false)] {
         let mut node = Node::new(1, Quota::default());
         node.absentee("a", "t");
-        node.disk.plan(Some(Fault { after_writes, lands }));
+        node.disk.plan(Some(WriteFault { after_writes, lands }));
         for number in numbers(0..9) {
             node.publish(retained("t", &(number + &padding)));
         }

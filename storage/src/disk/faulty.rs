@@ -2,9 +2,8 @@
 
 use std::sync::Mutex;
 
-use keelmq_storage::disk::{
-    Disk, DiskError, Durability, Family, Scan, SimulatedDisk, Snapshot, Usage, Write,
-};
+use super::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
+use super::simulated::SimulatedDisk;
 
 /// Fails a write that lies some way ahead, wherever in the store that falls.
 #[derive(Default)]
