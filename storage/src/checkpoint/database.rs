@@ -8,7 +8,7 @@ use rocksdb::{
     properties,
 };
 
-use super::errors::{damaged, io_failure, rocks_failure};
+use super::errors::{damaged, io_failure, rocks_failure, stalled};
 use super::options::{self, Sizes};
 use crate::disk::{DiskError, Durability, Family, Scan, Write};
 
@@ -104,11 +104,19 @@ impl Database {
         options.set_sync(durability == Durability::Fsync);
         options.set_no_slowdown(true);
         let mut pause = STALL_POLL_INTERVAL;
+        let mut has_failed_before = false;
         loop {
             let written = self.write_with(writes, &options);
-            let is_stalled = written.as_ref().is_err_and(|it| it.kind() == ErrorKind::Incomplete);
-            if !is_stalled || self.has_background_errors() {
+            if !written.as_ref().is_err_and(|it| it.kind() == ErrorKind::Incomplete) {
                 return written.map_err(rocks_failure(self.path()));
+            }
+            if has_failed_before {
+                return written.map_err(stalled(self.path()));
+            }
+            // A flush may have failed just after this attempt. The next one then gets its error.
+            has_failed_before = self.has_background_errors();
+            if has_failed_before {
+                continue;
             }
             std::thread::sleep(pause);
             // While writes are throttled, each refused one counts against their rate too.

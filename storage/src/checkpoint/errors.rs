@@ -19,6 +19,17 @@ pub(super) fn rocks_failure(path: &Path) -> impl FnOnce(rocksdb::Error) -> DiskE
     }
 }
 
+/// After a failed compaction RocksDB stalls writes, and seldom says why.
+pub(super) fn stalled(path: &Path) -> impl FnOnce(rocksdb::Error) -> DiskError {
+    move |error| {
+        let cause = format!(
+            "writes have stopped because a compaction has failed ({error}). No space left on the \
+             volume is the usual reason"
+        );
+        DiskError::Unavailable { path: path.into(), cause }
+    }
+}
+
 pub(super) fn damaged(path: &Path, cause: String) -> DiskError {
     DiskError::Damaged { path: path.into(), cause }
 }
