@@ -50,5 +50,5 @@ pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, StoreError>
 }
 
 pub(crate) fn put(key: &[u8], value: &impl Serialize) -> Write {
-    Write::Put { family: Family::Meta, key: key.into(), value: frame::encode(value) }
+    Write::Put { family: Family::Meta, key: key.into(), value: frame::encode(value).into() }
 }

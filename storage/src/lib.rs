@@ -28,6 +28,7 @@ pub mod repair;
 
 // The values that pass between the broker, the proposers and the shards.
 pub mod admin;
+pub mod bodies;
 pub mod bridge;
 pub mod cluster;
 pub mod drops;

@@ -2,8 +2,9 @@
 
 use std::fmt;
 use std::iter::repeat_n;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use bytes::Bytes;
 use keelmq_protocol::QoS;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
@@ -14,7 +15,10 @@ use crate::time::Timestamp;
 /// The header is a byte of flags, whose low bits are the QoS, and the lengths of the topic (2
 /// bytes) and the client id (2). The expiry time (8) and the length of the properties (4) follow if
 /// their flags are set. Numbers are little-endian.
-#[derive(Clone, PartialEq, Eq)]
+///
+/// A large message also has room for a [`BodyId`] (16) and its number of holders (1), right after
+/// the flags and the two lengths. Those are zero until it is [shared](Message::share).
+#[derive(Clone)]
 pub struct Message(Arc<[u8]>);
 
 const QOS: u8 = 0b11;
@@ -24,6 +28,26 @@ const RETAIN: u8 = 1 << 2;
 const EXPIRES: u8 = 1 << 3;
 
 const HAS_PROPERTIES: u8 = 1 << 4;
+const IS_SHAREABLE: u8 = 1 << 5;
+
+const FIXED_HEADER_LEN: usize = 5;
+const SHARING_LEN: usize = size_of::<BodyId>() + 1;
+
+/// From this size on, a message is referred to and not copied wherever several hold it.
+pub(crate) const LARGE_BYTES: usize = 512;
+
+/// Names the content of a message that several shards or queues hold, on all nodes and for ever. It
+/// lets a node keep and write that content once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BodyId {
+    /// A random number that the proposer drew when it started.
+    pub origin: u64,
+    /// Counts the messages that it has shared, from 1.
+    pub number: u64,
+}
+
+/// Refers to a [`Message`] without keeping it. Its memory is freed only once this is dropped too.
+pub(crate) struct WeakMessage(Weak<[u8]>);
 
 /// Each message holds its publisher's client id. Left uncounted, a long one would let tiny
 /// messages take many times their quota, and their window's share of memory.
@@ -61,19 +85,27 @@ impl Message {
     /// The topic and the client id are UTF-8 of at most 65,535 bytes, as on the wire.
     pub fn new(parts: Parts<'_>) -> Self {
         let Parts { qos, retain, expires_at, topic, publisher, properties, payload } = parts;
+        let body_len = topic.len() + publisher.len() + properties.len() + payload.len();
+        let is_large = body_len >= LARGE_BYTES;
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let flags = qos as u8
             | flag(RETAIN, retain)
             | flag(EXPIRES, expires_at.is_some())
-            | flag(HAS_PROPERTIES, !properties.is_empty());
-        let header_len = 5 + flag(8, expires_at.is_some()) + flag(4, !properties.is_empty());
-        let body_len = topic.len() + publisher.len() + properties.len() + payload.len();
+            | flag(HAS_PROPERTIES, !properties.is_empty())
+            | flag(IS_SHAREABLE, is_large);
+        let header_len = FIXED_HEADER_LEN as u8
+            + flag(SHARING_LEN as u8, is_large)
+            + flag(8, expires_at.is_some())
+            + flag(4, !properties.is_empty());
         let mut bytes: Arc<[u8]> = repeat_n(0, usize::from(header_len) + body_len).collect();
 
         let mut rest = Arc::make_mut(&mut bytes);
         put(&mut rest, &[flags]);
         put(&mut rest, &(topic.len() as u16).to_le_bytes());
         put(&mut rest, &(publisher.len() as u16).to_le_bytes());
+        if is_large {
+            put(&mut rest, &[0; SHARING_LEN]);
+        }
         if let Some(at) = expires_at {
             put(&mut rest, &at.0.to_le_bytes());
         }
@@ -103,8 +135,52 @@ impl Message {
         &self.0
     }
 
-    pub(crate) fn is_shared(&self) -> bool {
-        Arc::strong_count(&self.0) > 1
+    /// Its stored form, without a copy.
+    pub(crate) fn to_bytes(&self) -> Bytes {
+        Bytes::from_owner(self.0.clone())
+    }
+
+    #[inline]
+    pub(crate) fn is_large(&self) -> bool {
+        self.0.len() >= LARGE_BYTES
+    }
+
+    /// Gives a large message an id, unless it has one. `holders` is the number of shards that are
+    /// about to get it. The message is copied if it has clones, and those do not get the id.
+    pub fn share(&mut self, holders: u8, new_id: impl FnOnce() -> BodyId) {
+        if !self.is_large() || self.id().is_some() {
+            return;
+        }
+        // A message of format 1 has no room for an id.
+        if sharing(&self.0).is_none() {
+            *self = Self::new(self.parts());
+        }
+        if sharing(&self.0).is_some() {
+            let BodyId { origin, number } = new_id();
+            let rest = &mut &mut Arc::make_mut(&mut self.0)[FIXED_HEADER_LEN..];
+            put(rest, &origin.to_le_bytes());
+            put(rest, &number.to_le_bytes());
+            put(rest, &[holders]);
+        }
+    }
+
+    /// Messages with the same id are equal.
+    #[inline]
+    pub fn id(&self) -> Option<BodyId> {
+        BodyId::of_stored(&self.0)
+    }
+
+    /// The part of its memory that one of its holders answers for.
+    #[inline]
+    pub fn share_of_memory(&self) -> usize {
+        match sharing(&self.0) {
+            Some(&[.., holders]) if holders > 1 => self.0.len() / usize::from(holders),
+            _ => self.0.len(),
+        }
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakMessage {
+        WeakMessage(Arc::downgrade(&self.0))
     }
 
     /// Equal for clones of one message, for as long as one of them lives.
@@ -113,12 +189,41 @@ impl Message {
     }
 }
 
+impl BodyId {
+    /// The id of the message that has this stored form.
+    #[inline]
+    pub(crate) fn of_stored(stored: &[u8]) -> Option<Self> {
+        let rest = &mut &sharing(stored)?[..];
+        let (origin, number) = (u64::from_le_bytes(take(rest)?), u64::from_le_bytes(take(rest)?));
+        (number > 0).then_some(Self { origin, number })
+    }
+}
+
+impl WeakMessage {
+    pub(crate) fn upgrade(&self) -> Option<Message> {
+        self.0.upgrade().map(Message)
+    }
+
+    pub(crate) fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
+
+#[inline]
+fn sharing(stored: &[u8]) -> Option<&[u8; SHARING_LEN]> {
+    let ([flags, ..], rest) = stored.split_first_chunk::<FIXED_HEADER_LEN>()?;
+    rest.first_chunk().filter(|_| flags & IS_SHAREABLE != 0)
+}
+
 #[inline]
 fn split(mut bytes: &[u8]) -> Option<Parts<'_>> {
     let rest = &mut bytes;
     let [flags] = take(rest)?;
     let (topic_len, publisher_len) =
         (u16::from_le_bytes(take(rest)?), u16::from_le_bytes(take(rest)?));
+    if flags & IS_SHAREABLE != 0 {
+        take::<SHARING_LEN>(rest)?;
+    }
     let expires_at = if flags & EXPIRES == 0 { None } else { Some(take(rest)?) };
     let properties_len = if flags & HAS_PROPERTIES == 0 { [0; 4] } else { take(rest)? };
     Some(Parts {
@@ -141,6 +246,14 @@ fn take<const N: usize>(rest: &mut &[u8]) -> Option<[u8; N]> {
 fn put(rest: &mut &mut [u8], bytes: &[u8]) {
     rest.split_off_mut(..bytes.len()).expect("the message was measured").copy_from_slice(bytes);
 }
+
+impl PartialEq for Message {
+    fn eq(&self, other: &Self) -> bool {
+        self.parts() == other.parts()
+    }
+}
+
+impl Eq for Message {}
 
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -53,7 +53,7 @@ impl KeyCursor {
                     return Scan::Stop;
                 }
                 bytes += key.len() + value.len();
-                writes.push(Write::Put { family, key: key.to_vec(), value: value.to_vec() });
+                writes.push(Write::Put { family, key: key.to_vec(), value: value.to_vec().into() });
                 Scan::Next
             })?;
             self.next = next;

@@ -103,7 +103,7 @@ fn damage(disk: &SimulatedDisk, past: &[Contents], rng: &mut Rng) {
     let change = |&name: &&(Family, Vec<u8>)| {
         let cut = now.get(name).map(|value| value[..value.len().min(3)].to_vec());
         match if is_cut { cut } else { then.get(name).cloned() } {
-            Some(value) => Write::Put { family, key: name.1.clone(), value },
+            Some(value) => Write::Put { family, key: name.1.clone(), value: value.into() },
             None => Write::Delete { family, key: name.1.clone() },
         }
     };

@@ -173,7 +173,11 @@ mod tests {
     /// Its beginning, two pages and its end.
     fn parts() -> [Vec<u8>; 4] {
         let keys = |key| {
-            Record::Keys(vec![Write::Put { family: Family::Queues, key, value: vec![7; 40] }])
+            Record::Keys(vec![Write::Put {
+                family: Family::Queues,
+                key,
+                value: vec![7; 40].into(),
+            }])
         };
         let mut writer = Writer::new();
         [Record::Begin(Contents::default()), keys(vec![1]), keys(vec![2]), Record::End].map(|it| {

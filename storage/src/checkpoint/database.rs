@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
 use rocksdb::{
     ColumnFamily, DB, DBRawIterator, ErrorKind, Options, ReadOptions, WriteBatch, WriteOptions,
     properties,
@@ -56,8 +57,10 @@ impl Database {
         self.rocks.cf_handle(family.name()).expect("every family is opened with the database")
     }
 
-    pub(super) fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
-        self.rocks.get_cf(self.family(family), key).map_err(rocks_failure(self.path()))
+    pub(super) fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
+        let value =
+            self.rocks.get_cf(self.family(family), key).map_err(rocks_failure(self.path()))?;
+        Ok(value.map(Bytes::from))
     }
 
     pub(super) fn scan(

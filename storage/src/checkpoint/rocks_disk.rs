@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use bytes::Bytes;
+
 use super::data_dir::{DATABASE, DataDir};
 use super::database::Database;
 use super::errors::io_failure;
@@ -10,6 +12,7 @@ use super::reclaim::Reclaimer;
 use super::snapshot::Snapshots;
 use super::space::{self, Space};
 use super::{recovery, salvage};
+use crate::bodies::SharedBodies;
 use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
 
 /// Up to this size, every table is read at start-up so that damage shows at once.
@@ -22,6 +25,7 @@ const VERIFY_AT_OPEN_BYTES: u64 = 32 << 20;
 pub struct RocksDisk {
     state: Mutex<State>,
     sizes: Sizes,
+    bodies: SharedBodies,
     // Last, so that the folder stays locked until the database has closed.
     dir: DataDir,
 }
@@ -69,7 +73,7 @@ impl RocksDisk {
         let space = Space::new(dir.path(), volume.total_bytes, min_free_space);
         let (reclaimer, snapshots) = Default::default();
         let state = State { database: None, reclaimer, snapshots, space };
-        Ok(Self { state: Mutex::new(state), sizes, dir })
+        Ok(Self { state: Mutex::new(state), sizes, bodies: SharedBodies::default(), dir })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -95,7 +99,7 @@ impl RocksDisk {
 }
 
 impl Disk for RocksDisk {
-    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
         self.database()?.get(family, key)
     }
 
@@ -145,6 +149,10 @@ impl Disk for RocksDisk {
             return state.close();
         }
         state.reclaimer.start(database, is_urgent);
+    }
+
+    fn bodies(&self) -> &SharedBodies {
+        &self.bodies
     }
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {

@@ -211,7 +211,7 @@ impl Salvage {
     }
 
     fn put(&mut self, family: Family, key: &[u8], value: &[u8]) -> Result<(), DiskError> {
-        self.batch.push(Write::Put { family, key: key.into(), value: value.into() });
+        self.batch.push(Write::Put { family, key: key.into(), value: value.to_vec().into() });
         self.batch_bytes += key.len() + value.len();
         if self.batch_bytes < BATCH_BYTES { Ok(()) } else { self.commit() }
     }

@@ -2,8 +2,11 @@
 
 use std::sync::Mutex;
 
+use bytes::Bytes;
+
 use super::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
 use super::simulated::SimulatedDisk;
+use crate::bodies::SharedBodies;
 
 /// Fails a write that lies some way ahead, wherever in the store that falls.
 #[derive(Default)]
@@ -26,7 +29,7 @@ impl FaultyDisk {
 }
 
 impl Disk for FaultyDisk {
-    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
         self.inner.get(family, key)
     }
 
@@ -58,6 +61,10 @@ impl Disk for FaultyDisk {
     }
 
     fn reclaim(&self) {}
+
+    fn bodies(&self) -> &SharedBodies {
+        self.inner.bodies()
+    }
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
         self.inner.snapshot()

@@ -2,11 +2,14 @@
 
 use std::path::PathBuf;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
+
+use crate::bodies::SharedBodies;
 
 /// An ordered key-value store.
 pub trait Disk: Send + Sync {
-    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError>;
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError>;
 
     /// Shows `visit` the keys in `from..until`, in order.
     fn scan(
@@ -32,6 +35,9 @@ pub trait Disk: Send + Sync {
     /// Starts giving back the space of deleted keys, without waiting. The store calls this when
     /// it falls idle; it writes nothing if there is little to gain.
     fn reclaim(&self);
+
+    /// The large messages that are in use on this node, so that a read need not make another copy.
+    fn bodies(&self) -> &SharedBodies;
 
     /// The keys as they are now. Their space is not given back while it lives.
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError>;
@@ -126,8 +132,7 @@ pub enum Write {
         family: Family,
         #[serde(with = "serde_bytes")]
         key: Vec<u8>,
-        #[serde(with = "serde_bytes")]
-        value: Vec<u8>,
+        value: Bytes,
     },
     Delete {
         family: Family,

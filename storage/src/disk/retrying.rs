@@ -3,7 +3,10 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
+
 use super::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
+use crate::bodies::SharedBodies;
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -58,7 +61,7 @@ impl RetryingDisk {
 }
 
 impl Disk for RetryingDisk {
-    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
         self.retry(|| self.disk.get(family, key))
     }
 
@@ -98,6 +101,10 @@ impl Disk for RetryingDisk {
 
     fn reclaim(&self) {
         self.disk.reclaim();
+    }
+
+    fn bodies(&self) -> &SharedBodies {
+        self.disk.bodies()
     }
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {

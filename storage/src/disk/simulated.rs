@@ -4,13 +4,19 @@ use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use bytes::Bytes;
+
 use super::interface::{
     Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write, key_after,
 };
+use crate::bodies::SharedBodies;
 
 /// A deterministic [`Disk`] for simulations. Share it through an `Arc` to outlive a "crash".
 #[derive(Default)]
-pub struct SimulatedDisk(Mutex<State>);
+pub struct SimulatedDisk {
+    state: Mutex<State>,
+    bodies: SharedBodies,
+}
 
 #[derive(Default)]
 struct State {
@@ -24,7 +30,7 @@ struct State {
     writes: u64,
 }
 
-type Families = [BTreeMap<Vec<u8>, Vec<u8>>; Family::ALL.len()];
+type Families = [BTreeMap<Vec<u8>, Bytes>; Family::ALL.len()];
 
 impl SimulatedDisk {
     pub fn new() -> Self {
@@ -59,10 +65,10 @@ impl SimulatedDisk {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn first_entry(&self, family: Family, from: &[u8], until: &[u8]) -> Option<(Vec<u8>, Vec<u8>)> {
+    fn first_entry(&self, family: Family, from: &[u8], until: &[u8]) -> Option<(Vec<u8>, Bytes)> {
         if from >= until {
             return None;
         }
@@ -73,7 +79,7 @@ impl SimulatedDisk {
 }
 
 impl Disk for SimulatedDisk {
-    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, DiskError> {
+    fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
         Ok(self.state().visible[family as usize].get(key).cloned())
     }
 
@@ -124,9 +130,13 @@ impl Disk for SimulatedDisk {
 
     fn reclaim(&self) {}
 
+    fn bodies(&self) -> &SharedBodies {
+        &self.bodies
+    }
+
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
         let copy = State { visible: self.state().visible.clone(), ..State::default() };
-        Ok(Box::new(Self(Mutex::new(copy))))
+        Ok(Box::new(Self { state: Mutex::new(copy), bodies: self.bodies.clone() }))
     }
 }
 

@@ -1,10 +1,13 @@
 //! An entry of a shard's log, and the batches of commands that it is made of.
 
+use bytes::Bytes;
+
 use super::command::Command;
 use crate::disk::Family;
 use crate::error::StoreError;
 use crate::format::encode_into;
 use crate::ids::{Incarnation, ShardId};
+use crate::message::Message;
 use crate::time::Timestamp;
 
 const COMMANDS: u8 = 0;
@@ -19,6 +22,15 @@ pub struct LogEntry {
     pub replicated: u64,
     pub(crate) commands: Vec<Command>,
     pub(crate) stored_len: usize,
+}
+
+/// An entry or a batch in the form in which it is stored and sent.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EntryBytes {
+    pub bytes: Bytes,
+    /// The large messages of its commands, in order. They are left out of `bytes`, so that entries
+    /// can share them.
+    pub bodies: Vec<Message>,
 }
 
 /// Commands from one proposer to one shard.

@@ -15,7 +15,7 @@ use std::ops::Range;
 
 pub(crate) use self::backlog_name::{BacklogKind, BacklogName};
 pub(crate) use self::command::{Command, OutboxEntry, OutboxSeq, SessionCommand, Subject, Timer};
-pub use self::entry::{Batch, LogEntry};
+pub use self::entry::{Batch, EntryBytes, LogEntry};
 pub(crate) use self::shard_message::{
     Amount, Assigner, AssignmentBatch, Member, MemberConnection, MemberId, Outcome, ShardMessage,
 };
@@ -46,7 +46,7 @@ pub fn read(
 }
 
 pub fn put(shard: ShardId, index: u64, value: Vec<u8>) -> Write {
-    Write::Put { family: Family::Log, key: key(shard, index), value }
+    Write::Put { family: Family::Log, key: key(shard, index), value: value.into() }
 }
 
 /// Deletes the entries up to `index`.

@@ -31,7 +31,7 @@ pub(super) fn repair_checkpoint(
     let stored = Tables::new(id, disk.clone());
     let mut draft = CheckpointDraft::new(id, disk);
     let key = stored.key(&[], &[]);
-    let value = stored.get(Family::Meta, &key)?.unwrap_or_else(|| encode(&draft.header));
+    let value = stored.get(Family::Meta, &key)?.unwrap_or_else(|| encode(&draft.header).into());
     draft.header = decoded(&with_added_field(&value)).unwrap_or_default();
     let last_queue = draft.header.last_queue;
 

@@ -34,7 +34,7 @@ pub fn repair(disk: Arc<dyn Disk>, shards: u8) -> Result<RepairReport, StoreErro
     // Only a store that never committed has no clock. The downtime is unknown, and counts as none.
     if clock.map_or(now.0 > 0, |value| decode::<ClockReading>(Family::Meta, &value).is_err()) {
         let value = encode(&ClockReading { now, wall: time::wall() });
-        batch.push(Write::Put { family: Family::Meta, key: CLOCK_KEY.into(), value });
+        batch.push(Write::Put { family: Family::Meta, key: CLOCK_KEY.into(), value: value.into() });
         report.records_corrected += 1;
     }
     for shard in shards {

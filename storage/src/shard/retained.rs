@@ -39,7 +39,7 @@ impl Retained {
         context.tables.put(
             Family::Retained,
             retained_key(context.tables.shard, topic),
-            message.as_stored().to_vec(),
+            message.to_bytes(),
         );
         if let Some(timer) = timer_of(message) {
             context.tables.put(Family::Timers, timer.key(context.tables.shard), Vec::new());
@@ -120,7 +120,7 @@ pub(crate) fn read_retained(tables: &Tables, topic: &str) -> Result<Option<Messa
 
 pub(super) fn decode_retained(tables: &Tables, value: &[u8]) -> Result<Message, StoreError> {
     let damage = || StoreError::inconsistent(Family::Retained, "a message cannot be decoded");
-    tables.large_messages.message(value).ok_or_else(damage)
+    tables.disk.bodies().decode(value).ok_or_else(damage)
 }
 
 pub(crate) fn retained_key(shard: ShardId, topic: &str) -> Vec<u8> {

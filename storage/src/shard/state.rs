@@ -77,7 +77,7 @@ impl Shard {
         self.context.tables.drain_into(batch);
         self.checkpoint_queues(batch);
         let (key, value) = (format::key(self.id(), &[], &[]), self.encode_header());
-        batch.push(Write::Put { family: Family::Meta, key, value });
+        batch.push(Write::Put { family: Family::Meta, key, value: value.into() });
     }
 
     /// Changes the inflight state of a session, if it still exists.
@@ -217,7 +217,7 @@ impl Shard {
                 };
             first_expiry.into_iter().for_each(|at| self.context.timers.expect(at));
             let key = format::key(shard, &[id.0], &[]);
-            batch.push(Write::Put { family: Family::Inflight, key, value });
+            batch.push(Write::Put { family: Family::Inflight, key, value: value.into() });
         }
         self.context.queues.last_body = last_body;
     }

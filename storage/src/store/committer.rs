@@ -140,7 +140,7 @@ impl Committer {
         writes.push(Write::Put {
             family: Family::Meta,
             key: CLOCK_KEY.into(),
-            value: encode(&time),
+            value: encode(&time).into(),
         });
         self.disk.write(&writes, self.durability)?;
         (self.last_commit, self.is_due) = (time, false);

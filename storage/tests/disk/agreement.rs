@@ -22,7 +22,7 @@ fn step() -> impl Strategy<Value = Step> {
     let family = || prop_oneof![3 => Just(Family::Retained), 1 => select(&Family::ALL[..])];
     let write = prop_oneof![
         6 => (family(), key(), vec(any::<u8>(), 0..4))
-            .prop_map(|(family, key, value)| Write::Put { family, key, value }),
+            .prop_map(|(family, key, value)| Write::Put { family, key, value: value.into() }),
         2 => (family(), key()).prop_map(|(family, key)| Write::Delete { family, key }),
         1 => (family(), key(), key())
             .prop_map(|(family, from, until)| Write::DeleteRange { family, from, until }),
@@ -43,12 +43,12 @@ fn take(disk: &dyn Disk, step: &Step) -> Vec<Vec<u8>> {
     let mut seen = Vec::new();
     match step {
         Step::Write(batch, durability) => disk.write(batch, *durability).unwrap(),
-        Step::Get(family, key) => seen.extend(disk.get(*family, key).unwrap()),
+        Step::Get(family, key) => seen.extend(disk.get(*family, key).unwrap().map(Vec::from)),
         Step::Scan(family, from, until, moves) => {
             let mut moves = moves.iter();
             let mut visit = |key: &[u8], value: &[u8]| {
                 seen.extend([key.to_vec(), value.to_vec()]);
-                seen.extend(disk.get(*family, key).unwrap());
+                seen.extend(disk.get(*family, key).unwrap().map(Vec::from));
                 match moves.next() {
                     Some(0) => Scan::Stop,
                     Some(1 | 2) => Scan::Seek([key, &[0xff]].concat()),

@@ -105,7 +105,7 @@ fn a_log_inside_a_torn_message_is_not_taken_for_later_writes() {
     write(&disk, (0..50).map(|it| put(it, 10)));
     write(&disk, [put(50, 10)]);
     let value = fs::read(published).unwrap();
-    write(&disk, [Write::Put { family: Family::Log, key: key(0), value }]);
+    write(&disk, [Write::Put { family: Family::Log, key: key(0), value: value.into() }]);
     drop(disk);
     edit(&files(folder.path(), ".log")[0], |log| log.truncate(log.len() - 1));
     assert_eq!(messages(&open(folder.path())).len(), 51);

@@ -63,7 +63,8 @@ fn a_log_that_is_deleted_promptly_reaches_no_table_and_does_not_pile_up() {
     write(&disk, [put(0, 10)]);
     let value = value(0, 100_000);
     for index in 0..1000 {
-        let entry = Write::Put { family: Family::Log, key: key(index), value: value.clone() };
+        let entry =
+            Write::Put { family: Family::Log, key: key(index), value: value.clone().into() };
         let trim = Write::DeleteRange { family: Family::Log, from: key(0), until: key(index) };
         write(&disk, [entry, trim]);
     }

@@ -41,7 +41,7 @@ pub fn value(number: u64, bytes: usize) -> Vec<u8> {
 }
 
 pub fn put(number: u64, bytes: usize) -> Write {
-    Write::Put { family: Family::Messages, key: key(number), value: value(number, bytes) }
+    Write::Put { family: Family::Messages, key: key(number), value: value(number, bytes).into() }
 }
 
 pub fn delete(number: u64) -> Write {

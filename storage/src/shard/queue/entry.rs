@@ -1,5 +1,6 @@
 //! One message in one queue, and where its body is kept.
 
+use bytes::Bytes;
 use foldhash::HashMap;
 use keelmq_protocol::{Grant, Position, Stage};
 use serde::{Deserialize, Serialize};
@@ -54,7 +55,7 @@ impl Entry {
             Body::Apart { id, .. } => *id,
         };
         let stored = tables.get(Family::Messages, &tables.key(&[id], &[]))?;
-        stored.and_then(|stored| tables.large_messages.message(&stored)).ok_or_else(|| {
+        stored.and_then(|stored| tables.disk.bodies().decode(&stored)).ok_or_else(|| {
             StoreError::inconsistent(Family::Messages, "a queued message is missing")
         })
     }
@@ -126,13 +127,13 @@ impl<'a> Bodies<'a> {
         }
         let id = *id.get_or_insert_with(|| {
             *self.next_id += 1;
-            let mut put = |rest: &[u8], value: Vec<u8>| {
+            let mut put = |rest: &[u8], value: Bytes| {
                 let key = format::key(self.shard, &[*self.next_id], rest);
                 batch.push(Write::Put { family: Family::Messages, key, value });
             };
-            put(&[], message.as_stored().to_vec());
+            put(&[], message.to_bytes());
             if shared {
-                put(REFERENCES, encode(references));
+                put(REFERENCES, encode(references).into());
             }
             *self.next_id
         });

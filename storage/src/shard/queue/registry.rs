@@ -52,7 +52,7 @@ impl QueueRegistry {
     ///
     /// No command can reach those entries, so this need not go through the log.
     pub(crate) fn sweep(&mut self, tables: &mut Tables) -> Result<bool, StoreError> {
-        tables.large_messages.release();
+        tables.disk.bodies().sweep();
         let Some(queue) = self.abandoned.last_mut() else { return Ok(false) };
         let (mut entries, mut seen) = (Vec::new(), 0);
         queue.read((queue.head, queue.tail), tables, &mut entries, |_| {

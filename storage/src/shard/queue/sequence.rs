@@ -10,6 +10,7 @@
 //! The first row is the shard's state. The second depends on when checkpoints happened, and no
 //! result depends on it. Entries that were removed leave holes among the positions.
 
+use bytes::Bytes;
 use keelmq_protocol::{Grant, Position};
 use serde::{Deserialize, Serialize};
 
@@ -325,10 +326,10 @@ impl Queue {
             bodies.place(&mut entry, batch);
             if let Some(timer) = entry.timer(self.owner) {
                 let key = timer.key(shard);
-                batch.push(Write::Put { family: Family::Timers, key, value: Vec::new() });
+                batch.push(Write::Put { family: Family::Timers, key, value: Bytes::new() });
             }
             let key = self.key(shard, entry.position);
-            batch.push(Write::Put { family: Family::Queues, key, value: encode(&entry) });
+            batch.push(Write::Put { family: Family::Queues, key, value: encode(&entry).into() });
         }
         self.spilled = self.tail;
         first_expiry

@@ -1,22 +1,20 @@
 //! A shard's view of the disk: the last checkpoint, under the changes made since.
 
-mod large_messages;
-
 use std::collections::BTreeMap;
 use std::iter::Peekable;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use serde::de::DeserializeOwned;
 
-use self::large_messages::LargeMessages;
 use crate::disk::{Disk, Family, Scan, Write};
 use crate::error::StoreError;
 use crate::format;
 use crate::ids::ShardId;
 
 /// `None` is a deletion.
-type Changes = BTreeMap<Vec<u8>, Option<Vec<u8>>>;
+type Changes = BTreeMap<Vec<u8>, Option<Bytes>>;
 
 /// What a change takes in memory beyond its key and value.
 const CHANGE_OVERHEAD: usize = 96;
@@ -30,20 +28,18 @@ pub(crate) struct Tables {
     pub(crate) weight: usize,
     /// Roughly how many keys it writes: the changes, and the entries that queues hold in memory.
     pub(crate) keys: usize,
-    pub(super) large_messages: LargeMessages,
 }
 
 impl Tables {
     pub(crate) fn new(shard: ShardId, disk: Arc<dyn Disk>) -> Self {
-        let (changes, large_messages) = Default::default();
-        Self { shard, disk, changes, weight: 0, keys: 0, large_messages }
+        Self { shard, disk, changes: Default::default(), weight: 0, keys: 0 }
     }
 
     pub(crate) fn key(&self, numbers: &[u64], rest: &[u8]) -> Vec<u8> {
         format::key(self.shard, numbers, rest)
     }
 
-    pub(crate) fn get(&self, family: Family, key: &[u8]) -> Result<Option<Vec<u8>>, StoreError> {
+    pub(crate) fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, StoreError> {
         match self.changes[family as usize].get(key) {
             Some(change) => Ok(change.clone()),
             None => Ok(self.disk.get(family, key)?),
@@ -58,7 +54,8 @@ impl Tables {
         self.get(family, key)?.map(|value| format::decode(family, &value)).transpose()
     }
 
-    pub(crate) fn put(&mut self, family: Family, key: Vec<u8>, value: Vec<u8>) {
+    pub(crate) fn put(&mut self, family: Family, key: Vec<u8>, value: impl Into<Bytes>) {
+        let value = value.into();
         self.weight += CHANGE_OVERHEAD + key.len() + value.len();
         self.keys += usize::from(self.changes[family as usize].insert(key, Some(value)).is_none());
     }
@@ -115,7 +112,7 @@ impl Tables {
     }
 }
 
-type Ahead<'a> = Peekable<std::collections::btree_map::Range<'a, Vec<u8>, Option<Vec<u8>>>>;
+type Ahead<'a> = Peekable<std::collections::btree_map::Range<'a, Vec<u8>, Option<Bytes>>>;
 
 fn range<'a>(changes: &'a Changes, from: &[u8], until: &[u8]) -> Ahead<'a> {
     changes.range::<[u8], _>((Bound::Included(from), Bound::Excluded(until))).peekable()
