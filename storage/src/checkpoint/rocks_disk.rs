@@ -133,6 +133,14 @@ impl Disk for RocksDisk {
         space.usage(|| database.as_ref().map_or(u64::MAX, |it| it.stored_bytes()))
     }
 
+    fn release_reserve(&self) {
+        self.state().space.release_reserve();
+    }
+
+    fn count_written(&self, bytes: u64) {
+        self.state().space.count_written(bytes);
+    }
+
     fn reclaim(&self) {
         // An error here meets the next write as well, which has a caller to tell.
         let _ = self.state().close_if_background_work_failed();

@@ -60,6 +60,10 @@ impl Disk for FaultyDisk {
         self.inner.usage()
     }
 
+    fn release_reserve(&self) {}
+
+    fn count_written(&self, _bytes: u64) {}
+
     fn reclaim(&self) {}
 
     fn bodies(&self) -> &SharedBodies {

@@ -32,6 +32,12 @@ pub trait Disk: Send + Sync {
     /// As cheap as [`Self::is_low_on_space`].
     fn usage(&self) -> Usage;
 
+    /// Frees the reserve, for a writer of other files in the data folder that has met a full volume.
+    fn release_reserve(&self);
+
+    /// Other files in the data folder have grown by `bytes`, so free space is measured sooner.
+    fn count_written(&self, bytes: u64);
+
     /// Starts giving back the space of deleted keys, without waiting. The store calls this when
     /// it falls idle; it writes nothing if there is little to gain.
     fn reclaim(&self);

@@ -99,6 +99,14 @@ impl Disk for RetryingDisk {
         self.disk.usage()
     }
 
+    fn release_reserve(&self) {
+        self.disk.release_reserve();
+    }
+
+    fn count_written(&self, bytes: u64) {
+        self.disk.count_written(bytes);
+    }
+
     fn reclaim(&self) {
         self.disk.reclaim();
     }

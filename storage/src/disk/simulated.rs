@@ -128,6 +128,10 @@ impl Disk for SimulatedDisk {
         Usage::UNLIMITED
     }
 
+    fn release_reserve(&self) {}
+
+    fn count_written(&self, _bytes: u64) {}
+
     fn reclaim(&self) {}
 
     fn bodies(&self) -> &SharedBodies {
