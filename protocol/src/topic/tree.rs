@@ -41,11 +41,11 @@ struct Node {
     head: Box<[u8]>,
     tail: u64,
     parent: Id,
-    value: Option<Id>,
+    /// The values of the pattern that ends here, and of the one that goes on with `#`. Nothing
+    /// follows a `#`, so it needs no node.
+    values: [Option<Id>; 2],
     /// The child `+`.
     any_level: Option<Id>,
-    /// The child `#`.
-    any_suffix: Option<Id>,
     literal_count: u32,
     /// The ids of the literal children, XORed: an only child is found without hashing, even after
     /// its siblings have gone.
@@ -79,12 +79,12 @@ impl<T> TopicTree<T> {
     }
 
     pub fn get(&self, pattern: &str) -> Option<&T> {
-        let value = self.nodes[self.find(pattern)?].value?;
+        let value = self.nodes[self.find(pattern)?].values[ending(pattern)]?;
         Some(&self.values[value])
     }
 
     pub fn get_mut(&mut self, pattern: &str) -> Option<&mut T> {
-        let value = self.nodes[self.find(pattern)?].value?;
+        let value = self.nodes[self.find(pattern)?].values[ending(pattern)]?;
         Some(&mut self.values[value])
     }
 
@@ -94,13 +94,14 @@ impl<T> TopicTree<T> {
     {
         let id = names(pattern)
             .fold(ROOT, |id, name| self.child(id, name).unwrap_or_else(|| self.attach(id, name)));
-        let value = *self.nodes[id].value.get_or_insert_with(|| self.values.insert(T::default()));
+        let slot = &mut self.nodes[id].values[ending(pattern)];
+        let value = *slot.get_or_insert_with(|| self.values.insert(T::default()));
         &mut self.values[value]
     }
 
     pub fn remove(&mut self, pattern: &str) -> Option<T> {
         let mut id = self.find(pattern)?;
-        let value = self.nodes[id].value.take()?;
+        let value = self.nodes[id].values[ending(pattern)].take()?;
         while id != ROOT && self.nodes[id].is_unused() {
             id = self.detach(id);
         }
@@ -112,8 +113,8 @@ impl<T> TopicTree<T> {
     #[inline]
     pub fn for_each_match<'t>(&'t self, topic: impl AsRef<[u8]>, mut visit: impl FnMut(&'t T)) {
         let topic = topic.as_ref();
-        let mut visit = |node: &Node| {
-            if let Some(value) = node.value {
+        let mut visit = |value: Option<Id>| {
+            if let Some(value) = value {
                 visit(&self.values[value]);
             }
         };
@@ -124,8 +125,9 @@ impl<T> TopicTree<T> {
         loop {
             let (id, rest) = place;
             let node = &self.nodes[id];
-            if wildcards && let Some(suffix) = node.any_suffix {
-                visit(&self.nodes[suffix]);
+            let [exact, any_suffix] = node.values;
+            if wildcards {
+                visit(any_suffix);
             }
             let next = if let Some(rest) = rest {
                 let (name, rest) = split_level(rest);
@@ -136,7 +138,7 @@ impl<T> TopicTree<T> {
                 }
                 literal.or(any).map(|child| (child, rest))
             } else {
-                visit(node);
+                visit(exact);
                 None
             };
             let Some(next) = next.or_else(|| untried.pop()) else { return };
@@ -152,7 +154,6 @@ impl<T> TopicTree<T> {
         let node = &self.nodes[parent];
         match name.tail {
             ANY_LEVEL => node.any_level,
-            ANY_SUFFIX => node.any_suffix,
             _ => self.literal(parent, node, name),
         }
     }
@@ -176,7 +177,6 @@ impl<T> TopicTree<T> {
         let above = &mut nodes[parent];
         match name.tail {
             ANY_LEVEL => above.any_level = Some(id),
-            ANY_SUFFIX => above.any_suffix = Some(id),
             _ => {
                 above.literal_count += 1;
                 above.literal_xor ^= id.0.get();
@@ -194,7 +194,6 @@ impl<T> TopicTree<T> {
         let above = &mut self.nodes[parent];
         match name.tail {
             ANY_LEVEL => above.any_level = None,
-            ANY_SUFFIX => above.any_suffix = None,
             _ => {
                 above.literal_count -= 1;
                 above.literal_xor ^= id.0.get();
@@ -236,9 +235,8 @@ impl Node {
             head: head.into(),
             tail,
             parent,
-            value: None,
+            values: [None; 2],
             any_level: None,
-            any_suffix: None,
             literal_count: 0,
             literal_xor: 0,
         }
@@ -250,10 +248,7 @@ impl Node {
     }
 
     fn is_unused(&self) -> bool {
-        self.value.is_none()
-            && self.any_level.is_none()
-            && self.any_suffix.is_none()
-            && self.literal_count == 0
+        self.values == [None; 2] && self.any_level.is_none() && self.literal_count == 0
     }
 }
 
@@ -276,8 +271,14 @@ fn hash(state: &RandomState, parent: Id, name: Name<'_>) -> u64 {
     hasher.finish()
 }
 
+/// The levels that lead to a pattern's node.
 fn names(pattern: &str) -> impl Iterator<Item = Name<'_>> {
-    levels(pattern).map(|level| split_level(level).0)
+    levels(pattern).map(|level| split_level(level).0).filter(|name| name.tail != ANY_SUFFIX)
+}
+
+/// Which of its node's [`Node::values`] is the pattern's.
+fn ending(pattern: &str) -> usize {
+    usize::from(pattern.ends_with('#'))
 }
 
 /// The first level, and the others if there are any.
