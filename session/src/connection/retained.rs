@@ -151,7 +151,7 @@ fn skip_updated_topics(
     if !page.messages.is_empty() {
         // Another worker may have submitted an update that is in the page, and not yet mailed the
         // live copy. It does both under this lock.
-        drop(worker.shared.routes.write());
+        drop(worker.shared.retained_barrier.write());
         worker.handle_mail(worker.now);
     }
     if let Some(filter) = first_page_of {

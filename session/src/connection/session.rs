@@ -113,11 +113,17 @@ impl Session {
         let session = self.stored().map(|handle| handle.session);
         let subscriber = Subscriber { node: None, connection: self.id, session };
         let who = &worker.clients.own(self.id).principal;
-        let mut routes = worker.shared.routes.write();
+        let (mut routes, mut adds) = (worker.shared.routes.write(), false);
         for (filter, terms) in changes.filter(|(filter, _)| !filter.starts_with(REPLAY_PREFIX)) {
             if let Ok(filter) = Filter::parse(filter) {
                 routes.set(filter, subscriber, who, terms);
+                adds |= terms.is_some();
             }
+        }
+        drop(routes);
+        if adds {
+            // A retained update that has missed these routes must be submitted before any read.
+            drop(worker.shared.retained_barrier.write());
         }
     }
 

@@ -2,6 +2,7 @@
 //!
 //! Its messages at QoS 1 and 2 go to its backlog. The others go to its connected members in turn.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use keelmq_protocol::{Access, Grant, QoS, Terms};
@@ -10,7 +11,8 @@ use keelmq_storage::ids::{ConnectionId, QueueKey};
 use keelmq_storage::route::Targets;
 use smallvec::SmallVec;
 
-use super::{Headers, Subscriber, set_sorted};
+use super::sorted_list::SortedList;
+use super::{Headers, Subscriber};
 use crate::access::AccessControl;
 
 /// The streams of a pattern are routed as the backlogs of a group with this name and no members.
@@ -18,21 +20,33 @@ pub(super) const STREAMS: &str = "";
 
 pub(super) struct Group {
     name: Box<str>,
-    connected: SmallVec<[(Subscriber, Membership); 1]>,
+    connected: SortedList<Subscriber, Membership>,
     /// A shared subscription has one backlog, or two while a new one replaces the old.
     backlogs: SmallVec<[QueueKey; 1]>,
-    turn: AtomicUsize,
+    turn: Turn,
 }
 
 type Membership = (Terms, Principal);
+
+/// Counts the messages that have gone to members. A change of routes must not move it.
+pub(super) type Turn = Arc<AtomicUsize>;
+
+pub(super) enum GroupEdit {
+    /// `None` removes the member.
+    Member(Subscriber, Option<Membership>),
+    Backlog {
+        backlog: QueueKey,
+        wanted: bool,
+    },
+}
 
 /// No member may read the message.
 pub(super) struct Unauthorized;
 
 impl Group {
-    pub(super) fn new(name: &str) -> Self {
+    pub(super) fn new(name: &str, turn: Turn) -> Self {
         let (connected, backlogs) = Default::default();
-        Self { name: name.into(), connected, backlogs, turn: AtomicUsize::new(0) }
+        Self { name: name.into(), connected, backlogs, turn }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -43,13 +57,16 @@ impl Group {
         self.connected.is_empty() && self.backlogs.is_empty()
     }
 
-    pub(super) fn set_connected(&mut self, member: Subscriber, membership: Option<Membership>) {
-        set_sorted(&mut self.connected, member, membership);
-    }
-
-    pub(super) fn set_backlog(&mut self, backlog: QueueKey, wanted: bool) {
-        self.backlogs.retain(|known| *known != backlog);
-        self.backlogs.extend(wanted.then_some(backlog));
+    pub(super) fn apply(&mut self, edit: &GroupEdit) {
+        match edit {
+            GroupEdit::Member(member, membership) => {
+                self.connected.set(*member, membership.clone());
+            }
+            GroupEdit::Backlog { backlog, wanted } => {
+                self.backlogs.retain(|known| known != backlog);
+                self.backlogs.extend(wanted.then_some(*backlog));
+            }
+        }
     }
 
     /// Gives a message to the backlog, or else to the next connected member. A member that may not
@@ -74,15 +91,14 @@ impl Group {
             targets.backlogs.push(*backlog);
             return Ok(());
         }
-        let turn = self.turn.fetch_add(1, Ordering::Relaxed).checked_rem(self.connected.len());
-        let (before, after) = self.connected.split_at(turn.unwrap_or(0));
-        // A persistent member takes QoS 1 and 2 only through the backlog. If this node has no route
-        // to that yet, the member has had no SUBACK, so nothing has been promised to it.
-        let mut able = after.iter().chain(before).filter(|(member, (terms, _))| {
-            member.session.is_none() || qos.min(terms.options.qos) == QoS::AtMostOnce
-        });
+        let turn = self.turn.fetch_add(1, Ordering::Relaxed);
         let mut is_unauthorized = false;
-        let picked = able.find(|(_, (_, who))| {
+        let picked = self.connected.find_from(turn, |(member, (terms, who))| {
+            // A persistent member takes QoS 1 and 2 only through the backlog. If this node has no
+            // route to that yet, the member has had no SUBACK, so nothing has been promised to it.
+            if member.session.is_some() && qos.min(terms.options.qos) > QoS::AtMostOnce {
+                return false;
+            }
             is_unauthorized = access
                 .is_some_and(|it| !it.allows(&who.client_id, &who.identity, Access::Read, topic));
             !is_unauthorized

@@ -3,29 +3,30 @@
 //! A message is stored for a persistent session if it is granted QoS 1 or 2, and for the backlogs
 //! of groups and streams. In every other case it goes straight to the subscriber's connection.
 
+mod change;
 mod group;
 mod remote;
+mod shared;
+mod sorted_list;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, PoisonError};
+use std::sync::Arc;
 
-use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard, ShardedLockWriteGuard};
-use keelmq_protocol::{Filter, Grant, Lift, QoS, Terms, TopicTree, intersection};
-use keelmq_storage::cluster::RouteUpdate;
-use keelmq_storage::identity::Principal;
+use keelmq_protocol::{Grant, Lift, QoS, Terms, TopicTree, intersection};
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardSet};
 use keelmq_storage::message::Message;
-use keelmq_storage::route::{RouteChange, Targets};
+use keelmq_storage::route::Targets;
 use smallvec::SmallVec;
 use thin_vec::ThinVec;
 
 use self::group::Group;
+pub(crate) use self::shared::SharedRoutes;
+use self::sorted_list::SortedList;
 use crate::access::AccessControl;
 
-/// Readers on different threads share no cache line.
-#[derive(Default)]
-pub(crate) struct SharedRoutes(ShardedLock<Routes>);
-
+/// One of the two copies in [`SharedRoutes`].
 #[derive(Default)]
 pub(crate) struct Routes {
     tree: TopicTree<Box<Entry>>,
@@ -33,15 +34,12 @@ pub(crate) struct Routes {
     streams: BTreeSet<(String, Box<str>)>,
     /// `None` if everyone may read everything.
     access: Option<Arc<dyn AccessControl>>,
-    /// In a cluster, the changes that the other nodes have yet to be told of.
-    updates: Option<Vec<RouteUpdate>>,
 }
 
 /// Everyone who wants one pattern.
 #[derive(Default)]
 struct Entry {
-    /// Sorted by connection.
-    connected: SmallVec<[(Key, Terms); 1]>,
+    connected: SortedList<Key, Terms>,
     /// How many of those take messages at QoS 1 or 2 directly, rather than from a queue.
     taking_all: u32,
     /// The shards with a queue for the pattern, by the [`Lift`] that a message needs to be queued.
@@ -53,7 +51,7 @@ struct Entry {
 }
 
 /// The connections of each pattern that matches a topic.
-type Lists<'a> = SmallVec<[&'a [(Key, Terms)]; 4]>;
+type Lists<'a> = SmallVec<[&'a SortedList<Key, Terms>; 4]>;
 
 /// A connection, and whether its session is persistent.
 type Key = (ConnectionId, bool);
@@ -92,17 +90,6 @@ pub(crate) struct Recipients {
     /// The shared subscriptions that have no member who may read it.
     pub(crate) unauthorized: u64,
     overlapping: Vec<(Key, Terms)>,
-}
-
-impl SharedRoutes {
-    #[inline]
-    pub(crate) fn read(&self) -> ShardedLockReadGuard<'_, Routes> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn write(&self) -> ShardedLockWriteGuard<'_, Routes> {
-        self.0.write().unwrap_or_else(PoisonError::into_inner)
-    }
 }
 
 impl Routes {
@@ -161,77 +148,6 @@ impl Routes {
     pub(crate) fn has_stream(&self, name: &str, pattern: &str) -> bool {
         self.streams.contains(&(name.into(), pattern.into()))
     }
-
-    /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
-    pub(crate) fn set(
-        &mut self,
-        filter: Filter<'_>,
-        subscriber: Subscriber,
-        who: &Principal,
-        terms: Option<Terms>,
-    ) {
-        let Filter { group, pattern } = filter;
-        if let Some(name) = group {
-            let membership = terms.map(|terms| (terms, who.clone()));
-            self.record_member(pattern, name, subscriber, membership.as_ref());
-            return self.edit(pattern, |route| {
-                route.edit_group(name, |it| it.set_connected(subscriber, membership))
-            });
-        }
-        let key = (subscriber.connection, subscriber.session.is_some());
-        let (before, after) = self.edit(pattern, |route| {
-            let before = route.demand();
-            let takes_all =
-                |terms: Terms| u32::from(!key.1 || terms.options.qos == QoS::AtMostOnce);
-            route.taking_all += terms.map_or(0, takes_all);
-            route.taking_all -= set_sorted(&mut route.connected, key, terms).map_or(0, takes_all);
-            (before, route.demand())
-        });
-        if before != after {
-            self.record_demand(pattern, after);
-        }
-    }
-
-    pub(crate) fn set_access(&mut self, access: &Arc<dyn AccessControl>) {
-        self.access = access.restricts_topics().then(|| access.clone());
-    }
-
-    pub(crate) fn apply(&mut self, change: RouteChange<'_>) {
-        match change {
-            RouteChange::Shard { pattern, shard, wanted } => self.edit(pattern, |route| {
-                for lift in [Lift::Never, Lift::Retained, Lift::All] {
-                    let shards = &mut route.shards[lift as usize];
-                    if wanted >= Some(lift) { shards.insert(shard) } else { shards.remove(shard) }
-                }
-            }),
-            RouteChange::Backlog { pattern, group, backlog, wanted } => {
-                self.edit(pattern, |route| {
-                    route.edit_group(group, |group| group.set_backlog(backlog, wanted));
-                })
-            }
-            RouteChange::Stream { pattern, name, backlog, wanted } => {
-                let stream = (name.into(), pattern.into());
-                self.streams.remove(&stream);
-                self.streams.extend(wanted.then_some(stream));
-                self.apply(RouteChange::Backlog {
-                    pattern,
-                    group: group::STREAMS,
-                    backlog,
-                    wanted,
-                });
-            }
-        }
-    }
-
-    fn edit<T>(&mut self, pattern: &str, edit: impl FnOnce(&mut Entry) -> T) -> T {
-        let route = self.tree.get_or_default(pattern);
-        let result = edit(route);
-        let Entry { connected, shards: [shards, ..], nodes, groups, .. } = &**route;
-        if connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty() {
-            self.tree.remove(pattern);
-        }
-        result
-    }
 }
 
 impl Recipients {
@@ -240,7 +156,7 @@ impl Recipients {
     fn add(&mut self, Headers { qos, retain, sender, .. }: Headers<'_>, lists: Lists<'_>) {
         let Self { list, overlapping, .. } = self;
         // MQTT-3.8.3-3
-        let is_wanted = |((connection, _), terms): &&(Key, Terms)| {
+        let is_wanted = |((connection, _), terms): &(Key, Terms)| {
             !(terms.options.no_local && Some(*connection) == sender)
         };
         let mut add = |((connection, persistent), grant): (Key, Grant)| {
@@ -249,38 +165,21 @@ impl Recipients {
             }
         };
         if let [only] = lists[..] {
-            for (key, terms) in only.iter().filter(is_wanted) {
-                add((*key, terms.grant(qos, retain)));
-            }
+            only.for_each(|entry @ (key, terms)| {
+                if is_wanted(entry) {
+                    add((*key, terms.grant(qos, retain)));
+                }
+            });
         } else {
             overlapping.clear();
-            overlapping.extend(lists.into_iter().flatten().filter(is_wanted));
+            for connected in &lists {
+                connected.for_each(|entry| {
+                    if is_wanted(entry) {
+                        overlapping.push(*entry);
+                    }
+                });
+            }
             Grant::merge(overlapping, qos, retain).for_each(add);
         }
     }
-}
-
-impl Entry {
-    fn edit_group(&mut self, name: &str, edit: impl FnOnce(&mut Group)) {
-        let found = self.groups.binary_search_by(|group| group.name().cmp(name));
-        let index = found.unwrap_or_else(|index| {
-            self.groups.insert(index, Group::new(name));
-            index
-        });
-        edit(&mut self.groups[index]);
-        if self.groups[index].is_empty() {
-            self.groups.remove(index);
-        }
-    }
-}
-
-/// Sets or removes the terms of `key` in a list that is sorted by key, and returns the old ones.
-fn set_sorted<K: Ord, T>(list: &mut SmallVec<[(K, T); 1]>, key: K, terms: Option<T>) -> Option<T> {
-    match (list.binary_search_by(|(known, _)| known.cmp(&key)), terms) {
-        (Ok(index), Some(terms)) => return Some(std::mem::replace(&mut list[index].1, terms)),
-        (Ok(index), None) => return Some(list.remove(index).1),
-        (Err(index), Some(terms)) => list.insert(index, (key, terms)),
-        (Err(_), None) => {}
-    }
-    None
 }

@@ -1,11 +1,20 @@
 //! Routes across a cluster: those to other nodes' connections, and the changes to this node's own.
 
-use keelmq_protocol::Terms;
 use keelmq_storage::cluster::{Demand, Recipient, Route, RouteUpdate};
-use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::Incarnation;
 
-use super::{Entry, Headers, Lists, Recipients, Routes, Subscriber};
+use super::change::{Change, Edit};
+use super::group::GroupEdit;
+use super::shared::Transaction;
+use super::{Headers, Lists, Recipients, Routes, Subscriber};
+
+/// The changes that the other nodes have yet to be told of.
+#[derive(Default)]
+pub(super) struct Updates {
+    untold: Vec<RouteUpdate>,
+    /// The patterns whose subscribers the open transaction changes, and their demand before it.
+    changing: Vec<(Box<str>, Option<Demand>)>,
+}
 
 impl Routes {
     /// Adds this node's ordinary subscribers to `recipients`. The node that relays the
@@ -13,65 +22,61 @@ impl Routes {
     pub(crate) fn find_local(&self, headers: Headers<'_>, recipients: &mut Recipients) {
         let mut lists = Lists::new();
         self.tree.for_each_match(headers.topic, |route| {
-            lists.extend(Some(&route.connected[..]).filter(|list| !list.is_empty()));
+            lists.extend(Some(&route.connected).filter(|list| !list.is_empty()));
         });
         recipients.add(headers, lists);
     }
 
-    pub(crate) fn set_remote(
-        &mut self,
-        source: Incarnation,
-        remote: &Route,
-        demand: Option<&Demand>,
-    ) {
-        self.edit(&remote.pattern, |route| match remote.member.as_deref() {
-            Some(&(ref group, Recipient::Connected(connection, session))) => {
-                let member = Subscriber { node: Some(source), connection, session };
-                let membership = demand.and_then(Demand::membership);
-                route.edit_group(group, |group| group.set_connected(member, membership));
-            }
-            _ => {
-                route.nodes.retain(|(node, _)| *node != source);
-                route.nodes.extend(demand.map(|demand| (source, *demand == Demand::All)));
-            }
-        });
+    /// What this node's ordinary subscribers to `pattern` need from the other nodes.
+    fn demand(&self, pattern: &str) -> Option<Demand> {
+        let route = self.tree.get(pattern).filter(|route| !route.connected.is_empty())?;
+        Some(if route.taking_all > 0 { Demand::All } else { Demand::AtMostOnce })
     }
+}
 
-    pub(crate) fn record_updates(&mut self) {
-        self.updates = Some(Vec::new());
-    }
-
-    pub(crate) fn take_updates(&mut self) -> Vec<RouteUpdate> {
-        self.updates.as_mut().map(std::mem::take).unwrap_or_default()
-    }
-
-    pub(super) fn record_demand(&mut self, pattern: &str, demand: Option<Demand>) {
-        if let Some(updates) = &mut self.updates {
-            updates.push((Route { pattern: pattern.into(), member: None }, demand));
-        }
-    }
-
-    /// Each node picks among all members of a group, so it has to know them one by one.
-    pub(super) fn record_member(
-        &mut self,
-        pattern: &str,
-        group: &str,
-        member: Subscriber,
-        membership: Option<&(Terms, Principal)>,
-    ) {
-        if let Some(updates) = &mut self.updates {
-            let member =
-                Box::new((group.into(), Recipient::Connected(member.connection, member.session)));
-            let demand = membership.map(|membership| Demand::Member(Box::new(membership.clone())));
-            updates.push((Route { pattern: pattern.into(), member: Some(member) }, demand));
+impl Transaction<'_> {
+    pub(crate) fn set_remote(&mut self, node: Incarnation, route: &Route, demand: Option<&Demand>) {
+        if let Some(&(ref group, Recipient::Connected(connection, session))) =
+            route.member.as_deref()
+        {
+            let member = Subscriber { node: Some(node), connection, session };
+            let membership = demand.and_then(Demand::membership);
+            self.edit_group(&route.pattern, group, GroupEdit::Member(member, membership));
+        } else {
+            let takes_all = demand.map(|demand| *demand == Demand::All);
+            self.edit(&route.pattern, Edit::Node { node, takes_all });
         }
     }
 }
 
-impl Entry {
-    /// What this node's ordinary subscribers need from the other nodes.
-    pub(super) fn demand(&self) -> Option<Demand> {
-        let demand = if self.taking_all > 0 { Demand::All } else { Demand::AtMostOnce };
-        (!self.connected.is_empty()).then_some(demand)
+impl Updates {
+    pub(super) fn take(&mut self) -> Vec<RouteUpdate> {
+        std::mem::take(&mut self.untold)
+    }
+
+    pub(super) fn before_change(&mut self, change: &Change, routes: &Routes) {
+        let Change::Pattern(pattern, edit) = change else { return };
+        match edit {
+            Edit::Connection(..) => self.changing.push((pattern.clone(), routes.demand(pattern))),
+            // Each node picks among all members of a group, so it has to know them one by one.
+            Edit::Group { name, edit: GroupEdit::Member(member, membership), .. }
+                if member.node.is_none() =>
+            {
+                let recipient = Recipient::Connected(member.connection, member.session);
+                let member = Some(Box::new((name.clone(), recipient)));
+                let demand = membership.clone().map(|membership| Demand::Member(membership.into()));
+                self.untold.push((Route { pattern: pattern.clone(), member }, demand));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn after_changes(&mut self, routes: &Routes) {
+        for (pattern, before) in self.changing.drain(..) {
+            let demand = routes.demand(&pattern);
+            if demand != before {
+                self.untold.push((Route { pattern, member: None }, demand));
+            }
+        }
     }
 }

@@ -8,7 +8,7 @@ mod service;
 mod sys_topics;
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 pub(crate) use self::large_queues::LargeQueueFilter;
 pub use self::location::Location;
@@ -29,6 +29,8 @@ pub struct Shared {
     pub service: Service,
     pub sys_topics: SysTopics,
     pub(crate) routes: SharedRoutes,
+    /// Held for reading while a retained update is routed, submitted and mailed.
+    pub(crate) retained_barrier: RwLock<()>,
     pub(crate) is_clustered: bool,
     /// One for each worker.
     pub(crate) mailboxes: Arc<[Mailbox]>,
@@ -67,6 +69,7 @@ impl Shared {
             service: Service::new(is_clustered, has_bridges),
             sys_topics: SysTopics::default(),
             routes,
+            retained_barrier: RwLock::default(),
             is_clustered,
             mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
             access: CurrentAccess { rules: access.into(), version: 0.into() },

@@ -102,7 +102,7 @@ impl Worker {
 
     /// A new subscriber must get this update live, or read it from the store.
     ///
-    /// So the update is submitted under the lock on the routes. A subscription that is added after
+    /// So the update is submitted under `retained_barrier`. A subscription that is added after
     /// that reads the store after the update. The copies for other workers are posted under the lock
     /// too, so that a subscriber there has its copy before it sends a page with the same value.
     fn publish_retained(
@@ -111,13 +111,13 @@ impl Worker {
         headers: Headers<'_>,
     ) -> Result<(), Violation> {
         let shared = self.shared.clone();
-        let routes = shared.routes.read();
-        let targets = routes.find(headers, &mut self.fan_out.recipients);
+        let barrier = shared.retained_barrier.read();
+        let targets = shared.routes.read().find(headers, &mut self.fan_out.recipients);
         self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
         self.store(incoming, targets)?;
         self.submit_requests();
         self.fan_out.post_remote(&mut self.clients, &incoming.publication, &self.now);
-        drop(routes);
+        drop(barrier);
         self.fan_out.send(&mut self.clients, &incoming.publication, &self.now);
         Ok(())
     }

@@ -1,0 +1,148 @@
+//! The changes to the routes. Each is a value, because it is applied to both of their copies.
+
+use std::sync::Arc;
+
+use keelmq_protocol::{Filter, Lift, QoS, Terms};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::{Incarnation, ShardId};
+use keelmq_storage::route::RouteChange;
+
+use super::group::{self, Group, GroupEdit, Turn};
+use super::shared::Transaction;
+use super::{Entry, Key, Routes, Subscriber};
+use crate::access::AccessControl;
+
+pub(super) enum Change {
+    Pattern(Box<str>, Edit),
+    Stream { name: String, pattern: Box<str>, wanted: bool },
+    Access(Option<Arc<dyn AccessControl>>),
+}
+
+/// A change to who wants one pattern. `None` removes.
+pub(super) enum Edit {
+    Connection(Key, Option<Terms>),
+    Shard(ShardId, Option<Lift>),
+    Node {
+        node: Incarnation,
+        takes_all: Option<bool>,
+    },
+    /// If this creates the group, both copies of it count their turns in `turn`.
+    Group {
+        name: Box<str>,
+        turn: Turn,
+        edit: GroupEdit,
+    },
+}
+
+impl Transaction<'_> {
+    /// Adds or replaces a connection's subscription, or removes it if `terms` is `None`.
+    pub(crate) fn set(
+        &mut self,
+        Filter { group, pattern }: Filter<'_>,
+        subscriber: Subscriber,
+        who: &Principal,
+        terms: Option<Terms>,
+    ) {
+        if let Some(name) = group {
+            let membership = terms.map(|terms| (terms, who.clone()));
+            self.edit_group(pattern, name, GroupEdit::Member(subscriber, membership));
+        } else {
+            let key = (subscriber.connection, subscriber.session.is_some());
+            self.edit(pattern, Edit::Connection(key, terms));
+        }
+    }
+
+    pub(crate) fn set_access(&mut self, access: &Arc<dyn AccessControl>) {
+        self.push(Change::Access(access.restricts_topics().then(|| access.clone())));
+    }
+
+    pub(crate) fn apply(&mut self, change: RouteChange<'_>) {
+        match change {
+            RouteChange::Shard { pattern, shard, wanted } => {
+                self.edit(pattern, Edit::Shard(shard, wanted));
+            }
+            RouteChange::Backlog { pattern, group, backlog, wanted } => {
+                self.edit_group(pattern, group, GroupEdit::Backlog { backlog, wanted });
+            }
+            RouteChange::Stream { pattern, name, backlog, wanted } => {
+                self.push(Change::Stream { name: name.into(), pattern: pattern.into(), wanted });
+                self.edit_group(pattern, group::STREAMS, GroupEdit::Backlog { backlog, wanted });
+            }
+        }
+    }
+
+    pub(super) fn edit_group(&mut self, pattern: &str, name: &str, edit: GroupEdit) {
+        self.edit(pattern, Edit::Group { name: name.into(), turn: Turn::default(), edit });
+    }
+
+    pub(super) fn edit(&mut self, pattern: &str, edit: Edit) {
+        self.push(Change::Pattern(pattern.into(), edit));
+    }
+}
+
+impl Routes {
+    pub(super) fn apply(&mut self, change: &Change) {
+        match change {
+            Change::Pattern(pattern, edit) => {
+                let entry = self.tree.get_or_default(pattern);
+                entry.apply(edit);
+                if entry.is_empty() {
+                    self.tree.remove(pattern);
+                }
+            }
+            Change::Stream { name, pattern, wanted } => {
+                let stream = (name.clone(), pattern.clone());
+                self.streams.remove(&stream);
+                self.streams.extend(wanted.then_some(stream));
+            }
+            Change::Access(access) => self.access.clone_from(access),
+        }
+    }
+}
+
+impl Entry {
+    fn apply(&mut self, edit: &Edit) {
+        match *edit {
+            Edit::Connection(key @ (_, is_persistent), terms) => {
+                let takes_all = |terms: Terms| {
+                    u32::from(!is_persistent || terms.options.qos == QoS::AtMostOnce)
+                };
+                self.taking_all += terms.map_or(0, takes_all);
+                self.taking_all -= self.connected.set(key, terms).map_or(0, takes_all);
+            }
+            Edit::Shard(shard, wanted) => {
+                for lift in [Lift::Never, Lift::Retained, Lift::All] {
+                    let shards = &mut self.shards[lift as usize];
+                    if wanted >= Some(lift) { shards.insert(shard) } else { shards.remove(shard) }
+                }
+            }
+            Edit::Node { node, takes_all } => {
+                self.nodes.retain(|(known, _)| *known != node);
+                if let Some(takes_all) = takes_all {
+                    // A device's own pattern is wanted by one node, and there may be millions.
+                    self.nodes.reserve_exact(1);
+                    self.nodes.push((node, takes_all));
+                }
+            }
+            Edit::Group { ref name, ref turn, ref edit } => self.edit_group(name, turn, edit),
+        }
+    }
+
+    fn edit_group(&mut self, name: &str, turn: &Turn, edit: &GroupEdit) {
+        let found = self.groups.binary_search_by(|group| group.name().cmp(name));
+        let index = found.unwrap_or_else(|index| {
+            self.groups.reserve_exact(1);
+            self.groups.insert(index, Group::new(name, turn.clone()));
+            index
+        });
+        self.groups[index].apply(edit);
+        if self.groups[index].is_empty() {
+            self.groups.remove(index);
+        }
+    }
+
+    fn is_empty(&self) -> bool {
+        let Self { connected, shards: [shards, ..], nodes, groups, .. } = self;
+        connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty()
+    }
+}
