@@ -16,6 +16,7 @@
 // The write path, from a request to the disk.
 pub mod checkpoint;
 pub mod disk;
+pub mod journal;
 pub mod log;
 pub mod proposer;
 pub mod replica;
