@@ -8,7 +8,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::scenario::{Load, Shape};
 use super::{Error, Progress, Settings, Subject};
 use crate::target::{Stream, Target};
-use crate::wire::{self, Connect, Packet, Publish, Reason, Subscribe};
+use crate::wire::{self, Connect, Packet, Publish, Reason, Subscribe, Unsubscribe};
 
 /// Below the shortest listen backlog that is common, Mosquitto's 100.
 const CONCURRENT_CONNECTS: usize = 64;
@@ -36,7 +36,7 @@ pub enum Role {
     Bystander = b'x',
 }
 
-/// An encoded PUBLISH, of which each message is a patched copy.
+/// An encoded PUBLISH with a random payload, of which each message is a patched copy.
 pub struct Template {
     pub packet: Vec<u8>,
     /// `None` at QoS 0.
@@ -65,6 +65,18 @@ impl<'a> Clients<'a> {
 
     pub async fn subscribers(&self, load: Load) -> Result<Vec<Connection>, Error> {
         self.each(0..load.shape.receivers(), |index| self.subscriber(load, index)).await
+    }
+
+    /// Connects the subscribers to the sessions that they have left.
+    pub async fn resume(&self, load: Load) -> Result<Vec<Connection>, Error> {
+        let hello = |index| self.hello(Role::Subscriber, index).persistent(SESSION_EXPIRY_SECONDS);
+        let target = &self.subject.subscribe_at;
+        self.each(0..load.shape.receivers(), |index| self.connect(target, hello(index))).await
+    }
+
+    /// A subscriber with a clean session and no subscription yet.
+    pub async fn clean_subscriber(&self) -> Result<Connection, Error> {
+        self.connect(&self.subject.subscribe_at, self.hello(Role::Subscriber, 0)).await
     }
 
     async fn subscriber(&self, load: Load, index: usize) -> Result<Connection, Error> {
@@ -101,7 +113,7 @@ impl<'a> Clients<'a> {
         self.each((0..count).step_by(FILTERS_PER_BYSTANDER), bystander).await
     }
 
-    async fn subscribe(
+    pub async fn subscribe(
         &self,
         to: &mut Connection,
         filters: Vec<(String, u8)>,
@@ -111,6 +123,16 @@ impl<'a> Clients<'a> {
         match self.ask(&mut to.stream, subscribe.into()).await? {
             Packet::Suback(suback) if suback.reasons == wanted => Ok(()),
             answer => Err(Error::Answer { asked: "SUBSCRIBE", answer: answer.into() }),
+        }
+    }
+
+    pub async fn unsubscribe(&self, from: &mut Connection, filter: String) -> Result<(), Error> {
+        match self
+            .ask(&mut from.stream, Packet::Unsubscribe(Unsubscribe::new(filter).id(1)))
+            .await?
+        {
+            Packet::Unsuback(unsuback) if unsuback.reasons.iter().all(|&code| code == 0) => Ok(()),
+            answer => Err(Error::Answer { asked: "UNSUBSCRIBE", answer: answer.into() }),
         }
     }
 
@@ -153,17 +175,24 @@ impl<'a> Clients<'a> {
         Ok(())
     }
 
-    pub fn template(&self, publisher: usize, qos: u8) -> Template {
-        let publish = Publish::new(self.topic(publisher), vec![b'.'; self.settings.payload]);
+    pub fn template(&self, publisher: usize, load: Load) -> Template {
+        let Load { qos, payload_bytes, .. } = load;
+        let mut noise = vec![0; payload_bytes];
+        fastrand::fill(&mut noise);
+        let publish = Publish::new(self.topic(publisher), noise);
         let packet = Packet::from(publish.qos(qos)).encode(self.settings.mqtt);
-        let payload_at = packet.len() - self.settings.payload;
+        let payload_at = packet.len() - payload_bytes;
         // In MQTT 5, the length of an empty list of properties lies between the id and the payload.
         let id_at = payload_at - usize::from(self.settings.has_properties()) - 2;
         Template { packet, id_at: (qos > 0).then_some(id_at), payload_at }
     }
 
     fn topic(&self, device: impl std::fmt::Display) -> String {
-        format!("site/{}/dev/{device}/temp", self.site)
+        self.filter(device, "temp")
+    }
+
+    pub fn filter(&self, device: impl std::fmt::Display, last_level: &str) -> String {
+        format!("site/{}/dev/{device}/{last_level}", self.site)
     }
 
     /// The id keeps to the 23 letters and digits that every broker accepts [MQTT-3.1.3-5].

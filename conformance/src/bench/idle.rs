@@ -12,7 +12,8 @@ const SETTLE: Duration = Duration::from_millis(500);
 pub async fn measure(clients: &Clients<'_>, pids: &[u32]) -> Result<Memory, Error> {
     let count = clients.settings.connections.get();
     process::allow_connections(count)?;
-    let load = Load { shape: Shape::Pairs(count), qos: 0, window: 0, persistent: false };
+    let load =
+        Load { shape: Shape::Pairs(count), qos: 0, window: 0, persistent: false, payload_bytes: 0 };
 
     let before = process::usage(pids)?.resident_bytes;
     let mut connections = clients.subscribers(load).await?;

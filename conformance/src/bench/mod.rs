@@ -1,12 +1,13 @@
 //! A benchmark for any broker.
 //!
 //! The loop is closed end to end: a publisher has at most a window of messages that are
-//! unacknowledged or not yet seen by every subscriber. Deliveries are counted, never
-//! acknowledgements, and a run with a gap or a repeat in any sequence does not count.
+//! unacknowledged or not yet seen by every subscriber. Rates count deliveries, except that a
+//! backlog's counts acknowledgements. A run with a gap or a repeat in any sequence does not count.
 
 mod clients;
 pub mod compare;
 mod error;
+mod footprint;
 mod idle;
 mod load;
 mod outcome;
@@ -16,6 +17,7 @@ mod scenario;
 mod settings;
 pub mod single;
 mod stamp;
+mod suback;
 mod traffic;
 
 use std::path::PathBuf;
@@ -24,7 +26,8 @@ pub use self::error::Error;
 pub use self::load::relay;
 
 use self::clients::Clients;
-use self::outcome::{Finding, Latency, Loss, Memory, Outcome, Period, Traffic};
+use self::footprint::Footprint;
+use self::outcome::{Finding, Latency, Loss, Memory, Outcome, Period, Subacks, Traffic};
 use self::progress::Progress;
 use self::scenario::Scenario;
 use self::settings::Settings;
@@ -55,13 +58,14 @@ async fn measure(
         return Ok(Finding::Skipped { skipped: NEEDS_STREAM });
     }
     let clients = Clients::new(subject, settings, progress);
-    let Some(mut load) = scenario.load() else {
-        return Ok(match &subject.pids[..] {
-            [] => Finding::Skipped { skipped: NEEDS_PID },
-            pids => Finding::Memory(idle::measure(&clients, pids).await?),
+    let Some(load) = settings.load(scenario) else {
+        return Ok(match scenario {
+            Scenario::Suback => Finding::Subacks(suback::measure(&clients, "temp").await?),
+            Scenario::SubackWildcard => Finding::Subacks(suback::measure(&clients, "+").await?),
+            _ if subject.pids.is_empty() => Finding::Skipped { skipped: NEEDS_PID },
+            _ => Finding::Memory(idle::measure(&clients, &subject.pids).await?),
         });
     };
-    load.window = settings.window.map_or(load.window, u16::from);
     let traffic = traffic::measure(&clients, load, subject).await;
     let sessions = if load.persistent { load.shape.receivers() } else { 0 };
     let ended = clients.end_sessions(sessions).await;

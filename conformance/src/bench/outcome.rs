@@ -5,7 +5,7 @@ use std::fmt;
 use hdrhistogram::Histogram;
 use serde::Serialize;
 
-use super::{Error, Scenario};
+use super::{Error, Footprint, Scenario};
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
@@ -20,6 +20,7 @@ pub struct Outcome {
 #[serde(untagged)]
 pub enum Finding {
     Traffic(Traffic),
+    Subacks(Subacks),
     Memory(Memory),
     Skipped { skipped: &'static str },
     Failed { error: String },
@@ -29,7 +30,7 @@ pub enum Finding {
 pub struct Traffic {
     pub seconds: f64,
     pub deliveries: u64,
-    /// Deliveries per second.
+    /// Deliveries per second. For a backlog, acknowledgements per second while it was filled.
     pub rate: f64,
     /// From a publisher's write to a subscriber's read.
     pub latency_us: Latency,
@@ -38,6 +39,8 @@ pub struct Traffic {
     /// The share of one core that the load generator used.
     pub load_cpu: f64,
     pub broker_cpu: Option<f64>,
+    #[serde(flatten)]
+    pub footprint: Footprint,
     /// Only with `--every`.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub periods: Vec<Period>,
@@ -69,6 +72,13 @@ pub struct Loss {
 }
 
 #[derive(Debug, Serialize)]
+pub struct Subacks {
+    pub subacks: u64,
+    /// From writing a SUBSCRIBE to reading its SUBACK.
+    pub latency_us: Latency,
+}
+
+#[derive(Debug, Serialize)]
 pub struct Memory {
     pub connections: usize,
     pub resident_bytes_before: u64,
@@ -81,7 +91,7 @@ impl Outcome {
         let finding = result.unwrap_or_else(|error| Finding::Failed { error: error.to_string() });
         let counts = match &finding {
             Finding::Traffic(traffic) => traffic.loss.is_none(),
-            Finding::Memory(_) => true,
+            Finding::Subacks(_) | Finding::Memory(_) => true,
             Finding::Skipped { .. } | Finding::Failed { .. } => false,
         };
         Self { scenario, counts, finding }
@@ -95,8 +105,9 @@ impl Outcome {
     pub fn headline(&self) -> Option<f64> {
         match &self.finding {
             _ if !self.counts => None,
-            Finding::Traffic(ping) if self.scenario == Scenario::Ping => Some(ping.latency_us.p50),
+            Finding::Traffic(ping) if self.scenario.is_a_latency() => Some(ping.latency_us.p50),
             Finding::Traffic(traffic) => Some(traffic.rate),
+            Finding::Subacks(subacks) => Some(subacks.latency_us.p50),
             Finding::Memory(memory) => Some(memory.bytes_per_connection),
             Finding::Skipped { .. } | Finding::Failed { .. } => None,
         }
@@ -120,6 +131,10 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Traffic(traffic) => traffic.fmt(f),
+            Self::Subacks(Subacks { subacks, latency_us }) => {
+                let [p50, p99] = [latency_us.p50, latency_us.p99].map(latency);
+                write!(f, "{p50:>9}  p99 {p99:>7}  of {subacks} subscriptions")
+            }
             Self::Memory(Memory { connections, bytes_per_connection, .. }) => {
                 let each = figure(Scenario::Idle, *bytes_per_connection);
                 write!(f, "{each:>9}  for each of {connections} connections")
@@ -165,7 +180,7 @@ pub fn median(mut values: Vec<f64>) -> Option<f64> {
 /// A headline figure with its unit.
 pub fn figure(scenario: Scenario, value: f64) -> String {
     match scenario {
-        Scenario::Ping => latency(value),
+        _ if scenario.is_a_latency() => latency(value),
         Scenario::Idle => format!("{:.1} KiB", value / 1024.0),
         _ => rate(value),
     }

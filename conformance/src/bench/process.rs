@@ -39,6 +39,18 @@ pub fn folder_bytes(folder: &Path) -> u64 {
     fs::read_dir(folder).into_iter().flatten().flatten().map(bytes).sum()
 }
 
+/// How many bytes a backlog may have. A broker that keeps it in memory may hold each byte twice,
+/// and each of three nodes may hold it three times on the disk of `folder`.
+pub fn room_for_backlog(folder: Option<&Path>) -> Result<u64, Error> {
+    const MAX_BYTES: u64 = 1 << 30;
+    // Without a folder, the broker may be on a machine of which nothing is known.
+    let Some(folder) = folder else { return Ok(MAX_BYTES / 4) };
+    let disk = rustix::fs::statvfs(folder).map_err(Error::setup)?;
+    let mut system = System::new().map_err(Error::setup)?;
+    system.refresh_memory();
+    Ok(MAX_BYTES.min(system.available_memory() / 8).min(disk.f_bavail * disk.f_frsize / 16))
+}
+
 /// Raises this process's limit on open files, which the brokers that it starts inherit.
 pub fn allow_connections(connections: usize) -> Result<(), Error> {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

@@ -29,7 +29,7 @@ impl Progress {
                 interrupted.store(true, Relaxed);
             });
         }
-        let style = ProgressStyle::with_template("{msg:32} {wide_bar} {percent:>3}% {elapsed:>4}");
+        let style = ProgressStyle::with_template("{msg:36} {wide_bar} {percent:>3}% {elapsed:>4}");
         let bar = ProgressBar::new(STEPS_PER_RUN.saturating_mul(runs as u64))
             .with_style(style.expect("the template is valid"))
             .with_finish(indicatif::ProgressFinish::AndClear);

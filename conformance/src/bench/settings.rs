@@ -1,7 +1,7 @@
 //! The options of a benchmark. Their defaults are its method.
 
 use std::fmt;
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
 use clap::ValueEnum;
@@ -9,11 +9,13 @@ use clap::builder::RangedU64ValueParser;
 use serde::{Serialize, Serializer};
 
 use super::Scenario;
+use super::scenario::Load;
 use super::stamp::Stamp;
 use crate::wire::Version;
 
 const MIN_PAYLOAD_BYTES: u64 = Stamp::BYTES as u64;
 const MAX_PAYLOAD_BYTES: u64 = 1 << 20;
+const MAX_WARM_UP: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Serialize, clap::Args)]
 pub struct Settings {
@@ -28,12 +30,12 @@ pub struct Settings {
     /// MQTT version
     #[arg(long, value_name = "VERSION", default_value = "3.1.1")]
     pub mqtt: Version,
-    /// Payload size, from 20 bytes to 1 MiB
-    #[arg(long, value_name = "BYTES", default_value = "64", value_parser = payload_bytes())]
-    pub payload: usize,
+    /// Payload size, from 20 bytes to 1 MiB [default: 64, unless the scenario names a size]
+    #[arg(long, value_name = "BYTES", value_parser = payload_bytes())]
+    payload: Option<usize>,
     /// Messages that a publisher may have unacknowledged or undelivered [default: the scenario's]
     #[arg(short, long, value_name = "MESSAGES")]
-    pub window: Option<NonZeroU16>,
+    window: Option<NonZeroU16>,
     /// Other subscriptions that the broker holds meanwhile, a tenth of them with a wildcard
     #[arg(long, value_name = "COUNT", default_value = "0")]
     pub subscriptions: usize,
@@ -44,6 +46,10 @@ pub struct Settings {
     /// Connections of the idle scenario
     #[arg(long, value_name = "COUNT", default_value = "10000")]
     pub connections: NonZeroUsize,
+    /// The most that the backlog scenario queues [default: 256; in a comparison, up to 1024 as memory and disk allow]
+    #[arg(long, value_name = "MIB")]
+    #[serde(rename = "backlog_mib")]
+    pub backlog: Option<NonZeroU32>,
     /// How long the broker may answer or deliver nothing before a run is given up
     #[arg(long, default_value = "10s", value_parser = period)]
     #[serde(skip)]
@@ -59,6 +65,19 @@ impl Settings {
     pub(super) fn scenarios(&self) -> Vec<Scenario> {
         let chosen = |each: &Scenario| self.scenarios.is_empty() || self.names(*each);
         Scenario::value_variants().iter().copied().filter(chosen).collect()
+    }
+
+    /// The scenario's traffic, as the options change it.
+    pub(super) fn load(&self, scenario: Scenario) -> Option<Load> {
+        scenario.load().map(|load| Load {
+            window: self.window.map_or(load.window, u16::from),
+            payload_bytes: self.payload.unwrap_or(load.payload_bytes),
+            ..load
+        })
+    }
+
+    pub(super) fn warm_up(&self) -> Duration {
+        MAX_WARM_UP.min(self.duration / 5)
     }
 
     pub(super) fn names(&self, scenario: Scenario) -> bool {
@@ -77,7 +96,11 @@ impl Settings {
 impl fmt::Display for Settings {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (duration, version) = (humantime::format_duration(self.duration), self.version_name());
-        write!(f, "{duration}, MQTT {version}, {}-byte payloads", self.payload)?;
+        write!(f, "{duration}, MQTT {version}, ")?;
+        match self.payload {
+            Some(bytes) => write!(f, "{bytes}-byte payloads"),
+            None => write!(f, "64-byte payloads unless the scenario has its own size"),
+        }?;
         if self.subscriptions > 0 {
             write!(f, ", {} other subscriptions", self.subscriptions)?;
         }

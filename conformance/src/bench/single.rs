@@ -95,7 +95,7 @@ pub async fn run(args: Args) -> Result<bool, Error> {
         let result = measure(&subject, scenario, &settings, &progress).await;
         progress.show(1.0)?;
         let outcome = Outcome::new(scenario, result);
-        say(format!("{scenario:15} {}", outcome.finding))?;
+        say(format!("{scenario:19} {}", outcome.finding))?;
         runs.push(outcome);
     }
 
@@ -107,7 +107,7 @@ pub async fn run(args: Args) -> Result<bool, Error> {
     } else if rounds.get() > 1 {
         say(String::new())?;
         for Summary { scenario, counted, median } in summary {
-            say(format!("{scenario:15} {:>9}  median of {counted}", figure(scenario, median)))?;
+            say(format!("{scenario:19} {:>9}  median of {counted}", figure(scenario, median)))?;
         }
     }
     Ok(!runs.iter().any(Outcome::is_failure))

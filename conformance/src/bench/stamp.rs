@@ -1,6 +1,6 @@
 //! What a payload carries so that a subscriber can find gaps and measure latency.
 
-/// The start of every payload. The rest is padding.
+/// The start of every payload. The rest is noise.
 #[derive(Clone, Copy)]
 pub struct Stamp {
     pub publisher: u32,

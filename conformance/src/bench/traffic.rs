@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 
 use super::clients::Clients;
+use super::footprint::Counters;
 use super::load::Generator;
 use super::scenario::{Load, Shape};
-use super::{Error, Latency, Period, Progress, Settings, Subject, Traffic, process};
+use super::{Error, Footprint, Latency, Period, Progress, Settings, Subject, Traffic, process};
 
 /// How often the generator is looked in on.
 const TICK: Duration = Duration::from_millis(100);
-const MAX_WARM_UP: Duration = Duration::from_secs(1);
+/// A smaller message counts as this much of a backlog, which bounds the broker's overhead too.
+const MIN_QUEUED_BYTES: usize = 4096;
 
 pub async fn measure(
     clients: &Clients<'_>,
@@ -21,20 +23,25 @@ pub async fn measure(
     let (settings, shape) = (clients.settings, load.shape);
     process::allow_connections(shape.publishers() + shape.receivers())?;
     let mut bystanders = clients.bystanders().await?;
-    let subscribers = clients.subscribers(load).await?;
+    let mut subscribers = clients.subscribers(load).await?;
     let publishers = clients.publishers(shape.publishers()).await?;
     let keep_alive = publishers.iter().chain(&subscribers).map(|each| each.keep_alive).min();
+    if let Shape::Backlog(_) = shape {
+        clients.disconnect(subscribers.drain(..).map(|connection| connection.stream)).await;
+    }
     let mut run = Run {
         generator: Generator::new(load, clients, publishers, subscribers),
+        payload_bytes: load.payload_bytes,
         subject,
         settings,
         progress: clients.progress,
         ping_interval: keep_alive.unwrap_or_default() / 2,
         pinged: Instant::now(),
-        delivered: Instant::now(),
+        advanced: Instant::now(),
     };
     let traffic = match shape {
         Shape::Replay(_) => run.replay(|age| clients.replay(age, load.qos)).await?,
+        Shape::Backlog(_) => run.backlog(clients, load).await?,
         _ => run.measure().await?,
     };
     // A broker that had dropped them would have had less to search.
@@ -46,22 +53,23 @@ pub async fn measure(
 
 struct Run<'a> {
     generator: Generator,
+    payload_bytes: usize,
     subject: &'a Subject,
     settings: &'a Settings,
     progress: &'a Progress,
     ping_interval: Duration,
     pinged: Instant,
-    /// When the count of deliveries last rose.
-    delivered: Instant,
+    /// When the count of deliveries or of acknowledgements last rose.
+    advanced: Instant,
 }
 
 impl Run<'_> {
     async fn measure(&mut self) -> Result<Traffic, Error> {
         let duration = self.settings.duration;
-        self.sustain(MAX_WARM_UP.min(duration / 5), || 0.0).await?;
+        self.sustain(self.settings.warm_up(), || 0.0).await?;
         let mut latency_ns = Histogram::new_from(&self.generator.take_latency_ns());
         let (start, mut periods) = (self.sample()?, Vec::new());
-        let mut end = start;
+        let mut end = start.clone();
         while let Some(left) = duration.checked_sub(end.at - start.at) {
             let period = self.settings.every.map_or(left, |every| every.min(left));
             self.sustain(period, || start.at.elapsed().div_duration_f64(duration)).await?;
@@ -81,7 +89,10 @@ impl Run<'_> {
             latency_ns += latest_ns;
         }
         self.drain().await?;
-        Ok(Traffic { periods, ..self.sum_up(start, end, &latency_ns)? })
+        Ok(Traffic {
+            periods,
+            ..self.sum_up(&start, &end, end.deliveries - start.deliveries, &latency_ns)?
+        })
     }
 
     /// Publishes for the duration, and then measures the reading of all that.
@@ -89,34 +100,58 @@ impl Run<'_> {
         &mut self,
         subscribe: impl FnOnce(Duration) -> Vec<u8>,
     ) -> Result<Traffic, Error> {
+        let begun = Instant::now();
+        self.fill().await?;
+        let start = self.sample()?;
+        self.generator.send_from_subscribers(&subscribe(begun.elapsed()));
+        self.drain().await?;
+        let (end, latency_ns) = (self.sample()?, self.generator.take_latency_ns());
+        self.sum_up(&start, &end, end.deliveries - start.deliveries, &latency_ns)
+    }
+
+    /// Measures publishing to offline sessions, and then checks that they get all of it.
+    async fn backlog(&mut self, clients: &Clients<'_>, load: Load) -> Result<Traffic, Error> {
+        let bytes = match self.settings.backlog {
+            Some(mib) => u64::from(mib.get()) << 20,
+            None => process::room_for_backlog(self.subject.folder.as_deref())?,
+        };
+        self.generator.stop_after(bytes / load.payload_bytes.max(MIN_QUEUED_BYTES) as u64);
+        let start = self.sample()?;
+        self.fill().await?;
+        let end = self.sample()?;
+
+        self.generator.attach(clients.resume(load).await?);
+        self.advanced = Instant::now();
+        self.drain().await?;
+        let latency_ns = self.generator.take_latency_ns();
+        self.sum_up(&start, &end, end.acknowledged, &latency_ns)
+    }
+
+    /// Publishes while nobody reads, for the duration at most, and waits for the acknowledgements.
+    async fn fill(&mut self) -> Result<(), Error> {
         let (duration, begun) = (self.settings.duration, Instant::now());
-        while let Some(left) = duration.checked_sub(begun.elapsed()) {
-            self.tick(left).await?;
-            self.progress.show(begun.elapsed().div_duration_f64(duration))?;
-        }
-        self.generator.stop_publishing();
-        self.delivered = Instant::now();
+        self.sustain(duration, || begun.elapsed().div_duration_f64(duration)).await?;
+        self.generator.stop_after(0);
         while self.generator.unacknowledged() > 0 {
             if self.is_stalled() {
                 return Err(self.stall());
             }
             self.tick(TICK).await?;
         }
-
-        let start = self.sample()?;
-        self.generator.send_from_subscribers(&subscribe(begun.elapsed()));
-        self.drain().await?;
-        let (end, latency_ns) = (self.sample()?, self.generator.take_latency_ns());
-        self.sum_up(start, end, &latency_ns)
+        Ok(())
     }
 
+    /// The rate is that of `deliveries` from `start` to `end`. Call this once the run has drained.
     fn sum_up(
         &self,
-        start: Sample,
-        end: Sample,
+        start: &Sample,
+        end: &Sample,
+        deliveries: u64,
         latency_ns: &Histogram<u64>,
     ) -> Result<Traffic, Error> {
-        let (elapsed, deliveries) = (end.at - start.at, end.deliveries - start.deliveries);
+        let (elapsed, drained) = (end.at - start.at, self.sample()?);
+        let published_bytes =
+            (drained.acknowledged - start.acknowledged) * self.payload_bytes as u64;
         let loss = self.generator.loss();
         if deliveries == 0 && loss.is_none() {
             return Err(Error::NothingMeasured(self.settings.duration));
@@ -130,13 +165,19 @@ impl Run<'_> {
             loss,
             load_cpu: share(start.load_cpu, end.load_cpu),
             broker_cpu: start.broker.zip(end.broker).map(|(from, to)| share(from.cpu, to.cpu)),
+            footprint: Footprint::new(
+                [start, end, &drained].map(|it| &it.counters),
+                published_bytes,
+            ),
             periods: Vec::new(),
         })
     }
 
     async fn sustain(&mut self, period: Duration, fraction: impl Fn() -> f64) -> Result<(), Error> {
         let start = Instant::now();
-        while let Some(left) = period.checked_sub(start.elapsed()) {
+        while let Some(left) = period.checked_sub(start.elapsed())
+            && self.generator.is_publishing()
+        {
             self.tick(left).await?;
             self.progress.show(fraction())?;
             if self.is_stalled() {
@@ -148,7 +189,7 @@ impl Run<'_> {
 
     /// Waits for what is on its way. Deliveries that never come are loss, and not an error.
     async fn drain(&mut self) -> Result<(), Error> {
-        self.generator.stop_publishing();
+        self.generator.stop_after(0);
         while !self.generator.is_drained() && !self.is_stalled() {
             self.tick(TICK).await?;
             self.progress.show(1.0)?;
@@ -161,16 +202,17 @@ impl Run<'_> {
             self.generator.ping();
             self.pinged = Instant::now();
         }
-        let before = self.generator.deliveries();
+        let count = |generator: &Generator| generator.deliveries() + generator.acknowledged();
+        let before = count(&self.generator);
         self.generator.run_for(at_most.min(TICK)).await?;
-        if self.generator.deliveries() > before {
-            self.delivered = Instant::now();
+        if count(&self.generator) > before {
+            self.advanced = Instant::now();
         }
         Ok(())
     }
 
     fn is_stalled(&self) -> bool {
-        self.delivered.elapsed() >= self.settings.timeout
+        self.advanced.elapsed() >= self.settings.timeout
     }
 
     fn stall(&self) -> Error {
@@ -186,16 +228,20 @@ impl Run<'_> {
         Ok(Sample {
             at: Instant::now(),
             deliveries: self.generator.deliveries(),
+            acknowledged: self.generator.acknowledged(),
             load_cpu: process::usage(&[std::process::id()])?.cpu,
             broker: if pids.is_empty() { None } else { Some(process::usage(pids)?) },
+            counters: Counters::read(pids),
         })
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Sample {
     at: Instant,
     deliveries: u64,
+    acknowledged: u64,
     load_cpu: Duration,
     broker: Option<process::Usage>,
+    counters: Counters,
 }

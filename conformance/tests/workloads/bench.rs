@@ -49,21 +49,56 @@ fn bench(args: &str) -> Ended {
 fn every_scenario_gives_a_figure_without_loss() {
     let broker = Mosquitto::start("");
     let (url, pid) = (broker.url(), broker.pid());
-    let report = bench(&format!("{url} --pid {pid} -d 1s --connections 3000 --json")).json(0);
+    let args = format!("{url} --pid {pid} -d 1s --connections 3000 --backlog 4 --json");
+    let report = bench(&args).json(0);
     let runs = report["runs"].as_array().unwrap();
     let names: Vec<_> = runs.iter().map(|run| run["scenario"].as_str().unwrap()).collect();
-    let all = "firehose fan-out fleet durable-1 durable-2 durable-fan-out crowd group replay";
-    assert_eq!(names.join(" "), format!("{all} ping idle"));
-    let [others @ .., replay, ping, idle] = &runs[..] else { unreachable!() };
+    let all = "firehose fan-out fleet fleet-1k durable-1 durable-1-1k durable-1-4k durable-2 \
+               durable-fan-out durable-fan-out-16k crowd group backlog replay \
+               ping durable-ping suback suback-wildcard idle";
+    assert_eq!(names.join(" "), all);
+    let [others @ .., replay, ping, durable_ping, plain, wildcard, idle] = &runs[..] else {
+        unreachable!()
+    };
     assert!(replay["skipped"].as_str().unwrap().contains("stream"));
-    for run in others.iter().chain([ping]) {
+    for run in others.iter().chain([ping, durable_ping]) {
         assert_eq!(run["loss"], json!({ "gaps": 0, "repeats": 0 }), "{run}");
         let figures = [&run["rate"], &run["latency_us"]["p50"]];
         assert!(figures.iter().all(|figure| figure.as_f64().unwrap() > 0.0), "{run}");
         assert!(run["broker_cpu"].is_f64() && run["load_cpu"].is_f64(), "{run}");
     }
+    for run in [plain, wildcard] {
+        assert!(run["latency_us"]["p50"].as_f64().unwrap() > 0.0, "{run}");
+    }
     assert_eq!(idle["connections"], 3000);
     assert!(idle["resident_bytes_after"].as_u64().unwrap() > 0);
+}
+
+#[test]
+fn a_backlog_stops_at_its_size_in_bytes() {
+    let broker = Mosquitto::start("");
+    for (options, messages) in [("--mqtt 5", 512), ("--payload 65536", 32), ("--payload 20", 512)] {
+        let args = format!("{} -s backlog --backlog 2 -d 1h {options} --json", broker.url());
+        assert_eq!(bench(&args).json(0)["runs"][0]["deliveries"], messages);
+    }
+}
+
+#[test]
+fn a_backlog_that_the_broker_drops_does_not_count() {
+    let broker = Mosquitto::start("max_inflight_messages 20\nmax_queued_messages 1");
+    let args = format!("{} -s backlog --backlog 2 -d 1h --timeout 3s --json", broker.url());
+    let run = &bench(&args).json(1)["runs"][0];
+    // Each of the 100 sessions keeps one message at most.
+    assert!(run["loss"]["gaps"].as_u64().unwrap() >= 512 - 100, "{run}");
+}
+
+#[test]
+fn the_size_of_a_scenario_holds_unless_a_payload_is_given() {
+    let broker = Mosquitto::start("max_packet_size 2000");
+    let run = |options| bench(&format!("{} -d 100ms {options}", broker.url()));
+    run("-s durable-1-1k").says(0, "no loss");
+    run("-s durable-1-4k").says(1, "DOES NOT COUNT");
+    run("-s durable-1-4k --payload 64").says(0, "no loss");
 }
 
 #[test]
@@ -199,6 +234,8 @@ fn the_floor_carries_every_shape_and_has_its_bars_in_the_chart() {
     for (more, bars) in [("-s fleet,durable-2,durable-fan-out", 3), ("-s ping --tls --mqtt 5", 1)] {
         let report = bench(&format!("compare {more} {options}")).json(0);
         assert!(report["machine"]["sync_us"].as_f64().unwrap() > 0.0);
+        assert!(report["machine"]["sync_mib_per_second"].as_f64().unwrap() > 0.0);
+        assert!(report["runs"][0]["peak_resident_bytes"].as_u64().unwrap() > 0);
         let svg = std::fs::read_to_string(&chart).unwrap();
         let svg = roxmltree::Document::parse(&svg).unwrap();
         let count =

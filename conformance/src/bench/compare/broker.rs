@@ -161,9 +161,10 @@ impl Broker {
         scenario: Scenario,
         settings: &Settings,
     ) -> Result<Running, Error> {
+        let payload_bytes = settings.load(scenario).map_or(0, |load| load.payload_bytes);
         self.launch(bench, "", |command, address, _| {
             command.args(["relay", &address.to_string(), &scenario.to_string()]);
-            command.args([settings.version_name(), settings.payload.to_string()]);
+            command.args([settings.version_name(), payload_bytes.to_string()]);
             command.args(bench.tls.iter().flat_map(|tls| [&tls.cert, &tls.key]));
         })
         .await

@@ -1,16 +1,14 @@
 //! The machine's cores and disk.
 
-use std::io::Write;
 use std::path::Path;
-use std::time::Instant;
 use std::{fmt, fs, io};
 
 use serde::Serialize;
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-pub use self::os::{allowed_cores, is_in_memory, pin_thread};
+pub use self::os::{allowed_cores, bypass_cache, is_in_memory, pin_thread};
+use super::disk::Disk;
 use crate::bench::Error;
-use crate::bench::outcome::{latency, median};
 
 #[derive(Serialize)]
 pub struct Machine {
@@ -18,8 +16,8 @@ pub struct Machine {
     cores: usize,
     memory_bytes: u64,
     system: String,
-    /// The median time to append 4 KiB to a file in the brokers' folder and sync it.
-    sync_us: f64,
+    #[serde(flatten)]
+    pub disk: Disk,
 }
 
 impl Machine {
@@ -33,28 +31,17 @@ impl Machine {
             cores: system.cpus().len(),
             memory_bytes: system.total_memory(),
             system: System::kernel_long_version().map_err(Error::setup)?,
-            sync_us: sync_us(folder).map_err(Error::setup)?,
+            disk: Disk::measure(folder).map_err(Error::setup)?,
         })
     }
 }
 
 impl fmt::Display for Machine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { cpu, cores, memory_bytes, system, sync_us } = self;
-        let (memory, sync) = (indicatif::BinaryBytes(*memory_bytes), latency(*sync_us));
-        write!(f, "{cpu}, {cores} cores, {memory}, {system}; its disk syncs 4 KiB in {sync}")
+        let Self { cpu, cores, memory_bytes, system, disk } = self;
+        let memory = indicatif::BinaryBytes(*memory_bytes);
+        write!(f, "{cpu}, {cores} cores, {memory}, {system}. {disk}")
     }
-}
-
-fn sync_us(folder: &Path) -> io::Result<f64> {
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    let mut sync = || {
-        let started = Instant::now();
-        file.write_all(&[b'.'; 4096])?;
-        file.as_file().sync_data().map(|()| started.elapsed().as_secs_f64() * 1e6)
-    };
-    let times = (0..101).map(|_| sync()).collect::<io::Result<_>>()?;
-    Ok(median(times).unwrap_or_default())
 }
 
 /// Whether two CPUs are one, or are threads of one core and so would slow each other.
@@ -67,9 +54,10 @@ pub fn share_a_core(first: usize, second: usize) -> bool {
 
 #[cfg(target_os = "linux")]
 mod os {
+    use rustix::fs::{OFlags, fcntl_setfl};
     use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-    use super::{Path, io};
+    use super::{Path, fs, io};
 
     pub fn allowed_cores() -> io::Result<Vec<usize>> {
         let allowed = sched_getaffinity(None)?;
@@ -83,6 +71,11 @@ mod os {
         Ok(sched_setaffinity(None, &cores)?)
     }
 
+    /// Sets `O_DIRECT`, and says whether the file system has it.
+    pub fn bypass_cache(file: &fs::File) -> bool {
+        fcntl_setfl(file, OFlags::DIRECT).is_ok()
+    }
+
     /// Whether a sync in this folder costs nothing, which would flatter a broker that stores.
     pub fn is_in_memory(folder: &Path) -> io::Result<bool> {
         const TMPFS_MAGIC: u32 = 0x0102_1994;
@@ -93,7 +86,7 @@ mod os {
 
 #[cfg(not(target_os = "linux"))]
 mod os {
-    use super::{Path, io};
+    use super::{Path, fs, io};
 
     pub fn allowed_cores() -> io::Result<Vec<usize>> {
         Err(unsupported())
@@ -101,6 +94,10 @@ mod os {
 
     pub fn pin_thread(_: usize) -> io::Result<()> {
         Err(unsupported())
+    }
+
+    pub fn bypass_cache(_: &fs::File) -> bool {
+        false
     }
 
     pub fn is_in_memory(_: &Path) -> io::Result<bool> {

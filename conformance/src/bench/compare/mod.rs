@@ -3,7 +3,9 @@
 mod broker;
 mod chart;
 mod cluster;
+mod disk;
 mod machine;
+mod ratio;
 mod table;
 mod tls;
 
@@ -20,6 +22,7 @@ use serde::Serialize;
 use self::broker::{Broker, Kind, Running};
 use self::chart::Chart;
 use self::machine::Machine;
+use self::ratio::Ratio;
 use self::table::Row;
 use self::tls::Identity;
 use super::{
@@ -78,6 +81,7 @@ struct Report {
     notes: Vec<String>,
     #[serde(rename = "summary")]
     rows: Vec<Row>,
+    ratios: Vec<Ratio>,
     runs: Vec<Run>,
 }
 
@@ -134,7 +138,7 @@ async fn compare(args: Args) -> Result<Report, Error> {
     for round in 1..=rounds.get() {
         for &scenario in &scenarios {
             for broker in &brokers {
-                let title = format!("{round}/{rounds} {scenario:15} {:10}", broker.kind);
+                let title = format!("{round}/{rounds} {scenario:19} {:10}", broker.kind);
                 progress.begin(title.clone());
                 let result = bench.run(broker, scenario, &settings, &progress).await?;
                 progress.show(1.0)?;
@@ -144,9 +148,10 @@ async fn compare(args: Args) -> Result<Report, Error> {
             }
         }
     }
-    let row = |scenario| Row::new(scenario, brokers.iter().map(|broker| broker.kind), &runs);
-    let rows = scenarios.into_iter().map(row).collect();
-    Ok(Report { machine, settings, rounds, brokers, notes, rows, runs })
+    let kinds: Vec<_> = brokers.iter().map(|broker| broker.kind).collect();
+    let rows = scenarios.iter().map(|&each| Row::new(each, kinds.iter().copied(), &runs)).collect();
+    let ratios = Ratio::all(&kinds, &scenarios, &runs, machine.disk.sync_us);
+    Ok(Report { machine, settings, rounds, brokers, notes, rows, ratios, runs })
 }
 
 async fn brokers(args: &Args, notes: &mut Vec<String>) -> Result<Vec<Broker>, Error> {

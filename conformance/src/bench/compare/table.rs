@@ -1,5 +1,6 @@
 //! The medians and ratios of a comparison, and their Markdown.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
@@ -35,8 +36,12 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}", markdown(&self.summary()))?;
         writeln!(f, "{}", markdown(&self.details()))?;
+        if let threads @ [_head, _, ..] = &self.threads()[..] {
+            writeln!(f, "{}", markdown(threads))?;
+        }
+        self.ratios.iter().try_for_each(|ratio| writeln!(f, "- {ratio}."))?;
         writeln!(f, "- Medians of {} × {}.", self.rounds, self.settings)?;
-        writeln!(f, "- For ping and idle, lower is better.")?;
+        writeln!(f, "- For times and for idle, lower is better.")?;
         writeln!(f, "- Machine: {}.", self.machine)?;
         self.notes.iter().try_for_each(|note| writeln!(f, "- {note}"))?;
         for Run { broker, round, outcome } in &self.runs {
@@ -68,7 +73,8 @@ impl Report {
     }
 
     fn details(&self) -> Vec<Vec<String>> {
-        let head = "Scenario,Broker,Range,p50,p99,Broker CPU,Load CPU,Broker CPU per delivery";
+        let head = "Scenario,Broker,Range,p50,p99,Broker CPU,Load CPU,Broker CPU per delivery,\
+                    Written ÷ payload,Peak memory";
         let mut rows = vec![head.split(',').map(String::from).collect()];
         for row in &self.rows {
             rows.extend(self.brokers.iter().map(|broker| self.detail(row.scenario, broker.kind)));
@@ -79,14 +85,9 @@ impl Report {
     fn detail(&self, scenario: Scenario, kind: Kind) -> Vec<String> {
         let headlines = headlines(&self.runs, scenario, kind);
         let bound = |value: Option<&f64>| cell(value.copied(), |value| figure(scenario, value));
-        let median_of = |part: fn(&Traffic) -> Option<f64>| {
-            let traffic = |run: &Run| match &run.outcome.finding {
-                Finding::Traffic(traffic) => part(traffic),
-                _ => None,
-            };
-            median(counted(&self.runs, scenario, kind).filter_map(traffic).collect())
-        };
+        let median_of = |part: fn(&Traffic) -> _| median_of(&self.runs, scenario, kind, part);
         let nanos = |seconds: f64| format!("{:.0} ns", seconds * 1e9);
+        let mib = |bytes: f64| format!("{:.0} MiB", bytes / f64::from(1 << 20));
         vec![
             scenario.to_string(),
             kind.to_string(),
@@ -95,9 +96,57 @@ impl Report {
             cell(median_of(|run| Some(run.latency_us.p99)), latency),
             cell(median_of(|run| run.broker_cpu), percent),
             cell(median_of(|run| Some(run.load_cpu)), percent),
-            cell(median_of(|run| Some(run.broker_cpu? / run.rate)), nanos),
+            cell(median_of(cpu_per_delivery), nanos),
+            cell(median_of(|run| run.footprint.write_amplification), |it| format!("{it:.2}×")),
+            cell(median_of(|run| Some(run.footprint.peak_resident_bytes? as f64)), mib),
         ]
     }
+
+    fn threads(&self) -> Vec<Vec<String>> {
+        let head = ["Scenario", "Broker", "Each thread's share of the broker's CPU"];
+        let mut rows = vec![head.map(String::from).into()];
+        for &Row { scenario, .. } in &self.rows {
+            for kind in self.brokers.iter().map(|it| it.kind).filter(|kind| kind.is_keelmq()) {
+                let shares = thread_shares(&self.runs, scenario, kind);
+                if !shares.is_empty() {
+                    rows.push(vec![scenario.to_string(), kind.to_string(), shares.join(", ")]);
+                }
+            }
+        }
+        rows
+    }
+}
+
+/// The median share of each thread, by name, unless it rounds to nothing.
+fn thread_shares(runs: &[Run], scenario: Scenario, kind: Kind) -> Vec<String> {
+    let names = traffic(runs, scenario, kind).flat_map(|run| run.footprint.threads.keys());
+    let describe = |name: &String| {
+        let share = |run: &Traffic| run.footprint.threads.get(name).copied().or(Some(0.0));
+        let share = median_of(runs, scenario, kind, share).filter(|&share| share > 0.005)?;
+        Some(format!("{name} {}", percent(share)))
+    };
+    BTreeSet::from_iter(names).into_iter().filter_map(describe).collect()
+}
+
+/// In seconds.
+pub fn cpu_per_delivery(run: &Traffic) -> Option<f64> {
+    Some(run.broker_cpu? / run.rate)
+}
+
+pub fn median_of(
+    runs: &[Run],
+    scenario: Scenario,
+    kind: Kind,
+    part: impl Fn(&Traffic) -> Option<f64>,
+) -> Option<f64> {
+    median(traffic(runs, scenario, kind).filter_map(part).collect())
+}
+
+fn traffic(runs: &[Run], scenario: Scenario, kind: Kind) -> impl Iterator<Item = &Traffic> {
+    counted(runs, scenario, kind).filter_map(|run| match &run.outcome.finding {
+        Finding::Traffic(traffic) => Some(traffic),
+        _ => None,
+    })
 }
 
 fn counted(runs: &[Run], scenario: Scenario, kind: Kind) -> impl Iterator<Item = &Run> {
@@ -106,7 +155,7 @@ fn counted(runs: &[Run], scenario: Scenario, kind: Kind) -> impl Iterator<Item =
 }
 
 /// In rising order.
-fn headlines(runs: &[Run], scenario: Scenario, kind: Kind) -> Vec<f64> {
+pub fn headlines(runs: &[Run], scenario: Scenario, kind: Kind) -> Vec<f64> {
     let runs = counted(runs, scenario, kind);
     let mut values: Vec<_> = runs.filter_map(|run| run.outcome.headline()).collect();
     values.sort_by(f64::total_cmp);
@@ -132,20 +181,27 @@ fn markdown(rows: &[Vec<String>]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::bench::{Latency, Loss, Outcome};
+    use crate::bench::compare::Ratio;
+    use crate::bench::{Footprint, Latency, Loss, Outcome};
 
     fn run(broker: Kind, rate: f64, gaps: u64) -> Run {
+        run_of(Scenario::Firehose, broker, rate, gaps)
+    }
+
+    /// `figure` is both its rate and its median latency.
+    fn run_of(scenario: Scenario, broker: Kind, figure: f64, gaps: u64) -> Run {
         let traffic = Traffic {
             seconds: 1.0,
-            deliveries: rate as u64,
-            rate,
-            latency_us: Latency { p50: 1.0, p90: 1.0, p99: 1.0, p999: 1.0, max: 1.0 },
+            deliveries: figure as u64,
+            rate: figure,
+            latency_us: Latency { p50: figure, p90: 1.0, p99: 1.0, p999: 1.0, max: 1.0 },
             loss: Loss { gaps, repeats: 0 },
             load_cpu: 0.5,
-            broker_cpu: None,
+            broker_cpu: Some(1.0),
+            footprint: Footprint::default(),
             periods: Vec::new(),
         };
-        let outcome = Outcome::new(Scenario::Firehose, Ok(Finding::Traffic(traffic)));
+        let outcome = Outcome::new(scenario, Ok(Finding::Traffic(traffic)));
         Run { broker, round: 1, outcome }
     }
 
@@ -158,5 +214,26 @@ mod tests {
         let row = Row::new(Scenario::Firehose, brokers.into_iter(), &runs);
         assert_eq!(row.medians, [Some(300.0), Some(150.0), None]);
         assert_eq!(row.ratio, Some(2.0));
+    }
+
+    #[test]
+    fn keelmq_is_held_to_the_disk_to_a_plain_filter_and_to_a_lone_node() {
+        let runs = [
+            (Scenario::DurablePing, Kind::KeelMQ, 450.0),
+            (Scenario::DurablePing, Kind::FlashMQ, 100.0),
+            (Scenario::Suback, Kind::ThreeReplicas, 100.0),
+            (Scenario::SubackWildcard, Kind::ThreeReplicas, 500.0),
+            (Scenario::Durable1, Kind::ThreeReplicas, 100.0),
+            (Scenario::Durable1, Kind::KeelMQ, 400.0),
+        ];
+        let runs = runs.map(|(scenario, kind, figure)| run_of(scenario, kind, figure, 0));
+        let kinds = [Kind::ThreeReplicas, Kind::KeelMQ, Kind::FlashMQ];
+        let ratios = Ratio::all(&kinds, &[Scenario::Durable1], &runs, 200.0);
+        let expected = [
+            "3 replicas, suback-wildcard: time ÷ a plain filter's = 5.00×",
+            "3 replicas, durable-1: CPU per delivery ÷ a lone node's = 4.00×",
+            "KeelMQ, durable-ping: latency ÷ (one sync + FlashMQ's) = 1.50×",
+        ];
+        assert_eq!(Vec::from_iter(ratios.iter().map(Ratio::to_string)), expected);
     }
 }

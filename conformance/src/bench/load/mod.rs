@@ -41,7 +41,8 @@ pub struct Generator {
     buffer: Vec<u8>,
     tally: Tally,
     epoch: Instant,
-    publishing: bool,
+    /// How many more messages may be published.
+    budget: u64,
 }
 
 impl Generator {
@@ -51,29 +52,35 @@ impl Generator {
         publishers: Vec<Connection>,
         subscribers: Vec<Connection>,
     ) -> Self {
-        let Load { shape, qos, window, .. } = load;
-        let (settings, payload_bytes) = (clients.settings, clients.settings.payload);
-        let format = Format { qos, payload_bytes, has_properties: settings.has_properties() };
+        let Load { shape, qos, window, payload_bytes, .. } = load;
+        let format =
+            Format { qos, payload_bytes, has_properties: clients.settings.has_properties() };
         let publisher = |(index, connection): (usize, &Connection)| {
-            let template = clients.template(index, qos);
+            let template = clients.template(index, load);
             Publisher::new(index as u32, template, window, connection.receive_maximum)
         };
         let subscriber = |index| Subscriber::new(format, shape, index);
-        let woken = Woken::default();
-        Self {
+        let mut generator = Self {
             shape,
-            ready: ReadyList::new(publishers.len() + subscribers.len()),
+            ready: ReadyList::new(publishers.len() + shape.receivers()),
             heard: ReadyList::new(publishers.len()),
             publishers: publishers.iter().enumerate().map(publisher).collect(),
             subscribers: (0..shape.subscribers()).map(subscriber).collect(),
-            links: (publishers.into_iter().chain(subscribers).enumerate())
-                .map(|(index, connection)| Link::new(connection.stream, woken.waker(index)))
-                .collect(),
-            woken,
+            links: Vec::new(),
+            woken: Woken::default(),
             buffer: vec![0; READ_BYTES + payload_bytes],
             tally: Tally::new(),
             epoch: Instant::now(),
-            publishing: true,
+            budget: u64::MAX,
+        };
+        generator.attach(publishers.into_iter().chain(subscribers));
+        generator
+    }
+
+    /// Takes over more connections, such as those of subscribers that were offline.
+    pub fn attach(&mut self, connections: impl IntoIterator<Item = Connection>) {
+        for Connection { stream, .. } in connections {
+            self.links.push(Link::new(stream, self.woken.waker(self.links.len())));
         }
     }
 
@@ -120,14 +127,15 @@ impl Generator {
 
     fn write(&mut self, index: usize) -> Result<(), Error> {
         let mut held_back = false;
-        if self.publishing && index < self.publishers.len() {
+        if self.is_publishing() && index < self.publishers.len() {
             let seen = match self.shape {
-                Shape::Replay(_) => u64::MAX,
+                Shape::Replay(_) | Shape::Backlog(_) => u64::MAX,
                 _ => self.seen(index).min().unwrap_or(0),
             };
             let (publisher, out) = (&mut self.publishers[index], &mut self.links[index].out);
-            let credit = publisher.credit(seen);
+            let (credit, sent) = (publisher.credit(seen).min(self.budget), publisher.sent());
             held_back = credit > 0 && !publisher.publish(credit, nanos_since(self.epoch), out);
+            self.budget -= publisher.sent() - sent;
         }
         let link = &mut self.links[index];
         link.write()?;
@@ -170,17 +178,28 @@ impl Generator {
         self.publishers.iter().enumerate().map(missing).sum()
     }
 
+    pub fn acknowledged(&self) -> u64 {
+        self.publishers.iter().map(Publisher::acknowledged).sum()
+    }
+
     pub fn unacknowledged(&self) -> u64 {
         self.publishers.iter().map(Publisher::unacknowledged).sum()
     }
 
-    pub fn stop_publishing(&mut self) {
-        self.publishing = false;
+    /// Stops publishing after this many more messages.
+    pub fn stop_after(&mut self, messages: u64) {
+        self.budget = messages;
     }
 
-    /// Whether publishing has stopped, and all that was published is delivered and acknowledged.
+    pub fn is_publishing(&self) -> bool {
+        self.budget > 0
+    }
+
+    /// Whether publishing has stopped, and all that was published is acknowledged and, unless the
+    /// subscribers are offline, delivered.
     pub fn is_drained(&self) -> bool {
-        !self.publishing && self.unacknowledged() == 0 && self.undelivered() == 0
+        let offline = self.links.len() == self.publishers.len();
+        !self.is_publishing() && self.unacknowledged() == 0 && (offline || self.undelivered() == 0)
     }
 
     /// The latencies since the last call.

@@ -11,6 +11,7 @@ const MAX_BATCH_BYTES: usize = 256 * 1024;
 pub struct Publisher {
     index: u32,
     template: Template,
+    keys: fastrand::Rng,
     window: u64,
     /// The broker's Receive Maximum [MQTT-3.3.4-7].
     receive_maximum: u64,
@@ -22,11 +23,23 @@ pub struct Publisher {
 impl Publisher {
     pub fn new(index: u32, template: Template, window: u16, receive_maximum: u16) -> Self {
         let (window, receive_maximum) = (window.into(), receive_maximum.into());
-        Self { index, template, window, receive_maximum, sent: 0, completed: 0 }
+        Self {
+            index,
+            template,
+            keys: fastrand::Rng::new(),
+            window,
+            receive_maximum,
+            sent: 0,
+            completed: 0,
+        }
     }
 
     pub fn sent(&self) -> u64 {
         self.sent
+    }
+
+    pub fn acknowledged(&self) -> u64 {
+        self.completed
     }
 
     pub fn unacknowledged(&self) -> u64 {
@@ -50,7 +63,9 @@ impl Publisher {
             out.extend_from_slice(&self.template.packet);
             let packet = &mut out[start..];
             let stamp = Stamp { publisher: self.index, sequence: self.sent, sent_ns: now_ns };
-            stamp.write(&mut packet[self.template.payload_at..]);
+            let payload = &mut packet[self.template.payload_at..];
+            scramble(payload, self.keys.u64(..));
+            stamp.write(payload);
             match self.template.id_at {
                 Some(at) => packet[at..at + 2].copy_from_slice(&packet_id(self.sent)),
                 None => self.completed += 1,
@@ -77,6 +92,38 @@ impl Publisher {
     }
 }
 
+/// Copies of one random payload would compress against each other, and so flatter a broker that
+/// compresses what it stores. This makes each differ, at about the cost of another copy.
+#[inline]
+fn scramble(payload: &mut [u8], key: u64) {
+    for word in payload.as_chunks_mut().0 {
+        *word = (u64::from_ne_bytes(*word) ^ key).to_ne_bytes();
+    }
+}
+
 fn packet_id(sequence: u64) -> [u8; 2] {
     ((sequence % u64::from(u16::MAX)) as u16 + 1).to_be_bytes()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn no_part_of_a_payload_repeats_in_a_later_one() {
+        const BYTES: usize = 1024;
+        fastrand::seed(1);
+        let mut packet = vec![0; BYTES];
+        fastrand::fill(&mut packet);
+        let mut publisher =
+            Publisher::new(0, Template { packet, id_at: None, payload_at: 0 }, 8, 8);
+        let mut out = Vec::new();
+        assert!(publisher.publish(8, 0, &mut out));
+
+        let noise = out.chunks(BYTES).map(|payload| &payload[Stamp::BYTES..]);
+        let parts: Vec<_> = noise.flat_map(|noise| noise.windows(8)).collect();
+        assert_eq!(HashSet::<_>::from_iter(&parts).len(), parts.len());
+    }
 }
