@@ -47,6 +47,16 @@ impl Disk {
             direct_io,
         })
     }
+
+    /// A disk's speed drifts as a broker's does, so it too is measured in each round.
+    pub fn median(rounds: &[Self]) -> Self {
+        let of = |part: fn(&Self) -> f64| median(rounds.iter().map(part).collect());
+        Self {
+            sync_us: of(|disk| disk.sync_us).unwrap_or_default(),
+            sync_mib_per_second: of(|disk| disk.sync_mib_per_second).unwrap_or_default(),
+            direct_io: rounds.iter().all(|disk| disk.direct_io),
+        }
+    }
 }
 
 /// Writes `bytes` `count` times from the start of the file on, and returns each time in µs.

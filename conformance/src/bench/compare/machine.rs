@@ -21,7 +21,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn describe(folder: &Path) -> Result<Self, Error> {
+    pub fn describe(disk: Disk) -> Result<Self, Error> {
         let wanted = RefreshKind::nothing()
             .with_cpu(CpuRefreshKind::nothing())
             .with_memory(MemoryRefreshKind::nothing().with_ram());
@@ -31,7 +31,7 @@ impl Machine {
             cores: system.cpus().len(),
             memory_bytes: system.total_memory(),
             system: System::kernel_long_version().map_err(Error::setup)?,
-            disk: Disk::measure(folder).map_err(Error::setup)?,
+            disk,
         })
     }
 }

@@ -21,6 +21,7 @@ use serde::Serialize;
 
 use self::broker::{Broker, Kind, Running};
 use self::chart::Chart;
+use self::disk::Disk;
 use self::machine::Machine;
 use self::ratio::Ratio;
 use self::table::Row;
@@ -127,15 +128,15 @@ async fn compare(args: Args) -> Result<Report, Error> {
         None => brokers(&args, &mut notes).await?,
     };
     let bench = Bench::prepare(&args, &mut notes).await?;
-    let machine = Machine::describe(&bench.folder)?;
     let Args { settings, rounds, .. } = args;
     let scenarios = settings.scenarios();
     // Brokers inherit the limit. A scenario that needs more than there is will say so.
     process::allow_connections(0)?;
 
     let progress = Progress::new(rounds.get().saturating_mul(scenarios.len() * brokers.len()))?;
-    let mut runs = Vec::new();
+    let (mut runs, mut disks) = (Vec::new(), Vec::new());
     for round in 1..=rounds.get() {
+        disks.push(Disk::measure(&bench.folder).map_err(Error::setup)?);
         for &scenario in &scenarios {
             for broker in &brokers {
                 let title = format!("{round}/{rounds} {scenario:19} {:10}", broker.kind);
@@ -148,6 +149,7 @@ async fn compare(args: Args) -> Result<Report, Error> {
             }
         }
     }
+    let machine = Machine::describe(Disk::median(&disks))?;
     let kinds: Vec<_> = brokers.iter().map(|broker| broker.kind).collect();
     let rows = scenarios.iter().map(|&each| Row::new(each, kinds.iter().copied(), &runs)).collect();
     let ratios = Ratio::all(&kinds, &scenarios, &runs, machine.disk.sync_us);
