@@ -76,6 +76,9 @@ pub struct Subacks {
     pub subacks: u64,
     /// From writing a SUBSCRIBE to reading its SUBACK.
     pub latency_us: Latency,
+    /// The median time from the SUBSCRIBE to the UNSUBACK. It shows the work that a broker
+    /// puts off until after the SUBACK, such as a search for retained messages.
+    pub turn_us: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -131,9 +134,9 @@ impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Traffic(traffic) => traffic.fmt(f),
-            Self::Subacks(Subacks { subacks, latency_us }) => {
-                let [p50, p99] = [latency_us.p50, latency_us.p99].map(latency);
-                write!(f, "{p50:>9}  p99 {p99:>7}  of {subacks} subscriptions")
+            Self::Subacks(Subacks { subacks, latency_us, turn_us }) => {
+                let [p50, p99, turn] = [latency_us.p50, latency_us.p99, *turn_us].map(latency);
+                write!(f, "{p50:>9}  p99 {p99:>7}  with UNSUBACK {turn:>7}  {subacks} times")
             }
             Self::Memory(Memory { connections, bytes_per_connection, .. }) => {
                 let each = figure(Scenario::Idle, *bytes_per_connection);

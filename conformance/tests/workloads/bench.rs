@@ -68,7 +68,8 @@ fn every_scenario_gives_a_figure_without_loss() {
         assert!(run["broker_cpu"].is_f64() && run["load_cpu"].is_f64(), "{run}");
     }
     for run in [plain, wildcard] {
-        assert!(run["latency_us"]["p50"].as_f64().unwrap() > 0.0, "{run}");
+        let [suback, turn] = [&run["latency_us"]["p50"], &run["turn_us"]].map(Value::as_f64);
+        assert!(Some(0.0) < suback && suback <= turn, "{run}");
     }
     assert_eq!(idle["connections"], 3000);
     assert!(idle["resident_bytes_after"].as_u64().unwrap() > 0);

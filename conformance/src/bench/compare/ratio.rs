@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::Run;
 use super::broker::Kind;
-use super::table::{cpu_per_delivery, headlines, median_of};
-use crate::bench::Scenario;
+use super::table::{counted, cpu_per_delivery, headlines, median_of};
 use crate::bench::outcome::median;
+use crate::bench::{Finding, Scenario};
 
 /// One median divided by another. Lower is better.
 #[derive(Serialize)]
@@ -41,8 +41,11 @@ impl Ratio {
                     floor,
                 );
             }
-            let (wildcard, plain) = (Scenario::SubackWildcard, headline(Scenario::Suback, broker));
-            add(wildcard, "time ÷ a plain filter's", headline(wildcard, broker), plain);
+            let both = [Scenario::SubackWildcard, Scenario::Suback];
+            let [wildcard, plain] = both.map(|scenario| headline(scenario, broker));
+            add(both[0], "time ÷ a plain filter's", wildcard, plain);
+            let [wildcard, plain] = both.map(|scenario| turn_us(runs, scenario, broker));
+            add(both[0], "time to the UNSUBACK ÷ a plain filter's", wildcard, plain);
             if broker.replicas().is_some() {
                 for &scenario in scenarios {
                     let lone = cpu(scenario, Kind::KeelMQ);
@@ -52,6 +55,14 @@ impl Ratio {
         }
         ratios
     }
+}
+
+fn turn_us(runs: &[Run], scenario: Scenario, kind: Kind) -> Option<f64> {
+    let turns = counted(runs, scenario, kind).filter_map(|run| match &run.outcome.finding {
+        Finding::Subacks(subacks) => Some(subacks.turn_us),
+        _ => None,
+    });
+    median(turns.collect())
 }
 
 impl fmt::Display for Ratio {

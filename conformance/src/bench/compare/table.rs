@@ -149,7 +149,7 @@ fn traffic(runs: &[Run], scenario: Scenario, kind: Kind) -> impl Iterator<Item =
     })
 }
 
-fn counted(runs: &[Run], scenario: Scenario, kind: Kind) -> impl Iterator<Item = &Run> {
+pub fn counted(runs: &[Run], scenario: Scenario, kind: Kind) -> impl Iterator<Item = &Run> {
     let wanted = move |run: &&Run| run.broker == kind && run.outcome.scenario == scenario;
     runs.iter().filter(wanted).filter(|run| run.outcome.counts)
 }
