@@ -1,4 +1,4 @@
-//! An open RocksDB, in the terms of the `Disk` trait.
+//! An open RocksDB. Here a pointer is a value like any other.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -9,9 +9,10 @@ use rocksdb::{
     properties,
 };
 
+use super::column::{Change, Column};
 use super::errors::{damaged, io_failure, rocks_failure, stalled};
 use super::options::{self, Sizes};
-use crate::disk::{DiskError, Durability, Family, Scan, Write};
+use crate::disk::{DiskError, Durability, Scan};
 
 const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_STALL_PAUSE: Duration = Duration::from_millis(250);
@@ -23,15 +24,14 @@ pub(super) struct Database {
 
 impl Database {
     pub(super) fn open(path: &Path, sizes: Sizes, options: &Options) -> Result<Self, DiskError> {
-        let opened = DB::open_cf_descriptors(options, path, options::families(sizes));
+        let opened = DB::open_cf_descriptors(options, path, options::columns(sizes, Column::all()));
         opened.map(|rocks| Self { rocks, sizes }).map_err(open_failure(path))
     }
 
-    /// Makes an empty database. A family gets the same id in each, which salvage relies on.
+    /// Makes an empty database. A column gets the same id in each, which salvage relies on.
     pub(super) fn create(path: &Path, sizes: Sizes) -> Result<Self, DiskError> {
         let mut options = options::database(sizes);
         options.create_if_missing(true);
-        options.create_missing_column_families(true);
         Self::open(path, sizes, &options)
     }
 
@@ -44,8 +44,13 @@ impl Database {
         let no_logs = path.join("no-logs");
         std::fs::create_dir_all(&no_logs).map_err(io_failure(path))?;
         options.set_wal_dir(no_logs);
-        let families = options::families(sizes);
-        let opened = DB::open_cf_descriptors_read_only(&options, path, families, false);
+        // Format 1 has only the families. If the list is unreadable, opening says why.
+        let listed = DB::list_cf(&options, path).unwrap_or_default();
+        let columns = Column::all().filter(|it| {
+            matches!(it, Column::Of(_)) || listed.iter().any(|name| name == it.name())
+        });
+        let columns = options::columns(sizes, columns);
+        let opened = DB::open_cf_descriptors_read_only(&options, path, columns, false);
         opened.map(|rocks| Self { rocks, sizes }).map_err(open_failure(path))
     }
 
@@ -53,32 +58,52 @@ impl Database {
         self.rocks.path()
     }
 
-    pub(super) fn family(&self, family: Family) -> &ColumnFamily {
-        self.rocks.cf_handle(family.name()).expect("every family is opened with the database")
+    /// Only the tables of format 1 lack any.
+    pub(super) fn has_column(&self, column: Column) -> bool {
+        self.rocks.cf_handle(column.name()).is_some()
     }
 
-    pub(super) fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
-        let value =
-            self.rocks.get_cf(self.family(family), key).map_err(rocks_failure(self.path()))?;
-        Ok(value.map(Bytes::from))
+    fn columns(&self) -> impl Iterator<Item = Column> {
+        Column::all().filter(|&column| self.has_column(column))
+    }
+
+    pub(super) fn column(&self, column: impl Into<Column>) -> &ColumnFamily {
+        self.rocks.cf_handle(column.into().name()).expect("it was opened with the database")
+    }
+
+    pub(super) fn get(
+        &self,
+        column: impl Into<Column>,
+        key: &[u8],
+    ) -> Result<Option<Bytes>, DiskError> {
+        let value = self.rocks.get_cf(self.column(column), key);
+        Ok(value.map_err(rocks_failure(self.path()))?.map(Bytes::from))
+    }
+
+    pub(super) fn get_with(
+        &self,
+        options: &ReadOptions,
+        column: impl Into<Column>,
+        key: &[u8],
+    ) -> Result<Option<Bytes>, DiskError> {
+        let value = self.rocks.get_cf_opt(self.column(column), key, options);
+        Ok(value.map_err(rocks_failure(self.path()))?.map(Bytes::from))
     }
 
     pub(super) fn scan(
         &self,
-        family: Family,
+        column: impl Into<Column>,
         from: &[u8],
         until: &[u8],
         visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
     ) -> Result<(), DiskError> {
-        let mut options = ReadOptions::default();
-        options.fill_cache(family != Family::Log);
-        self.scan_with(options, family, from, until, visit)
+        self.scan_with(ReadOptions::default(), column, from, until, visit)
     }
 
     pub(super) fn scan_with(
         &self,
         mut options: ReadOptions,
-        family: Family,
+        column: impl Into<Column>,
         from: &[u8],
         until: &[u8],
         visit: &mut dyn FnMut(&[u8], &[u8]) -> Scan,
@@ -87,7 +112,7 @@ impl Database {
             return Ok(());
         }
         options.set_iterate_upper_bound(until);
-        let mut cursor = self.rocks.raw_iterator_cf_opt(self.family(family), options);
+        let mut cursor = self.rocks.raw_iterator_cf_opt(self.column(column), options);
         cursor.seek(from);
         while let Some((key, value)) = cursor.item() {
             match visit(key, value) {
@@ -102,14 +127,18 @@ impl Database {
     /// Returns how many bytes the batch took.
     ///
     /// A stall is waited out here. RocksDB would wait for ever for a flush that has no room.
-    pub(super) fn write(&self, writes: &[Write], durability: Durability) -> Result<u64, DiskError> {
+    pub(super) fn write(
+        &self,
+        changes: &[Change<'_>],
+        durability: Durability,
+    ) -> Result<u64, DiskError> {
         let mut options = WriteOptions::default();
         options.set_sync(durability == Durability::Fsync);
         options.set_no_slowdown(true);
         let mut pause = STALL_POLL_INTERVAL;
         let mut has_failed_before = false;
         loop {
-            let written = self.write_with(writes, &options);
+            let written = self.write_with(changes, &options);
             if !written.as_ref().is_err_and(|it| it.kind() == ErrorKind::Incomplete) {
                 return written.map_err(rocks_failure(self.path()));
             }
@@ -138,17 +167,22 @@ impl Database {
         }
     }
 
-    fn write_with(&self, writes: &[Write], options: &WriteOptions) -> Result<u64, rocksdb::Error> {
-        let mut batch = WriteBatch::with_capacity_bytes(writes.iter().map(size_bound).sum());
-        for write in writes {
-            match write {
-                Write::Put { family, key, value } => batch.put_cf(self.family(*family), key, value),
-                Write::Delete { family, key } => batch.delete_cf(self.family(*family), key),
-                Write::DeleteRange { family, from, until } if from < until => {
-                    batch.delete_range_cf(self.family(*family), from, until);
+    fn write_with(
+        &self,
+        changes: &[Change<'_>],
+        options: &WriteOptions,
+    ) -> Result<u64, rocksdb::Error> {
+        let mut batch =
+            WriteBatch::with_capacity_bytes(changes.iter().map(Change::size_bound).sum());
+        for change in changes {
+            match change {
+                Change::Put { column, key, value } => {
+                    batch.put_cf(self.column(*column), key, value)
                 }
-                // RocksDB would log a backward range first and refuse it afterwards.
-                Write::DeleteRange { .. } => {}
+                Change::Delete { column, key } => batch.delete_cf(self.column(*column), key),
+                Change::DeleteRange { column, from, until } => {
+                    batch.delete_range_cf(self.column(*column), from, until);
+                }
             }
         }
         let bytes = batch.size_in_bytes() as u64;
@@ -157,8 +191,8 @@ impl Database {
 
     /// Moves everything from the write-ahead logs to tables.
     pub(super) fn flush(&self) -> Result<(), DiskError> {
-        for family in Family::ALL {
-            self.rocks.flush_cf(self.family(family)).map_err(rocks_failure(self.path()))?;
+        for column in self.columns() {
+            self.rocks.flush_cf(self.column(column)).map_err(rocks_failure(self.path()))?;
         }
         self.begin_log()
     }
@@ -170,8 +204,8 @@ impl Database {
 
     /// Reads every key, which checks the checksum of its block.
     pub(super) fn verify(&self) -> Result<(), DiskError> {
-        for family in Family::ALL {
-            let mut cursor = self.bulk_cursor(family);
+        for column in self.columns() {
+            let mut cursor = self.bulk_cursor(column);
             cursor.seek_to_first();
             while cursor.valid() {
                 cursor.next();
@@ -181,23 +215,23 @@ impl Database {
         Ok(())
     }
 
-    /// A cursor over a whole family that leaves the cache alone.
-    pub(super) fn bulk_cursor(&self, family: Family) -> DBRawIterator<'_> {
+    /// A cursor over a whole column that leaves the cache alone.
+    pub(super) fn bulk_cursor(&self, column: impl Into<Column>) -> DBRawIterator<'_> {
         let mut options = ReadOptions::default();
         options.fill_cache(false);
-        self.rocks.raw_iterator_cf_opt(self.family(family), options)
+        self.rocks.raw_iterator_cf_opt(self.column(column), options)
     }
 
     pub(super) fn table_bytes(&self) -> u64 {
-        let bytes = |family| self.rocks.get_column_family_metadata_cf(self.family(family)).size;
-        Family::ALL.into_iter().map(bytes).sum()
+        let bytes = |column| self.rocks.get_column_family_metadata_cf(self.column(column)).size;
+        self.columns().map(bytes).sum()
     }
 
     /// Its tables, and what its write-ahead logs can take.
     pub(super) fn stored_bytes(&self) -> u64 {
-        let tables = Family::ALL.into_iter().filter_map(|family| {
+        let tables = self.columns().filter_map(|column| {
             let property = properties::LIVE_SST_FILES_SIZE;
-            self.rocks.property_int_value_cf(self.family(family), property).ok()?
+            self.rocks.property_int_value_cf(self.column(column), property).ok()?
         });
         tables.sum::<u64>() + 2 * self.sizes.log_bytes
     }
@@ -209,17 +243,6 @@ impl Database {
     fn has(&self, property: &properties::PropName) -> bool {
         matches!(self.rocks.property_int_value(property), Ok(Some(1..)))
     }
-}
-
-/// At least what `write` adds to a batch, so that the batch is allocated once.
-fn size_bound(write: &Write) -> usize {
-    const FRAMING_BYTES: usize = 24;
-    FRAMING_BYTES
-        + match write {
-            Write::Put { key, value, .. } => key.len() + value.len(),
-            Write::Delete { key, .. } => key.len(),
-            Write::DeleteRange { from, until, .. } => from.len() + until.len(),
-        }
 }
 
 fn open_failure(path: &Path) -> impl FnOnce(rocksdb::Error) -> DiskError {

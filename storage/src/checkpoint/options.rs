@@ -5,6 +5,7 @@ use rocksdb::{
     DBRecoveryMode, InfoLogger, LogLevel, LruCacheOptions, Options,
 };
 
+use super::column::Column;
 use crate::disk::Family;
 
 const CACHE_BYTES: usize = 16 << 20;
@@ -34,7 +35,7 @@ impl Sizes {
         (self.log_bytes + self.kept_log_bytes) as usize
     }
 
-    fn table_bytes(self) -> u64 {
+    pub(super) fn table_bytes(self) -> u64 {
         self.log_bytes / 2
     }
 }
@@ -44,6 +45,8 @@ pub(super) fn database(sizes: Sizes) -> Options {
     let options = with(Options::default(), &format!("avoid_flush_during_recovery={keeps_logs}"));
     // Preallocation would take 4 MiB for the manifest and a write buffer's worth for each log.
     let mut options = with(options, "allow_fallocate=false");
+    // Only those that format 1 lacks: recovery has checked for the others.
+    options.create_missing_column_families(true);
     // Recovery has already cut a torn end off the log, so any fault that is left is damage.
     options.set_wal_recovery_mode(DBRecoveryMode::AbsoluteConsistency);
     // `track_and_verify_wals_in_manifest` stays off. If the manifest lists a log, RocksDB 11.8
@@ -73,26 +76,40 @@ pub(super) fn database(sizes: Sizes) -> Options {
     options
 }
 
-pub(super) fn families(sizes: Sizes) -> impl Iterator<Item = ColumnFamilyDescriptor> {
+pub(super) fn columns(
+    sizes: Sizes,
+    columns: impl Iterator<Item = Column>,
+) -> impl Iterator<Item = ColumnFamilyDescriptor> {
+    let cache = cache();
+    columns.map(move |it| ColumnFamilyDescriptor::new(it.name(), column(it, sizes, &cache)))
+}
+
+pub(super) fn ingested_tables(sizes: Sizes) -> Options {
+    column(Column::Bodies, sizes, &cache())
+}
+
+fn cache() -> Cache {
     let mut cache = LruCacheOptions::default();
     cache.set_capacity(CACHE_BYTES);
     cache.set_num_shard_bits(0);
-    let cache = Cache::new_lru_cache_opts(&cache);
-    Family::ALL
-        .into_iter()
-        .map(move |it| ColumnFamilyDescriptor::new(it.name(), family(it, sizes, &cache)))
+    Cache::new_lru_cache_opts(&cache)
 }
 
-fn family(family: Family, sizes: Sizes, cache: &Cache) -> Options {
+fn column(column: Column, sizes: Sizes, cache: &Cache) -> Options {
     let mut options = Options::default();
-    options.set_block_based_table_factory(&tables(family, cache));
+    options.set_block_based_table_factory(&tables(column, cache));
     // A read sorts all the range deletions in a write buffer again after each new one.
     let options = with(options, "memtable_max_range_deletions=1000");
     // A shard's log only grows at its end, so the write buffer can remember where that is.
-    let options = match family {
-        Family::Log => with(options, "memtable_insert_with_hint_prefix_extractor=fixed:1"),
+    let options = match column {
+        Column::Of(Family::Log) => {
+            with(options, "memtable_insert_with_hint_prefix_extractor=fixed:1")
+        }
         _ => options,
     };
+    // When a snapshot ends, RocksDB would rewrite the tables that went to the last level unmerged,
+    // only to clear their sequence numbers.
+    let options = with(options, &format!("bottommost_file_compaction_delay={}", u32::MAX));
     // An index of whole keys lets the reclaimer look up the size of a single large value.
     let mut options = with(options, "block_based_table_factory={index_shortening=kNoShortening}");
     // The size of the log triggers a flush before this does.
@@ -103,25 +120,25 @@ fn family(family: Family, sizes: Sizes, cache: &Cache) -> Options {
     options.set_max_compaction_bytes(sizes.table_bytes() * 8);
     // The default rewrites tables after 30 days, even on an idle broker.
     options.set_ttl(0);
-    options.set_compression_type(match family {
-        Family::Log => DBCompressionType::None,
+    options.set_compression_type(match column {
+        Column::Of(Family::Log) => DBCompressionType::None,
         _ => DBCompressionType::Lz4,
     });
     options
 }
 
-fn tables(family: Family, cache: &Cache) -> BlockBasedOptions {
+fn tables(column: Column, cache: &Cache) -> BlockBasedOptions {
     let mut tables = BlockBasedOptions::default();
     tables.set_block_cache(cache);
     tables.set_cache_index_and_filter_blocks(true);
     tables.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
-    match family {
-        Family::Retained => {
-            tables.set_bloom_filter(10.0, false);
-            tables.set_partition_filters(true);
-        }
-        Family::Log | Family::Messages => tables.set_block_size(16 << 10),
-        _ => {}
+    // Each put to these looks its key up first, and the key is mostly new.
+    if let Column::Of(Family::Messages | Family::Retained) | Column::Holders = column {
+        tables.set_bloom_filter(10.0, false);
+        tables.set_partition_filters(true);
+    }
+    if let Column::Of(Family::Log | Family::Messages) | Column::Bodies = column {
+        tables.set_block_size(16 << 10);
     }
     tables
 }

@@ -1,7 +1,7 @@
 //! Giving back the space of deleted keys when no further writes would make RocksDB do it.
 //!
 //! RocksDB compacts when a level outgrows its share, so the last deletions before a pause can sit
-//! above their values for ever. A family is purged once about a quarter of it is dead.
+//! above their values for ever. A column is purged once about a quarter of it is dead.
 
 use std::collections::{HashSet, VecDeque};
 use std::path::PathBuf;
@@ -10,43 +10,55 @@ use std::thread::{self, JoinHandle};
 
 use rocksdb::{BottommostLevelCompaction, CompactOptions, LiveFile, Range};
 
+use super::column::{Change, Column};
 use super::database::Database;
+use super::options::Sizes;
+use super::placement::Plan;
 use super::recovery::numbered_files;
-use crate::disk::{Durability, Family, Write, key_after};
+use crate::disk::{Durability, Family, key_after};
 
-/// How many of a family's latest deletions are looked up. They stand in for the earlier ones.
+/// How many of a column's latest deletions are looked up. They stand in for the earlier ones.
 const SAMPLE_SIZE: usize = 4096;
 const LAST_LEVEL: i32 = 6;
 /// No log entry has this key, since their keys begin with a shard's number, which is lower.
 const UNUSED_LOG_KEY: [u8; 4] = [0xff; 4];
 
-type PerFamily<T> = [T; Family::ALL.len()];
+type PerColumn<T> = [T; Column::COUNT];
 
 /// Runs one pass at a time, on a thread that ends with it.
 #[derive(Default)]
 pub(super) struct Reclaimer {
-    deletions: PerFamily<Deletions>,
+    deletions: PerColumn<Deletions>,
     /// What earlier passes found dead but not worth a purge.
-    dead_bytes: PerFamily<u64>,
+    dead_bytes: PerColumn<u64>,
+    /// The size of the bodies that were deleted since the last pass began.
+    freed_bytes: u64,
     /// The urgency of the last pass, if nothing has been written since it began.
     settled: Option<bool>,
-    running: Option<JoinHandle<PerFamily<u64>>>,
+    running: Option<JoinHandle<PerColumn<u64>>>,
 }
 
 impl Reclaimer {
-    pub(super) fn count_written(&mut self, batch: &[Write]) {
+    pub(super) fn count_written(&mut self, plan: &Plan<'_>) {
         self.settled = None;
-        for write in batch {
-            match write {
-                Write::Delete { family, key } => {
-                    self.deletions[*family as usize].push(key.clone(), key_after(key));
+        self.freed_bytes += plan.freed_bytes;
+        for change in &plan.changes {
+            match change {
+                Change::Delete { column, key } => {
+                    self.deletions[column.index()].push(key.to_vec(), key_after(key));
                 }
-                Write::DeleteRange { family, from, until } if from < until => {
-                    self.deletions[*family as usize].push(from.clone(), until.clone());
+                Change::DeleteRange { column, from, until } => {
+                    self.deletions[column.index()].push(from.to_vec(), until.to_vec());
                 }
-                _ => {}
+                Change::Put { .. } => {}
             }
         }
+    }
+
+    /// Whether a pass should not wait for a pause. Deleting bodies adds so little to the log that
+    /// RocksDB would not even flush before gigabytes of them were dead.
+    pub(super) fn is_overdue(&self, sizes: Sizes) -> bool {
+        self.freed_bytes >= 4 * sizes.log_bytes
     }
 
     pub(super) fn start(&mut self, database: Arc<Database>, is_urgent: bool) {
@@ -55,6 +67,7 @@ impl Reclaimer {
             return;
         }
         self.join();
+        self.freed_bytes = 0;
         let pass = Pass { database, is_urgent };
         let (deletions, dead_bytes) = (std::mem::take(&mut self.deletions), self.dead_bytes);
         let thread = thread::Builder::new().name("reclaim".into());
@@ -92,12 +105,12 @@ impl Deletions {
 
     /// What the deleted keys take in tables. A block counts in full for its last key and not at
     /// all for the others, which is exact for large values and right on average for small ones.
-    fn table_bytes(&self, database: &Database, family: Family) -> u64 {
+    fn table_bytes(&self, database: &Database, column: Column) -> u64 {
         if self.latest.is_empty() {
             return 0;
         }
         let ranges: Vec<_> = self.latest.iter().map(|(from, to)| Range::new(from, to)).collect();
-        let sizes = database.rocks.get_approximate_sizes_cf(database.family(family), &ranges);
+        let sizes = database.rocks.get_approximate_sizes_cf(database.column(column), &ranges);
         (sizes.iter().sum::<u64>() / ranges.len() as u64).saturating_mul(self.count)
     }
 }
@@ -108,19 +121,19 @@ struct Pass {
 }
 
 impl Pass {
-    fn run(&self, deletions: &PerFamily<Deletions>, mut dead: PerFamily<u64>) -> PerFamily<u64> {
+    fn run(&self, deletions: &PerColumn<Deletions>, mut dead: PerColumn<u64>) -> PerColumn<u64> {
         let mut needs_flush = self.is_worth_a_flush(&self.logs());
-        for (family, dead_bytes) in Family::ALL.into_iter().zip(&mut dead) {
-            let found = deletions[family as usize].table_bytes(&self.database, family);
+        for (column, dead_bytes) in Column::all().zip(&mut dead) {
+            let found = deletions[column.index()].table_bytes(&self.database, column);
             *dead_bytes = dead_bytes.saturating_add(found);
-            needs_flush |= self.is_worth_a_purge(family, *dead_bytes);
+            needs_flush |= self.is_worth_a_purge(column, *dead_bytes);
         }
         if needs_flush && self.database.flush().is_err() {
             return dead;
         }
-        for (family, dead_bytes) in Family::ALL.into_iter().zip(&mut dead) {
-            let estimate = dead_bytes_by_count(&self.tables(family)).max(*dead_bytes);
-            if self.is_worth_a_purge(family, estimate) && self.purge(family) {
+        for (column, dead_bytes) in Column::all().zip(&mut dead) {
+            let estimate = dead_bytes_by_count(&self.tables(column)).max(*dead_bytes);
+            if self.is_worth_a_purge(column, estimate) && self.purge(column) {
                 *dead_bytes = 0;
             }
         }
@@ -133,7 +146,7 @@ impl Pass {
     /// keeps one too many. An empty write buffer is not flushed, so one is given a deletion.
     fn release_old_logs(&self) {
         if self.logs().split_last().is_some_and(|(_, old)| self.is_worth_a_flush(old)) {
-            let deletion = Write::Delete { family: Family::Log, key: UNUSED_LOG_KEY.into() };
+            let deletion = Change::delete(Family::Log, &UNUSED_LOG_KEY);
             _ = self
                 .database
                 .write(&[deletion], Durability::Os)
@@ -155,10 +168,10 @@ impl Pass {
         bytes >= self.worthwhile_bytes(self.database.table_bytes())
     }
 
-    fn is_worth_a_purge(&self, family: Family, dead_bytes: u64) -> bool {
-        let family =
-            self.database.rocks.get_column_family_metadata_cf(self.database.family(family));
-        dead_bytes >= self.worthwhile_bytes(family.size)
+    fn is_worth_a_purge(&self, column: Column, dead_bytes: u64) -> bool {
+        let column =
+            self.database.rocks.get_column_family_metadata_cf(self.database.column(column));
+        dead_bytes >= self.worthwhile_bytes(column.size)
     }
 
     fn worthwhile_bytes(&self, stored_bytes: u64) -> u64 {
@@ -170,12 +183,12 @@ impl Pass {
     ///
     /// Going a table at a time rewrites only the tables that a deletion overlaps, and frees each
     /// step's input before the next step needs room.
-    fn purge(&self, family: Family) -> bool {
-        // A writer that goes on deleting must not keep the pass from the other families.
-        let steps = (self.tables(family).len() + 1) * LAST_LEVEL as usize;
+    fn purge(&self, column: Column) -> bool {
+        // A writer that goes on deleting must not keep the pass from the other columns.
+        let steps = (self.tables(column).len() + 1) * LAST_LEVEL as usize;
         let mut tried = HashSet::new();
         for _ in 0..steps {
-            let tables = self.tables(family).into_iter().filter(|it| it.num_deletions > 0);
+            let tables = self.tables(column).into_iter().filter(|it| it.num_deletions > 0);
             let Some(table) = tables.max_by_key(|it| it.level) else { return true };
             if self.database.has_background_errors() || !tried.insert((table.name, table.level)) {
                 break;
@@ -187,7 +200,7 @@ impl Pass {
             });
             // Any one key of a table selects all of it. The crate reports an empty key as none.
             let key = Some(table.start_key.unwrap_or_default());
-            let handle = self.database.family(family);
+            let handle = self.database.column(column);
             self.database.rocks.compact_range_cf_opt(handle, key.as_ref(), key.as_ref(), &options);
         }
         false
@@ -198,9 +211,9 @@ impl Pass {
         numbered_files(self.database.path(), "log").unwrap_or_default()
     }
 
-    fn tables(&self, family: Family) -> Vec<LiveFile> {
+    fn tables(&self, column: Column) -> Vec<LiveFile> {
         let mut tables = self.database.rocks.live_files().unwrap_or_default();
-        tables.retain(|table| table.column_family_name == family.name());
+        tables.retain(|table| table.column_family_name == column.name());
         tables
     }
 }

@@ -10,14 +10,14 @@ use rocksdb::LiveFile;
 
 use super::data_dir::{self, UNFINISHED_DATABASE};
 use super::database::Database;
-use super::errors::{damaged, io_failure};
+use super::errors::{damaged, io_failure, rocks_failure};
 use super::options::{self, Sizes};
-use super::space;
 use super::wal_format::{self, Condition, Contents};
+use super::{ingestion, space};
 use crate::disk::DiskError;
 
 /// Room for the manifest and the options file that RocksDB writes whenever it opens.
-const OPENING_BYTES: u64 = 256 << 10;
+pub(super) const OPENING_BYTES: u64 = 256 << 10;
 
 /// Opens or creates the database. Its tables are read through if they fit in `verify_bytes`.
 pub(super) fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Database, DiskError> {
@@ -27,15 +27,14 @@ pub(super) fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Datab
         data_dir::rename(&unfinished, path).map_err(io_failure(path))?;
     }
     let logs = Logs::read(path)?;
-    let tables = open_tables(path, sizes, logs.first_sequence)?;
+    let tables = open_tables(path, sizes, logs.unbroken_from)?;
+    let live = tables.rocks.live_files().map_err(rocks_failure(path))?;
+    ingestion::settle_unfinished(path, &live).map_err(io_failure(path))?;
     if tables.table_bytes() <= verify_bytes {
         tables.verify()?;
     }
-    let live = tables.rocks.live_files();
     drop(tables);
-    if let Ok(live) = live {
-        delete_dead_tables(path, &live).map_err(io_failure(path))?;
-    }
+    delete_dead_tables(path, &live).map_err(io_failure(path))?;
     logs.cut_torn_ends().map_err(io_failure(path))?;
 
     // An attempt that runs out of room leaves files behind, so none is made without enough.
@@ -47,6 +46,7 @@ pub(super) fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Datab
     let sizes = Sizes { kept_log_bytes: if can_flush { 0 } else { logs.bytes }, ..sizes };
     let database = Database::open(path, sizes, &options::database(sizes))?;
     database.begin_log()?;
+    ingestion::delete_orphans(&database)?;
     Ok(database)
 }
 
@@ -68,7 +68,7 @@ fn create(path: &Path, sizes: Sizes) -> Result<(), DiskError> {
     Database::create(path, sizes).map(drop)
 }
 
-/// Opens the tables, provided that the manifest is whole and reaches as far as the logs begin.
+/// Opens the tables, provided that the manifest is whole and reaches as far as `logged_from`.
 pub(super) fn open_tables(
     path: &Path,
     sizes: Sizes,
@@ -103,7 +103,9 @@ pub(super) fn open_tables(
 /// What the write-ahead logs hold.
 #[derive(Default)]
 struct Logs {
-    first_sequence: Option<u64>,
+    /// From this sequence number on they hold every change. Earlier ones were flushed or ingested.
+    unbroken_from: Option<u64>,
+    next_sequence: Option<u64>,
     bytes: u64,
     /// Each log, with the length of its intact part.
     files: Vec<(PathBuf, u64)>,
@@ -115,12 +117,13 @@ impl Logs {
         let mut tear = None;
         for path in numbered_files(folder, "log").map_err(io_failure(folder))? {
             let file = fs::read(&path).map_err(io_failure(&path))?;
-            let mut first = None;
+            let mut has_batches = false;
             let condition = wal_format::read(&file, Contents::Batches, |batch| {
-                first = first.or(wal_format::sequence(batch));
+                has_batches = true;
+                logs.follow(batch);
             });
             let fault = |at| damaged(folder, unreadable(&path, at));
-            if let Some(earlier) = tear.take_if(|_| first.is_some()) {
+            if let Some(earlier) = tear.take_if(|_| has_batches) {
                 return Err(earlier);
             }
             let length = match condition {
@@ -131,7 +134,6 @@ impl Logs {
                     intact_bytes
                 }
             };
-            logs.first_sequence = logs.first_sequence.or(first);
             logs.bytes += length as u64;
             logs.files.push((path, length as u64));
         }
@@ -139,6 +141,14 @@ impl Logs {
             return Err(damaged(folder, "its write-ahead log, a .log file, is missing".into()));
         }
         Ok(logs)
+    }
+
+    fn follow(&mut self, batch: &[u8]) {
+        let Some(sequences) = wal_format::sequences(batch) else { return };
+        if self.next_sequence.is_none_or(|next| sequences.start > next) {
+            self.unbroken_from = Some(sequences.start);
+        }
+        self.next_sequence = Some(sequences.end);
     }
 
     /// Also syncs the logs, which RocksDB does not do again for those that it keeps.

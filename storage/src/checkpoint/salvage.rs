@@ -9,13 +9,16 @@ use std::path::{Path, PathBuf};
 
 use rocksdb::{DB, DBRawIterator, WriteBatch};
 
+use super::column::{Change, Column};
 use super::data_dir::{self, DATABASE, SALVAGED_DATABASE};
 use super::database::Database;
 use super::errors::{io_failure, rocks_failure};
+use super::ingestion;
 use super::options::{self, Sizes};
 use super::recovery::{file_number, numbered_files, open_tables};
+use super::relink::Links;
 use super::wal_format::{self, Condition, Contents};
-use crate::disk::{DiskError, Durability, Family, Write, key_after};
+use crate::disk::{DiskError, Durability, Family, key_after};
 
 const WORKSPACE: &str = "salvage.tmp";
 const BATCH_BYTES: usize = 256 << 10;
@@ -55,32 +58,46 @@ fn copy_database(old: &Path, new: &Path, sizes: Sizes) -> Result<Vec<String>, Di
     let mut findings = Vec::new();
 
     let mut gaps = Vec::new();
-    match open_tables(old, sizes, first_sequence(&logs)?) {
+    let tables = match open_tables(old, sizes, first_sequence(&logs)?) {
         Ok(tables) => {
             for family in Family::ALL {
                 gaps.extend(copy.copy_around_damage(&tables, family)?);
             }
             findings.extend(gaps.iter().map(Gap::describe));
+            Some(tables)
         }
         Err(DiskError::Damaged { .. }) => {
             findings.push("The list of tables was rebuilt from the tables themselves.".into());
             gaps.extend(Family::ALL.map(|family| Gap { family, from: Vec::new(), until: None }));
+            None
         }
         Err(unavailable) => return Err(unavailable),
-    }
-    if !gaps.is_empty() {
-        // One bad block also hides what other tables hold in its range of keys.
-        let repaired = new.with_file_name("repaired");
-        let tables = repair_tables(old, &repaired, sizes)?;
-        gaps.iter().try_for_each(|gap| copy.fill(&tables, gap))?;
-        for table in numbered_files(&repaired.join("lost"), "sst").unwrap_or_default() {
-            let name = table.file_name().unwrap_or_default().display();
-            findings.push(format!("The table {name} could not be read in full."));
-        }
+    };
+    // One bad block also hides what other tables hold in its range of keys.
+    let repair = || Repaired::build(old, new, sizes);
+    let mut repaired = (!gaps.is_empty()).then(repair).transpose()?;
+    if let Some(repaired) = &repaired {
+        gaps.iter().try_for_each(|gap| copy.fill(&repaired.tables, gap))?;
     }
     copy.commit()?;
     for log in &logs {
         findings.extend(replay(log, &copy.target)?);
+    }
+
+    // Only now is it known which bodies are wanted.
+    let mut links = Links::read(&copy.target)?;
+    tables.iter().try_for_each(|tables| links.fetch(tables))?;
+    if !links.are_whole() {
+        let built = repaired.take().map_or_else(repair, Ok)?;
+        let repaired = repaired.insert(built);
+        links.fetch(&repaired.tables)?;
+        links.fetch(&repaired.ingested)?;
+    }
+    for name in repaired.iter().flat_map(|it| &it.unreadable) {
+        findings.push(format!("The table {name} could not be read in full."));
+    }
+    if let lost @ 1.. = links.settle()? {
+        findings.push(format!("Messages whose content was lost: {lost}."));
     }
     copy.target.flush()?;
     findings.push("All else that could be read was kept.".into());
@@ -119,11 +136,36 @@ fn replay(log: &Path, target: &Database) -> Result<Option<String>, DiskError> {
     )))
 }
 
+/// The old tables, read without the manifest.
+struct Repaired {
+    tables: Database,
+    /// The tables of bodies that were ingested. Repair rejects them, since they name no column.
+    ingested: Database,
+    /// The names of the tables that are in neither.
+    unreadable: Vec<String>,
+}
+
+impl Repaired {
+    /// Works in folders beside `new`.
+    fn build(old: &Path, new: &Path, sizes: Sizes) -> Result<Self, DiskError> {
+        let tables = repair_tables(old, &new.with_file_name("repaired"), sizes)?;
+        let ingested = Database::create(&new.with_file_name("ingested"), sizes)?;
+        let mut unreadable = Vec::new();
+        for table in numbered_files(&tables.path().join("lost"), "sst").unwrap_or_default() {
+            // RocksDB adopts no table that a flush or a compaction has written.
+            if ingestion::adopt(&ingested, vec![table.clone()]).is_err() {
+                unreadable.push(table.file_name().unwrap_or_default().display().to_string());
+            }
+        }
+        Ok(Self { tables, ingested, unreadable })
+    }
+}
+
 /// Has RocksDB build a database at `path` from the tables of `old` that are wholly readable.
 fn repair_tables(old: &Path, path: &Path, sizes: Sizes) -> Result<Database, DiskError> {
-    // Repair knows a family only from its tables, so each gets one that deletes an unused key.
+    // Repair knows a column only from its tables, so each gets one that deletes an unused key.
     let empty = Database::create(path, sizes)?;
-    let deletions = Family::ALL.map(|family| Write::Delete { family, key: vec![0xff; 64] });
+    let deletions: Vec<_> = Column::all().map(|it| Change::delete(it, &[0xff; 64])).collect();
     empty.write(&deletions, Durability::Os)?;
     empty.flush()?;
     drop(empty);
@@ -162,7 +204,7 @@ impl Gap {
 
 struct Salvage {
     target: Database,
-    batch: Vec<Write>,
+    batch: Vec<Change<'static>>,
     batch_bytes: usize,
 }
 
@@ -211,7 +253,7 @@ impl Salvage {
     }
 
     fn put(&mut self, family: Family, key: &[u8], value: &[u8]) -> Result<(), DiskError> {
-        self.batch.push(Write::Put { family, key: key.into(), value: value.to_vec().into() });
+        self.batch.push(Change::put(family, key.to_vec(), value.to_vec()));
         self.batch_bytes += key.len() + value.len();
         if self.batch_bytes < BATCH_BYTES { Ok(()) } else { self.commit() }
     }

@@ -1,11 +1,15 @@
 //! Snapshots that can be revoked, since the database must be able to close after a failed write.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
-use rocksdb::{ReadOptions, Snapshot as RocksSnapshot};
+use rocksdb::Snapshot as RocksSnapshot;
 
 use super::database::Database;
+use super::lock;
+use super::reader::Reader;
+use super::slot::scanning;
+use crate::bodies::SharedBodies;
 use crate::disk::{DiskError, Family, Scan, Snapshot};
 
 self_cell::self_cell!(
@@ -25,16 +29,21 @@ pub(super) struct Snapshots(Vec<Weak<Slot>>);
 
 struct Revocable {
     slot: Arc<Slot>,
+    in_use: SharedBodies,
     path: PathBuf,
 }
 
 impl Snapshots {
-    pub(super) fn take(&mut self, database: Arc<Database>) -> Box<dyn Snapshot> {
+    pub(super) fn take(
+        &mut self,
+        database: Arc<Database>,
+        in_use: SharedBodies,
+    ) -> Box<dyn Snapshot> {
         let path = database.path().to_owned();
         let slot = Arc::new(Mutex::new(Some(Pinned::new(database, |it| it.rocks.snapshot()))));
         self.0.retain(|slot| slot.strong_count() > 0);
         self.0.push(Arc::downgrade(&slot));
-        Box::new(Revocable { slot, path })
+        Box::new(Revocable { slot, in_use, path })
     }
 
     pub(super) fn are_in_use(&self) -> bool {
@@ -58,13 +67,7 @@ impl Snapshot for Revocable {
             let cause = "a write has failed since the snapshot was taken".into();
             return Err(DiskError::Unavailable { path: self.path.clone(), cause });
         };
-        let mut options = ReadOptions::default();
-        options.set_snapshot(pinned.borrow_dependent());
-        options.fill_cache(false);
-        pinned.borrow_owner().scan_with(options, family, from, until, visit)
+        let reader = Reader::new(pinned.borrow_owner(), &self.in_use).at(pinned.borrow_dependent());
+        scanning(|| reader.scan(false, family, (from, until), visit))
     }
-}
-
-fn lock(slot: &Slot) -> MutexGuard<'_, Option<Pinned>> {
-    slot.lock().unwrap_or_else(PoisonError::into_inner)
 }

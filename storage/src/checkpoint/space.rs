@@ -3,12 +3,15 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use super::data_dir::RESERVE;
+use super::lock;
 use crate::disk::Usage;
 
 const DEFAULT_WATERMARK_BYTES: u64 = 256 << 20;
@@ -17,25 +20,24 @@ const MEASURE_INTERVAL: Duration = Duration::from_millis(100);
 /// How long a released reserve stays free at least, so that the retry it was meant for gets it.
 const RELEASE_PERIOD: Duration = Duration::from_secs(2);
 
+/// Any thread may ask. One that finds another measuring takes the last reading, and does not wait.
 pub(super) struct Space {
-    folder: PathBuf,
-    watermark_bytes: u64,
-    reserve_bytes: u64,
-    has_reserve: bool,
-    released_at: Option<Instant>,
+    gauge: Mutex<Gauge>,
+    reading: Mutex<Reading>,
+    /// What has been written since the last measurement.
+    written_bytes: AtomicU64,
+}
+
+#[derive(Clone, Copy)]
+struct Reading {
     is_low: bool,
-    room_bytes: u64,
-    /// `None` if it has not been asked for since the last measurement.
-    stored_bytes: Option<u64>,
-    measured_at: Option<Instant>,
-    /// How much may be written before free space is measured again.
-    allowance_bytes: u64,
+    usage: Usage,
 }
 
 impl Space {
     pub(super) fn new(folder: &Path, volume_bytes: u64, min_free_space: Option<u64>) -> Self {
         let reserve_bytes = MAX_RESERVE_BYTES.min(volume_bytes / 8);
-        Self {
+        let gauge = Gauge {
             folder: folder.into(),
             watermark_bytes: min_free_space
                 .unwrap_or(DEFAULT_WATERMARK_BYTES.min(volume_bytes / 5)),
@@ -45,51 +47,81 @@ impl Space {
             released_at: None,
             is_low: false,
             room_bytes: u64::MAX,
-            stored_bytes: None,
             measured_at: None,
-            allowance_bytes: 0,
+        };
+        let reading = gauge.reading(0);
+        Self { gauge: gauge.into(), reading: reading.into(), written_bytes: 0.into() }
+    }
+
+    pub(super) fn is_low(&self, measure_store: impl FnOnce() -> u64) -> bool {
+        self.read(measure_store).is_low
+    }
+
+    pub(super) fn usage(&self, measure_store: impl FnOnce() -> u64) -> Usage {
+        self.read(measure_store).usage
+    }
+
+    pub(super) fn count_written(&self, bytes: u64) {
+        self.written_bytes.fetch_add(bytes, Ordering::Relaxed);
+    }
+
+    pub(super) fn release_reserve(&self) {
+        lock(&self.gauge).release_reserve();
+    }
+
+    /// Releases the reserve if a flush or a compaction would be likely to fail without it.
+    pub(super) fn release_reserve_if_tight(&self) {
+        let mut gauge = lock(&self.gauge);
+        if volume(&gauge.folder).is_ok_and(|it| it.free_bytes < gauge.reserve_bytes / 2) {
+            gauge.release_reserve();
         }
     }
 
-    pub(super) fn is_low(&mut self) -> bool {
-        self.refresh();
-        self.is_low
+    fn read(&self, measure_store: impl FnOnce() -> u64) -> Reading {
+        if let Ok(mut gauge) = self.gauge.try_lock()
+            && gauge.is_stale(self.written_bytes.load(Ordering::Relaxed))
+        {
+            self.written_bytes.store(0, Ordering::Relaxed);
+            gauge.measure();
+            let reading = gauge.reading(measure_store());
+            *lock(&self.reading) = reading;
+        }
+        *lock(&self.reading)
+    }
+}
+
+/// Asks the volume, and keeps the reserve.
+struct Gauge {
+    folder: PathBuf,
+    watermark_bytes: u64,
+    reserve_bytes: u64,
+    has_reserve: bool,
+    released_at: Option<Instant>,
+    is_low: bool,
+    room_bytes: u64,
+    measured_at: Option<Instant>,
+}
+
+impl Gauge {
+    fn reading(&self, stored_bytes: u64) -> Reading {
+        let Self { is_low, room_bytes, reserve_bytes, .. } = *self;
+        Reading { is_low, usage: Usage { stored_bytes, room_bytes, reserve_bytes } }
     }
 
-    pub(super) fn usage(&mut self, measure_store: impl FnOnce() -> u64) -> Usage {
-        self.refresh();
-        let stored_bytes = *self.stored_bytes.get_or_insert_with(measure_store);
-        Usage { stored_bytes, room_bytes: self.room_bytes, reserve_bytes: self.reserve_bytes }
-    }
-
-    pub(super) fn count_written(&mut self, bytes: u64) {
-        self.allowance_bytes = self.allowance_bytes.saturating_sub(bytes);
-    }
-
-    pub(super) fn release_reserve(&mut self) {
+    fn release_reserve(&mut self) {
         let removed = fs::remove_file(self.folder.join(RESERVE));
         self.has_reserve &= removed.is_err_and(|error| error.kind() != io::ErrorKind::NotFound);
         self.released_at = Some(Instant::now());
         self.measured_at = None;
     }
 
-    /// Releases the reserve if a flush or a compaction would be likely to fail without it.
-    pub(super) fn release_reserve_if_tight(&mut self) {
-        if volume(&self.folder).is_ok_and(|it| it.free_bytes < self.reserve_bytes / 2) {
-            self.release_reserve();
-        }
-    }
-
-    fn refresh(&mut self) {
-        let is_fresh = self.measured_at.is_some_and(|at| at.elapsed() < MEASURE_INTERVAL);
-        if !is_fresh || self.allowance_bytes == 0 {
-            self.measure();
-        }
+    fn is_stale(&self, written_bytes: u64) -> bool {
+        written_bytes >= self.reserve_bytes / 32
+            || self.measured_at.is_none_or(|at| at.elapsed() >= MEASURE_INTERVAL)
     }
 
     fn measure(&mut self) {
         self.measured_at = Some(Instant::now());
-        self.allowance_bytes = self.reserve_bytes / 32;
         // If the volume cannot even be asked, the next write will report why.
         let Ok(Volume { free_bytes, .. }) = volume(&self.folder) else { return };
         // A released reserve is for draining, so it never counts as room for new messages.
@@ -97,7 +129,7 @@ impl Space {
         let hysteresis_bytes = if self.is_low { self.reserve_bytes / 4 } else { 0 };
         let needed_bytes =
             self.watermark_bytes.saturating_add(missing_reserve_bytes + hysteresis_bytes);
-        (self.room_bytes, self.stored_bytes) = (free_bytes.saturating_sub(needed_bytes), None);
+        self.room_bytes = free_bytes.saturating_sub(needed_bytes);
         let is_low = free_bytes < needed_bytes;
         if is_low != self.is_low {
             self.is_low = is_low;

@@ -7,6 +7,8 @@
 //! A file is a series of 32 KiB blocks. A record is cut into fragments that stay within a block,
 //! each behind a header: a masked CRC-32C, a 16-bit length and a type.
 
+use std::ops::Range;
+
 const BLOCK_BYTES: usize = 32 << 10;
 const HEADER_BYTES: usize = 7;
 
@@ -78,6 +80,12 @@ pub(super) fn read(file: &[u8], contents: Contents, mut visit: impl FnMut(&[u8])
 /// The sequence number of the first change in a batch.
 pub(super) fn sequence(batch: &[u8]) -> Option<u64> {
     batch.first_chunk().copied().map(u64::from_le_bytes)
+}
+
+/// The sequence numbers of all the changes in a batch.
+pub(super) fn sequences(batch: &[u8]) -> Option<Range<u64>> {
+    let (first, count) = (sequence(batch)?, batch.get(8..)?.first_chunk()?);
+    Some(first..first.saturating_add(u32::from_le_bytes(*count).into()))
 }
 
 struct Fragment<'a> {

@@ -6,8 +6,8 @@ use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Write};
 use tempfile::{TempDir, tempdir};
 
 use crate::store::{
-    MIB, data_dir, delete, files, key, messages, open, put, snapshot, try_open, value, wait_until,
-    write,
+    MIB, data_dir, delete, files, get, key, messages, open, put, put_value, shared, snapshot,
+    stored_bodies, sync, try_open, value, wait_until, write,
 };
 
 /// A closed store whose log holds one message of each size, and the offset at which each ends.
@@ -31,6 +31,17 @@ fn tabled() -> TempDir {
     write(&open(folder.path()), (0..1000).map(|it| put(2 * it, 500)));
     write(&open(folder.path()), (0..1000).map(|it| put(2 * it + 1, 500)));
     write(&open(folder.path()), [put(2000, 500)]);
+    folder
+}
+
+/// A closed store with the bodies of messages 0 to 299 in one table, those of 300 to 599 in a
+/// second, and their pointers in the log.
+fn ingested() -> TempDir {
+    let folder = tempdir().unwrap();
+    let disk = open(folder.path());
+    sync(&disk, (0..300).map(|it| put(it, 4096)));
+    sync(&disk, (300..600).map(|it| put(it, 4096)));
+    drop(disk);
     folder
 }
 
@@ -233,4 +244,71 @@ fn salvage_leaves_a_sound_store_alone() {
     assert!(account.starts_with("No damage"), "{account}");
     assert_eq!(messages(&disk).len(), 2001);
     assert!(!folder.path().join("damaged-1").exists());
+}
+
+#[test]
+fn a_bad_block_of_bodies_is_reported_and_costs_only_its_own_messages() {
+    for loses_manifest in [false, true] {
+        let folder = ingested();
+        let table = &files(folder.path(), ".sst")[0];
+        edit(table, |table| table[500_000] ^= 1);
+        let manifest = &files(folder.path(), "MANIFEST")[0];
+        if loses_manifest {
+            fs::remove_file(manifest).unwrap();
+        }
+        let kept = salvaged(folder.path(), name(if loses_manifest { manifest } else { table }));
+        assert!((596..600).contains(&kept.len()), "kept {}", kept.len());
+        assert_eq!(stored_bodies(folder.path()), (kept.len(), 0));
+    }
+}
+
+#[test]
+fn a_missing_or_cut_table_of_bodies_costs_only_its_own_messages() {
+    let faults: [fn(&Path); 2] = [
+        |table| fs::remove_file(table).unwrap(),
+        |table| edit(table, |table| table.truncate(1000)),
+    ];
+    for fault in faults {
+        let folder = ingested();
+        let table = &files(folder.path(), ".sst")[0];
+        fault(table);
+        assert_eq!(salvaged(folder.path(), name(table)), Vec::from_iter(300..600));
+    }
+}
+
+#[test]
+fn a_manifest_that_has_lost_a_table_of_bodies_is_reported_and_costs_nothing() {
+    let folder = tempdir().unwrap();
+    let disk = open(folder.path());
+    sync(&disk, (0..300).map(|it| put(it, 4096)));
+    let manifest = &files(folder.path(), "MANIFEST")[0];
+    let length = manifest.metadata().unwrap().len() as usize;
+    sync(&disk, (300..600).map(|it| put(it, 4096)));
+    drop(disk);
+    edit(manifest, |manifest| manifest.truncate(length));
+    assert_eq!(salvaged(folder.path(), name(manifest)), Vec::from_iter(0..600));
+}
+
+#[test]
+fn salvage_counts_the_pointers_again_and_keeps_no_body_or_pointer_that_is_alone() {
+    let folder = tempdir().unwrap();
+    let disk = open(folder.path());
+    let log = files(folder.path(), ".log").pop().unwrap();
+    let length = || log.metadata().unwrap().len() as usize;
+    let [kept, lost, unused] = [0, 1, 2].map(|it| shared(it, 1000));
+    write(&disk, [put_value(0, &kept), put_value(10, &unused)]);
+    let start = length();
+    write(&disk, [put_value(1, &kept), put_value(20, &lost), put_value(11, &unused)]);
+    write(&disk, [put_value(2, &kept), put_value(21, &lost), delete(10)]);
+    drop(disk);
+    edit(&log, |log| log[start + 50] ^= 1);
+
+    let (disk, account) = RocksDisk::salvage(data_dir(folder.path()), None).unwrap();
+    assert!(account.contains("Messages whose content was lost: 1."), "{account}");
+    assert!([1, 10, 11, 20, 21].iter().all(|&it| get(&disk, it).is_none()));
+    write(&disk, [delete(0), put_value(30, &lost)]);
+    assert!(get(&disk, 2) == Some(kept) && get(&disk, 30) == Some(lost));
+    write(&disk, [delete(2), delete(30)]);
+    drop(disk);
+    assert_eq!(stored_bodies(folder.path()), (0, 0));
 }

@@ -4,11 +4,15 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::mpsc;
+use std::thread;
 
 use keelmq_storage::checkpoint::{DataDir, RocksDisk};
 use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, Write};
 
-use crate::store::{MIB, data_dir, delete, file_bytes, messages, open, put, try_open, wait_until};
+use crate::store::{
+    MIB, data_dir, delete, file_bytes, get, key, messages, open, put, try_open, wait_until,
+};
 
 const VOLUME_VARIABLE: &str = "KEELMQ_TEST_VOLUME";
 const MESSAGE_BYTES: usize = 4000;
@@ -196,7 +200,7 @@ fn a_log_too_large_to_flush_does_not_prevent_a_restart() {
 fn a_flush_that_never_finished_does_not_prevent_a_restart() {
     on_volume(32, |folder| {
         let disk = open(folder);
-        commit(&disk, &[put(1, 10 * MIB as usize)], Durability::Fsync);
+        commit(&disk, &[put(1, 10 * MIB as usize)], Durability::Os);
         let filler = File::options().write(true).open(fill(folder)).unwrap();
         filler.set_len(filler.metadata().unwrap().len() - MIB).unwrap();
         (2..10).for_each(|number| _ = commit(&disk, &[put(number, 10)], Durability::Fsync));
@@ -273,5 +277,77 @@ fn a_failed_write_ends_the_snapshots_so_that_the_database_can_open_again() {
         assert!(commit(&disk, &[put(2, 100 * MESSAGE_BYTES)], Durability::Fsync) > 0);
         assert!(matches!(count(), Err(DiskError::Unavailable { .. })));
         assert_eq!(messages(&disk).len(), 3);
+    });
+}
+
+/// Fifty messages of a backlog, which on a small volume are enough to be ingested.
+fn checkpoint(round: u64) -> Vec<Write> {
+    Vec::from_iter((round * 50..(round + 1) * 50).map(|it| put(it, MESSAGE_BYTES)))
+}
+
+#[test]
+fn bodies_that_meet_a_full_volume_lose_nothing_and_can_be_drained() {
+    on_volume(32, |folder| {
+        let disk = open(folder);
+        let is_stored = |round: &u64| {
+            (0..3).any(|_| disk.write(&checkpoint(*round), Durability::Fsync).is_ok())
+        };
+        let rounds = (0..1000).take_while(is_stored).count() as u64;
+        assert!(rounds * 50 * MESSAGE_BYTES as u64 > 28 * MIB, "{rounds} rounds fitted");
+        drop(disk);
+        let disk = open(folder);
+        assert_eq!(messages(&disk), Vec::from_iter(0..rounds * 50));
+        assert!(disk.usage().stored_bytes > 28 * MIB);
+        drain(&disk, &Vec::from_iter(0..rounds * 50));
+        wait_for_recovery(&disk);
+    });
+}
+
+#[test]
+fn a_store_that_is_never_idle_gives_back_the_space_of_its_bodies() {
+    on_volume(32, |folder| {
+        let disk = open(folder);
+        // Three times the volume, with 4 MB of it waiting at any time.
+        for round in 0..500 {
+            let mut batch = checkpoint(round);
+            batch.extend(
+                (round * 50..(round + 1) * 50).filter_map(|it| it.checked_sub(1000)).map(delete),
+            );
+            commit(&disk, &batch, Durability::Fsync);
+            // As publishers would be held back, while acknowledgements go on being written.
+            wait_until("there is room", || {
+                commit(&disk, &[], Durability::Os);
+                !disk.is_low_on_space()
+            });
+        }
+        assert_eq!(messages(&disk), Vec::from_iter(24_000..25_000));
+    });
+}
+
+#[test]
+fn a_scan_on_another_thread_outlasts_a_failed_write_and_then_the_database_opens_again() {
+    on_volume(64, |folder| {
+        let disk = &open(folder);
+        commit(disk, &[put(0, MESSAGE_BYTES), put(1, MESSAGE_BYTES)], Durability::Fsync);
+        let batch = [put(2, 100 * MESSAGE_BYTES)];
+        let ((began, has_begun), (failed, has_failed)) = (mpsc::channel(), mpsc::channel());
+        thread::scope(|scope| {
+            scope.spawn(move || {
+                let mut visit = |_: &[u8], _: &[u8]| {
+                    began.send(()).unwrap();
+                    has_failed.recv().unwrap();
+                    assert!(get(disk, 1).is_some());
+                    Scan::Stop
+                };
+                disk.scan(Family::Messages, &key(0), &key(9), &mut visit).unwrap();
+            });
+            has_begun.recv().unwrap();
+            fill(folder);
+            let written = disk.write(&batch, Durability::Fsync);
+            failed.send(()).unwrap();
+            assert!(matches!(written, Err(DiskError::Unavailable { .. })));
+            commit(disk, &batch, Durability::Fsync);
+        });
+        assert_eq!(messages(disk), [0, 1, 2]);
     });
 }

@@ -5,7 +5,8 @@ use keelmq_storage::disk::{Disk, Family, Write};
 use tempfile::tempdir;
 
 use crate::store::{
-    MIB, delete, file_bytes, files, key, messages, open, put, snapshot, value, wait_until, write,
+    MIB, delete, file_bytes, files, key, messages, open, put, put_value, shared, snapshot, sync,
+    value, wait_until, write,
 };
 
 /// A store with `batch` in its tables.
@@ -91,4 +92,30 @@ fn a_small_gain_is_not_worth_a_write() {
     }
     assert!(snapshot(folder.path()) == before);
     assert_eq!(files(folder.path(), "LOG"), [] as [&Path; 0]);
+}
+
+#[test]
+fn drained_bodies_give_back_their_space_though_a_slow_queue_lies_among_them() {
+    for restarts in [false, true] {
+        let folder = tempdir().unwrap();
+        let mut disk = open(folder.path());
+        (0..4).for_each(|it| sync(&disk, (it * 500..(it + 1) * 500).map(|it| put(it, 4096))));
+        sync(&disk, (0..2000).filter(|it| it % 100 != 0).map(delete));
+        if restarts {
+            drop(disk);
+            disk = open(folder.path());
+        }
+        assert_shrinks_to(&disk, MIB);
+        assert_eq!(messages(&disk), Vec::from_iter((0..2000).step_by(100)));
+    }
+}
+
+#[test]
+fn a_shared_message_gives_back_its_space_with_its_last_key() {
+    let folder = tempdir().unwrap();
+    let disk = open(folder.path());
+    let image = shared(0, 4 * MIB as usize);
+    sync(&disk, (0..64).map(|it| put_value(it, &image)));
+    sync(&disk, (0..64).map(delete));
+    assert_shrinks_to(&disk, MIB / 2);
 }

@@ -5,8 +5,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use keelmq_protocol::QoS;
 use keelmq_storage::checkpoint::{DataDir, RocksDisk};
 use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, Write};
+use keelmq_storage::message::{BodyId, Message, Parts};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -26,7 +29,7 @@ pub fn key(number: u64) -> Vec<u8> {
     number.to_be_bytes().into()
 }
 
-/// Bytes that follow from `number` and do not compress.
+/// Bytes that follow from `number`, do not compress and are no shared message.
 pub fn value(number: u64, bytes: usize) -> Vec<u8> {
     let mut state = number.wrapping_mul(0x9e37_79b9_7f4a_7c15) | 1;
     let mut value = Vec::with_capacity(bytes + 8);
@@ -37,7 +40,28 @@ pub fn value(number: u64, bytes: usize) -> Vec<u8> {
         value.extend_from_slice(&state.to_le_bytes());
     }
     value.truncate(bytes);
+    value.iter_mut().take(1).for_each(|flags| *flags &= 0x1f);
     value
+}
+
+/// The stored form of a message whose id and payload follow from `number`.
+pub fn shared(number: u64, bytes: usize) -> Bytes {
+    let mut message = Message::new(Parts {
+        qos: QoS::AtLeastOnce,
+        retain: false,
+        expires_at: None,
+        topic: b"firmware",
+        publisher: &[],
+        properties: &[],
+        payload: &value(number, bytes),
+    });
+    message.share(2, || BodyId { origin: 7, number: number + 1 });
+    let encoded = postcard::to_stdvec(&message).unwrap();
+    Bytes::copy_from_slice(postcard::from_bytes(&encoded).unwrap())
+}
+
+pub fn put_value(number: u64, value: &Bytes) -> Write {
+    Write::Put { family: Family::Messages, key: key(number), value: value.clone() }
 }
 
 pub fn put(number: u64, bytes: usize) -> Write {
@@ -50,6 +74,28 @@ pub fn delete(number: u64) -> Write {
 
 pub fn write(disk: &RocksDisk, batch: impl IntoIterator<Item = Write>) {
     disk.write(&Vec::from_iter(batch), Durability::Os).unwrap();
+}
+
+/// Writes as a checkpoint does, so that a mebibyte or more of large messages is ingested.
+pub fn sync(disk: &RocksDisk, batch: impl IntoIterator<Item = Write>) {
+    disk.write(&Vec::from_iter(batch), Durability::Fsync).unwrap();
+}
+
+pub fn get(disk: &RocksDisk, number: u64) -> Option<Bytes> {
+    disk.get(Family::Messages, &key(number)).unwrap()
+}
+
+/// How many bodies a closed store has, and how many of them it counts as shared.
+pub fn stored_bodies(folder: &Path) -> (usize, usize) {
+    let (options, columns) = (rocksdb::Options::default(), ["bodies", "holders"]);
+    let rocks = rocksdb::DB::open_cf_for_read_only(&options, folder.join("db"), columns, false);
+    let rocks = rocks.unwrap();
+    let [bodies, shared] = columns.map(|name| {
+        let entries =
+            rocks.iterator_cf(rocks.cf_handle(name).unwrap(), rocksdb::IteratorMode::Start);
+        entries.map(Result::unwrap).filter(|(key, _)| !key.is_empty()).count()
+    });
+    (bodies, shared)
 }
 
 /// The numbers of the stored messages, whose values are checked.
