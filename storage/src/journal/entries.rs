@@ -84,8 +84,8 @@ fn read_body(
     if let Some(message) = body.id.and_then(|id| bodies.get(id)) {
         return Ok(message);
     }
-    let len = body.len as usize + FRAMING_BYTES;
-    reader.read_ahead_to = reader.read_ahead_to.max(body.position + len as u64);
+    let len = (body.len as usize).saturating_add(FRAMING_BYTES);
+    reader.read_ahead_to = reader.read_ahead_to.max(body.position.saturating_add(len as u64));
     let record = reader.record(body.position, len)?;
     let message = record.strip_prefix(&[BODY]).and_then(|stored| bodies.decode(stored));
     message.filter(|it| it.id() == body.id).ok_or_else(|| reader.unreadable(body.position))

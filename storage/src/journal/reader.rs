@@ -65,7 +65,8 @@ impl<'a> Reader<'a> {
 
     /// The record that starts at `position`. `len_hint` is about its length.
     pub(super) fn record(&mut self, position: u64, len_hint: usize) -> Result<Vec<u8>, DiskError> {
-        let (mut record, mut at) = (Vec::with_capacity(len_hint), position);
+        let live_bytes = self.layout.files.len() * self.layout.segment_bytes as usize;
+        let (mut record, mut at) = (Vec::with_capacity(len_hint.min(live_bytes)), position);
         let salt = self.layout.salt;
         loop {
             let len = self.bytes(at, FRAGMENT_HEADER_LEN)?.and_then(Fragment::claimed_len);
