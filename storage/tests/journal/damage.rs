@@ -191,6 +191,33 @@ fn either_head_alone_is_enough_and_the_other_is_made_again() {
 }
 
 #[test]
+fn both_heads_know_of_a_segment_before_it_is_used() {
+    for copy in [0, 1] {
+        let (files, _) = ten_writes();
+        files.remove(Head(copy)).unwrap();
+        assert_eq!(indexes(&open(&files).unwrap()), all_but(&[]));
+    }
+}
+
+#[test]
+fn a_crash_while_one_head_is_written_and_a_power_cut_during_the_other_leave_one() {
+    for (after_writes, seed) in (0..8).flat_map(|at| (0..16).map(move |seed| (at, seed))) {
+        let (files, journal) = ten_writes();
+        for _ in 0..=seed / 2 % 2 {
+            journal.write(&[Record::Value(vec![0], Some(bytes(0, 3000)))]).unwrap();
+        }
+        // This leaves a head whole in the page cache, and may leave it torn on the disk.
+        files.plan(Some(WriteFault { after_writes: seed as u32 % 2, lands: true }));
+        journal.mark().unwrap_err();
+        files.plan(Some(WriteFault { after_writes, lands: true }));
+        drop(open(&files));
+        files.plan(None);
+        files.power_cut(seed);
+        assert_eq!(indexes(&open(&files).unwrap()), all_but(&[]));
+    }
+}
+
+#[test]
 fn without_a_head_a_salvage_reads_the_segments_alone() {
     let (files, _) = ten_writes();
     files.remove(Head(0)).unwrap();
