@@ -60,6 +60,8 @@ pub(super) fn database(sizes: Sizes) -> Options {
     options.set_table_cache_num_shard_bits(0);
     options.set_max_file_opening_threads(1);
     options.set_max_background_jobs(2);
+    // An ingested table is not in the page cache, and a queue reads its bodies one after another.
+    options.set_advise_random_on_open(false);
     options.set_compaction_readahead_size(256 << 10);
     options.set_stats_dump_period_sec(0);
     options.set_stats_persist_period_sec(0);
