@@ -17,6 +17,10 @@ use crate::disk::{DiskError, Durability, Scan};
 const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_STALL_PAUSE: Duration = Duration::from_millis(250);
 
+/// A batch of this size waits for a running flush, though no longer than [`MAX_FLUSH_WAIT`].
+const LARGE_BATCH_BYTES: usize = 8 << 20;
+const MAX_FLUSH_WAIT: Duration = Duration::from_secs(5);
+
 pub(super) struct Database {
     pub(super) rocks: DB,
     pub(super) sizes: Sizes,
@@ -132,6 +136,9 @@ impl Database {
         changes: &[Change<'_>],
         durability: Durability,
     ) -> Result<u64, DiskError> {
+        if changes.iter().map(Change::size_bound).sum::<usize>() >= LARGE_BATCH_BYTES {
+            self.wait_for_flush()?;
+        }
         let mut options = WriteOptions::default();
         options.set_sync(durability == Durability::Fsync);
         options.set_no_slowdown(true);
@@ -157,6 +164,20 @@ impl Database {
             }
             self.wait_while_stopped();
         }
+    }
+
+    /// A batch is in memory twice while it is written. The last one should be gone by then.
+    fn wait_for_flush(&self) -> Result<(), DiskError> {
+        // Only a write starts a flush that is due.
+        self.write(&[], Durability::Os)?;
+        let until = Instant::now() + MAX_FLUSH_WAIT;
+        while self.total(properties::NUM_IMMUTABLE_MEM_TABLE) > 0
+            && !self.has_background_errors()
+            && Instant::now() < until
+        {
+            std::thread::sleep(STALL_POLL_INTERVAL);
+        }
+        Ok(())
     }
 
     /// Not for long, since only a write finds out that the database is closing.
@@ -229,11 +250,12 @@ impl Database {
 
     /// Its tables, and what its write-ahead logs can take.
     pub(super) fn stored_bytes(&self) -> u64 {
-        let tables = self.columns().filter_map(|column| {
-            let property = properties::LIVE_SST_FILES_SIZE;
-            self.rocks.property_int_value_cf(self.column(column), property).ok()?
-        });
-        tables.sum::<u64>() + 2 * self.sizes.log_bytes
+        self.total(properties::LIVE_SST_FILES_SIZE) + 2 * self.sizes.log_bytes
+    }
+
+    fn total(&self, property: &properties::PropName) -> u64 {
+        let of = |column| self.rocks.property_int_value_cf(self.column(column), property).ok()?;
+        self.columns().filter_map(of).sum()
     }
 
     pub(super) fn has_background_errors(&self) -> bool {
