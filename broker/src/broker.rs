@@ -1,4 +1,4 @@
-//! Starts and stops a broker's threads: the commit thread, the workers, and one for the listeners.
+//! Starts and stops a broker's threads: the store's, the workers, and one for the listeners.
 
 use std::net::{SocketAddr, TcpListener};
 use std::num::NonZero;
@@ -7,11 +7,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use keelmq_cluster::{Cluster, ClusterThreads};
-use keelmq_session::host::StoreHost;
 use keelmq_session::shared::{Layout, Shared};
-use keelmq_storage::checkpoint::{DataDir, RocksDisk};
-use keelmq_storage::disk;
-use keelmq_storage::store::{CommitThread, Engine, Settings, Store};
+use keelmq_storage::folder::{self, DataDir};
+use keelmq_storage::lane::Solo;
+use keelmq_storage::store::{Settings, Storage, Store, StoreThreads};
+use keelmq_storage::{disk, time};
 use tokio::runtime::Runtime;
 use tokio::sync::{mpsc, watch};
 
@@ -38,13 +38,13 @@ pub struct Broker {
     /// The threads run until this is dropped or replaced.
     running: watch::Sender<()>,
     threads: Vec<JoinHandle<()>>,
-    store_threads: Option<StoreThreads>,
+    store_threads: Option<NodeThreads>,
     /// It changes when the broker cannot go on.
     failure: watch::Receiver<()>,
 }
 
-enum StoreThreads {
-    Alone(CommitThread),
+enum NodeThreads {
+    Alone(StoreThreads),
     Clustered(ClusterThreads),
 }
 
@@ -122,9 +122,8 @@ impl Broker {
             workers.push(worker);
             broker.threads.push(thread);
         }
-        let (shards, config) = (config.storage.shards, watch::Sender::new(config.clone()));
-        let node =
-            Node { name, started, data_dir, config, store, shards, cluster, shared, workers };
+        let config = watch::Sender::new(config.clone());
+        let node = Node { name, started, data_dir, config, store, cluster, shared, workers };
         Ok((broker, Arc::new(node)))
     }
 
@@ -163,9 +162,9 @@ impl Broker {
 
     fn stop(&mut self) -> Result<(), Error> {
         let Some(store_threads) = self.store_threads.take() else { return Ok(()) };
-        let (StoreThreads::Alone(commit) | StoreThreads::Clustered(ClusterThreads { commit, .. })) =
+        let (NodeThreads::Alone(store) | NodeThreads::Clustered(ClusterThreads { store, .. })) =
             &store_threads;
-        commit.give_up_on_errors();
+        store.give_up_on_errors();
         (self.reloadable, self.running) = (None, watch::Sender::new(()));
         let mut result = Ok(());
         for thread in self.threads.drain(..) {
@@ -173,8 +172,8 @@ impl Broker {
             result = result.and(thread.join().map_err(|_| Error::new(Cause::Panic(name))));
         }
         match store_threads {
-            StoreThreads::Alone(thread) => thread.stop().map_err(Error::new).and(result),
-            StoreThreads::Clustered(threads) => threads.stop().map_err(Error::new).and(result),
+            NodeThreads::Alone(thread) => thread.stop().map_err(Error::new).and(result),
+            NodeThreads::Clustered(threads) => threads.stop().map_err(Error::new).and(result),
         }
     }
 
@@ -210,26 +209,29 @@ fn open_store(
     dir: DataDir,
     config: &Config,
     shared: &Arc<Shared>,
-    on_failure: impl FnOnce() + Clone + Send + 'static,
-) -> Result<(Store, Option<Cluster>, StoreThreads), Error> {
-    let settings = Settings {
-        shards: dir.shards(),
-        durability: match config.storage.durability {
-            Durability::Fsync => disk::Durability::Fsync,
-            Durability::Os => disk::Durability::Os,
-        },
-        declaration: declaration::of(config),
+    on_failure: impl Fn() + Clone + Send + Sync + 'static,
+) -> Result<(Store, Option<Cluster>, NodeThreads), Error> {
+    let (shards, workers) = (dir.shards(), shared.workers());
+    let lanes = config.node.lanes.unwrap_or(workers);
+    let settings = Settings { shards, workers, lanes, declaration: declaration::of(config) };
+    let durability = match config.storage.durability {
+        Durability::Fsync => disk::Durability::Fsync,
+        Durability::Os => disk::Durability::Os,
     };
-    let disk = Box::new(RocksDisk::open(dir, config.storage.min_free_space).map_err(Error::new)?);
+    let opened =
+        folder::open(dir, config.storage.min_free_space, durability).map_err(Error::new)?;
+    let storage = Storage::of(opened, disk::Retry::default());
     if let Some(cluster) = &config.cluster {
         let (store, cluster, threads) =
-            cluster::join(cluster, disk, settings, shared.clone(), on_failure)?;
-        return Ok((store, Some(cluster), StoreThreads::Clustered(threads)));
+            cluster::join(cluster, storage, settings, shared.clone(), on_failure)?;
+        return Ok((store, Some(cluster), NodeThreads::Clustered(threads)));
     }
-    let open = |disk, wall, _| Engine::open(disk, settings, StoreHost::new(shared.clone()), wall);
-    let (store, thread) = Store::start(disk, open, |_| on_failure()).map_err(Error::new)?;
+    let seed = getrandom::u64().map_err(|error| thread_error(error.into()))?;
+    let (store, lanes, _) =
+        Solo::open(storage, settings, shared.clone(), time::wall(), seed).map_err(Error::new)?;
+    let thread = StoreThreads::start(&store, lanes, on_failure).map_err(Error::new)?;
     shared.service.set_broker_id(&lone_broker_id(config, &shared.name));
-    Ok((store, None, StoreThreads::Alone(thread)))
+    Ok((store, None, NodeThreads::Alone(thread)))
 }
 
 /// Starts the thread that accepts connections and serves the admin API.

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use keelmq_storage::StoreError;
-use keelmq_storage::checkpoint::DataDirError;
 use keelmq_storage::disk::DiskError;
+use keelmq_storage::folder::{self, DataDirError};
 
 use crate::config::ConfigError;
 use crate::transport;
@@ -22,6 +22,8 @@ pub(crate) enum Cause {
     Config(#[from] ConfigError),
     #[error(transparent)]
     DataDir(#[from] DataDirError),
+    #[error(transparent)]
+    Folder(#[from] folder::Error),
     #[error(transparent)]
     Disk(#[from] DiskError),
     #[error(transparent)]

@@ -24,7 +24,6 @@ pub struct Node {
     /// A reload replaces it.
     pub config: watch::Sender<Arc<Config>>,
     pub store: Store,
-    pub shards: u8,
     /// `None` on a lone node.
     pub cluster: Option<Cluster>,
     pub shared: Arc<Shared>,
@@ -52,7 +51,7 @@ impl Node {
 
     /// The shard of a client id, a group or a retained topic.
     pub fn shard_of(&self, name: &str) -> ShardId {
-        ShardId::of(name.as_bytes(), self.shards.into())
+        ShardId::of(name.as_bytes(), self.store.shards().into())
     }
 
     /// The sum of what the workers have counted. It lacks what only the store knows.

@@ -115,7 +115,7 @@ impl Reloadable {
     fn declare(&self, config: &Config) -> mpsc::Receiver<()> {
         let ((reply, applied), (done, declared)) = (oneshot::channel(), mpsc::channel());
         let store = self.node.store.clone();
-        store.submit(&mut vec![Request::Declare(declaration::of(config), reply)]);
+        store.declare(declaration::of(config), reply);
         self.listening.runtime.spawn(async move {
             if applied.await.is_ok() && store.call(Request::Announce).await.is_ok() {
                 _ = done.send(());
@@ -136,7 +136,7 @@ fn keep_fixed_keys(running: &Config, new: &mut Config) -> Vec<&'static str> {
             }
         )*};
     }
-    keep!(node.name, node.data_dir, node.workers, node.sys_interval);
+    keep!(node.name, node.data_dir, node.workers, node.lanes, node.sys_interval);
     keep!(storage.durability, storage.shards, storage.min_free_space);
     keep!(admin.enabled, admin.bind, admin.token_file, admin.read_only_token_file);
     keep!(admin.tls, log.format);

@@ -7,7 +7,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::config::Limits;
 
-/// Open files that are kept for RocksDB, the runtimes and the admin listener.
+/// Open files that are kept for the journal, RocksDB, the runtimes and the admin listener.
 const RESERVED_FILES: usize = 256;
 
 /// Sockets allowed beyond `max_connections`, for handshakes, takeovers and polite refusals.

@@ -2,13 +2,14 @@
 //!
 //! The network may lose frames, and frames of different priority overtake each other.
 
+use keelmq_storage::encoding::Encoded;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Address, ClusterId, NodeId};
 
 pub trait Network {
-    fn send(&mut self, to: &Address, priority: Priority, frame: Vec<u8>);
+    fn send(&mut self, to: &Address, priority: Priority, frame: Encoded);
 }
 
 /// Each priority has its own TCP connection, so that a heartbeat never waits behind messages.

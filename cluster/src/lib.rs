@@ -32,7 +32,7 @@ mod view;
 pub use control::{
     Control, Moment, NodeStatus, Order, ReplicaStatus, Seeds, ShardStatus, Status, identify,
 };
-pub use data::Data;
+pub use data::{Data, Exchange, Hub, Replicated};
 pub use error::ClusterError;
 pub use frame::{Network, Plane, Priority};
 pub use ids::{Address, ClusterId, NodeId, Uptime};

@@ -1,4 +1,4 @@
-//! The few values that the cluster keeps in the store's `meta` family, beside the shards' headers.
+//! The few values that the cluster keeps in the journal, beside the logs.
 //!
 //! | Key | Value |
 //! |---|---|
@@ -10,8 +10,10 @@
 //! Values are postcard, so the order of their fields is part of the stored format.
 
 use keelmq_storage::StoreError;
-use keelmq_storage::disk::{Disk, Family, Write};
+use keelmq_storage::disk::Family;
 use keelmq_storage::ids::ShardId;
+use keelmq_storage::journal::Record;
+use keelmq_storage::store::Storage;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -39,16 +41,25 @@ pub(crate) fn group_key(shard: ShardId) -> [u8; 2] {
 }
 
 pub(crate) fn load<T: DeserializeOwned>(
-    disk: &dyn Disk,
+    storage: &Storage,
     key: &[u8],
 ) -> Result<Option<T>, StoreError> {
-    disk.get(Family::Meta, key)?.map(|value| decode(&value)).transpose()
+    storage.journal.value(key).map(|value| decode(&value)).transpose()
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, StoreError> {
     postcard::from_bytes(value).map_err(|error| StoreError::inconsistent(Family::Meta, error))
 }
 
-pub(crate) fn put(key: &[u8], value: &impl Serialize) -> Write {
-    Write::Put { family: Family::Meta, key: key.into(), value: frame::encode(value).into() }
+pub(crate) fn put(key: &[u8], value: &impl Serialize) -> Record {
+    Record::Value(key.into(), Some(frame::encode(value).into()))
+}
+
+/// Returns once `records` are durable.
+pub(crate) fn write(
+    storage: &Storage,
+    records: impl IntoIterator<Item = Record>,
+) -> Result<(), StoreError> {
+    storage.journal.append(records);
+    storage.journal.flush()
 }

@@ -1,12 +1,12 @@
 //! Makes a lone node's store out of what is left of a cluster that has lost a majority for good.
 
-use std::sync::Arc;
-
-use keelmq_storage::disk::{Disk, Durability, Family, Write};
+use keelmq_storage::disk::Durability;
 use keelmq_storage::ids::ShardId;
+use keelmq_storage::journal::Record;
 use keelmq_storage::repair::repair;
 use keelmq_storage::replica::{Replica, TransferError, wipe};
-use keelmq_storage::{CLUSTER_KEY, StoreError, log};
+use keelmq_storage::store::Storage;
+use keelmq_storage::{CLUSTER_KEY, StoreError, covered_key};
 
 use crate::consensus::{GroupConfig, GroupState, LogPosition};
 use crate::error::ClusterError;
@@ -14,7 +14,7 @@ use crate::record::{self, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY};
 
 /// The stores of stopped nodes of one cluster. The first receives what the others have.
 pub struct Recovery {
-    disks: Vec<Arc<dyn Disk>>,
+    stores: Vec<Storage>,
     membership: Membership,
     shards: Vec<SurvivingReplicas>,
 }
@@ -38,15 +38,16 @@ pub enum RecoveryOutcome {
 
 impl Recovery {
     /// Reads, and changes nothing.
-    pub fn plan(disks: Vec<Arc<dyn Disk>>, shards: u8) -> Result<Self, ClusterError> {
-        let memberships = disks.iter().map(|disk| record::load::<Membership>(&**disk, CLUSTER_KEY));
+    pub fn plan(stores: Vec<Storage>, shards: u8) -> Result<Self, ClusterError> {
+        let memberships =
+            stores.iter().map(|storage| record::load::<Membership>(storage, CLUSTER_KEY));
         let memberships = memberships.collect::<Result<Option<Vec<_>>, _>>()?.unwrap_or_default();
         let is_shared =
             |first: &&Membership| memberships.iter().all(|it| it.cluster == first.cluster);
         let membership =
             *memberships.first().filter(is_shared).ok_or(ClusterError::NotOneCluster)?;
-        let shards = ShardId::all(shards).map(|shard| SurvivingReplicas::find(&disks, shard));
-        Ok(Self { shards: shards.collect::<Result<_, _>>()?, disks, membership })
+        let shards = ShardId::all(shards).map(|shard| SurvivingReplicas::find(&stores, shard));
+        Ok(Self { shards: shards.collect::<Result<_, _>>()?, stores, membership })
     }
 
     pub fn outcomes(&self) -> impl Iterator<Item = RecoveryOutcome> {
@@ -60,50 +61,44 @@ impl Recovery {
     /// If this is cut short, it can be planned and run again.
     pub fn run(self) -> Result<(), ClusterError> {
         // From here on none of these replicas agrees with the old cluster's log.
-        let left = [record::put(CLUSTER_KEY, &Membership { has_left: true, ..self.membership })];
-        self.disks
-            .iter()
-            .try_for_each(|disk| disk.write(&left, Durability::Fsync))
-            .map_err(StoreError::from)?;
-
-        let (disk, mut writes) = (&self.disks[0], Vec::new());
-        for (shard, survivors) in (0..).map(ShardId).zip(&self.shards) {
-            let Some((holder, end)) = survivors.best else {
-                wipe(shard, &mut writes);
-                continue;
-            };
-            if holder != 0 {
-                transfer_snapshot(shard, &self.disks[holder], disk, end)?;
-            }
-            let mut replica = replayed(shard, disk)?;
-            replica.leave_cluster(&mut writes)?;
-            let state = GroupState::at(end, GroupConfig::default());
-            writes.extend([
-                log::trim(shard, end.index),
-                record::put(&record::group_key(shard), &state),
-            ]);
-        }
-        disk.write(&writes, Durability::Fsync).map_err(StoreError::from)?;
-        // A shard that has gone back in time must not reuse numbers that the others remember.
+        let left = record::put(CLUSTER_KEY, &Membership { has_left: true, ..self.membership });
+        // What a folder recorded before it joined the cluster is out of date.
         let shards = self.shards.len() as u8;
-        repair(disk.clone(), shards)?;
+        let outdated =
+            || ShardId::all(shards).map(|it| Record::Value(covered_key(it).into(), None));
+        for storage in &self.stores {
+            record::write(storage, outdated().chain([left.clone()]))?;
+        }
+        let storage = &self.stores[0];
+        for (shard, survivors) in (0..).map(ShardId).zip(&self.shards) {
+            match survivors.best {
+                Some((0, end)) => leave_cluster(shard, storage, end)?,
+                Some((holder, end)) => {
+                    discard(shard, storage)?;
+                    transfer_snapshot(shard, &self.stores[holder], storage)?;
+                    leave_cluster(shard, storage, end)?;
+                }
+                None => discard(shard, storage)?,
+            }
+        }
+        // A shard that has gone back in time must not reuse numbers that the others remember.
+        repair(storage, shards)?;
 
-        let delete = |key: &[u8]| Write::Delete { family: Family::Meta, key: key.into() };
-        let mut writes = Vec::from([CLUSTER_KEY, NODE_KEY, METADATA_KEY].map(delete));
-        writes.extend(ShardId::all(shards).map(|shard| delete(&record::group_key(shard))));
-        wipe(METADATA_GROUP, &mut writes);
-        disk.write(&writes, Durability::Fsync).map_err(StoreError::from)?;
-        Ok(())
+        let delete = |key: &[u8]| Record::Value(key.into(), None);
+        let groups = ShardId::all(shards).chain([METADATA_GROUP]);
+        let groups = groups.flat_map(|it| [Record::Clear(it), delete(&record::group_key(it))]);
+        record::write(storage, groups.chain([CLUSTER_KEY, NODE_KEY, METADATA_KEY].map(delete)))?;
+        Ok(self.stores.iter().try_for_each(Storage::close)?)
     }
 }
 
 impl SurvivingReplicas {
-    fn find(disks: &[Arc<dyn Disk>], shard: ShardId) -> Result<Self, StoreError> {
+    fn find(stores: &[Storage], shard: ShardId) -> Result<Self, StoreError> {
         let mut replicas = Vec::new();
-        for (index, disk) in disks.iter().enumerate() {
+        for (index, storage) in stores.iter().enumerate() {
             let state: GroupState =
-                record::load(&**disk, &record::group_key(shard))?.unwrap_or_default();
-            let node = record::load::<record::Identity>(&**disk, NODE_KEY)?.map(|it| it.id);
+                record::load(storage, &record::group_key(shard))?.unwrap_or_default();
+            let node = record::load::<record::Identity>(storage, NODE_KEY)?.map(|it| it.id);
             replicas.extend(node.filter(|_| !state.is_blank()).map(|node| (index, node, state)));
         }
         let best = replicas.iter().max_by_key(|(index, _, state)| (state.end(), *index == 0));
@@ -116,20 +111,32 @@ impl SurvivingReplicas {
 }
 
 /// Entries that are not known to be committed may have been acknowledged, so all are applied.
-fn replayed(shard: ShardId, disk: &Arc<dyn Disk>) -> Result<Replica, StoreError> {
-    let mut replica = Replica::load(shard, disk.clone(), Durability::Fsync)?;
-    replica.replay(u64::MAX)?;
+fn replayed(shard: ShardId, storage: &Storage) -> Result<Replica, StoreError> {
+    let mut replica = Replica::load(shard, storage)?;
+    replica.replay(None)?;
     Ok(replica)
 }
 
-fn transfer_snapshot(
-    shard: ShardId,
-    from: &Arc<dyn Disk>,
-    to: &Arc<dyn Disk>,
-    end: LogPosition,
-) -> Result<(), StoreError> {
-    let (mut source, mut writes) = (replayed(shard, from)?, Vec::new());
-    wipe(shard, &mut writes);
+/// Moves a shard's log, which ends at `end`, into its checkpoint.
+fn leave_cluster(shard: ShardId, storage: &Storage, end: LogPosition) -> Result<(), StoreError> {
+    let mut replica = replayed(shard, storage)?;
+    replica.leave_cluster()?;
+    replica.checkpoint();
+    storage.checkpoints.flush()?;
+    restart_group(shard, storage, &GroupState::at(end, GroupConfig::default()))
+}
+
+fn discard(shard: ShardId, storage: &Storage) -> Result<(), StoreError> {
+    restart_group(shard, storage, &GroupState::default())?;
+    Ok(storage.disk.write(&wipe(shard), Durability::Fsync)?)
+}
+
+fn restart_group(shard: ShardId, storage: &Storage, state: &GroupState) -> Result<(), StoreError> {
+    record::write(storage, [Record::Clear(shard), record::put(&record::group_key(shard), state)])
+}
+
+fn transfer_snapshot(shard: ShardId, from: &Storage, to: &Storage) -> Result<(), StoreError> {
+    let mut source = replayed(shard, from)?;
     loop {
         let chunk = match source.next_chunk() {
             Ok(chunk) => chunk,
@@ -138,14 +145,9 @@ fn transfer_snapshot(
                 unreachable!("nothing else changes a stopped node's shard")
             }
         };
-        writes.extend(chunk.writes);
+        to.disk.write(&chunk.writes, Durability::Os)?;
         if chunk.is_last {
-            writes.push(record::put(
-                &record::group_key(shard),
-                &GroupState::at(end, GroupConfig::default()),
-            ));
-            return Ok(to.write(&writes, Durability::Fsync)?);
+            return from.checkpoints.flush();
         }
-        to.write(&std::mem::take(&mut writes), Durability::Os)?;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::ids::Address;
+use crate::ids::{Address, Uptime};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -24,12 +24,18 @@ impl Settings {
         self.failure_timeout / 15
     }
 
+    /// The next tick after `now`. All parts of a node tick together, so that they share their frames.
+    pub(crate) fn tick_after(&self, now: Uptime) -> Uptime {
+        let tick = self.tick();
+        now + tick - Duration::from_nanos((now.as_nanos() % tick.as_nanos()) as u64)
+    }
+
     /// How long a node keeps its connections after its lease has run out.
     pub(crate) fn grace(&self) -> Duration {
         self.failure_timeout * 3
     }
 
-    /// How long the commit thread may hang before the node gives up its lease.
+    /// How long a lane may hang before the node gives up its lease.
     pub(crate) fn max_stall(&self) -> Duration {
         self.failure_timeout * 6
     }

@@ -25,6 +25,12 @@ pub struct View {
     pub(crate) lease: Option<(Incarnation, Uptime)>,
 }
 
+impl View {
+    pub(crate) fn shards(&self) -> u8 {
+        self.metadata.shards.len() as u8
+    }
+}
+
 /// What the data plane tells the control plane.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Health {

@@ -30,7 +30,7 @@ pub mod client;
 mod connection;
 pub mod drive;
 pub mod end;
-pub mod host;
+mod host;
 pub mod link;
 pub mod login;
 pub mod operator;

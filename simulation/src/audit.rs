@@ -3,7 +3,7 @@
 use std::task::Poll;
 
 use keelmq_session::link::session_id;
-use keelmq_storage::disk::{Durability, Family};
+use keelmq_storage::disk::Family;
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::message::Message;
 use keelmq_storage::query::{self, Query};
@@ -81,9 +81,15 @@ pub fn take(world: &mut World) -> Option<Audit> {
 
 /// The column families in which a lone node has keys, other than the one that always has some.
 pub fn families_in_use(world: &World) -> Vec<Family> {
-    let has_keys =
-        |family: &Family| *family != Family::Meta && world.nodes[0].disk.inner.keys(*family) > 0;
-    Family::ALL.into_iter().filter(|_| world.layout.is_lone()).filter(has_keys).collect()
+    let has_keys = |family: &Family| {
+        *family != Family::Meta && world.nodes[0].disks.checkpoints.inner.keys(*family) > 0
+    };
+    let journal = world.nodes[0].process.as_ref().map(|process| &process.storage().journal);
+    let is_in_use = |family: &Family| match family {
+        Family::Log => journal.is_some_and(|journal| journal.len_bytes() > 0),
+        family => has_keys(family),
+    };
+    Family::ALL.into_iter().filter(|_| world.layout.is_lone()).filter(is_in_use).collect()
 }
 
 /// Checks that all nodes have the same routes to the shards, that the replicas of each shard agree,
@@ -114,10 +120,11 @@ pub fn compare_nodes(world: &World) -> Result<(), String> {
 }
 
 fn read_replica(world: &World, node: usize, shard: ShardId) -> Contents {
-    let mut replica = Replica::load(shard, world.nodes[node].disk.clone(), Durability::Os).unwrap();
-    replica.replay(u64::MAX).unwrap();
+    let storage = world.nodes[node].process.as_ref().expect("the node is up").storage();
+    let mut replica = Replica::load(shard, storage).unwrap();
+    replica.replay(None).unwrap();
     let (applied, route_version) = (replica.applied(), replica.route_version());
-    let mut ask = |query| replica.answer(query, Timestamp(0), &mut NoHost).unwrap();
+    let mut ask = |query| replica.answer(query, Timestamp(0), &NoHost).unwrap();
     let reports = (0..world.clients.len()).map(|client| ask(Query::Session(client_id(client))));
     let sessions = reports.map(|report| format!("{report:?}")).collect();
     let (mut retained, mut next) = (Vec::new(), Some(Box::default()));

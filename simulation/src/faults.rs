@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use keelmq_cluster::Order;
-use keelmq_storage::disk::WriteFault;
 
 use crate::network::Trouble;
 use crate::node::Thread;
@@ -89,12 +88,14 @@ impl Faults {
             let at = *self.restarts.entry(node).or_insert_with(|| world.now() + downtime(world));
             if at <= world.now() {
                 self.restarts.remove(&node);
-                let keep = pick(&mut world.rng, [0, 0, 1, 2, usize::MAX]);
-                world.cut_power(node, keep);
+                match world.rng.u32(..5) {
+                    0 => {}
+                    1 | 2 => world.cut_power(node),
+                    _ => world.nodes[node].disks.cut_power(Some(&mut world.rng)),
+                }
                 // Some recoveries meet a fault of their own.
                 if !self.is_over && world.rng.u32(..8) == 0 {
-                    let (after_writes, lands) = (world.rng.u32(..4), world.rng.bool());
-                    world.nodes[node].disk.plan(Some(WriteFault { after_writes, lands }));
+                    world.nodes[node].disks.plan_fault(12, &mut world.rng);
                 }
                 world.boot(node);
             }
@@ -122,8 +123,8 @@ impl Faults {
         world.network.heal();
         self.restarts.values_mut().for_each(|at| *at = 0);
         for node in &mut world.nodes {
-            node.disk.plan(None);
-            node.disk.inner.set_low_on_space(false);
+            node.disks.heal();
+            node.disks.checkpoints.inner.set_low_on_space(false);
             node.hold(&Thread::ALL, 0);
         }
         // An order to drain may still be on its way.
@@ -188,10 +189,10 @@ fn trouble_node(world: &mut World, index: usize, nodes: &[usize]) -> &'static st
     match rng.u32(..20) {
         0..3 => node.kill(),
         // The process dies in the middle of a step, with some of its frames sent.
-        3..8 => node.disk.plan(Some(WriteFault { after_writes: rng.u32(..6), lands: rng.bool() })),
+        3..8 => node.disks.plan_fault(12, rng),
         8 => {
             for node in nodes.iter().map(|node| &world.nodes[*node]) {
-                node.disk.plan(Some(WriteFault { after_writes: rng.u32(..2), lands: rng.bool() }));
+                node.disks.plan_fault(4, rng);
             }
             return "blackout";
         }
@@ -204,16 +205,16 @@ fn trouble_node(world: &mut World, index: usize, nodes: &[usize]) -> &'static st
             return "pause";
         }
         15..18 => {
-            let worker = Thread::Worker(rng.usize(..8));
-            node.hold(
-                &[pick(rng, [Thread::Control, Thread::Commit, Thread::Workers, worker])],
-                until,
-            );
+            let (lane, worker) = (Thread::Lane(rng.usize(..6)), Thread::Worker(rng.usize(..6)));
+            let (any, one) = (pick(rng, Thread::ALL), pick(rng, [lane, worker, Thread::Journal]));
+            node.hold(&[pick(rng, [any, any, one])], until);
             return "hung thread";
         }
         // The log is then cut short, so a node that is behind needs a snapshot.
         _ => {
-            nodes.iter().for_each(|it| world.nodes[*it].disk.inner.set_low_on_space(rng.bool()));
+            nodes.iter().for_each(|it| {
+                world.nodes[*it].disks.checkpoints.inner.set_low_on_space(rng.bool())
+            });
             return "low space";
         }
     }

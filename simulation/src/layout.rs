@@ -14,10 +14,13 @@ pub struct Layout {
     pub shards: u8,
     /// For each node.
     pub workers: usize,
+    pub lanes: usize,
     pub replace_after: Duration,
     /// How far a clock may be off in 1,000 µs.
     pub drift: u64,
     pub durability: Durability,
+    /// Whether some processes try a failed write again, rather than end.
+    pub retries_writes: bool,
     pub quota: Quota,
     pub policies: Arc<Policies>,
     /// Whether clients log in, each as a user of its own.
@@ -36,6 +39,8 @@ impl Layout {
             replicas,
             shards: 4,
             workers: 2,
+            lanes: 2,
+            retries_writes: false,
             replace_after: Duration::from_secs(600),
             drift: 0,
             durability: Durability::Fsync,

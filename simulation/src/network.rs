@@ -6,18 +6,19 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 use keelmq_cluster::{Address, Priority};
+use keelmq_storage::encoding::Encoded;
 
 use crate::time::Time;
 
 /// With the index of its receiver.
-type Sent = (usize, Priority, Vec<u8>);
+type Sent = (usize, Priority, Encoded);
 
 /// What a node has sent since the network last looked.
 #[derive(Clone, Default)]
 pub struct Transmitter(Rc<RefCell<Vec<Sent>>>);
 
 impl keelmq_cluster::Network for Transmitter {
-    fn send(&mut self, to: &Address, priority: Priority, frame: Vec<u8>) {
+    fn send(&mut self, to: &Address, priority: Priority, frame: Encoded) {
         self.0.borrow_mut().push((to.parse().expect("an address is an index"), priority, frame));
     }
 }
@@ -47,8 +48,8 @@ pub struct Network {
     troubles: BTreeMap<(usize, usize), (Trouble, Time)>,
     last_arrivals: BTreeMap<(usize, usize, Priority), Time>,
     /// By when they arrive, and then by the order of sending.
-    in_flight: BTreeMap<(Time, u64), (usize, Vec<u8>)>,
-    stalled: Vec<(usize, Vec<u8>)>,
+    in_flight: BTreeMap<(Time, u64), (usize, Encoded)>,
+    stalled: Vec<(usize, Encoded)>,
     pub frames: u64,
 }
 
@@ -100,7 +101,7 @@ impl Network {
     }
 
     /// The next frame, with its receiver.
-    pub fn pop(&mut self) -> Option<(usize, Vec<u8>)> {
+    pub fn pop(&mut self) -> Option<(usize, Encoded)> {
         self.in_flight.pop_first().map(|(_, arrival)| arrival)
     }
 }

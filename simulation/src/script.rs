@@ -47,10 +47,10 @@ impl World {
         }
     }
 
-    /// Stops right after the node's next write to its disk.
+    /// Stops right after the node's next write to its journal.
     pub fn await_write(&mut self, node: usize) {
-        let writes = self.nodes[node].disk.inner.writes();
-        self.turn_until("nothing is written", |it| it.nodes[node].disk.inner.writes() > writes);
+        let writes = self.nodes[node].disks.journal.writes();
+        self.turn_until("nothing is written", |it| it.nodes[node].disks.journal.writes() > writes);
     }
 
     pub fn give_up(&self, why: &str) -> ! {
@@ -204,7 +204,7 @@ impl World {
 
     /// Cuts a node's power, and starts it again at once.
     pub fn power_cycle(&mut self, node: usize) {
-        self.cut_power(node, 0);
+        self.cut_power(node);
         self.boot(node);
     }
 

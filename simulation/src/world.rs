@@ -1,7 +1,5 @@
 //! The nodes, the network and the clients, and the one loop that gives each its turn.
 
-use std::sync::Arc;
-
 use fastrand::Rng;
 use keelmq_cluster::{Order, Standing, Status};
 use keelmq_protocol::{QoS, SubscriptionOptions};
@@ -11,7 +9,7 @@ use crate::client::{Client, ConnectOptions};
 use crate::history::{Draft, History};
 use crate::layout::Layout;
 use crate::network::Network;
-use crate::node::{Dial, Node, Process, Role, Setup};
+use crate::node::{Dial, Disks, Node, Role, Setup};
 use crate::random::pick;
 use crate::socket::{Cable, Socket};
 use crate::time::{MILLISECOND, SECOND, Time};
@@ -68,7 +66,7 @@ impl World {
         let role = if self.layout.is_lone() { Role::Lone } else { Role::Member };
         self.nodes.push(Node {
             setup: Setup { index, role, layout: self.layout.clone() },
-            disk: Arc::default(),
+            disks: Disks::default(),
             process: None,
             is_retired: false,
             clock_rate: 1000 - drift + pick(&mut self.rng, [0, drift, 2 * drift]),
@@ -84,15 +82,15 @@ impl World {
         self.nodes[node].boot(seeds, &self.network.transmitter, self.history.now, &mut self.rng);
     }
 
-    /// Forgets all that the node's disk has not synced, but for the first `keep` writes.
-    pub fn cut_power(&mut self, node: usize, keep: usize) {
+    /// Forgets all that the node's disk has not synced.
+    pub fn cut_power(&mut self, node: usize) {
         self.nodes[node].kill();
-        self.nodes[node].disk.inner.power_cut(keep);
+        self.nodes[node].disks.cut_power(None);
     }
 
     pub fn wipe(&mut self, node: usize) {
         self.nodes[node].kill();
-        (self.nodes[node].disk, self.nodes[node].is_retired) = (Arc::default(), false);
+        (self.nodes[node].disks, self.nodes[node].is_retired) = (Disks::default(), false);
     }
 
     pub fn order(&mut self, via: usize, order: Order) {
@@ -203,8 +201,8 @@ impl World {
         let mut next = (Time::MAX, 0, 0);
         for (index, node) in self.nodes.iter_mut().enumerate() {
             let Some(process) = &mut node.process else { continue };
-            process.notice_wake_ups(self.history.now, &mut self.rng);
-            let (at, thread) = process.next_turn();
+            process.threads.notice_wake_ups(self.history.now, &mut self.rng);
+            let (at, thread) = process.threads.next_turn();
             next = next.min((at, index, thread));
         }
         let ((at, node, thread), arrival) = (next, self.network.next_arrival());
@@ -217,16 +215,18 @@ impl World {
         if arrival <= at
             && let Some((to, frame)) = self.network.pop()
         {
-            self.fingerprint ^= frame.len() as u64;
+            self.fingerprint ^= frame.weight() as u64;
             if let Some(process) = &mut self.nodes[to].process {
                 process.receive(frame, now);
             }
             return true;
         }
         let _span = span(node, now);
+        let is_worker =
+            self.nodes[node].process.as_ref().is_some_and(|it| it.threads.is_worker(thread));
         self.nodes[node].run(thread, &mut self.history, &mut self.rng);
         self.network.carry(node, now, &mut self.rng);
-        if Process::is_worker(thread) {
+        if is_worker {
             self.connect_bridge(node);
             self.let_clients_read();
         }

@@ -10,6 +10,9 @@ use crate::message::{BodyId, Message, WeakMessage};
 /// A copy of a smaller message is cheaper than the lock.
 const MIN_BYTES: usize = 8 << 10;
 
+/// From this size on, a message without an id is looked up by its content.
+const MIN_HASHED_BYTES: usize = 64 << 10;
+
 /// Messages that nobody holds are let go of whenever this much has been added.
 const SWEEP_BYTES: usize = 4 << 20;
 
@@ -26,9 +29,13 @@ struct State {
 impl SharedBodies {
     /// Decodes a message, unless it is in use. `None` if `stored` is no message.
     pub fn decode(&self, stored: &[u8]) -> Option<Message> {
-        let id = BodyId::of_stored(stored).filter(|_| stored.len() >= MIN_BYTES);
-        id.and_then(|id| self.get(id))
-            .or_else(|| Message::from_stored(stored).inspect(|message| self.insert(message)))
+        let known = match BodyId::of_stored(stored) {
+            _ if stored.len() < MIN_BYTES => return Message::from_stored(stored),
+            Some(id) => self.get(id),
+            None if stored.len() < MIN_HASHED_BYTES => None,
+            None => return self.decode_by_content(stored),
+        };
+        known.or_else(|| Message::from_stored(stored).inspect(|message| self.insert(message)))
     }
 
     pub fn get(&self, id: BodyId) -> Option<Message> {
@@ -40,12 +47,7 @@ impl SharedBodies {
     pub fn insert(&self, message: &Message) {
         let len = message.as_stored().len();
         if let Some(id) = message.id().filter(|_| len >= MIN_BYTES) {
-            let mut state = self.state();
-            state.by_id.insert(id, message.downgrade());
-            state.unswept_bytes += len;
-            if state.unswept_bytes >= SWEEP_BYTES {
-                state.sweep();
-            }
+            self.state().insert(id, message);
         }
     }
 
@@ -54,12 +56,28 @@ impl SharedBodies {
         self.state().sweep();
     }
 
+    /// A message that went to one shard has no id, though many queues there may hold it. It is kept
+    /// under its hash and the number 0, which no id has.
+    fn decode_by_content(&self, stored: &[u8]) -> Option<Message> {
+        let key = BodyId { origin: xxhash_rust::xxh3::xxh3_64(stored), number: 0 };
+        let equal = self.get(key).filter(|known| known.as_stored() == stored);
+        equal.or_else(|| Message::from_stored(stored).inspect(|it| self.state().insert(key, it)))
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl State {
+    fn insert(&mut self, id: BodyId, message: &Message) {
+        self.by_id.insert(id, message.downgrade());
+        self.unswept_bytes += message.as_stored().len();
+        if self.unswept_bytes >= SWEEP_BYTES {
+            self.sweep();
+        }
+    }
+
     fn sweep(&mut self) {
         self.by_id.retain(|_, message| message.is_alive());
         self.unswept_bytes = 0;

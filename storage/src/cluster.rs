@@ -7,32 +7,50 @@ use std::time::Duration;
 use keelmq_protocol::{Lift, Terms};
 use serde::{Deserialize, Serialize};
 
+use crate::encoding::Encoded;
+use crate::host::Host;
 use crate::identity::Principal;
-use crate::ids::{ConnectionId, Incarnation, QueueKey};
-use crate::message::Message;
-use crate::request::Host;
-use crate::route::Relay;
+use crate::ids::{ConnectionId, Incarnation, QueueKey, ShardId, ShardSet};
+use crate::route::RouteChange;
+use crate::store::Completion;
 
-/// The broker, as its node's data plane sees it.
+/// The broker, as the part of its node that talks to the other nodes sees it.
 pub trait NodeHost: Host {
     /// Sets a route to another node's connections, or removes it if `demand` is `None`.
-    fn route_to_node(&mut self, node: Incarnation, route: &Route, demand: Option<&Demand>);
+    fn route_to_node(&self, node: Incarnation, route: &Route, demand: Option<&Demand>);
 
     /// How the routes to this node's own connections have changed since the last call.
-    fn take_route_updates(&mut self) -> Vec<RouteUpdate>;
+    fn take_route_updates(&self) -> Vec<RouteUpdate>;
 
-    /// Sends a message from another node to this node's subscribers.
-    fn deliver(&mut self, message: &Message, relay: Relay);
+    /// Whether a worker is far behind with what it has been sent.
+    fn is_congested(&self) -> bool;
 
     /// Called before the node's first lease.
-    fn set_cluster_id(&mut self, id: &str);
+    fn set_cluster_id(&self, id: &str);
 
-    fn set_lease(&mut self, lease: LeaseStatus);
+    fn set_lease(&self, lease: LeaseStatus);
 
     /// The node has lost its lease. It closes all connections, and acknowledges nothing more on them.
-    fn close_connections(&mut self);
+    fn close_connections(&self);
 
     fn connections(&self) -> usize;
+}
+
+/// The other nodes, as a proposer sees them.
+pub trait Peers: Send + Sync {
+    /// The requests are dropped if this node has ceased to be the incarnation `from`.
+    fn submit(&self, from: Incarnation, requests: Vec<PeerRequest>);
+}
+
+/// Each completion is dropped once the nodes that it concerns have done their part, or have lost
+/// their leases.
+pub enum PeerRequest {
+    /// Brings a run of `(Message, Relay)` to the connections of a node, which may be this one.
+    Relay(Incarnation, Encoded, Completion),
+    /// Sees that all nodes hold the routes that this one has made.
+    Announce(Completion),
+    /// Has all other nodes [flush](crate::store::Store::flush_retained) their proposers.
+    FlushRetained(ShardSet, Completion),
 }
 
 /// What the broker may do for clients.
@@ -76,6 +94,47 @@ pub enum Demand {
 
 /// `None` removes the route.
 pub type RouteUpdate = (Route, Option<Demand>);
+
+impl Route {
+    /// The change that a shard's `demand` for this route stands for.
+    pub fn change_of(&self, shard: ShardId, demand: Option<&Demand>) -> RouteChange<'_> {
+        let (pattern, wanted) = (&*self.pattern, demand.is_some());
+        match self.member.as_deref() {
+            Some(&(ref group, Recipient::Backlog(backlog))) => {
+                RouteChange::Backlog { pattern, group, backlog, wanted }
+            }
+            Some(&(ref name, Recipient::Stream(backlog))) => {
+                RouteChange::Stream { pattern, name, backlog, wanted }
+            }
+            _ => {
+                let wanted =
+                    if let Some(Demand::Queued(lift)) = demand { Some(*lift) } else { None };
+                RouteChange::Shard { pattern, shard, wanted }
+            }
+        }
+    }
+}
+
+impl From<RouteChange<'_>> for RouteUpdate {
+    fn from(change: RouteChange<'_>) -> Self {
+        let (pattern, name, recipient, wanted) = match change {
+            RouteChange::Shard { pattern, wanted, .. } => {
+                return (
+                    Route { pattern: pattern.into(), member: None },
+                    wanted.map(Demand::Queued),
+                );
+            }
+            RouteChange::Backlog { pattern, group, backlog, wanted } => {
+                (pattern, group, Recipient::Backlog(backlog), wanted)
+            }
+            RouteChange::Stream { pattern, name, backlog, wanted } => {
+                (pattern, name, Recipient::Stream(backlog), wanted)
+            }
+        };
+        let member = Some(Box::new((name.into(), recipient)));
+        (Route { pattern: pattern.into(), member }, wanted.then_some(Demand::All))
+    }
+}
 
 impl Demand {
     /// The terms of a group's member, and who that is.

@@ -18,7 +18,7 @@ pub enum StoreError {
          Restore the [cluster] section, or set `node.data_dir` to another folder"
     )]
     Clustered,
-    #[error("cannot start the commit thread: {0}")]
+    #[error("cannot start a thread of the store: {0}")]
     Thread(std::io::Error),
     #[error("the store has stopped, or cannot reach a shard")]
     Stopped,

@@ -6,9 +6,7 @@
 //!
 //! | Family | Key after the shard | Value |
 //! |---|---|---|
-//! | `log` | index | an entry, as in [`crate::log`] |
 //! | `meta` | | the shard's header |
-//! | `meta` | 1 | in a cluster, the state of its replication |
 //! | `sessions` | session | its record |
 //! | `sessions` | session, filter | a subscription |
 //! | `inflight` | session | queue bounds, received packet ids, drops, memberships, assignments |
@@ -23,7 +21,8 @@
 //! A backlog is stored under the same keys as a session, with its name in place of a client id.
 //!
 //! Format 2 differs from format 1 by new commands, and by the last field of a shard's header and of
-//! a group. So format 1 is read in place: see [`with_added_field`].
+//! a group. So format 1 is read in place: see [`with_added_field`]. Only its logs and the node's
+//! own keys move, to the journal (`folder/format_1.rs`).
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -35,10 +34,10 @@ use crate::ids::ShardId;
 /// The version of the stored format, in data folders and in backups.
 pub(crate) const FORMAT: u32 = 2;
 
-/// In `meta`, past every shard.
+/// A value in the journal.
 pub(crate) const CLOCK_KEY: &[u8] = b"\xffclock";
 
-/// In `meta`, if the node belongs to a cluster.
+/// A value in the journal, if the node belongs to a cluster.
 pub const CLUSTER_KEY: &[u8] = b"\xffcluster";
 
 pub(crate) fn key(shard: ShardId, numbers: &[u64], rest: &[u8]) -> Vec<u8> {
@@ -80,4 +79,9 @@ pub(crate) fn with_added_field(value: &[u8]) -> Vec<u8> {
 
 pub(crate) fn decode<T: DeserializeOwned>(family: Family, bytes: &[u8]) -> Result<T, StoreError> {
     postcard::from_bytes(bytes).map_err(|error| StoreError::inconsistent(family, error))
+}
+
+/// In the journal of a lone node: the last entry that a checkpoint of `shard` has covered.
+pub fn covered_key(shard: ShardId) -> [u8; 2] {
+    [shard.0, 2]
 }

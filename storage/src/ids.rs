@@ -50,6 +50,10 @@ impl ShardSet {
         self.0 == 0
     }
 
+    pub fn len(self) -> u8 {
+        self.0.count_ones() as u8
+    }
+
     pub fn iter(mut self) -> impl Iterator<Item = ShardId> {
         std::iter::from_fn(move || {
             let first = (!self.is_empty()).then(|| ShardId(self.0.trailing_zeros() as u8))?;
@@ -91,9 +95,16 @@ pub struct SessionHandle {
     pub connection: ConnectionId,
 }
 
-/// Where the events of a connection go. The store does not look inside.
+/// Where the events of a connection go. Its first byte is its worker, and the store looks at no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId(pub u64);
+
+impl ConnectionId {
+    #[inline]
+    pub fn worker(self) -> usize {
+        (self.0 >> 56) as usize
+    }
+}
 
 /// A node, for as long as it holds one lease. Its connections and its batches end with it.
 #[derive(
@@ -104,6 +115,32 @@ pub struct Incarnation(pub u64);
 impl Incarnation {
     /// A node that is in no cluster.
     pub const ALONE: Self = Self(0);
+}
+
+/// One of an incarnation's proposers: those of its workers come first, and then those of its lanes.
+///
+/// The index is in the top 16 bits, so the bare incarnation that format 1 has in its place reads as
+/// the first proposer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct ProposerId(u64);
+
+impl ProposerId {
+    const INDEX_SHIFT: u32 = 48;
+
+    #[inline]
+    pub fn new(incarnation: Incarnation, index: usize) -> Self {
+        Self(incarnation.0 | (index as u64) << Self::INDEX_SHIFT)
+    }
+
+    #[inline]
+    pub fn incarnation(self) -> Incarnation {
+        Incarnation(self.0 & ((1 << Self::INDEX_SHIFT) - 1))
+    }
+
+    #[inline]
+    pub fn index(self) -> usize {
+        (self.0 >> Self::INDEX_SHIFT) as usize
+    }
 }
 
 /// The incarnations that hold a lease. Each is numbered with the version that first listed it.
@@ -125,6 +162,14 @@ impl LiveIncarnations {
 pub(crate) struct ConnectionKey {
     pub(crate) incarnation: Incarnation,
     pub(crate) connection: ConnectionId,
+}
+
+impl ConnectionKey {
+    /// The proposer of the connection's worker.
+    #[inline]
+    pub(crate) fn proposer(self) -> ProposerId {
+        ProposerId::new(self.incarnation, self.connection.worker())
+    }
 }
 
 /// Selects a shard, modulo their number. A shard uses this because it does not know that number.
@@ -161,5 +206,9 @@ pub struct DelayedId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Cut {
     pub(crate) at: Timestamp,
-    pub(crate) by: Incarnation,
+    pub(crate) by: ProposerId,
 }
+
+/// How many shards a new store gets, which is also the most. Where this number is asked for, a store,
+/// a backup or a cluster that has fewer keeps its own.
+pub const DEFAULT_SHARDS: u8 = 64;

@@ -1,15 +1,13 @@
-//! Everything that KeelMQ stores: the shard state machines, their logs and the commit thread.
+//! Everything that KeelMQ stores: the shard state machines, their logs and their checkpoints.
 //!
-//! A node's [`proposer`] turns each [`request`] into commands for the shards that it concerns. Once
-//! the commands are committed to a shard's [`log`], its [`replica`] applies them, and only then is
-//! the request answered. Now and then a shard's state is written to the [`checkpoint`] database, so
-//! that its log can be trimmed.
+//! A worker's `proposer` turns each [`request`] into commands for the shards that it concerns. Each
+//! shard belongs to a [`lane`], which adds the commands to the shard's [`log`] in the node's
+//! [`journal`], and has its [`replica`] apply them. The request is answered once they are committed.
+//! Now and then a shard's state is written to the [`checkpoint`] database, so that its log can be
+//! trimmed.
 //!
-//! The [`store`] runs all of this on one thread. On a lone node its engine joins the proposer to
-//! the replicas directly. A cluster puts a network between them.
-//!
-//! Start at `store/engine.rs`, which shows a whole commit. `docs/architecture.md` explains the
-//! terms, and follows a message through these modules.
+//! The [`store`] joins these parts and gives them threads. Start at `lane/turn.rs`.
+//! `docs/architecture.md` explains the terms, and follows a message through these modules.
 
 #![warn(unreachable_pub)]
 
@@ -17,14 +15,16 @@
 pub mod checkpoint;
 pub mod disk;
 pub mod journal;
+pub mod lane;
 pub mod log;
-pub mod proposer;
+mod proposer;
 pub mod replica;
 mod shard;
 pub mod store;
 
 // What is done to a store as a whole.
 pub mod backup;
+pub mod folder;
 pub mod repair;
 
 // The values that pass between the broker, the proposers and the shards.
@@ -33,6 +33,8 @@ pub mod bodies;
 pub mod bridge;
 pub mod cluster;
 pub mod drops;
+pub mod encoding;
+pub mod host;
 pub mod identity;
 pub mod ids;
 pub mod message;
@@ -49,4 +51,4 @@ mod format;
 mod snapshot;
 
 pub use self::error::StoreError;
-pub use self::format::CLUSTER_KEY;
+pub use self::format::{CLUSTER_KEY, covered_key};

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use keelmq_protocol::QoS;
-use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use serde::{Deserialize, Serialize};
 
 use crate::time::Timestamp;
 
@@ -131,7 +131,7 @@ impl Message {
         Some(Self(bytes.into()))
     }
 
-    pub(crate) fn as_stored(&self) -> &[u8] {
+    pub fn as_stored(&self) -> &[u8] {
         &self.0
     }
 
@@ -173,10 +173,16 @@ impl Message {
     /// The part of its memory that one of its holders answers for.
     #[inline]
     pub fn share_of_memory(&self) -> usize {
-        match sharing(&self.0) {
-            Some(&[.., holders]) if holders > 1 => self.0.len() / usize::from(holders),
-            _ => self.0.len(),
+        match self.holders() {
+            1 => self.0.len(),
+            holders => self.0.len() / usize::from(holders),
         }
+    }
+
+    /// The number of shards that it was first sent to, as far as that is recorded.
+    #[inline]
+    pub(crate) fn holders(&self) -> u8 {
+        sharing(&self.0).map_or(1, |&[.., holders]| holders.max(1))
     }
 
     pub(crate) fn downgrade(&self) -> WeakMessage {
@@ -258,18 +264,5 @@ impl Eq for Message {}
 impl fmt::Debug for Message {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?} ({} bytes)", self.topic(), self.parts().payload.len())
-    }
-}
-
-impl Serialize for Message {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_bytes(&self.0)
-    }
-}
-
-impl<'de> Deserialize<'de> for Message {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::from_stored(<&[u8]>::deserialize(deserializer)?)
-            .ok_or_else(|| de::Error::custom("not a message"))
     }
 }

@@ -6,7 +6,7 @@
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
 
-use crate::ids::{ConnectionId, Cut, Incarnation, SessionHandle, ShardSet};
+use crate::ids::{ConnectionId, Cut, ProposerId, SessionHandle, ShardSet};
 use crate::query::{Answer, QueryId};
 use crate::route::{QueueSource, RouteChange};
 use crate::session::{Connected, Delivery, OtherUser};
@@ -46,7 +46,7 @@ pub enum Notice {
 
 /// Sends a leader's notices to the proposers, and its route changes to the host.
 pub trait NoticeSink {
-    fn send(&mut self, incarnation: Incarnation, notice: Notice);
+    fn send(&mut self, to: ProposerId, notice: Notice);
 
     fn broadcast(&mut self, notice: impl Fn() -> Notice);
 

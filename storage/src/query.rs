@@ -75,7 +75,26 @@ pub struct PageUsage {
 }
 
 impl PageUsage {
+    pub(crate) const FULL: Self = Self { messages: 256, bytes: 256 << 10, keys_seen: 2048 };
+
+    /// What a shard starts from when it is asked ahead of its turn. It leaves a 16th of a page.
+    pub(crate) const AHEAD: Self = Self { messages: 240, bytes: 240 << 10, keys_seen: 1920 };
+
     pub(crate) fn is_full(self) -> bool {
-        self.messages >= 256 || self.bytes >= 256 << 10 || self.keys_seen >= 2048
+        self.messages >= Self::FULL.messages
+            || self.bytes >= Self::FULL.bytes
+            || self.keys_seen >= Self::FULL.keys_seen
+    }
+
+    /// The first message of a page may have any size.
+    pub(crate) fn has_room_for(self, bytes: usize) -> bool {
+        self.messages == 0 || self.bytes + bytes <= Self::FULL.bytes
+    }
+
+    /// Adds what a shard has used that began at [`Self::AHEAD`] and ended at `end`.
+    pub(crate) fn add_ahead(&mut self, end: Self) {
+        self.messages += end.messages - Self::AHEAD.messages;
+        self.bytes += end.bytes - Self::AHEAD.bytes;
+        self.keys_seen += end.keys_seen - Self::AHEAD.keys_seen;
     }
 }

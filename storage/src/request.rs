@@ -1,23 +1,19 @@
 //! What connections ask of the store, and what they hear back.
 
-use std::sync::Arc;
-
 use futures_channel::oneshot;
 pub use keelmq_protocol::Ticket;
 use keelmq_protocol::{PacketId, Position};
 
 use crate::admin::{Finding, Inspection, Intervention, SessionReport, Totals};
 use crate::bridge::{RejectedIncoming, Rejection};
-use crate::identity::{Identity, Principal};
-use crate::ids::{ConnectionId, Cut, DelayedId, Incarnation, QueueKey, SessionHandle, ShardId};
+use crate::ids::{ConnectionId, Cut, DelayedId, QueueKey, SessionHandle, ShardId};
 use crate::message::Message;
-use crate::policy::Declaration;
-use crate::route::{QueueSource, RouteChange, Targets};
+use crate::route::{QueueSource, Targets};
 use crate::session::{Change, Connect, Connected, Delivery, OtherUser, Progress, RetainedCursor};
 use crate::snapshot::{SnapshotCursor, SnapshotPage};
 
-/// Requests take effect in the order in which they are submitted, and a read sees every request
-/// that was submitted before it.
+/// A connection's requests take effect in the order in which they are submitted, and a read sees
+/// every request that its worker has submitted before it.
 #[derive(Debug)]
 pub enum Request {
     /// Answered once the previous connection's will, if due, is in all its targets.
@@ -42,8 +38,6 @@ pub enum Request {
     ReadTotals(Reply<Totals>),
     Inspect(ShardId, Box<Inspection>, Reply<Finding>),
     Intervene(QueueKey, Intervention, Reply<()>),
-    /// Replaces the node's declaration. Answered once every shard has it.
-    Declare(Arc<Declaration>, Reply<()>),
     /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
     Cut(Reply<(Cut, u8)>),
     ReadSnapshot(ShardId, Cut, SnapshotCursor, Reply<Result<SnapshotPage, String>>),
@@ -56,13 +50,27 @@ pub enum Request {
 }
 
 impl Request {
+    /// The connection whose other requests this one must stay in order with.
+    pub(crate) fn connection(&self) -> Option<ConnectionId> {
+        match self {
+            Self::Connect(connect, _) => Some(connect.connection),
+            Self::Publish(publish) => Some(publish.receipt.connection),
+            Self::Change(handle, ..)
+            | Self::Complete(handle, ..)
+            | Self::Progress(handle, _)
+            | Self::DeadLetterOutgoing(handle, _)
+            | Self::DeadLetterIncoming(handle, ..) => Some(handle.connection),
+            _ => None,
+        }
+    }
+
     /// Drops the request with its reply, and gives back its receipt.
-    pub fn abandon(self, host: &mut impl Host) {
+    pub fn abandon(self, events: &mut Events) {
         if let Self::Publish(Publish { receipt, .. })
         | Self::Complete(.., receipt)
         | Self::DeadLetterIncoming(.., receipt) = self
         {
-            host.notify(receipt.connection, Event::Abandoned(receipt));
+            events.notify(receipt.connection, Event::Abandoned(receipt));
         }
     }
 }
@@ -122,36 +130,22 @@ pub enum Event {
     Overdue,
 }
 
-/// The broker, as the store sees it.
-pub trait Host {
-    fn notify(&mut self, connection: ConnectionId, event: Event);
+/// What a proposer has to tell its worker.
+#[derive(Debug, Default)]
+pub struct Events {
+    pub of_connections: Vec<(ConnectionId, Event)>,
+    /// From now on, the worker must refuse publishes that match these sources of each shard.
+    pub refusals: Vec<(ShardId, Vec<QueueSource>)>,
+}
 
-    fn route(&mut self, change: RouteChange<'_>);
-
-    /// Returns where a will must go. Delayed messages and dead letters are published as wills are.
-    ///
-    /// A lone node sends it to its connections at once. In a cluster they get a relay to `here`,
-    /// because another leader may route the will too.
-    fn publish_will(&mut self, will: &Message, here: Incarnation) -> Targets;
-
-    /// Asked before [`Self::publish_will`].
-    fn allows_will(&mut self, _author: &Principal, _topic: &str) -> bool {
-        true
+impl Events {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.of_connections.is_empty() && self.refusals.is_empty()
     }
 
-    /// Whether there is any need to ask [`Self::may_read`].
-    fn restricts_reading(&mut self) -> bool {
-        false
+    #[inline]
+    pub(crate) fn notify(&mut self, connection: ConnectionId, event: Event) {
+        self.of_connections.push((connection, event));
     }
-
-    /// Whether a message for this topic may be queued for this session.
-    fn may_read(&self, _client_id: &str, _identity: &Identity, _topic: &str) -> bool {
-        true
-    }
-
-    /// From now on, the host must refuse publishes that match these sources of `shard`.
-    fn refuse(&mut self, _shard: ShardId, _sources: Vec<QueueSource>) {}
-
-    /// Ends a run of notifications.
-    fn flush(&mut self);
 }

@@ -31,7 +31,7 @@ impl Timestamp {
     }
 }
 
-/// The broker's time and the wall clock at one moment. Every commit stores one.
+/// The broker's time and the wall clock at one moment. The journal stores one with its writes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClockReading {
     pub now: Timestamp,
@@ -67,7 +67,7 @@ struct ClockState {
 }
 
 impl Clock {
-    pub(crate) fn starting_at(started: Instant, start: ClockReading) -> Self {
+    pub fn starting_at(started: Instant, start: ClockReading) -> Self {
         let (start, start_wall) = (start.now.0.into(), start.wall);
         let (lag_millis, latest) = Default::default();
         Self(Arc::new(ClockState { started, start, start_wall, lag_millis, latest }))
@@ -108,12 +108,13 @@ impl Clock {
 
     /// The wall time never falls behind the start, or setting the date right again would later
     /// pass for downtime.
-    pub(crate) fn read(&self) -> ClockReading {
+    pub fn read(&self) -> ClockReading {
         ClockReading { now: self.now(), wall: wall().max(self.0.start_wall.after(self.uptime())) }
     }
 }
 
-pub(crate) fn wall() -> Timestamp {
+/// The date, in milliseconds.
+pub fn wall() -> Timestamp {
     Timestamp(0).after(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
 }
 

@@ -31,7 +31,7 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "The backup", content_type = "application/octet-stream")))]
 async fn backup(State(node): State<Arc<Node>>) -> Result<impl IntoResponse, ApiError> {
     let store = node.store.clone();
-    let backup = step(Backup::begin(move |request| store.submit(&mut vec![request])));
+    let backup = step(Backup::begin(move |request| store.submit(request)));
     let backup = backup.await.map_err(ApiError::unavailable)?;
     let body = stream::try_unfold(backup, |mut backup| async {
         let bytes = step(backup.next()).await?;

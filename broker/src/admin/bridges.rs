@@ -179,7 +179,7 @@ async fn read_all(node: &Node, timeout: Duration) -> (BTreeMap<String, BridgeRep
     let read = |shard| async move {
         Some((shard, tokio::time::timeout(timeout, read_shard(node, shard)).await.ok()?.ok()?))
     };
-    let answers = join_all(ShardId::all(node.shards).map(read)).await;
+    let answers = join_all(ShardId::all(node.store.shards()).map(read)).await;
     let answered = answers.iter().flatten().map(|(shard, _)| *shard).collect();
     let all = answers.into_iter().flatten().flat_map(|(_, found)| found);
     let named = all.filter_map(|it| Some((it.client_id.strip_prefix(SESSION_PREFIX)?.into(), it)));

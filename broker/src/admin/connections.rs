@@ -9,7 +9,6 @@ use axum::extract::State;
 use keelmq_cluster::NoAnswer;
 use keelmq_protocol::{Reason, Terms, Violation};
 use keelmq_session::operator::{self, ConnectionReport};
-use keelmq_session::shared::Location;
 use keelmq_storage::admin::{Listing, Rank};
 use keelmq_storage::ids::ConnectionId;
 use serde::{Deserialize, Serialize};

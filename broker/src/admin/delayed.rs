@@ -30,7 +30,7 @@ async fn list_delayed(
 ) -> Result<Json<DelayedPage>, ApiError> {
     let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(payloads)?);
     let (mut found, mut next) = (Vec::new(), None::<DelayedId>);
-    for shard in ShardId::all(node.shards) {
+    for shard in ShardId::all(node.store.shards()) {
         let (more, rest) =
             shards::delayed(&node, shard, from, (limit, payloads.max_payload())).await?;
         found.extend(more);
@@ -61,7 +61,7 @@ async fn cancel_delayed(
     State(node): State<Arc<Node>>,
     Path(text): Path<String>,
 ) -> Result<Json<Cancelled>, ApiError> {
-    let id = parse_id(&text).filter(|id| id.shard.0 < node.shards);
+    let id = parse_id(&text).filter(|id| id.shard.0 < node.store.shards());
     let id = id.ok_or_else(|| ApiError::invalid("id must be that of a listed message"))?;
     if shards::delayed(&node, id.shard, id, (0, 0)).await?.1 != Some(id) {
         return Err(ApiError::not_found("no delayed message has this id"));

@@ -172,7 +172,7 @@ fn page_capacity<'a>(branches: impl Iterator<Item = &'a Branch>) -> usize {
 fn shards_of(node: &Node, subset: &Subset) -> Vec<ShardId> {
     match subset {
         Subset::Matching(topic) if !topic.contains(['+', '#']) => vec![node.shard_of(topic)],
-        _ => ShardId::all(node.shards).collect(),
+        _ => ShardId::all(node.store.shards()).collect(),
     }
 }
 

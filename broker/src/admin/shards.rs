@@ -26,14 +26,14 @@ macro_rules! inspect {
     }};
 }
 
-/// Adds the persistent sessions to `page`. The shards are asked one after another, so that the
-/// commit thread has little to do at a time, and each can leave out what the page has no room for.
+/// Adds the persistent sessions to `page`. The shards are asked one after another, so that a
+/// lane has little to do at a time, and each can leave out what the page has no room for.
 pub async fn rank(
     node: &Node,
     listing: &mut Listing,
     page: &mut Vec<Rank>,
 ) -> Result<(), ApiError> {
-    for shard in ShardId::all(node.shards) {
+    for shard in ShardId::all(node.store.shards()) {
         let mut from = None;
         loop {
             let (found,) = inspect!(node, shard, List(listing.clone(), from) => found);
@@ -79,7 +79,7 @@ pub async fn backlogs(node: &Node, shard: ShardId) -> Result<BacklogsReport, Api
 
 pub async fn all_backlogs(node: &Node) -> Result<BacklogsReport, ApiError> {
     let mut all = BacklogsReport::default();
-    for shard in ShardId::all(node.shards) {
+    for shard in ShardId::all(node.store.shards()) {
         all.add(backlogs(node, shard).await?);
     }
     Ok(all)

@@ -1,13 +1,10 @@
 //! Starts the store of a node that is part of a cluster.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use keelmq_cluster::{Access, Cluster, ClusterThreads, Settings};
-use keelmq_session::host::ClusterHost;
 use keelmq_session::shared::Shared;
-use keelmq_storage::disk::Disk;
-use keelmq_storage::store::{self, Store};
+use keelmq_storage::store::{self, Storage, Store};
 
 use crate::config::{self, read_secret};
 use crate::error::Error;
@@ -16,15 +13,12 @@ use crate::ports;
 /// A secret this short could be guessed by anyone who can reach the port.
 const MIN_SECRET_LEN: usize = 16;
 
-/// How long the commit thread pauses when a worker is far behind with its mail.
-const CONGESTION_PAUSE: Duration = Duration::from_millis(1);
-
 pub fn join(
     config: &config::Cluster,
-    disk: Box<dyn Disk>,
+    storage: Storage,
     store: store::Settings,
     shared: Arc<Shared>,
-    on_failure: impl FnOnce() + Clone + Send + 'static,
+    on_failure: impl Fn() + Clone + Send + Sync + 'static,
 ) -> Result<(Store, Cluster, ClusterThreads), Error> {
     let secret = read_cluster_secret(config)?;
     let listener = ports::bind("cluster.bind".into(), config.bind)?;
@@ -36,8 +30,7 @@ pub fn join(
     let settings =
         Settings { name, address, expect, replicas, failure_timeout, replace_after, store };
     let access = Access { listener, secret, seeds: config.seeds.clone() };
-    let host = ClusterHost::new(shared, || std::thread::sleep(CONGESTION_PAUSE));
-    Cluster::start(disk, settings, access, host, on_failure).map_err(Error::new)
+    Cluster::start(storage, settings, access, shared, on_failure).map_err(Error::new)
 }
 
 pub fn read_cluster_secret(config: &config::Cluster) -> Result<String, Error> {

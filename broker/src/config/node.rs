@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::PIB;
+use keelmq_storage::ids::DEFAULT_SHARDS;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -23,6 +24,9 @@ pub struct Node {
     /// Threads that serve connections. Default: one for each available core.
     #[schemars(range(min = 1, max = 256))]
     pub workers: Option<usize>,
+    /// Threads that store messages, each for some of the shards. Default: as many as `workers`.
+    #[schemars(range(min = 1, max = 64))]
+    pub lanes: Option<usize>,
     /// How often the `$SYS/broker` topics are updated. Zero turns them off.
     #[serde(with = "Period::<0, DAY>")]
     pub sys_interval: Duration,
@@ -31,7 +35,7 @@ pub struct Node {
 impl Default for Node {
     fn default() -> Self {
         let sys_interval = Duration::from_secs(10);
-        Self { name: None, data_dir: "data".into(), workers: None, sys_interval }
+        Self { name: None, data_dir: "data".into(), workers: None, lanes: None, sys_interval }
     }
 }
 
@@ -55,7 +59,7 @@ impl Node {
 pub struct Storage {
     pub durability: Durability,
     /// How many parts sessions and retained messages are spread over. It is fixed when the data
-    /// folder is made.
+    /// folder is made. With 64, a folder, backup or cluster that has fewer keeps its number.
     #[schemars(range(min = 1, max = 64))]
     pub shards: u8,
     /// With less free space, publishes that need storing are refused. Default: 256 MiB or a fifth
@@ -77,7 +81,7 @@ pub enum Durability {
 
 impl Default for Storage {
     fn default() -> Self {
-        Self { durability: Durability::Fsync, shards: 16, min_free_space: None }
+        Self { durability: Durability::Fsync, shards: DEFAULT_SHARDS, min_free_space: None }
     }
 }
 

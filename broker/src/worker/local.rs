@@ -10,7 +10,7 @@ use keelmq_session::shared::Shared;
 use keelmq_session::time::Now;
 use keelmq_session::wire::{Framed, SendBuffer};
 use keelmq_session::worker::Worker;
-use keelmq_storage::store::Store;
+use keelmq_storage::store::{Store, StoreClient};
 use keelmq_storage::time::Clock;
 
 use super::settings;
@@ -43,10 +43,11 @@ impl LocalWorker {
         shared: Arc<Shared>,
         store: Store,
         auth: Arc<AuthPolicy>,
+        seed: u64,
     ) -> Self {
         let clock = store.clock().clone();
-        let state =
-            Worker::new(index, shared, settings::policy(&auth), Box::new(StoreShell(store)));
+        let (client, shell) = (StoreClient::new(&store, index, seed), Box::new(StoreShell(store)));
+        let state = Worker::new(index, shared, client, settings::policy(&auth), shell);
         Self { auth: CurrentPolicy::new(auth), state: state.into(), clock, closing: Rc::default() }
     }
 

@@ -4,17 +4,12 @@ use std::io;
 use std::time::SystemTime;
 
 use keelmq_session::worker::Shell;
-use keelmq_storage::request::Request;
 use keelmq_storage::store::Store;
 use keelmq_storage::time::Timestamp;
 
 pub(super) struct StoreShell(pub(super) Store);
 
 impl Shell for StoreShell {
-    fn submit(&mut self, requests: &mut Vec<Request>) {
-        self.0.submit(requests);
-    }
-
     fn is_low_on_space(&self) -> bool {
         self.0.is_low_on_space()
     }

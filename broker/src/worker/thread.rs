@@ -33,12 +33,13 @@ pub fn spawn(
 ) -> io::Result<(WorkerHandle, JoinHandle<()>)> {
     let ((failure, failed), (sender, calls)) =
         (std::sync::mpsc::channel(), mpsc::unbounded_channel());
+    let seed = getrandom::u64()?;
     let thread =
         thread::Builder::new().name(format!("keelmq-worker-{index}")).spawn(move || {
             match Builder::new_current_thread().enable_all().build_local(LocalOptions::default()) {
                 Ok(runtime) => {
                     drop(failure);
-                    let worker = Rc::new(LocalWorker::new(index, shared, store, auth));
+                    let worker = Rc::new(LocalWorker::new(index, shared, store, auth, seed));
                     runtime.block_on(run(worker, calls, running));
                     // A bridge may be waiting for a name server that does not answer.
                     runtime.shutdown_background();
@@ -85,7 +86,7 @@ async fn submit_requests(worker: Rc<LocalWorker>) {
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     worker.state.borrow_mut().wake_on_requests(&waker);
     poll_fn(|_| {
-        worker.state.borrow_mut().submit_requests();
+        worker.state.borrow_mut().run_proposer();
         Poll::Pending
     })
     .await

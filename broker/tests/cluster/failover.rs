@@ -2,7 +2,7 @@
 
 use keelmq_conformance::client::Client;
 use keelmq_conformance::durability;
-use keelmq_conformance::wire::{Connect, Subscribe, Version, Will};
+use keelmq_conformance::wire::{Connect, Publish, Subscribe, Version, Will};
 use keelmq_storage::ids::ShardId;
 use rustix::process::Signal;
 
@@ -65,8 +65,10 @@ async fn a_node_that_is_far_behind_or_has_lost_its_disk_is_sent_a_snapshot() {
     let mut cluster = Cluster::start(3, "storage.shards = 1").await;
     cluster[0].subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
     cluster[2].stop(Stop::Term).await;
-    // More than the 32 MiB of log that are kept, and the 12 MiB until a checkpoint cuts it.
-    cluster[0].publish(messages("jobs", 1, 0..500).map(|job| padded(job, 100_000))).await;
+    cluster[0].publish(messages("jobs", 1, 0..500).map(|job| padded(job, 10_000))).await;
+    // More than the 256 MiB of journal for which a log is kept.
+    let update = Publish { retain: true, ..padded(message("filler", 1, 0), 1 << 20) };
+    cluster[0].publish(std::iter::repeat_n(update, 300)).await;
     cluster[2].spawn();
     cluster[2].logged(&["received a snapshot"]).await;
     cluster.settle(3).await;
@@ -111,7 +113,7 @@ async fn without_replicas_a_dead_nodes_shards_wait_for_it() {
     cluster[2].stop(Stop::Kill).await;
     cluster[0].cluster_where(lacks_only_shards).await;
     cluster[0]
-        .cluster_where(|it| it.shards.iter().filter(|it| it.leader.is_none()).count() < 7)
+        .cluster_where(|it| it.shards.iter().filter(|it| it.leader.is_none()).count() < 23)
         .await;
     let mut served = 0;
     for index in 0..16 {

@@ -24,21 +24,22 @@ async fn five_nodes_wait_for_each_other_and_share_the_shards_evenly() {
     let status = cluster.settle(5).await;
     assert_eq!(status.tolerated_failures, 1);
     for node in &status.nodes {
-        assert!((9..=10).contains(&node.copies) && (3..=4).contains(&node.leads), "{status:?}");
+        assert!((38..=39).contains(&node.copies) && (12..=13).contains(&node.leads), "{status:?}");
     }
     assert_all_pairs_deliver(&cluster).await;
 
     let output = cluster[4].setup.keelmq(&["cluster", "status"]).await;
     let table = String::from_utf8(output.stdout).unwrap();
     assert_eq!(table.matches("serving").count(), 5, "{table}");
-    assert_eq!(table.matches(" ok\n").count(), 16, "{table}");
+    assert_eq!(table.matches(" ok\n").count(), 64, "{table}");
     assert!(table.contains("Node failures it can take now: 1.\nn4 is ready."), "{table}");
 }
 
 #[tokio::test]
 async fn a_node_with_data_grows_into_a_cluster() {
     let mut cluster = Cluster::prepare(3, "");
-    cluster[1].setup.configure("");
+    // The others have the default, and take this node's number of shards.
+    cluster[1].setup.configure("storage.shards = 16");
     cluster[1].resume().await;
     cluster[1].subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
     cluster[1].publish(messages("jobs", 1, 0..500).chain([message("state", 1, 7).retain()])).await;
@@ -49,7 +50,11 @@ async fn a_node_with_data_grows_into_a_cluster() {
     let config = cluster.config(1);
     cluster[1].setup.configure(&config);
     cluster.nodes.iter_mut().for_each(|node| node.spawn());
+    assert_eq!(cluster.settle(3).await.shards.len(), 16);
+    cluster[0].restart(Stop::Kill).await;
     cluster.settle(3).await;
+    let manifest = std::fs::read_to_string(cluster[2].setup.data_dir().join("manifest.toml"));
+    assert!(manifest.unwrap().contains("shards = 16"));
     cluster[2].session_where("away", |session| session.queued == 501).await;
     cluster[1].stop(Stop::Term).await;
     cluster[0].publish(messages("jobs", 1, 501..510)).await;

@@ -2,7 +2,8 @@
 //!
 //! `format-N/` holds what was written in that format: the folder of a lone node, that of a cluster's
 //! node, and a backup. A released format's files never change. For a new format, run these tests
-//! with `KEELMQ_FIXTURE` as the absolute path of its folder, and add it to [`FORMATS`].
+//! with `KEELMQ_FIXTURE` as the absolute path of its folder, and add it to [`FORMATS`]. `TMPDIR` on a
+//! volume of 64 MiB keeps the journal's files small.
 
 #[path = "../harness/mod.rs"]
 pub mod harness;
@@ -17,7 +18,7 @@ use harness::{
 };
 use keelmq_conformance::wire::{Ack, Connect, Packet, Version};
 
-const FORMATS: [&str; 1] = ["format-1"];
+const FORMATS: [&str; 2] = ["format-1", "format-2"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {

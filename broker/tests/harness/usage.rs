@@ -24,7 +24,7 @@ pub fn files(folder: &Path) -> Files {
 }
 
 impl Broker {
-    /// The size of the database, which leaves out the reserve file.
+    /// The size of the database, which leaves out the journal and the reserve file.
     pub fn disk_bytes(&self) -> u64 {
         files(&self.setup.data_dir().join("db")).values().map(|(bytes, _)| bytes).sum()
     }

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Publish, Version};
+use rustix::process::Signal;
 
 use crate::harness::{
     Broker, Stop, each, eventually, expect_numbers, files, message, messages, number, padded,
@@ -12,7 +13,7 @@ use crate::harness::{
 };
 
 /// The database's largest file with this extension.
-fn largest(broker: &Broker, extension: &str) -> PathBuf {
+pub fn largest(broker: &Broker, extension: &str) -> PathBuf {
     let mut files = files(&broker.setup.data_dir().join("db"));
     files.retain(|path, _| path.extension().is_some_and(|it| it == extension));
     files.into_iter().max_by_key(|(_, (bytes, _))| *bytes).expect(extension).0
@@ -27,30 +28,51 @@ fn edit(path: &PathBuf, change: impl FnOnce(&mut Vec<u8>)) {
 /// A broker with 100 messages queued, each in a write of its own.
 async fn with_backlog() -> Broker {
     let broker = Broker::start("").await;
+    queue_backlog(&broker).await;
+    broker
+}
+
+async fn queue_backlog(broker: &Broker) {
     broker.subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
     let mut writer = broker.client("writer").await;
     for job in messages("jobs", 1, 0..100) {
         writer.publish(padded(job, 2000)).await.unwrap();
     }
-    broker
+}
+
+/// The journal's only segment, and how much of it is in use.
+fn segment(broker: &Broker) -> (PathBuf, usize) {
+    let mut files = files(&broker.setup.data_dir().join("journal")).into_keys();
+    let path = files.find(|it| it.to_str().unwrap().contains("/segment-")).unwrap();
+    let len = fs::read(&path).unwrap().iter().rposition(|byte| *byte != 0).unwrap() + 1;
+    (path, len)
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Tear {
-    CutShort,
     Zeroed,
     RubbishAfter,
 }
 
 #[test]
-fn a_torn_end_of_the_log_costs_at_most_the_last_write() {
-    each([Tear::CutShort, Tear::Zeroed, Tear::RubbishAfter], async |tear| {
-        let mut broker = with_backlog().await;
+fn a_torn_end_of_the_journal_costs_at_most_the_last_write() {
+    each([Tear::Zeroed, Tear::RubbishAfter], async |tear| {
+        let mut broker = Broker::start("").await;
+        // A write that is torn has not been recorded in the heads.
+        let heads = ["head-0", "head-1"].map(|it| broker.setup.data_dir().join("journal").join(it));
+        broker.signal(Signal::STOP);
+        let heads = heads.map(|path| (fs::read(&path).unwrap(), path));
+        broker.signal(Signal::CONT);
+        queue_backlog(&broker).await;
         broker.stop(Stop::Kill).await;
-        edit(&largest(&broker, "log"), |log| match (tear, log.len() - 10) {
-            (Tear::CutShort, end) => log.truncate(end),
-            (Tear::Zeroed, end) => log[end..].fill(0),
-            (Tear::RubbishAfter, _) => log.extend(padded(message("", 0, 0), 5000).payload),
+        heads.into_iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
+        let (path, end) = segment(&broker);
+        edit(&path, |bytes| match tear {
+            Tear::Zeroed => bytes[end - 10..end].fill(0),
+            Tear::RubbishAfter => {
+                let rubbish = padded(message("", 0, 0), 5000).payload;
+                bytes[end.next_multiple_of(4096)..][..5000].copy_from_slice(&rubbish);
+            }
         });
         broker.resume().await;
         let kept = broker.session("away").await.unwrap().queued as usize;
@@ -61,11 +83,8 @@ fn a_torn_end_of_the_log_costs_at_most_the_last_write() {
     });
 }
 
-fn damage_the_middle(path: &PathBuf) {
-    edit(path, |bytes| {
-        let middle = bytes.len() / 2;
-        bytes[middle..middle + 16].iter_mut().for_each(|byte| *byte ^= 0xFF);
-    });
+fn damage(path: &PathBuf, at: usize) {
+    edit(path, |bytes| bytes[at..at + 16].iter_mut().for_each(|byte| *byte ^= 0xFF));
 }
 
 /// Runs `keelmq repair`, and shows that the broker then serves what is left, intact and in order.
@@ -86,13 +105,14 @@ async fn expect_repair(broker: &mut Broker, at_least: usize) {
 }
 
 #[tokio::test]
-async fn damage_inside_the_log_stops_the_start_and_repair_gets_past_it() {
+async fn damage_inside_the_journal_stops_the_start_and_repair_gets_past_it() {
     let mut broker = with_backlog().await;
     broker.stop(Stop::Kill).await;
-    let log = largest(&broker, "log");
-    damage_the_middle(&log);
+    let (path, len) = segment(&broker);
+    // Each write begins a block.
+    damage(&path, (len / 2).next_multiple_of(4096) + 50);
     let error = broker.setup.refusal().await;
-    let name = log.file_name().unwrap().to_str().unwrap();
+    let name = path.file_name().unwrap().to_str().unwrap();
     assert!(error.contains(name) && error.contains("keelmq repair"), "{error}");
     expect_repair(&mut broker, 30).await;
 }
@@ -100,11 +120,11 @@ async fn damage_inside_the_log_stops_the_start_and_repair_gets_past_it() {
 #[tokio::test]
 async fn damage_to_a_table_is_reported_when_it_is_read_and_repair_gets_past_it() {
     let mut broker = with_backlog().await;
-    // The stop makes a checkpoint, and the start moves it from the log to tables.
+    // The stop makes a checkpoint, and the start moves it to tables.
     broker.restart(Stop::Term).await;
     broker.stop(Stop::Term).await;
     let table = largest(&broker, "sst");
-    damage_the_middle(&table);
+    damage(&table, table.metadata().unwrap().len() as usize / 2);
     // The start verifies small tables, and a session comes upon the damage in others.
     broker.spawn();
     eventually("the broker to stop", async || {

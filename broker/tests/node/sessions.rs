@@ -60,7 +60,8 @@ fn a_session_expires_across_a_restart_and_its_storage_is_freed() {
         broker.subscribe_and_leave(persistent(Version::V5, "lasting"), "other", 1).await;
         let unread = broker.subscriber(brief.clone(), "bulk", 1).await;
         broker.publish(messages("bulk", 1, 0..200).map(|it| padded(it, 100_000))).await;
-        assert!(broker.disk_bytes() > 19 * MIB);
+        let is_stored = async || (broker.disk_bytes() > 19 * MIB).then_some(()).ok_or("too little");
+        eventually("a checkpoint", is_stored).await;
         unread.disconnect().await.unwrap();
         broker.session_where("brief", |session| !session.connected).await;
         let left = Instant::now();

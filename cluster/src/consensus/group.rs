@@ -1,21 +1,23 @@
 //! One node's part in one Raft group.
 //!
-//! The caller drives a group in turns: [`RaftGroup::prepare`], one synced write for all groups, and
-//! [`RaftGroup::persisted`].
+//! The caller drives a group in turns: [`RaftGroup::prepare`], [`RaftGroup::append`], and once
+//! the journal has written, [`RaftGroup::on_written`]. Further turns may begin meanwhile.
 //!
 //! Every node has a part in every group. On a node without a replica the group is *blank*. It
 //! accepts no entries, because every log starts from a snapshot, but it still votes, because the
 //! others may count it as a voter.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
 
-use bytes::Bytes;
 use keelmq_storage::StoreError;
-use keelmq_storage::disk::{Disk, Write};
+use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::ShardId;
+use keelmq_storage::journal::Record;
+use keelmq_storage::store::{Appended, Storage};
 use raft::eraftpb::{self, ConfChange, Entry, MessageType};
 use raft::{RawNode, StateRole};
 
+use super::bodies::Bodies;
 use super::election::{ELECTION_TICKS, ElectionTimer};
 use super::log::{GroupConfig, GroupState, Log, LogPosition};
 use super::message::{ConfigChange, RaftMessage};
@@ -36,15 +38,24 @@ pub(crate) struct RaftGroup {
     /// Once this entry is applied, a majority has stored that the last configuration change is
     /// committed.
     config_durable_at: u64,
-    /// The number of the turn that is being written, and the messages that wait for it.
-    unpersisted: Option<(u64, Vec<eraftpb::Message>)>,
+    /// The turns that wait for the journal, the oldest first.
+    unwritten: VecDeque<UnwrittenTurn>,
+    /// The last of this group's records.
+    appended: Appended,
+}
+
+struct UnwrittenTurn {
+    number: u64,
+    after: Appended,
+    /// They promise what only the disk can keep.
+    messages: Vec<(NodeId, RaftMessage)>,
 }
 
 /// What the caller has to act on after [`RaftGroup::prepare`].
 #[derive(Default)]
 pub(crate) struct TurnOutput {
     /// Entries to apply, with their indexes. Those that belong to the group itself are empty.
-    pub(crate) committed: Vec<(u64, Bytes)>,
+    pub(crate) committed: Vec<(u64, Encoded)>,
     /// The last token of [`RaftGroup::confirm_leadership`] that a majority has answered.
     pub(crate) confirmed: Option<u64>,
 }
@@ -54,9 +65,14 @@ impl RaftGroup {
         node: NodeId,
         state: GroupState,
         shard: ShardId,
-        disk: Arc<dyn Disk>,
+        storage: Storage,
         seed: u64,
     ) -> Result<Self, StoreError> {
+        Self::with_log(node, Log::open(state, shard, storage)?, seed)
+    }
+
+    fn with_log(node: NodeId, log: Log, seed: u64) -> Result<Self, StoreError> {
+        let state = &log.state;
         let options = raft::Config {
             id: node.0,
             applied: state.applied,
@@ -72,7 +88,7 @@ impl RaftGroup {
         };
         let is_sole_voter = state.config.voters == [node];
         let logger = slog::Logger::root(slog::Discard, slog::o!());
-        let raft = RawNode::new(&options, Log::open(state, shard, disk)?, &logger);
+        let raft = RawNode::new(&options, log, &logger);
         let family = keelmq_storage::disk::Family::Meta;
         let mut raft = raft.map_err(|error| StoreError::inconsistent(family, error))?;
         if is_sole_voter {
@@ -85,49 +101,54 @@ impl RaftGroup {
             ticks: 0,
             next_transfer: 0,
             config_durable_at: 0,
-            unpersisted: None,
+            unwritten: VecDeque::new(),
+            appended: Appended::default(),
         })
     }
 
-    /// Restarts from a snapshot at `position`. `writes` must be synced before the next turn.
+    /// Restarts from a snapshot at `position`. `records` must go to [`Self::append`] or be synced.
     pub(crate) fn install(
         &mut self,
         position: LogPosition,
         config: GroupConfig,
-        writes: &mut Vec<Write>,
+        records: &mut Vec<Record>,
     ) -> Result<(), StoreError> {
-        self.replace(GroupState::at(position, config), position, writes)
+        self.replace(GroupState::at(position, config), position, records)
     }
 
     /// Becomes blank. A majority without this node holds the log up to `vote_floor`.
     pub(crate) fn make_blank(
         &mut self,
         vote_floor: LogPosition,
-        writes: &mut Vec<Write>,
+        records: &mut Vec<Record>,
     ) -> Result<(), StoreError> {
-        self.replace(GroupState::default(), vote_floor, writes)
+        self.replace(GroupState::default(), vote_floor, records)
     }
 
     fn replace(
         &mut self,
         mut state: GroupState,
         vote_floor: LogPosition,
-        writes: &mut Vec<Write>,
+        records: &mut Vec<Record>,
     ) -> Result<(), StoreError> {
         let (old, raft) = (self.raft.store(), &self.raft.raft);
         state.vote_floor = old.state.vote_floor.max(vote_floor).max(self.applied());
         if raft.term >= state.term {
             (state.term, state.vote) = (raft.term, raft.vote);
         }
-        writes.push(keelmq_storage::log::delete(old.shard, 0..u64::MAX));
-        *self =
-            Self::open(self.id(), state, old.shard, old.disk.clone(), self.election.next_seed())?;
-        self.raft.store().save(writes);
+        records.push(Record::Clear(old.shard));
+        let log = Log::new(state, old.shard, old.storage.clone());
+        *self = Self::with_log(self.id(), log, self.election.next_seed())?;
+        records.push(self.state_record());
         Ok(())
     }
 
     pub(crate) fn receive(&mut self, from: NodeId, message: RaftMessage) {
-        let Some(mut message) = message.open(from, self.id()) else { return };
+        let Some(mut message) =
+            message.open(from, self.id(), self.raft.mut_store().bodies.get_mut())
+        else {
+            return;
+        };
         self.peers.on_message(from, self.ticks);
         match message.msg_type {
             MessageType::MsgRequestVote | MessageType::MsgRequestPreVote
@@ -176,8 +197,12 @@ impl RaftGroup {
     }
 
     /// An entry must not start with the byte 1, which marks a configuration change.
-    pub(crate) fn propose(&mut self, entry: Vec<u8>) {
-        _ = self.raft.propose(Vec::new(), entry);
+    pub(crate) fn propose(&mut self, entry: Encoded) {
+        let (index, term) = (self.last_index() + 1, self.term());
+        let entry = self.raft.mut_store().bodies.get_mut().split(index, term, entry);
+        let mut proposal = eraftpb::Message { from: self.id().0, ..Default::default() };
+        (proposal.msg_type, proposal.entries) = (MessageType::MsgPropose, vec![entry].into());
+        _ = self.raft.step(proposal);
     }
 
     /// Asks a majority whether this node still leads. Tokens must rise.
@@ -185,54 +210,82 @@ impl RaftGroup {
         self.raft.read_index(token.to_le_bytes().into());
     }
 
-    pub(crate) fn has_work(&self) -> bool {
-        self.raft.has_ready()
+    pub(crate) fn last_index(&self) -> u64 {
+        self.raft.raft.raft_log.last_index()
     }
 
-    /// Begins a turn. The caller applies all that is committed before it goes on.
+    pub(crate) fn has_work(&self) -> bool {
+        self.raft.has_ready() || self.raft.store().has_failed()
+    }
+
+    /// Begins a turn. The caller passes `records` to [`Self::append`], and applies all that is
+    /// committed.
     pub(crate) fn prepare(
         &mut self,
-        writes: &mut Vec<Write>,
-        send: impl FnMut(NodeId, RaftMessage),
+        records: &mut Vec<Record>,
+        mut send: impl FnMut(NodeId, RaftMessage),
     ) -> Result<TurnOutput, StoreError> {
-        if let Some(error) = self.raft.store().failure.take() {
-            return Err(error);
-        }
-        if !self.raft.has_ready() {
-            return Ok(TurnOutput::default());
-        }
         let mut ready = self.raft.ready();
+        let log = self.raft.mut_store();
+        log.failure.take().map_or(Ok(()), Err)?;
+        let bodies = log.bodies.take();
+        let address = |it: eraftpb::Message| Some((NodeId(it.to), RaftMessage::new(it, &bodies)?));
         // A leader's entries travel while it writes them.
-        dispatch(ready.take_messages(), send);
-        let (entries, committed) = (ready.take_entries(), ready.take_committed_entries());
-        let tokens =
-            ready.take_read_states().into_iter().filter_map(|it| it.request_ctx.try_into().ok());
-        let confirmed = tokens.map(u64::from_le_bytes).max();
-        let (must_sync, log) = (ready.must_sync(), self.raft.mut_store());
+        ready.take_messages().into_iter().filter_map(address).for_each(|(to, it)| send(to, it));
+        let messages = ready.take_persisted_messages().into_iter().filter_map(address).collect();
+        self.unwritten.push_back(UnwrittenTurn {
+            number: ready.number(),
+            after: self.appended,
+            messages,
+        });
+
         if let Some(hard) = ready.hs() {
             (log.state.term, log.state.vote, log.state.commit) =
                 (hard.term, hard.vote, hard.commit);
         }
-        log.append(entries, writes);
-        self.unpersisted = Some((ready.number(), ready.take_persisted_messages()));
+        log.append(ready.entries(), &bodies, records);
+        let tokens =
+            ready.take_read_states().into_iter().filter_map(|it| it.request_ctx.try_into().ok());
+        let confirmed = tokens.map(u64::from_le_bytes).max();
+        let (must_sync, committed) = (ready.must_sync(), ready.take_committed_entries());
         self.raft.advance_append_async(ready);
-
-        let committed = committed.into_iter().map(|entry| self.apply(entry)).collect();
-        if must_sync {
-            self.raft.store().save(writes);
-        }
+        let committed = committed.into_iter().map(|entry| self.apply(entry, &bodies)).collect();
+        records.extend(must_sync.then(|| self.state_record()));
         Ok(TurnOutput { committed, confirmed })
     }
 
-    /// Ends a turn whose writes are on disk.
-    pub(crate) fn persisted(&mut self, send: impl FnMut(NodeId, RaftMessage)) {
-        if let Some((number, messages)) = self.unpersisted.take() {
+    /// Adds records to the journal, and returns whether there are any. The last turn and all later
+    /// ones wait for them.
+    pub(crate) fn append(&mut self, records: Vec<Record>) -> bool {
+        let has_records = !records.is_empty();
+        if has_records {
+            self.appended = self.raft.store().storage.journal.append(records);
+            self.unwritten.back_mut().into_iter().for_each(|turn| turn.after = self.appended);
+        }
+        has_records
+    }
+
+    /// Ends the turns whose records are durable.
+    pub(crate) fn on_written(&mut self, mut send: impl FnMut(NodeId, RaftMessage)) {
+        while let Some(UnwrittenTurn { number, messages, .. }) = self
+            .unwritten
+            .pop_front_if(|turn| self.raft.store().storage.journal.is_durable(turn.after))
+        {
             self.raft.on_persist_ready(number);
-            dispatch(messages, send);
+            messages.into_iter().for_each(|(to, message)| send(to, message));
         }
     }
 
-    fn apply(&mut self, entry: Entry) -> (u64, Bytes) {
+    /// Whether any of its records has yet to be written.
+    pub(crate) fn is_writing(&self) -> bool {
+        !self.unwritten.is_empty() || !self.raft.store().storage.journal.is_durable(self.appended)
+    }
+
+    pub(crate) fn state_record(&self) -> Record {
+        self.raft.store().state_record()
+    }
+
+    fn apply(&mut self, entry: Entry, bodies: &Bodies) -> (u64, Encoded) {
         if let Some(change) = ConfigChange::of(&entry)
             && let Ok(conf) = self.raft.apply_conf_change(&change.for_raft())
         {
@@ -244,7 +297,7 @@ impl RaftGroup {
             self.raft.mut_store().state.config =
                 GroupConfig { voters, learners, since: entry.index };
             // The next entry carries the commit index to the followers' disks.
-            self.config_durable_at = self.raft.raft.raft_log.last_index() + 1;
+            self.config_durable_at = self.last_index() + 1;
             // A leader may apply its own removal, proposed by an earlier leader. `raft` would keep
             // it as a leader that accepts no entry.
             if self.is_elected() && !self.config().voters.contains(&self.id()) {
@@ -253,14 +306,21 @@ impl RaftGroup {
         }
         self.raft.mut_store().set_applied(entry.index);
         self.raft.advance_apply_to(entry.index);
-        (entry.index, entry.data)
+        (entry.index, bodies.join(&entry))
     }
 
-    /// Deletes the entries up to `index`, or up to the last that is applied.
-    pub(crate) fn trim(&mut self, index: u64, writes: &mut Vec<Write>) {
-        let log = self.raft.mut_store();
-        log.trim(index.min(log.state.applied), writes);
-        log.save(writes);
+    /// Deletes the entries up to `index`. A stored state must say that they are applied.
+    pub(crate) fn trim(&mut self, index: u64) {
+        self.raft.mut_store().trim(index);
+    }
+
+    /// The index of the entry before the first.
+    pub(crate) fn base(&self) -> u64 {
+        self.state().base.index
+    }
+
+    pub(crate) fn has_short_log(&self) -> bool {
+        self.raft.store().is_short()
     }
 
     /// The term in which this node leads, once it has applied all that came before.
@@ -328,8 +388,8 @@ impl RaftGroup {
         if let Some(change) = goal.next_change(self.config(), self.id(), |node| self.keeps_up(node))
         {
             _ = self.raft.propose_conf_change(change.value(), ConfChange::default());
-        } else if self.raft.raft.raft_log.last_index() < self.config_durable_at {
-            self.propose(Vec::new());
+        } else if self.last_index() < self.config_durable_at {
+            self.propose(Encoded::default());
         } else if let Some(successor) =
             self.successor(goal.preferred_leaders).filter(|_| self.ticks >= self.next_transfer)
         {
@@ -381,12 +441,5 @@ impl RaftGroup {
         let progress = self.raft.raft.prs().get(node.0)?;
         let has_replica = progress.next_idx > self.state().base.index;
         has_replica.then(|| self.raft.raft.raft_log.committed.saturating_sub(progress.matched))
-    }
-}
-
-fn dispatch(messages: Vec<eraftpb::Message>, mut send: impl FnMut(NodeId, RaftMessage)) {
-    for message in messages {
-        let to = NodeId(message.to);
-        RaftMessage::new(message).into_iter().for_each(|message| send(to, message));
     }
 }

@@ -1,17 +1,19 @@
-//! A group's log as `raft` reads it: the latest entries from memory, and older ones from the store.
+//! A group's log as `raft` reads it: the latest entries from memory, and older ones from the journal.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use keelmq_storage::disk::{Disk, Family, Write};
+use keelmq_storage::StoreError;
+use keelmq_storage::disk::Family;
+use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::ShardId;
-use keelmq_storage::{StoreError, log};
+use keelmq_storage::journal::Record;
+use keelmq_storage::store::Storage;
 use raft::eraftpb::{ConfState, Entry, HardState, Snapshot};
 use raft::{GetEntriesContext, RaftState, StorageError};
 use serde::{Deserialize, Serialize};
 
-use super::message::{entry, value_of};
+use super::bodies::Bodies;
 use crate::ids::NodeId;
 use crate::record;
 
@@ -35,7 +37,7 @@ pub(crate) struct GroupConfig {
     pub(crate) since: u64,
 }
 
-/// All that is stored of a group beside its entries. It is written together with them.
+/// All that is stored of a group beside its entries. It is in the same write of the journal.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct GroupState {
     pub(super) term: u64,
@@ -56,12 +58,14 @@ pub(crate) struct GroupState {
 pub(super) struct Log {
     pub(super) state: GroupState,
     /// The end of the log, with all that has not been applied.
-    recent: VecDeque<Entry>,
+    recent: VecDeque<Encoded>,
     recent_bytes: usize,
+    /// Those of the entries that `raft` has been given since the last turn.
+    pub(super) bodies: RefCell<Bodies>,
     pub(super) shard: ShardId,
-    pub(super) disk: Arc<dyn Disk>,
+    pub(super) storage: Storage,
     /// `raft` has no way to pass an error of the disk on.
-    pub(super) failure: Cell<Option<StoreError>>,
+    pub(super) failure: RefCell<Option<StoreError>>,
 }
 
 impl GroupConfig {
@@ -105,89 +109,113 @@ impl GroupState {
 }
 
 impl Log {
+    /// A log without entries, whatever the journal still holds.
+    pub(super) fn new(state: GroupState, shard: ShardId, storage: Storage) -> Self {
+        let (recent, recent_bytes, bodies, failure) = Default::default();
+        Self { state, recent, recent_bytes, bodies, shard, storage, failure }
+    }
+
     pub(super) fn open(
         state: GroupState,
         shard: ShardId,
-        disk: Arc<dyn Disk>,
+        storage: Storage,
     ) -> Result<Self, StoreError> {
-        let mut log = Self {
-            state,
-            recent: VecDeque::new(),
-            recent_bytes: 0,
-            shard,
-            disk,
-            failure: Cell::new(None),
-        };
-        let GroupState { applied, last, .. } = log.state;
-        if applied < last {
-            log.recent = log.read(applied + 1, last + 1, usize::MAX)?.into();
-            log.recent_bytes = log.recent.iter().map(weight).sum();
-        }
+        let mut log = Self::new(state, shard, storage);
+        let GroupState { applied, last, base, .. } = log.state;
+        // The stored base may be older than the last trim.
+        let run = log.storage.journal.indexes(shard).pop().filter(|run| run.end == last + 1);
+        log.trim(base.index.max(run.map_or(last, |run| run.start - 1)).min(applied));
+        log.recent = log.storage.journal.read(shard, applied + 1..last + 1, usize::MAX)?.into();
+        log.recent_bytes = log.recent.iter().map(weight).sum();
         if log.recent.len() as u64 != last - applied {
-            return Err(StoreError::inconsistent(Family::Log, "entries are missing"));
+            return Err(missing_entries());
         }
         Ok(log)
     }
 
     /// Adds entries, in place of any from their first index on.
-    pub(super) fn append(&mut self, entries: Vec<Entry>, writes: &mut Vec<Write>) {
+    pub(super) fn append(&mut self, entries: &[Entry], bodies: &Bodies, records: &mut Vec<Record>) {
         let Some(first) = entries.first().map(|entry| entry.index) else { return };
-        if first <= self.state.last {
-            writes.push(log::delete(self.shard, first..self.state.last + 1));
-            self.state.terms.retain(|start| start.index < first);
-            while let Some(replaced) = self.recent.pop_back_if(|entry| entry.index >= first) {
-                self.recent_bytes -= weight(&replaced);
-            }
+        self.state.terms.retain(|start| start.index < first);
+        for _ in first..=self.state.last {
+            self.recent_bytes -= self.recent.pop_back().as_ref().map_or(0, weight);
         }
-        for entry in entries {
-            if self.state.terms.last().unwrap_or(&self.state.base).term != entry.term {
-                self.state.terms.push(LogPosition { term: entry.term, index: entry.index });
+        for raft_entry @ &Entry { index, term, .. } in entries {
+            if self.state.terms.last().unwrap_or(&self.state.base).term != term {
+                self.state.terms.push(LogPosition { term, index });
             }
-            self.state.last = entry.index;
-            writes.push(log::put(self.shard, entry.index, value_of(&entry).to_vec()));
+            self.state.last = index;
+            let entry = bodies.join(raft_entry);
             self.recent_bytes += weight(&entry);
-            self.recent.push_back(entry);
+            self.recent.push_back(entry.clone());
+            records.push(Record::Entry { shard: self.shard, index, term, entry });
         }
     }
 
     pub(super) fn set_applied(&mut self, index: u64) {
         self.state.applied = index;
-        while self.recent_bytes > RECENT_BYTES
-            && let Some(old) = self.recent.pop_front_if(|entry| entry.index <= index)
-        {
-            self.recent_bytes -= weight(&old);
+        while self.recent_bytes > RECENT_BYTES && self.first_recent() <= index {
+            self.evict();
         }
     }
 
-    /// Deletes the entries up to `index`, which have been applied.
-    pub(super) fn trim(&mut self, index: u64, writes: &mut Vec<Write>) {
-        let Some(term) = self.state.term_of(index).filter(|_| index > self.state.base.index) else {
-            return;
-        };
+    /// Deletes the entries up to `index`. A stored state must say that they are applied.
+    pub(super) fn trim(&mut self, index: u64) {
+        let Some(term) = self.state.term_of(index) else { return };
         self.state.base = LogPosition { term, index };
         self.state.terms.retain(|start| start.index > index);
-        while let Some(old) = self.recent.pop_front_if(|entry| entry.index <= index) {
-            self.recent_bytes -= weight(&old);
+        while self.first_recent() <= index {
+            self.evict();
         }
-        writes.push(log::trim(self.shard, index));
+        self.storage.journal.trim(self.shard, index);
     }
 
-    pub(super) fn save(&self, writes: &mut Vec<Write>) {
-        writes.push(record::put(&record::group_key(self.shard), &self.state));
+    pub(super) fn state_record(&self) -> Record {
+        record::put(&record::group_key(self.shard), &self.state)
     }
 
-    fn read(&self, from: u64, until: u64, max_bytes: usize) -> Result<Vec<Entry>, StoreError> {
-        let values = log::read(&*self.disk, self.shard, from..until, max_bytes)?;
-        let term = |index| self.state.term_of(index).unwrap_or_default();
-        Ok((from..)
-            .zip(values)
-            .map(|(index, value)| entry(index, term(index), value.into()))
-            .collect())
+    pub(super) fn has_failed(&self) -> bool {
+        self.failure.borrow().is_some()
+    }
+
+    /// Whether it is so short that all of it is in memory.
+    pub(super) fn is_short(&self) -> bool {
+        self.first_recent() == self.state.base.index + 1
+    }
+
+    fn first_recent(&self) -> u64 {
+        self.state.last + 1 - self.recent.len() as u64
+    }
+
+    fn evict(&mut self) {
+        self.recent_bytes -= self.recent.pop_front().as_ref().map_or(0, weight);
+    }
+
+    fn read(&self, from: u64, until: u64, max_bytes: usize) -> Result<Vec<Encoded>, StoreError> {
+        let first_recent = self.first_recent();
+        if from < first_recent {
+            let entries =
+                self.storage.journal.read(self.shard, from..until.min(first_recent), max_bytes)?;
+            return if entries.is_empty() { Err(missing_entries()) } else { Ok(entries) };
+        }
+        let mut bytes = 0;
+        let wanted =
+            self.recent.range((from - first_recent) as usize..(until - first_recent) as usize);
+        let fits = |entry: &&Encoded| {
+            let had_room = bytes < max_bytes;
+            bytes += entry.weight();
+            had_room
+        };
+        Ok(wanted.take_while(fits).cloned().collect())
     }
 }
 
-fn weight(entry: &Entry) -> usize {
-    size_of::<Entry>() + entry.data.len()
+fn weight(entry: &Encoded) -> usize {
+    size_of::<Encoded>() + entry.weight()
+}
+
+fn missing_entries() -> StoreError {
+    StoreError::inconsistent(Family::Log, "entries are missing")
 }
 
 impl raft::Storage for Log {
@@ -212,22 +240,16 @@ impl raft::Storage for Log {
             return Err(StorageError::Compacted.into());
         }
         let max_bytes = max_size.into().map_or(usize::MAX, |size| size as usize);
-        let first_recent = self.recent.front().map_or(self.state.last + 1, |entry| entry.index);
-        if low < first_recent {
-            return self.read(low, high.min(first_recent), max_bytes).map_err(|error| {
-                self.failure.set(Some(error));
-                StorageError::Compacted.into()
-            });
-        }
-        let mut bytes = 0;
-        let wanted =
-            self.recent.range((low - first_recent) as usize..(high - first_recent) as usize);
-        let fits = |entry: &&Entry| {
-            let had_room = bytes < max_bytes;
-            bytes += entry.data.len();
-            had_room
-        };
-        Ok(wanted.take_while(fits).cloned().collect())
+        let entries = self.read(low, high, max_bytes).map_err(|error| {
+            self.failure.replace(Some(error));
+            StorageError::Compacted
+        })?;
+        let (bodies, term) =
+            (&mut *self.bodies.borrow_mut(), |at| self.state.term_of(at).unwrap_or(0));
+        Ok((low..)
+            .zip(entries)
+            .map(|(index, entry)| bodies.split(index, term(index), entry))
+            .collect())
     }
 
     fn term(&self, index: u64) -> raft::Result<u64> {

@@ -2,9 +2,11 @@
 //! an advisory, and is never given bytes from the network or the disk.
 
 use bytes::Bytes;
+use keelmq_storage::encoding::Encoded;
 use raft::eraftpb::{self, ConfChange, ConfChangeType, Entry, EntryType, MessageType};
 use serde::{Deserialize, Serialize};
 
+use super::bodies::Bodies;
 use crate::frame::{self, Priority};
 use crate::ids::NodeId;
 
@@ -31,7 +33,7 @@ pub(crate) struct RaftMessage {
     log_term: u64,
     index: u64,
     /// Those after `index`, each with its term.
-    entries: Vec<(u64, Bytes)>,
+    entries: Vec<(u64, Encoded)>,
     commit: u64,
     commit_term: u64,
     reject: bool,
@@ -47,13 +49,13 @@ pub(super) enum ConfigChange {
 }
 
 impl RaftMessage {
-    pub(super) fn new(message: eraftpb::Message) -> Option<Self> {
+    pub(super) fn new(message: eraftpb::Message, bodies: &Bodies) -> Option<Self> {
         Some(Self {
             kind: KINDS.iter().position(|kind| *kind == message.msg_type)? as u8,
             term: message.term,
             log_term: message.log_term,
             index: message.index,
-            entries: message.entries.iter().map(|entry| (entry.term, value_of(entry))).collect(),
+            entries: message.entries.iter().map(|entry| (entry.term, bodies.join(entry))).collect(),
             commit: message.commit,
             commit_term: message.commit_term,
             reject: message.reject,
@@ -62,7 +64,12 @@ impl RaftMessage {
         })
     }
 
-    pub(super) fn open(self, from: NodeId, to: NodeId) -> Option<eraftpb::Message> {
+    pub(super) fn open(
+        self,
+        from: NodeId,
+        to: NodeId,
+        bodies: &mut Bodies,
+    ) -> Option<eraftpb::Message> {
         let entries = (self.index + 1..).zip(self.entries);
         Some(eraftpb::Message {
             msg_type: *KINDS.get(usize::from(self.kind))?,
@@ -71,7 +78,9 @@ impl RaftMessage {
             term: self.term,
             log_term: self.log_term,
             index: self.index,
-            entries: entries.map(|(index, (term, value))| entry(index, term, value)).collect(),
+            entries: entries
+                .map(|(index, (term, value))| bodies.split(index, term, value))
+                .collect(),
             commit: self.commit,
             commit_term: self.commit_term,
             reject: self.reject,
@@ -79,6 +88,11 @@ impl RaftMessage {
             context: self.context,
             ..eraftpb::Message::default()
         })
+    }
+
+    /// Roughly the memory that its entries take.
+    pub(crate) fn weight(&self) -> usize {
+        self.entries.iter().map(|(_, entry)| entry.weight()).sum()
     }
 
     pub(crate) fn priority(&self) -> Priority {

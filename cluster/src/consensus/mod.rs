@@ -3,6 +3,7 @@
 //! Start at `group`, which says how a caller drives one. `log` is its storage, and `reconfigure`
 //! moves its replicas from node to node.
 
+mod bodies;
 mod election;
 mod group;
 mod log;

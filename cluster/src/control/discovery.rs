@@ -102,7 +102,7 @@ impl Discovery {
         let founder = others
             .into_values()
             .chain([me])
-            .min_by_key(|it| (it.store != StoreState::Standalone, it.id));
+            .min_by_key(|it| (it.store != StoreState::Standalone, it.shards, it.id));
         Ok(match founder.filter(|founder| founder.id != me.id) {
             Some(founder) => {
                 self.wait(format!("waiting for {:?} to found the cluster", founder.name))

@@ -1,8 +1,7 @@
 //! This node's id, and the cluster that it belongs to, as its data folder records them.
 
-use std::sync::Arc;
-
-use keelmq_storage::disk::{Disk, Durability, Write};
+use keelmq_storage::journal::Record;
+use keelmq_storage::store::Storage;
 use keelmq_storage::{CLUSTER_KEY, StoreError};
 
 use super::message::{NodeInfo, StoreState};
@@ -19,22 +18,23 @@ pub(super) struct LocalNode {
     /// `None` while the node looks for a cluster.
     membership: Option<Membership>,
     has_data: bool,
-    disk: Arc<dyn Disk>,
+    storage: Storage,
 }
 
-/// The id of the node that `disk` belongs to. It is made from `seed` if there is none yet.
-pub fn identify(disk: &dyn Disk, seed: u64) -> Result<NodeId, StoreError> {
+/// The id of the node that `storage` belongs to. It is made from `seed` if there is none yet.
+pub fn identify(storage: &Storage, seed: u64) -> Result<NodeId, StoreError> {
     let new = Identity { id: NodeId(fastrand::Rng::with_seed(seed).u64(1..)), starts: 0 };
-    let Identity { id, starts } = record::load(disk, NODE_KEY)?.unwrap_or(new);
-    disk.write(&[record::put(NODE_KEY, &Identity { id, starts: starts + 1 })], Durability::Fsync)?;
+    let Identity { id, starts } = record::load(storage, NODE_KEY)?.unwrap_or(new);
+    record::write(storage, [record::put(NODE_KEY, &Identity { id, starts: starts + 1 })])?;
     Ok(id)
 }
 
 impl LocalNode {
-    pub(super) fn open(disk: Arc<dyn Disk>, has_data: bool) -> Result<Self, ClusterError> {
-        let Identity { id, starts } = record::load(&*disk, NODE_KEY)?.ok_or(StoreError::Stopped)?;
-        let membership = record::load(&*disk, CLUSTER_KEY)?;
-        let node = Self { id, starts, membership, has_data, disk };
+    pub(super) fn open(storage: Storage, has_data: bool) -> Result<Self, ClusterError> {
+        let Identity { id, starts } =
+            record::load(&storage, NODE_KEY)?.ok_or(StoreError::Stopped)?;
+        let membership = record::load(&storage, CLUSTER_KEY)?;
+        let node = Self { id, starts, membership, has_data, storage };
         if node.has_left() { Err(ClusterError::HasLeft) } else { Ok(node) }
     }
 
@@ -47,11 +47,11 @@ impl LocalNode {
         self.membership.is_some_and(|it| it.has_left)
     }
 
-    /// Founds `cluster`. `install` must sync the given writes together with the first metadata.
+    /// Founds `cluster`. `install` must sync the given records together with the first metadata.
     pub(super) fn found(
         &mut self,
         cluster: ClusterId,
-        install: impl FnOnce(Vec<Write>) -> Result<(), StoreError>,
+        install: impl FnOnce(Vec<Record>) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
         let membership = Membership { cluster, has_left: false };
         install(vec![record::put(CLUSTER_KEY, &membership)])?;
@@ -60,7 +60,8 @@ impl LocalNode {
         Ok(())
     }
 
-    pub(super) fn join(&mut self, cluster: ClusterId) -> Result<(), StoreError> {
+    pub(super) fn join(&mut self, cluster: ClusterId, shards: u8) -> Result<(), StoreError> {
+        self.storage.disk.set_shards(shards)?;
         self.set_membership(Membership { cluster, has_left: false })?;
         tracing::info!(%cluster, "joined a cluster");
         Ok(())
@@ -75,7 +76,7 @@ impl LocalNode {
     }
 
     fn set_membership(&mut self, membership: Membership) -> Result<(), StoreError> {
-        self.disk.write(&[record::put(CLUSTER_KEY, &membership)], Durability::Fsync)?;
+        record::write(&self.storage, [record::put(CLUSTER_KEY, &membership)])?;
         self.membership = Some(membership);
         Ok(())
     }

@@ -26,7 +26,8 @@ pub(super) enum ControlMessage {
     /// The member that has the joining node's name and address. Only a node that started after that
     /// member can repeat this id, so a late `Join` from an earlier node displaces nobody.
     NameInUse(NodeId),
-    Accepted,
+    /// Into a cluster with this many shards.
+    Accepted(u8),
     Refused(String),
 
     Gossip(Bytes),

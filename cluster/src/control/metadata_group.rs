@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use keelmq_storage::StoreError;
-use keelmq_storage::disk::{Disk, Durability, Write};
+use keelmq_storage::journal::Record;
+use keelmq_storage::store::Storage;
 
 use super::message::ControlMessage;
 use crate::consensus::{GroupConfig, LogPosition, RaftGroup, RaftMessage};
@@ -22,7 +23,7 @@ pub(super) struct MetadataGroup {
     pub(super) raft: RaftGroup,
     /// `None` until this node has received its first snapshot.
     pub(super) metadata: Option<Arc<ClusterMetadata>>,
-    disk: Arc<dyn Disk>,
+    storage: Storage,
     contact: Contact,
 }
 
@@ -39,11 +40,11 @@ struct Contact {
 }
 
 impl MetadataGroup {
-    pub(super) fn open(id: NodeId, disk: Arc<dyn Disk>, seed: u64) -> Result<Self, StoreError> {
-        let state = record::load(&*disk, &record::group_key(METADATA_GROUP))?.unwrap_or_default();
-        let raft = RaftGroup::open(id, state, METADATA_GROUP, disk.clone(), seed)?;
-        let metadata = record::load(&*disk, METADATA_KEY)?.map(Arc::new);
-        Ok(Self { raft, metadata, disk, contact: Contact::default() })
+    pub(super) fn open(id: NodeId, storage: Storage, seed: u64) -> Result<Self, StoreError> {
+        let state = record::load(&storage, &record::group_key(METADATA_GROUP))?.unwrap_or_default();
+        let raft = RaftGroup::open(id, state, METADATA_GROUP, storage.clone(), seed)?;
+        let metadata = record::load(&storage, METADATA_KEY)?.map(Arc::new);
+        Ok(Self { raft, metadata, storage, contact: Contact::default() })
     }
 
     pub(super) fn receive(&mut self, from: NodeId, message: RaftMessage, now: Uptime) {
@@ -72,22 +73,22 @@ impl MetadataGroup {
         }
     }
 
-    /// Starts from `metadata`, and writes that together with `writes`.
+    /// Starts from `metadata`, and writes that together with `records`.
     pub(super) fn install(
         &mut self,
         position: LogPosition,
         config: GroupConfig,
         metadata: ClusterMetadata,
-        mut writes: Vec<Write>,
+        mut records: Vec<Record>,
     ) -> Result<(), StoreError> {
-        self.raft.install(position, config, &mut writes)?;
-        writes.push(record::put(METADATA_KEY, &metadata));
+        self.raft.install(position, config, &mut records)?;
+        records.push(record::put(METADATA_KEY, &metadata));
         self.metadata = Some(Arc::new(metadata));
-        Ok(self.disk.write(&writes, Durability::Fsync)?)
+        record::write(&self.storage, records)
     }
 
     pub(super) fn propose(&mut self, metadata: &ClusterMetadata) {
-        self.raft.propose(frame::encode(&(METADATA_ENTRY, metadata)));
+        self.raft.propose(frame::encode(&(METADATA_ENTRY, metadata)).into());
     }
 
     /// A snapshot for a member whose log is too short, if there is such a member.
@@ -110,24 +111,30 @@ impl MetadataGroup {
         self.record_contact(self.raft.is_elected(), now);
         let (mut confirmed, mut send) =
             (None, |to, message| outgoing.push((to, ControlMessage::Raft(message))));
+        // The journal reuses no segment that holds one of the kept entries.
+        let journal = &self.storage.journal;
+        if journal.age_bytes(METADATA_GROUP) > journal.capacity_bytes() / 2 {
+            record::write(&self.storage, [Record::Rewrite(METADATA_GROUP)])?;
+        }
         while self.raft.has_work() {
-            let mut writes = Vec::new();
-            let output = self.raft.prepare(&mut writes, &mut send)?;
+            let mut records = Vec::new();
+            let output = self.raft.prepare(&mut records, &mut send)?;
             confirmed = confirmed.max(output.confirmed);
             for (_, entry) in &output.committed {
-                if let Some((&METADATA_ENTRY, metadata)) = entry.split_first() {
+                if let Some((&METADATA_ENTRY, metadata)) = entry.bytes.split_first() {
                     let metadata: ClusterMetadata = record::decode(metadata)?;
-                    writes.push(record::put(METADATA_KEY, &metadata));
+                    records.push(record::put(METADATA_KEY, &metadata));
                     self.metadata = Some(Arc::new(metadata));
                 }
             }
+            records.extend(output.committed.last().map(|_| self.raft.state_record()));
+            if self.raft.append(records) {
+                journal.flush()?;
+            }
+            self.raft.on_written(&mut send);
             if let Some((index, _)) = output.committed.last() {
-                self.raft.trim(index.saturating_sub(KEPT_ENTRIES), &mut writes);
+                self.raft.trim(index.saturating_sub(KEPT_ENTRIES));
             }
-            if !writes.is_empty() {
-                self.disk.write(&writes, Durability::Fsync)?;
-            }
-            self.raft.persisted(&mut send);
         }
         Ok(confirmed)
     }

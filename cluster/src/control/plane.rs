@@ -1,10 +1,9 @@
 //! Drives the parts of the control plane, and passes each message to the part that it is for.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_storage::disk::Disk;
+use keelmq_storage::store::Storage;
 use keelmq_storage::time::Timestamp;
 
 use super::controller::{Controller, Renewal, metadata_voters};
@@ -58,18 +57,18 @@ impl<N: Network> Control<N> {
     /// session or message.
     pub fn open(
         settings: Settings,
-        disk: Arc<dyn Disk>,
+        storage: Storage,
         network: N,
         has_data: bool,
         seed: u64,
     ) -> Result<Self, ClusterError> {
-        let node = LocalNode::open(disk.clone(), has_data)?;
+        let node = LocalNode::open(storage.clone(), has_data)?;
         let (id, starts) = (node.id, node.starts);
         let mut random = fastrand::Rng::with_seed(seed);
         Ok(Self {
             node,
             gossip: Gossip::new(id, starts, &settings, random.u64(..)),
-            metadata_group: MetadataGroup::open(id, disk, random.u64(..))?,
+            metadata_group: MetadataGroup::open(id, storage, random.u64(..))?,
             reports: Reports::new(settings.failure_timeout),
             lease_holder: LeaseHolder::new(starts),
             time: ClusterTime::default(),
@@ -153,7 +152,7 @@ impl<N: Network> Control<N> {
         }
         for (to, frame) in frames {
             if let Some(address) = self.address_of(to) {
-                self.network.send(&address, Priority::Urgent, frame);
+                self.network.send(&address, Priority::Urgent, frame.into());
             }
         }
         Ok(self.next_tick)
@@ -382,7 +381,7 @@ impl<N: Network> Control<N> {
     fn send(&mut self, address: &Address, to: Option<NodeId>, message: &ControlMessage) {
         let mut frame = self.node.begin_frame(to);
         frame::append(message, &mut frame);
-        self.network.send(address, Priority::Urgent, frame);
+        self.network.send(address, Priority::Urgent, frame.into());
     }
 }
 
@@ -411,8 +410,8 @@ impl<N: Network> Control<N> {
                 (ControlMessage::NameInUse(id), Some(_)) if is_chosen => {
                     self.discovery.namesake = Some(id)
                 }
-                (ControlMessage::Accepted, Some(cluster)) if is_chosen => {
-                    self.on_accepted(cluster)?
+                (ControlMessage::Accepted(shards), Some(cluster)) if is_chosen => {
+                    self.on_accepted(cluster, shards)?
                 }
                 (ControlMessage::Refused(why), Some(_)) if is_chosen => {
                     return Err(ClusterError::Refused(why));
@@ -495,14 +494,11 @@ impl<N: Network> Control<N> {
                 controller.map(|controller| (controller, ControlMessage::Join(info, namesake))),
             );
         };
-        let is_member = self
-            .metadata_group
-            .metadata
-            .as_ref()
-            .is_some_and(|it| it.members.contains_key(&info.id));
+        let metadata = self.metadata_group.metadata.as_ref();
+        let joined = metadata.filter(|it| it.members.contains_key(&info.id));
         let answer = match controller.join(&info, namesake, &self.reports, now.uptime) {
             Ok(Some(namesake)) => ControlMessage::NameInUse(namesake),
-            Ok(None) if is_member => ControlMessage::Accepted,
+            Ok(None) if let Some(it) = joined => ControlMessage::Accepted(it.shards.len() as u8),
             // The new member is not committed yet. The node will ask again.
             Ok(None) => return,
             Err(why) => ControlMessage::Refused(why),
@@ -510,8 +506,8 @@ impl<N: Network> Control<N> {
         self.send(&info.address, Some(info.id), &answer);
     }
 
-    fn on_accepted(&mut self, cluster: ClusterId) -> Result<(), ClusterError> {
-        self.node.join(cluster)?;
+    fn on_accepted(&mut self, cluster: ClusterId, shards: u8) -> Result<(), ClusterError> {
+        self.node.join(cluster, shards)?;
         self.send_hellos();
         Ok(())
     }

@@ -3,17 +3,14 @@
 //! Variants and fields are encoded by position, so a change needs a new version in
 //! `runtime/net/tls.rs`.
 
-use bytes::Bytes;
 use keelmq_storage::cluster::{Demand, Route, RouteUpdate};
+use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId, ShardSet};
-use keelmq_storage::message::Message;
-use keelmq_storage::notice::{DeliveryCursor, Notice};
+use keelmq_storage::notice::DeliveryCursor;
 use keelmq_storage::query::{Query, QueryId};
 use keelmq_storage::replica::Chunk;
-use keelmq_storage::route::Relay;
 use serde::{Deserialize, Serialize};
 
-use super::channel::Packet;
 use crate::consensus::{GroupConfig, LogPosition, RaftMessage};
 
 /// One item of a frame.
@@ -28,18 +25,26 @@ pub(super) enum FrameItem {
     },
 }
 
+/// What a channel sends.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Packet {
+    /// A run of [`PeerMessage`]s.
+    Segment { pass: u64, number: u64, messages: Encoded },
+    /// The segments up to `sent` have been sent.
+    Probe { pass: u64, sent: u64 },
+    /// The segments up to `received` have arrived. The next was lost in the pass `gap`.
+    Ack { received: u64, gap: Option<u64> },
+}
+
 /// A message arrives once and in order, unless its sender or its receiver loses its lease.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum PeerMessage {
     /// The incarnations that the sender knows of.
     Incarnations(LiveIncarnations),
-    /// The sender leads a shard in this term.
-    NewLeader(ShardId, u64),
-    /// To and from the leader of a shard in a term. Messages of another term are ignored.
-    ToLeader(ShardId, u64, LeaderRequest),
-    FromLeader(ShardId, u64, Notice),
-    Relay(Message, Relay),
-
+    /// For the lane of this shard.
+    Shard(ShardId, ShardTraffic),
+    /// A run of `(Message, Relay)`.
+    Relay(Encoded),
     Routes(RouteMessage),
     /// Asks for a `BarrierDone` with this number, once the receiver holds the routes of this
     /// digest.
@@ -48,17 +53,27 @@ pub(super) enum PeerMessage {
     /// all its batches for these shards, are applied.
     FlushBarrier(u64, ShardSet),
     BarrierDone(u64),
-
-    /// With the number that the leader gave the transfer.
-    Snapshot(ShardId, u64, TransferStep),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ShardTraffic {
+    /// The sender leads the shard in this term.
+    NewLeader(u64),
+    /// To the leader in a term. Messages of another term are ignored, both ways.
+    ToLeader(u64, LeaderRequest),
+    /// A run of notices, each after the index of the proposer that it is for.
+    FromLeader(u64, Encoded),
+    /// With the number that the leader gave the transfer.
+    Snapshot(u64, TransferStep),
+}
+
+/// A number in front is the index of the proposer on its node.
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) enum LeaderRequest {
-    /// A proposer's first request to a leader. It says where each connection's deliveries go on.
-    Resume(Vec<DeliveryCursor>),
-    Batch(Bytes),
-    Ask(QueryId, Query),
+    /// Says where each connection's deliveries go on. A proposer gets no notice before it.
+    Resume(u16, Vec<DeliveryCursor>),
+    Batch(Encoded),
+    Ask(u16, QueryId, Query),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -1,33 +1,22 @@
-//! The data plane: this node's proposer and its replicas, connected to those of the other nodes.
+//! The data plane: this node's lanes, joined to those of the other nodes.
 //!
-//! It runs on the commit thread in place of a lone node's engine. It has no thread and no socket,
-//! and is told the time.
+//! It has no thread and no socket, and is told the time. It comes in two parts:
 //!
-//! A stored publish takes this path. The proposer puts it in a batch, and a `shard_client` sends
-//! the batch through `peers` to the shard's `leader`, which proposes it to the Raft group. Once it
-//! is committed, each `shard` applies it, and the leader sends the proposers their notices.
+//! - A `lane` runs the Raft groups of its shards. It takes a proposer's batch to the shard's leader,
+//!   which may be the lane itself. Once the batch is committed, each replica applies it, and the
+//!   leader sends the proposers their notices.
+//! - The `hub` owns the channels to the other nodes, and all that needs no disk: routes, relays and
+//!   barriers. So a slow disk delays none of those.
 //!
-//! | Lives as long as | Modules |
-//! |---|---|
-//! | The process | `plane`, `shards`, `shard`, `log_retention`, `routes`, `frames` |
-//! | One lease of this node | `lease`, `fence`, `shard_client`, `barrier`, `peers` |
-//! | The leases of two nodes | `channel`, `snapshot` |
-//! | One term as a shard's leader | `leader` |
+//! The two meet in the `exchange`. `message` lists what passes between nodes.
 
-mod barrier;
-mod channel;
-mod fence;
-mod frames;
-mod leader;
-mod lease;
-mod log_retention;
+mod exchange;
+mod hub;
+mod lane;
 mod message;
-mod peers;
-mod plane;
-mod routes;
-mod shard;
-mod shard_client;
-mod shards;
-mod snapshot;
+mod open;
 
-pub use self::plane::Data;
+pub use self::exchange::Exchange;
+pub use self::hub::Hub;
+pub use self::lane::Replicated;
+pub use self::open::Data;

@@ -1,19 +1,18 @@
-//! Starts and stops a node: the data plane on the commit thread, and a thread each for the control
-//! plane and for the links.
+//! Starts and stops a node: the store's threads, one for the control plane, and one for the hub and
+//! the links.
 
 use std::net::TcpListener;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread::{self, JoinHandle};
 
-use keelmq_storage::StoreError;
+use keelmq_storage::bodies::SharedBodies;
 use keelmq_storage::cluster::NodeHost;
-use keelmq_storage::disk::Disk;
-use keelmq_storage::store::{CommitThread, Store};
+use keelmq_storage::store::{Storage, Store, StoreThreads};
+use keelmq_storage::{StoreError, time};
 use tokio::sync::oneshot;
 
 use super::control_driver::{ControlDriver, Event};
-use super::data_driver::DataDriver;
-use super::mailbox::Mailbox;
+use super::hub_driver::{self, HubHandle};
 use super::net;
 use super::net::Links;
 use super::rpc::RpcEndpoint;
@@ -40,64 +39,74 @@ pub struct Cluster {
 
 /// Stops the node's threads.
 pub struct ClusterThreads {
-    pub commit: CommitThread,
-    control: ControlThread,
-}
-
-struct ControlThread {
+    pub store: StoreThreads,
+    hub: Arc<HubHandle>,
+    /// Its sender is dropped when the hub has stopped.
+    hub_stopped: Mutex<mpsc::Receiver<()>>,
     events: mpsc::Sender<Event>,
-    thread: JoinHandle<Result<(), ClusterError>>,
+    control: JoinHandle<Result<(), ClusterError>>,
     /// The links are served until this is dropped.
     _links_guard: oneshot::Sender<()>,
 }
 
 impl Cluster {
-    /// Recovers the store and starts looking for the others. `on_failure` is dropped when the node
-    /// cannot go on, or has stopped.
+    /// Recovers the store and starts looking for the others. `on_failure` is called when the node
+    /// cannot go on.
     pub fn start(
-        disk: Box<dyn Disk>,
+        storage: Storage,
         settings: Settings,
         access: Access,
-        host: impl NodeHost + Send + 'static,
-        on_failure: impl FnOnce() + Clone + Send + 'static,
+        host: Arc<dyn NodeHost>,
+        on_failure: impl Fn() + Clone + Send + Sync + 'static,
     ) -> Result<(Store, Self, ClusterThreads), ClusterError> {
-        let (links, runtime, links_guard) = start_links(&access.secret)?;
-        let (mailbox, mut opened) = (Mailbox::default(), None);
-        let open = |disk: Arc<dyn Disk>, wall, uptime| {
-            let id = identify(&*disk, seed())?;
-            let (data, time) = Data::open(
-                id,
-                settings.clone(),
-                disk.clone(),
-                (host, links.clone()),
-                wall,
-                seed(),
-            )?;
-            let control =
-                Control::open(settings.clone(), disk, links.clone(), data.has_data(), seed());
-            opened = Some(control.map(|control| (id, control)));
-            Ok((DataDriver::new(data, mailbox.clone(), uptime), time))
-        };
-        let on_store_failure = on_failure.clone();
-        let (store, commit) = Store::start(disk, open, |_| on_store_failure())?;
-        let (id, control) = match opened.unwrap_or(Err(StoreError::Stopped.into())) {
-            Ok(opened) => opened,
-            Err(error) => return commit.stop().map_err(ClusterError::from).and(Err(error)),
-        };
+        let (links, runtime, _links_guard) = start_links(&access.secret, storage.disk.bodies())?;
+        let id = identify(&storage, seed())?;
+        let Data { store, exchange, hub, lanes, has_data, .. } = Data::open(
+            id,
+            &settings,
+            storage.clone(),
+            (host, links.clone()),
+            time::wall(),
+            seed(),
+        )?;
+        let control = Control::open(settings.clone(), storage, links.clone(), has_data, seed())?;
 
-        let (events, inbox) = mpsc::channel();
+        let ((events, inbox), handle) = (mpsc::channel(), Arc::<HubHandle>::default());
         let rpc = Arc::new(RpcEndpoint::new(id, links.clone(), seed()));
-        let receivers = (events.clone(), mailbox.clone(), store.clone(), rpc.clone());
-        listen(access, links, &runtime, receivers)?;
-        let driver = ControlDriver::new(control, store.clone(), mailbox, rpc.clone());
+        listen(access, links, &runtime, (events.clone(), handle.clone(), rpc.clone()))?;
+        let threads = StoreThreads::start(&store, lanes, on_failure.clone())?;
+
+        let (clock, data) = (store.clock().clone(), (exchange.clone(), handle.clone()));
+        let driver = ControlDriver::new(control, clock.clone(), data, rpc.clone());
         let run = move || driver.run(&inbox, &settings).inspect_err(|_| on_failure());
-        let thread = thread::Builder::new().name("keelmq-control".into()).spawn(run);
-        let control = ControlThread {
-            events: events.clone(),
-            thread: thread.map_err(ClusterError::Start)?,
-            _links_guard: links_guard,
+        let control = match thread::Builder::new().name("keelmq-control".into()).spawn(run) {
+            Ok(control) => control,
+            Err(error) => {
+                return threads
+                    .stop()
+                    .map_err(ClusterError::from)
+                    .and(Err(ClusterError::Start(error)));
+            }
         };
-        Ok((store, Self { events, rpc }, ClusterThreads { commit, control }))
+        let (running, hub_stopped) = mpsc::channel::<()>();
+        let hub = hub_driver::run(hub, exchange, handle.clone(), clock);
+        runtime.spawn(async move {
+            hub.await;
+            drop(running);
+        });
+        let (cluster, hub_stopped) = (Self { events: events.clone(), rpc }, hub_stopped.into());
+        Ok((
+            store,
+            cluster,
+            ClusterThreads {
+                store: threads,
+                hub: handle,
+                hub_stopped,
+                events,
+                control,
+                _links_guard,
+            },
+        ))
     }
 
     pub fn rpc(&self) -> &RpcEndpoint {
@@ -121,16 +130,25 @@ impl Cluster {
 
 impl ClusterThreads {
     /// Transfers this node's leaderships, checkpoints, and gives up the lease.
-    pub fn stop(self) -> Result<(), ClusterError> {
-        let stored = self.commit.stop();
-        _ = self.control.events.send(Event::Stop);
-        let controlled = self.control.thread.join().unwrap_or(Err(StoreError::Stopped.into()));
-        controlled.and(stored.map_err(ClusterError::from))
+    pub fn stop(mut self) -> Result<(), ClusterError> {
+        self.store.give_up_on_errors();
+        self.hub.stop();
+        _ = self.hub_stopped.get_mut().map(|stopped| stopped.recv());
+        self.store.stop_lanes();
+        _ = self.events.send(Event::Stop);
+        let controlled = self.control.join().unwrap_or(Err(StoreError::Stopped.into()));
+        match (controlled, self.store.stop()) {
+            (Ok(()) | Err(ClusterError::Store(StoreError::Stopped)), Err(error)) => {
+                Err(error.into())
+            }
+            (controlled, _) => controlled,
+        }
     }
 }
 
 fn start_links(
     secret: &str,
+    bodies: &SharedBodies,
 ) -> Result<(Links, tokio::runtime::Handle, oneshot::Sender<()>), ClusterError> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let (runtime, (links_guard, links_stopped)) =
@@ -142,27 +160,26 @@ fn start_links(
         runtime.shutdown_background();
     };
     thread::Builder::new().name("keelmq-links".into()).spawn(run).map_err(ClusterError::Start)?;
-    Ok((Links::new(secret, handle.clone())?, handle, links_guard))
+    Ok((Links::new(secret, bodies.clone(), handle.clone())?, handle, links_guard))
 }
 
 fn listen(
     access: Access,
     links: Links,
     runtime: &tokio::runtime::Handle,
-    (events, mailbox, store, rpc): (mpsc::Sender<Event>, Mailbox, Store, Arc<RpcEndpoint>),
+    (events, hub, rpc): (mpsc::Sender<Event>, Arc<HubHandle>, Arc<RpcEndpoint>),
 ) -> Result<(), ClusterError> {
     let _context = runtime.enter();
     let listener = access.listener.try_into().map_err(ClusterError::Start)?;
-    let (seeds, wake) = (events.clone(), store.waker());
+    let seeds = events.clone();
     runtime.spawn(net::watch_seeds(access.seeds, move |found| _ = seeds.send(Event::Seeds(found))));
-    runtime.spawn(net::accept(listener, links, move |received| match Plane::of(&received.frame) {
-        Some(Plane::Control) => _ = events.send(Event::Frame(received)),
-        Some(Plane::Data) => {
-            mailbox.lock().frames.push(received);
-            wake.unpark();
+    runtime.spawn(net::accept(listener, links, move |received| {
+        match Plane::of(&received.frame.bytes) {
+            Some(Plane::Control) => _ = events.send(Event::Frame(received)),
+            Some(Plane::Data) => hub.frames.send(received),
+            Some(Plane::Rpc) => rpc.receive(&received.frame.bytes),
+            None => {}
         }
-        Some(Plane::Rpc) => rpc.receive(&received.frame),
-        None => {}
     }));
     Ok(())
 }

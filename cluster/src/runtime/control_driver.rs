@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
 
-use keelmq_storage::store::Store;
+use keelmq_storage::time::Clock;
 use tokio::sync::oneshot;
 
-use super::mailbox::Mailbox;
+use super::hub_driver::HubHandle;
 use super::net::{Links, ReceivedFrame};
 use super::rpc::RpcEndpoint;
 use super::seed::seed;
 use crate::control::{Control, Moment, Order, Seeds, Status};
+use crate::data::Exchange;
 use crate::error::ClusterError;
 use crate::ids::Uptime;
 use crate::settings::Settings;
@@ -18,8 +19,9 @@ use crate::view::{Health, View};
 
 pub(super) struct ControlDriver {
     control: Control<Links>,
-    store: Store,
-    mailbox: Mailbox,
+    clock: Clock,
+    exchange: Arc<Exchange>,
+    hub: Arc<HubHandle>,
     rpc: Arc<RpcEndpoint>,
     /// The orders that await the controller's decision, by token.
     orders: BTreeMap<u64, oneshot::Sender<Result<(), String>>>,
@@ -39,11 +41,11 @@ pub(super) enum Event {
 impl ControlDriver {
     pub(super) fn new(
         control: Control<Links>,
-        store: Store,
-        mailbox: Mailbox,
+        clock: Clock,
+        (exchange, hub): (Arc<Exchange>, Arc<HubHandle>),
         rpc: Arc<RpcEndpoint>,
     ) -> Self {
-        Self { control, store, mailbox, rpc, orders: BTreeMap::new(), view: None }
+        Self { control, clock, exchange, hub, rpc, orders: BTreeMap::new(), view: None }
     }
 
     pub(super) fn run(
@@ -71,7 +73,7 @@ impl ControlDriver {
     fn handle(&mut self, event: Event) -> Result<(), ClusterError> {
         let now = self.now();
         match event {
-            Event::Frame(received) => self.control.receive(&received.frame, now)?,
+            Event::Frame(received) => self.control.receive(&received.frame.bytes, now)?,
             Event::Seeds(seeds) => self.control.set_seeds(seeds),
             Event::Status(reply) => _ = reply.send(self.control.status(now.uptime)),
             Event::Order(order, reply) => {
@@ -80,22 +82,20 @@ impl ControlDriver {
                 self.orders.insert(token, reply);
                 self.control.order(token, order);
             }
-            Event::Stop => {
-                self.mailbox.lock().health = Some((now.uptime, Health::stopped()));
-            }
+            Event::Stop => self.hub.set_health((now.uptime, Health::stopped())),
         }
         Ok(())
     }
 
     fn step(&mut self) -> Result<Uptime, ClusterError> {
-        if let Some((at, health)) = self.mailbox.lock().health.take() {
+        if let Some((at, health)) = self.hub.take_health() {
             self.control.set_health(health, at);
         }
         let wake_at = self.control.step(self.now())?;
         if let Some(time) = self.control.take_time(self.now()) {
-            self.store.clock().set(time);
+            self.clock.set(time);
         }
-        self.store.clock().set_lag(self.control.clock_lag());
+        self.clock.set_lag(self.control.clock_lag());
         for (token, decision) in self.control.take_decisions() {
             self.orders
                 .remove(&token)
@@ -105,8 +105,7 @@ impl ControlDriver {
         }
         let view = self.control.view();
         if view != self.view {
-            self.mailbox.lock().view = Some(view.clone());
-            self.store.waker().unpark();
+            self.exchange.set_view(view.clone());
             self.rpc.set_view(view.clone());
             self.view = view;
         }
@@ -114,6 +113,6 @@ impl ControlDriver {
     }
 
     fn now(&self) -> Moment {
-        Moment { uptime: self.store.clock().uptime(), time: self.store.clock().now() }
+        Moment { uptime: self.clock.uptime(), time: self.clock.now() }
     }
 }

@@ -5,8 +5,7 @@
 
 mod cluster;
 mod control_driver;
-mod data_driver;
-mod mailbox;
+mod hub_driver;
 mod net;
 mod rpc;
 mod seed;

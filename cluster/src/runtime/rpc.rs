@@ -148,7 +148,7 @@ impl RpcEndpoint {
         let envelope = Envelope { cluster: Some(cluster), from: self.id, to: Some(to) };
         let mut frame = envelope.begin(Plane::Rpc);
         frame::append(message, &mut frame);
-        self.links.clone().send(&address, Priority::Bulk, frame);
+        self.links.clone().send(&address, Priority::Bulk, frame.into());
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -16,7 +16,7 @@ use super::serving::{Expiry, Serving};
 use crate::connection::{Connection, Publisher, Session};
 use crate::end::End;
 use crate::login::Admission;
-use crate::shared::{Holder, Location, Mail, Refusal};
+use crate::shared::{Holder, Mail, Refusal};
 use crate::wire::{Encoder, SendBuffer};
 use crate::worker::{Announcement, Kind, Pending, Worker};
 

@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use keelmq_protocol::{Position, QoS, Reason};
+use keelmq_protocol::{Packet, Position, QoS, Reason, SubAck};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::message::Message;
 use keelmq_storage::request::{Reply, Request, RetainedPage, RetainedQuery};
@@ -28,7 +28,11 @@ const WARNING_PERIOD: Duration = Duration::from_secs(60);
 
 /// The next page of the first unfinished scan, from its request until it is sent or queued.
 #[derive(Default)]
-pub(crate) struct PageRead(State);
+pub(crate) struct PageRead {
+    state: State,
+    /// A SUBACK that is sent once the page has been read, ahead of its messages.
+    suback: Option<SubAck<'static>>,
+}
 
 #[derive(Default)]
 enum State {
@@ -54,6 +58,10 @@ struct Read<T> {
 }
 
 impl PageRead {
+    pub(super) fn before(suback: SubAck<'static>) -> Self {
+        Self { state: State::Start, suback: Some(suback) }
+    }
+
     pub(crate) fn poll(
         &mut self,
         session: &mut Session,
@@ -61,7 +69,7 @@ impl PageRead {
         cx: &mut Context<'_>,
     ) -> Poll<Result<(), End>> {
         loop {
-            self.0 = match &mut self.0 {
+            self.state = match &mut self.state {
                 State::Start => State::AwaitFlush(Flush::begin(session, worker)),
                 State::AwaitFlush(flush) => {
                     ready!(flush.poll(worker, cx))?;
@@ -71,6 +79,9 @@ impl PageRead {
                 State::AwaitPage { filter, is_first, page } => {
                     let mut page = ready!(page.poll(worker, cx))?;
                     skip_updated_topics(session, worker, &mut page, is_first.then_some(filter));
+                    if let Some(suback) = self.suback.take() {
+                        worker.clients.own(session.id).outbound.reply(&Packet::SubAck(suback));
+                    }
                     let enqueue = send_page(session, worker, std::mem::take(filter), page);
                     State::AwaitCommit(Commit::new(enqueue))
                 }
@@ -81,7 +92,7 @@ impl PageRead {
     }
 
     pub(crate) fn deadline(&self) -> Option<Uptime> {
-        match &self.0 {
+        match &self.state {
             State::AwaitFlush(flush) => flush.deadline(),
             State::AwaitPage { page, .. } => page.deadline,
             State::Start | State::AwaitCommit(_) => None,
@@ -107,8 +118,6 @@ impl Flush {
 }
 
 impl<T> Read<T> {
-    /// Submits at once, before the SUBACK can be written. So the read is ahead of any update that
-    /// the client makes or causes after its SUBACK.
     fn submit(worker: &mut Worker, request: impl FnOnce(Reply<T>) -> Request) -> Self {
         let answer = worker.requests.ask(request);
         worker.submit_requests();
@@ -149,9 +158,7 @@ fn skip_updated_topics(
     first_page_of: Option<&str>,
 ) {
     if !page.messages.is_empty() {
-        // Another worker may have submitted an update that is in the page, and not yet mailed the
-        // live copy. It does both under this lock.
-        drop(worker.shared.retained_barrier.write());
+        // Another worker has mailed the live copy of any update that is in the page.
         worker.handle_mail(worker.now);
     }
     if let Some(filter) = first_page_of {

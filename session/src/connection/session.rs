@@ -113,17 +113,11 @@ impl Session {
         let session = self.stored().map(|handle| handle.session);
         let subscriber = Subscriber { node: None, connection: self.id, session };
         let who = &worker.clients.own(self.id).principal;
-        let (mut routes, mut adds) = (worker.shared.routes.write(), false);
+        let mut routes = worker.shared.routes.write();
         for (filter, terms) in changes.filter(|(filter, _)| !filter.starts_with(REPLAY_PREFIX)) {
             if let Ok(filter) = Filter::parse(filter) {
                 routes.set(filter, subscriber, who, terms);
-                adds |= terms.is_some();
             }
-        }
-        drop(routes);
-        if adds {
-            // A retained update that has missed these routes must be submitted before any read.
-            drop(worker.shared.retained_barrier.write());
         }
     }
 
@@ -160,6 +154,7 @@ impl Session {
     pub(crate) fn is_settled(&self, worker: &mut Worker) -> bool {
         worker.clients.own(self.id).inbound.pending_answers() == 0
             && !worker.is_waiting_for_store(self.id)
+            && !worker.is_holding_requests(self.id)
     }
 
     /// The last step: hands the session back to the store, ahead of anything that the next

@@ -13,7 +13,7 @@ use keelmq_storage::session::{Change, Replay, RetainedCursor, Subscription};
 use super::commit::Commit;
 use super::publish::TOO_DEEP;
 use super::replay::{parse_replay, takes_from_backlog};
-use super::retained::Flush;
+use super::retained::{Flush, PageRead};
 use super::session::Session;
 use crate::end::End;
 use crate::settings::Settings;
@@ -38,6 +38,9 @@ enum SubscribeState {
     /// The SUBACK waits for this too. An update that arrives during the flush is sent live and again
     /// in the first page, and a client that had its SUBACK could tell that this is a repeat.
     AwaitFlush(Flush),
+    /// On a lone node the SUBACK also waits until the first page is read. The client then gets the
+    /// stored value of a topic, even if it updates that topic right after its SUBACK.
+    AwaitPage(PageRead),
 }
 
 /// An UNSUBSCRIBE that has not been answered.
@@ -96,9 +99,14 @@ impl Subscribing {
                     // MQTT-3.1.2-29
                     self.suback.reason_string.take_if(|_| !client.wants_reason_strings);
                     let reasons = std::mem::take(&mut self.suback.reasons);
-                    client.outbound.reply(&Packet::SubAck(SubAck { reasons, ..self.suback }));
-                    return Poll::Ready(Ok(()));
+                    let suback = SubAck { reasons, ..self.suback };
+                    if worker.shared.is_clustered || !session.retained.is_ready(&client.outbound) {
+                        client.outbound.reply(&Packet::SubAck(suback));
+                        return Poll::Ready(Ok(()));
+                    }
+                    AwaitPage(PageRead::before(suback))
                 }
+                AwaitPage(page) => return page.poll(session, worker, cx),
             };
         }
     }

@@ -13,6 +13,14 @@ use keelmq_storage::route::{QueueSource, Targets};
 
 use crate::access::AccessControl;
 
+/// What the shards have last said.
+#[derive(Default)]
+pub(crate) struct LargeQueues {
+    by_shard: BTreeMap<ShardId, Vec<QueueSource>>,
+    /// `None` unless some queue takes most of its volume.
+    pub(crate) filter: Option<Box<LargeQueueFilter>>,
+}
+
 #[derive(Default)]
 pub(crate) struct LargeQueueFilter {
     subscriptions: TopicTree<Vec<(ShardId, Principal, Terms)>>,
@@ -20,9 +28,19 @@ pub(crate) struct LargeQueueFilter {
     backlogs: BTreeMap<QueueKey, Option<Vec<Principal>>>,
 }
 
+impl LargeQueues {
+    pub(crate) fn set(&mut self, shard: ShardId, queues: Vec<QueueSource>) {
+        let known = self.by_shard.entry(shard).or_default();
+        if *known != queues {
+            *known = queues;
+            self.filter = LargeQueueFilter::of(self.by_shard.values().flatten()).map(Box::new);
+        }
+    }
+}
+
 impl LargeQueueFilter {
     /// `None` if there are none.
-    pub(crate) fn of<'a>(queues: impl Iterator<Item = &'a QueueSource>) -> Option<Self> {
+    fn of<'a>(queues: impl Iterator<Item = &'a QueueSource>) -> Option<Self> {
         let mut filter = None::<Self>;
         for queue in queues {
             let Self { subscriptions: tree, backlogs } = filter.get_or_insert_default();

@@ -5,7 +5,6 @@ use keelmq_storage::ids::ConnectionId;
 /// The parts of a connection id: its worker (8 bits), its slot in that worker's table (28), a
 /// generation (27), and whether it is an internal client (1).
 pub trait Location {
-    fn worker(self) -> usize;
     fn slot(self) -> usize;
     fn is_internal(&self) -> bool;
 }
@@ -26,11 +25,6 @@ pub(crate) fn connection_id(
 }
 
 impl Location for ConnectionId {
-    #[inline]
-    fn worker(self) -> usize {
-        (self.0 >> (2 * FIELD_BITS)) as usize
-    }
-
     #[inline]
     fn slot(self) -> usize {
         (self.0 >> FIELD_BITS & FIELD_MASK) as usize

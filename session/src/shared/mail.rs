@@ -8,10 +8,8 @@ use keelmq_protocol::Grant;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::message::Message;
-use keelmq_storage::request::{Event, Reply};
-
-use super::large_queues::LargeQueueFilter;
-use super::location::Location;
+use keelmq_storage::request::Reply;
+use keelmq_storage::store::ProposerMail;
 
 /// A publisher that takes a mailbox past this weight waits until its worker has caught up.
 const CONGESTED_BYTES: usize = 4 << 20;
@@ -19,7 +17,8 @@ const CONGESTED_BYTES: usize = 4 << 20;
 pub(crate) enum Mail {
     /// A message that no queue holds.
     Publish(ConnectionId, Message, Grant),
-    Event(ConnectionId, Event),
+    /// For the worker's proposer.
+    Store(ProposerMail),
     /// Closes a connection whose client id another has claimed. The worker drops the reply once the
     /// connection has released its session.
     TakeOver(ConnectionId, Option<Reply<()>>),
@@ -28,8 +27,6 @@ pub(crate) enum Mail {
         _done: Reply<()>,
     },
     CountDrop(DropCause),
-    /// Replaces the queues for which the worker refuses publishes.
-    LargeQueues(Option<Arc<LargeQueueFilter>>),
     /// The node has lost its lease, and all its connections with it.
     LeaseLost,
 }
@@ -38,6 +35,7 @@ pub(crate) enum Mail {
 pub(crate) struct Mailbox {
     waiting: Mutex<Batch>,
     has_mail: AtomicBool,
+    is_congested: AtomicBool,
     is_closed: AtomicBool,
     waker: OnceLock<Waker>,
 }
@@ -60,7 +58,9 @@ pub(crate) struct MailSender {
 
 impl Mailbox {
     pub(crate) fn send(&self, mail: Mail) {
-        self.post(&mut Batch { mails: vec![mail], bytes: 0 });
+        if self.put(&mut Batch { mails: vec![mail], bytes: 0 }) {
+            self.wake();
+        }
     }
 
     /// Sets what mail wakes from now on. Only the first call counts.
@@ -79,6 +79,7 @@ impl Mailbox {
     pub(crate) fn take(&self, empty: &mut Vec<Mail>) {
         let mut waiting = self.waiting();
         self.has_mail.store(false, Ordering::Relaxed);
+        self.is_congested.store(false, Ordering::Relaxed);
         waiting.bytes = 0;
         std::mem::swap(&mut waiting.mails, empty);
     }
@@ -89,23 +90,34 @@ impl Mailbox {
         self.take(&mut Vec::new());
     }
 
-    /// Empties `batch`, and returns whether the worker is far behind.
-    fn post(&self, batch: &mut Batch) -> bool {
-        let mut waiting = self.waiting();
-        waiting.bytes += std::mem::take(&mut batch.bytes);
-        let is_congested = waiting.bytes > CONGESTED_BYTES;
+    /// Whether the worker is far behind.
+    #[inline]
+    pub(crate) fn is_congested(&self) -> bool {
+        self.is_congested.load(Ordering::Relaxed)
+    }
+
+    /// Empties `batch`, and returns whether the worker has to be woken.
+    fn put(&self, batch: &mut Batch) -> bool {
+        let (mut waiting, bytes) = (self.waiting(), std::mem::take(&mut batch.bytes));
         if self.is_closed.load(Ordering::SeqCst) {
             drop(waiting);
             batch.mails.clear();
-        } else if waiting.mails.is_empty() {
+            return false;
+        }
+        waiting.bytes += bytes;
+        self.is_congested.store(waiting.bytes > CONGESTED_BYTES, Ordering::Relaxed);
+        let was_empty = waiting.mails.is_empty();
+        if was_empty {
             std::mem::swap(&mut waiting.mails, &mut batch.mails);
             self.has_mail.store(true, Ordering::Release);
-            drop(waiting);
-            self.waker.get().into_iter().for_each(Waker::wake_by_ref);
         } else {
             waiting.mails.append(&mut batch.mails);
         }
-        is_congested
+        was_empty
+    }
+
+    fn wake(&self) {
+        self.waker.get().into_iter().for_each(Waker::wake_by_ref);
     }
 
     fn waiting(&self) -> MutexGuard<'_, Batch> {
@@ -123,17 +135,17 @@ impl MailSender {
     /// deliveries are by their window.
     #[inline]
     pub(crate) fn add(&mut self, to: ConnectionId, mail: Mail, bytes: usize) {
-        let batch = &mut self.batches[to.worker()];
+        self.add_for(to.worker(), mail, bytes);
+    }
+
+    #[inline]
+    pub(crate) fn add_for(&mut self, worker: usize, mail: Mail, bytes: usize) {
+        let batch = &mut self.batches[worker];
         if batch.mails.is_empty() {
-            self.addressed.push(to.worker());
+            self.addressed.push(worker);
         }
         batch.mails.push(mail);
         batch.bytes += bytes;
-    }
-
-    pub(crate) fn add_to_all(&mut self, mail: impl Fn() -> Mail) {
-        self.batches.iter_mut().for_each(|batch| batch.mails.push(mail()));
-        self.addressed = (0..self.batches.len()).collect();
     }
 
     /// Posts what has been gathered, and returns a worker that is far behind if there is one.
@@ -146,10 +158,19 @@ impl MailSender {
     /// Posts what has been gathered. The next [`Self::post`] names a worker that is far behind.
     #[inline]
     pub(crate) fn post_early(&mut self) {
-        while let Some(worker) = self.addressed.pop() {
-            if self.mailboxes[worker].post(&mut self.batches[worker]) {
-                self.congested = Some(worker);
-            }
+        if !self.addressed.is_empty() {
+            self.post_all();
         }
+    }
+
+    /// A worker that is woken may take the core, so all have their mail before that.
+    fn post_all(&mut self) {
+        self.addressed.retain(|&worker| {
+            let must_wake = self.mailboxes[worker].put(&mut self.batches[worker]);
+            self.congested =
+                self.congested.or(self.mailboxes[worker].is_congested().then_some(worker));
+            must_wake
+        });
+        self.addressed.drain(..).for_each(|worker| self.mailboxes[worker].wake());
     }
 }

@@ -7,10 +7,10 @@ mod registry;
 mod service;
 mod sys_topics;
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
-pub(crate) use self::large_queues::LargeQueueFilter;
+pub(crate) use self::large_queues::LargeQueues;
 pub use self::location::Location;
 pub(crate) use self::location::connection_id;
 pub(crate) use self::mail::{Mail, MailSender, Mailbox};
@@ -29,8 +29,6 @@ pub struct Shared {
     pub service: Service,
     pub sys_topics: SysTopics,
     pub(crate) routes: SharedRoutes,
-    /// Held for reading while a retained update is routed, submitted and mailed.
-    pub(crate) retained_barrier: RwLock<()>,
     pub(crate) is_clustered: bool,
     /// One for each worker.
     pub(crate) mailboxes: Arc<[Mailbox]>,
@@ -49,10 +47,10 @@ pub struct Layout {
     pub has_bridges: bool,
 }
 
-/// The access rules that the store judges by. It keeps a copy, and only looks at the version.
+/// The access rules that the store judges by.
 pub(crate) struct CurrentAccess {
     rules: Mutex<Arc<dyn AccessControl>>,
-    version: AtomicU64,
+    restricts_topics: AtomicBool,
 }
 
 impl Shared {
@@ -69,10 +67,12 @@ impl Shared {
             service: Service::new(is_clustered, has_bridges),
             sys_topics: SysTopics::default(),
             routes,
-            retained_barrier: RwLock::default(),
             is_clustered,
             mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
-            access: CurrentAccess { rules: access.into(), version: 0.into() },
+            access: CurrentAccess {
+                restricts_topics: access.restricts_topics().into(),
+                rules: access.into(),
+            },
             warned_of_retained_at: Mutex::default(),
         })
     }
@@ -85,7 +85,7 @@ impl Shared {
     /// store must refuse the wills of the clients that the workers then close.
     pub fn set_access(&self, access: &Arc<dyn AccessControl>) {
         *self.access.rules.lock().unwrap_or_else(PoisonError::into_inner) = access.clone();
-        self.access.version.fetch_add(1, Ordering::Release);
+        self.access.restricts_topics.store(access.restricts_topics(), Ordering::Release);
         self.routes.write().set_access(access);
     }
 
@@ -97,8 +97,8 @@ impl Shared {
 
 impl CurrentAccess {
     #[inline]
-    pub(crate) fn version(&self) -> u64 {
-        self.version.load(Ordering::Acquire)
+    pub(crate) fn restricts_topics(&self) -> bool {
+        self.restricts_topics.load(Ordering::Acquire)
     }
 
     pub(crate) fn rules(&self) -> Arc<dyn AccessControl> {

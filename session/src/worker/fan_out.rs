@@ -6,7 +6,7 @@ use keelmq_storage::ids::ConnectionId;
 use super::clients::Clients;
 use crate::publication::Publication;
 use crate::routes::Recipients;
-use crate::shared::{Location, Mail, MailSender, Shared};
+use crate::shared::{Mail, MailSender, Shared};
 use crate::time::Now;
 
 /// A connection that has made copies of this weight lets their recipients write before it goes on.
@@ -35,11 +35,9 @@ impl FanOut {
         self.recipients.list = recipients;
     }
 
-    /// Posts the copies for the recipients on other workers at once, and takes those off the list.
-    pub(super) fn post_remote(&mut self, clients: &mut Clients, message: &Publication, now: &Now) {
-        let remote = self.recipients.list.extract_if(.., |(to, _)| to.worker() != self.worker);
-        let remote = Vec::from_iter(remote);
-        self.send_to(&remote, clients, message, now);
+    /// Posts the copies for other workers that have been made so far.
+    #[inline]
+    pub(super) fn post_copies(&mut self) {
         self.mail.post_early();
     }
 

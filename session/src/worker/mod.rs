@@ -15,7 +15,8 @@ use std::task::Waker;
 
 use keelmq_protocol::{Reason, Violation};
 use keelmq_storage::ids::ConnectionId;
-use keelmq_storage::request::{Event, Request};
+use keelmq_storage::request::{Event, Events, Request};
+use keelmq_storage::store::StoreClient;
 
 pub(crate) use self::clients::{Client, Clients, Kind, Subscriptions};
 use self::fan_out::FanOut;
@@ -27,7 +28,7 @@ use crate::access::{AccessControl, Rights};
 use crate::end::{SHUTTING_DOWN, TAKEN_OVER};
 use crate::publication::Publication;
 use crate::settings::{Policy, Settings};
-use crate::shared::{LargeQueueFilter, Mail, Shared};
+use crate::shared::{LargeQueues, Mail, Shared};
 use crate::time::Now;
 use crate::wire::READ_BYTES;
 
@@ -45,18 +46,26 @@ pub struct Worker {
     pub(crate) now: Now,
     pub(crate) clients: Clients,
     pub(crate) requests: Requests,
+    pub(crate) store: StoreClient,
     pub(crate) is_stopping: bool,
     pub(crate) read_buffer: Box<[u8]>,
     fan_out: FanOut,
-    /// `None` unless some queue takes most of its volume.
-    large_queues: Option<Arc<LargeQueueFilter>>,
+    large_queues: LargeQueues,
     index: usize,
-    /// Kept only for its capacity.
+    /// Kept only for their capacity.
     mails: Vec<Mail>,
+    events: Events,
 }
 
 impl Worker {
-    pub fn new(index: usize, shared: Arc<Shared>, policy: Policy, shell: Box<dyn Shell>) -> Self {
+    pub fn new(
+        index: usize,
+        shared: Arc<Shared>,
+        mut store: StoreClient,
+        policy: Policy,
+        shell: Box<dyn Shell>,
+    ) -> Self {
+        store.set_rejects_when_full(policy.settings.rejects_when_full);
         Self {
             settings: policy.settings,
             access: policy.access,
@@ -67,7 +76,9 @@ impl Worker {
             is_stopping: false,
             read_buffer: vec![0; READ_BYTES].into(),
             fan_out: FanOut::new(index, &shared),
-            large_queues: None,
+            large_queues: LargeQueues::default(),
+            store,
+            events: Events::default(),
             index,
             mails: Vec::new(),
             shared,
@@ -79,14 +90,39 @@ impl Worker {
         self.shared.mailboxes[self.index].set_waker(waker);
     }
 
-    /// From now on `waker` is woken when requests wait. Answer it with [`Self::submit_requests`],
+    /// From now on `waker` is woken when requests wait. Answer it with [`Self::run_proposer`],
     /// after the connections that are ready have had their turn, so that they share one batch.
     pub fn wake_on_requests(&mut self, waker: &Waker) {
         self.requests.set_waker(waker);
     }
 
+    /// Submits the waiting requests, and acts on those that are answered at once.
+    pub fn run_proposer(&mut self) {
+        self.propose_requests();
+        self.handle_events();
+        self.post_to_store();
+    }
+
+    /// Submits the waiting requests from within a connection's turn. What any worker submits to a
+    /// shard afterwards lands behind them.
     pub fn submit_requests(&mut self) {
-        self.requests.submit(&mut *self.shell);
+        self.propose_requests();
+        self.post_to_store();
+    }
+
+    fn propose_requests(&mut self) {
+        self.shell.observe(&mut self.requests.waiting);
+        self.requests.waiting.drain(..).for_each(|it| self.store.submit(it, self.now.timestamp));
+    }
+
+    /// The live copies of a retained update are mailed before it is stored. So a subscriber on
+    /// another worker has its copy before it sends a page with the same value.
+    fn post_to_store(&mut self) {
+        self.fan_out.post_copies();
+        self.store.post();
+        if self.store.has_events() {
+            self.requests.wake();
+        }
     }
 
     /// Takes the time, and handles the waiting mail.
@@ -104,6 +140,7 @@ impl Worker {
     /// Takes up a new config, and closes the clients that it no longer admits.
     pub fn set_policy(&mut self, policy: Policy) {
         (self.settings, self.access) = (policy.settings, policy.access);
+        self.store.set_rejects_when_full(self.settings.rejects_when_full);
         self.review_logins();
     }
 
@@ -136,6 +173,11 @@ impl Worker {
     /// Submits the last requests, and takes no more mail.
     pub fn finish_shutdown(&mut self) {
         self.submit_requests();
+        self.close_mailbox();
+    }
+
+    /// Drops all present and future mail, so that nobody waits for this worker.
+    pub fn close_mailbox(&self) {
         self.shared.mailboxes[self.index].close();
     }
 
@@ -158,22 +200,41 @@ impl Worker {
     fn empty_mailbox(&mut self) {
         let mut mails = std::mem::take(&mut self.mails);
         self.shared.mailboxes[self.index].take(&mut mails);
-        for mail in &mut mails {
+        let mut has_store_mail = false;
+        for mail in mails.drain(..) {
             match mail {
                 Mail::Publish(to, message, grant) => {
-                    self.clients.offer(*to, &Publication::of(message), grant, &self.now);
+                    self.clients.offer(to, &Publication::of(&message), &grant, &self.now);
                 }
-                Mail::Event(to, event) => self.on_event(*to, event),
-                Mail::TakeOver(old, released) => self.clients.take_over(*old, released.take()),
+                Mail::Store(mail) => {
+                    // A flush or a read is to cover all that this worker has taken from its clients.
+                    if mail.follows_requests() {
+                        self.propose_requests();
+                    }
+                    self.store.receive(mail, self.now.timestamp);
+                    self.handle_events();
+                    has_store_mail = true;
+                }
+                Mail::TakeOver(old, released) => self.clients.take_over(old, released),
                 Mail::CatchUp { .. } => {}
-                Mail::CountDrop(cause) => self.clients.count_drops(*cause, 1),
-                Mail::LargeQueues(filter) => self.large_queues = filter.take(),
+                Mail::CountDrop(cause) => self.clients.count_drops(cause, 1),
                 Mail::LeaseLost => self.clients.iter_mut().for_each(Client::on_lease_lost),
             }
         }
-        mails.clear();
         self.mails = mails;
         self.end_turn();
+        if has_store_mail {
+            self.post_to_store();
+        }
+    }
+
+    fn handle_events(&mut self) {
+        let mut events = std::mem::take(&mut self.events);
+        self.store.take_events(&mut events);
+        events.refusals.drain(..).for_each(|(shard, queues)| self.large_queues.set(shard, queues));
+        events.of_connections.iter().for_each(|(to, event)| self.on_event(*to, event));
+        events.of_connections.clear();
+        self.events = events;
     }
 
     #[inline]

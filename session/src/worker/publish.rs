@@ -55,9 +55,6 @@ impl Worker {
         let Incoming { from, topic, ref publication, answer, claim } = *incoming;
         let (qos, retain) = (publication.parts.qos, publication.parts.retain);
         let headers = Headers { topic, qos, retain, sender: Some(from) };
-        if retain {
-            return self.publish_retained(incoming, headers);
-        }
         let targets = self.shared.routes.read().find(headers, &mut self.fan_out.recipients);
         self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
         // Earlier messages may be held until the store accepts them. This one must not overtake
@@ -100,28 +97,6 @@ impl Worker {
         self.end_turn();
     }
 
-    /// A new subscriber must get this update live, or read it from the store.
-    ///
-    /// So the update is submitted under `retained_barrier`. A subscription that is added after
-    /// that reads the store after the update. The copies for other workers are posted under the lock
-    /// too, so that a subscriber there has its copy before it sends a page with the same value.
-    fn publish_retained(
-        &mut self,
-        incoming: &Incoming<'_>,
-        headers: Headers<'_>,
-    ) -> Result<(), Violation> {
-        let shared = self.shared.clone();
-        let barrier = shared.retained_barrier.read();
-        let targets = shared.routes.read().find(headers, &mut self.fan_out.recipients);
-        self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
-        self.store(incoming, targets)?;
-        self.submit_requests();
-        self.fan_out.post_remote(&mut self.clients, &incoming.publication, &self.now);
-        drop(barrier);
-        self.fan_out.send(&mut self.clients, &incoming.publication, &self.now);
-        Ok(())
-    }
-
     fn store(&mut self, incoming: &Incoming<'_>, mut targets: Targets) -> Result<(), Violation> {
         let Incoming { from, topic, ref publication, answer, claim } = *incoming;
         let takes_space =
@@ -134,7 +109,7 @@ impl Worker {
             }
             targets = Targets { relays: targets.relays, ..Targets::default() };
         }
-        if let Some(large_queues) = &self.large_queues
+        if let Some(large_queues) = &self.large_queues.filter
             && large_queues.remove_from(&mut targets, topic, &publication.parts, &*self.access)
         {
             self.clients.count_drops(DropCause::DiskFull, 1);
@@ -210,6 +185,15 @@ impl Worker {
         let client = self.clients.own(id);
         client.storing_bytes > if is_busy { 0 } else { MAX_STORING_BYTES }
             || client.inbound.pending_answers() > MAX_UNACKNOWLEDGED
+    }
+
+    /// Whether a request of a connection waits for a verdict on a full queue. Until it is proposed, the
+    /// requests of the client's next connection could overtake it from another worker.
+    pub(crate) fn is_holding_requests(&mut self, id: ConnectionId) -> bool {
+        if self.settings.rejects_when_full {
+            self.submit_requests();
+        }
+        self.store.holds(id)
     }
 
     /// Whether the running connection must let the others have a turn.

@@ -6,13 +6,12 @@ use std::task::{Context, Poll, Waker};
 use futures_channel::oneshot;
 use keelmq_storage::request::{Reply, Request};
 
-use super::shell::Shell;
 use crate::end::End;
 use crate::statistics::Stopwatch;
 
 #[derive(Default)]
 pub(crate) struct Requests {
-    waiting: Vec<Request>,
+    pub(super) waiting: Vec<Request>,
     waker: Option<Waker>,
     /// The weight of the publishes that the store has yet to commit.
     pub(super) storing_bytes: usize,
@@ -30,7 +29,7 @@ impl Requests {
     #[inline]
     pub(crate) fn push(&mut self, request: Request) {
         if self.waiting.is_empty() {
-            self.waker.iter().for_each(Waker::wake_by_ref);
+            self.wake();
         }
         self.waiting.push(request);
     }
@@ -46,10 +45,9 @@ impl Requests {
         self.waker = Some(waker.clone());
     }
 
-    pub(super) fn submit(&mut self, shell: &mut dyn Shell) {
-        if !self.waiting.is_empty() {
-            shell.submit(&mut self.waiting);
-        }
+    /// Has the worker submit its requests, even if it has none.
+    pub(super) fn wake(&self) {
+        self.waker.iter().for_each(Waker::wake_by_ref);
     }
 }
 

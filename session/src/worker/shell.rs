@@ -8,8 +8,8 @@ use keelmq_storage::time::Timestamp;
 
 /// What a worker needs from the program around it.
 pub trait Shell {
-    /// Hands all of `requests` to the store, in order.
-    fn submit(&mut self, requests: &mut Vec<Request>);
+    /// Shows it requests just before they go to the store.
+    fn observe(&mut self, _requests: &mut [Request]) {}
 
     /// Whether new messages must be refused, so that consumers have room to drain.
     fn is_low_on_space(&self) -> bool;

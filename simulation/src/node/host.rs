@@ -1,33 +1,42 @@
 //! Stands between the store and the real host, to note the routes to the shards as they pass.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 
+use keelmq_session::shared::Shared;
 use keelmq_storage::cluster::{Demand, LeaseStatus, NodeHost, Route, RouteUpdate};
-use keelmq_storage::identity::{Identity, Principal};
-use keelmq_storage::ids::{ConnectionId, Incarnation, ShardId};
+use keelmq_storage::host::{Host, ReadAccess};
+use keelmq_storage::identity::Principal;
+use keelmq_storage::ids::Incarnation;
 use keelmq_storage::message::Message;
-use keelmq_storage::request::{Event, Host};
-use keelmq_storage::route::{QueueSource, Relay, RouteChange, Targets};
+use keelmq_storage::route::{Relay, RouteChange, Targets};
+use keelmq_storage::store::ProposerMail;
 
-/// Each route to a shard that a node has, and what it takes. All nodes must end up with the same.
-pub(super) type StoredRoutes = Rc<RefCell<BTreeMap<String, String>>>;
-
-pub(super) struct Recording<H> {
-    pub(super) host: H,
-    pub(super) routes: StoredRoutes,
+pub(super) struct Recording {
+    host: Arc<Shared>,
+    /// Each route to a shard that the node has, and what it takes. All nodes must end up with the same.
+    routes: Mutex<BTreeMap<String, String>>,
 }
 
 /// For reading a replica that no broker runs.
 pub struct NoHost;
 
-impl<H: Host> Host for Recording<H> {
-    fn notify(&mut self, connection: ConnectionId, event: Event) {
-        self.host.notify(connection, event);
+impl Recording {
+    pub(super) fn new(host: Arc<Shared>) -> Self {
+        Self { host, routes: Mutex::default() }
     }
 
-    fn route(&mut self, change: RouteChange<'_>) {
+    pub(super) fn stored_routes(&self) -> BTreeMap<String, String> {
+        self.routes.lock().unwrap().clone()
+    }
+}
+
+impl Host for Recording {
+    fn post(&self, mail: Vec<(usize, ProposerMail)>) {
+        self.host.post(mail);
+    }
+
+    fn route(&self, change: RouteChange<'_>) {
         let (route, takes) = match &change {
             RouteChange::Shard { pattern, shard, wanted } => {
                 (format!("{pattern} {shard:?}"), wanted.map(|lift| format!("{lift:?}")))
@@ -38,60 +47,52 @@ impl<H: Host> Host for Recording<H> {
             }
         };
         let before = match takes.clone() {
-            Some(takes) => self.routes.borrow_mut().insert(route.clone(), takes),
-            None => self.routes.borrow_mut().remove(&route),
+            Some(takes) => self.routes.lock().unwrap().insert(route.clone(), takes),
+            None => self.routes.lock().unwrap().remove(&route),
         };
         assert_ne!(before, takes, "the route {route} was announced twice");
         self.host.route(change);
     }
 
-    fn publish_will(&mut self, will: &Message, here: Incarnation) -> Targets {
-        self.host.publish_will(will, here)
+    fn route_will(&self, will: &Message, here: Incarnation) -> Targets {
+        self.host.route_will(will, here)
     }
 
-    fn allows_will(&mut self, author: &Principal, topic: &str) -> bool {
+    fn allows_will(&self, author: &Principal, topic: &str) -> bool {
         self.host.allows_will(author, topic)
     }
 
-    fn restricts_reading(&mut self) -> bool {
-        self.host.restricts_reading()
+    fn deliver(&self, relays: Vec<(Message, Relay)>) {
+        self.host.deliver(relays);
     }
 
-    fn may_read(&self, client_id: &str, identity: &Identity, topic: &str) -> bool {
-        self.host.may_read(client_id, identity, topic)
-    }
-
-    fn refuse(&mut self, shard: ShardId, queues: Vec<QueueSource>) {
-        self.host.refuse(shard, queues);
-    }
-
-    fn flush(&mut self) {
-        self.host.flush();
+    fn read_access(&self) -> Option<Arc<dyn ReadAccess>> {
+        self.host.read_access()
     }
 }
 
-impl<H: NodeHost> NodeHost for Recording<H> {
-    fn route_to_node(&mut self, node: Incarnation, route: &Route, demand: Option<&Demand>) {
+impl NodeHost for Recording {
+    fn route_to_node(&self, node: Incarnation, route: &Route, demand: Option<&Demand>) {
         self.host.route_to_node(node, route, demand);
     }
 
-    fn take_route_updates(&mut self) -> Vec<RouteUpdate> {
+    fn take_route_updates(&self) -> Vec<RouteUpdate> {
         self.host.take_route_updates()
     }
 
-    fn deliver(&mut self, message: &Message, relay: Relay) {
-        self.host.deliver(message, relay);
+    fn is_congested(&self) -> bool {
+        self.host.is_congested()
     }
 
-    fn set_cluster_id(&mut self, id: &str) {
+    fn set_cluster_id(&self, id: &str) {
         self.host.set_cluster_id(id);
     }
 
-    fn set_lease(&mut self, lease: LeaseStatus) {
+    fn set_lease(&self, lease: LeaseStatus) {
         self.host.set_lease(lease);
     }
 
-    fn close_connections(&mut self) {
+    fn close_connections(&self) {
         self.host.close_connections();
     }
 
@@ -101,13 +102,13 @@ impl<H: NodeHost> NodeHost for Recording<H> {
 }
 
 impl Host for NoHost {
-    fn notify(&mut self, _: ConnectionId, _: Event) {}
+    fn post(&self, _: Vec<(usize, ProposerMail)>) {}
 
-    fn route(&mut self, _: RouteChange<'_>) {}
+    fn route(&self, _: RouteChange<'_>) {}
 
-    fn publish_will(&mut self, _: &Message, _: Incarnation) -> Targets {
+    fn route_will(&self, _: &Message, _: Incarnation) -> Targets {
         Targets::default()
     }
 
-    fn flush(&mut self) {}
+    fn deliver(&self, _: Vec<(Message, Relay)>) {}
 }

@@ -1,5 +1,6 @@
 //! A machine with its disk and its clock, and the broker's process on it.
 
+mod disks;
 mod host;
 mod login;
 mod observer;
@@ -8,22 +9,24 @@ mod process;
 mod setup;
 mod shell;
 mod store;
+mod threads;
 mod worker;
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use keelmq_cluster::{ClusterError, Seeds, Status};
 use keelmq_session::time::Uptime;
 use keelmq_storage::StoreError;
-use keelmq_storage::disk::{DiskError, FaultyDisk};
+use keelmq_storage::disk::DiskError;
 use keelmq_storage::time::Timestamp;
 
+pub use self::disks::Disks;
 pub use self::host::NoHost;
 pub use self::observer::Answer;
-pub use self::process::{Process, Thread};
+pub use self::process::Process;
 pub use self::setup::{BRIDGE, Role, Setup};
+pub use self::threads::Thread;
 pub use self::worker::Dial;
 use crate::history::History;
 use crate::network::Transmitter;
@@ -31,7 +34,7 @@ use crate::time::{MILLISECOND, Time};
 
 pub struct Node {
     pub setup: Setup,
-    pub disk: Arc<FaultyDisk>,
+    pub disks: Disks,
     pub process: Option<Box<Process>>,
     /// It has been drained, or is lost for good.
     pub is_retired: bool,
@@ -39,7 +42,7 @@ pub struct Node {
     pub clock_rate: u64,
     /// What its wall clock showed at the beginning, in milliseconds.
     pub epoch: u64,
-    /// The longest that a commit keeps its thread busy.
+    /// The longest that a sync takes.
     pub sync_time: Time,
 }
 
@@ -47,7 +50,13 @@ impl Node {
     /// Leaves the node down if its recovery meets a fault.
     pub fn boot(&mut self, seeds: Seeds, transmitter: &Transmitter, now: Time, rng: &mut Rng) {
         let cluster = (seeds, transmitter.clone());
-        match Process::start(&self.setup, self.disk.clone(), cluster, (now, self.date(now)), rng) {
+        match Process::start(
+            &self.setup,
+            (&self.disks, self.sync_time),
+            cluster,
+            (now, self.date(now)),
+            rng,
+        ) {
             Ok(process) => self.process = Some(Box::new(process)),
             Err(error) => self.fail(error),
         }
@@ -84,7 +93,7 @@ impl Node {
 
     /// Keeps these threads from running before `until`.
     pub fn hold(&mut self, threads: &[Thread], until: Time) {
-        self.process.iter_mut().for_each(|process| process.hold(threads, until));
+        self.process.iter_mut().for_each(|process| process.threads.hold(threads, until));
     }
 
     /// `None` for a lone node too.
@@ -99,7 +108,7 @@ impl Node {
 
     /// Gives the thread with this index a turn.
     pub(crate) fn run(&mut self, thread: usize, history: &mut History, rng: &mut Rng) {
-        let (now, writes) = (history.now, self.disk.inner.writes());
+        let now = history.now;
         let (uptime, date) = (self.uptime(now), self.date(now));
         let Some(process) = &mut self.process else { return };
         match process.run(thread, uptime, date, history, rng) {
@@ -107,10 +116,7 @@ impl Node {
             Ok(wait) => {
                 let micros = |wait: Duration| wait.min(LONGEST_WAIT).as_micros() as u64 * 1000;
                 let at = wait.map(|wait| now + micros(wait).div_ceil(self.clock_rate) + 1);
-                process.wake(thread, at.unwrap_or(Time::MAX));
-                if self.disk.inner.writes() > writes {
-                    process.hold_one(thread, now + rng.u64(1..self.sync_time));
-                }
+                process.threads.wake(thread, at.unwrap_or(Time::MAX));
             }
             Err(error) => self.fail(error),
         }

@@ -1,4 +1,4 @@
-//! A broker's process: its control thread, its commit thread and its workers, and when each runs.
+//! A broker's process: all its threads, and what each does with a turn.
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -6,35 +6,32 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelmq_cluster::{ClusterError, Moment, Order, Plane, Seeds, Status};
+use keelmq_cluster::{ClusterError, Control, Data, Moment, Order, Plane, Seeds, Status, identify};
 use keelmq_session::bridge::Bridge;
-use keelmq_session::host::{ClusterHost, StoreHost};
 use keelmq_session::shared::{self, Shared};
 use keelmq_session::time::{Now, Uptime};
 use keelmq_session::worker::Worker;
 use keelmq_session::{link, operator};
-use keelmq_storage::disk::Disk;
+use keelmq_storage::StoreError;
+use keelmq_storage::encoding::Encoded;
+use keelmq_storage::lane::Solo;
 use keelmq_storage::request::Request;
-use keelmq_storage::store::Engine;
+use keelmq_storage::store::{Storage, Store, StoreClient};
 use keelmq_storage::time::{ClockReading, Timestamp};
 
-use super::host::{Recording, StoredRoutes};
+use super::disks::Disks;
+use super::host::Recording;
 use super::login::PasswordCheck;
-use super::observer::Observer;
 use super::planes::Planes;
 use super::setup::{Role, Setup};
 use super::shell::{Environment, SimulatedShell};
-use super::store::{Clock, Store};
+use super::store::{Clock, Lanes};
+use super::threads::{CHECKPOINTS, CONTROL, FIRST_LANE, HUB, JOURNAL, Threads};
 use super::worker::{Dial, WorkerThread};
 use crate::history::History;
 use crate::network::Transmitter;
 use crate::socket::Socket;
 use crate::time::Time;
-
-/// The indexes of the threads. The workers follow these two.
-const CONTROL: usize = 0;
-const COMMIT: usize = 1;
-const FIRST_WORKER: usize = 2;
 
 /// How long a shutdown waits for connections to end.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
@@ -47,34 +44,18 @@ pub struct Process {
     /// `None` unless it has a bridge.
     pub bridge: Option<Arc<link::Status>>,
     pub(super) started: Time,
+    pub(crate) threads: Threads,
     setup: Setup,
     store: Store,
+    lanes: Lanes,
+    /// `None` on a lone node.
+    planes: Option<Box<Planes>>,
     clock: Clock,
     environment: Rc<Environment>,
     /// A worker that has stopped is `None`.
     workers: Vec<Option<WorkerThread>>,
-    observer: Observer,
-    routes: StoredRoutes,
-    /// By thread.
-    schedule: Vec<Slot>,
+    host: Arc<Recording>,
     phase: Phase,
-}
-
-/// The threads, for a fault that holds some of them up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Thread {
-    Control,
-    Commit,
-    /// All the workers.
-    Workers,
-    /// The worker with this index, counted round.
-    Worker(usize),
-}
-
-#[derive(Clone, Copy)]
-struct Slot {
-    wake_at: Time,
-    held_until: Time,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,14 +66,13 @@ enum Phase {
     Stopped,
 }
 
-impl Thread {
-    pub const ALL: [Self; 3] = [Self::Control, Self::Commit, Self::Workers];
-}
+/// A store with its lanes, the planes of a cluster's node, and where the clock resumes.
+type Opened = (Store, Lanes, Option<Box<Planes>>, ClockReading);
 
 impl Process {
     pub(super) fn start(
         setup: &Setup,
-        disk: Arc<dyn Disk>,
+        (disks, sync_time): (&Disks, Time),
         cluster: (Seeds, Transmitter),
         (now, date): (Time, Timestamp),
         rng: &mut Rng,
@@ -102,59 +82,74 @@ impl Process {
         let (name, is_clustered) = (setup.index.to_string(), setup.role == Role::Member);
         let layout =
             shared::Layout { name, workers: count, is_clustered, has_bridges: plan.is_some() };
-        let (shared, routes) =
-            (Shared::new(layout, policy.access.clone()), StoredRoutes::default());
-        let (store, start) = if is_clustered {
-            let host =
-                Recording { host: ClusterHost::new(shared.clone(), || ()), routes: routes.clone() };
-            let (planes, start) =
-                Planes::open(setup.cluster(), disk.clone(), host, cluster, date, rng)?;
-            (Store::Clustered(planes.into()), start)
-        } else {
+        let shared = Shared::new(layout, policy.access.clone());
+        let host = Arc::new(Recording::new(shared.clone()));
+        // Some processes outlive a write that fails.
+        let tries = if setup.layout.retries_writes { rng.u32(1..=2) } else { 1 };
+        let storage =
+            disks.open(setup.layout.durability, tries, rng.u64(..)).map_err(StoreError::from)?;
+        let (store, mut lanes, planes, start) =
+            open(setup, storage, host.clone(), cluster, date, rng)?;
+        if !is_clustered {
             shared.service.set_broker_id(&shared.name);
-            let host = Recording { host: StoreHost::new(shared.clone()), routes: routes.clone() };
-            let (engine, start) = Engine::open(disk.clone(), setup.store(), host, date)?;
-            (Store::Lone(engine.into()), start)
-        };
-        let environment = Rc::new(Environment::new(disk));
+        }
+
+        let threads = Threads::new(store.lanes(), count, sync_time, now);
+        (0..store.lanes())
+            .for_each(|lane| lanes.set_waker(lane, &threads.waker(FIRST_LANE + lane)));
+        store.storage().journal.set_waker(&threads.waker(JOURNAL));
+        store.storage().checkpoints.set_waker(&threads.waker(CHECKPOINTS));
+        planes.iter().for_each(|planes| planes.exchange.set_hub_waker(&threads.waker(HUB)));
+
+        let environment = Rc::new(Environment::new(disks.checkpoints.clone()));
         let status = plan.as_ref().map(|plan| Arc::new(link::Status::new(plan, Uptime::ZERO)));
         let mut bridge = plan.zip(status.clone()).map(|(plan, status)| Bridge::new(plan, status));
         let workers = (0..count).map(|index| {
             let shell = SimulatedShell { environment: environment.clone(), rng: rng.fork() };
-            let worker = Worker::new(index, shared.clone(), policy.clone(), Box::new(shell));
-            Some(WorkerThread::new(worker, bridge.take()))
+            let client = StoreClient::new(&store, index, rng.u64(..));
+            let worker =
+                Worker::new(index, shared.clone(), client, policy.clone(), Box::new(shell));
+            Some(WorkerThread::new(
+                worker,
+                bridge.take(),
+                threads.flag(threads.first_worker + index),
+            ))
         });
         Ok(Self {
             workers: workers.collect(),
             shared,
             bridge: status,
             started: now,
+            threads,
             setup: setup.clone(),
             store,
+            lanes,
+            planes,
             clock: Clock::starting_at(start),
             environment,
-            observer: Observer::default(),
-            routes,
-            schedule: vec![Slot { wake_at: now, held_until: now }; FIRST_WORKER + count],
+            host,
             phase: Phase::Running,
         })
     }
 
     /// Submits a request as the admin API does.
     pub fn submit(&mut self, request: Request) {
-        self.environment.requests.borrow_mut().push(request);
-        self.wake(COMMIT, 0);
+        self.store.submit(request);
+    }
+
+    pub fn storage(&self) -> &Storage {
+        self.store.storage()
     }
 
     /// Gives the cluster an operator's order.
     pub fn order(&mut self, order: Order) {
-        self.store.planes_mut().into_iter().for_each(|it| it.control.order(0, order.clone()));
-        self.wake(CONTROL, 0);
+        self.planes.iter_mut().for_each(|it| it.control.order(0, order.clone()));
+        self.threads.wake(CONTROL, 0);
     }
 
     /// Its routes to the shards.
     pub fn stored_routes(&self) -> BTreeMap<String, String> {
-        self.routes.borrow().clone()
+        self.host.stored_routes()
     }
 
     /// Gives a new connection to a random worker. `connection` is its index in the history.
@@ -172,34 +167,15 @@ impl Process {
         }
     }
 
-    pub(crate) fn receive(&mut self, frame: Vec<u8>, now: Time) {
-        if let Some((planes, plane)) = self.store.planes_mut().zip(Plane::of(&frame)) {
+    pub(crate) fn receive(&mut self, frame: Encoded, now: Time) {
+        if let Some((planes, plane)) = self.planes.as_mut().zip(Plane::of(&frame.bytes)) {
             planes.receive(plane, frame);
-            self.wake(if plane == Plane::Control { CONTROL } else { COMMIT }, now);
+            self.threads.wake(if plane == Plane::Control { CONTROL } else { HUB }, now);
         }
     }
 
     pub(crate) fn take_dial(&mut self) -> Option<Dial> {
         self.workers.iter_mut().flatten().find_map(|thread| thread.dial.take())
-    }
-
-    /// Schedules the workers that something has woken.
-    pub(crate) fn notice_wake_ups(&mut self, now: Time, rng: &mut Rng) {
-        for (thread, slot) in self.workers.iter().zip(&mut self.schedule[FIRST_WORKER..]) {
-            if thread.as_ref().is_some_and(WorkerThread::take_wake_up) {
-                slot.wake_at = slot.wake_at.min(now + rng.u64(1..500));
-            }
-        }
-    }
-
-    /// When a thread runs next, and its index.
-    pub(crate) fn next_turn(&self) -> (Time, usize) {
-        let times = self.schedule.iter().map(|slot| slot.wake_at.max(slot.held_until));
-        times.zip(0..).min().unwrap_or((Time::MAX, 0))
-    }
-
-    pub(crate) fn is_worker(thread: usize) -> bool {
-        thread >= FIRST_WORKER
     }
 
     /// Returns how long the thread waits if nothing wakes it.
@@ -211,42 +187,31 @@ impl Process {
         history: &mut History,
         rng: &mut Rng,
     ) -> Result<Option<Duration>, ClusterError> {
-        self.schedule[thread].wake_at = Time::MAX;
-        let time = self.clock.read(uptime, date);
-        match thread {
-            CONTROL => self.run_control(time.now, uptime),
-            COMMIT => self.run_commit(time, uptime, history),
-            _ => Ok(self.run_worker(thread - FIRST_WORKER, time, uptime, rng)),
-        }
+        self.threads.begin_turn(thread);
+        let (time, storage) = (self.clock.read(uptime, date), self.store.storage());
+        Ok(match thread {
+            CONTROL => self.run_control(time.now, uptime)?,
+            HUB => self.run_hub(time, uptime, history)?,
+            JOURNAL => storage.journal.step(time.now)?.map(|at| at.since(time.now)),
+            CHECKPOINTS => storage.checkpoints.step()?.then_some(Duration::ZERO),
+            _ if self.threads.is_worker(thread) => {
+                self.run_worker(thread - self.threads.first_worker, time, uptime, history, rng)
+            }
+            _ => {
+                if self.setup.role != Role::Upstream {
+                    history.note_clock(time.now);
+                }
+                self.lanes.step(thread - FIRST_LANE, time, uptime)?
+            }
+        })
     }
 
     pub(super) fn terminate(&mut self, now: Uptime) {
         if self.is_running() {
             self.phase = Phase::Stopping(now + SHUTDOWN_GRACE);
             self.workers.iter_mut().flatten().for_each(|thread| thread.worker.begin_shutdown());
-            self.wake_workers();
+            self.threads.wake_workers();
         }
-    }
-
-    pub(super) fn wake(&mut self, thread: usize, at: Time) {
-        self.schedule[thread].wake_at = self.schedule[thread].wake_at.min(at);
-    }
-
-    pub(super) fn hold(&mut self, threads: &[Thread], until: Time) {
-        let workers = self.workers.len();
-        let indexes = threads.iter().flat_map(|thread| match thread {
-            Thread::Control => CONTROL..CONTROL + 1,
-            Thread::Commit => COMMIT..COMMIT + 1,
-            Thread::Workers => FIRST_WORKER..FIRST_WORKER + workers,
-            Thread::Worker(index) => {
-                FIRST_WORKER + index % workers..FIRST_WORKER + index % workers + 1
-            }
-        });
-        indexes.for_each(|index| self.hold_one(index, until));
-    }
-
-    pub(super) fn hold_one(&mut self, thread: usize, until: Time) {
-        self.schedule[thread].held_until = until;
     }
 
     pub(super) fn is_running(&self) -> bool {
@@ -262,7 +227,7 @@ impl Process {
     }
 
     pub(super) fn status(&self, now: Uptime) -> Option<Status> {
-        Some(self.store.planes()?.control.status(now))
+        Some(self.planes.as_ref()?.control.status(now))
     }
 
     fn run_control(
@@ -270,47 +235,42 @@ impl Process {
         time: Timestamp,
         uptime: Uptime,
     ) -> Result<Option<Duration>, ClusterError> {
-        let Some(planes) = self.store.planes_mut() else { return Ok(None) };
+        let Some(planes) = self.planes.as_mut() else { return Ok(None) };
         let (wake_at, new_time) = planes.step_control(Moment { uptime, time })?;
         new_time.into_iter().for_each(|time| self.clock.set(time, uptime));
         if planes.has_stopped(uptime) {
-            self.phase = Phase::Stopped;
-        }
-        if planes.is_view_new {
-            self.wake(COMMIT, 0);
+            self.close()?;
         }
         Ok(Some(wake_at.saturating_sub(uptime)))
     }
 
-    fn run_commit(
+    /// This thread also stops the store, once the workers have stopped.
+    fn run_hub(
         &mut self,
         time: ClockReading,
         uptime: Uptime,
         history: &mut History,
-    ) -> Result<Option<Duration>, ClusterError> {
-        if self.store.planes().is_some_and(|planes| planes.data_stopped_at.is_some()) {
-            return Ok(None);
-        }
-        if self.setup.role != Role::Upstream {
-            history.note_clock(time.now);
-        }
-        for mut request in self.environment.requests.take() {
-            self.observer.intercept(&mut request, time.now);
-            self.store.submit(request, time.now)?;
-        }
-        let was_draining = self.shared.service.is_draining();
-        let wait = self.store.step(time, uptime, self.workers.iter().all(Option::is_none))?;
-        self.observer.forward(time.now, history);
+    ) -> Result<Option<Duration>, StoreError> {
+        let (is_stopping, was_draining) =
+            (self.workers.iter().all(Option::is_none), self.shared.service.is_draining());
+        let wait = self.planes.as_mut().and_then(|planes| planes.step_hub(uptime, is_stopping));
         if self.shared.service.is_draining() && !was_draining {
             history.note_drain(self.setup.index);
-            self.wake_workers();
+            self.threads.wake_workers();
         }
-        match (wait, self.store.planes()) {
-            (None, None) => self.phase = Phase::Stopped,
-            (None, Some(_)) => self.wake(CONTROL, 0),
-            (Some(_), _) => {}
+        if is_stopping && wait.is_none() {
+            self.lanes.stop(time, uptime)?;
+            self.threads.wake(CONTROL, 0);
+            if self.planes.is_none() {
+                self.close()?;
+            }
         }
         Ok(wait)
+    }
+
+    fn close(&mut self) -> Result<(), StoreError> {
+        self.phase = Phase::Stopped;
+        self.store.storage().close()
     }
 
     fn run_worker(
@@ -318,13 +278,17 @@ impl Process {
         index: usize,
         time: ClockReading,
         uptime: Uptime,
+        history: &mut History,
         rng: &mut Rng,
     ) -> Option<Duration> {
         let thread = self.workers[index].as_mut()?;
-        let lag = self.store.planes().map_or(Duration::ZERO, |planes| planes.control.clock_lag());
+        let lag = self.planes.as_ref().map_or(Duration::ZERO, |planes| planes.control.clock_lag());
         self.environment.time_with_lag.set(time.now.after(lag));
         self.environment.date.set(time.wall);
-        let mut deadline = thread.run(Now { uptime, timestamp: time.now }, &mut self.observer, rng);
+        self.environment.now.set(time.now);
+        let mut deadline =
+            thread.run(Now { uptime, timestamp: time.now }, &self.environment.observer, rng);
+        self.environment.observer.borrow_mut().forward(time.now, history);
         let mut wake_by = |at: Uptime| deadline = Some(deadline.map_or(at, |other| other.min(at)));
         let service = &self.shared.service;
         if thread.bridge.as_ref().is_some_and(|it| it.endpoint.has_queue())
@@ -341,16 +305,41 @@ impl Process {
             if by <= uptime || !thread.worker.has_connections() {
                 thread.worker.finish_shutdown();
                 self.workers[index] = None;
-                self.wake(COMMIT, 0);
+                self.threads.wake(HUB, 0);
             }
-        }
-        if !self.environment.requests.borrow().is_empty() {
-            self.wake(COMMIT, 0);
         }
         deadline.map(|deadline| deadline.saturating_sub(uptime))
     }
+}
 
-    fn wake_workers(&mut self) {
-        (FIRST_WORKER..self.schedule.len()).for_each(|thread| self.wake(thread, 0));
+/// The work that waits in a store refers to that store, and would keep it alive.
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.workers.iter_mut().flatten().for_each(|thread| thread.worker.close_mailbox());
+        self.planes.iter().for_each(|planes| planes.exchange.close());
+        self.store.halt();
+        self.store.storage().journal.discard();
     }
+}
+
+fn open(
+    setup: &Setup,
+    storage: Storage,
+    host: Arc<Recording>,
+    (seeds, transmitter): (Seeds, Transmitter),
+    date: Timestamp,
+    rng: &mut Rng,
+) -> Result<Opened, ClusterError> {
+    if setup.role != Role::Member {
+        let (store, lanes, start) = Solo::open(storage, setup.store(), host, date, rng.u64(..))?;
+        return Ok((store, Lanes::Lone(lanes), None, start));
+    }
+    let (id, settings) = (identify(&storage, rng.u64(..))?, setup.cluster());
+    let Data { store, exchange, hub, lanes, time, has_data } =
+        Data::open(id, &settings, storage.clone(), (host, transmitter.clone()), date, rng.u64(..))?;
+    let failure_timeout = settings.failure_timeout;
+    let mut control = Control::open(settings, storage, transmitter, has_data, rng.u64(..))?;
+    control.set_seeds(seeds);
+    let planes = Planes::new(control, (hub, exchange), failure_timeout);
+    Ok((store, Lanes::Clustered(lanes), Some(planes.into()), time))
 }

@@ -39,10 +39,15 @@ impl Setup {
     }
 
     pub(super) fn store(&self) -> keelmq_storage::store::Settings {
-        let Layout { shards, durability, quota, .. } = self.layout;
+        let Layout { shards, workers, lanes, quota, .. } = self.layout;
         let declaration =
             Declaration { quota, policies: self.policies(), ..Declaration::default() };
-        keelmq_storage::store::Settings { shards, durability, declaration: Arc::new(declaration) }
+        keelmq_storage::store::Settings {
+            shards,
+            workers,
+            lanes,
+            declaration: Arc::new(declaration),
+        }
     }
 
     pub(super) fn cluster(&self) -> keelmq_cluster::Settings {

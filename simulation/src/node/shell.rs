@@ -1,4 +1,4 @@
-//! What the workers of a process get from around them: the store's queue, the clocks and chance.
+//! What the workers of a process get from around them: an observer, the clocks and chance.
 
 use std::cell::{Cell, RefCell};
 use std::io;
@@ -12,10 +12,12 @@ use keelmq_storage::disk::Disk;
 use keelmq_storage::request::Request;
 use keelmq_storage::time::Timestamp;
 
+use super::observer::Observer;
+
 /// The threads of one process share it.
 pub(super) struct Environment {
-    /// Those that wait for the commit thread.
-    pub(super) requests: RefCell<Vec<Request>>,
+    pub(super) observer: RefCell<Observer>,
+    pub(super) now: Cell<Timestamp>,
     pub(super) time_with_lag: Cell<Timestamp>,
     /// The last that a worker was told. As in the real clock, it never goes back.
     latest_time: Cell<Timestamp>,
@@ -30,14 +32,15 @@ pub(super) struct SimulatedShell {
 
 impl Environment {
     pub(super) fn new(disk: Arc<dyn Disk>) -> Self {
-        let (requests, time_with_lag, latest_time, date) = Default::default();
-        Self { requests, time_with_lag, latest_time, date, disk }
+        let (observer, now, time_with_lag, latest_time, date) = Default::default();
+        Self { observer, now, time_with_lag, latest_time, date, disk }
     }
 }
 
 impl Shell for SimulatedShell {
-    fn submit(&mut self, requests: &mut Vec<Request>) {
-        self.environment.requests.borrow_mut().append(requests);
+    fn observe(&mut self, requests: &mut [Request]) {
+        let Environment { observer, now, .. } = &*self.environment;
+        requests.iter_mut().for_each(|request| observer.borrow_mut().intercept(request, now.get()));
     }
 
     fn is_low_on_space(&self) -> bool {

@@ -1,20 +1,18 @@
-//! What a node's commit thread runs, and the clock that it keeps.
+//! A node's lanes, and the clock that it keeps.
 
+use std::task::Waker;
 use std::time::Duration;
 
-use keelmq_cluster::ClusterError;
-use keelmq_session::host::StoreHost;
+use keelmq_cluster::Replicated;
 use keelmq_session::time::Uptime;
-use keelmq_storage::request::Request;
-use keelmq_storage::store::{Engine, Machine};
+use keelmq_storage::StoreError;
+use keelmq_storage::lane::{Lane, Solo, wind_down};
 use keelmq_storage::time::{ClockReading, Timestamp};
 
-use super::host::Recording;
-use super::planes::Planes;
-
-pub(super) enum Store {
-    Lone(Box<Engine<Recording<StoreHost>>>),
-    Clustered(Box<Planes>),
+pub(super) enum Lanes {
+    Lone(Vec<Lane<Solo>>),
+    Clustered(Vec<Lane<Replicated>>),
+    Stopped,
 }
 
 /// As the real clock: it follows the uptime, and only a cluster sets it.
@@ -24,39 +22,35 @@ pub(super) struct Clock {
     start_date: Timestamp,
 }
 
-impl Store {
-    pub(super) fn submit(&mut self, request: Request, now: Timestamp) -> Result<(), ClusterError> {
+impl Lanes {
+    pub(super) fn set_waker(&mut self, index: usize, waker: &Waker) {
         match self {
-            Self::Lone(engine) => engine.submit(request, now)?,
-            Self::Clustered(planes) => planes.data.submit(request, now),
+            Self::Lone(lanes) => lanes[index].set_waker(waker),
+            Self::Clustered(lanes) => lanes[index].set_waker(waker),
+            Self::Stopped => {}
         }
-        Ok(())
     }
 
-    /// Returns how long to wait, or `None` once it has stopped.
+    /// Returns how long to wait.
     pub(super) fn step(
         &mut self,
+        index: usize,
         time: ClockReading,
         uptime: Uptime,
-        is_stopping: bool,
-    ) -> Result<Option<Duration>, ClusterError> {
+    ) -> Result<Option<Duration>, StoreError> {
         match self {
-            Self::Lone(engine) => match is_stopping && engine.stop(time)? {
-                true => Ok(None),
-                false => Ok(Some(engine.step(time)?.since(time.now))),
-            },
-            Self::Clustered(planes) => planes.step_data(time, uptime, is_stopping),
+            Self::Lone(lanes) => lanes[index].step(time, uptime).map(Some),
+            Self::Clustered(lanes) => lanes[index].step(time, uptime).map(Some),
+            Self::Stopped => Ok(None),
         }
     }
 
-    pub(super) fn planes(&self) -> Option<&Planes> {
-        let Self::Clustered(planes) = self else { return None };
-        Some(planes)
-    }
-
-    pub(super) fn planes_mut(&mut self) -> Option<&mut Planes> {
-        let Self::Clustered(planes) = self else { return None };
-        Some(planes)
+    pub(super) fn stop(&mut self, time: ClockReading, uptime: Uptime) -> Result<(), StoreError> {
+        match std::mem::replace(self, Self::Stopped) {
+            Self::Lone(mut lanes) => wind_down(&mut lanes, time, uptime),
+            Self::Clustered(mut lanes) => wind_down(&mut lanes, time, uptime),
+            Self::Stopped => Ok(()),
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 //! It stands for the broker's runtime. In one turn it runs the tasks that are ready, in a random
 //! order, and now and then leaves one for the next turn.
 
+use std::cell::RefCell;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -18,6 +19,7 @@ use keelmq_session::wire::Framed;
 use keelmq_session::worker::Worker;
 
 use super::observer::Observer;
+use super::threads::Flag;
 use crate::socket::Socket;
 
 pub(super) struct WorkerThread {
@@ -28,7 +30,7 @@ pub(super) struct WorkerThread {
     has_mail: Arc<ReadyFlag>,
     has_requests: Arc<ReadyFlag>,
     /// Set when any of its flags is.
-    is_woken: Arc<AtomicBool>,
+    is_woken: Arc<Flag>,
     /// The far end of the stream that the bridge has just dialled.
     pub(super) dial: Option<Dial>,
 }
@@ -46,12 +48,11 @@ pub(super) struct Task<E> {
 /// What a waker sets.
 struct ReadyFlag {
     is_set: AtomicBool,
-    thread: Arc<AtomicBool>,
+    thread: Arc<Flag>,
 }
 
 impl WorkerThread {
-    pub(super) fn new(mut worker: Worker, bridge: Option<Bridge>) -> Self {
-        let is_woken = Arc::new(AtomicBool::new(true));
+    pub(super) fn new(mut worker: Worker, bridge: Option<Bridge>, is_woken: Arc<Flag>) -> Self {
         let (has_mail, has_requests) = (ReadyFlag::set(&is_woken), ReadyFlag::set(&is_woken));
         worker.wake_on_mail(&has_mail.clone().into());
         worker.wake_on_requests(&has_requests.clone().into());
@@ -72,16 +73,11 @@ impl WorkerThread {
         self.clients.push((Task::new(endpoint, Some(socket), &self.is_woken), connection));
     }
 
-    /// Whether anything has woken it since the last call.
-    pub(super) fn take_wake_up(&self) -> bool {
-        self.is_woken.load(Ordering::Relaxed) && self.is_woken.swap(false, Ordering::Relaxed)
-    }
-
     /// Returns its next deadline.
     pub(super) fn run(
         &mut self,
         now: Now,
-        observer: &mut Observer,
+        observer: &RefCell<Observer>,
         rng: &mut Rng,
     ) -> Option<Uptime> {
         if self.has_mail.take(rng) {
@@ -90,7 +86,7 @@ impl WorkerThread {
         rng.shuffle(&mut self.clients);
         self.clients.retain_mut(|(task, connection)| {
             let output = task.run(&mut self.worker, now, rng);
-            observer.connections.extend(task.endpoint.id().zip(*connection));
+            observer.borrow_mut().connections.extend(task.endpoint.id().zip(*connection));
             let Some((mut last, stream)) = output.and_then(|it| Some((it, task.stream.take()?)))
             else {
                 return true;
@@ -100,7 +96,7 @@ impl WorkerThread {
         });
         self.run_bridge(now, rng);
         if self.has_requests.take(rng) {
-            self.worker.submit_requests();
+            self.worker.run_proposer();
         }
         let clients = self.clients.iter().map(|(task, _)| task.deadline);
         clients.chain(self.bridge.iter().map(|task| task.deadline)).flatten().min()
@@ -133,7 +129,7 @@ impl WorkerThread {
 }
 
 impl<E: Endpoint> Task<E> {
-    fn new(endpoint: E, socket: Option<Socket>, thread: &Arc<AtomicBool>) -> Self {
+    fn new(endpoint: E, socket: Option<Socket>, thread: &Arc<Flag>) -> Self {
         Self {
             endpoint,
             stream: socket.map(Framed::new),
@@ -162,8 +158,8 @@ impl<E: Endpoint> Task<E> {
 }
 
 impl ReadyFlag {
-    fn set(thread: &Arc<AtomicBool>) -> Arc<Self> {
-        thread.store(true, Ordering::Relaxed);
+    fn set(thread: &Arc<Flag>) -> Arc<Self> {
+        thread.0.store(true, Ordering::Relaxed);
         Arc::new(Self { is_set: true.into(), thread: thread.clone() })
     }
 
@@ -187,6 +183,6 @@ impl Wake for ReadyFlag {
 
     fn wake_by_ref(self: &Arc<Self>) {
         self.is_set.store(true, Ordering::Relaxed);
-        self.thread.store(true, Ordering::Relaxed);
+        self.thread.0.store(true, Ordering::Relaxed);
     }
 }

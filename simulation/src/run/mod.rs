@@ -46,6 +46,8 @@ pub fn random_layout(seed: u64) -> (Layout, Mix) {
     let mut layout = Layout {
         shards: pick(rng, if nodes == 1 { [1, 2, 4, 16] } else { [1, 2, 3, 4] }),
         workers: rng.usize(1..=3),
+        lanes: rng.usize(1..=3),
+        retries_writes: true,
         replace_after: Duration::from_secs(pick(rng, [3, 600])),
         drift: pick(rng, [0, 45]),
         has_passwords: rng.bool(),

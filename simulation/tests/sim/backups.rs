@@ -2,21 +2,17 @@
 
 use std::cell::RefCell;
 use std::pin::pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
-use futures_channel::oneshot;
 use keelmq_protocol::QoS;
+use keelmq_simulation::audit;
 use keelmq_simulation::client::client_id;
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::network::Trouble;
-use keelmq_simulation::node::NoHost;
 use keelmq_simulation::time::{MILLISECOND, SECOND};
 use keelmq_simulation::world::World;
 use keelmq_storage::backup::{self, Backup, Reader};
-use keelmq_storage::disk::SimulatedDisk;
 use keelmq_storage::request::Request;
-use keelmq_storage::store::{Engine, Machine, Settings};
 use keelmq_storage::time::Timestamp;
 
 /// A forward that is in one of its targets and in no outbox, or that an outbox has let go of too
@@ -98,16 +94,16 @@ fn back_up(
 
 /// Opens a store from `archive`, and returns how many messages it has queued for each of `clients`.
 fn queued_after_restore(world: &World, archive: &[u8], clients: &[usize]) -> Vec<u64> {
-    let (disk, wall) = (Arc::new(SimulatedDisk::new()), Timestamp(0));
-    backup::restore_onto(&mut Reader::open(archive).unwrap(), disk.clone(), wall, |_| ()).unwrap();
-    let Layout { shards, durability, .. } = world.layout;
-    let settings = Settings { shards, durability, declaration: Arc::default() };
-    let (mut engine, time) = Engine::open(disk, settings, NoHost, wall).unwrap();
+    let mut lone = World::new(0, Layout { shards: world.layout.shards, ..Layout::lone() });
+    lone.wipe(0);
+    let storage = lone.nodes[0].disks.open(world.layout.durability, 1, 0).unwrap();
+    backup::restore_onto(&mut Reader::open(archive).unwrap(), storage, Timestamp(0), |_| ())
+        .unwrap();
+    lone.boot(0);
     let queued = clients.iter().map(|client| {
-        let (reply, mut report) = oneshot::channel();
-        engine.submit(Request::ReadSession(client_id(*client), reply), time.now).unwrap();
-        engine.step(time).unwrap();
-        report.try_recv().unwrap().unwrap().unwrap().queued
+        let report =
+            audit::call(&mut lone, 0, |reply| Request::ReadSession(client_id(*client), reply));
+        report.unwrap().unwrap().queued
     });
     queued.collect()
 }

@@ -27,9 +27,9 @@ fn an_incoming_message_does_not_overtake_one_whose_refusal_is_still_to_be_sent()
 
         // The first message waits for its commit, and the refusal of the second waits behind it.
         let until = world.now() + SECOND;
-        world.nodes[0].hold(&[Thread::Commit], until);
+        world.nodes[0].hold(&Thread::STORE, until);
         let sent = [false, true, false].map(|is_full| {
-            world.nodes[0].disk.inner.set_low_on_space(is_full);
+            world.nodes[0].disks.checkpoints.inner.set_low_on_space(is_full);
             let draft = world.draft(BRIDGED_IN, QoS::ExactlyOnce);
             world.publish(sender, draft.clone());
             world.run_for(SECOND / 4);

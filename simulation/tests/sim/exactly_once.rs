@@ -14,12 +14,12 @@ use keelmq_storage::policy::{Overflow, Quota};
 fn a_resend_on_a_connection_that_came_before_the_first_commit_is_stored_once() {
     let mut world = World::formed(0, Layout::lone());
     let (subscriber, publisher) = (world.absent_subscriber("t"), world.client_on(0, true));
-    world.nodes[0].hold(&[Thread::Commit], Time::MAX);
+    world.nodes[0].hold(&Thread::STORE, Time::MAX);
     let once = world.post(publisher, QoS::ExactlyOnce, false);
     world.run_for(10 * MILLISECOND);
     world.connect(publisher, 0, ConnectOptions::default());
     world.run_for(10 * MILLISECOND);
-    world.nodes[0].hold(&[Thread::Commit], 0);
+    world.nodes[0].hold(&Thread::STORE, 0);
 
     // The power fails before the broker can answer the resend, so there is a third PUBLISH.
     world.turn_until("there is no resend", |world| world.history.publishes.len() == 2);
@@ -104,7 +104,7 @@ fn a_forward_whose_reply_is_lost_in_a_failover_is_not_repeated() {
     world.run_for(SECOND / 4);
     assert!(world.history.acknowledged().is_empty());
 
-    world.cut_power(0, 0);
+    world.cut_power(0);
     world.await_answers(publisher);
     world.run_for(SECOND);
     assert_eq!([world.inbox(subscriber), world.inbox(clean)], [[message]; 2]);

@@ -41,7 +41,7 @@ fn lose_node(seed: u64) -> (Time, Time) {
     world.run_for(pause);
 
     match seed / 3 % 2 {
-        0 => world.cut_power(victim, 0),
+        0 => world.cut_power(victim),
         _ => world.isolate(victim, Trouble::Cut),
     }
     let (start, message) = (world.now(), world.post(publisher, QoS::AtLeastOnce, false));
@@ -90,6 +90,20 @@ fn a_paused_node_that_wakes_acts_on_nothing_stale() {
     world.run_for(2 * SECOND);
     assert!(world.history.seen().all(|received| received.label != stale));
     assert_eq!((world.inbox(watchers[1]), world.retained()), (vec![resent, last], vec![last]));
+    conclude(world);
+}
+
+#[test]
+fn a_node_whose_journal_hangs_loses_its_leads_and_then_its_lease() {
+    let mut world = World::formed(0, Layout::of(3, 3));
+    let client = world.client_under(0, 1);
+    world.nodes[0].hold(&[Thread::Journal], Time::MAX);
+    let began = world.now();
+    world.post(client, QoS::ExactlyOnce, true);
+    world.await_answers(client);
+    assert!(world.now() - began < 5 * SECOND, "it took {} µs", world.now() - began);
+    world.wait("it keeps its lease", |world| !world.is_leased(0));
+    world.nodes[0].hold(&[Thread::Journal], 0);
     conclude(world);
 }
 
@@ -163,7 +177,7 @@ fn a_new_leader_whose_only_follower_is_too_far_behind_sends_it_a_snapshot() {
         let client = world.client_on(survivor, true);
         world.nodes[behind].kill();
         // Low space cuts the shards' logs short, and a row of new leases the metadata log.
-        world.nodes.iter().for_each(|node| node.disk.inner.set_low_on_space(true));
+        world.nodes.iter().for_each(|node| node.disks.checkpoints.inner.set_low_on_space(true));
         world.post(client, QoS::ExactlyOnce, true);
         world.await_answers(client);
         for _ in 0..10 {
@@ -172,7 +186,7 @@ fn a_new_leader_whose_only_follower_is_too_far_behind_sends_it_a_snapshot() {
             world.wait("it is not let back in", |world| world.is_leased(lost));
         }
         world.run_for(2 * SECOND);
-        world.nodes.iter().for_each(|node| node.disk.inner.set_low_on_space(false));
+        world.nodes.iter().for_each(|node| node.disks.checkpoints.inner.set_low_on_space(false));
 
         world.wipe(lost);
         world.run_for(2 * SECOND);

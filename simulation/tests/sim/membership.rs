@@ -71,19 +71,21 @@ fn a_shard_that_moves_keeps_the_bodies_that_lose_a_reference_meanwhile() {
     world.run_for(5 * SECOND);
 
     // The bodies that both queues share lose a reference after some of them have been copied.
-    let bodies = |world: &World, node: usize| world.nodes[node].disk.inner.keys(Family::Messages);
-    let entries = |world: &World| world.nodes[from].disk.inner.keys(Family::Queues);
+    let bodies = |world: &World, node: usize| {
+        world.nodes[node].disks.checkpoints.inner.keys(Family::Messages)
+    };
+    let entries = |world: &World| world.nodes[from].disks.checkpoints.inner.keys(Family::Queues);
     world.order(from, Order::Drain(from.to_string()));
     let receiver = |world: &World| (0..3).find(|node| *node != from && bodies(world, *node) > 0);
     world.turn_until("no snapshot is sent", |world| receiver(world).is_some());
     let to = receiver(&world).unwrap();
-    world.nodes[to].hold(&[Thread::Commit], Time::MAX);
+    world.nodes[to].hold(&Thread::STORE, Time::MAX);
     world.clients[ending].expiry_secs = 0;
     world.connect(ending, 3 - from - to, ConnectOptions::default());
     world.wait("nothing is collected", |world| entries(world) == drafts.len());
     assert!(bodies(&world, to) < bodies(&world, from));
 
-    world.nodes[to].hold(&[Thread::Commit], 0);
+    world.nodes[to].hold(&Thread::STORE, 0);
     world.wait("the drain does not end", |world| world.status(from).has_left);
     world.connect(lasting, to, ConnectOptions::default());
     world.wait("a body is never deleted", |world| bodies(world, to) == 0);
@@ -109,7 +111,7 @@ fn a_drain_outlives_the_death_of_any_node_in_the_middle_of_it() {
         };
         world.order(1, Order::Drain("0".into()));
         work_until(&mut world, &is_move_under_way);
-        world.cut_power(victim, 0);
+        world.cut_power(victim);
         let back_at = world.now() + 3 * SECOND;
         work_until(&mut world, &|world| world.now() > back_at);
         // With three replicas, the drained node need not come back.
@@ -129,12 +131,15 @@ fn a_drained_node_that_crashes_between_its_last_metadata_and_leaving_still_leave
     world.order(1, Order::Drain("0".into()));
     let deadline = world.now() + 20 * SECOND;
     while world.status(0).nodes.len() != 1 {
-        // The second write of any turn fails, once the controller has let it go.
+        // What follows the first write and its sync in any turn fails, once the controller has let it go.
         let is_last = world.status(1).nodes.len() == 1;
-        world.nodes[0].disk.plan(is_last.then_some(WriteFault { after_writes: 1, lands: false }));
+        world.nodes[0]
+            .disks
+            .journal
+            .plan(is_last.then_some(WriteFault { after_writes: 2, lands: false }));
         assert!(world.turn(deadline) && !world.status(0).has_left, "it does not crash there");
         if !world.nodes[0].is_up() {
-            world.nodes[0].disk.plan(None);
+            world.nodes[0].disks.heal();
             world.boot(0);
         }
     }
@@ -182,12 +187,12 @@ fn a_node_that_dies_as_a_shard_arrives_is_not_removed_with_its_vote() {
 #[test]
 fn a_node_that_dies_as_a_shard_arrives_keeps_its_vote_if_it_is_started_on_an_empty_folder() {
     let (mut world, source, target) = die_as_a_shard_arrives();
-    let folder = world.nodes[target].disk.clone();
+    let folder = world.nodes[target].disks.clone();
     world.wipe(target);
     world.boot(target);
     world.run_for(8 * SECOND);
     world.nodes[target].kill();
-    world.nodes[target].disk = folder;
+    world.nodes[target].disks = folder;
     revive(world, source, target);
 }
 
@@ -205,7 +210,7 @@ fn die_as_a_shard_arrives() -> (World, usize, usize) {
     // The metadata does not record the new voter.
     world.nodes[source].hold(&[Thread::Control], Time::MAX);
     let has_replica = |world: &World, node: usize| {
-        node != source && world.nodes[node].disk.inner.keys(Family::Retained) > 0
+        node != source && world.nodes[node].disks.checkpoints.inner.keys(Family::Retained) > 0
     };
     let arrival = |world: &World| (0..4).find(|node| has_replica(world, *node));
     world.wait("no replica arrives", |world| arrival(world).is_some());

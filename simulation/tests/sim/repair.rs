@@ -32,12 +32,12 @@ fn a_healthy_store_is_left_alone_and_a_damaged_one_works_again() {
         for _ in 0..5 {
             run.go_on(60, Some(&workload));
             assert_is_left_alone(&run.world);
-            past.push(read_all(&run.world.nodes[0].disk.inner));
+            past.push(read_all(&run.world.nodes[0].disks.checkpoints.inner));
         }
         let world = &mut run.world;
         world.nodes[0].kill();
         for _ in 0..world.rng.usize(1..6) {
-            damage(&world.nodes[0].disk.inner, &past, &mut world.rng);
+            damage(&world.nodes[0].disks.checkpoints.inner, &past, &mut world.rng);
         }
         repairs += u32::from(!repaired(world).is_clean());
         assert_is_left_alone(world);
@@ -70,15 +70,18 @@ fn begin_again(run: &mut Run, workload: &Workload) {
 }
 
 fn repaired(world: &World) -> RepairReport {
-    world.nodes[0].disk.plan(None);
-    repair(world.nodes[0].disk.clone(), world.layout.shards).unwrap()
+    let disks = &world.nodes[0].disks;
+    disks.heal();
+    repair(&disks.open(Durability::Fsync, 1, 0).unwrap(), world.layout.shards).unwrap()
 }
 
 #[track_caller]
 fn assert_is_left_alone(world: &World) {
-    let writes = world.nodes[0].disk.inner.writes();
-    assert_eq!(repaired(world), RepairReport::default());
-    assert_eq!(world.nodes[0].disk.inner.writes(), writes);
+    let disks = &world.nodes[0].disks;
+    disks.heal();
+    let (storage, writes) = (disks.look(), disks.writes());
+    assert_eq!(repair(&storage, world.layout.shards).unwrap(), RepairReport::default());
+    assert_eq!((disks.writes(), storage.journal.written_bytes()), (writes, 0));
 }
 
 fn read_all(disk: &SimulatedDisk) -> Contents {

@@ -35,7 +35,7 @@ fn of_two_connects_on_two_nodes_one_is_left_with_the_session() {
 fn of_two_connects_that_wait_for_one_commit_the_later_wins() {
     let mut world = World::formed(0, Layout::lone());
     let (watcher, client) = (world.absent_subscriber("will"), world.add_client(0));
-    world.nodes[0].hold(&[Thread::Commit], Time::MAX);
+    world.nodes[0].hold(&Thread::STORE, Time::MAX);
     let will = world.draft("will", QoS::AtLeastOnce);
     let will = world.connect_with_will(client, 0, will);
     world.run_for(10 * MILLISECOND);
@@ -43,7 +43,7 @@ fn of_two_connects_that_wait_for_one_commit_the_later_wins() {
     world.run_for(10 * MILLISECOND);
     assert!(world.history.connections[1..].iter().all(|it| it.granted.is_none()));
 
-    world.nodes[0].hold(&[Thread::Commit], 0);
+    world.nodes[0].hold(&Thread::STORE, 0);
     world.run_for(SECOND);
     assert!(world.clients[client].is_idle());
     assert_eq!(connections(&world, 0), 1);

@@ -36,7 +36,7 @@ fn return_after(millis: u64, expiry_secs: u32, delay_secs: u32) -> (bool, usize)
     world.await_release(device);
 
     let back_at = world.now() + millis * MILLISECOND;
-    world.nodes[0].hold(&[Thread::Commit], back_at);
+    world.nodes[0].hold(&Thread::STORE, back_at);
     world.run_for(SECOND);
     world.reconnect(device, 0);
     let is_resumed = world.has_resumed(device);

@@ -2,9 +2,9 @@
 
 use std::io;
 
-use crate::checkpoint::DataDirError;
 use crate::disk::DiskError;
 use crate::error::StoreError;
+use crate::folder::{self, DataDirError};
 use crate::format::FORMAT;
 
 #[derive(Debug, thiserror::Error)]
@@ -29,4 +29,13 @@ pub enum Error {
     Disk(#[from] DiskError),
     #[error(transparent)]
     Store(#[from] StoreError),
+}
+
+impl From<folder::Error> for Error {
+    fn from(error: folder::Error) -> Self {
+        match error {
+            folder::Error::Folder(error) => error.into(),
+            folder::Error::Disk(error) => error.into(),
+        }
+    }
 }

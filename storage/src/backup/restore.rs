@@ -2,15 +2,14 @@
 
 use std::io::Read;
 use std::path::Path;
-use std::sync::Arc;
 
 use super::archive::Reader;
 use super::error::Error;
-use crate::checkpoint::{DataDir, RocksDisk, Staging};
-use crate::disk::{Disk, Durability};
+use crate::disk::{Durability, Retry};
+use crate::folder::{self, DataDir, Staging};
 use crate::ids::ShardId;
 use crate::replica::Replica;
-use crate::store::Committer;
+use crate::store::{Storage, clock_record};
 use crate::time;
 use crate::time::Timestamp;
 
@@ -23,26 +22,28 @@ pub fn restore<R: Read>(
 ) -> Result<(), Error> {
     let staging = Staging::begin(path)?;
     let dir = DataDir::open(&staging.folder(), name, archive.contents().shards)?;
-    restore_onto(archive, Arc::new(RocksDisk::open(dir, None)?), time::wall(), on_progress)?;
+    let storage = Storage::of(folder::open(dir, None, Durability::Fsync)?, Retry::never());
+    restore_onto(archive, storage, time::wall(), on_progress)?;
     Ok(staging.finish()?)
 }
 
-/// Fills an empty disk. `wall` is the date, and the time since the backup counts as downtime.
+/// Fills an empty storage. `wall` is the date, and the time since the backup counts as downtime.
 pub fn restore_onto<R: Read>(
     archive: &mut Reader<R>,
-    disk: Arc<dyn Disk>,
+    storage: Storage,
     wall: Timestamp,
     mut on_progress: impl FnMut(&Reader<R>),
 ) -> Result<(), Error> {
     while let Some(writes) = archive.next_keys()? {
-        disk.write(&writes, Durability::Os)?;
+        storage.disk.write(&writes, Durability::Os)?;
         on_progress(archive);
     }
     let contents = archive.contents();
     let time = contents.taken.resume(wall);
     for shard in ShardId::all(contents.shards) {
-        Replica::load(shard, disk.clone(), Durability::Os)?.start_from_backup(time.now)?;
+        Replica::load(shard, &storage)?.start_from_backup(time.now)?;
+        storage.checkpoints.flush()?;
     }
-    let (mut committer, _) = Committer::open(disk, Durability::Fsync, wall)?;
-    Ok(committer.commit(Vec::new(), time)?)
+    storage.journal.append([clock_record(time)]);
+    Ok(storage.close()?)
 }

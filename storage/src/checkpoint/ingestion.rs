@@ -19,8 +19,9 @@ use super::errors::{io_failure, rocks_failure};
 use super::placement::{self, Plan};
 use super::pointer::BodyNumber;
 use super::recovery::{OPENING_BYTES, file_number, numbered_files};
-use super::{data_dir, options, space};
+use super::{options, space};
 use crate::disk::DiskError;
+use crate::folder::data_dir;
 
 /// The extension of a table that RocksDB has not adopted yet. Its name is its first key.
 const UNFINISHED: &str = "bodies";

@@ -102,13 +102,6 @@ fn column(column: Column, sizes: Sizes, cache: &Cache) -> Options {
     options.set_block_based_table_factory(&tables(column, cache));
     // A read sorts all the range deletions in a write buffer again after each new one.
     let options = with(options, "memtable_max_range_deletions=1000");
-    // A shard's log only grows at its end, so the write buffer can remember where that is.
-    let options = match column {
-        Column::Of(Family::Log) => {
-            with(options, "memtable_insert_with_hint_prefix_extractor=fixed:1")
-        }
-        _ => options,
-    };
     // When a snapshot ends, RocksDB would rewrite the tables that went to the last level unmerged,
     // only to clear their sequence numbers.
     let options = with(options, &format!("bottommost_file_compaction_delay={}", u32::MAX));
@@ -122,10 +115,7 @@ fn column(column: Column, sizes: Sizes, cache: &Cache) -> Options {
     options.set_max_compaction_bytes(sizes.table_bytes() * 8);
     // The default rewrites tables after 30 days, even on an idle broker.
     options.set_ttl(0);
-    options.set_compression_type(match column {
-        Column::Of(Family::Log) => DBCompressionType::None,
-        _ => DBCompressionType::Lz4,
-    });
+    options.set_compression_type(DBCompressionType::Lz4);
     options
 }
 
@@ -139,7 +129,7 @@ fn tables(column: Column, cache: &Cache) -> BlockBasedOptions {
         tables.set_bloom_filter(10.0, false);
         tables.set_partition_filters(true);
     }
-    if let Column::Of(Family::Log | Family::Messages) | Column::Bodies = column {
+    if let Column::Of(Family::Messages) | Column::Bodies = column {
         tables.set_block_size(16 << 10);
     }
     tables

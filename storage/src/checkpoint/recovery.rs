@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 
 use rocksdb::LiveFile;
 
-use super::data_dir::{self, UNFINISHED_DATABASE};
 use super::database::Database;
 use super::errors::{damaged, io_failure, rocks_failure};
 use super::options::{self, Sizes};
 use super::wal_format::{self, Condition, Contents};
 use super::{ingestion, space};
 use crate::disk::DiskError;
+use crate::folder::data_dir::{self, UNFINISHED_DATABASE};
 
 /// Room for the manifest and the options file that RocksDB writes whenever it opens.
 pub(super) const OPENING_BYTES: u64 = 256 << 10;
@@ -48,6 +48,21 @@ pub(super) fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Datab
     database.begin_log()?;
     ingestion::delete_orphans(&database)?;
     Ok(database)
+}
+
+/// Looks for the same damage as [`open`], and changes nothing. It syncs the logs, so that what is
+/// read from them next cannot be undone by a power cut.
+pub(super) fn check_and_sync(
+    path: &Path,
+    sizes: Sizes,
+    verify_bytes: u64,
+) -> Result<(), DiskError> {
+    let logs = Logs::read(path)?;
+    let tables = open_tables(path, sizes, logs.unbroken_from)?;
+    if tables.table_bytes() <= verify_bytes {
+        tables.verify()?;
+    }
+    logs.files.iter().try_for_each(|(log, _)| File::open(log)?.sync_all()).map_err(io_failure(path))
 }
 
 /// A compaction that was cut short may have taken the last room. RocksDB deletes its files too, but

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::data_dir::{DATABASE, DataDir};
 use super::database::Database;
 use super::errors::{damaged, io_failure};
 use super::options::Sizes;
@@ -18,9 +17,13 @@ use super::space::{self, Space};
 use super::{ingestion, lock, placement, recovery, salvage};
 use crate::bodies::SharedBodies;
 use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
+use crate::folder::data_dir::{DATABASE, DataDir};
 
 /// Up to this size, every table is read at start-up so that damage shows at once.
-const VERIFY_AT_OPEN_BYTES: u64 = 32 << 20;
+pub(super) const VERIFY_AT_OPEN_BYTES: u64 = 32 << 20;
+
+/// The account of a salvage that had nothing to do.
+pub(crate) const NO_DAMAGE: &str = "No damage was found, and nothing was changed.";
 
 /// How long an attempt to open the database again waits for the readers of the last one.
 const READERS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -57,7 +60,7 @@ impl RocksDisk {
     pub fn salvage(dir: DataDir, min_free_space: Option<u64>) -> Result<(Self, String), DiskError> {
         let disk = Self::closed(dir, min_free_space)?;
         let account = match disk.verify() {
-            Ok(()) => "No damage was found, and nothing was changed.".into(),
+            Ok(()) => NO_DAMAGE.into(),
             Err(DiskError::Damaged { cause, .. }) => {
                 disk.writer().close();
                 salvage::rebuild(disk.dir.path(), disk.sizes, &cause)?
@@ -123,7 +126,7 @@ impl Disk for RocksDisk {
     ) -> Result<(), DiskError> {
         let database = self.readable()?;
         let reader = Reader::new(&database, &self.bodies);
-        scanning(|| reader.scan(family != Family::Log, family, (from, until), visit))
+        scanning(|| reader.scan(true, family, (from, until), visit))
     }
 
     fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError> {
@@ -158,6 +161,12 @@ impl Disk for RocksDisk {
         if let Ok(database) = writer.open(0) {
             writer.reclaim(database);
         }
+    }
+
+    fn set_shards(&self, shards: u8) -> Result<(), DiskError> {
+        let (dir, path) = (self.dir(), self.dir().path().into());
+        dir.record_shards(shards)
+            .map_err(|it| DiskError::Unavailable { path, cause: it.to_string() })
     }
 
     fn bodies(&self) -> &SharedBodies {

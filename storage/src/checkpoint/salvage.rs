@@ -10,7 +10,6 @@ use std::path::{Path, PathBuf};
 use rocksdb::{DB, DBRawIterator, WriteBatch};
 
 use super::column::{Change, Column};
-use super::data_dir::{self, DATABASE, SALVAGED_DATABASE};
 use super::database::Database;
 use super::errors::{io_failure, rocks_failure};
 use super::ingestion;
@@ -19,6 +18,7 @@ use super::recovery::{file_number, numbered_files, open_tables};
 use super::relink::Links;
 use super::wal_format::{self, Condition, Contents};
 use crate::disk::{DiskError, Durability, Family, key_after};
+use crate::folder::data_dir::{self, DATABASE, SALVAGED_DATABASE};
 
 const WORKSPACE: &str = "salvage.tmp";
 const BATCH_BYTES: usize = 256 << 10;

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::data_dir::RESERVE;
 use super::lock;
 use crate::disk::Usage;
+use crate::folder::data_dir::RESERVE;
 
 const DEFAULT_WATERMARK_BYTES: u64 = 256 << 20;
 const MAX_RESERVE_BYTES: u64 = 64 << 20;

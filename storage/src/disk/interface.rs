@@ -26,7 +26,7 @@ pub trait Disk: Send + Sync {
     /// batch again.
     fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError>;
 
-    /// Whether free space is under the watermark. Cheap enough to ask before every commit.
+    /// Whether free space is under the watermark. Cheap enough to ask often.
     fn is_low_on_space(&self) -> bool;
 
     /// As cheap as [`Self::is_low_on_space`].
@@ -41,6 +41,11 @@ pub trait Disk: Send + Sync {
     /// Starts giving back the space of deleted keys, without waiting. The store calls this when
     /// it falls idle; it writes nothing if there is little to gain.
     fn reclaim(&self);
+
+    /// Records for the next start that the store, which is empty, has this many shards from now on.
+    fn set_shards(&self, _shards: u8) -> Result<(), DiskError> {
+        Ok(())
+    }
 
     /// The large messages that are in use on this node, so that a read need not make another copy.
     fn bodies(&self) -> &SharedBodies;
@@ -77,7 +82,7 @@ pub trait Snapshot: Send {
     ) -> Result<(), DiskError>;
 }
 
-/// A column family. All but `Log` are a checkpoint of `Log`.
+/// A column family. `Log` has keys only in format 1, since the logs are now in the journal.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Family {
     Log,
@@ -152,6 +157,15 @@ pub enum Write {
 }
 
 impl Write {
+    /// Its family, and its first key.
+    #[inline]
+    pub fn place(&self) -> (Family, &[u8]) {
+        let (Self::Put { family, key, .. }
+        | Self::Delete { family, key }
+        | Self::DeleteRange { family, from: key, .. }) = self;
+        (*family, key)
+    }
+
     pub fn size(&self) -> usize {
         match self {
             Self::Put { key, value, .. } => key.len() + value.len(),

@@ -1,6 +1,7 @@
-//! Waits for a disk that is full or failing to work again. Nothing is acknowledged meanwhile.
+//! Waits for a disk that is full or failing to work again. Nothing that needs it is acknowledged meanwhile.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -8,20 +9,35 @@ use bytes::Bytes;
 use super::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
 use crate::bodies::SharedBodies;
 
-const RETRY_INTERVAL: Duration = Duration::from_millis(100);
-
-/// How often an operation is tried while the store starts or stops.
-const LIMITED_TRIES: u32 = 10;
-
-pub(crate) struct RetryingDisk {
-    disk: Box<dyn Disk>,
+/// How an operation that has failed is tried again. The journal and the checkpoints share one.
+pub struct Retry {
+    /// How often an operation is tried while the store starts or stops.
+    limited_tries: u32,
+    interval: Duration,
     retries_forever: AtomicBool,
-    failing: AtomicBool,
+    /// How many operations are waiting for the disk to work again.
+    failing: AtomicUsize,
 }
 
-impl RetryingDisk {
-    pub(crate) fn new(disk: Box<dyn Disk>) -> Self {
-        Self { disk, retries_forever: false.into(), failing: false.into() }
+pub(crate) struct RetryingDisk {
+    disk: Arc<dyn Disk>,
+    retry: Arc<Retry>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self::new(10, Duration::from_millis(100))
+    }
+}
+
+impl Retry {
+    pub fn new(limited_tries: u32, interval: Duration) -> Self {
+        Self { limited_tries, interval, retries_forever: false.into(), failing: 0.into() }
+    }
+
+    /// For work on a store that is not running.
+    pub fn never() -> Self {
+        Self::new(1, Duration::ZERO)
     }
 
     pub(crate) fn keep_trying(&self) {
@@ -32,26 +48,32 @@ impl RetryingDisk {
         self.retries_forever.store(false, Ordering::Relaxed);
     }
 
+    #[inline]
     pub(crate) fn is_failing(&self) -> bool {
-        self.failing.load(Ordering::Relaxed)
+        self.failing.load(Ordering::Relaxed) > 0
     }
 
-    fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, DiskError>) -> Result<T, DiskError> {
+    pub(crate) fn run<T>(
+        &self,
+        mut attempt: impl FnMut() -> Result<T, DiskError>,
+    ) -> Result<T, DiskError> {
         let mut tries = 1;
         loop {
             match attempt() {
                 Err(error @ DiskError::Unavailable { .. })
-                    if tries < LIMITED_TRIES || self.retries_forever.load(Ordering::Relaxed) =>
+                    if tries < self.limited_tries
+                        || self.retries_forever.load(Ordering::Relaxed) =>
                 {
-                    if !self.failing.swap(true, Ordering::Relaxed) {
+                    if tries == 1 && self.failing.fetch_add(1, Ordering::Relaxed) == 0 {
                         tracing::error!("{error}; nothing is acknowledged until it works again");
                     }
                     tries = tries.saturating_add(1);
-                    std::thread::sleep(RETRY_INTERVAL);
+                    std::thread::sleep(self.interval);
                 }
                 Ok(value) if tries > 1 => {
-                    self.failing.store(false, Ordering::Relaxed);
-                    tracing::info!("the disk works again");
+                    if self.failing.fetch_sub(1, Ordering::Relaxed) == 1 {
+                        tracing::info!("the disk works again");
+                    }
                     return Ok(value);
                 }
                 result => return result,
@@ -60,9 +82,15 @@ impl RetryingDisk {
     }
 }
 
+impl RetryingDisk {
+    pub(crate) fn new(disk: Arc<dyn Disk>, retry: Arc<Retry>) -> Self {
+        Self { disk, retry }
+    }
+}
+
 impl Disk for RetryingDisk {
     fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
-        self.retry(|| self.disk.get(family, key))
+        self.retry.run(|| self.disk.get(family, key))
     }
 
     fn scan(
@@ -74,7 +102,7 @@ impl Disk for RetryingDisk {
     ) -> Result<(), DiskError> {
         // A retry goes on after the last key shown.
         let mut rest = from.to_vec();
-        self.retry(|| {
+        self.retry.run(|| {
             self.disk.scan(family, &rest.clone(), until, &mut |key, value| {
                 let step = visit(key, value);
                 rest.clear();
@@ -88,7 +116,7 @@ impl Disk for RetryingDisk {
     }
 
     fn write(&self, batch: &[Write], durability: Durability) -> Result<(), DiskError> {
-        self.retry(|| self.disk.write(batch, durability))
+        self.retry.run(|| self.disk.write(batch, durability))
     }
 
     fn is_low_on_space(&self) -> bool {
@@ -111,11 +139,15 @@ impl Disk for RetryingDisk {
         self.disk.reclaim();
     }
 
+    fn set_shards(&self, shards: u8) -> Result<(), DiskError> {
+        self.retry.run(|| self.disk.set_shards(shards))
+    }
+
     fn bodies(&self) -> &SharedBodies {
         self.disk.bodies()
     }
 
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError> {
-        self.retry(|| self.disk.snapshot())
+        self.retry.run(|| self.disk.snapshot())
     }
 }

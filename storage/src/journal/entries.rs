@@ -10,8 +10,8 @@ use super::reader::Reader;
 use super::record::{BODY, BodyRef, EntryHeader, Slot};
 use crate::bodies::SharedBodies;
 use crate::disk::DiskError;
+use crate::encoding::Encoded;
 use crate::ids::ShardId;
-use crate::log::EntryBytes;
 use crate::message::Message;
 
 /// Entries that lie closer together than this are fetched by one read.
@@ -28,7 +28,7 @@ pub(super) fn read(
     shard: ShardId,
     indexes: Range<u64>,
     max_bytes: usize,
-) -> Result<Vec<(u64, EntryBytes)>, DiskError> {
+) -> Result<Vec<(u64, Encoded)>, DiskError> {
     loop {
         let (slots, layout) = index.slots(shard, indexes.clone(), max_bytes);
         let read = read_slots(&mut Reader::new(files, &layout), bodies, &slots, max_bytes);
@@ -46,7 +46,7 @@ fn read_slots(
     bodies: &SharedBodies,
     slots: &[Slot],
     max_bytes: usize,
-) -> Result<Vec<(u64, EntryBytes)>, DiskError> {
+) -> Result<Vec<(u64, Encoded)>, DiskError> {
     let (mut entries, mut bytes) = (Vec::new(), 0);
     for nearby in slots.chunk_by(|slot, next| next.position < end_of(slot) + MAX_GAP_BYTES) {
         for slot in nearby {
@@ -66,14 +66,14 @@ pub(super) fn read_slot(
     reader: &mut Reader,
     bodies: &SharedBodies,
     slot: &Slot,
-) -> Result<(u64, EntryBytes), DiskError> {
+) -> Result<(u64, Encoded), DiskError> {
     let record = reader.record(slot.position, slot.len + FRAMING_BYTES)?;
     let header = EntryHeader::decode(&record).filter(|header| header.index == slot.index);
     let decoded = header.and_then(|header| Some((header.bodies(&record)?, header)));
     let (references, header) = decoded.ok_or_else(|| reader.unreadable(slot.position))?;
     let bodies = references.iter().map(|body| read_body(reader, bodies, body));
     let bodies = bodies.collect::<Result<_, _>>()?;
-    Ok((header.term, EntryBytes { bytes: Bytes::from(record).slice(header.len()..), bodies }))
+    Ok((header.term, Encoded { bytes: Bytes::from(record).slice(header.len()..), bodies }))
 }
 
 fn read_body(
@@ -91,7 +91,7 @@ fn read_body(
     message.filter(|it| it.id() == body.id).ok_or_else(|| reader.unreadable(body.position))
 }
 
-pub(super) fn len_of(entry: &EntryBytes) -> usize {
+pub(super) fn len_of(entry: &Encoded) -> usize {
     entry.bytes.len() + entry.bodies.iter().map(|body| body.as_stored().len()).sum::<usize>()
 }
 

@@ -45,9 +45,17 @@ pub(super) struct Tail {
     pub(super) link: u32,
 }
 
+pub(super) fn segment_bytes(capacity_bytes: u64) -> u64 {
+    (capacity_bytes / 16).clamp(16 << 10, 8 << 20) / BLOCK * BLOCK
+}
+
+pub(super) fn preallocated_bytes(segment_bytes: u64) -> u64 {
+    segment_bytes.min(MAX_PREALLOCATED_BYTES)
+}
+
 impl Head {
     pub(super) fn new(salt: u64, capacity_bytes: u64) -> Self {
-        let segment_bytes = (capacity_bytes / 16).clamp(16 << 10, 8 << 20) / BLOCK * BLOCK;
+        let segment_bytes = segment_bytes(capacity_bytes);
         Self {
             sequence: 0,
             layout: Arc::new(Layout { salt, segment_bytes, start: 0, files: BTreeMap::new() }),
@@ -111,7 +119,7 @@ impl Heads {
     pub(super) fn write(&mut self, files: &dyn Files, head: &Head) -> Result<(), DiskError> {
         let (name, len) = (FileName::Head(self.next), &mut self.lens[usize::from(self.next)]);
         if len.is_none() {
-            let preallocated = head.layout.segment_bytes.min(MAX_PREALLOCATED_BYTES);
+            let preallocated = preallocated_bytes(head.layout.segment_bytes);
             create_zeroed(files, name, preallocated)?;
             *len = Some(preallocated);
         }

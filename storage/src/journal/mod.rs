@@ -44,8 +44,8 @@ use self::stream::Stream;
 use self::writer::Writer;
 use crate::bodies::SharedBodies;
 use crate::disk::{DiskError, Durability};
+use crate::encoding::Encoded;
 use crate::ids::ShardId;
-use crate::log::EntryBytes;
 use crate::message::Message;
 
 /// Only [`write`](Self::write), [`mark`](Self::mark), [`seal`](Self::seal) and
@@ -62,7 +62,7 @@ pub struct Journal {
 #[derive(Clone, Debug)]
 pub enum Record {
     /// Replaces the shard's entries from `index` on. Indexes may jump ahead, which leaves a hole.
-    Entry { shard: ShardId, index: u64, term: u64, entry: EntryBytes },
+    Entry { shard: ShardId, index: u64, term: u64, entry: Encoded },
     /// Deletes all entries of a shard.
     Clear(ShardId),
     /// Sets or deletes a small value. Every head repeats all values, so they pin no segment.
@@ -103,6 +103,13 @@ pub fn capacity_for(volume_bytes: u64) -> u64 {
     (volume_bytes / 32).clamp(1 << 20, 128 << 20)
 }
 
+/// What the files of a new journal take at most, once it has records of this weight in large writes.
+pub(crate) fn file_bytes_for(weight: u64, capacity_bytes: u64) -> u64 {
+    let segment_bytes = head::segment_bytes(capacity_bytes);
+    let with_padding = weight + weight / 64 + 2 * files::BLOCK;
+    with_padding.next_multiple_of(segment_bytes) + 2 * head::preallocated_bytes(segment_bytes)
+}
+
 impl Journal {
     /// Opens the journal, or creates it if there is none. Damage leaves every file as it was.
     pub fn open(files: Arc<dyn Files>, options: Options) -> Result<Self, DiskError> {
@@ -140,7 +147,7 @@ impl Journal {
         shard: ShardId,
         indexes: Range<u64>,
         max_bytes: usize,
-    ) -> Result<Vec<EntryBytes>, DiskError> {
+    ) -> Result<Vec<Encoded>, DiskError> {
         let Self { files, index, options, .. } = self;
         let entries = entries::read(&**files, index, &options.bodies, shard, indexes, max_bytes)?;
         Ok(entries.into_iter().map(|(_term, entry)| entry).collect())
@@ -189,6 +196,14 @@ impl Journal {
         self.writer().stream.mark()
     }
 
+    pub fn syncs_each_write(&self) -> bool {
+        self.options.durability == Durability::Fsync
+    }
+
+    pub fn sync(&self) -> Result<(), DiskError> {
+        self.writer().stream.sync()
+    }
+
     /// Syncs, and records the exact end. A later write breaks the seal.
     pub fn seal(&self) -> Result<(), DiskError> {
         self.writer().stream.seal()
@@ -211,7 +226,7 @@ impl Record {
         const FRAMING_BYTES: usize = 40;
         FRAMING_BYTES
             + match self {
-                Self::Entry { entry: EntryBytes { bytes, bodies }, .. } => {
+                Self::Entry { entry: Encoded { bytes, bodies }, .. } => {
                     bytes.len() + bodies.iter().map(Message::share_of_memory).sum::<usize>()
                 }
                 Self::Value(key, value) => key.len() + value.as_ref().map_or(0, Bytes::len),

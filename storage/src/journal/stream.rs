@@ -202,7 +202,7 @@ impl Stream {
         Ok(())
     }
 
-    fn sync(&mut self) -> Result<(), DiskError> {
+    pub(super) fn sync(&mut self) -> Result<(), DiskError> {
         let unsynced = self.synced..self.tail.position;
         if std::mem::replace(&mut self.must_write_again, true) {
             self.segments.write_again(unsynced.clone())?;

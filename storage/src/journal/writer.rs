@@ -11,8 +11,8 @@ use super::record::{self, BODY, BodyRef, Change, EntryHeader, Slot};
 use super::stream::Stream;
 use super::{Options, Record, entries};
 use crate::disk::DiskError;
+use crate::encoding::Encoded;
 use crate::ids::ShardId;
-use crate::log::EntryBytes;
 use crate::message::{BodyId, Message};
 
 pub(super) struct Writer {
@@ -101,7 +101,7 @@ impl Writer {
         shard: ShardId,
         index: u64,
         term: u64,
-        entry: &EntryBytes,
+        entry: &Encoded,
     ) -> Result<Slot, DiskError> {
         let bodies = entry.bodies.iter().map(|body| self.append_body(body));
         let bodies = bodies.collect::<Result<Vec<_>, _>>()?;

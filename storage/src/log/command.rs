@@ -8,7 +8,7 @@ use crate::admin::Intervention;
 use crate::bridge::{RejectedIncoming, Rejection};
 use crate::format;
 use crate::identity::Principal;
-use crate::ids::{Cut, DelayedId, Incarnation, LiveIncarnations, QueueId, SessionHandle, ShardId};
+use crate::ids::{Cut, DelayedId, LiveIncarnations, ProposerId, QueueId, SessionHandle, ShardId};
 use crate::message::Message;
 use crate::policy::{Declaration, Declarer, Policies, Quota};
 use crate::route::{ShardPublish, Targets};
@@ -40,9 +40,9 @@ pub(crate) enum Command {
     Post(Box<OutboxEntry>),
     /// The targets of the outbox entry with this number, which was posted without any.
     Routed(u64, Box<Targets>),
-    /// Begins an incarnation's batch with this number. The batch is skipped unless it is the next
-    /// one expected from that incarnation.
-    From(Incarnation, u64),
+    /// Begins a proposer's batch with this number. The batch is skipped unless it is the next one
+    /// expected from that proposer.
+    From(ProposerId, u64),
     /// Ends the connections of all incarnations that have ended, and skips their later batches.
     Fence(Box<LiveIncarnations>),
     Intervene(QueueId, Intervention),
@@ -61,10 +61,10 @@ pub(crate) enum Command {
 }
 
 impl Command {
-    /// Roughly its encoded length.
+    /// Roughly the memory that it takes.
     #[inline]
     pub(crate) fn weight(&self) -> usize {
-        let of = |message: &Message| message.as_stored().len();
+        let of = |message: &Message| message.share_of_memory();
         let content = match self {
             Self::Store(publish) | Self::Forward(_, publish) => of(&publish.message),
             Self::Post(entry) | Self::Session(_, SessionCommand::Receive(_, Some(entry))) => {

@@ -1,46 +1,53 @@
 //! Under the `reject` policy, asks the shards whether a publish fits before any of them stores it.
 //!
-//! Meanwhile all later requests wait in one queue, so that they keep their order.
+//! Meanwhile its connection's later requests, and all reads, wait in one queue with it, so that they
+//! keep their order.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
 
 use super::batcher::Urgency;
 use super::pipeline::Pipeline;
 use super::waiter::{Verdict, WaitId, Waiter};
-use crate::ids::ShardSet;
+use crate::ids::{ConnectionId, ShardSet};
 use crate::log::Command;
-use crate::policy::Overflow;
 use crate::query::Query;
 use crate::request::Request;
+use crate::store::Completion;
 
+#[derive(Default)]
 pub(crate) struct Admission {
-    /// What this node's config wants done when a queue is full.
-    pub(crate) overflow: Overflow,
+    /// Whether this node's config wants a publish refused when a queue is full.
+    pub(crate) rejects: bool,
     /// With whether each is admitted, once that is known.
     held: VecDeque<(Held, Option<bool>)>,
+    /// How many of them each connection has.
+    counts: HashMap<ConnectionId, usize>,
     /// How many have left the queue.
     released: u64,
 }
 
 pub(crate) enum Held {
     Request(Request),
-    /// A flush for another node, with its token.
-    FlushRetained(ShardSet, u64),
+    /// A flush for another proposer.
+    FlushRetained(ShardSet, Completion),
 }
 
 impl Admission {
-    pub(crate) fn new() -> Self {
-        Self { overflow: Overflow::DropOldest, held: VecDeque::new(), released: 0 }
-    }
-
     #[inline]
     pub(super) fn must_hold(&self, request: &Request) -> bool {
         match request {
             // These free space in full queues, so they must not wait behind a publish.
-            Request::Progress(..) | Request::DeadLetterOutgoing(..) | Request::Declare(..) => false,
-            Request::Publish(_) if self.overflow == Overflow::Reject => true,
-            _ => !self.held.is_empty(),
+            Request::Progress(..) | Request::DeadLetterOutgoing(..) => false,
+            Request::Publish(_) if self.rejects => true,
+            _ => !self.held.is_empty() && request.connection().is_none_or(|it| self.holds(it)),
         }
+    }
+
+    pub(super) fn holds(&self, connection: ConnectionId) -> bool {
+        self.counts.contains_key(&connection)
     }
 
     pub(super) fn hold(&mut self, pipeline: &mut Pipeline, request: Request) -> WaitId {
@@ -49,7 +56,7 @@ impl Admission {
             .waits
             .begin(Waiter::Verdict(Box::new(Verdict { index, ..Verdict::default() })));
         if let Request::Publish(publish) = &request
-            && self.overflow == Overflow::Reject
+            && self.rejects
         {
             for (shard, of_shard) in
                 publish.targets.split_by_shard(&publish.message, pipeline.batcher.shards())
@@ -62,6 +69,7 @@ impl Admission {
                 pipeline.ask(handle.session.shard, Query::Received(handle, packet_id), wait);
             }
         }
+        request.connection().into_iter().for_each(|it| *self.counts.entry(it).or_default() += 1);
         self.held.push_back((Held::Request(request), None));
         wait
     }
@@ -76,14 +84,23 @@ impl Admission {
         self.held[(verdict.index - self.released) as usize].1 = Some(is_admitted);
     }
 
-    pub(super) fn hold_flush(&mut self, queues: ShardSet, token: u64) {
-        self.held.push_back((Held::FlushRetained(queues, token), Some(true)));
+    pub(super) fn hold_flush(&mut self, queues: ShardSet, done: Completion) {
+        self.held.push_back((Held::FlushRetained(queues, done), Some(true)));
     }
 
     /// The first in the queue and whether it is admitted, if that is known.
     pub(super) fn pop_decided(&mut self) -> Option<(Held, bool)> {
         let (held, is_admitted) = self.held.pop_front_if(|(_, it)| it.is_some())?;
         self.released += 1;
+        if let Held::Request(request) = &held
+            && let Some(Entry::Occupied(mut count)) =
+                request.connection().map(|it| self.counts.entry(it))
+        {
+            *count.get_mut() -= 1;
+            if *count.get() == 0 {
+                count.remove();
+            }
+        }
         Some((held, is_admitted?))
     }
 

@@ -1,33 +1,21 @@
-//! Collects commands into numbered batches, and decides when those must go out.
+//! Collects commands into numbered batches.
 
-use std::time::Duration;
-
-use crate::ids::{Incarnation, ShardId};
+use crate::ids::{Incarnation, ProposerId, ShardId, ShardSet};
 use crate::log::{Batch, Command};
 use crate::time::Timestamp;
 
-/// How long a commit that nobody waits for may be put off, so that later commands can share it.
-const LINGER: Duration = Duration::from_millis(500);
-
-/// In a cluster the proposer cannot see whether a queue waits for an acknowledgement.
-const CLUSTER_LINGER: Duration = Duration::from_millis(2);
-
-/// Commands of this weight go out at once, whoever waits.
-const MAX_LINGERING_BYTES: usize = 128 << 10;
-
 /// A batch takes no further command at this weight.
-const MAX_BATCH_BYTES: usize = 1 << 20;
+const MAX_BATCH_BYTES: usize = 256 << 10;
 
 pub(crate) struct Batcher {
-    pub(crate) incarnation: Incarnation,
+    pub(crate) id: ProposerId,
     pub(crate) now: Timestamp,
     /// By shard.
     open: Vec<OpenBatch>,
+    /// The shards whose open batch has a command.
+    filled: ShardSet,
     /// The batches that are complete and have not been taken.
     sealed: Vec<Batch>,
-    /// When the commands must go out. `None` while there are none.
-    due: Option<Timestamp>,
-    lingering_bytes: usize,
 }
 
 /// The batch that is being filled for one shard.
@@ -35,11 +23,14 @@ pub(crate) struct Batcher {
 struct OpenBatch {
     commands: Vec<Command>,
     bytes: usize,
-    /// The number of the batch before it. The first batch is 1.
+    /// The number of the batch before it, and its length. The first batch is 1.
     sealed: u64,
+    sealed_len: usize,
+    /// The number of the last batch that somebody waits for.
+    urgent: u64,
 }
 
-/// Whether a command must go out at once, or may wait to share a commit with later ones.
+/// Whether a command must be committed at once, or may wait to share a commit with later ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Urgency {
     Now,
@@ -47,59 +38,43 @@ pub(crate) enum Urgency {
 }
 
 impl Batcher {
-    pub(crate) fn new(incarnation: Incarnation, shards: u8) -> Self {
+    pub(crate) fn new(id: ProposerId, shards: u8) -> Self {
         let open = (0..shards).map(|_| OpenBatch::default()).collect();
         Self {
-            incarnation,
+            id,
             now: Timestamp::default(),
             open,
+            filled: ShardSet::default(),
             sealed: Vec::new(),
-            due: None,
-            lingering_bytes: 0,
         }
     }
 
     #[inline(always)]
     pub(crate) fn propose(&mut self, shard: ShardId, command: Command, urgency: Urgency) {
-        if self.open[shard.index()].bytes >= MAX_BATCH_BYTES {
-            self.seal(shard);
+        if !self.filled.contains(shard) || self.open[shard.index()].bytes >= MAX_BATCH_BYTES {
+            self.begin(shard);
         }
         let open = &mut self.open[shard.index()];
-        let weight = open.commands.push_mut(command).weight();
-        open.bytes += weight;
-        self.lingering_bytes += weight;
-        if urgency == Urgency::Now || self.lingering_bytes >= MAX_LINGERING_BYTES {
-            self.hurry();
-        } else if self.due.is_none() {
-            self.due = Some(self.now.after(if self.is_alone() { LINGER } else { CLUSTER_LINGER }));
+        open.bytes += open.commands.push_mut(command).weight();
+        if urgency == Urgency::Now {
+            open.urgent = open.sealed + 1;
         }
     }
 
-    #[inline]
-    pub(crate) fn hurry(&mut self) {
-        self.due = Some(Timestamp::default());
-    }
-
-    /// When [`Self::take_batches`] has to be called.
-    #[inline]
-    pub(crate) fn due(&self) -> Option<Timestamp> {
-        self.due
-    }
-
-    pub(crate) fn take_batches(&mut self) -> Vec<Batch> {
-        (self.due, self.lingering_bytes) = (None, 0);
-        self.shard_ids().for_each(|shard| self.seal(shard));
-        std::mem::take(&mut self.sealed)
+    pub(crate) fn take_batches(&mut self) -> impl Iterator<Item = Batch> {
+        self.filled.iter().for_each(|shard| self.seal(shard));
+        self.sealed.drain(..)
     }
 
     /// The last batch that has a command for `shard`, sealed or not.
+    #[inline]
     pub(super) fn latest_batch(&self, shard: ShardId) -> u64 {
-        self.open[shard.index()].latest()
+        self.open[shard.index()].sealed + u64::from(self.filled.contains(shard))
     }
 
     #[inline]
     pub(crate) fn is_alone(&self) -> bool {
-        self.incarnation == Incarnation::ALONE
+        self.id.incarnation() == Incarnation::ALONE
     }
 
     pub(crate) fn shards(&self) -> usize {
@@ -114,29 +89,33 @@ impl Batcher {
         ShardId::all(self.open.len() as u8)
     }
 
-    /// Makes the batches go out now, unless `batch` has gone already.
-    pub(super) fn hurry_batch(&mut self, shard: ShardId, batch: u64) {
-        if self.open[shard.index()].sealed < batch {
-            self.hurry();
+    /// Notes that somebody waits for `batch`. Returns whether the shard has to be told, because the
+    /// batch has gone out to linger.
+    pub(super) fn hurry(&mut self, shard: ShardId, batch: u64) -> bool {
+        let (latest, open) = (self.latest_batch(shard), &mut self.open[shard.index()]);
+        let was_lingering = open.urgent < batch;
+        open.urgent = if was_lingering { latest } else { open.urgent };
+        was_lingering && !self.filled.contains(shard)
+    }
+
+    fn begin(&mut self, shard: ShardId) {
+        if self.filled.contains(shard) {
+            self.seal(shard);
         }
+        self.filled.insert(shard);
+        let open = &mut self.open[shard.index()];
+        // It is likely to be about as long as the last.
+        open.commands.reserve(open.sealed_len.min(1024) + 1);
+        open.commands.push(Command::From(self.id, open.sealed + 1));
     }
 
     fn seal(&mut self, shard: ShardId) {
+        self.filled.remove(shard);
         let open = &mut self.open[shard.index()];
-        if !open.commands.is_empty() {
-            open.sealed += 1;
-            // The next batch is likely to be about as long.
-            let next = Vec::with_capacity(open.commands.len().min(1024) + 1);
-            let (commands, bytes) = (std::mem::replace(&mut open.commands, next), open.bytes);
-            self.sealed.push(Batch { shard, number: open.sealed, commands, bytes });
-            open.bytes = 0;
-        }
-    }
-}
-
-impl OpenBatch {
-    #[inline]
-    fn latest(&self) -> u64 {
-        self.sealed + u64::from(!self.commands.is_empty())
+        (open.sealed, open.sealed_len) = (open.sealed + 1, open.commands.len());
+        let (commands, bytes) =
+            (std::mem::take(&mut open.commands), std::mem::take(&mut open.bytes));
+        let (number, is_urgent) = (open.sealed, open.urgent == open.sealed);
+        self.sealed.push(Batch { shard, number, is_urgent, bytes, commands });
     }
 }

@@ -13,7 +13,7 @@ use crate::ids::{ConnectionId, SessionHandle, ShardId, ShardSet};
 use crate::log::{BacklogName, Command, SessionCommand};
 use crate::notice::{ConnectAnswer, DeliveryCursor};
 use crate::query::Query;
-use crate::request::{Event, Host, Reply};
+use crate::request::{Event, Events, Reply};
 use crate::session::{Change, Connect, Connected, Delivery, Disconnect};
 
 #[derive(Default)]
@@ -136,14 +136,14 @@ impl Connects {
         pipeline: &Pipeline,
         to: ConnectionId,
         delivery: Delivery,
-        host: &mut impl Host,
+        events: &mut Events,
     ) {
         if !pipeline.batcher.is_alone() {
             // If the answer to its CONNECT was lost, the next answer lists this delivery as begun.
             let Some(cursor) = self.cursors.get_mut(&to) else { return };
             cursor.next = delivery.position.next();
         }
-        host.notify(to, Event::Deliver(delivery));
+        events.notify(to, Event::Deliver(delivery));
     }
 
     /// Proposes again the connects in the batches up to `applied`, whose answers were lost with the
@@ -162,10 +162,6 @@ impl Connects {
             self.cursors.values().filter(of_shard).copied().collect();
         cursors.sort_unstable_by_key(|cursor| cursor.handle.connection);
         cursors
-    }
-
-    pub(crate) fn has_connects_under_way(&self) -> bool {
-        !self.connecting.is_empty()
     }
 }
 

@@ -23,7 +23,7 @@ pub(crate) struct Cuts {
 impl Cuts {
     pub(crate) fn begin(&mut self, pipeline: &mut Pipeline, reply: Reply<(Cut, u8)>) -> WaitId {
         let at = pipeline.batcher.now.max(Timestamp(self.last.at.0 + 1));
-        let cut = Cut { at, by: pipeline.batcher.incarnation };
+        let cut = Cut { at, by: pipeline.batcher.id };
         self.pass_on(pipeline, cut);
         let wait = pipeline.waits.begin(Waiter::Cut(Box::new(cut), reply));
         for shard in pipeline.batcher.shard_ids() {

@@ -6,11 +6,12 @@ use std::collections::{BTreeMap, VecDeque};
 use super::batcher::{Batcher, Urgency};
 use super::waiter::{LeaderTask, WaitId, Waiter};
 use super::waits::Waits;
-use crate::ids::{Incarnation, SessionHandle, ShardId, ShardSet};
+use crate::ids::{ProposerId, SessionHandle, ShardId, ShardSet};
 use crate::log::{Command, SessionCommand};
 use crate::message::Message;
 use crate::query::{Answer, Query, QueryId};
 use crate::route::Relay;
+use crate::store::Completion;
 
 pub(crate) struct Pipeline {
     pub(crate) batcher: Batcher,
@@ -21,20 +22,21 @@ pub(crate) struct Pipeline {
 }
 
 /// What the proposer asks of its owner, other than to carry batches.
-#[derive(Debug)]
-pub enum Output {
+pub(crate) enum Output {
     /// Put [`super::Proposer::query`] to the shard's leader.
     Ask(ShardId, QueryId),
+    /// Keep the batches that have gone to this shard from lingering.
+    Hurry(ShardId),
     /// Tell this shard's replica that what it proposed is done.
     Done(ShardId, LeaderTask),
     /// Bring a message to the connections of a node.
     Relay(Message, Relay, WaitId),
     /// See that all nodes hold the routes that this one has made.
     Announce(WaitId),
-    /// Call [`super::Proposer::flush_retained`] on all other nodes.
-    FlushPeers(ShardSet, WaitId),
-    /// The answer to [`super::Proposer::flush_retained`].
-    Flushed(u64),
+    /// Call [`super::Proposer::flush_retained`] on all other proposers, of all nodes.
+    FlushOthers(ShardSet, WaitId),
+    /// Drop this, after all that has come before it is on its way.
+    Complete(Completion),
 }
 
 struct PendingQuery {
@@ -44,9 +46,9 @@ struct PendingQuery {
 }
 
 impl Pipeline {
-    pub(crate) fn new(incarnation: Incarnation, shards: u8) -> Self {
+    pub(crate) fn new(id: ProposerId, shards: u8) -> Self {
         Self {
-            batcher: Batcher::new(incarnation, shards),
+            batcher: Batcher::new(id, shards),
             waits: Waits::new(shards),
             outputs: VecDeque::new(),
             queries: BTreeMap::new(),
@@ -84,6 +86,13 @@ impl Pipeline {
         self.waits.await_applied(shard, self.batcher.latest_batch(shard), wait);
     }
 
+    /// Keeps `batch` from lingering.
+    pub(super) fn hurry(&mut self, shard: ShardId, batch: u64) {
+        if self.waits.applied(shard) < batch && self.batcher.hurry(shard, batch) {
+            self.outputs.push_back(Output::Hurry(shard));
+        }
+    }
+
     /// Makes `wait` last until what `shard` had posted by `batch` is in `targets`, and keeps that
     /// batch from lingering.
     pub(super) fn flush_batch(
@@ -93,12 +102,12 @@ impl Pipeline {
         targets: ShardSet,
         wait: WaitId,
     ) {
-        self.batcher.hurry_batch(shard, batch);
+        self.hurry(shard, batch);
         self.await_outbox(shard, batch, targets, wait);
     }
 
     /// Makes `wait` last until what `shard` had posted by `batch` is in `targets`. On a lone node
-    /// all shards commit together, so it is cheaper to wait for all.
+    /// no shard can be down, and it is cheaper to wait for all.
     #[inline]
     pub(super) fn await_outbox(
         &mut self,
@@ -136,7 +145,7 @@ impl Pipeline {
     pub(super) fn on_answer(&mut self, id: QueryId, answer: Answer) -> Option<WaitId> {
         let PendingQuery { shard, wait, .. } = self.queries.remove(&id)?;
         match self.waits.waiter(wait) {
-            Waiter::Read(read) => read.take(answer, self.batcher.shards()),
+            Waiter::Read(read) => read.take(shard, answer, self.batcher.shards()),
             Waiter::Verdict(verdict) => verdict.take(shard, answer),
             _ => {}
         }

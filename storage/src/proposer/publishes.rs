@@ -10,7 +10,7 @@ use super::pipeline::{Output, Pipeline};
 use super::waiter::{WaitId, Waiter};
 use crate::ids::{SessionHandle, ShardId, ShardSet};
 use crate::log::{Command, OutboxEntry, OutboxSeq, SessionCommand};
-use crate::message::Message;
+use crate::message::{BodyId, Message};
 use crate::request::{Publish, Reply};
 use crate::route::Targets;
 
@@ -26,21 +26,27 @@ pub(crate) struct Publishes {
     via_outbox: HashMap<Box<[u8]>, (ShardId, u64)>,
     /// How many `FlushRetained` requests are unanswered.
     flushes: usize,
+    /// The id that was last given to a message.
+    last_body: BodyId,
 }
 
 impl Publishes {
-    pub(crate) fn new(shards: u8) -> Self {
+    pub(crate) fn new(shards: u8, origin: u64) -> Self {
         Self {
             last_retained: vec![0; shards.into()],
             posted_retained: BTreeMap::new(),
             via_outbox: HashMap::default(),
             flushes: 0,
+            last_body: BodyId { origin, number: 0 },
         }
     }
 
     #[inline]
     pub(crate) fn publish(&mut self, pipeline: &mut Pipeline, publish: Publish) -> WaitId {
-        let Publish { message, mut targets, claim, receipt } = publish;
+        let Publish { mut message, mut targets, claim, receipt } = publish;
+        if message.is_large() {
+            self.share(pipeline, &mut message, &targets, claim.is_some());
+        }
         let urgency = if receipt.ticket.is_some() { Urgency::Now } else { Urgency::Linger };
         let wait = pipeline.waits.begin(Waiter::Receipt(receipt));
         if let Some((handle, packet_id)) = claim {
@@ -76,7 +82,11 @@ impl Publishes {
         wait: WaitId,
         mut seq: impl FnMut(ShardId) -> OutboxSeq,
     ) {
-        self.send(pipeline, message, targets, Urgency::Now, wait, |shard| Some(seq(shard)));
+        let mut message = message.clone();
+        if message.is_large() {
+            self.share(pipeline, &mut message, &targets, false);
+        }
+        self.send(pipeline, &message, targets, Urgency::Now, wait, |shard| Some(seq(shard)));
     }
 
     /// Records that the last command for `shard` puts a retained update for `targets` into its
@@ -100,7 +110,7 @@ impl Publishes {
     ) {
         self.await_retained(pipeline, queues, wait);
         let wait = pipeline.waits.extend(wait);
-        pipeline.outputs.push_back(Output::FlushPeers(queues, wait));
+        pipeline.outputs.push_back(Output::FlushOthers(queues, wait));
     }
 
     pub(super) fn await_retained(
@@ -111,7 +121,7 @@ impl Publishes {
     ) {
         for shard in pipeline.batcher.shard_ids() {
             let batch = self.last_retained[shard.index()];
-            pipeline.batcher.hurry_batch(shard, batch);
+            pipeline.hurry(shard, batch);
             pipeline.waits.await_applied(shard, batch, wait);
         }
         self.posted_retained
@@ -120,7 +130,7 @@ impl Publishes {
             pipeline.flush_batch(shard, batch, [target].into_iter().collect(), wait);
         }
         for shard in queues.iter() {
-            pipeline.batcher.hurry_batch(shard, pipeline.batcher.latest_batch(shard));
+            pipeline.hurry(shard, pipeline.batcher.latest_batch(shard));
             pipeline.await_latest(shard, wait);
         }
     }
@@ -157,6 +167,27 @@ impl Publishes {
     pub(super) fn on_settled(&mut self, shard: ShardId, batch: u64) {
         if !self.via_outbox.is_empty() {
             self.via_outbox.retain(|_, (via, posted)| *via != shard || *posted > batch);
+        }
+    }
+
+    /// Gives an id to a message that more than one entry of the logs will hold.
+    fn share(
+        &mut self,
+        pipeline: &Pipeline,
+        message: &mut Message,
+        targets: &Targets,
+        is_posted: bool,
+    ) {
+        let holders = targets.all_shards(message, pipeline.batcher.shards()).len();
+        if holders > 1
+            || targets.retain
+            || !targets.backlogs.is_empty()
+            || (is_posted && holders > 0)
+        {
+            message.share(holders, || {
+                self.last_body.number += 1;
+                self.last_body
+            });
         }
     }
 

@@ -1,6 +1,8 @@
 //! Requests that read. They become queries, which no log holds. Each function returns the wait that
 //! it has begun, and the caller finishes it.
 
+use std::collections::BTreeMap;
+
 use keelmq_protocol::Position;
 
 use super::pipeline::Pipeline;
@@ -8,7 +10,7 @@ use super::publishes::Publishes;
 use super::waiter::{Read, RetainedScan, WaitId, Waiter, is_literal};
 use crate::admin::{Finding, Inspection, SessionReport, Totals};
 use crate::ids::{ShardId, ShardSet};
-use crate::query::{Query, RetainedMatches};
+use crate::query::{PageUsage, Query, RetainedMatches};
 use crate::request::{Reply, RetainedPage, RetainedQuery};
 use crate::session::RetainedCursor;
 use crate::snapshot::SnapshotPage;
@@ -76,7 +78,16 @@ pub(super) fn read_retained_page(
         cursor.shard = pipeline.batcher.shard_of(pattern.as_bytes());
     }
     let (cursor, read_at, page) = (Some(cursor), Position::default(), RetainedMatches::default());
-    let scan = RetainedScan { pattern, cursor, is_flushed: false, read_at, page, reply };
+    let scan = RetainedScan {
+        pattern,
+        cursor,
+        is_flushed: false,
+        read_at,
+        page,
+        asked: ShardId::default(),
+        ahead: None,
+        reply,
+    };
     let wait = pipeline.waits.begin(Waiter::Read(Box::new(Read::Retained(scan))));
     if let Some(handle) = reader {
         pipeline.ask(handle.session.shard, Query::QueueEnd(handle), wait);
@@ -113,6 +124,7 @@ fn continue_scan(
     publishes: &mut Publishes,
     mut scan: RetainedScan,
 ) -> Option<WaitId> {
+    scan.take_ahead(pipeline.batcher.shards());
     let Some(RetainedCursor { shard, from }) =
         scan.cursor.clone().filter(|_| !scan.page.spent.is_full())
     else {
@@ -120,13 +132,27 @@ fn continue_scan(
         _ = reply.send(RetainedPage { messages: page.messages, next, read_at });
         return None;
     };
-    let query = Query::Retained(scan.pattern.clone(), from, scan.page.spent);
-    let is_flushed = std::mem::replace(&mut scan.is_flushed, true);
-    let wait = pipeline.waits.begin(Waiter::Read(Box::new(Read::Retained(scan))));
-    if is_flushed {
-        pipeline.ask(shard, query, wait);
-    } else {
+    if !std::mem::replace(&mut scan.is_flushed, true) {
+        let wait = pipeline.waits.begin(Waiter::Read(Box::new(Read::Retained(scan))));
         publishes.await_retained_everywhere(pipeline, ShardSet::default(), wait);
+        return Some(wait);
+    }
+    // Most filters match few topics. So once for each page, the later shards are asked at the same
+    // time, for a little each, and only those that have more are asked again in their turn.
+    let asks_ahead = scan.ahead.is_none() && from.is_empty() && !is_literal(&scan.pattern);
+    if asks_ahead {
+        scan.ahead = Some(BTreeMap::new());
+    }
+    scan.asked = shard;
+    let (pattern, spent) = (scan.pattern.clone(), scan.page.spent);
+    let wait = pipeline.waits.begin(Waiter::Read(Box::new(Read::Retained(scan))));
+    pipeline.ask(shard, Query::Retained(pattern.clone(), from, spent), wait);
+    for later in pipeline.batcher.shard_ids().filter(|it| asks_ahead && *it > shard) {
+        pipeline.ask(
+            later,
+            Query::Retained(pattern.clone(), Box::default(), PageUsage::AHEAD),
+            wait,
+        );
     }
     Some(wait)
 }

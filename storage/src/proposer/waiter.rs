@@ -1,5 +1,7 @@
 //! What is done when a wait ends.
 
+use std::collections::BTreeMap;
+
 use keelmq_protocol::Position;
 
 use crate::admin::{Finding, SessionReport, Totals};
@@ -9,9 +11,10 @@ use crate::query::{Answer, Query, RetainedMatches};
 use crate::request::{Receipt, Reply, RetainedPage};
 use crate::session::{Connected, OtherUser, RetainedCursor};
 use crate::snapshot::SnapshotPage;
+use crate::store::Completion;
 
 /// Names a wait. Each copy that the proposer hands out stands for one thing that the request waits
-/// for, and must be passed to [`Proposer::finish`](super::Proposer::finish) once.
+/// for, and must be finished once.
 #[derive(Clone, Copy, Debug)]
 pub struct WaitId(pub(crate) usize);
 
@@ -24,13 +27,13 @@ pub(crate) enum Waiter {
     Read(Box<Read>),
     Verdict(Box<Verdict>),
     LeaderTask(ShardId, LeaderTask),
-    Flushed(u64),
+    Complete(Completion),
     Cut(Box<Cut>, Reply<(Cut, u8)>),
 }
 
 /// Something that a leader has proposed and waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LeaderTask {
+pub(crate) enum LeaderTask {
     Tick,
     /// The relays of the outbox entries with these numbers.
     Relay {
@@ -98,17 +101,23 @@ pub(crate) struct RetainedScan {
     pub(super) is_flushed: bool,
     pub(crate) read_at: Position,
     pub(crate) page: RetainedMatches,
+    /// The shard whose turn it is.
+    pub(super) asked: ShardId,
+    /// All that some of the later shards have. `None` until they have been asked.
+    pub(super) ahead: Option<BTreeMap<ShardId, RetainedMatches>>,
     pub(crate) reply: Reply<RetainedPage>,
 }
 
 impl Read {
-    pub(crate) fn take(&mut self, answer: Answer, shards: usize) {
+    pub(crate) fn take(&mut self, from: ShardId, answer: Answer, shards: usize) {
         match (self, answer) {
             (Self::Session(report, _), Answer::Session(answer)) => *report = answer,
             (Self::Totals(sum, _), Answer::Totals(totals)) => sum.add(&totals),
             (Self::Finding(finding, _), Answer::Inspect(answer)) => *finding = Some(answer),
             (Self::Retained(scan), Answer::QueueEnd(end)) => scan.read_at = end,
-            (Self::Retained(scan), Answer::Retained(more, rest)) => scan.take(more, rest, shards),
+            (Self::Retained(scan), Answer::Retained(more, rest)) => {
+                scan.take(from, more, rest, shards)
+            }
             (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,
             (Self::OutboxTargets { targets, .. }, Answer::OutboxTargets(awaited)) => {
                 *targets = awaited
@@ -119,16 +128,39 @@ impl Read {
 }
 
 impl RetainedScan {
-    fn take(&mut self, more: RetainedMatches, rest: Option<Box<[u8]>>, shards: usize) {
+    fn take(
+        &mut self,
+        from: ShardId,
+        more: RetainedMatches,
+        rest: Option<Box<[u8]>>,
+        shards: usize,
+    ) {
+        if from != self.asked {
+            self.ahead.get_or_insert_default().extend(rest.is_none().then_some((from, more)));
+            return;
+        }
         self.page.messages.extend(more.messages);
         self.page.spent = more.spent;
-        let Some(RetainedCursor { shard, .. }) = self.cursor.take() else { return };
-        let next = ShardId(shard.0 + 1);
-        if let Some(from) = rest {
-            self.cursor = Some(RetainedCursor { shard, from });
-        } else if next.index() < shards && !is_literal(&self.pattern) {
-            self.cursor = Some(RetainedCursor { shard: next, from: Box::default() });
+        let within = rest.map(|rest| RetainedCursor { shard: from, from: rest });
+        self.cursor = within.or_else(|| self.start_after(from, shards));
+    }
+
+    /// Moves the cursor past the shards that have answered ahead of their turn.
+    pub(super) fn take_ahead(&mut self, shards: usize) {
+        while !self.page.spent.is_full()
+            && let Some(RetainedCursor { shard, .. }) = self.cursor
+            && let Some(more) = self.ahead.as_mut().and_then(|ahead| ahead.remove(&shard))
+        {
+            self.page.messages.extend(more.messages);
+            self.page.spent.add_ahead(more.spent);
+            self.cursor = self.start_after(shard, shards);
         }
+    }
+
+    fn start_after(&self, shard: ShardId, shards: usize) -> Option<RetainedCursor> {
+        let next = ShardId(shard.0 + 1);
+        (next.index() < shards && !is_literal(&self.pattern))
+            .then(|| RetainedCursor { shard: next, from: Box::default() })
     }
 }
 

@@ -18,6 +18,7 @@ struct Wait {
     waiter: Waiter,
 }
 
+#[derive(Default)]
 struct ShardProgress {
     applied: Milestone,
     /// The batch is applied, and its outbox entries are in all their targets.
@@ -25,7 +26,8 @@ struct ShardProgress {
     /// The batch is applied, and its outbox entries are routed and relayed. This and `arrived`
     /// count only where they are ahead of `settled`.
     relayed: Milestone,
-    /// By target: the batch is relayed, and its outbox entries for that target have arrived.
+    /// By target: the batch is relayed, and its outbox entries for that target have arrived. It is
+    /// empty until it is needed.
     arrived: Vec<Milestone>,
     /// How many wait in `relayed` and `arrived`.
     arrival_waits: usize,
@@ -43,7 +45,7 @@ impl Waits {
     pub(crate) fn new(shards: u8) -> Self {
         Self {
             open: Slab::new(),
-            progress: (0..shards).map(|_| ShardProgress::new(shards)).collect(),
+            progress: (0..shards).map(|_| ShardProgress::default()).collect(),
         }
     }
 
@@ -88,8 +90,9 @@ impl Waits {
         targets: ShardSet,
         wait: WaitId,
     ) {
+        let shards = self.progress.len();
         let ShardProgress { settled, relayed, arrived, arrival_waits, .. } =
-            &mut self.progress[source.index()];
+            self.progress[source.index()].with_targets(shards);
         let mut expect = |milestone: &mut Milestone| {
             if milestone.batch.max(settled.batch) < batch {
                 milestone.expect(batch, wait);
@@ -128,12 +131,19 @@ impl Waits {
 
     pub(super) fn has_arrived(&self, source: ShardId, batch: u64, target: ShardId) -> bool {
         let progress = &self.progress[source.index()];
-        batch <= progress.arrived[target.index()].batch.max(progress.settled.batch)
+        batch
+            <= progress
+                .arrived
+                .get(target.index())
+                .map_or(0, |it| it.batch)
+                .max(progress.settled.batch)
     }
 
     /// Returns the last batch that has now arrived in every target.
     pub(super) fn set_arrived(&mut self, source: ShardId, batch: u64, except: ShardSet) -> u64 {
-        let ShardProgress { relayed, arrived, .. } = &mut self.progress[source.index()];
+        let shards = self.progress.len();
+        let ShardProgress { relayed, arrived, .. } =
+            self.progress[source.index()].with_targets(shards);
         relayed.advance(batch);
         for target in ShardId::all(arrived.len() as u8).filter(|it| !except.contains(*it)) {
             arrived[target.index()].advance(batch);
@@ -177,10 +187,9 @@ impl Waits {
 }
 
 impl ShardProgress {
-    fn new(shards: u8) -> Self {
-        let (applied, settled, relayed) = Default::default();
-        let arrived = (0..shards).map(|_| Milestone::default()).collect();
-        Self { applied, settled, relayed, arrived, arrival_waits: 0 }
+    fn with_targets(&mut self, shards: usize) -> &mut Self {
+        self.arrived.resize_with(shards, Milestone::default);
+        self
     }
 
     fn pop_arrival(&mut self) -> Option<WaitId> {

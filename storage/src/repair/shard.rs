@@ -1,12 +1,9 @@
 //! Repairs one shard in memory: first its checkpoint, then what its log adds to that.
 
-use std::sync::Arc;
-
 use super::checkpoint::repair_checkpoint;
-use super::draft::split;
 use super::report::RepairReport;
 use crate::admin::Intervention;
-use crate::disk::{Disk, Family, Scan, Write};
+use crate::disk::Write;
 use crate::error::StoreError;
 use crate::ids::{QueueId, ShardId};
 use crate::log::{Command, LogEntry, OutboxSeq, SessionCommand, ShardMessage};
@@ -14,8 +11,8 @@ use crate::shard::{
     NoEffects, Shard, apply_command, begin_entry, end_entry, end_session, finish_entry,
     forget_received, rejoin_backlogs,
 };
+use crate::store::Storage;
 use crate::time::Timestamp;
-use crate::{format, log};
 
 /// A consistent shard that has not been written back.
 pub(crate) struct RepairedShard {
@@ -26,12 +23,12 @@ pub(crate) struct RepairedShard {
 }
 
 impl RepairedShard {
-    pub(crate) fn load(id: ShardId, disk: Arc<dyn Disk>) -> Result<Self, StoreError> {
-        let (tables, report, are_ids_stable) = repair_checkpoint(id, disk)?;
+    pub(crate) fn load(id: ShardId, storage: &Storage) -> Result<Self, StoreError> {
+        let (tables, report, are_ids_stable) = repair_checkpoint(id, storage.disk.clone())?;
         let mut shard = Shard::read(&tables)?;
         shard.context.tables = tables;
         let mut repaired = Self { shard, report, must_rejoin: false };
-        repaired.replay(are_ids_stable)?;
+        repaired.replay(storage, are_ids_stable)?;
         Ok(repaired)
     }
 
@@ -75,7 +72,6 @@ impl RepairedShard {
         if self.must_rejoin {
             rejoin_backlogs(&mut self.shard)?;
             self.shard.checkpoint(batch);
-            batch.push(log::trim(self.shard.id(), self.shard.applied()));
         }
         Ok(self.report)
     }
@@ -84,9 +80,8 @@ impl RepairedShard {
     ///
     /// Commands name queues, positions and outbox entries by numbers that earlier commands gave
     /// out. Once something is missing those numbers come out differently, and must not be acted on.
-    fn replay(&mut self, are_ids_stable: bool) -> Result<(), StoreError> {
-        let untrimmed = self.count_untrimmed()?;
-        let (entries, last_index) = self.read_log()?;
+    fn replay(&mut self, storage: &Storage, are_ids_stable: bool) -> Result<(), StoreError> {
+        let (entries, last_index) = self.read_log(storage)?;
         let commands = entries.iter().flat_map(|(_, entry)| &entry.commands);
         let last_named = commands.filter_map(last_queue_named).max().unwrap_or_default();
         let mut renumbered_after = (!are_ids_stable).then(|| self.skip_ids(last_named));
@@ -102,16 +97,12 @@ impl RepairedShard {
                 apply_command(&mut self.shard, command, &mut NoEffects)?;
             }
             finish_entry(&mut self.shard, &mut NoEffects)?;
-            end_entry(&mut self.shard, entry.stored_len);
+            end_entry(&mut self.shard);
         }
         if self.shard.applied() < last_index {
             self.skip_to(last_index);
         }
-        renumbered_after.into_iter().try_for_each(|last| self.end_queues_after(last))?;
-        // These are counted last, because an unclean report changes how the log is replayed. The
-        // checkpoint deletes them.
-        self.report.records_removed += untrimmed;
-        Ok(())
+        renumbered_after.into_iter().try_for_each(|last| self.end_queues_after(last))
     }
 
     fn skip_to(&mut self, index: u64) {
@@ -119,33 +110,26 @@ impl RepairedShard {
         (self.shard.context.applied, self.shard.context.begun) = (index, 0);
     }
 
-    /// How many entries from before the checkpoint have come back.
-    fn count_untrimmed(&self) -> Result<u64, StoreError> {
-        let (tables, mut count) = (&self.shard.context.tables, 0);
-        let until = tables.key(&[self.shard.applied() + 1], &[]);
-        tables.scan(Family::Log, &tables.key(&[0], &[]), &until, |_, _| {
-            count += 1;
-            Ok(Scan::Next)
-        })?;
-        Ok(count)
-    }
-
     /// The usable entries after the checkpoint, and the index that the log ends at.
-    fn read_log(&mut self) -> Result<(Vec<(u64, LogEntry)>, u64), StoreError> {
-        let tables = &mut self.shard.context.tables;
-        let (mut entries, mut unusable, mut last_index) = (Vec::new(), Vec::new(), 0);
-        let from = tables.key(&[self.shard.context.applied + 1], &[]);
-        tables.scan(Family::Log, &from, &format::end_of(tables.shard), |key, value| {
-            last_index = split(key).map_or(last_index, |(index, _)| index);
-            match split(key).zip(LogEntry::decode(value).ok().filter(|it| !it.commands.is_empty()))
+    fn read_log(&mut self, storage: &Storage) -> Result<(Vec<(u64, LogEntry)>, u64), StoreError> {
+        let (id, mut entries) = (self.shard.id(), Vec::new());
+        let mut last_index = storage.journal.covered(id)?;
+        // The header is lost, and what is left of the checkpoint has these entries already.
+        if self.shard.applied() == 0 && !self.report.is_clean() {
+            self.shard.context.applied = last_index;
+        }
+        for run in storage.journal.indexes(id) {
+            let first = run.start.max(self.shard.applied() + 1);
+            for (index, entry) in
+                (first..).zip(storage.journal.read(id, first..run.end.max(first), usize::MAX)?)
             {
-                Some(((index, _), entry)) => entries.push((index, entry)),
-                None => unusable.push(key.to_vec()),
+                match LogEntry::decode(&entry).ok().filter(|it| !it.commands.is_empty()) {
+                    Some(entry) => entries.push((index, entry)),
+                    None => self.report.records_removed += 1,
+                }
             }
-            Ok(Scan::Next)
-        })?;
-        self.report.records_removed += unusable.len() as u64;
-        unusable.into_iter().for_each(|key| tables.delete(Family::Log, key));
+            last_index = last_index.max(run.end - 1);
+        }
         Ok((entries, last_index))
     }
 

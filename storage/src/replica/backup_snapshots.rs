@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::admin::Totals;
-use crate::disk::{Disk, Family, Snapshot, Write};
+use crate::disk::{Family, Snapshot, Write};
 use crate::error::StoreError;
 use crate::format;
 use crate::ids::{Cut, ShardId};
-use crate::shard::{Shard, report_totals};
+use crate::shard::{Layers, Shard, report_totals};
 use crate::snapshot::{KeyCursor, SnapshotCursor, SnapshotPage};
 use crate::time::Timestamp;
 
@@ -20,6 +20,8 @@ pub(crate) struct BackupSnapshots(BTreeMap<Cut, Kept>);
 
 struct Kept {
     keys: Box<dyn Snapshot>,
+    /// The checkpoints that the disk may not have had yet.
+    layers: Layers,
     header: Vec<Write>,
     totals: Totals,
     last_used: Timestamp,
@@ -27,12 +29,13 @@ struct Kept {
 
 impl BackupSnapshots {
     /// Keeps `shard` as it stands at its last cut. It must just have been checkpointed.
-    pub(crate) fn take(&mut self, shard: &Shard, disk: &dyn Disk) -> Result<(), StoreError> {
-        let key = format::key(shard.id(), &[], &[]);
-        let header = disk.get(Family::Meta, &key)?;
+    pub(crate) fn take(&mut self, shard: &Shard) -> Result<(), StoreError> {
+        let (tables, key) = (&shard.context.tables, format::key(shard.id(), &[], &[]));
+        let header = tables.get(Family::Meta, &key)?;
         let header = header.map(|value| Write::Put { family: Family::Meta, key, value });
         let kept = Kept {
-            keys: disk.snapshot()?,
+            keys: tables.disk.snapshot()?,
+            layers: tables.layers.clone(),
             header: Vec::from_iter(header),
             totals: report_totals(shard),
             last_used: shard.last_cut.at,
@@ -59,7 +62,12 @@ impl BackupSnapshots {
             SnapshotCursor::Keys(mut cursor) => {
                 let mut writes = Vec::new();
                 let read = cursor.read(&mut writes, |family, from, until, visit| {
-                    kept.keys.scan(family, from, until, visit)
+                    kept.layers.scan(
+                        family,
+                        (from, until),
+                        &|visit| kept.keys.scan(family, from, until, visit),
+                        visit,
+                    )
                 });
                 read.map_err(|error| error.to_string())?;
                 (writes, Some(cursor).filter(|cursor| !cursor.is_done()))

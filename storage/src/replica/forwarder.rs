@@ -5,18 +5,18 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use crate::ids::{Incarnation, ShardId, ShardSet};
+use crate::host::Host;
+use crate::ids::{Incarnation, ProposerId, ShardId, ShardSet};
 use crate::log::{Command, OutboxEntry, OutboxSeq};
 use crate::notice::{Notice, NoticeSink};
 use crate::proposer::{LeaderTask, Proposer, Urgency, Waiter};
-use crate::request::Host;
 use crate::route::Targets;
 use crate::shard::{Outbox, OutboxItem, Shard};
 
 #[derive(Default)]
 pub(crate) struct Forwarder {
     /// The batches of the log entry that is being applied.
-    accepted: Vec<(Incarnation, u64)>,
+    accepted: Vec<(ProposerId, u64)>,
     /// The outbox entries up to this one have targets, or targets have been proposed for them.
     routed: u64,
     /// Those up to this one have been proposed to their targets.
@@ -47,12 +47,12 @@ struct Run {
     last: u64,
     entries: Vec<u64>,
     /// The latest batch of each proposer that needs no later run of the same target.
-    batches: BTreeMap<Incarnation, AppliedBatch>,
+    batches: BTreeMap<ProposerId, AppliedBatch>,
 }
 
 #[derive(Clone, Copy)]
 struct AppliedBatch {
-    incarnation: Incarnation,
+    proposer: ProposerId,
     number: u64,
     /// The last outbox entry that had been posted when the batch was applied.
     posted: u64,
@@ -60,22 +60,22 @@ struct AppliedBatch {
 
 impl Forwarder {
     /// Has the next [`Self::acknowledge`] answer this batch.
-    pub(crate) fn accept(&mut self, incarnation: Incarnation, batch: u64) {
-        self.accepted.push((incarnation, batch));
+    pub(crate) fn accept(&mut self, proposer: ProposerId, batch: u64) {
+        self.accepted.push((proposer, batch));
     }
 
     /// Answers the batches that have just been applied.
     pub(super) fn acknowledge(&mut self, outbox: &Outbox, sink: &mut impl NoticeSink) {
         let mut accepted = std::mem::take(&mut self.accepted);
-        for (incarnation, number) in accepted.drain(..) {
-            let batch = AppliedBatch { incarnation, number, posted: outbox.last() };
+        for (proposer, number) in accepted.drain(..) {
+            let batch = AppliedBatch { proposer, number, posted: outbox.last() };
             if outbox.is_empty() || (batch.posted <= self.relayed && self.unconfirmed.is_empty()) {
-                sink.send(incarnation, Notice::Settled(number));
+                sink.send(proposer, Notice::Settled(number));
                 continue;
             }
-            sink.send(incarnation, Notice::Applied(number));
+            sink.send(proposer, Notice::Applied(number));
             if batch.posted <= self.relayed {
-                sink.send(incarnation, self.follow(batch));
+                sink.send(proposer, self.follow(batch));
             } else {
                 self.unrelayed.push_back(batch);
             }
@@ -84,7 +84,7 @@ impl Forwarder {
     }
 
     /// Proposes the new entries of the outbox to their targets.
-    pub(crate) fn forward(&mut self, shard: &Shard, proposer: &mut Proposer, host: &mut impl Host) {
+    pub(crate) fn forward(&mut self, shard: &Shard, proposer: &mut Proposer, host: &dyn Host) {
         let (source, outbox) = (shard.id(), shard.outbox());
         if outbox.last() <= self.forwarded {
             return;
@@ -128,7 +128,7 @@ impl Forwarder {
         }
         self.forwarded = last;
         self.relaying.push_back((all, false));
-        proposer.finish(relays, host);
+        proposer.finish(relays);
         for (target, run) in runs {
             self.await_run(source, target, run, proposer);
         }
@@ -144,11 +144,11 @@ impl Forwarder {
     /// Proposes targets for the wills, delayed messages and dead letters that have none. Each is
     /// forwarded only once its targets are in the log, or the next leader could pick a second
     /// member of a group.
-    fn route_new(&mut self, shard: &Shard, proposer: &mut Proposer, host: &mut impl Host) {
+    fn route_new(&mut self, shard: &Shard, proposer: &mut Proposer, host: &dyn Host) {
         let (pipeline, publishes) = proposer.for_leader();
         for (number, item) in shard.outbox().after(self.routed) {
             let Some(will) = item.unrouted() else { continue };
-            let targets = Box::new(route_will(will, pipeline.batcher.incarnation, host));
+            let targets = Box::new(route_will(will, pipeline.batcher.id.incarnation(), host));
             let retained_in = targets
                 .retain
                 .then(|| targets.all_shards(&will.message, pipeline.batcher.shards()));
@@ -166,14 +166,14 @@ impl Forwarder {
         shard: &Shard,
         task: LeaderTask,
         proposer: &mut Proposer,
-    ) -> Vec<(Incarnation, Notice)> {
+    ) -> Vec<(ProposerId, Notice)> {
         let (mut confirmed, mut notices) = (Vec::new(), Vec::new());
         for run in self.take_finished(task) {
             confirmed.extend(run.entries.into_iter().filter(|number| self.leave_run(*number)));
-            notices.extend(run.batches.into_values().map(|it| (it.incarnation, self.progress(it))));
+            notices.extend(run.batches.into_values().map(|it| (it.proposer, self.progress(it))));
         }
         while let Some(batch) = self.unrelayed.pop_front_if(|it| it.posted <= self.relayed) {
-            notices.push((batch.incarnation, self.follow(batch)));
+            notices.push((batch.proposer, self.follow(batch)));
         }
         if !confirmed.is_empty() {
             let outbox = shard.outbox();
@@ -219,7 +219,7 @@ impl Forwarder {
         for Target { under_way, .. } in self.targets.values_mut() {
             let needed = under_way.partition_point(|run| run.first <= batch.posted);
             if let Some(last) = needed.checked_sub(1) {
-                under_way[last].batches.insert(batch.incarnation, batch);
+                under_way[last].batches.insert(batch.proposer, batch);
             }
         }
         self.progress(batch)
@@ -244,8 +244,8 @@ impl Run {
     }
 }
 
-fn route_will(will: &OutboxEntry, here: Incarnation, host: &mut impl Host) -> Targets {
+fn route_will(will: &OutboxEntry, here: Incarnation, host: &dyn Host) -> Targets {
     let OutboxEntry { message, author, .. } = will;
     let is_allowed = author.as_ref().is_none_or(|it| host.allows_will(it, message.topic()));
-    if is_allowed { host.publish_will(message, here) } else { Targets::default() }
+    if is_allowed { host.route_will(message, here) } else { Targets::default() }
 }

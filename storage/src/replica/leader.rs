@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use keelmq_protocol::Stage;
 
 use super::forwarder::Forwarder;
+use super::overflow_log::OverflowLog;
 use super::pressure::Pressure;
 use super::ticker::Ticker;
 use crate::error::StoreError;
-use crate::ids::{ConnectionKey, Cut, Incarnation, QueueId};
+use crate::ids::{ConnectionKey, Cut, ProposerId, QueueId};
 use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink};
-use crate::proposer::OverflowLog;
 use crate::route::RouteChange;
 use crate::session::Delivery;
 use crate::shard::{Effects, Shard, queue_name};
@@ -33,34 +33,33 @@ impl LeaderState {
     pub(crate) fn resume(
         &mut self,
         shard: &mut Shard,
-        incarnation: Incarnation,
+        proposer: ProposerId,
         cursors: Vec<DeliveryCursor>,
         sink: &mut impl NoticeSink,
     ) -> Result<(), StoreError> {
-        let applied = shard.incarnations.last_batch(incarnation);
-        sink.send(incarnation, Notice::Resumed(applied));
-        sink.send(incarnation, Notice::Refuse(self.pressure.refusing.clone()));
+        let applied = shard.incarnations.last_batch(proposer);
+        sink.send(proposer, Notice::Resumed(applied));
+        sink.send(proposer, Notice::Refuse(self.pressure.refusing.clone()));
         for DeliveryCursor { handle, next } in cursors {
             let Some(session) = shard.sessions.held_by(handle) else {
-                sink.send(incarnation, Notice::TakenOver(handle.connection));
+                sink.send(proposer, Notice::TakenOver(handle.connection));
                 continue;
             };
             for delivery in
                 session.handed_out(next, |_| Stage::Unsent, &mut shard.context.tables)?
             {
-                sink.send(incarnation, Notice::Deliver(handle.connection, delivery));
+                sink.send(proposer, Notice::Deliver(handle.connection, delivery));
             }
         }
         // No notice is sent to a proposer before it resumes, so it has missed these takeovers.
-        for holder in self.waiting.keys().filter(|holder| holder.incarnation == incarnation) {
-            sink.send(incarnation, Notice::TakeoverRequested(holder.connection));
+        for holder in self.waiting.keys().filter(|holder| holder.proposer() == proposer) {
+            sink.send(proposer, Notice::TakeoverRequested(holder.connection));
         }
-        self.forwarder.accept(incarnation, applied);
+        self.forwarder.accept(proposer, applied);
         self.forwarder.acknowledge(shard.outbox(), sink);
         Ok(())
     }
 
-    /// Passes on to the node's log what full queues have dropped or rejected.
     pub(super) fn report_overflows(
         &mut self,
         shard: &Shard,
@@ -83,32 +82,32 @@ pub(crate) struct LeaderEffects<'a, A> {
 }
 
 impl<A: NoticeSink> Effects for LeaderEffects<'_, A> {
-    fn accepted(&mut self, incarnation: Incarnation, batch: u64) {
-        self.leader.forwarder.accept(incarnation, batch);
+    fn accepted(&mut self, proposer: ProposerId, batch: u64) {
+        self.leader.forwarder.accept(proposer, batch);
     }
 
     #[inline]
     fn deliver(&mut self, to: ConnectionKey, delivery: Delivery) {
-        self.sink.send(to.incarnation, Notice::Deliver(to.connection, delivery));
+        self.sink.send(to.proposer(), Notice::Deliver(to.connection, delivery));
     }
 
     fn connected(&mut self, to: ConnectionKey, answer: ConnectAnswer) {
-        self.sink.send(to.incarnation, Notice::Connected(to.connection, Box::new(answer)));
+        self.sink.send(to.proposer(), Notice::Connected(to.connection, Box::new(answer)));
     }
 
     fn takeover_requested(&mut self, holder: ConnectionKey, by: ConnectionKey) {
         self.leader.waiting.entry(holder).or_default().push(by);
-        self.sink.send(holder.incarnation, Notice::TakeoverRequested(holder.connection));
+        self.sink.send(holder.proposer(), Notice::TakeoverRequested(holder.connection));
     }
 
     fn session_released(&mut self, holder: ConnectionKey) {
         for next in self.leader.waiting.remove(&holder).unwrap_or_default() {
-            self.sink.send(next.incarnation, Notice::Retry(next.connection));
+            self.sink.send(next.proposer(), Notice::Retry(next.connection));
         }
     }
 
     fn taken_over(&mut self, holder: ConnectionKey) {
-        self.sink.send(holder.incarnation, Notice::TakenOver(holder.connection));
+        self.sink.send(holder.proposer(), Notice::TakenOver(holder.connection));
     }
 
     fn cut(&mut self, cut: Cut) {
@@ -116,7 +115,7 @@ impl<A: NoticeSink> Effects for LeaderEffects<'_, A> {
     }
 
     fn overdue(&mut self, holder: ConnectionKey) {
-        self.sink.send(holder.incarnation, Notice::Overdue(holder.connection));
+        self.sink.send(holder.proposer(), Notice::Overdue(holder.connection));
     }
 
     fn overflowed(&mut self, queue: QueueId, count: u64) {

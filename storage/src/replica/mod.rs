@@ -7,6 +7,7 @@
 mod backup_snapshots;
 mod forwarder;
 mod leader;
+mod overflow_log;
 mod pressure;
 mod ticker;
 mod transfer;
@@ -15,24 +16,26 @@ use std::sync::Arc;
 
 use self::backup_snapshots::BackupSnapshots;
 use self::leader::{LeaderEffects, LeaderState};
+pub(crate) use self::overflow_log::OverflowLog;
 use self::transfer::SnapshotTransfer;
 pub use self::transfer::{Chunk, TransferError, wipe};
 use crate::admin::Totals;
-use crate::disk::{Disk, Durability, Family, Write};
+use crate::disk::Family;
 use crate::error::StoreError;
-use crate::ids::{Incarnation, LiveIncarnations, ShardId};
-use crate::log;
-use crate::log::{Batch, LogEntry};
-use crate::notice::{DeliveryCursor, Notice, NoticeSink};
+use crate::host::{Host, ReadAccess};
+use crate::ids::{LiveIncarnations, ProposerId, ShardId};
+use crate::log::{Batch, Command, LogEntry};
+use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink};
 use crate::proposer::{LeaderTask, Proposer};
 use crate::query::{Answer, Query, RetainedMatches};
-use crate::request::Host;
 use crate::route::RouteChange;
+use crate::session::Connected;
 use crate::shard::{
-    Effects, NoEffects, Shard, apply_command, begin_entry, check_read_access, end_entry,
-    finish_entry, forget_incarnations, forget_received, full_queues, inspect, rejoin_backlogs,
-    report_session, report_totals, start_from_backup,
+    Effects, Layers, NoEffects, Shard, apply_command, begin_entry, check_read_access, end_entry,
+    finish_entry, forget_incarnations, forget_received, forget_relays, full_queues, inspect,
+    rejoin_backlogs, report_session, report_totals, start_from_backup,
 };
+use crate::store::{Checkpoint, Storage};
 use crate::time::Timestamp;
 
 /// One log entry can weigh any amount if its messages fan out widely. At either of these limits the
@@ -41,10 +44,14 @@ const URGENT_CHECKPOINT_KEYS: usize = 40_000;
 
 const URGENT_CHECKPOINT_WEIGHT: usize = 16 << 20;
 
+/// How much of the log a replay reads at once.
+const REPLAY_BYTES: usize = 1 << 20;
+
 pub struct Replica {
     shard: Shard,
-    disk: Arc<dyn Disk>,
-    durability: Durability,
+    storage: Storage,
+    /// How much the journal had written when the shard first changed after its last checkpoint.
+    changed_since: Option<u64>,
     /// `None` while another replica leads.
     leader: Option<LeaderState>,
     transfer: Option<SnapshotTransfer>,
@@ -53,31 +60,34 @@ pub struct Replica {
 }
 
 impl Replica {
-    /// Reads the last checkpoint.
-    pub fn load(
-        id: ShardId,
-        disk: Arc<dyn Disk>,
-        durability: Durability,
-    ) -> Result<Self, StoreError> {
-        let shard = Shard::load(id, disk.clone())?;
-        Ok(Self { shard, disk, durability, leader: None, transfer: None, snapshots: None })
+    /// Reads the last checkpoint. None of this shard's may be waiting to be written.
+    pub fn load(id: ShardId, storage: &Storage) -> Result<Self, StoreError> {
+        Ok(Self::of(Shard::load(id, storage.disk.clone())?, storage))
     }
 
-    /// Applies the stored log up to the entry `last`, or to its end. No notices are sent, because
-    /// the connections that the log names are gone.
-    pub fn replay(&mut self, last: u64) -> Result<(), StoreError> {
+    /// A replica without data, whatever the disk holds. It must not be given entries.
+    pub fn blank(id: ShardId, storage: &Storage) -> Self {
+        Self::of(Shard::blank(id, storage.disk.clone()), storage)
+    }
+
+    fn of(shard: Shard, storage: &Storage) -> Self {
+        let storage = storage.clone();
+        Self { shard, storage, changed_since: None, leader: None, transfer: None, snapshots: None }
+    }
+
+    /// Applies the stored log up to the entry `last`, or to its end if that is `None`. No notices
+    /// are sent, because the connections that the log names are gone.
+    pub fn replay(&mut self, last: Option<u64>) -> Result<(), StoreError> {
+        let end = self.storage.journal.indexes(self.id()).last().map_or(0, |run| run.end - 1);
+        let last = last.unwrap_or(end.max(self.storage.journal.covered(self.id())?));
         while self.applied() < last {
-            let values = log::read(
-                &*self.disk,
-                self.id(),
-                self.applied() + 1..last.saturating_add(1),
-                1 << 20,
-            )?;
-            if values.is_empty() {
-                break;
+            let wanted = self.applied() + 1..last + 1;
+            let entries = self.storage.journal.read(self.id(), wanted, REPLAY_BYTES)?;
+            if entries.is_empty() {
+                return Err(StoreError::inconsistent(Family::Log, "entries are missing"));
             }
-            for value in values {
-                self.apply_with(LogEntry::decode(&value)?, &mut NoEffects)?;
+            for entry in entries {
+                self.apply_silently(LogEntry::decode(&entry)?)?;
             }
         }
         // What the replay has counted happened before this start.
@@ -85,15 +95,20 @@ impl Replica {
         Ok(())
     }
 
-    /// Applies the next entry of the log.
+    /// Applies the next entry of the log, which must have been appended to the journal.
     pub fn apply(&mut self, entry: LogEntry, sink: &mut impl NoticeSink) -> Result<(), StoreError> {
         let Some(mut leader) = self.leader.take() else {
-            return self.apply_with(entry, &mut NoEffects);
+            return self.apply_silently(entry);
         };
         let applied = self.apply_with(entry, &mut LeaderEffects { leader: &mut leader, sink });
         leader.forwarder.acknowledge(self.shard.outbox(), sink);
         self.leader = Some(leader);
         applied
+    }
+
+    /// The same without notices.
+    pub fn apply_silently(&mut self, entry: LogEntry) -> Result<(), StoreError> {
+        self.apply_with(entry, &mut NoEffects)
     }
 
     fn apply_with(
@@ -113,45 +128,118 @@ impl Replica {
             } else if self.shard.context.tables.keys >= URGENT_CHECKPOINT_KEYS
                 || self.shard.context.tables.weight >= URGENT_CHECKPOINT_WEIGHT
             {
-                self.write_checkpoint(self.durability)?;
+                self.checkpoint_urgently()?;
             }
         }
         finish_entry(&mut self.shard, effects)?;
-        end_entry(&mut self.shard, entry.stored_len);
+        end_entry(&mut self.shard);
+        self.mark_changed();
         Ok(())
     }
 
-    fn write_checkpoint(&mut self, durability: Durability) -> Result<(), StoreError> {
-        let mut writes = Vec::new();
-        self.checkpoint(&mut writes);
-        Ok(self.disk.write(&writes, durability)?)
-    }
-
-    /// Moves all that has changed to `writes`, which must be written before this is used again.
-    /// The log is then needed only from the entry after [`Self::applied`].
-    pub fn checkpoint(&mut self, writes: &mut Vec<Write>) {
-        let start = writes.len();
-        self.shard.checkpoint(writes);
-        if let Some(transfer) = &mut self.transfer {
-            transfer.follow(&writes[start..]);
+    /// Answers a batch without logging it, if it holds only connects that have nothing to store or
+    /// to wipe. Returns whether it has. This is for a node that is alone.
+    pub(crate) fn connect_unrecorded(
+        &mut self,
+        proposer: ProposerId,
+        batch: &Batch,
+        sink: &mut impl NoticeSink,
+    ) -> bool {
+        let (shard, commands) = (&self.shard, &batch.commands[1..]);
+        let connects = commands.iter().map_while(|command| match command {
+            Command::Connect(it) if !it.needs_record() && !shard.sessions.knows(&it.client_id) => {
+                Some(it)
+            }
+            _ => None,
+        });
+        let Some(leader) =
+            self.leader.as_mut().filter(|_| connects.clone().count() == commands.len())
+        else {
+            return false;
+        };
+        for connect in connects {
+            let awaits_will = shard.outbox().has_entry_of(&connect.client_id);
+            let answer = ConnectAnswer { result: Ok(Connected::default()), awaits_will };
+            sink.send(proposer, Notice::Connected(connect.connection, Box::new(answer)));
         }
+        leader.forwarder.accept(proposer, batch.number);
+        leader.forwarder.acknowledge(shard.outbox(), sink);
+        true
     }
 
-    /// Forgets the cluster's nodes and their connections, and checkpoints.
-    pub fn leave_cluster(&mut self, writes: &mut Vec<Write>) -> Result<(), StoreError> {
+    /// Hands all that has changed to the checkpoint writer. Once [`Self::release_checkpoints`] has
+    /// returned this one's index, the log is needed only from the entry after it.
+    pub fn checkpoint(&mut self) {
+        self.freeze(Some(self.applied()));
+        self.changed_since = None;
+    }
+
+    /// Makes a layer of all that has changed, and has it written.
+    fn freeze(&mut self, covers: Option<u64>) -> Arc<Checkpoint> {
+        let (mut writes, weight) = (Vec::new(), self.shard.context.tables.weight);
+        self.shard.checkpoint(&mut writes);
+        Layers::sort(&mut writes);
+        if let Some(transfer) = &mut self.transfer {
+            transfer.follow(&writes);
+        }
+        let checkpoint = self.storage.checkpoints.submit(writes, weight, covers);
+        self.shard.context.tables.layers.push(checkpoint.clone());
+        checkpoint
+    }
+
+    /// An entry cannot be interrupted, so if the disk is far behind, this waits for it.
+    #[cold]
+    fn checkpoint_urgently(&mut self) -> Result<(), StoreError> {
+        self.freeze(None);
+        self.storage.checkpoints.wake();
+        if self.storage.checkpoints.is_far_behind() {
+            self.storage.checkpoints.flush()?;
+        }
+        self.shard.context.tables.layers.release();
+        Ok(())
+    }
+
+    /// Frees the memory of the checkpoints that the disk has now. Returns the last entry that they
+    /// cover.
+    pub fn release_checkpoints(&mut self) -> Option<u64> {
+        self.shard.context.tables.layers.take_covered()
+    }
+
+    pub(crate) fn is_checkpointing(&self) -> bool {
+        !self.shard.context.tables.layers.is_idle()
+    }
+
+    /// How much the journal had written when the shard first changed after its last checkpoint.
+    pub(crate) fn changed_since(&self) -> Option<u64> {
+        self.changed_since
+    }
+
+    #[inline]
+    fn mark_changed(&mut self) {
+        self.changed_since.get_or_insert_with(|| self.storage.journal.written_bytes());
+    }
+
+    /// Passes on to the node's log what full queues have dropped or rejected.
+    pub(crate) fn report_overflows(&mut self, log: &mut OverflowLog, now: Timestamp) {
+        self.leader.iter_mut().for_each(|leader| leader.report_overflows(&self.shard, log, now));
+    }
+
+    /// Forgets the cluster's nodes and their connections.
+    pub fn leave_cluster(&mut self) -> Result<(), StoreError> {
         forget_incarnations(&mut self.shard)?;
         forget_received(&mut self.shard);
-        rejoin_backlogs(&mut self.shard)?;
-        self.checkpoint(writes);
-        Ok(())
+        rejoin_backlogs(&mut self.shard)
+    }
+
+    /// For a lone node that starts: its new connections get the ids of the old ones.
+    pub(crate) fn forget_relays(&mut self) {
+        forget_relays(&mut self.shard);
     }
 
     /// Records in a batch which sessions may not read its messages, before it enters the log.
-    pub fn check_read_access(&mut self, batch: &mut Batch, host: &mut impl Host) {
-        if host.restricts_reading() {
-            for publish in batch.commands.iter_mut().filter_map(|command| command.publish_mut()) {
-                check_read_access(&mut self.shard, publish, host);
-            }
+    pub fn check_read_access(&mut self, batch: &mut Batch, access: &dyn ReadAccess) {
+        for publish in batch.commands.iter_mut().filter_map(|command| command.publish_mut()) {
+            check_read_access(&mut self.shard, publish, access);
         }
     }
 
@@ -186,6 +274,9 @@ impl Replica {
     }
 
     pub(crate) fn sweep(&mut self) -> Result<bool, StoreError> {
+        if !self.shard.context.queues.abandoned.is_empty() {
+            self.mark_changed();
+        }
         let context = &mut self.shard.context;
         context.queues.sweep(&mut context.tables)
     }
@@ -209,19 +300,19 @@ impl Replica {
     /// Continues the connections of a proposer where the previous leader left off.
     pub fn resume(
         &mut self,
-        incarnation: Incarnation,
+        proposer: ProposerId,
         cursors: Vec<DeliveryCursor>,
         sink: &mut impl NoticeSink,
     ) -> Result<(), StoreError> {
         let Some(leader) = &mut self.leader else { return Ok(()) };
         if self.snapshots.as_ref().is_some_and(|all| !all.is_empty()) {
-            sink.send(incarnation, Notice::Cut(self.shard.last_cut));
+            sink.send(proposer, Notice::Cut(self.shard.last_cut));
         }
-        leader.resume(&mut self.shard, incarnation, cursors, sink)
+        leader.resume(&mut self.shard, proposer, cursors, sink)
     }
 
     /// Proposes what is due by the clock. `is_housekeeping` is true about once a second.
-    pub fn propose_due(
+    pub(crate) fn propose_due(
         &mut self,
         proposer: &mut Proposer,
         now: Timestamp,
@@ -230,13 +321,12 @@ impl Replica {
         let Some(leader) = &mut self.leader else { return Ok(()) };
         if is_housekeeping {
             self.snapshots.iter_mut().for_each(|all| all.drop_idle(now));
-            leader.report_overflows(&self.shard, &mut proposer.overflows, now);
         }
         leader.ticker.propose_due(&mut self.shard, proposer, now, is_housekeeping)
     }
 
     /// When [`Self::propose_due`] has to be called, apart from once a second.
-    pub fn deadline(&self) -> Option<Timestamp> {
+    pub(crate) fn deadline(&self) -> Option<Timestamp> {
         self.leader
             .as_ref()
             .filter(|leader| !leader.ticker.is_ticking)
@@ -244,7 +334,7 @@ impl Replica {
     }
 
     /// Proposes the new entries of the outbox to their targets.
-    pub fn forward(&mut self, proposer: &mut Proposer, host: &mut impl Host) {
+    pub(crate) fn forward(&mut self, proposer: &mut Proposer, host: &dyn Host) {
         if let Some(leader) = &mut self.leader {
             leader.forwarder.forward(&self.shard, proposer, host);
         }
@@ -252,11 +342,11 @@ impl Replica {
 
     /// Takes an [`Output::Done`](crate::proposer::Output::Done). Returns what the proposers are to
     /// be told.
-    pub fn on_done(
+    pub(crate) fn on_done(
         &mut self,
         task: LeaderTask,
         proposer: &mut Proposer,
-    ) -> Vec<(Incarnation, Notice)> {
+    ) -> Vec<(ProposerId, Notice)> {
         let Some(leader) = &mut self.leader else { return Vec::new() };
         leader.ticker.is_ticking &= task != LeaderTask::Tick;
         leader.forwarder.on_done(&self.shard, task, proposer)
@@ -264,7 +354,7 @@ impl Replica {
 
     /// Tells the proposers when a queue begins or ceases to refuse publishes.
     #[inline]
-    pub fn watch_queues(&mut self, is_housekeeping: bool, sink: &mut impl NoticeSink) {
+    pub(crate) fn watch_queues(&mut self, is_housekeeping: bool, sink: &mut impl NoticeSink) {
         if let Some(leader) = &mut self.leader {
             leader.pressure.watch(&self.shard, is_housekeeping, sink);
         }
@@ -274,7 +364,7 @@ impl Replica {
         &mut self,
         query: Query,
         now: Timestamp,
-        host: &mut impl Host,
+        host: &dyn Host,
     ) -> Result<Answer, StoreError> {
         let shard = &mut self.shard;
         Ok(match query {
@@ -295,8 +385,8 @@ impl Replica {
             }
             Query::QueueEnd(handle) => Answer::QueueEnd(shard.sessions.queue_end(handle)),
             Query::Full(mut publish) => {
-                if host.restricts_reading() {
-                    check_read_access(shard, &mut publish, host);
+                if let Some(access) = host.read_access() {
+                    check_read_access(shard, &mut publish, &*access);
                 }
                 Answer::Full(full_queues(shard, &publish))
             }
@@ -315,15 +405,12 @@ impl Replica {
         })
     }
 
-    /// Begins a snapshot transfer, or goes on with it. No checkpoint may be waiting to be written.
+    /// Begins a snapshot transfer, or goes on with it.
     pub fn next_chunk(&mut self) -> Result<Chunk, TransferError> {
         let mut transfer = self.transfer.take().unwrap_or_else(|| SnapshotTransfer::new(self.id()));
-        let mut chunk = transfer.next_chunk(&*self.disk)?;
+        let mut chunk = transfer.next_chunk(&self.shard.context.tables)?;
         if chunk.is_last {
-            let mut checkpoint = Vec::new();
-            self.checkpoint(&mut checkpoint);
-            self.disk.write(&checkpoint, self.durability).map_err(StoreError::from)?;
-            chunk.writes.append(&mut checkpoint);
+            chunk.writes.extend_from_slice(&self.freeze(None).writes);
         } else {
             self.transfer = Some(transfer);
         }
@@ -340,14 +427,14 @@ impl Replica {
         if self.snapshots.is_none() {
             return Ok(());
         }
-        // The log holds all of it too, so it needs no sync.
-        self.write_checkpoint(Durability::Os)?;
-        self.snapshots.get_or_insert_default().take(&self.shard, &*self.disk)
+        self.freeze(None);
+        self.snapshots.get_or_insert_default().take(&self.shard)
     }
 
     /// Makes a shard that was loaded from a backup fit to start at `now`.
     pub(crate) fn start_from_backup(&mut self, now: Timestamp) -> Result<(), StoreError> {
         start_from_backup(&mut self.shard, now)?;
-        self.write_checkpoint(self.durability)
+        self.checkpoint();
+        Ok(())
     }
 }

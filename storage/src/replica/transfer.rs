@@ -6,10 +6,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::disk::{Disk, Family, Write};
+use crate::disk::{Family, Write};
 use crate::error::StoreError;
 use crate::format;
 use crate::ids::ShardId;
+use crate::shard::Tables;
 use crate::snapshot::KeyCursor;
 
 /// A transfer is given up if this many bytes of changes gather between two chunks.
@@ -44,25 +45,23 @@ impl SnapshotTransfer {
     }
 
     /// The caller adds a checkpoint to the last chunk.
-    pub(super) fn next_chunk(&mut self, disk: &dyn Disk) -> Result<Chunk, TransferError> {
+    pub(super) fn next_chunk(&mut self, tables: &Tables) -> Result<Chunk, TransferError> {
         if self.changed_bytes > MAX_CHANGED_BYTES {
             return Err(TransferError::Outrun);
         }
         let mut writes = std::mem::take(&mut self.changes);
         self.changed_bytes = 0;
-        let read = self
-            .cursor
-            .read(&mut writes, |family, from, until, visit| disk.scan(family, from, until, visit));
+        let read = self.cursor.read(&mut writes, |family, from, until, visit| {
+            tables.scan_checkpoint(family, from, until, visit)
+        });
         read.map_err(StoreError::from)?;
         Ok(Chunk { writes, is_last: self.cursor.is_done() })
     }
 
     pub(super) fn follow(&mut self, checkpoint: &[Write]) {
         for write in checkpoint {
-            let (Write::Put { family, key, .. }
-            | Write::Delete { family, key }
-            | Write::DeleteRange { family, from: key, .. }) = write;
-            if self.cursor.has_passed(*family, key) {
+            let (family, key) = write.place();
+            if self.cursor.has_passed(family, key) {
                 self.changed_bytes += write.size();
                 self.changes.push(write.clone());
             }
@@ -73,9 +72,9 @@ impl SnapshotTransfer {
     }
 }
 
-/// Deletes all that is stored of a shard.
-pub fn wipe(shard: ShardId, writes: &mut Vec<Write>) {
+/// Deletes a shard's checkpoint.
+pub fn wipe(shard: ShardId) -> Vec<Write> {
     let (from, until) = (format::key(shard, &[], &[]), format::end_of(shard));
     let range = |family| Write::DeleteRange { family, from: from.clone(), until: until.clone() };
-    writes.extend(Family::ALL.map(range));
+    Family::ALL.map(range).into()
 }

@@ -21,6 +21,9 @@ pub(crate) struct ShardContext {
     /// The time of the latest log entry.
     pub(crate) now: Timestamp,
     pub(crate) quota: Quota,
+    /// Whether a log of format 1 is being replayed, which must give the result that it gave at first.
+    /// The first declaration ends that.
+    pub(crate) is_format_1: bool,
     /// How many changes of route the shard has announced.
     pub(crate) route_version: u64,
     pub(crate) drops: Drops,

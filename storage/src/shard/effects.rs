@@ -1,14 +1,14 @@
 //! What applying a command asks of the world outside the shard.
 
-use crate::ids::{ConnectionKey, Cut, Incarnation, QueueId};
+use crate::ids::{ConnectionKey, Cut, ProposerId, QueueId};
 use crate::notice::ConnectAnswer;
 use crate::route::RouteChange;
 use crate::session::Delivery;
 
 /// Only a leader's effects go anywhere.
 pub(crate) trait Effects {
-    /// An incarnation's next batch has begun.
-    fn accepted(&mut self, _incarnation: Incarnation, _batch: u64) {}
+    /// A proposer's next batch has begun.
+    fn accepted(&mut self, _proposer: ProposerId, _batch: u64) {}
 
     fn deliver(&mut self, _to: ConnectionKey, _delivery: Delivery) {}
 

@@ -29,7 +29,8 @@ mod timers;
 
 pub(crate) use self::apply::{
     apply_command, begin_entry, check_read_access, due_limits, end_entry, end_session,
-    finish_entry, forget_incarnations, forget_received, rejoin_backlogs, start_from_backup,
+    finish_entry, forget_incarnations, forget_received, forget_relays, rejoin_backlogs,
+    start_from_backup,
 };
 pub(crate) use self::delayed::split_delayed_key;
 pub(crate) use self::effects::{Effects, NoEffects};
@@ -43,5 +44,5 @@ pub(crate) use self::retained::{read_retained, retained_key, timer_of};
 pub(crate) use self::session::Record;
 pub(crate) use self::state::Shard;
 pub(crate) use self::stored::{Header, StoredInflight};
-pub(crate) use self::tables::Tables;
+pub(crate) use self::tables::{Layers, Tables};
 pub(crate) use self::timers::TIMERS_PER_COMMAND;

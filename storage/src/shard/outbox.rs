@@ -158,7 +158,7 @@ impl Outbox {
         self.items.is_empty()
     }
 
-    pub(super) fn has_entry_of(&self, client_id: &str) -> bool {
+    pub(crate) fn has_entry_of(&self, client_id: &str) -> bool {
         self.entries_of(client_id).next().is_some()
     }
 
@@ -190,12 +190,11 @@ impl Outbox {
         }
     }
 
-    /// Another cluster gives the same numbers to other nodes and connections.
     pub(super) fn forget_relays(&mut self, tables: &mut Tables) {
         for (number, item) in &mut self.items {
             let OutboxItem::Entry(entry) = item else { continue };
-            entry.targets.iter_mut().for_each(|targets| targets.relays.clear());
-            if *number <= self.saved {
+            let relays = entry.targets.as_mut().map(|targets| std::mem::take(&mut targets.relays));
+            if *number <= self.saved && relays.is_some_and(|relays| !relays.is_empty()) {
                 tables.put(Family::Outbox, tables.key(&[*number], &[]), encode(item));
             }
         }

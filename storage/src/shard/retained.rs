@@ -10,7 +10,7 @@ use crate::format;
 use crate::ids::ShardId;
 use crate::log::{Subject, Timer};
 use crate::message::Message;
-use crate::query::RetainedMatches;
+use crate::query::{PageUsage, RetainedMatches};
 use crate::time::Timestamp;
 
 /// Stands for `/` in keys. No topic holds it, and it sorts a level's children right after it.
@@ -92,6 +92,10 @@ impl Retained {
             page.spent.keys_seen += 1;
             if let Some(skip) = skip(pattern, key) {
                 return Ok(skip);
+            }
+            if !page.spent.has_room_for(value.len()) {
+                (next, page.spent) = (Some(key.into()), PageUsage::FULL);
+                return Ok(Scan::Stop);
             }
             let message = decode_retained(&context.tables, value)?;
             if !message.parts().has_expired(now) {

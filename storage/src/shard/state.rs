@@ -40,6 +40,10 @@ impl Shard {
         Self::read(&Tables::new(id, disk))
     }
 
+    pub(crate) fn blank(id: ShardId, disk: Arc<dyn Disk>) -> Self {
+        Self::from_header(Header::default(), Tables::new(id, disk))
+    }
+
     /// Reads the checkpoint that `stored` shows, with the changes that it holds.
     pub(crate) fn read(stored: &Tables) -> Result<Self, StoreError> {
         let mut header = match stored.get(Family::Meta, &stored.key(&[], &[]))? {
@@ -71,7 +75,8 @@ impl Shard {
         Ok(shard)
     }
 
-    /// Moves all that has changed to `batch`, which must be written before the shard is used again.
+    /// Moves all that has changed to `batch`. Before the shard is used again, that must be written or
+    /// be among the layers of its tables.
     pub(crate) fn checkpoint(&mut self, batch: &mut Vec<Write>) {
         self.context.outbox.save(&mut self.context.tables);
         self.context.tables.drain_into(batch);
@@ -146,6 +151,7 @@ impl Shard {
                 begun: header.begun,
                 now: header.now,
                 quota: header.quota,
+                is_format_1: settings.declarations.is_none(),
                 route_version: header.route_version,
                 drops: header.drops,
                 tables,

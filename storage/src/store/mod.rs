@@ -1,13 +1,34 @@
-//! Runs the shards of a node: the commit thread, its synced writes, and the engine of a lone node.
+//! A node's store: what its threads share, and how they hand each other work.
 //!
-//! Workers submit requests to a [`Store`]. The thread in `commit_thread` passes them to a
-//! [`Machine`]: the `engine` on a lone node, or the data plane in a cluster. Both write through the
-//! `committer`.
+//! ```text
+//! worker --- batches ---> lane --- records ---> journal writer
+//!    ^                     |  \
+//!    +------ notices ------+   +-- checkpoints --> checkpoint writer
+//! ```
+//!
+//! Each worker and each [`lane`](crate::lane) reaches the shards through a [`StoreClient`]. All of
+//! these parts have a `step` and are told the time, so a simulation can run them. `threads` gives
+//! them real threads.
 
-mod commit_thread;
-mod committer;
-mod engine;
+mod checkpoint_writer;
+mod client;
+mod completion;
+mod handle;
+mod inbox;
+mod journal_writer;
+mod mail;
+mod storage;
+mod threads;
 
-pub use self::commit_thread::{CommitThread, Machine, Store};
-pub use self::committer::Committer;
-pub use self::engine::{Engine, Settings};
+pub use self::checkpoint_writer::{Checkpoint, CheckpointWriter};
+pub use self::client::StoreClient;
+pub use self::completion::Completion;
+pub use self::handle::{Settings, Store};
+pub use self::inbox::Inbox;
+pub(crate) use self::journal_writer::clock_record;
+pub use self::journal_writer::{Appended, JournalWriter};
+pub(crate) use self::mail::LaneInput;
+pub use self::mail::{ProposerInput, ProposerMail, ShardRequest};
+pub use self::storage::{Storage, Workload};
+pub use self::threads::StoreThreads;
+pub use crate::proposer::WaitId;

@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use keelmq_storage::checkpoint::DataDir;
+use keelmq_storage::folder::DataDir;
 use tempfile::tempdir;
 
 use crate::store::{data_dir, messages, open, put, snapshot, write};

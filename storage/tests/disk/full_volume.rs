@@ -7,8 +7,9 @@ use std::process::Command;
 use std::sync::mpsc;
 use std::thread;
 
-use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::checkpoint::RocksDisk;
 use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, Write};
+use keelmq_storage::folder::DataDir;
 
 use crate::store::{
     MIB, data_dir, delete, file_bytes, get, key, messages, open, put, try_open, wait_until,
@@ -18,7 +19,7 @@ const VOLUME_VARIABLE: &str = "KEELMQ_TEST_VOLUME";
 const MESSAGE_BYTES: usize = 4000;
 
 /// Calls `test` with a data folder on a volume of `mebibytes`.
-fn on_volume(mebibytes: u64, test: impl FnOnce(&Path)) {
+pub fn on_volume(mebibytes: u64, test: impl FnOnce(&Path)) {
     if let Some(volume) = std::env::var_os(VOLUME_VARIABLE) {
         return test(&PathBuf::from(volume).join("data"));
     }
@@ -37,7 +38,7 @@ fn on_volume(mebibytes: u64, test: impl FnOnce(&Path)) {
 }
 
 /// Takes every free byte for a file that is not the broker's, and returns its path.
-fn fill(folder: &Path) -> PathBuf {
+pub fn fill(folder: &Path) -> PathBuf {
     let path = folder.with_file_name("filler");
     let mut file = File::options().create(true).append(true).open(&path).unwrap();
     let error = io::copy(&mut io::repeat(1), &mut file).unwrap_err();

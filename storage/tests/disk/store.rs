@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use keelmq_protocol::QoS;
-use keelmq_storage::checkpoint::{DataDir, RocksDisk};
+use keelmq_storage::checkpoint::RocksDisk;
 use keelmq_storage::disk::{Disk, DiskError, Durability, Family, Scan, Write};
+use keelmq_storage::folder::DataDir;
 use keelmq_storage::message::{BodyId, Message, Parts};
 
 pub const MIB: u64 = 1 << 20;

@@ -10,4 +10,5 @@ mod random;
 mod repair;
 mod retained;
 mod routes;
+mod running;
 mod script;

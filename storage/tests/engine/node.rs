@@ -1,28 +1,32 @@
-//! An engine with its disk and its clocks, which can fail and start again.
+//! A store with its disks and its clocks, which can fail and start again.
 
 use std::sync::Arc;
 
 use futures_channel::oneshot;
 use keelmq_storage::StoreError;
 use keelmq_storage::admin::{BacklogsReport, Finding, Inspection, SessionReport, Totals};
-use keelmq_storage::disk::{DiskError, Durability, Family, FaultyDisk};
+use keelmq_storage::disk::{Disk, DiskError, Durability, Family, FaultyDisk, Retry};
 use keelmq_storage::ids::ShardId;
+use keelmq_storage::journal::{Journal, Options, SimulatedFiles};
 use keelmq_storage::message::Message;
-use keelmq_storage::policy::{Declaration, Quota};
+use keelmq_storage::policy::{Declaration, Overflow, Quota};
 use keelmq_storage::request::{Reply, Request, RetainedQuery};
 use keelmq_storage::session::RetainedCursor;
-use keelmq_storage::store::{Engine, Machine, Settings};
+use keelmq_storage::store::{Settings, Storage};
 use keelmq_storage::time::{ClockReading, Timestamp};
 
 use crate::routes::Routes;
+use crate::running::Running;
 
 pub struct Node {
     pub disk: Arc<FaultyDisk>,
+    pub journal: Arc<SimulatedFiles>,
     pub settings: Settings,
     pub routes: Routes,
     /// What the wall clock shows, in milliseconds.
     pub date: u64,
-    engine: Option<Engine<Routes>>,
+    engine: Option<Running>,
+    starts: u64,
     start: ClockReading,
     now: Timestamp,
 }
@@ -35,11 +39,9 @@ impl Node {
     pub fn new(shards: u8, quota: Quota) -> Self {
         let mut node = Self {
             disk: Arc::default(),
-            settings: Settings {
-                shards,
-                durability: Durability::Fsync,
-                declaration: declaration(quota),
-            },
+            journal: Arc::default(),
+            starts: 0,
+            settings: Settings { shards, workers: 1, lanes: 2, declaration: declaration(quota) },
             routes: Routes::default(),
             date: 1_800_000_000_000,
             engine: None,
@@ -54,9 +56,34 @@ impl Node {
     pub fn boot(&mut self) -> Result<(), StoreError> {
         (self.engine, self.routes) = (None, Routes::default());
         let (routes, date) = (self.routes.clone(), Timestamp(self.date));
-        let (engine, start) = Engine::open(self.disk.clone(), self.settings.clone(), routes, date)?;
+        let (mut engine, start) =
+            Running::open(self.storage()?, self.settings.clone(), routes, (date, self.starts))?;
+        self.starts += 1;
+        engine
+            .client
+            .set_rejects_when_full(self.settings.declaration.quota.overflow == Overflow::Reject);
         (self.engine, self.start, self.now) = (Some(engine), start, start.now);
         Ok(())
+    }
+
+    /// Opens the disks. The node must be down.
+    pub fn storage(&self) -> Result<Storage, DiskError> {
+        let (durability, bodies) = (Durability::Fsync, self.disk.bodies().clone());
+        let options = Options { durability, capacity_bytes: 4 << 20, bodies, seed: 1 };
+        let journal = Journal::open(self.journal.clone(), options)?;
+        Ok(Storage::new(self.disk.clone(), journal, Retry::never()))
+    }
+
+    /// How many writes and syncs both disks have had.
+    pub fn writes(&self) -> u64 {
+        self.journal.writes() + self.disk.inner.writes()
+    }
+
+    pub fn declare(&mut self, quota: Quota) {
+        if let Some(engine) = &mut self.engine {
+            engine.store.declare(declaration(quota), oneshot::channel().0);
+            engine.client.set_rejects_when_full(quota.overflow == Overflow::Reject);
+        }
     }
 
     pub fn kill(&mut self) {
@@ -65,7 +92,7 @@ impl Node {
 
     pub fn stop(&mut self) {
         let time = self.reading();
-        if let Some(mut engine) = self.engine.take() {
+        if let Some(engine) = self.engine.take() {
             self.survive(engine.stop(time));
         }
     }
@@ -87,7 +114,7 @@ impl Node {
     /// A request to an engine that has failed is lost.
     pub fn submit(&mut self, request: Request) {
         if let Some(engine) = &mut self.engine {
-            engine.submit(request, self.now).unwrap();
+            engine.client.submit(request, self.now);
         }
     }
 
@@ -125,7 +152,7 @@ impl Node {
 
     /// Steps until `answer` has come, and no further.
     pub fn wait<T>(&mut self, mut answer: oneshot::Receiver<T>) -> T {
-        for _ in 0..10 {
+        for _ in 0..50 {
             if let Ok(Some(answer)) = answer.try_recv() {
                 return answer;
             }
@@ -172,7 +199,10 @@ impl Node {
 
     /// The families that hold keys, other than the one that always does.
     pub fn families_in_use(&self) -> Vec<Family> {
-        let in_use = |family: &Family| *family != Family::Meta && self.disk.inner.keys(*family) > 0;
+        let in_use = |family: &Family| match family {
+            Family::Log => self.engine.iter().any(|it| it.store.storage().journal.len_bytes() > 0),
+            family => *family != Family::Meta && self.disk.inner.keys(*family) > 0,
+        };
         Family::ALL.into_iter().filter(in_use).collect()
     }
 

@@ -5,7 +5,7 @@ use keelmq_storage::disk::{Family, WriteFault};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::message::Parts;
 use keelmq_storage::policy::{Overflow, Quota};
-use keelmq_storage::request::{Event, Request};
+use keelmq_storage::request::Event;
 use keelmq_storage::session::{Change, Connect, Disconnect};
 
 use crate::node::Node;
@@ -37,7 +37,7 @@ fn the_last_of_two_quota_changes_in_one_commit_holds() {
     let mut node = Node::new(4, Quota::default());
     node.absentee("a", "t");
     for quota in [Quota { max_messages: 0, ..Quota::default() }, Quota::default()] {
-        _ = node.ask(|reply| Request::Declare(crate::node::declaration(quota), reply));
+        node.declare(quota);
     }
     node.publish(parts("t", "fits"));
     assert_eq!(node.queued("a"), 1);
@@ -105,18 +105,19 @@ fn a_session_that_expired_before_a_restart_is_not_counted_again() {
 
 #[test]
 fn a_crash_around_a_checkpoint_inside_a_log_entry_neither_skips_nor_repeats() {
-    let padding = " ".repeat(4 << 20);
-    for (after_writes, lands) in [(1, false), (1, true), (2, false)] {
+    let sessions = numbers(0..500);
+    for fault in [None, Some(false), Some(true)] {
         let mut node = Node::new(1, Quota::default());
-        node.absentee("a", "t");
-        node.disk.plan(Some(WriteFault { after_writes, lands }));
-        for number in numbers(0..9) {
-            node.publish(retained("t", &(number + &padding)));
-        }
+        sessions.iter().for_each(|id| node.absentee(id, "t"));
+        node.disk.plan(fault.map(|lands| WriteFault { after_writes: 0, lands }));
+        numbers(0..85).iter().for_each(|number| node.publish(parts("t", number)));
         node.step();
-        assert!(!node.is_up(), "the commit is followed by two checkpoints");
+        assert_eq!(node.is_up(), fault.is_none());
+        let keys = node.disk.inner.keys(Family::Queues);
+        assert!(fault == Some(false) || (1..500 * 85).contains(&keys), "{keys} are checkpointed");
         node.disk.inner.power_cut(1);
         node.boot().unwrap();
-        assert_eq!(node.drain("a", 1), numbers(0..9));
+        assert_eq!(node.totals().queued, 500 * 85);
+        assert_eq!(node.drain("499", 1), numbers(0..85));
     }
 }

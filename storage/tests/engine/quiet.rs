@@ -17,10 +17,10 @@ fn an_idle_engine_writes_nothing() {
     for is_low_on_space in [false, true] {
         node.disk.inner.set_low_on_space(is_low_on_space);
         node.pass(A_WHILE);
-        let writes = node.disk.inner.writes();
+        let writes = node.writes();
         node.pass(600_000);
         assert_eq!((node.queued("away"), node.retained("#").len()), (1, 1));
-        assert_eq!(node.disk.inner.writes(), writes);
+        assert_eq!(node.writes(), writes);
     }
 }
 
@@ -29,12 +29,12 @@ fn a_clean_connect_without_a_will_writes_nothing_and_neither_does_its_traffic() 
     let mut node = Node::new(16, Quota::default());
     node.absentee("other", "elsewhere");
     node.pass(A_WHILE);
-    let writes = node.disk.inner.writes();
+    let writes = node.writes();
     assert!(node.connect(clean("a", 1)).connected.handle.is_none());
     node.publish(parts("t", "for nobody"));
     node.pass(A_WHILE);
     assert!(matches!(node.events(PUBLISHER)[..], [Event::Committed(_)]));
-    assert_eq!(node.disk.inner.writes(), writes);
+    assert_eq!(node.writes(), writes);
 }
 
 #[test]
@@ -43,13 +43,13 @@ fn acks_that_nobody_waits_for_share_one_write_within_a_second() {
     let peer = node.subscriber(hello("a", 1), "t");
     (0..10).for_each(|_| node.publish(parts("t", "x")));
     node.pass(A_WHILE);
-    let writes = node.disk.inner.writes();
+    let writes = node.writes();
     for position in 1..=10 {
         node.acknowledge(&peer, position);
         node.pass(10);
     }
     node.pass(900);
-    assert_eq!(node.disk.inner.writes(), writes + 1);
+    assert_eq!(node.writes(), writes + 2, "one write and its sync");
     node.lose_power();
     assert_eq!(node.queued("a"), 0);
 }

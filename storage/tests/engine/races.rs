@@ -65,14 +65,14 @@ fn a_qos_2_resend_before_the_first_copy_commits_is_stored_once() {
     let mut node = node();
     node.absentee("a", "t");
     let publisher = node.connect(hello("publisher", 1));
-    for _ in 0..2 {
+    for answered in [0, 2] {
         node.publish_claimed(&publisher, parts("t", "once"));
         node.publish_claimed(&publisher, parts("t", "once"));
-        assert!(node.events(PUBLISHER).is_empty());
+        assert_eq!(node.events(PUBLISHER).len(), answered);
         node.step();
     }
     node.settle();
-    assert_eq!(node.events(PUBLISHER).len(), 4);
+    assert_eq!(node.events(PUBLISHER).len(), 2);
     node.lose_power();
 
     let publisher = node.connect(hello("publisher", 2));

@@ -2,8 +2,11 @@
 
 use keelmq_storage::disk::{Disk, Durability, Family, Scan, Write};
 use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::ShardId;
+use keelmq_storage::journal::Record;
 use keelmq_storage::policy::Quota;
 use keelmq_storage::repair::{RepairReport, repair};
+use keelmq_storage::replica::Replica;
 use keelmq_storage::session::Connect;
 
 use crate::node::Node;
@@ -72,7 +75,7 @@ fn after_a_gap_in_the_log_an_ack_removes_no_other_message() {
     node.publish(parts("t", "owed"));
     node.acknowledge(&peer, 1);
     node.settle();
-    lose(&node, Family::Log, 0);
+    lose_first_entry(&mut node);
     assert!(node.boot().unwrap_err().to_string().contains("keelmq repair"));
 
     assert_eq!(repaired(&node).logs_with_gaps, 1);
@@ -86,7 +89,7 @@ fn after_a_gap_in_the_log_no_session_gets_the_subscriptions_of_another() {
     let insider = node.connect(hello("insider", 1));
     node.connect(hello("outsider", 2));
     node.change(&insider, subscription("secret"));
-    lose(&node, Family::Log, 0);
+    lose_first_entry(&mut node);
 
     repaired(&node);
     node.boot().unwrap();
@@ -109,6 +112,11 @@ fn a_shard_that_lost_all_its_keys_does_not_reuse_parcel_numbers() {
         let (from, until) = (vec![shard], vec![shard + 1]);
         let wipe = |family| Write::DeleteRange { family, from: from.clone(), until: until.clone() };
         node.disk.inner.write(&Family::ALL.map(wipe), Durability::Fsync).unwrap();
+        let storage = node.storage().unwrap();
+        storage.journal.append([Record::Clear(ShardId(shard))]);
+        storage.close().unwrap();
+        drop(storage);
+        assert!(node.boot().unwrap_err().to_string().contains("keelmq repair"));
 
         assert_eq!(repaired(&node).logs_with_gaps, 1);
         node.boot().unwrap();
@@ -118,7 +126,19 @@ fn a_shard_that_lost_all_its_keys_does_not_reuse_parcel_numbers() {
 }
 
 fn repaired(node: &Node) -> RepairReport {
-    repair(node.disk.clone(), node.settings.shards).unwrap()
+    repair(&node.storage().unwrap(), node.settings.shards).unwrap()
+}
+
+/// Kills the node, and deletes the first entry that its only shard has after its checkpoint.
+fn lose_first_entry(node: &mut Node) {
+    node.kill();
+    let (storage, shard) = (node.storage().unwrap(), ShardId(0));
+    let second = Replica::load(shard, &storage).unwrap().applied() + 2;
+    let rest = storage.journal.read(shard, second..u64::MAX, usize::MAX).unwrap();
+    let rest =
+        (second..).zip(rest).map(|(index, entry)| Record::Entry { shard, index, term: 0, entry });
+    storage.journal.append([Record::Clear(shard)].into_iter().chain(rest));
+    storage.journal.flush().unwrap();
 }
 
 /// Deletes the key at `index` in `family`.

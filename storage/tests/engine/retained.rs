@@ -3,17 +3,13 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use futures_channel::oneshot;
 use keelmq_protocol::matches;
-use keelmq_storage::ids::Incarnation;
 use keelmq_storage::policy::Quota;
-use keelmq_storage::proposer::{Output, Proposer};
 use keelmq_storage::request::{Request, RetainedQuery};
 use keelmq_storage::session::RetainedCursor;
 
 use crate::node::Node;
 use crate::random::{pick, seeds};
-use crate::routes::Routes;
 use crate::script::{A_WHILE, retained, text};
 
 /// Levels that are empty, begin like each other, or sort around `/`, `$` and the key's separator.
@@ -94,22 +90,4 @@ fn pattern(rng: &mut Rng) -> String {
         levels.push("#");
     }
     levels.join("/")
-}
-
-/// Their subscribers give up and come again, and a cluster refuses what needs a shard that is down.
-#[test]
-fn flushes_that_are_never_answered_do_not_pile_up_without_bound() {
-    let (mut proposer, host) = (Proposer::new(Incarnation::ALONE, 4), &mut Routes::default());
-    let flush = || Request::FlushRetained(None, oneshot::channel().0);
-    for _ in 0..1024 {
-        assert_eq!(proposer.needed_by(&flush()).iter().count(), 0);
-        proposer.submit(flush(), host);
-    }
-    assert_eq!(proposer.needed_by(&flush()).iter().count(), 4);
-
-    let Some(Output::FlushPeers(_, part)) = proposer.take_output() else {
-        panic!("no peer is asked")
-    };
-    proposer.finish(part, host);
-    assert_eq!(proposer.needed_by(&flush()).iter().count(), 0);
 }

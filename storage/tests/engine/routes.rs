@@ -1,25 +1,27 @@
-//! The broker's side of the engine: a routing table and a mailbox for each connection.
+//! The broker's side of the store: a routing table, a mailbox for its one worker, and one for each
+//! connection.
 
-use std::cell::{RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use keelmq_protocol::{Lift, QoS, matches};
-use keelmq_storage::ids::{ConnectionId, QueueKey, ShardId};
+use keelmq_storage::host::Host;
+use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
 use keelmq_storage::message::Message;
-use keelmq_storage::request::{Event, Host};
-use keelmq_storage::route::{RouteChange, Targets};
+use keelmq_storage::request::Event;
+use keelmq_storage::route::{Relay, RouteChange, Targets};
+use keelmq_storage::store::ProposerMail;
 
-/// Shared, so that what an engine said before it failed can still be acted on.
+/// Shared, so that what a store said before it failed can still be acted on.
 #[derive(Clone, Default)]
-pub struct Routes(Rc<RefCell<State>>);
+pub struct Routes(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
     shards: BTreeMap<(String, ShardId), Lift>,
     /// With their patterns, and whether they are streams.
     backlogs: BTreeSet<(String, QueueKey, bool)>,
-    unflushed: Vec<(ConnectionId, Event)>,
+    mail: Vec<ProposerMail>,
     mailboxes: BTreeMap<ConnectionId, VecDeque<Event>>,
 }
 
@@ -44,17 +46,25 @@ impl Routes {
         self.state().mailboxes.get_mut(&connection)?.pop_front()
     }
 
-    fn state(&self) -> RefMut<'_, State> {
-        self.0.borrow_mut()
+    pub fn notify(&self, connection: ConnectionId, event: Event) {
+        self.state().mailboxes.entry(connection).or_default().push_back(event);
+    }
+
+    pub fn take_mail(&self) -> Vec<ProposerMail> {
+        std::mem::take(&mut self.state().mail)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
     }
 }
 
 impl Host for Routes {
-    fn notify(&mut self, connection: ConnectionId, event: Event) {
-        self.state().unflushed.push((connection, event));
+    fn post(&self, mail: Vec<(usize, ProposerMail)>) {
+        self.state().mail.extend(mail.into_iter().map(|(_, mail)| mail));
     }
 
-    fn route(&mut self, change: RouteChange<'_>) {
+    fn route(&self, change: RouteChange<'_>) {
         let mut state = self.state();
         match change {
             RouteChange::Shard { pattern, shard, wanted } => {
@@ -78,14 +88,11 @@ impl Host for Routes {
         }
     }
 
-    fn publish_will(&mut self, will: &Message, _: keelmq_storage::ids::Incarnation) -> Targets {
+    fn route_will(&self, will: &Message, _: Incarnation) -> Targets {
         self.targets(will)
     }
 
-    fn flush(&mut self) {
-        let state = &mut *self.state();
-        for (connection, event) in state.unflushed.drain(..) {
-            state.mailboxes.entry(connection).or_default().push_back(event);
-        }
+    fn deliver(&self, _: Vec<(Message, Relay)>) {
+        unreachable!("no will is routed to a connection");
     }
 }

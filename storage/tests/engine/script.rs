@@ -171,6 +171,7 @@ impl Node {
 
     pub fn lose_power(&mut self) {
         self.kill();
+        self.journal.power_cut(0);
         self.disk.inner.power_cut(0);
         self.boot().unwrap();
     }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fastrand::Rng;
 use keelmq_storage::disk::{DiskError, Durability, WriteFault};
+use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::journal::{Journal, Record, SimulatedFiles};
-use keelmq_storage::log::EntryBytes;
 
 use crate::records::{CAPACITY, body, bytes, open, options, read_all};
 
@@ -43,7 +43,7 @@ fn seeds() -> std::ops::Range<u64> {
 
 #[derive(Clone, Default, PartialEq)]
 struct Model {
-    entries: BTreeMap<(u8, u64), EntryBytes>,
+    entries: BTreeMap<(u8, u64), Encoded>,
     values: BTreeMap<Vec<u8>, Bytes>,
 }
 
@@ -180,7 +180,7 @@ impl Run {
                 let numbers = [rng.u64(..5), rng.u64(..5)];
                 let numbers = &numbers[..[0, 0, 1, 2][rng.usize(..4)]];
                 let bodies = numbers.iter().map(|&it| body(it, 600 << it)).collect();
-                let entry = EntryBytes { bytes: content, bodies };
+                let entry = Encoded { bytes: content, bodies };
                 Record::Entry { shard: ShardId(shard), index, term: 1, entry }
             }
         }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use keelmq_protocol::QoS;
 use keelmq_storage::disk::{DiskError, Durability};
+use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::journal::{Files, Journal, Options, Record};
-use keelmq_storage::log::EntryBytes;
 use keelmq_storage::message::{BodyId, Message, Parts};
 
 /// Makes segments of 16 KiB.
@@ -46,12 +46,12 @@ pub fn body(number: u64, len: usize) -> Message {
 }
 
 pub fn entry(shard: u8, index: u64, len: usize, bodies: &[Message]) -> Record {
-    let entry = EntryBytes { bytes: bytes(index, len), bodies: bodies.to_vec() };
+    let entry = Encoded { bytes: bytes(index, len), bodies: bodies.to_vec() };
     Record::Entry { shard: ShardId(shard), index, term: 1, entry }
 }
 
 /// All entries of a shard, with their indexes.
-pub fn read_all(journal: &Journal, shard: u8) -> Vec<(u64, EntryBytes)> {
+pub fn read_all(journal: &Journal, shard: u8) -> Vec<(u64, Encoded)> {
     let mut all = Vec::new();
     for run in journal.indexes(ShardId(shard)) {
         let entries = journal.read(ShardId(shard), run.start..u64::MAX, usize::MAX).unwrap();

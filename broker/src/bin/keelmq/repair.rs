@@ -2,11 +2,11 @@
 
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use keelmq::Config;
-use keelmq_storage::checkpoint::{DataDir, DataDirError, RocksDisk};
-use keelmq_storage::disk::{Disk, DiskError, Family};
+use keelmq_storage::disk::Retry;
+use keelmq_storage::folder::{self, DataDir, DataDirError};
+use keelmq_storage::store::Storage;
 use keelmq_storage::{CLUSTER_KEY, StoreError};
 
 use crate::logging;
@@ -23,7 +23,7 @@ pub enum Error {
     #[error(transparent)]
     Folder(#[from] DataDirError),
     #[error(transparent)]
-    Files(#[from] DiskError),
+    Files(#[from] folder::Error),
     #[error("the repair failed: {0}")]
     Records(#[from] StoreError),
 }
@@ -41,12 +41,14 @@ pub fn repair(config: &Config) -> Result<(), Error> {
     let dir = DataDir::open(folder, None, config.storage.shards)?;
     let shards = dir.shards();
     print_progress(format_args!("Reading all files in {}", dir.path().display()));
-    let (disk, salvaged) = RocksDisk::salvage(dir, config.storage.min_free_space)?;
-    if disk.get(Family::Meta, CLUSTER_KEY)?.is_some() {
+    let (opened, salvaged) = folder::salvage(dir, config.storage.min_free_space)?;
+    let storage = Storage::of(opened, Retry::never());
+    if storage.journal.value(CLUSTER_KEY).is_some() {
         return Err(Error::Clustered);
     }
     print_progress(format_args!("{salvaged}\n\nChecking sessions, queues and retained messages"));
-    let report = keelmq_storage::repair::repair(Arc::new(disk), shards)?;
+    let report = keelmq_storage::repair::repair(&storage, shards)?;
+    storage.close()?;
     print_progress(format_args!("{report}\n\nThe broker can start."));
     Ok(())
 }

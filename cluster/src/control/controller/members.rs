@@ -1,6 +1,6 @@
 //! Who is a member: joins, drains, removals, and nodes that stay down.
 
-use keelmq_storage::ids::ShardSet;
+use keelmq_storage::ids::{DEFAULT_SHARDS, ShardSet};
 
 use super::draft::Draft;
 use super::leases::{Inactivity, LeaseGrants};
@@ -25,7 +25,7 @@ pub(super) fn join(
     if metadata.members.contains_key(&info.id) {
         return Ok(None);
     }
-    if usize::from(info.shards) != metadata.shards.len() {
+    if usize::from(info.shards) != metadata.shards.len() && info.shards != DEFAULT_SHARDS {
         let (ours, theirs) = (metadata.shards.len(), info.shards);
         return Err(format!("the cluster has {ours} shards, and `storage.shards` is {theirs}"));
     }

@@ -7,7 +7,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use keelmq_storage::bodies::SharedBodies;
+use keelmq_storage::encoding::Encoded;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
@@ -15,6 +17,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 
+use super::framing::{RecentBodies, write_frame};
 use super::socket::{HANDSHAKE_TIMEOUT, configure};
 use super::tls::{self, Tls};
 use crate::error::ClusterError;
@@ -23,6 +26,9 @@ use crate::ids::Address;
 
 /// A frame is dropped if this much is waiting before it.
 const MAX_QUEUED_BYTES: usize = 32 << 20;
+
+/// Small frames that wait together share a system call, up to this size.
+const BUFFER_BYTES: usize = 64 << 10;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -34,30 +40,35 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 pub(crate) struct Links {
     queues: Arc<Mutex<HashMap<(Address, Priority), Queue>>>,
     pub(super) tls: Tls,
+    pub(super) bodies: SharedBodies,
     runtime: Handle,
 }
 
 struct Queue {
-    frames: mpsc::UnboundedSender<Vec<u8>>,
+    frames: mpsc::UnboundedSender<Encoded>,
     bytes: Arc<AtomicUsize>,
 }
 
 struct Link {
     address: Address,
-    frames: mpsc::UnboundedReceiver<Vec<u8>>,
+    frames: mpsc::UnboundedReceiver<Encoded>,
     bytes: Arc<AtomicUsize>,
     tls: Tls,
 }
 
 impl Links {
-    pub(crate) fn new(secret: &str, runtime: Handle) -> Result<Self, ClusterError> {
+    pub(crate) fn new(
+        secret: &str,
+        bodies: SharedBodies,
+        runtime: Handle,
+    ) -> Result<Self, ClusterError> {
         let tls = Tls::new(secret).map_err(|error| ClusterError::Start(io::Error::other(error)))?;
-        Ok(Self { queues: Arc::default(), tls, runtime })
+        Ok(Self { queues: Arc::default(), tls, bodies, runtime })
     }
 }
 
 impl Network for Links {
-    fn send(&mut self, to: &Address, priority: Priority, frame: Vec<u8>) {
+    fn send(&mut self, to: &Address, priority: Priority, frame: Encoded) {
         let mut queues = self.queues.lock().unwrap_or_else(PoisonError::into_inner);
         queues.retain(|_, queue| !queue.frames.is_closed());
         let queue = match queues.entry((to.clone(), priority)) {
@@ -76,7 +87,7 @@ impl Network for Links {
             }
         };
         if queue.bytes.load(Ordering::Relaxed) < MAX_QUEUED_BYTES {
-            queue.bytes.fetch_add(frame.len(), Ordering::Relaxed);
+            queue.bytes.fetch_add(frame.weight(), Ordering::Relaxed);
             _ = queue.frames.send(frame);
         }
     }
@@ -96,22 +107,22 @@ impl Link {
                 last_logged = Some(cause);
             }
             while let Ok(stale) = self.frames.try_recv() {
-                self.bytes.fetch_sub(stale.len(), Ordering::Relaxed);
+                self.bytes.fetch_sub(stale.weight(), Ordering::Relaxed);
             }
             sleep(if cause.is_some() { 10 * RETRY_INTERVAL } else { RETRY_INTERVAL }).await;
         }
     }
 
     /// Connects, and sends until the link breaks or falls idle.
-    async fn send_frames(&mut self, mut frame: Vec<u8>) -> io::Result<()> {
-        let mut stream = self.connect().await?;
+    async fn send_frames(&mut self, mut frame: Encoded) -> io::Result<()> {
+        let mut stream = BufWriter::with_capacity(BUFFER_BYTES, self.connect().await?);
+        let mut recent = RecentBodies::default();
         loop {
-            // One buffer makes one record and one system call of a small frame.
-            let length = (frame.len() as u32).to_le_bytes();
-            let (head, rest) = frame.split_at(frame.len().min(16_000));
-            stream.write_all(&[&length[..], head].concat()).await?;
-            stream.write_all(rest).await?;
-            stream.flush().await?;
+            write_frame(&mut stream, &frame, &mut recent).await?;
+            drop(frame);
+            if self.frames.is_empty() {
+                stream.flush().await?;
+            }
             frame = tokio::select! {
                 next = self.next() => match next {
                     Some(next) => next,
@@ -131,9 +142,9 @@ impl Link {
         timeout(HANDSHAKE_TIMEOUT, self.tls.connector.connect(name, stream)).await?
     }
 
-    async fn next(&mut self) -> Option<Vec<u8>> {
+    async fn next(&mut self) -> Option<Encoded> {
         let frame = timeout(IDLE_TIMEOUT, self.frames.recv()).await.ok()??;
-        self.bytes.fetch_sub(frame.len(), Ordering::Relaxed);
+        self.bytes.fetch_sub(frame.weight(), Ordering::Relaxed);
         Some(frame)
     }
 }

@@ -4,6 +4,7 @@
 
 mod accept;
 mod dial;
+mod framing;
 mod seeds;
 mod socket;
 mod tls;

@@ -123,7 +123,7 @@ pub(super) fn resend(
     let name = backlog.name.clone();
     let BacklogKind::BridgeDeadLetters(client_id) = name.kind() else { return Ok(()) };
     let Some(entry) = backlog.queue.get(at, &shard.context.tables)? else { return Ok(()) };
-    let listed = entry.message(&mut shard.context.tables)?;
+    let listed = entry.message(&shard.context.tables)?;
     let (header, parts) = BridgeDeadLetterHeader::split(&listed)?;
     let Some((id, bridge)) = shard.sessions.find(client_id) else { return Ok(()) };
     let has_room = bridge.has_room(&bridge.quota(shard.context.quota), parts.size() as u64);

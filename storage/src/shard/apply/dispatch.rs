@@ -37,9 +37,8 @@ pub(crate) fn finish_entry(
     Ok(())
 }
 
-pub(crate) fn end_entry(shard: &mut Shard, stored_len: usize) {
+pub(crate) fn end_entry(shard: &mut Shard) {
     (shard.context.applied, shard.context.begun) = (shard.context.applied + 1, 0);
-    shard.context.tables.weight += stored_len;
 }
 
 pub(crate) fn apply_command(
@@ -49,7 +48,7 @@ pub(crate) fn apply_command(
 ) -> Result<(), StoreError> {
     shard.context.begun += 1;
     match command {
-        Command::From(incarnation, batch) => shard.incarnations.begin(incarnation, batch, effects),
+        Command::From(proposer, batch) => shard.incarnations.begin(proposer, batch, effects),
         _ if shard.incarnations.is_skipping() => {}
         Command::Fence(live) => fence(shard, *live, effects)?,
         Command::Restart => disconnect_where(shard, |_| true, effects)?,
@@ -101,6 +100,7 @@ pub(crate) fn apply_command(
         }
         Command::CancelDelayed(id) => shard.delayed.cancel(&mut shard.context, id)?,
         Command::Declare(declarer, declaration) => {
+            shard.context.is_format_1 = false;
             let quota = &mut shard.context.quota;
             let policies = shard.backlogs.settings.declare(*declarer, *declaration, quota);
             shard.backlogs.set_policies(&mut shard.context, policies)?;

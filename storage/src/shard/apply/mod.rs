@@ -17,5 +17,5 @@ pub(crate) use self::expiry::due_limits;
 pub(crate) use self::lifecycle::end_session;
 pub(crate) use self::publish::check_read_access;
 pub(crate) use self::recovery::{
-    forget_incarnations, forget_received, rejoin_backlogs, start_from_backup,
+    forget_incarnations, forget_received, forget_relays, rejoin_backlogs, start_from_backup,
 };

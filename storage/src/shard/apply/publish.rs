@@ -2,8 +2,8 @@
 
 use crate::drops::DropCause;
 use crate::error::StoreError;
+use crate::host::ReadAccess;
 use crate::ids::QueueId;
-use crate::request::Host;
 use crate::route::ShardPublish;
 use crate::shard::effects::Effects;
 use crate::shard::state::Shard;
@@ -46,15 +46,19 @@ pub(super) fn store_publish(
 
 /// Records in `publish` which of its recipients may not read it. This is not part of applying it:
 /// the verdicts go into the log, so that a replay needs no ACL.
-pub(crate) fn check_read_access(shard: &mut Shard, publish: &mut ShardPublish, host: &impl Host) {
+pub(crate) fn check_read_access(
+    shard: &mut Shard,
+    publish: &mut ShardPublish,
+    access: &dyn ReadAccess,
+) {
     let (message, backlogs) = (&publish.message, publish.backlogs.iter().copied());
-    publish.denied = backlogs.filter(|id| shard.backlogs.is_denied(*id, message, host)).collect();
+    publish.denied = backlogs.filter(|id| shard.backlogs.is_denied(*id, message, access)).collect();
     if publish.to_subscribers {
         let topic = message.topic();
         let mut matches = std::mem::take(&mut shard.subscriptions.matches);
         let is_denied = |id: &QueueId| {
             let record = &shard.sessions[id].record;
-            !host.may_read(&record.client_id, &record.identity, topic)
+            !access.may_read(&record.client_id, &record.identity, topic)
         };
         let recipients = shard
             .subscriptions

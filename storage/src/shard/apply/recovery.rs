@@ -13,7 +13,7 @@ use crate::time::Timestamp;
 /// The backup may have been cut in the middle of a log entry, whose rest will never come. Its
 /// connections end at `now`, as they do at the start after a crash.
 pub(crate) fn start_from_backup(shard: &mut Shard, now: Timestamp) -> Result<(), StoreError> {
-    end_entry(shard, 0);
+    end_entry(shard);
     begin_entry(shard, now, &mut NoEffects)?;
     forget_incarnations(shard)?;
     for id in shard.sessions.ids_where(|it| !it.inflight.received.is_empty()) {
@@ -29,8 +29,14 @@ pub(crate) fn start_from_backup(shard: &mut Shard, now: Timestamp) -> Result<(),
 pub(crate) fn forget_incarnations(shard: &mut Shard) -> Result<(), StoreError> {
     shard.incarnations = Incarnations::default();
     shard.backlogs.settings.declarations.iter_mut().for_each(Declarations::forget_version);
-    shard.context.outbox.forget_relays(&mut shard.context.tables);
+    forget_relays(shard);
     disconnect_where(shard, |_| true, &mut NoEffects)
+}
+
+/// Forgets which connections the entries of the outbox are for, since their ids may be given out
+/// again.
+pub(crate) fn forget_relays(shard: &mut Shard) {
+    shard.context.outbox.forget_relays(&mut shard.context.tables);
 }
 
 /// Forgets the packet ids of all QoS 2 publishes that await a PUBREL. If that PUBREL was lost, the

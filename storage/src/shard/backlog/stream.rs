@@ -15,7 +15,7 @@ use crate::error::StoreError;
 use crate::log::{Amount, Assigner, AssignmentBatch, Member, MemberId};
 use crate::message::{Message, Parts};
 use crate::policy::{Retention, StreamPolicy};
-use crate::shard::queue::{Entry, hand_out_limit};
+use crate::shard::queue::{Entry, HandOutLimit};
 use crate::time::Timestamp;
 
 /// The most entries that one step looks at, so that other work gets its turn.
@@ -82,10 +82,6 @@ impl Stream {
 
     pub(super) fn is_unused(&self) -> bool {
         !self.is_configured && self.readers.is_empty()
-    }
-
-    pub(crate) fn is_followed(&self) -> bool {
-        self.readers.values().any(|reader| reader.member.connection.is_some())
     }
 
     pub(super) fn is_aged(&self, now: Timestamp) -> bool {
@@ -247,7 +243,7 @@ impl StreamReader {
         cx: &mut BacklogContext<'_>,
     ) -> Result<bool, StoreError> {
         let Some(connection) = self.member.connection else { return Ok(false) };
-        let window = hand_out_limit(connection.window);
+        let window = HandOutLimit::of_window(connection.window, false).most;
         let budget = Amount { len: ENTRIES_PER_STEP as u64, bytes: BYTES_PER_STEP };
         let (mut seen, mut page, mut entries) = (Amount::default(), Vec::new(), Vec::new());
         let (skipped, tail) = (self.skipped, cx.queue.tail);

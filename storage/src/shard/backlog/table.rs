@@ -12,12 +12,12 @@ use super::state::{Backlog, BacklogState, Role};
 use crate::drops::{DropCause, Drops};
 use crate::error::StoreError;
 use crate::format::encode;
+use crate::host::ReadAccess;
 use crate::identity::Principal;
 use crate::ids::{QueueId, QueueKey, ShardHash};
 use crate::log::{BacklogKind, BacklogName, OutboxEntry, ShardMessage};
 use crate::message::{Message, Parts};
 use crate::policy::Policies;
-use crate::request::Host;
 use crate::route::RouteChange;
 use crate::shard::context::ShardContext;
 use crate::shard::declarations::{BacklogSettings, Declarations};
@@ -96,10 +96,15 @@ impl Backlogs {
 
     /// Whether this is a group of which no member may read `message`. If it were queued, whoever
     /// may read the group's dead letters could get any topic by subscribing and staying away.
-    pub(crate) fn is_denied(&self, id: QueueId, message: &Message, host: &impl Host) -> bool {
+    pub(crate) fn is_denied(
+        &self,
+        id: QueueId,
+        message: &Message,
+        access: &dyn ReadAccess,
+    ) -> bool {
         let Some(Role::Group(group)) = self.role(id) else { return false };
         let Some(mut readers) = group.readers() else { return false };
-        !readers.any(|(client_id, identity)| host.may_read(client_id, identity, message.topic()))
+        !readers.any(|(client_id, identity)| access.may_read(client_id, identity, message.topic()))
             && message.parts().publisher != self.by_id[&id].name.as_bytes()
     }
 
@@ -139,11 +144,6 @@ impl Backlogs {
     pub(crate) fn retention_bytes(&self, id: QueueId) -> Option<u64> {
         let Some(Role::Stream(stream)) = self.role(id) else { return None };
         Some(stream.retention.max_bytes.unwrap_or(u64::MAX))
-    }
-
-    /// Whether a reader waits for the next message of this stream.
-    pub(crate) fn is_followed(&self, id: QueueId) -> bool {
-        matches!(self.role(id), Some(Role::Stream(stream)) if stream.is_followed())
     }
 
     pub(crate) fn receive(
@@ -440,7 +440,7 @@ impl Backlogs {
             BTreeMap::from_iter(queues.map(|(name, id)| (ShardHash::of(name.as_bytes()), *id)));
         for entry in entries {
             if retry {
-                let message = entry.message(&mut context.tables)?;
+                let message = entry.message(&context.tables)?;
                 let Some(queue) = queues.get(&GroupDeadLetterHeader::of(&message)?.source) else {
                     continue;
                 };
@@ -530,7 +530,7 @@ impl Backlogs {
             key,
             now: context.now,
             quota: context.quota,
-            is_format_1: self.settings.declarations.is_none(),
+            is_format_1: context.is_format_1,
             queue,
             tables: &mut context.tables,
             outbox: &mut context.outbox,

@@ -39,7 +39,7 @@ pub(super) fn peek_queue(
             qos: entry.grant.qos,
             is_handed_out: entry.position < mark,
             age: now.since(entry.queued_at),
-            excerpt: Excerpt::of(&entry.peek(&shard.context.tables)?, peek.max_payload),
+            excerpt: Excerpt::of(&entry.message(&shard.context.tables)?, peek.max_payload),
         })
     });
     Ok((queued.collect::<Result<_, StoreError>>()?, has_more))

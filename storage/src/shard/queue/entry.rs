@@ -40,16 +40,15 @@ pub(crate) enum Body {
 }
 
 impl Entry {
-    pub(crate) fn message(&self, tables: &mut Tables) -> Result<Message, StoreError> {
-        if let Body::Apart { .. } = self.body {
-            tables.weight += self.size as usize;
-        }
-        self.peek(tables)
+    /// What it takes in memory.
+    #[inline]
+    pub(super) fn weight(&self) -> usize {
+        let Body::Inline(message) = &self.body else { return size_of::<Self>() };
+        size_of::<Self>() + message.share_of_memory()
     }
 
-    /// Like [`Self::message`], but adds no weight, since a recovery does not repeat a query.
     #[inline]
-    pub(crate) fn peek(&self, tables: &Tables) -> Result<Message, StoreError> {
+    pub(crate) fn message(&self, tables: &Tables) -> Result<Message, StoreError> {
         let id = match &self.body {
             Body::Inline(message) => return Ok(message.clone()),
             Body::Apart { id, .. } => *id,
@@ -122,7 +121,8 @@ impl<'a> Bodies<'a> {
         let Body::Inline(message) = &entry.body else { return };
         let Some((references, id)) = self.seen.get_mut(&message.address()) else { return };
         let shared = *references > 1;
-        if !shared && entry.size <= MAX_INLINE_SIZE {
+        // A message with an id may be in other shards too, and the disk then keeps it once.
+        if !shared && entry.size <= MAX_INLINE_SIZE && message.holders() == 1 {
             return;
         }
         let id = *id.get_or_insert_with(|| {

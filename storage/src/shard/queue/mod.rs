@@ -12,4 +12,4 @@ mod window;
 pub(crate) use self::entry::{Bodies, Body, Entry, REFERENCES};
 pub(crate) use self::registry::QueueRegistry;
 pub(crate) use self::sequence::Queue;
-pub(crate) use self::window::{MAX_BRIDGE_HANDED_OUT_BYTES, MAX_HANDED_OUT_BYTES, hand_out_limit};
+pub(crate) use self::window::{HandOutLimit, MAX_HANDED_OUT_BYTES};

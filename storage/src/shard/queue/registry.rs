@@ -43,7 +43,7 @@ impl QueueRegistry {
         self.largest.resize(id, queue.all.bytes, 0);
         tables.delete(Family::Sessions, tables.key(&[id.0], &[]));
         tables.delete(Family::Inflight, tables.key(&[id.0], &[]));
-        if queue.abandon() {
+        if queue.abandon(tables) {
             self.abandoned.push(queue);
         }
     }
@@ -52,7 +52,6 @@ impl QueueRegistry {
     ///
     /// No command can reach those entries, so this need not go through the log.
     pub(crate) fn sweep(&mut self, tables: &mut Tables) -> Result<bool, StoreError> {
-        tables.disk.bodies().sweep();
         let Some(queue) = self.abandoned.last_mut() else { return Ok(false) };
         let (mut entries, mut seen) = (Vec::new(), 0);
         queue.read((queue.head, queue.tail), tables, &mut entries, |_| {

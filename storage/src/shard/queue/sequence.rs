@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::entry::{Bodies, Body, Entry};
 use super::unspilled::Unspilled;
+use super::window::HandOutLimit;
 use crate::disk::{Family, Scan, Write};
 use crate::error::StoreError;
 use crate::format::{self, encode};
@@ -66,9 +67,8 @@ impl Queue {
         };
         self.all.add(entry.size);
         self.tail = self.tail.next();
+        tables.hold(entry.weight());
         self.unspilled.get_or_insert_default().push(entry);
-        tables.weight += size_of::<Entry>();
-        tables.keys += 1;
     }
 
     pub(crate) fn has_waiting(&self) -> bool {
@@ -155,14 +155,14 @@ impl Queue {
         tables.load(Family::Queues, &self.key(tables.shard, at))
     }
 
-    /// Moves the mark over the entries that fit `window`, and copies them to `out`.
+    /// Moves the mark over the entries that fit `limit`, and copies them to `out`.
     pub(crate) fn hand_out(
         &mut self,
-        window: Amount,
+        limit: HandOutLimit,
         tables: &mut Tables,
         out: &mut Vec<Entry>,
     ) -> Result<(), StoreError> {
-        if !self.has_waiting() || !self.handed_out.is_under(window) {
+        if !self.has_waiting() || !limit.admits(self.handed_out, Timestamp(u64::MAX)) {
             return Ok(());
         }
         let (mut head, mut mark, mut handed_out) = (self.head, self.mark, self.handed_out);
@@ -171,7 +171,8 @@ impl Queue {
                 head = entry.position;
             }
             // A packet id is reused only once the end of its last use is committed.
-            let fits = handed_out.is_under(window) && head.has_ids_up_to(entry.position);
+            let fits =
+                limit.admits(handed_out, entry.queued_at) && head.has_ids_up_to(entry.position);
             if fits {
                 handed_out.add(entry.size);
                 mark = entry.position.next();
@@ -184,11 +185,15 @@ impl Queue {
 
     /// Like [`Self::hand_out`], for an entry that has just been pushed, if it is all that waits.
     #[inline]
-    pub(crate) fn hand_out_only(&mut self, window: Amount) -> Option<Position> {
+    pub(crate) fn hand_out_only(
+        &mut self,
+        limit: HandOutLimit,
+        now: Timestamp,
+    ) -> Option<Position> {
         let last =
             (self.all.len == self.handed_out.len + 1).then_some(Position(self.tail.0 - 1))?;
         let head = if self.handed_out.len == 0 { last } else { self.head };
-        let fits = self.handed_out.is_under(window) && head.has_ids_up_to(last);
+        let fits = limit.admits(self.handed_out, now) && head.has_ids_up_to(last);
         if fits {
             (self.head, self.mark, self.handed_out) = (head, self.tail, self.all);
         }
@@ -250,7 +255,7 @@ impl Queue {
         if entry.position >= self.spilled {
             let removed =
                 self.unspilled.as_mut().and_then(|unspilled| unspilled.remove(entry.position));
-            tables.keys -= usize::from(removed.is_some());
+            removed.into_iter().for_each(|entry| tables.let_go(entry.weight()));
         } else {
             tables.delete(Family::Queues, self.key(tables.shard, entry.position));
             if let Some(timer) = entry.timer(self.owner) {
@@ -285,7 +290,7 @@ impl Queue {
         {
             self.all.subtract(entry.size);
             self.handed_out.subtract(entry.size);
-            tables.keys -= 1;
+            tables.let_go(entry.weight());
         }
         self.head = self.head.max(until);
         self.close_up();
@@ -300,8 +305,11 @@ impl Queue {
     }
 
     /// Forgets the entries in memory, and returns whether some remain on disk.
-    pub(crate) fn abandon(&mut self) -> bool {
-        self.take_unspilled().for_each(|entry| self.all.subtract(entry.size));
+    pub(crate) fn abandon(&mut self, tables: &mut Tables) -> bool {
+        for entry in self.take_unspilled() {
+            self.all.subtract(entry.size);
+            tables.let_go(entry.weight());
+        }
         (self.mark, self.tail, self.handed_out) = (self.spilled, self.spilled, self.all);
         self.all.len > 0
     }

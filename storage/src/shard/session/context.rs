@@ -10,6 +10,7 @@ use crate::time::Timestamp;
 pub(crate) struct SessionContext<'a, E> {
     pub(crate) now: Timestamp,
     pub(crate) quota: Quota,
+    pub(crate) is_format_1: bool,
     pub(crate) tables: &'a mut Tables,
     pub(crate) drops: &'a mut Drops,
     pub(crate) outbox: &'a mut Outbox,

@@ -18,7 +18,7 @@ use crate::message::Message;
 use crate::policy::{Overflow, Quota};
 use crate::session::{Delivery, Progress, RetainedBatch, Subscription};
 use crate::shard::effects::Effects;
-use crate::shard::queue::{Entry, MAX_BRIDGE_HANDED_OUT_BYTES, Queue, hand_out_limit};
+use crate::shard::queue::{Entry, HandOutLimit, Queue};
 use crate::shard::tables::Tables;
 use crate::time::Timestamp;
 
@@ -79,8 +79,8 @@ impl Session {
         }
         self.inflight.queue.push(message.clone(), grant.clone(), cx.now, cx.tables);
         // While a connection keeps up, there is nothing to read back.
-        if let Some((holder, window)) = self.receiver()
-            && let Some(position) = self.inflight.queue.hand_out_only(window)
+        if let Some((holder, limit)) = self.receiver(cx)
+            && let Some(position) = self.inflight.queue.hand_out_only(limit, cx.now)
         {
             let (stage, message) = (Stage::Unsent, message.clone());
             cx.effects.deliver(holder, Delivery { position, stage, grant, message });
@@ -192,18 +192,18 @@ impl Session {
         &mut self,
         cx: &mut SessionContext<'_, impl Effects>,
     ) -> Result<(), StoreError> {
-        let Some((holder, window)) = self.receiver() else { return Ok(()) };
-        self.hand_out_to(holder, window, cx)
+        let Some((holder, limit)) = self.receiver(cx) else { return Ok(()) };
+        self.hand_out_to(holder, limit, cx)
     }
 
     #[inline]
     fn hand_out_to(
         &mut self,
         holder: ConnectionKey,
-        window: Amount,
+        limit: HandOutLimit,
         cx: &mut SessionContext<'_, impl Effects>,
     ) -> Result<(), StoreError> {
-        self.inflight.queue.hand_out(window, cx.tables, cx.scratch)?;
+        self.inflight.queue.hand_out(limit, cx.tables, cx.scratch)?;
         for entry in cx.scratch.drain(..) {
             cx.effects.deliver(holder, entry.delivery(Stage::Unsent, cx.tables)?);
         }
@@ -212,15 +212,12 @@ impl Session {
 
     /// The connection that takes deliveries, and how much of the queue it may hold.
     #[inline]
-    fn receiver(&self) -> Option<(ConnectionKey, Amount)> {
+    fn receiver<E>(&self, cx: &SessionContext<'_, E>) -> Option<(ConnectionKey, HandOutLimit)> {
         let Presence::Connected { holder, window: window @ 1.. } = self.record.presence else {
             return None;
         };
-        let mut window = hand_out_limit(window);
-        if self.record.bridge.is_some() {
-            window.bytes = MAX_BRIDGE_HANDED_OUT_BYTES;
-        }
-        Some((holder, window))
+        let limit = HandOutLimit::of_window(window, self.record.bridge.is_some());
+        Some((holder, if cx.is_format_1 { limit } else { limit.with_fresh(cx.now) }))
     }
 
     /// The deliveries that an earlier connection may have begun (MQTT-4.4.0-1).
@@ -287,7 +284,7 @@ impl Session {
         };
         let mut window = LOOK_AHEAD;
         window.add(first.size);
-        self.hand_out_to(holder, window, cx)
+        self.hand_out_to(holder, HandOutLimit::of(window), cx)
     }
 
     /// A bridge has a quota of its own. Any other session has the `usual` one.

@@ -57,6 +57,7 @@ impl Sessions {
         let mut cx = SessionContext {
             now: context.now,
             quota: session.quota(context.quota),
+            is_format_1: context.is_format_1,
             tables: &mut context.tables,
             drops: &mut context.drops,
             outbox: &mut context.outbox,
@@ -155,12 +156,6 @@ impl Sessions {
 
     pub(crate) fn knows(&self, client_id: &str) -> bool {
         self.by_client_id.contains_key(client_id)
-    }
-
-    /// Whether the session has entries that wait for room in its window, here or in a backlog.
-    pub(crate) fn has_waiting(&self, handle: SessionHandle) -> bool {
-        self.held_by(handle)
-            .is_some_and(|it| it.inflight.queue.has_waiting() || it.has_assignments())
     }
 
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.

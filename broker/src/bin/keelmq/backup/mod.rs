@@ -14,6 +14,7 @@ use hyper::Method;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use keelmq::Config;
 use keelmq_storage::backup::{self, Contents, Reader};
+use keelmq_storage::ids::DEFAULT_SHARDS;
 
 use self::input::{Download, Interruptible, Signals};
 use self::partial_file::{ARCHIVE, PartialFile};
@@ -75,7 +76,7 @@ fn download(admin: &AdminClient, folder: &Path) -> Result<String, Cause> {
 fn unpack(config: &Config, file: &Path) -> Result<String, Cause> {
     let mut archive = Reader::open(Interruptible(Signals::catch()?, File::open(file)?))?;
     let (node, shards) = (&config.node, archive.contents().shards);
-    if shards != config.storage.shards {
+    if ![shards, DEFAULT_SHARDS].contains(&config.storage.shards) {
         return Err(Cause::ShardCount(shards));
     }
     backup::restore(&mut archive, &node.data_dir, node.name.as_deref(), progress_bar())?;

@@ -2,13 +2,13 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use clap::Args;
 use keelmq::Config;
 use keelmq_cluster::{Recovery, RecoveryOutcome};
-use keelmq_storage::checkpoint::{DataDir, RocksDisk};
-use keelmq_storage::disk::Disk;
+use keelmq_storage::disk::{Durability, Retry};
+use keelmq_storage::folder::{self, DataDir};
+use keelmq_storage::store::Storage;
 
 use crate::error::Error;
 use crate::repair;
@@ -37,13 +37,14 @@ const CONSEQUENCES: [(RecoveryOutcome, &str); 3] = [
 
 pub fn recover(config: &Config, options: &Options) -> Result<(), Error> {
     let folders = [&config.node.data_dir].into_iter().chain(&options.with);
-    let disks = folders.map(|folder| open(folder, config)).collect::<Result<_, _>>()?;
-    let recovery = Recovery::plan(disks, config.storage.shards)?;
+    let opened = folders.map(|folder| open(folder, config));
+    let (stores, counts): (Vec<_>, Vec<_>) = opened.collect::<Result<_, _>>()?;
+    let shards = counts[0];
+    let recovery = Recovery::plan(stores, shards)?;
     let mut out = io::stdout();
     for (outcome, consequence) in CONSEQUENCES {
         if let count @ 1.. = recovery.outcomes().filter(|it| *it == outcome).count() {
-            writeln!(out, "{count} of {} shards {consequence}.", config.storage.shards)
-                .map_err(Error::Output)?;
+            writeln!(out, "{count} of {shards} shards {consequence}.").map_err(Error::Output)?;
         }
     }
     writeln!(out, "Messages may be delivered again, even at QoS 2.").map_err(Error::Output)?;
@@ -56,10 +57,13 @@ pub fn recover(config: &Config, options: &Options) -> Result<(), Error> {
     writeln!(out, "This node now holds all that is left. {next}").map_err(Error::Output)
 }
 
-fn open(folder: &Path, config: &Config) -> Result<Arc<dyn Disk>, repair::Error> {
+/// Also returns how many shards the folder has.
+fn open(folder: &Path, config: &Config) -> Result<(Storage, u8), repair::Error> {
     if !DataDir::exists(folder) {
         return Err(repair::Error::NoData(folder.into()));
     }
     let dir = DataDir::open(folder, None, config.storage.shards)?;
-    Ok(Arc::new(RocksDisk::open(dir, config.storage.min_free_space)?))
+    let shards = dir.shards();
+    let opened = folder::open(dir, config.storage.min_free_space, Durability::Fsync)?;
+    Ok((Storage::of(opened, Retry::never()), shards))
 }

@@ -1,0 +1,222 @@
+//! All of the hub that lasts for one lease of this node: its channels, its barriers, and what it
+//! knows of the other incarnations.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use keelmq_storage::cluster::{NodeHost, PeerRequest};
+use keelmq_storage::encoding::Encoded;
+use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardSet};
+use keelmq_storage::message::Message;
+use keelmq_storage::route::Relay;
+use keelmq_storage::store::{Completion, Store};
+
+use super::barrier::Barriers;
+use super::peers::PeerChannels;
+use super::routes::RouteTable;
+use crate::data::exchange::{Exchange, HubInput, LaneProgress, LeasedInput, PeerInput};
+use crate::data::message::{PeerMessage, RouteMessage, RouteSource};
+use crate::metadata::ClusterMetadata;
+
+pub(super) struct LeaseState {
+    pub(super) channels: PeerChannels,
+    barriers: Barriers,
+    /// The peers that have not sent their first digest.
+    awaiting_digest: BTreeSet<Incarnation>,
+    live: LiveIncarnations,
+    /// By lane.
+    progress: Vec<LaneProgress>,
+    /// For each shard, the number of the last outbox entry that it has relayed to this node.
+    relayed: [u64; 64],
+    is_replicated: bool,
+    /// Set once the routes are complete. They then stay so, since every SUBACK waits for this node.
+    pub(super) is_serving: bool,
+}
+
+/// The parts of the hub that outlast a lease.
+pub(super) struct NodeState {
+    pub(super) store: Store,
+    pub(super) exchange: Arc<Exchange>,
+    pub(super) host: Arc<dyn NodeHost>,
+    pub(super) routes: RouteTable,
+    /// By lane: what has yet to be posted to it.
+    pub(super) for_lanes: Vec<Vec<PeerInput>>,
+}
+
+impl LeaseState {
+    pub(super) fn new(incarnation: Incarnation, lanes: usize) -> Self {
+        Self {
+            channels: PeerChannels::new(incarnation),
+            barriers: Barriers::default(),
+            awaiting_digest: BTreeSet::new(),
+            live: LiveIncarnations::default(),
+            progress: vec![LaneProgress::default(); lanes],
+            relayed: [0; 64],
+            is_replicated: false,
+            is_serving: false,
+        }
+    }
+
+    pub(super) fn live(&self) -> &LiveIncarnations {
+        &self.live
+    }
+
+    /// Opens and closes channels to match the leases in `metadata`. A new peer is told the live
+    /// incarnations and the versions of the routes.
+    pub(super) fn on_metadata(&mut self, metadata: &ClusterMetadata, node: &mut NodeState) {
+        self.is_replicated = metadata.replicas > 1;
+        self.on_incarnations(&metadata.live_incarnations(), node);
+        let channels = &mut self.channels;
+        for (id, peer) in metadata.leases().map(|(id, lease)| (id, lease.incarnation)) {
+            if peer != channels.incarnation && !channels.is_open(peer) && !self.live.has_ended(peer)
+            {
+                channels.open(peer, id);
+                channels.send(peer, PeerMessage::Incarnations(self.live.clone()));
+                self.awaiting_digest.insert(peer);
+                let digest = node.routes.digest(channels.incarnation);
+                channels.send(peer, PeerMessage::Routes(RouteMessage::Digest(digest)));
+            }
+        }
+    }
+
+    /// Closes the channels of the incarnations that have ended, and tells the lanes and the peers
+    /// before anything else. The lanes then fence their shards. So when a client reconnects here, no
+    /// write that its lost node still had in flight can land after the client's next one.
+    fn on_incarnations(&mut self, live: &LiveIncarnations, node: &mut NodeState) {
+        if live.version <= self.live.version {
+            return;
+        }
+        self.live = live.clone();
+        node.exchange.edit_view(|view| {
+            if view.incarnation == Some(self.channels.incarnation) {
+                view.live = live.clone();
+                view.peers.retain(|peer, _| !live.has_ended(*peer));
+            }
+        });
+        let gone = Vec::from_iter(self.channels.peers().filter(|peer| live.has_ended(*peer)));
+        gone.into_iter().for_each(|peer| self.forget(peer, node));
+        self.channels.send_to_peers(&PeerMessage::Incarnations(live.clone()));
+    }
+
+    fn forget(&mut self, gone: Incarnation, node: &mut NodeState) {
+        self.channels.close(gone);
+        self.barriers.forget(gone);
+        self.awaiting_digest.remove(&gone);
+        node.routes.forget(gone);
+    }
+
+    /// The proposers must have been told, or they would take what this drops for done.
+    pub(super) fn end(mut self, node: &mut NodeState) {
+        Vec::from_iter(self.channels.peers()).into_iter().for_each(|peer| self.forget(peer, node));
+        node.routes.forget(self.channels.incarnation);
+    }
+
+    /// Whether this node holds every route that any SUBACK has promised.
+    ///
+    /// A peer that had not seen this lease did not include this node in its barriers, and its first
+    /// digest covers those routes. If it died before sending that, the routes are in the shards,
+    /// which announce them before they apply the fence.
+    pub(super) fn has_all_routes(&self, routes: &RouteTable) -> bool {
+        let is_fenced = self.progress.iter().all(|lane| lane.applied == Some(self.live.version));
+        self.awaiting_digest.is_empty() && is_fenced && routes.is_current()
+    }
+
+    pub(super) fn on_input(&mut self, input: LeasedInput, node: &mut NodeState) {
+        match input {
+            LeasedInput::Request(PeerRequest::Relay(to, relays, _done))
+                if to == self.channels.incarnation =>
+            {
+                self.deliver(&relays, node);
+            }
+            LeasedInput::Request(PeerRequest::Relay(to, relays, done)) => {
+                self.channels.send_awaited(to, &PeerMessage::Relay(relays), done);
+            }
+            LeasedInput::Request(PeerRequest::Announce(done)) => {
+                node.routes.publish_own(node.host.take_route_updates(), Some(&mut self.channels));
+                self.barriers.await_routes(done);
+            }
+            LeasedInput::Request(PeerRequest::FlushRetained(queues, done)) => {
+                self.barriers.await_flush(queues, done);
+            }
+            LeasedInput::Send(to, message) => self.channels.send(to, message),
+            LeasedInput::Broadcast(message) => self.channels.send_to_all(message),
+            LeasedInput::ShardRoutes(shard, version, routes) => {
+                node.routes.replace(RouteSource::Shard(shard), version, routes, &*node.host);
+            }
+            LeasedInput::Learn(live) => self.on_incarnations(&live, node),
+            LeasedInput::Progress(lane, progress) => self.progress[lane] = progress,
+        }
+        self.handle_messages(node);
+    }
+
+    pub(super) fn handle_messages(&mut self, node: &mut NodeState) {
+        while let Some((from, message)) = self.channels.next_message() {
+            self.on_message(from, message, node);
+        }
+    }
+
+    /// Asks for the routes that are missing, and moves the barriers on.
+    pub(super) fn advance(&mut self, node: &mut NodeState) {
+        loop {
+            self.handle_messages(node);
+            node.routes.pull(&mut self.channels);
+            // The outboxes may hold retained updates from an ended incarnation, so a flush waits
+            // for the fence to settle. It does not if shards have one replica and one is down: that
+            // may last long, and must not stop all reads of the others.
+            self.barriers.advance(&node.routes, &mut self.channels, || {
+                self.progress.iter().all(|lane| lane.settled == Some(self.live.version))
+                    || (!self.is_replicated && self.progress.iter().any(|lane| lane.has_down_shard))
+            });
+            if !self.channels.has_messages() {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn on_message(&mut self, from: Incarnation, message: PeerMessage, node: &mut NodeState) {
+        match message {
+            PeerMessage::Shard(shard, traffic) => {
+                let input =
+                    PeerInput::Channel { from, to: self.channels.incarnation, shard, traffic };
+                node.for_lanes[node.store.lane_of(shard)].push(input);
+            }
+            PeerMessage::Relay(relays) => self.deliver(&relays, node),
+            PeerMessage::Incarnations(live) => self.on_incarnations(&live, node),
+            PeerMessage::Routes(message) => {
+                // A peer's first route message is its digest.
+                self.awaiting_digest.remove(&from);
+                node.routes.on_message(from, message, &mut self.channels, &*node.host);
+            }
+            PeerMessage::RouteBarrier(number, digest) => {
+                node.routes.on_digest(from, &digest);
+                self.barriers.on_route_barrier(from, number, digest);
+            }
+            PeerMessage::FlushBarrier(number, queues) => self.flush_for(from, number, queues, node),
+            PeerMessage::BarrierDone(number) => self.barriers.on_done(from, number),
+        }
+    }
+
+    /// The answer goes through the hub's inbox, behind the relays that the proposers have posted.
+    fn flush_for(&self, asker: Incarnation, number: u64, queues: ShardSet, node: &NodeState) {
+        let (incarnation, exchange) = (self.channels.incarnation, node.exchange.clone());
+        let done = Completion::new(move || {
+            let answer = LeasedInput::Send(asker, PeerMessage::BarrierDone(number));
+            exchange.hub.send(HubInput::Leased(incarnation, answer));
+        });
+        node.store.flush_retained(incarnation, None, queues, &done);
+    }
+
+    /// The next leader of a shard may repeat a relay from its outbox.
+    fn deliver(&mut self, relays: &Encoded, node: &NodeState) {
+        let decoded = relays.decode::<(Message, Relay)>();
+        let mut relays =
+            decoded.inspect_err(|error| tracing::error!(%error, "bad relay")).unwrap_or_default();
+        relays.retain(|(_, relay)| {
+            let Some((shard, number)) = relay.outbox_entry else { return true };
+            let last = &mut self.relayed[shard.index()];
+            number > std::mem::replace(last, number.max(*last))
+        });
+        node.host.deliver(relays);
+    }
+}

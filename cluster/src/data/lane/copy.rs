@@ -1,0 +1,173 @@
+//! What this node stores of a shard, and how that is replaced: adopted by a cluster, deleted, or
+//! received as a snapshot.
+//!
+//! The journal and the checkpoints are written apart, and the group's state in the journal decides.
+//! While that is blank, the checkpoint counts for nothing. So a new checkpoint is written before the
+//! state that describes it, and a blank state before the old checkpoint is deleted.
+
+use keelmq_storage::StoreError;
+use keelmq_storage::disk::Durability;
+use keelmq_storage::ids::{Incarnation, ShardId};
+use keelmq_storage::log::LogEntry;
+use keelmq_storage::replica::{Chunk, Replica, wipe};
+use keelmq_storage::store::Storage;
+
+use super::retention::LogRetention;
+use super::snapshot::{CHUNKS_IN_FLIGHT, IncomingSnapshot};
+use crate::consensus::{GroupConfig, GroupState, LogPosition, RaftGroup};
+use crate::data::message::TransferStep;
+use crate::ids::NodeId;
+use crate::record;
+
+pub(super) struct LocalCopy {
+    pub(super) raft: RaftGroup,
+    pub(super) replica: Replica,
+    pub(super) retention: LogRetention,
+    /// Whether the journal holds a state for its group.
+    pub(super) is_adopted: bool,
+    /// Set when `replica` has become another one, and records wait to be committed.
+    pub(super) is_replaced: bool,
+    incoming: IncomingSnapshot,
+    storage: Storage,
+}
+
+impl LocalCopy {
+    /// The log of a node that was alone is all committed. Its group is blank until it is adopted.
+    pub(super) fn open(
+        id: ShardId,
+        node: NodeId,
+        storage: &Storage,
+        seed: u64,
+    ) -> Result<Self, StoreError> {
+        let state: Option<GroupState> = record::load(storage, &record::group_key(id))?;
+        // Deletes the chunks of a snapshot that was still arriving.
+        if state.as_ref().is_some_and(GroupState::is_blank) {
+            storage.disk.write(&wipe(id), Durability::Os)?;
+        }
+        let mut replica = Replica::load(id, storage)?;
+        // A checkpoint may be ahead of the group's record.
+        let checkpointed = replica.applied().min(state.as_ref().map_or(0, |state| state.applied));
+        replica.replay(state.as_ref().map(|state| state.applied))?;
+        Ok(Self {
+            is_adopted: state.is_some(),
+            raft: RaftGroup::open(node, state.unwrap_or_default(), id, storage.clone(), seed)?,
+            replica,
+            retention: LogRetention { checkpointed, ..LogRetention::default() },
+            is_replaced: false,
+            incoming: IncomingSnapshot::None,
+            storage: storage.clone(),
+        })
+    }
+
+    /// The first half of putting the founder's data under Raft. The checkpoints must be flushed
+    /// before the second.
+    pub(super) fn prepare_founding(&mut self) -> Result<(), StoreError> {
+        // Index zero means blank, so even an empty shard needs one applied entry.
+        self.replica.apply_silently(LogEntry::default())?;
+        self.replica.checkpoint();
+        Ok(())
+    }
+
+    pub(super) fn found(&mut self, node: NodeId) -> Result<(), StoreError> {
+        let position = LogPosition { term: 1, index: self.replica.applied() };
+        self.replica.release_checkpoints();
+        self.install(position, GroupConfig::sole_voter(node))
+    }
+
+    /// Deletes the replica. A majority without this node holds the log up to `vote_floor`.
+    pub(super) fn discard(&mut self, vote_floor: LogPosition) -> Result<(), StoreError> {
+        let (id, mut records) = (self.replica.id(), Vec::new());
+        self.raft.make_blank(vote_floor, &mut records)?;
+        self.raft.append(records);
+        self.storage.checkpoints.submit_writes(wipe(id));
+        self.replica = Replica::blank(id, &self.storage);
+        self.on_replaced();
+        Ok(())
+    }
+
+    fn install(&mut self, position: LogPosition, config: GroupConfig) -> Result<(), StoreError> {
+        let mut records = Vec::new();
+        self.raft.install(position, config, &mut records)?;
+        self.raft.append(records);
+        self.on_replaced();
+        Ok(())
+    }
+
+    fn on_replaced(&mut self) {
+        (self.retention, self.incoming) = (LogRetention::default(), IncomingSnapshot::None);
+        (self.is_adopted, self.is_replaced) = (true, true);
+    }
+
+    /// The group's state goes ahead, so that the log can be trimmed as soon as the checkpoint is written.
+    pub(super) fn checkpoint(&mut self) {
+        if self.is_adopted {
+            self.raft.append(vec![self.raft.state_record()]);
+        }
+        self.replica.checkpoint();
+    }
+
+    pub(super) fn on_checkpointed(&mut self, index: u64) {
+        self.retention.checkpointed = index.min(self.raft.applied().index);
+        self.retention.trim(self.replica.id(), &mut self.raft, &self.storage);
+    }
+
+    /// Whether the disk has a replica, or a part of one that will never be whole.
+    pub(super) fn takes_space(&self) -> bool {
+        !self.raft.is_blank() || self.incoming == IncomingSnapshot::Abandoned
+    }
+
+    pub(super) fn forget(&mut self, gone: Incarnation) {
+        if matches!(self.incoming, IncomingSnapshot::Arriving(from, _) if from == gone) {
+            self.incoming = IncomingSnapshot::Abandoned;
+        }
+    }
+
+    /// Accepting deletes this replica. That is safe: `position` is committed and this log does not
+    /// reach it, so a majority holds it without this node.
+    pub(super) fn on_offer(
+        &mut self,
+        (from, number): (Incarnation, u64),
+        term: u64,
+        position: LogPosition,
+    ) -> Result<TransferStep, StoreError> {
+        if self.raft.reaches(position) {
+            return Ok(TransferStep::Done(position.index));
+        }
+        if term < self.raft.term() || self.storage.disk.is_low_on_space() {
+            return Ok(TransferStep::Refused);
+        }
+        self.discard(position)?;
+        self.incoming = IncomingSnapshot::Arriving(from, number);
+        Ok(TransferStep::Credit(CHUNKS_IN_FLIGHT))
+    }
+
+    /// This waits for the disk after the last chunk, and before that only if the disk is far behind.
+    pub(super) fn on_chunk(
+        &mut self,
+        (from, number): (Incarnation, u64),
+        Chunk { writes, is_last }: Chunk,
+        position: LogPosition,
+        config: GroupConfig,
+    ) -> Result<TransferStep, StoreError> {
+        let (id, checkpoints) = (self.replica.id(), &self.storage.checkpoints);
+        if self.incoming != IncomingSnapshot::Arriving(from, number) {
+            return Ok(TransferStep::Refused);
+        }
+        if self.storage.disk.is_low_on_space() {
+            tracing::error!(shard = id.0, "the disk is too full for a snapshot of a shard");
+            return self.discard(LogPosition::default()).map(|()| TransferStep::Refused);
+        }
+        checkpoints.submit_writes(writes);
+        if is_last || checkpoints.is_far_behind() {
+            checkpoints.flush()?;
+        }
+        if !is_last {
+            return Ok(TransferStep::Credit(1));
+        }
+        self.replica = Replica::load(id, &self.storage)?;
+        self.install(position, config)?;
+        self.storage.journal.flush()?;
+        tracing::info!(shard = id.0, "received a snapshot of a shard");
+        Ok(TransferStep::Done(position.index))
+    }
+}

@@ -1,0 +1,157 @@
+//! Streams a snapshot of a shard to a node whose log ends before the leader's begins.
+//!
+//! The leader offers the snapshot, and then sends one chunk for each credit that it is given.
+
+use keelmq_storage::StoreError;
+use keelmq_storage::ids::{Incarnation, ShardId};
+use keelmq_storage::replica::{Replica, TransferError};
+
+use super::context::ShardContext;
+use crate::consensus::RaftGroup;
+use crate::data::exchange::LaneView;
+use crate::data::message::{ShardTraffic, TransferStep};
+
+/// The credit that a receiver gives when it accepts an offer.
+pub(super) const CHUNKS_IN_FLIGHT: u8 = 4;
+
+/// How long a shard waits after a transfer has failed.
+const RETRY_TICKS: u64 = 20;
+
+/// Sends a shard's snapshots, one at a time.
+#[derive(Default)]
+pub(super) struct SnapshotSender {
+    transfer: Option<SnapshotTransfer>,
+}
+
+struct SnapshotTransfer {
+    to: Incarnation,
+    number: u64,
+    /// How many more chunks may be sent.
+    credit: u8,
+    is_sent: bool,
+    /// `Some` once it has failed: the ticks until the next may begin.
+    pause: Option<u64>,
+    sent_bytes: u64,
+}
+
+/// Which snapshot's chunks are on this node's disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum IncomingSnapshot {
+    None,
+    /// With the sender, and the number that it gave the transfer.
+    Arriving(Incarnation, u64),
+    /// The sender has lost its lease, so the rest will never come.
+    Abandoned,
+}
+
+impl SnapshotSender {
+    /// Offers a snapshot to a peer that needs one. `number` must be new.
+    pub(super) fn offer(
+        &mut self,
+        shard: ShardId,
+        number: u64,
+        raft: &RaftGroup,
+        cx: &mut ShardContext<'_>,
+    ) {
+        if self.transfer.is_some() {
+            return;
+        }
+        let Some(to) = raft.peers_needing_snapshot().find_map(|node| cx.view.incarnation_of(node))
+        else {
+            return;
+        };
+        let offer = TransferStep::Offer(raft.term(), raft.applied());
+        cx.send(to, shard, ShardTraffic::Snapshot(number, offer));
+        self.transfer = Some(SnapshotTransfer {
+            to,
+            number,
+            credit: 0,
+            is_sent: false,
+            pause: None,
+            sent_bytes: 0,
+        });
+    }
+
+    /// Sends at most one chunk, so that a snapshot does not hold up the clients' messages.
+    pub(super) fn send_chunk(
+        &mut self,
+        raft: &RaftGroup,
+        replica: &mut Replica,
+        cx: &mut ShardContext<'_>,
+    ) -> Result<(), StoreError> {
+        let (id, has_chunk) = (replica.id(), self.has_chunk_to_send());
+        let Some(transfer) = self.transfer.as_mut().filter(|_| has_chunk) else { return Ok(()) };
+        match replica.next_chunk() {
+            Ok(chunk) => {
+                (transfer.credit, transfer.is_sent) = (transfer.credit - 1, chunk.is_last);
+                transfer.sent_bytes +=
+                    chunk.writes.iter().map(|write| write.size() as u64).sum::<u64>();
+                let step = TransferStep::Chunk(chunk, raft.applied(), raft.config().clone());
+                cx.send(transfer.to, id, ShardTraffic::Snapshot(transfer.number, step));
+            }
+            Err(TransferError::Store(error)) => return Err(error),
+            Err(error @ TransferError::Outrun) => {
+                tracing::warn!(shard = id.0, "a snapshot transfer begins again: {error}");
+                transfer.pause = Some(RETRY_TICKS);
+            }
+        }
+        Ok(())
+    }
+
+    /// Handles a receiver's reply. One to an earlier transfer is ignored.
+    pub(super) fn on_reply(
+        &mut self,
+        from: Incarnation,
+        number: u64,
+        reply: &TransferStep,
+        raft: &mut RaftGroup,
+        replica: &mut Replica,
+        view: &LaneView,
+    ) {
+        let current = self.transfer.as_mut().filter(|it| (it.to, it.number) == (from, number));
+        let Some(transfer) = current else { return };
+        match *reply {
+            TransferStep::Credit(chunks) => transfer.credit += chunks,
+            TransferStep::Refused => {
+                transfer.pause = Some(RETRY_TICKS);
+                replica.stop_transfer();
+            }
+            TransferStep::Done(index) => {
+                self.stop(replica);
+                if let Some(&node) = view.peers.get(&from) {
+                    raft.resume_replication(node, index);
+                }
+            }
+            TransferStep::Offer(..) | TransferStep::Chunk(..) => {}
+        }
+    }
+
+    pub(super) fn tick(&mut self, replica: &mut Replica) {
+        match self.transfer.as_mut().and_then(|transfer| transfer.pause.as_mut()) {
+            Some(0) => self.stop(replica),
+            Some(ticks) => *ticks -= 1,
+            None => {}
+        }
+    }
+
+    pub(super) fn stop(&mut self, replica: &mut Replica) {
+        self.transfer = None;
+        replica.stop_transfer();
+    }
+
+    pub(super) fn receiver(&self) -> Option<Incarnation> {
+        self.transfer.as_ref().map(|transfer| transfer.to)
+    }
+
+    pub(super) fn is_active(&self) -> bool {
+        self.transfer.as_ref().is_some_and(|transfer| transfer.pause.is_none())
+    }
+
+    pub(super) fn has_chunk_to_send(&self) -> bool {
+        self.transfer.as_ref().is_some_and(|it| it.credit > 0 && !it.is_sent && it.pause.is_none())
+    }
+
+    pub(super) fn sent_bytes(&self) -> u64 {
+        self.transfer.as_ref().map_or(0, |transfer| transfer.sent_bytes)
+    }
+}

@@ -1,0 +1,108 @@
+//! What the store's threads call to reach the workers and the routes.
+
+use std::sync::Arc;
+
+use keelmq_protocol::Access;
+use keelmq_storage::cluster::{Demand, LeaseStatus, NodeHost, Route, RouteUpdate};
+use keelmq_storage::drops::DropCause;
+use keelmq_storage::host::{Host, ReadAccess};
+use keelmq_storage::identity::{Identity, Principal};
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::message::Message;
+use keelmq_storage::route::{Relay, RouteChange, Targets};
+use keelmq_storage::store::ProposerMail;
+
+use crate::access::AccessControl;
+use crate::publication::Publication;
+use crate::routes::{Headers, Recipients};
+use crate::shared::{Mail, MailSender, Mailbox, Shared};
+
+struct Readers(Arc<dyn AccessControl>);
+
+impl Host for Shared {
+    fn post(&self, mail: Vec<(usize, ProposerMail)>) {
+        let mut sender = MailSender::new(self.mailboxes.clone());
+        mail.into_iter().for_each(|(worker, mail)| sender.add_for(worker, Mail::Store(mail), 0));
+        sender.post();
+    }
+
+    fn route(&self, change: RouteChange<'_>) {
+        self.routes.write().apply(change);
+    }
+
+    fn route_will(&self, will: &Message, here: Incarnation) -> Targets {
+        let mut recipients = Recipients::default();
+        let mut targets = self.routes.read().find(Headers::of(will), &mut recipients);
+        if !recipients.list.is_empty() {
+            targets.relay_to(here).members.append(&mut recipients.list);
+        }
+        targets
+    }
+
+    fn allows_will(&self, author: &Principal, topic: &str) -> bool {
+        let Principal { client_id, identity } = author;
+        let is_allowed = self.access.rules().allows(client_id, identity, Access::Write, topic);
+        if !is_allowed {
+            let client = &**client_id;
+            tracing::warn!(client, topic, "dropped a will or a delayed message: not authorized");
+            // The first worker keeps the count.
+            self.mailboxes[0].send(Mail::CountDrop(DropCause::NotAuthorized));
+        }
+        is_allowed
+    }
+
+    fn deliver(&self, relays: Vec<(Message, Relay)>) {
+        let (mut sender, mut recipients) =
+            (MailSender::new(self.mailboxes.clone()), Recipients::default());
+        for (message, relay) in relays {
+            if relay.to_subscribers {
+                self.routes.read().find_local(Headers::of(&message), &mut recipients);
+            }
+            let weight = Publication::of(&message).weight();
+            for (to, grant) in recipients.list.drain(..).chain(relay.members) {
+                sender.add(to, Mail::Publish(to, message.clone(), grant), weight);
+            }
+        }
+        sender.post();
+    }
+
+    fn read_access(&self) -> Option<Arc<dyn ReadAccess>> {
+        self.access.restricts_topics().then(|| Arc::new(Readers(self.access.rules())) as _)
+    }
+}
+
+impl NodeHost for Shared {
+    fn route_to_node(&self, node: Incarnation, route: &Route, demand: Option<&Demand>) {
+        self.routes.write().set_remote(node, route, demand);
+    }
+
+    fn take_route_updates(&self) -> Vec<RouteUpdate> {
+        self.routes.write().take_updates()
+    }
+
+    fn is_congested(&self) -> bool {
+        self.mailboxes.iter().any(Mailbox::is_congested)
+    }
+
+    fn set_cluster_id(&self, id: &str) {
+        self.service.set_broker_id(id);
+    }
+
+    fn set_lease(&self, lease: LeaseStatus) {
+        self.service.set_lease(lease.until, lease.is_draining);
+    }
+
+    fn close_connections(&self) {
+        self.mailboxes.iter().for_each(|mailbox| mailbox.send(Mail::LeaseLost));
+    }
+
+    fn connections(&self) -> usize {
+        self.registry.connections()
+    }
+}
+
+impl ReadAccess for Readers {
+    fn may_read(&self, client_id: &str, identity: &Identity, topic: &str) -> bool {
+        self.0.allows(client_id, identity, Access::Read, topic)
+    }
+}

@@ -1,0 +1,92 @@
+//! The data folder as a whole: its [`checkpoint`](crate::checkpoint) database and its
+//! [`journal`](crate::journal).
+//!
+//! | Subject | Module |
+//! |---|---|
+//! | Who holds it, and its manifest | `data_dir` |
+//! | The journal's place in it | `journal_dir` |
+//! | Filling it from a backup | `staging` |
+//! | Upgrading it from format 1 | `format_1` |
+
+pub(crate) mod data_dir;
+mod format_1;
+mod journal_dir;
+mod staging;
+
+pub use self::data_dir::{DataDir, DataDirError};
+use self::journal_dir::JournalDir;
+pub(crate) use self::staging::Staging;
+use crate::checkpoint::{NO_DAMAGE, RocksDisk};
+use crate::disk::{Disk, DiskError, Durability};
+use crate::journal::Journal;
+
+/// The folder stays locked for as long as `disk` lives, so drop `journal` first.
+pub struct Opened {
+    pub journal: Journal,
+    pub disk: RocksDisk,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Folder(#[from] DataDirError),
+    #[error(transparent)]
+    Disk(#[from] DiskError),
+}
+
+/// Opens the database and the journal. It makes them in a new folder, and upgrades a folder of
+/// format 1. `min_free_space` is as in [`RocksDisk::open`].
+pub fn open(
+    dir: DataDir,
+    min_free_space: Option<u64>,
+    durability: Durability,
+) -> Result<Opened, Error> {
+    let journal_dir = JournalDir::of(&dir)?;
+    if dir.has_format_1() {
+        format_1::upgrade(&dir, &journal_dir)?;
+    }
+    journal_dir.check_presence()?;
+    let disk = RocksDisk::open(dir, min_free_space)?;
+    let journal = with_reserve(&disk, || journal_dir.open(durability, disk.bodies()))?;
+    with_reserve(&disk, || format_1::delete_moved_keys(&disk))?;
+    Ok(Opened { journal, disk })
+}
+
+/// Opens a folder that may be damaged, keeping all that can still be read, and says what it did.
+pub fn salvage(dir: DataDir, min_free_space: Option<u64>) -> Result<(Opened, String), Error> {
+    let journal_dir = JournalDir::of(&dir)?;
+    let mut is_upgraded = !dir.has_format_1();
+    if !is_upgraded {
+        match format_1::upgrade(&dir, &journal_dir) {
+            Err(Error::Disk(DiskError::Damaged { .. })) => {}
+            upgraded => is_upgraded = upgraded.map(|()| true)?,
+        }
+    }
+    let (disk, of_database) = RocksDisk::salvage(dir, min_free_space)?;
+    if !is_upgraded {
+        disk.release_reserve();
+        format_1::upgrade_from(&*disk.snapshot()?, disk.dir(), &journal_dir)?;
+    }
+    let (journal, of_journal) = with_reserve(&disk, || journal_dir.salvage(disk.bodies()))?;
+    with_reserve(&disk, || format_1::delete_moved_keys(&disk))?;
+    let account = match of_journal {
+        None => of_database,
+        Some(of_journal) if of_database == NO_DAMAGE => of_journal,
+        Some(of_journal) => format!("{of_database}\n{of_journal}"),
+    };
+    Ok((Opened { journal, disk }, account))
+}
+
+/// Tries a second time with the room of the reserve, in case the volume is full.
+fn with_reserve<T>(
+    disk: &RocksDisk,
+    attempt: impl Fn() -> Result<T, DiskError>,
+) -> Result<T, DiskError> {
+    match attempt() {
+        Err(DiskError::Unavailable { .. }) => {
+            disk.release_reserve();
+            attempt()
+        }
+        done => done,
+    }
+}

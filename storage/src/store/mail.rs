@@ -1,0 +1,69 @@
+//! What proposers and lanes send each other within a node.
+
+use std::sync::Arc;
+
+use super::completion::Completion;
+use crate::ids::{Incarnation, ProposerId, ShardId, ShardSet};
+use crate::log::Batch;
+use crate::notice::{DeliveryCursor, Notice};
+use crate::policy::Declaration;
+use crate::proposer::WaitId;
+use crate::query::{Query, QueryId};
+use crate::request::Request;
+
+pub(crate) enum LaneInput {
+    Shard(ProposerId, ShardId, ShardRequest),
+    /// For the lane's own proposer.
+    Proposer(ProposerMail),
+    /// Replaces the node's declaration. The lane drops the completion once its shards have it.
+    Declare(Arc<Declaration>, Completion),
+}
+
+/// What a proposer asks of a shard. A lane takes these in the order in which they are posted, so a
+/// worker that has posted a batch knows that all later ones, from any worker, land behind it.
+pub enum ShardRequest {
+    Batch(Batch),
+    Ask(QueryId, Query),
+    /// Somebody now waits for a batch that was sent to linger.
+    Hurry,
+    /// Answers the [`ProposerInput::NewLeader`] with this number. It says where each connection's
+    /// deliveries go on.
+    Resume(u64, Vec<DeliveryCursor>),
+}
+
+pub enum ProposerMail {
+    /// The node has a new lease, in a cluster with this many shards.
+    Begin(Incarnation, u8),
+    /// The node holds the cluster's routes, so it may take requests.
+    Serve,
+    /// The node has lost its lease, or the store has failed.
+    End,
+    /// From a thread that has no proposer of its own.
+    Request(Box<Request>),
+    /// These are dropped if the node is no longer that incarnation.
+    Inputs(Incarnation, Vec<ProposerInput>),
+}
+
+impl ProposerMail {
+    /// Whether the requests that a worker has gathered must be submitted before this.
+    pub fn follows_requests(&self) -> bool {
+        match self {
+            Self::Inputs(_, inputs) => matches!(inputs[..], [ProposerInput::FlushRetained(..)]),
+            Self::Begin(..) | Self::Serve | Self::End | Self::Request(_) => true,
+        }
+    }
+}
+
+pub enum ProposerInput {
+    Notice(ShardId, Notice),
+    /// The lane follows another leader, and has sent it the batches that are not applied. The
+    /// number counts the leaders.
+    NewLeader(ShardId, u64),
+    /// The shard has been without a leader for longer than any election takes.
+    Down(ShardId),
+    /// One part of each of these waits is done.
+    Finished(Vec<WaitId>),
+    /// The proposer drops the completion once its retained updates so far are applied, and all its
+    /// batches for these shards.
+    FlushRetained(ShardSet, Completion),
+}
