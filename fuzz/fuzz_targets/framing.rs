@@ -33,6 +33,10 @@ fn unframe(bytes: &[u8], read_len: usize) -> (Vec<u8>, Option<Vec<u8>>, Option<E
 fn read_log(file: &[u8], contents: Contents) -> (Vec<Vec<u8>>, Condition) {
     let mut found = Vec::new();
     let condition = wal_format::read(file, contents, |record| found.push(record.to_vec()));
+    for record in &found {
+        let Some(sequences) = wal_format::sequences(record) else { continue };
+        assert_eq!(Some(sequences.start), wal_format::sequence(record));
+    }
     if let Condition::Torn { intact_bytes } | Condition::Damaged { intact_bytes } = condition {
         // Cutting a log at its first fault must leave a whole one.
         assert_eq!(wal_format::read(&file[..intact_bytes], contents, |_| {}), Condition::Intact);

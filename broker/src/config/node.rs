@@ -4,7 +4,6 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::PIB;
-use keelmq_storage::ids::DEFAULT_SHARDS;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -81,7 +80,7 @@ pub enum Durability {
 
 impl Default for Storage {
     fn default() -> Self {
-        Self { durability: Durability::Fsync, shards: DEFAULT_SHARDS, min_free_space: None }
+        Self { durability: Durability::Fsync, shards: 64, min_free_space: None }
     }
 }
 
