@@ -55,9 +55,10 @@ async fn a_restore_takes_only_an_empty_folder_and_the_same_number_of_shards() {
     refusal(&broker.setup, "restore", &folder, "is not empty").await;
     assert_eq!(files(&broker.setup.data_dir()), before);
 
-    let mut setup = Setup::new("");
+    let mut setup = Setup::new("storage.shards = 16");
     refusal(&setup, "restore", &folder, "Set `storage.shards` to 3").await;
-    setup.configure("storage.shards = 3");
+    // The default gives way to the backup's number, and then to the folder's.
+    setup.configure("");
     fs::create_dir_all(setup.data_dir().join("lost+found")).unwrap();
     run(&setup, "restore", &folder).await.unwrap();
     assert_eq!(setup.start().await.status().await.queued, 1);

@@ -110,8 +110,7 @@ fn all_comes_back_from_a_backup() {
     each(SIZES, async |size| {
         let site = Site::start(size, &config()).await;
         let _member = fill(site.node(0)).await;
-        let shards = if size == 1 { 16 } else { 4 };
-        let setup = Setup::new(&format!("storage.shards = {shards}\n{}", config()));
+        let setup = Setup::new(&config());
         let folder = setup.path("backup");
         run(&site.node(1).setup, &["backup", folder.to_str().unwrap()]).await;
         run(&setup, &["restore", folder.to_str().unwrap()]).await;
@@ -126,7 +125,7 @@ async fn a_repair_keeps_all_that_is_readable() {
     let bulk = |n| padded(message(&format!("bulk/{n}"), 1, n), 2000).retain();
     broker.publish((0..500).map(bulk)).await;
     let _member = fill(&broker).await;
-    // The stop makes a checkpoint, and the start moves it from the log to tables.
+    // The stop makes a checkpoint, and the start moves it to tables.
     broker.restart(Stop::Term).await;
     broker.stop(Stop::Term).await;
     assert!(!run(&broker.setup, &["repair"]).await.contains("damaged-1"));
