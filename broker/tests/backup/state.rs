@@ -132,8 +132,12 @@ async fn the_time_since_the_backup_counts_as_downtime() {
     let (folder, setup) = (back_up(&broker).await, Setup::new(""));
 
     let restore = setup.command(&["restore", folder.to_str().unwrap()]);
-    let mut later = crate::harness::command("faketime");
-    later.env("FAKETIME_DONT_FAKE_MONOTONIC", "1").args(["-m", "-f", "+2h"]);
+    let mut later = crate::harness::command("env");
+    later.args([
+        crate::harness::PRELOAD_FAKETIME,
+        "FAKETIME=+2h",
+        "FAKETIME_DONT_FAKE_MONOTONIC=1",
+    ]);
     assert!(
         later
             .arg(restore.get_program())

@@ -63,8 +63,12 @@ impl Authority {
 
     /// Makes its own certificate again, valid for two days from `offset_secs` after now.
     pub fn redate(&self, offset_secs: i64) {
-        let offset = format!("{offset_secs:+}");
-        self.run(command("faketime").args(["-f", &offset, "openssl"]).args(&self.own_request));
+        let offset = format!("FAKETIME={offset_secs:+}");
+        self.run(
+            command("env")
+                .args([super::PRELOAD_FAKETIME, &offset, "openssl"])
+                .args(&self.own_request),
+        );
     }
 
     /// Its own certificate and key.

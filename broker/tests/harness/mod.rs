@@ -86,10 +86,9 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>) -> std::process::Command {
     command
 }
 
-/// The variable that puts a program under libfaketime, for [`Setup::launcher`].
-pub fn preload_faketime() -> String {
-    let found = command("faketime").args(["-m", "-f", "+0", "printenv", "LD_PRELOAD"]).output();
-    let library = String::from_utf8(found.unwrap().stdout).unwrap();
-    assert!(!library.is_empty(), "this test needs faketime, which `./x test` installs");
-    format!("LD_PRELOAD={}", library.trim())
-}
+/// The variable that puts a program under libfaketime, for `env` or [`Setup::launcher`]. The loader
+/// expands `$LIB`.
+///
+/// The `faketime` command will not do. It fails if a process that was killed under the library has
+/// left a semaphore behind, and had the same process id.
+pub const PRELOAD_FAKETIME: &str = "LD_PRELOAD=/usr/$LIB/faketime/libfaketimeMT.so.1";

@@ -4,16 +4,15 @@ use std::time::{Duration, SystemTime};
 
 use keelmq_conformance::wire::{Connect, Packet, Property, Publish, Version, Will};
 
-use crate::harness::{Broker, Setup, Stop, VERSIONS, each, pairs, persistent, preload_faketime};
+use crate::harness::{Broker, PRELOAD_FAKETIME, Setup, Stop, VERSIONS, each, pairs, persistent};
 
 const HOUR: i64 = 3600;
 const OFFSET_FILE: &str = "faketime";
 
 fn under_faketime(toml: &str, variables: &[&str]) -> Setup {
     let mut setup = Setup::new(toml);
-    let preload = preload_faketime();
     let file = format!("FAKETIME_TIMESTAMP_FILE={}", setup.path(OFFSET_FILE).display());
-    setup.launcher = [&*preload, &*file].iter().chain(variables).map(Into::into).collect();
+    setup.launcher = [PRELOAD_FAKETIME, &*file].iter().chain(variables).map(Into::into).collect();
     setup
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use keelmq_conformance::wire::{Connect, Version};
 
 use crate::harness::{
-    Broker, MIB, Stop, expect_numbers, messages, number, padded, persistent, preload_faketime,
+    Broker, MIB, PRELOAD_FAKETIME, Stop, expect_numbers, messages, number, padded, persistent,
 };
 
 const STEPS: usize = 4;
@@ -55,7 +55,7 @@ async fn a_million_delayed_messages_wait_on_disk_and_fall_due_at_once() {
     // The wall clock says that it has been down for two hours.
     broker.stop(Stop::Term).await;
     let later =
-        [&*preload_faketime(), "FAKETIME=+2h", "FAKETIME_DONT_FAKE_MONOTONIC=1"].map(Into::into);
+        [PRELOAD_FAKETIME, "FAKETIME=+2h", "FAKETIME_DONT_FAKE_MONOTONIC=1"].map(Into::into);
     broker.setup.launcher = later.into();
     broker.resume().await;
     let started = Instant::now();
