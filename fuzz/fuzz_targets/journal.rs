@@ -151,6 +151,10 @@ impl Files for Stream {
         unreachable!()
     }
 
+    fn allocate(&self, _: FileName, _: u64) -> io::Result<()> {
+        unreachable!()
+    }
+
     fn remove(&self, _: FileName) -> io::Result<()> {
         unreachable!()
     }

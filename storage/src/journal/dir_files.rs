@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use rustix::fs::{FallocateFlags, fallocate};
+
 use super::files::{FileName, Files};
 use crate::disk::{DiskError, Durability};
 
@@ -106,6 +108,10 @@ impl Files for DirFiles {
     fn create(&self, name: FileName) -> io::Result<()> {
         self.forget(name);
         File::options().append(true).create(true).open(self.of(name)).map(drop)
+    }
+
+    fn allocate(&self, name: FileName, len: u64) -> io::Result<()> {
+        Ok(fallocate(self.file(name)?, FallocateFlags::empty(), 0, len)?)
     }
 
     fn remove(&self, name: FileName) -> io::Result<()> {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::Path;
 
 use super::buffer::Buffer;
@@ -23,6 +24,10 @@ pub trait Files: Send + Sync {
 
     /// Makes an empty file, unless it exists.
     fn create(&self, name: FileName) -> io::Result<()>;
+
+    /// Lengthens a file to `len` with zeros that take their room on the volume, without writing them.
+    /// Some file systems fail with [`ErrorKind::Unsupported`].
+    fn allocate(&self, name: FileName, len: u64) -> io::Result<()>;
 
     fn remove(&self, name: FileName) -> io::Result<()>;
 
@@ -65,20 +70,42 @@ impl fmt::Display for FileName {
     }
 }
 
-/// Makes a file of `len` zeros. Writing them, unlike `fallocate`, leaves later syncs no extents to
-/// convert.
+/// Makes a file of `len` zeros. Writing them leaves later syncs no extents to convert.
 pub(super) fn create_zeroed(files: &dyn Files, name: FileName, len: u64) -> Result<(), DiskError> {
-    let fill = || {
+    create_with(files, name, || write_zeros(files, name, 0..len))
+}
+
+/// The same without writing the zeros, where the file system can do that.
+pub(super) fn create_allocated(
+    files: &dyn Files,
+    name: FileName,
+    len: u64,
+) -> Result<(), DiskError> {
+    create_with(files, name, || match files.allocate(name, len) {
+        Err(error) if error.kind() == ErrorKind::Unsupported => write_zeros(files, name, 0..len),
+        allocated => allocated,
+    })
+}
+
+fn create_with(
+    files: &dyn Files,
+    name: FileName,
+    fill: impl FnOnce() -> io::Result<()>,
+) -> Result<(), DiskError> {
+    let create = || {
         files.create(name)?;
-        let mut buffer = Buffer::default();
-        for offset in (0..len).step_by(MAX_IO_BYTES as usize) {
-            let zeros = buffer.first((len - offset).min(MAX_IO_BYTES) as usize);
-            files.write_at(name, offset, zeros)?;
-        }
+        fill()?;
         files.sync(name)?;
         files.sync_folder()
     };
-    fill().inspect_err(|_| _ = files.remove(name)).map_err(failure(files, name))
+    create().inspect_err(|_| _ = files.remove(name)).map_err(failure(files, name))
+}
+
+pub(super) fn write_zeros(files: &dyn Files, name: FileName, range: Range<u64>) -> io::Result<()> {
+    let mut buffer = Buffer::default();
+    range.clone().step_by(MAX_IO_BYTES as usize).try_for_each(|offset| {
+        files.write_at(name, offset, buffer.first((range.end - offset).min(MAX_IO_BYTES) as usize))
+    })
 }
 
 pub(super) fn failure(files: &dyn Files, name: FileName) -> impl FnOnce(io::Error) -> DiskError {

@@ -1,7 +1,7 @@
 //! The journal: the logs of all of a node's shards, and a few small values, in one stream of writes.
 //!
-//! The stream is cut into *segments*, files of one size that are filled with zeros once and then
-//! reused, so that a sync has no metadata to write. Each use of a file is a *generation*, and a
+//! The stream is cut into *segments*, files of one size that are allocated once and then
+//! reused, so that a sync seldom has metadata to write. Each use of a file is a *generation*, and a
 //! *position* is the generation times the segment size, plus an offset. Two copies of a *head* say
 //! which file holds which generation, and how far the stream is known to be synced. That is how
 //! recovery tells a write that a crash tore, which it drops, from damage, which it reports.

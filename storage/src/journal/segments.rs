@@ -4,9 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::buffer::Buffer;
-use super::files::{FileName, Files, MAX_IO_BYTES, create_zeroed, failure};
+use super::files::{FileName, Files, MAX_IO_BYTES, create_allocated, failure, write_zeros};
 use super::reader::Layout;
 use crate::disk::DiskError;
+
+/// A sync of blocks that have never been written has file metadata to write too. For a write under
+/// this size, that costs more than to write as many zeros beforehand.
+const SMALL_WRITE_BYTES: usize = 64 << 10;
+
+/// How far a small write fills a new segment ahead. Filling it all at once would hold up every
+/// acknowledgement for tens of milliseconds.
+const FILL_BYTES: u64 = 256 << 10;
 
 pub(super) struct Segments {
     files: Arc<dyn Files>,
@@ -14,6 +22,8 @@ pub(super) struct Segments {
     spares: Vec<u32>,
     /// No file has this number or a greater one.
     next_number: u32,
+    /// The positions in the newest file that have never been written.
+    unwritten: Range<u64>,
 }
 
 impl Segments {
@@ -24,7 +34,7 @@ impl Segments {
         listing: &[(FileName, u64)],
     ) -> Self {
         let next_number = numbers(listing).last().map_or(0, |(number, _)| number + 1);
-        Self { files, layout, spares: Vec::new(), next_number }
+        Self { files, layout, spares: Vec::new(), next_number, unwritten: 0..0 }
     }
 
     /// Takes the files that are not live as spares, or deletes them if they were never finished.
@@ -61,13 +71,13 @@ impl Segments {
 
     /// Gives the generation of `position` a spare file, or else a new one.
     pub(super) fn assign(&mut self, position: u64) -> Result<(), DiskError> {
+        let (generation, len) = (self.layout.generation(position), self.layout.segment_bytes);
         if self.spares.is_empty() {
-            let name = FileName::Segment(self.next_number);
-            create_zeroed(&*self.files, name, self.layout.segment_bytes)?;
+            create_allocated(&*self.files, FileName::Segment(self.next_number), len)?;
             self.spares.push(self.next_number);
             self.next_number += 1;
+            self.unwritten = generation * len..(generation + 1) * len;
         }
-        let generation = self.layout.generation(position);
         Arc::make_mut(&mut self.layout).files.extend(self.spares.pop().map(|it| (generation, it)));
         Ok(())
     }
@@ -93,8 +103,15 @@ impl Segments {
         self.count() as u64 * self.layout.segment_bytes
     }
 
-    pub(super) fn write(&self, position: u64, blocks: &[u8]) -> Result<(), DiskError> {
+    pub(super) fn write(&mut self, position: u64, blocks: &[u8]) -> Result<(), DiskError> {
         let (name, offset) = self.locate(position);
+        let end = position + blocks.len() as u64;
+        if self.unwritten.contains(&(end - 1)) {
+            let ahead = if blocks.len() < SMALL_WRITE_BYTES { FILL_BYTES } else { 0 };
+            self.unwritten.start = self.unwritten.end.min(end + ahead);
+            let zeros = offset + (end - position)..offset + (self.unwritten.start - position);
+            write_zeros(&*self.files, name, zeros).map_err(failure(&*self.files, name))?;
+        }
         self.files.write_at(name, offset, blocks).map_err(failure(&*self.files, name))
     }
 
@@ -110,7 +127,7 @@ impl Segments {
     /// Writes blocks over themselves. A failed sync leaves them in the page cache as if they were
     /// stored, and only this makes the next sync store them.
     pub(super) fn write_again(
-        &self,
+        &mut self,
         Range { mut start, end }: Range<u64>,
     ) -> Result<(), DiskError> {
         let mut buffer = Buffer::default();

@@ -23,6 +23,8 @@ struct State {
     removed: BTreeMap<FileName, File>,
     fault: Option<WriteFault>,
     writes: u64,
+    written_bytes: u64,
+    cannot_allocate: bool,
 }
 
 #[derive(Clone, Default)]
@@ -72,6 +74,15 @@ impl SimulatedFiles {
         self.state().writes
     }
 
+    pub fn written_bytes(&self) -> u64 {
+        self.state().written_bytes
+    }
+
+    /// From now on it acts as a file system without `fallocate`.
+    pub fn refuse_to_allocate(&self) {
+        self.state().cannot_allocate = true;
+    }
+
     /// The bytes of a file that exists.
     pub fn bytes(&self, name: FileName) -> Vec<u8> {
         self.state().files[&name].cached.clone()
@@ -111,6 +122,20 @@ impl Files for SimulatedFiles {
         Ok(())
     }
 
+    fn allocate(&self, name: FileName, len: u64) -> io::Result<()> {
+        let mut state = self.state();
+        if state.cannot_allocate {
+            return Err(ErrorKind::Unsupported.into());
+        }
+        let outcome = state.next_outcome();
+        let landed = match outcome {
+            Outcome::Succeeds => len as usize,
+            Outcome::Fails { halves_landed } => len as usize / 2 * halves_landed,
+        };
+        lengthen(&mut state.file(name)?.cached, landed);
+        outcome.into()
+    }
+
     fn remove(&self, name: FileName) -> io::Result<()> {
         let mut state = self.state();
         let file = state.files.remove(&name).ok_or(ErrorKind::NotFound)?;
@@ -132,6 +157,7 @@ impl Files for SimulatedFiles {
         assert_aligned(offset, bytes);
         let mut state = self.state();
         let outcome = state.next_outcome();
+        state.written_bytes += bytes.len() as u64;
         let (file, landed) = (state.file(name)?, outcome.landed(bytes));
         overwrite(&mut file.cached, offset as usize, landed);
         file.dirty.push((offset as usize, landed.to_vec()));

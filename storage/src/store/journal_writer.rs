@@ -25,7 +25,7 @@ const MAX_LINGERING_BYTES: usize = 128 << 10;
 
 /// A write takes no further records at this weight. The workers then have its acknowledgements to
 /// send while the disk works on the next.
-const WRITE_BYTES: usize = 512 << 10;
+const WRITE_BYTES: usize = 1 << 20;
 
 const CONGESTED_BYTES: usize = 8 << 20;
 

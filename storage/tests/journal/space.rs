@@ -24,6 +24,7 @@ fn segments(files: &SimulatedFiles) -> usize {
 #[test]
 fn a_small_write_is_one_write_and_one_sync_and_an_idle_journal_writes_nothing() {
     let (files, journal) = simulated();
+    journal.write(&[entry(2, 1, 100, &[])]).unwrap();
     let before = files.writes();
     journal.write(&[entry(0, 1, 100, &[]), entry(1, 1, 100, &[])]).unwrap();
     assert_eq!(files.writes(), before + 2);
@@ -33,6 +34,36 @@ fn a_small_write_is_one_write_and_one_sync_and_an_idle_journal_writes_nothing() 
     journal.shrink();
     journal.write(&[]).unwrap();
     assert_eq!(files.writes(), before + 4);
+}
+
+#[test]
+fn no_write_waits_for_a_whole_new_segment_to_be_filled() {
+    const SEGMENT: u64 = 1 << 20;
+    for (len, most_written) in [(100, 2 * SEGMENT), (100 << 10, SEGMENT + SEGMENT / 8)] {
+        let files = Arc::new(SimulatedFiles::default());
+        let options = options(Durability::Fsync, 16 * SEGMENT);
+        let journal = Journal::open(files.clone(), options.clone()).unwrap();
+        let (start, mut index) = (files.written_bytes(), 0);
+        while segments(&files) < 4 {
+            let before = files.written_bytes();
+            index += 1;
+            journal.write(&[entry(0, index, len, &[])]).unwrap();
+            assert!(files.written_bytes() - before < SEGMENT / 2);
+        }
+        assert!(files.written_bytes() - start < 3 * most_written + SEGMENT / 2);
+        files.power_cut(0);
+        assert_eq!(read_all(&Journal::open(files, options).unwrap(), 0).len() as u64, index);
+    }
+}
+
+#[test]
+fn a_file_system_that_cannot_allocate_gets_whole_segments_too() {
+    let files = Arc::new(SimulatedFiles::default());
+    files.refuse_to_allocate();
+    open(&files).unwrap().write(&[entry(0, 1, 2 * SEGMENT as usize, &[])]).unwrap();
+    files.power_cut(0);
+    assert_eq!(files.bytes(FileName::Segment(2)).len() as u64, SEGMENT);
+    assert_eq!(read_all(&open(&files).unwrap(), 0).len(), 1);
 }
 
 #[test]
