@@ -38,8 +38,8 @@ pub struct TopicTree<T> {
 /// One level of one or more patterns.
 struct Node {
     /// Its name, as in a [`Name`].
-    head: Box<[u8]>,
-    tail: u64,
+    start: u64,
+    rest: Box<[u8]>,
     parent: Id,
     /// The values of the pattern that ends here, and of the one that goes on with `#`. Nothing
     /// follows a `#`, so it needs no node.
@@ -55,10 +55,10 @@ struct Node {
 /// The name of a level. Few are longer than a word, so comparing or hashing one is one step.
 #[derive(Clone, Copy)]
 struct Name<'a> {
-    /// All but the last eight bytes.
-    head: &'a [u8],
-    /// Those, as a big-endian number. No name has a NUL, so the number also tells how many.
-    tail: u64,
+    /// The first eight bytes, as a little-endian number. No name has a NUL, so the number also tells
+    /// how many.
+    start: u64,
+    rest: &'a [u8],
 }
 
 const ANY_LEVEL: u64 = b'+' as u64;
@@ -113,36 +113,30 @@ impl<T> TopicTree<T> {
     #[inline]
     pub fn for_each_match<'t>(&'t self, topic: impl AsRef<[u8]>, mut visit: impl FnMut(&'t T)) {
         let topic = topic.as_ref();
-        let mut visit = |value: Option<Id>| {
-            if let Some(value) = value {
-                visit(&self.values[value]);
-            }
-        };
         // A place in the walk is a node and the levels left to match below it.
-        let mut place = (ROOT, Some(topic));
+        let (mut id, mut node, mut levels) = (ROOT, &self.nodes[ROOT], Some(topic));
         let mut untried = SmallVec::<[_; 16]>::new();
         let mut wildcards = !topic.starts_with(b"$"); // [MQTT-4.7.2-1]
         loop {
-            let (id, rest) = place;
-            let node = &self.nodes[id];
             let [exact, any_suffix] = node.values;
-            if wildcards {
-                visit(any_suffix);
+            if wildcards && let Some(value) = any_suffix {
+                visit(&self.values[value]);
             }
-            let next = if let Some(rest) = rest {
-                let (name, rest) = split_level(rest);
-                let (literal, any) =
-                    (self.literal(id, node, name), node.any_level.filter(|_| wildcards));
-                if let (Some(_), Some(any)) = (literal, any) {
+            let any_level = node.any_level.filter(|_| wildcards);
+            wildcards = true;
+            if let Some((name, rest)) = levels.map(split_level) {
+                if let Some(any) = any_level {
                     untried.push((any, rest));
                 }
-                literal.or(any).map(|child| (child, rest))
-            } else {
-                visit(exact);
-                None
-            };
-            let Some(next) = next.or_else(|| untried.pop()) else { return };
-            (place, wildcards) = (next, true);
+                if let Some(child) = self.literal(id, node, name) {
+                    ((id, node), levels) = (child, rest);
+                    continue;
+                }
+            } else if let Some(value) = exact {
+                visit(&self.values[value]);
+            }
+            let Some((any, rest)) = untried.pop() else { return };
+            (id, node, levels) = (any, &self.nodes[any], rest);
         }
     }
 
@@ -152,22 +146,23 @@ impl<T> TopicTree<T> {
 
     fn child(&self, parent: Id, name: Name<'_>) -> Option<Id> {
         let node = &self.nodes[parent];
-        match name.tail {
+        match name.start {
             ANY_LEVEL => node.any_level,
-            _ => self.literal(parent, node, name),
+            _ => self.literal(parent, node, name).map(|(id, _)| id),
         }
     }
 
     #[inline(always)]
-    fn literal(&self, parent: Id, node: &Node, name: Name<'_>) -> Option<Id> {
-        let is_it = |&id: &Id| {
-            let child = &self.nodes[id];
-            child.parent == parent && child.name() == name
+    fn literal(&self, parent: Id, node: &Node, name: Name<'_>) -> Option<(Id, &Node)> {
+        let child = |id: Id| {
+            Some((id, &self.nodes[id])).filter(|(_, it)| it.name() == name && it.parent == parent)
         };
         match node.literal_count {
             0 => None,
-            1 => NonZeroU32::new(node.literal_xor).map(Id).filter(is_it),
-            _ => self.literals.find(hash(&self.hasher, parent, name), is_it).copied(),
+            1 => child(Id(NonZeroU32::new(node.literal_xor)?)),
+            _ => {
+                self.literals.iter_hash(hash(&self.hasher, parent, name)).find_map(|id| child(*id))
+            }
         }
     }
 
@@ -175,7 +170,7 @@ impl<T> TopicTree<T> {
         let Self { nodes, literals, hasher, .. } = self;
         let id = nodes.insert(Node::new(parent, name));
         let above = &mut nodes[parent];
-        match name.tail {
+        match name.start {
             ANY_LEVEL => above.any_level = Some(id),
             _ => {
                 above.literal_count += 1;
@@ -192,7 +187,7 @@ impl<T> TopicTree<T> {
         let leaf = self.nodes.remove(id);
         let (parent, name) = (leaf.parent, leaf.name());
         let above = &mut self.nodes[parent];
-        match name.tail {
+        match name.start {
             ANY_LEVEL => above.any_level = None,
             _ => {
                 above.literal_count -= 1;
@@ -230,10 +225,10 @@ impl<T> fmt::Debug for TopicTree<T> {
 }
 
 impl Node {
-    fn new(parent: Id, Name { head, tail }: Name<'_>) -> Self {
+    fn new(parent: Id, Name { start, rest }: Name<'_>) -> Self {
         Self {
-            head: head.into(),
-            tail,
+            start,
+            rest: rest.into(),
             parent,
             values: [None; 2],
             any_level: None,
@@ -244,7 +239,7 @@ impl Node {
 
     #[inline]
     fn name(&self) -> Name<'_> {
-        Name { head: &self.head, tail: self.tail }
+        Name { start: self.start, rest: &self.rest }
     }
 
     fn is_unused(&self) -> bool {
@@ -255,25 +250,25 @@ impl Node {
 impl PartialEq for Name<'_> {
     #[inline]
     fn eq(&self, other: &Self) -> bool {
-        (self.tail, self.head.len()) == (other.tail, other.head.len())
-            && (self.head.is_empty() || self.head == other.head)
+        (self.start, self.rest.len()) == (other.start, other.rest.len())
+            && (self.rest.is_empty() || self.rest == other.rest)
     }
 }
 
 #[inline]
 fn hash(state: &RandomState, parent: Id, name: Name<'_>) -> u64 {
     let mut hasher = state.build_hasher();
-    if !name.head.is_empty() {
-        hasher.write(name.head);
+    if !name.rest.is_empty() {
+        hasher.write(name.rest);
     }
-    hasher.write_u64(name.tail);
+    hasher.write_u64(name.start);
     hasher.write_u32(parent.0.get());
     hasher.finish()
 }
 
 /// The levels that lead to a pattern's node.
 fn names(pattern: &str) -> impl Iterator<Item = Name<'_>> {
-    levels(pattern).map(|level| split_level(level).0).filter(|name| name.tail != ANY_SUFFIX)
+    levels(pattern).map(|level| split_level(level).0).filter(|name| name.start != ANY_SUFFIX)
 }
 
 /// Which of its node's [`Node::values`] is the pattern's.
@@ -281,14 +276,35 @@ fn ending(pattern: &str) -> usize {
     usize::from(pattern.ends_with('#'))
 }
 
-/// The first level, and the others if there are any.
-#[inline]
+/// The first level, and the others if there are any. It looks at eight bytes at once.
+#[inline(always)]
 fn split_level(levels: &[u8]) -> (Name<'_>, Option<&[u8]>) {
-    let (mut len, mut tail) = (0_usize, 0);
-    for &byte in levels.iter().take_while(|&&byte| byte != b'/') {
-        (len, tail) = (len + 1, tail << 8 | u64::from(byte));
+    const ONES: u64 = u64::from_ne_bytes([1; 8]);
+    let word = first_word(levels);
+    let differences = word ^ (ONES * u64::from(b'/'));
+    // The lowest bit that this sets is the top bit of the first slash.
+    let slashes = differences.wrapping_sub(ONES) & !differences & (ONES * 0x80);
+    if slashes != 0 {
+        let len = slashes.trailing_zeros() as usize / 8;
+        let start = word & ((1 << (8 * len)) - 1);
+        return (Name { start, rest: &[] }, levels.get(len + 1..));
     }
-    (Name { head: &levels[..len.saturating_sub(8)], tail }, levels.get(len + 1..))
+    let after = levels.get(8..).unwrap_or_default();
+    let len = after.iter().position(|&byte| byte == b'/').unwrap_or(after.len());
+    (Name { start: word, rest: &after[..len] }, after.get(len + 1..))
+}
+
+/// Up to eight bytes, as a little-endian number.
+#[inline(always)]
+fn first_word(bytes: &[u8]) -> u64 {
+    if let Some(word) = bytes.first_chunk() {
+        u64::from_le_bytes(*word)
+    } else if let Some((low, high)) = bytes.first_chunk().zip(bytes.last_chunk()) {
+        let [low, high] = [low, high].map(|half| u64::from(u32::from_le_bytes(*half)));
+        low | high << (8 * (bytes.len() - 4))
+    } else {
+        bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte))
+    }
 }
 
 /// A slab whose keys take four bytes, even in an `Option`.

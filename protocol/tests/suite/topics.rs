@@ -134,6 +134,17 @@ fn matches_are_visited_in_the_documented_order() {
 }
 
 #[test]
+fn levels_of_any_length_match_only_themselves() {
+    // A dot differs from a slash in one bit.
+    let levels = (0..=18).flat_map(|len| ["", ".", "é"].map(|end| "a".repeat(len) + end));
+    let levels = Vec::from_iter(levels);
+    let pairs = levels.iter().flat_map(|a| levels.iter().map(move |b| format!("{a}/{b}")));
+    let topics = Vec::from_iter(pairs);
+    let tree = tree_of(topics.iter().map(String::as_str));
+    topics.iter().for_each(|topic| assert_eq!(visited(&tree, topic), [topic]));
+}
+
+#[test]
 fn the_deepest_topic_needs_no_stack() {
     let deepest = || {
         let (topic, wild) = ("/".repeat(65_535), "+/".repeat(32_767) + "#");
