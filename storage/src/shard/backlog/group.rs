@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::context::{BacklogContext, Failure};
 use super::declared::Declared;
 use super::job::{Job, KeyOwners, Worker};
+use super::jobs::Jobs;
 use super::round::AssignmentRound;
 use crate::admin::{Extent, GroupReport, Intervention, LISTED_MEMBERS};
 use crate::drops::DropCause;
@@ -33,7 +34,7 @@ const EVICTION_STEP_BYTES: u64 = 4 << 20;
 pub(crate) struct Group {
     pub(crate) policy: Option<QueuePolicy>,
     pub(super) workers: BTreeMap<MemberId, Worker>,
-    jobs: BTreeMap<Position, Job>,
+    jobs: Jobs,
     /// The jobs that are not assigned.
     waiting: BTreeSet<Position>,
 
@@ -87,7 +88,7 @@ impl Group {
             declared.is_named = filters.contains(&pattern);
             declared.remembers |=
                 declared.is_named || (self.policy.is_some() && filters.is_empty());
-            self.jobs.values_mut().for_each(|job| job.denied.clear());
+            self.jobs.iter_mut().for_each(|job| job.denied.clear());
         }
     }
 
@@ -99,7 +100,7 @@ impl Group {
 
     /// The jobs that wait because none of the present members can take them.
     pub(crate) fn blocked(&self) -> impl Iterator<Item = Position> {
-        let is_blocked = |at: &Position| !self.has_candidate(&self.jobs[at]);
+        let is_blocked = |at: &Position| !self.has_candidate(&self.jobs[*at]);
         self.waiting.iter().copied().filter(|_| !self.workers.is_empty()).filter(is_blocked)
     }
 
@@ -134,7 +135,9 @@ impl Group {
         // A new connection may have other rights, and take larger packets.
         if same_connection.is_none() && self.declared.is_some() {
             for at in &self.waiting {
-                self.jobs.entry(*at).and_modify(|job| job.denied.retain(|it| *it != member_id));
+                if let Some(job) = self.jobs.get_mut(*at) {
+                    job.denied.retain(|it| *it != member_id);
+                }
             }
         }
         let since = same_connection.map_or(self.turn, |old| old.since);
@@ -184,7 +187,7 @@ impl Group {
         at: Position,
         cx: &mut BacklogContext<'_>,
     ) -> Result<(), StoreError> {
-        let is_assigned = self.jobs.get(&at).is_some_and(|job| job.assignee.is_some());
+        let is_assigned = self.jobs.get(at).is_some_and(|job| job.assignee.is_some());
         match cx.queue.get(at, cx.tables)?.filter(|_| !is_assigned) {
             Some(entry) => self.close(&entry, Some(DropCause::Expired), cx),
             None => Ok(()),
@@ -203,7 +206,7 @@ impl Group {
             declared.on_job_done(member_id, &worker.member);
         }
         for (at, outcome) in outcomes {
-            let Some(job) = self.jobs.get_mut(&at).filter(|job| job.assignee == Some(member_id))
+            let Some(job) = self.jobs.get_mut(at).filter(|job| job.assignee == Some(member_id))
             else {
                 continue;
             };
@@ -268,7 +271,7 @@ impl Group {
 
     /// Assigns the jobs that wait, and then new ones, while any member has room.
     pub(crate) fn step(&mut self, cx: &mut BacklogContext<'_>) -> Result<(), StoreError> {
-        cx.queue.move_head(self.jobs.keys().next().copied());
+        cx.queue.move_head(self.jobs.first());
         if self.waiting.is_empty() && !cx.queue.has_waiting() {
             return Ok(());
         }
@@ -286,7 +289,7 @@ impl Group {
         if round.has_room() && self.waiting.len() >= LOOKAHEAD && cx.queue.has_waiting() {
             self.list_blocked(cx)?;
         }
-        let mut page = Vec::new();
+        let mut page = Vec::with_capacity(round.page_len());
         while round.has_room() && self.waiting.len() < LOOKAHEAD && cx.queue.has_waiting() {
             let wanted = (cx.queue.mark, cx.queue.tail);
             cx.queue.read_up_to(round.page_len(), wanted, cx.tables, &mut page)?;
@@ -378,7 +381,7 @@ impl Group {
             }
             None => _ = self.waiting.insert(at),
         }
-        self.jobs.insert(at, job);
+        self.jobs.push(at, job);
         Ok(())
     }
 
@@ -389,7 +392,7 @@ impl Group {
         round: &mut AssignmentRound,
         cx: &mut BacklogContext<'_>,
     ) -> Result<(), StoreError> {
-        let job = &self.jobs[&at];
+        let job = &self.jobs[at];
         let is_last_try = self.is_last_try(job);
         // In a declared queue it waits for a member that can take it.
         let is_unreadable = self.declared.is_none() && !self.has_candidate(job);
@@ -404,7 +407,7 @@ impl Group {
             return Ok(());
         }
         let Some(entry) = cx.queue.get(at, cx.tables)? else { return Ok(()) };
-        let (Some(candidate), Some(job)) = (candidate, self.jobs.get_mut(&at)) else {
+        let (Some(candidate), Some(job)) = (candidate, self.jobs.get_mut(at)) else {
             return self.close(&entry, Some(DropCause::NotAuthorized), cx);
         };
         self.waiting.remove(&at);
@@ -422,7 +425,7 @@ impl Group {
         cause: Option<DropCause>,
         cx: &mut BacklogContext<'_>,
     ) -> Result<(), StoreError> {
-        let deliveries = self.jobs.remove(&entry.position).map_or(0, |job| job.deliveries);
+        let deliveries = self.jobs.remove(entry.position).map_or(0, |job| job.deliveries);
         let Some(cause) = cause else { return cx.queue.remove(entry, cx.tables) };
         self.waiting.remove(&entry.position);
         self.fail(entry, cause, deliveries, cx)

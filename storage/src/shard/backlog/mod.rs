@@ -12,6 +12,7 @@ mod dead_letter;
 mod declared;
 mod group;
 mod job;
+mod jobs;
 mod round;
 mod state;
 mod stream;

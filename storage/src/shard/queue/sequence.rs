@@ -285,12 +285,12 @@ impl Queue {
             self.read((self.head, until.min(self.spilled)), tables, &mut stored, |_| true)?;
             stored.iter().try_for_each(|entry| self.remove(entry, tables))?;
         }
-        while let Some(entry) =
-            self.unspilled.as_mut().and_then(|unspilled| unspilled.pop_before(until))
-        {
-            self.all.subtract(entry.size);
-            self.handed_out.subtract(entry.size);
-            tables.let_go(entry.weight());
+        if let Some(unspilled) = &mut self.unspilled {
+            unspilled.remove_before(until, |entry| {
+                self.all.subtract(entry.size);
+                self.handed_out.subtract(entry.size);
+                tables.let_go(entry.weight());
+            });
         }
         self.head = self.head.max(until);
         self.close_up();

@@ -47,14 +47,23 @@ impl Unspilled {
     pub(crate) fn remove(&mut self, at: Position) -> Option<Entry> {
         let entry = self.slot(at)?.take()?;
         self.len -= 1;
-        while self.slots.pop_front_if(|slot| slot.is_none()).is_some() {}
+        while let Some(None) = self.slots.front() {
+            self.slots.pop_front();
+        }
         Some(entry)
     }
 
-    /// Removes the first entry, if it lies before `until`.
+    /// Removes the entries before `until`, and shows each to `visit`.
     #[inline]
-    pub(super) fn pop_before(&mut self, until: Position) -> Option<Entry> {
-        self.remove(self.first().filter(|first| *first < until)?)
+    pub(super) fn remove_before(&mut self, until: Position, mut visit: impl FnMut(&Entry)) {
+        let is_staying =
+            |slot: &Option<Entry>| slot.as_ref().is_some_and(|it| it.position >= until);
+        let mut count = 0;
+        for slot in self.slots.iter().take_while(|slot| !is_staying(slot)) {
+            slot.iter().for_each(&mut visit);
+            (count, self.len) = (count + 1, self.len - usize::from(slot.is_some()));
+        }
+        self.slots.drain(..count);
     }
 
     pub(super) fn into_entries(self) -> impl Iterator<Item = Entry> {
