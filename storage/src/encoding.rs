@@ -14,6 +14,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::format::encode_into;
 use crate::message::Message;
 
+const MAX_RESERVED_VALUES: usize = 4096;
+
 /// A run of encoded values.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Encoded {
@@ -56,12 +58,17 @@ impl Encoded {
     ) -> Result<Vec<T>, postcard::Error> {
         let bodies = self.bodies.iter().rev().cloned().collect();
         let outer = SOURCE.replace(Some(Self { bytes: self.bytes.clone(), bodies }));
-        let mut values = Vec::new();
+        let (mut values, len) = (Vec::new(), part.len());
         let mut decode = || {
             while !part.is_empty() {
                 let value;
                 (value, part) = postcard::take_from_bytes(part)?;
                 values.push(value);
+                if values.len() == values.capacity() {
+                    // Those that follow are likely to be as long as those so far.
+                    let more = values.len() * part.len() / (len - part.len());
+                    values.reserve(more.min(MAX_RESERVED_VALUES));
+                }
             }
             Ok(())
         };

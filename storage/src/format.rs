@@ -24,6 +24,7 @@
 //! a group. So format 1 is read in place: see [`with_added_field`]. Only its logs and the node's
 //! own keys move, to the journal (`folder/format_1.rs`).
 
+use postcard::ser_flavors::Flavor;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -67,8 +68,35 @@ pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
     bytes
 }
 
+#[inline]
 pub(crate) fn encode_into(value: &impl Serialize, bytes: &mut Vec<u8>) {
-    postcard::to_io(value, bytes).expect("a Vec takes any write, and every length is known");
+    postcard::serialize_with_flavor(value, Append(bytes)).expect("every length is known");
+}
+
+/// Most numbers take one byte, which is too little for a call of `memcpy`.
+struct Append<'a>(&'a mut Vec<u8>);
+
+impl Flavor for Append<'_> {
+    type Output = ();
+
+    #[inline]
+    fn try_push(&mut self, byte: u8) -> postcard::Result<()> {
+        self.0.push(byte);
+        Ok(())
+    }
+
+    #[inline]
+    fn try_extend(&mut self, bytes: &[u8]) -> postcard::Result<()> {
+        match *bytes {
+            [only] => self.0.push(only),
+            _ => self.0.extend_from_slice(bytes),
+        }
+        Ok(())
+    }
+
+    fn finalize(self) -> postcard::Result<()> {
+        Ok(())
+    }
 }
 
 /// Makes a header or an `inflight` value of format 1 one of format 2, whose added field is an
