@@ -55,10 +55,11 @@ impl Host for Shared {
         let (mut sender, mut recipients) =
             (MailSender::new(self.mailboxes.clone()), Recipients::default());
         for (message, relay) in relays {
+            let publication = Publication::of(&message);
             if relay.to_subscribers {
-                self.routes.read().find_local(Headers::of(&message), &mut recipients);
+                self.routes.read().find_local(&publication.parts, &mut recipients);
             }
-            let weight = Publication::of(&message).weight();
+            let weight = publication.weight();
             for (to, grant) in recipients.list.drain(..).chain(relay.members) {
                 sender.add(to, Mail::Publish(to, message.clone(), grant), weight);
             }

@@ -28,8 +28,8 @@ pub(super) enum FrameItem {
 /// What a channel sends.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Packet {
-    /// A run of [`PeerMessage`]s.
-    Segment { pass: u64, number: u64, messages: Encoded },
+    /// A run of [`PeerMessage`]s. Unless it `is_awaited`, its `Ack` may wait for a probe.
+    Segment { pass: u64, number: u64, is_awaited: bool, messages: Encoded },
     /// The segments up to `sent` have been sent.
     Probe { pass: u64, sent: u64 },
     /// The segments up to `received` have arrived. The next was lost in the pass `gap`.

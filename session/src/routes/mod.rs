@@ -96,7 +96,7 @@ impl Routes {
     /// Replaces `recipients`, and returns where the message must be stored.
     #[inline]
     pub(crate) fn find(&self, headers: Headers<'_>, recipients: &mut Recipients) -> Targets {
-        let Headers { topic, qos, retain, .. } = headers;
+        let Headers { topic, qos, retain, sender } = headers;
         recipients.list.clear();
         recipients.unauthorized = 0;
         let mut targets = Targets { retain, ..Targets::default() };
@@ -116,7 +116,7 @@ impl Routes {
                 recipients.unauthorized += u64::from(picked.is_err());
             }
         });
-        recipients.add(headers, lists);
+        recipients.add(qos, retain, sender, lists);
         targets
     }
 
@@ -153,7 +153,7 @@ impl Routes {
 impl Recipients {
     /// Adds the connections in `lists` that get the message directly, once each.
     #[inline]
-    fn add(&mut self, Headers { qos, retain, sender, .. }: Headers<'_>, lists: Lists<'_>) {
+    fn add(&mut self, qos: QoS, retain: bool, sender: Option<ConnectionId>, lists: Lists<'_>) {
         let Self { list, overlapping, .. } = self;
         // MQTT-3.8.3-3
         let is_wanted = |((connection, _), terms): &(Key, Terms)| {

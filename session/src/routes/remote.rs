@@ -2,11 +2,12 @@
 
 use keelmq_storage::cluster::{Demand, Recipient, Route, RouteUpdate};
 use keelmq_storage::ids::Incarnation;
+use keelmq_storage::message::Parts;
 
 use super::change::{Change, Edit};
 use super::group::GroupEdit;
 use super::shared::Transaction;
-use super::{Headers, Lists, Recipients, Routes, Subscriber};
+use super::{Lists, Recipients, Routes, Subscriber};
 
 /// The changes that the other nodes have yet to be told of.
 #[derive(Default)]
@@ -19,12 +20,12 @@ pub(super) struct Updates {
 impl Routes {
     /// Adds this node's ordinary subscribers to `recipients`. The node that relays the
     /// message has already picked the members of groups, and sent it to the shards.
-    pub(crate) fn find_local(&self, headers: Headers<'_>, recipients: &mut Recipients) {
+    pub(crate) fn find_local(&self, message: &Parts<'_>, recipients: &mut Recipients) {
         let mut lists = Lists::new();
-        self.tree.for_each_match(headers.topic, |route| {
+        self.tree.for_each_match(message.topic, |route| {
             lists.extend(Some(&route.connected).filter(|list| !list.is_empty()));
         });
-        recipients.add(headers, lists);
+        recipients.add(message.qos, message.retain, None, lists);
     }
 
     /// What this node's ordinary subscribers to `pattern` need from the other nodes.

@@ -17,6 +17,9 @@ const SEGMENT_BYTES: usize = 256 << 10;
 /// A further segment is sent only while less than this is unacknowledged.
 const WINDOW_BYTES: usize = 8 << 20;
 
+/// The sender asks for an acknowledgement once it keeps this much.
+const ACK_BYTES: usize = WINDOW_BYTES / 8;
+
 /// Both directions between two incarnations. A `T` is dropped once the message that it was sent with
 /// has arrived, or with the channel.
 pub(super) struct Channel<T> {
@@ -33,6 +36,8 @@ pub(super) struct Channel<T> {
     received: u64,
     /// The acknowledgement to send next, with its gap.
     pending_ack: Option<Option<u64>>,
+    /// Whether that is worth a frame of its own. Otherwise it goes with the next segment.
+    is_ack_awaited: bool,
 }
 
 struct Segment<B, T> {
@@ -52,6 +57,7 @@ impl<T> Channel<T> {
             is_probe_due: false,
             received: 0,
             pending_ack: None,
+            is_ack_awaited: false,
         }
     }
 
@@ -68,7 +74,8 @@ impl<T> Channel<T> {
     /// acknowledged, so its sender never takes it for delivered.
     pub(super) fn receive<M: DeserializeOwned>(&mut self, packet: Packet) -> Option<Vec<M>> {
         let (pass, last) = match packet {
-            Packet::Segment { number, messages, .. } if number == self.received + 1 => {
+            Packet::Segment { number, is_awaited, messages, .. } if number == self.received + 1 => {
+                self.is_ack_awaited |= is_awaited;
                 let decoded =
                     messages.decode().inspect_err(|error| tracing::error!(%error, "bad segment"));
                 return decoded
@@ -84,6 +91,7 @@ impl<T> Channel<T> {
             }
         };
         self.pending_ack = Some(Some(pass).filter(|_| last > self.received));
+        self.is_ack_awaited = true;
         None
     }
 
@@ -110,10 +118,13 @@ impl<T> Channel<T> {
 
     /// Unless it `may_acknowledge`, the peer soon stops sending.
     pub(super) fn transmit(&mut self, may_acknowledge: bool, mut send: impl FnMut(Packet)) {
-        if let Some(gap) = self.pending_ack.take_if(|_| may_acknowledge) {
+        self.seal();
+        let has_segments = self.unacked.len() as u64 > self.sent - self.acked;
+        let is_ack_due = may_acknowledge && (self.is_ack_awaited || has_segments);
+        if let Some(gap) = self.pending_ack.take_if(|_| is_ack_due) {
+            self.is_ack_awaited = false;
             send(Packet::Ack { received: self.received, gap });
         }
-        self.seal();
         while self.sent_bytes < WINDOW_BYTES
             && let Some(segment) = self.unacked.get((self.sent - self.acked) as usize)
         {
@@ -122,6 +133,7 @@ impl<T> Channel<T> {
             send(Packet::Segment {
                 pass: self.pass,
                 number: self.sent,
+                is_awaited: !segment.waiting.is_empty() || self.sent_bytes >= ACK_BYTES,
                 messages: segment.messages.clone(),
             });
         }
@@ -182,6 +194,22 @@ mod tests {
             }
             assert_eq!((&read, &arrived), (&Vec::from_iter(0..500), &read), "seed {seed}");
         }
+    }
+
+    #[test]
+    fn only_a_segment_that_somebody_waits_for_is_acknowledged_before_a_probe() {
+        let (mut sender, mut receiver) = (Channel::<()>::new(), Channel::<()>::new());
+        let mut unacked_after = |act: &dyn Fn(&mut Channel<()>)| {
+            act(&mut sender);
+            sender.transmit(true, |packet| _ = receiver.receive::<Vec<u8>>(packet));
+            receiver.transmit(true, |packet| _ = sender.receive::<Vec<u8>>(packet));
+            sender.unacked.len()
+        };
+        assert_eq!(unacked_after(&|it| it.send(&vec![1_u8], None)), 1);
+        assert_eq!(unacked_after(&|it| it.send(&vec![2_u8], Some(()))), 0);
+        assert_eq!(unacked_after(&|it| it.send(&vec![3_u8], None)), 1);
+        assert_eq!(unacked_after(&Channel::tick), 0);
+        assert_eq!(unacked_after(&|it| it.send(&vec![4_u8; ACK_BYTES], None)), 0);
     }
 
     #[test]

@@ -25,6 +25,9 @@ const MAX_HANDSHAKES: usize = 64;
 /// A link is not read from while this much of it waits to be handled.
 const MAX_UNHANDLED_BYTES: usize = 8 << 20;
 
+/// By itself, rustls would make a system call for every 4 KiB.
+const READ_BYTES: usize = 64 << 10;
+
 /// A frame, which counts against its link until it is dropped.
 pub(crate) struct ReceivedFrame {
     pub(crate) frame: Encoded,
@@ -51,6 +54,7 @@ pub(crate) async fn accept(
         let handshake = tokio::spawn(async move {
             let accepted = async {
                 configure(&stream)?;
+                let stream = BufReader::with_capacity(READ_BYTES, stream);
                 timeout(HANDSHAKE_TIMEOUT, acceptor.accept(stream)).await?
             };
             match accepted.await {
@@ -63,7 +67,7 @@ pub(crate) async fn accept(
 }
 
 async fn read(
-    stream: TlsStream<TcpStream>,
+    stream: TlsStream<BufReader<TcpStream>>,
     bodies: SharedBodies,
     deliver: impl Fn(ReceivedFrame),
 ) -> io::Result<()> {
