@@ -15,6 +15,8 @@ pub async fn measure(clients: &Clients<'_>, pids: &[u32]) -> Result<Memory, Erro
     let load =
         Load { shape: Shape::Pairs(count), qos: 0, window: 0, persistent: false, payload_bytes: 0 };
 
+    // A broker may listen before it has finished starting. What it needs for that is no connection's.
+    clients.disconnect([clients.clean_subscriber().await?.stream]).await;
     let before = process::usage(pids)?.resident_bytes;
     let mut connections = clients.subscribers(load).await?;
     tokio::time::sleep(SETTLE).await;
