@@ -10,6 +10,7 @@ use super::replication::Replication;
 use crate::error::StoreError;
 use crate::ids::{ShardId, ShardSet};
 use crate::notice::NoticeSink;
+use crate::request::Events;
 use crate::store::LaneInput;
 use crate::time::{ClockReading, Timestamp};
 
@@ -219,6 +220,8 @@ impl<R: Replication> Lane<R> {
             lane.outgoing.take_for_lanes().post(&lane.store, incarnation);
         }
         lane.client.post();
+        // Some notices go to all proposers, and only those of the workers have a use for them.
+        lane.client.take_events(&mut Events::default());
     }
 
     fn is_settled(&self) -> bool {

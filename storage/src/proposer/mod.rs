@@ -353,6 +353,11 @@ impl Proposer {
         self.pipeline.batcher.take_batches()
     }
 
+    /// Whether it has proposed a retained update to that topic's shard since the last call.
+    pub(crate) fn take_has_retained(&mut self) -> bool {
+        std::mem::take(&mut self.publishes.has_retained)
+    }
+
     #[inline]
     pub(crate) fn take_output(&mut self) -> Option<Output> {
         self.pipeline.outputs.pop_front()

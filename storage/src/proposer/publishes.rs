@@ -20,6 +20,8 @@ const MAX_FLUSHES: usize = 1024;
 pub(crate) struct Publishes {
     /// By shard, the last batch with a retained update for that shard.
     last_retained: Vec<u64>,
+    /// Whether there has been a retained update since this was last cleared.
+    pub(super) has_retained: bool,
     /// By shard and target, the last batch that put a retained update into that shard's outbox.
     posted_retained: BTreeMap<(ShardId, ShardId), u64>,
     /// The client ids with a retained update in an outbox, and the batch that posted it.
@@ -34,6 +36,7 @@ impl Publishes {
     pub(crate) fn new(shards: u8, origin: u64) -> Self {
         Self {
             last_retained: vec![0; shards.into()],
+            has_retained: false,
             posted_retained: BTreeMap::new(),
             via_outbox: HashMap::default(),
             flushes: 0,
@@ -210,7 +213,7 @@ impl Publishes {
             pipeline.batcher.propose(shard, command, urgency);
             let batch = pipeline.batcher.latest_batch(shard);
             if retains {
-                self.last_retained[shard.index()] = batch;
+                (self.last_retained[shard.index()], self.has_retained) = (batch, true);
             }
             if seq.is_none() {
                 pipeline.waits.await_applied(shard, batch, wait);

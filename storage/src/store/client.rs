@@ -6,6 +6,7 @@ use std::mem::take;
 
 use super::completion::Completion;
 use super::handle::Store;
+use super::inbox::Inbox;
 use super::mail::{LaneInput, ProposerInput, ProposerMail, ShardRequest};
 use crate::cluster::PeerRequest;
 use crate::encoding::Encoder;
@@ -121,8 +122,13 @@ impl StoreClient {
     /// Sends off all that the proposer has produced.
     pub fn post(&mut self) {
         self.collect();
-        for (lane, inputs) in self.unposted.for_lanes.iter_mut().enumerate() {
-            self.store.inbox(lane).post(inputs);
+        let (inboxes, inputs) = (self.store.inboxes(), &mut self.unposted.for_lanes);
+        // The publisher's next update, or its will, may be in a batch for its own shard. That shard
+        // must not be able to forward it ahead of this one.
+        if self.proposer.as_mut().is_some_and(Proposer::take_has_retained) {
+            Inbox::post_together(inboxes, inputs);
+        } else {
+            inboxes.iter().zip(inputs).for_each(|(inbox, inputs)| inbox.post(inputs));
         }
         self.post_to_others();
         self.unposted.completed.clear();

@@ -189,6 +189,10 @@ impl Store {
         &self.0.lanes[lane]
     }
 
+    pub(super) fn inboxes(&self) -> &[Inbox<LaneInput>] {
+        &self.0.lanes
+    }
+
     pub(super) fn peers(&self) -> Option<&dyn Peers> {
         self.0.peers.as_deref()
     }

@@ -49,6 +49,23 @@ impl<T> Inbox<T> {
         }
     }
 
+    /// Posts to each inbox its part of `items`, so that no reader takes its part before all have
+    /// theirs. All callers must give the inboxes in the same order.
+    pub(crate) fn post_together(inboxes: &[Self], items: &mut [Vec<T>]) {
+        let parts = inboxes.iter().zip(&mut *items).filter(|(_, part)| !part.is_empty());
+        let (mut locked, mut wakers) = (Vec::new(), Vec::new());
+        for (inbox, part) in parts {
+            let state = locked.push_mut(inbox.state());
+            if !state.is_closed {
+                wakers.extend(state.waiting.is_empty().then(|| state.waker.clone()));
+                state.waiting.append(part);
+            }
+        }
+        drop(locked);
+        items.iter_mut().for_each(Vec::clear);
+        wakers.into_iter().for_each(Waker::wake);
+    }
+
     /// Gives the reader a turn, for something other than an item.
     pub fn wake(&self) {
         wake(self.state());

@@ -22,6 +22,7 @@ pub struct Node {
     pub disk: Arc<FaultyDisk>,
     pub journal: Arc<SimulatedFiles>,
     pub settings: Settings,
+    pub durability: Durability,
     pub routes: Routes,
     /// What the wall clock shows, in milliseconds.
     pub date: u64,
@@ -42,6 +43,7 @@ impl Node {
             journal: Arc::default(),
             starts: 0,
             settings: Settings { shards, workers: 1, lanes: 2, declaration: declaration(quota) },
+            durability: Durability::Fsync,
             routes: Routes::default(),
             date: 1_800_000_000_000,
             engine: None,
@@ -68,7 +70,7 @@ impl Node {
 
     /// Opens the disks. The node must be down.
     pub fn storage(&self) -> Result<Storage, DiskError> {
-        let (durability, bodies) = (Durability::Fsync, self.disk.bodies().clone());
+        let (durability, bodies) = (self.durability, self.disk.bodies().clone());
         let options = Options { durability, capacity_bytes: 4 << 20, bodies, seed: 1 };
         let journal = Journal::open(self.journal.clone(), options)?;
         Ok(Storage::new(self.disk.clone(), journal, Retry::never()))
@@ -129,6 +131,11 @@ impl Node {
         let time = self.reading();
         let stepped = self.engine.as_mut()?.step(time);
         self.survive(stepped)
+    }
+
+    pub fn post_with_preemption(&mut self) {
+        let time = self.reading();
+        self.engine.as_mut().unwrap().post_with_preemption(time);
     }
 
     /// Does all that is due now, and returns when more will be.

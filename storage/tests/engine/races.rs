@@ -1,11 +1,12 @@
 //! Requests that race with each other or with a crash, each played out in a fixed order.
 
 use keelmq_protocol::{PacketId, Position, QoS, Stage, Terms};
-use keelmq_storage::disk::Family;
+use keelmq_storage::disk::{Durability, Family};
 use keelmq_storage::identity::Identity;
-use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::ids::{ConnectionId, ShardId};
 use keelmq_storage::message::Parts;
 use keelmq_storage::policy::{Overflow, Quota};
+use keelmq_storage::replica::Replica;
 use keelmq_storage::request::{Event, Request, RetainedQuery};
 use keelmq_storage::session::{
     Change, Connect, Disconnect, OtherUser, Progress, RetainedBatch, RetainedCursor,
@@ -199,6 +200,46 @@ fn a_retained_update_does_not_overtake_one_at_qos_2() {
     node.publish_claimed(&publisher, retained("r", "older"));
     node.publish(retained("r", "newer"));
     assert_eq!(text(&node.retained("r")[0]), "newer");
+}
+
+#[test]
+fn a_will_does_not_overtake_a_retained_update_that_is_posted_with_its_disconnect() {
+    let mut node = node();
+    for (connection, name) in (1..).zip(numbers(0..16)) {
+        let topic = format!("status/{name}");
+        let status = |text| Parts { publisher: name.as_bytes(), ..retained(&topic, text) };
+        let will = will(status("offline"), 0);
+        let peer = node.connect(Connect { will, ..clean(&name, connection) });
+        node.settle();
+
+        node.publish(status("online"));
+        let change = Change::Disconnect(Disconnect::default());
+        let released = node.ask(|reply| Request::Change(peer.handle(), change, reply));
+        node.post_with_preemption();
+        node.wait(released);
+        node.settle();
+        assert_eq!(text(&node.retained(&topic)[0]), "offline", "{topic}");
+    }
+}
+
+/// A shard's checkpoint must not know of a forward that its source's log has forgotten.
+#[test]
+fn a_journal_that_is_not_synced_for_acknowledgements_is_synced_for_a_checkpoint() {
+    let mut node = node();
+    node.stop();
+    node.durability = Durability::Os;
+    node.boot().unwrap();
+    node.absentee("a", "t");
+    let before = node.disk.inner.writes();
+    while node.disk.inner.writes() == before {
+        node.tick(100);
+        node.step();
+    }
+    node.kill();
+    node.journal.power_cut(0);
+    let (storage, shard) = (node.storage().unwrap(), ShardId::of(b"a", 4));
+    let checkpointed = Replica::load(shard, &storage).unwrap().applied();
+    assert_eq!(storage.journal.indexes(shard).pop().map(|it| it.end - 1), Some(checkpointed));
 }
 
 #[test]

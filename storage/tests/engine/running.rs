@@ -1,7 +1,7 @@
 //! A lone node's store with one worker, whose parts take turns on this thread.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::Duration;
 
@@ -23,6 +23,12 @@ pub struct Running {
 
 #[derive(Default)]
 struct Flag(AtomicBool);
+
+/// A lane that takes the core as soon as it is woken.
+struct Preempting {
+    lane: Mutex<Option<Lane<Solo>>>,
+    time: ClockReading,
+}
 
 impl Running {
     pub fn open(
@@ -57,6 +63,19 @@ impl Running {
         Ok(write_at.into_iter().fold(time.now.after(wait), Timestamp::min))
     }
 
+    /// Posts what has been submitted, and gives each lane a turn at the moment when it is woken.
+    pub fn post_with_preemption(&mut self, time: ClockReading) {
+        let lanes = Vec::from_iter(self.lanes.drain(..).map(|mut lane| {
+            let preempting = Arc::new(Preempting { lane: None.into(), time });
+            lane.set_waker(&preempting.clone().into());
+            *preempting.lane.lock().unwrap() = Some(lane);
+            preempting
+        }));
+        self.client.post();
+        self.lanes.extend(lanes.iter().filter_map(|it| it.lane.lock().unwrap().take()));
+        self.lanes.iter_mut().for_each(|lane| lane.set_waker(&self.is_woken.clone().into()));
+    }
+
     pub fn stop(mut self, time: ClockReading) -> Result<(), StoreError> {
         self.client.post();
         wind_down(&mut self.lanes, time, Duration::ZERO)?;
@@ -75,5 +94,13 @@ impl Running {
 impl Wake for Flag {
     fn wake(self: Arc<Self>) {
         self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+impl Wake for Preempting {
+    fn wake(self: Arc<Self>) {
+        if let Ok(Some(lane)) = self.lane.try_lock().as_deref_mut() {
+            lane.step(self.time, Duration::ZERO).unwrap();
+        }
     }
 }
