@@ -98,10 +98,11 @@ impl CheckpointWriter {
         weight: usize,
         covers: Option<u64>,
     ) -> Arc<Checkpoint> {
+        // These are read under the lock, so that they rise along the queue.
+        let mut queue = lock(&self.queue);
         let (after, since) = (self.journal.appended(), self.journal.written_bytes());
         let is_written = false.into();
         let checkpoint = Arc::new(Checkpoint { writes, covers, weight, after, since, is_written });
-        let mut queue = lock(&self.queue);
         queue.push_back(checkpoint.clone());
         self.unwritten_bytes.fetch_add(weight, Ordering::Relaxed);
         self.oldest.store(queue[0].since, Ordering::Relaxed);
