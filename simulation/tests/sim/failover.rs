@@ -1,6 +1,7 @@
 //! How a cluster with the default settings behaves while one node is dead, cut off or unsteady.
 
 use keelmq_protocol::QoS;
+use keelmq_simulation::history::Draft;
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::network::Trouble;
 use keelmq_simulation::node::Thread;
@@ -105,6 +106,24 @@ fn a_node_whose_journal_hangs_loses_its_leads_and_then_its_lease() {
     world.wait("it keeps its lease", |world| !world.is_leased(0));
     world.nodes[0].hold(&[Thread::Journal], 0);
     conclude(world);
+}
+
+#[test]
+fn a_node_without_a_majority_stops_writing_although_its_logs_fill_its_journal() {
+    let mut world = World::formed(0, Layout::of(3, 3));
+    let client = world.client_under(0, 0);
+    [1, 2].into_iter().for_each(|node| world.nodes[node].kill());
+    for _ in 0..5 {
+        let draft = world.draft("t", QoS::AtLeastOnce);
+        world.publish(client, Draft { retain: true, payload_len: 90 << 10, ..draft });
+    }
+    let written = |world: &World| world.nodes[0].disks.journal.written_bytes();
+    let start = written(&world);
+    world.run_for(10 * SECOND);
+    let settled = written(&world);
+    assert!(settled - start > 450 << 10, "the entries have not been logged");
+    world.run_for(10 * SECOND);
+    assert_eq!(written(&world), settled);
 }
 
 #[test]

@@ -16,6 +16,7 @@ use keelmq_simulation::time::{MILLISECOND, SECOND, Time};
 use keelmq_simulation::workload::{Mix, Workload, random_policies};
 use keelmq_simulation::world::World;
 use keelmq_storage::disk::{Family, WriteFault};
+use keelmq_storage::ids::DEFAULT_SHARDS;
 use keelmq_storage::request::Request;
 
 #[test]
@@ -28,6 +29,18 @@ fn a_new_node_joins_although_a_seed_that_has_answered_it_is_dead() {
         assert!(!world.is_leased(new));
         world.nodes[dead].kill();
         world.wait("it does not join", |world| world.is_leased(new));
+    }
+}
+
+#[test]
+fn new_nodes_with_the_default_number_of_shards_follow_one_that_has_fewer() {
+    for (seed, smallest) in (0..).zip(0..3) {
+        let mut world = World::new(seed, Layout { shards: DEFAULT_SHARDS, ..Layout::of(3, 3) });
+        world.wipe(smallest);
+        world.nodes[smallest].setup.layout.shards = 2;
+        world.boot(smallest);
+        world.wait("the cluster does not form", |world| world.is_healthy());
+        assert_eq!(world.status(0).shards.len(), 2);
     }
 }
 
