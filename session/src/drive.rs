@@ -123,6 +123,7 @@ fn read(
         endpoint.handle_input(worker, input)
     });
     worker.read_buffer = buffer;
+    worker.submit_if_many();
     reading.unwrap_or_else(|error| {
         endpoint.handle_error(worker, error);
         Reading::Interrupted

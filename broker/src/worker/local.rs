@@ -46,7 +46,8 @@ impl LocalWorker {
         seed: u64,
     ) -> Self {
         let clock = store.clock().clone();
-        let (client, shell) = (StoreClient::new(&store, index, seed), Box::new(StoreShell(store)));
+        let (client, shell) =
+            (StoreClient::new(&store, index, seed), Box::new(StoreShell::new(store)));
         let state = Worker::new(index, shared, client, settings::policy(&auth), shell);
         Self { auth: CurrentPolicy::new(auth), state: state.into(), clock, closing: Rc::default() }
     }

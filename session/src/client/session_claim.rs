@@ -140,8 +140,7 @@ impl SessionClaim {
             Ok(None) => Ok(self.ask_for_session(worker)),
             Ok(Some(previous)) => {
                 let (reply, released) = Pending::channel();
-                worker.shared.mailboxes[previous.worker()]
-                    .send(Mail::TakeOver(previous, Some(reply)));
+                worker.shared.mailboxes[previous.worker()].send(Mail::TakeOver(previous, reply));
                 Ok(State::AwaitRelease(released))
             }
             Err(Refusal::OtherUser) => Err(OTHER_USER.into()),

@@ -21,7 +21,7 @@ pub(crate) enum Mail {
     Store(ProposerMail),
     /// Closes a connection whose client id another has claimed. The worker drops the reply once the
     /// connection has released its session.
-    TakeOver(ConnectionId, Option<Reply<()>>),
+    TakeOver(ConnectionId, Reply<()>),
     /// The worker drops the reply once it has handled the mail before this.
     CatchUp {
         _done: Reply<()>,

@@ -173,9 +173,9 @@ impl Clients {
     }
 
     /// Closes a connection, and drops `successor` once it has released its session.
-    pub(super) fn take_over(&mut self, id: ConnectionId, successor: Option<Reply<()>>) {
+    pub(super) fn take_over(&mut self, id: ConnectionId, successor: Reply<()>) {
         if let Some(client) = self.get(id) {
-            client.successor = successor;
+            client.successor = Some(successor);
             client.close(TAKEN_OVER);
         }
     }

@@ -66,6 +66,13 @@ impl FanOut {
         self.burst_bytes > MAX_BURST_BYTES
     }
 
+    /// Posts the copies that were held until the mail came. If a worker is far behind, the next
+    /// turn's publisher waits for it.
+    pub(super) fn end_mail(&mut self) {
+        self.burst_bytes = 0;
+        self.post_copies();
+    }
+
     #[inline]
     pub(super) fn end_turn(&mut self) -> Option<usize> {
         self.burst_bytes = 0;

@@ -37,6 +37,9 @@ const OVERDUE: Violation = Violation::new(
     "the client has not acknowledged a group's message in time (queues.ack_timeout)",
 );
 
+/// These take a worker about as long as a sync takes a fast disk.
+const MANY_REQUESTS: usize = 384;
+
 pub struct Worker {
     pub(crate) shared: Arc<Shared>,
     pub(crate) settings: Settings,
@@ -108,6 +111,16 @@ impl Worker {
     pub fn submit_requests(&mut self) {
         self.propose_requests();
         self.post_to_store();
+    }
+
+    /// Submits the waiting requests if they are enough for a write. The disk then works on those while
+    /// the other connections are read.
+    #[inline]
+    pub(crate) fn submit_if_many(&mut self) {
+        if self.requests.waiting.len() >= MANY_REQUESTS {
+            self.submit_requests();
+            self.shell.let_lanes_run();
+        }
     }
 
     fn propose_requests(&mut self) {
@@ -222,7 +235,7 @@ impl Worker {
             }
         }
         self.mails = mails;
-        self.end_turn();
+        self.fan_out.end_mail();
         if has_store_mail {
             self.post_to_store();
         }

@@ -11,6 +11,9 @@ pub trait Shell {
     /// Shows it requests just before they go to the store.
     fn observe(&mut self, _requests: &mut [Request]) {}
 
+    /// The worker has posted a large batch to the lanes, and may have more input to read.
+    fn let_lanes_run(&self) {}
+
     /// Whether new messages must be refused, so that consumers have room to drain.
     fn is_low_on_space(&self) -> bool;
 
