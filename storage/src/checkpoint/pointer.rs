@@ -7,7 +7,7 @@
 //! | `holders` | a body's id | its number, and how many pointers it has |
 //! | `holders` | (empty) | how many numbers have been given out |
 //!
-//! Numbers are big-endian. A body never changes, and its number is not used again.
+//! Numbers are big-endian. A body never changes while any pointer has its number.
 
 use crate::disk::Family;
 use crate::message::BodyId;

@@ -20,7 +20,7 @@ use crate::disk::{Durability, Family, key_after};
 /// How many of a column's latest deletions are looked up. They stand in for the earlier ones.
 const SAMPLE_SIZE: usize = 4096;
 const LAST_LEVEL: i32 = 6;
-/// No log entry has this key, since their keys begin with a shard's number, which is lower.
+/// A key of the log's column, which only format 1 has used. Its keys begin with a lower byte.
 const UNUSED_LOG_KEY: [u8; 4] = [0xff; 4];
 
 type PerColumn<T> = [T; Column::COUNT];

@@ -97,7 +97,7 @@ impl DataDir {
         self.manifest.shards
     }
 
-    /// Whether it had when it was opened.
+    /// Whether the folder had format 1 when it was opened.
     pub(super) fn has_format_1(&self) -> bool {
         self.manifest.format == 1
     }
