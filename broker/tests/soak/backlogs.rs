@@ -31,7 +31,7 @@ async fn fill(broker: &mut Broker, topic: &str) {
         peaks.push(broker.peak_rss_bytes() / MIB);
     }
     println!("stored {} MiB, with peaks of {peaks:?} MiB", broker.disk_bytes() / MIB);
-    assert!(peaks[STEPS - 1] < (peaks[0] + 48).min(256));
+    assert!(peaks[STEPS - 1] < (peaks[0] + 48).min(250));
     let started = Instant::now();
     broker.restart(Stop::Kill).await;
     broker.client("first").await;
@@ -42,7 +42,7 @@ async fn fill(broker: &mut Broker, topic: &str) {
 fn assert_light(broker: &Broker, started: Instant) {
     let peak = broker.peak_rss_bytes() / MIB;
     println!("drained in {:.1?}, with a peak of {peak} MiB", started.elapsed());
-    assert!(peak < 256);
+    assert!(peak < 250);
 }
 
 #[tokio::test]

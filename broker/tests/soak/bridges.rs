@@ -40,7 +40,7 @@ async fn a_million_messages_of_an_outage_arrive_in_order_in_flat_memory() {
         assert_eq!(edge.drained().await.dropped, 0);
         let (time, peak) = (started.elapsed(), edge.peak_rss_bytes() / MIB);
         println!("restarted in {restart:.2?}; drained in {time:.1?}, with a peak of {peak} MiB");
-        assert!(peaks[3] < peaks[0] + 48 && peaks[3].max(peak) < 256);
+        assert!(peaks[3] < peaks[0] + 48 && peaks[3].max(peak) < 250);
         assert!(restart < Duration::from_secs(3));
     }
 }

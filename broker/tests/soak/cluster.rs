@@ -80,7 +80,7 @@ async fn two_gigabytes_migrate_in_flat_memory() {
     assert!(drain.status().await.unwrap().success());
     let peaks = [0, 1].map(|index| cluster[index].peak_rss_bytes() / MIB);
     println!("migrated in {:.1?}, peak RSS {peaks:?} MiB", started.elapsed());
-    assert!(peaks.iter().all(|peak| *peak < 256));
+    assert!(peaks.iter().all(|peak| *peak < 250));
     each(&ids, async |id| {
         let mut client = cluster[1].connect(persistent(Version::V5, id).keep_alive(0)).await;
         expect_numbers(&mut client, 0..20_000).await;

@@ -21,7 +21,7 @@ use workloads::{Backlog, Visit, acknowledged_traffic, client_churn};
 
 async fn assert_light(backlog: Backlog) {
     let cost = backlog.run().await;
-    assert!(cost.peak_rss_bytes < 256 * MIB, "{cost:?}");
+    assert!(cost.peak_rss_bytes < 250 * MIB, "{cost:?}");
     assert!(cost.slowest_start < Duration::from_secs(3), "{cost:?}");
 }
 

@@ -52,7 +52,7 @@ pub(crate) struct MailSender {
     batches: Vec<Batch>,
     /// The workers whose batch is not empty.
     addressed: Vec<usize>,
-    /// A worker that was far behind when it got mail from [`Self::post_early`].
+    /// A worker that has been seen far behind since the last [`Self::post`].
     congested: Option<usize>,
 }
 
@@ -161,6 +161,11 @@ impl MailSender {
         if !self.addressed.is_empty() {
             self.post_all();
         }
+    }
+
+    /// Has the next [`Self::post`] name `worker`, if that is far behind.
+    pub(crate) fn note_congestion(&mut self, worker: usize) {
+        self.congested = self.congested.or(self.mailboxes[worker].is_congested().then_some(worker));
     }
 
     /// A worker that is woken may take the core, so all have their mail before that.

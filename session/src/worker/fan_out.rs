@@ -35,6 +35,14 @@ impl FanOut {
         self.recipients.list = recipients;
     }
 
+    /// Takes [`Self::recipients`], to send to them later. If the worker of one is far behind, the
+    /// publisher waits for it as if they had been sent to.
+    pub(super) fn hold(&mut self) -> Vec<(ConnectionId, Grant)> {
+        let workers = self.recipients.list.iter().map(|(to, _)| to.worker());
+        workers.filter(|it| *it != self.worker).for_each(|it| self.mail.note_congestion(it));
+        self.recipients.list.drain(..).collect()
+    }
+
     /// Posts the copies for other workers that have been made so far.
     #[inline]
     pub(super) fn post_copies(&mut self) {
@@ -64,13 +72,6 @@ impl FanOut {
     #[inline]
     pub(super) fn is_turn_over(&self) -> bool {
         self.burst_bytes > MAX_BURST_BYTES
-    }
-
-    /// Posts the copies that were held until the mail came. If a worker is far behind, the next
-    /// turn's publisher waits for it.
-    pub(super) fn end_mail(&mut self) {
-        self.burst_bytes = 0;
-        self.post_copies();
     }
 
     #[inline]

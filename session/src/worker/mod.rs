@@ -37,7 +37,7 @@ const OVERDUE: Violation = Violation::new(
     "the client has not acknowledged a group's message in time (queues.ack_timeout)",
 );
 
-/// These take a worker about as long as a sync takes a fast disk.
+/// A worker reads this many requests in about the time of one sync on a fast disk.
 const MANY_REQUESTS: usize = 384;
 
 pub struct Worker {
@@ -235,7 +235,7 @@ impl Worker {
             }
         }
         self.mails = mails;
-        self.fan_out.end_mail();
+        self.end_turn();
         if has_store_mail {
             self.post_to_store();
         }

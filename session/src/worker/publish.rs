@@ -271,7 +271,7 @@ impl Worker {
     #[inline]
     fn hold(&mut self, publication: &Publication<'_>) -> Option<Box<Held>> {
         self.must_hold().then(|| {
-            let recipients = self.fan_out.recipients.list.drain(..).collect();
+            let recipients = self.fan_out.hold();
             Box::new(Held { message: publication.message().clone(), recipients })
         })
     }

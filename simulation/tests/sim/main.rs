@@ -1,5 +1,6 @@
 //! Random runs, and races whose order of events a script sets.
 
+mod backpressure;
 mod backups;
 mod bridges;
 mod clocks;

@@ -22,7 +22,8 @@ pub(super) struct Segments {
     spares: Vec<u32>,
     /// No file has this number or a greater one.
     next_number: u32,
-    /// The positions in the newest file that have never been written.
+    /// The positions in the newest file that have never been written. A restart forgets them, which
+    /// only slows the syncs in the rest of that file.
     unwritten: Range<u64>,
 }
 

@@ -123,8 +123,8 @@ impl StoreClient {
     pub fn post(&mut self) {
         self.collect();
         let (inboxes, inputs) = (self.store.inboxes(), &mut self.unposted.for_lanes);
-        // The publisher's next update, or its will, may be in a batch for its own shard. That shard
-        // must not be able to forward it ahead of this one.
+        // A publisher's will, or its next update, may be in a batch for its own shard. That shard must
+        // not be able to forward it before the topic's lane has the earlier retained update.
         if self.proposer.as_mut().is_some_and(Proposer::take_has_retained) {
             Inbox::post_together(inboxes, inputs);
         } else {

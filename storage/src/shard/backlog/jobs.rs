@@ -27,7 +27,7 @@ impl Jobs {
         self.slots.front().map(|(at, _)| *at)
     }
 
-    /// `at` lies after all jobs that have not ended.
+    /// `at` lies after every position that was pushed before.
     pub(super) fn push(&mut self, at: Position, job: Job) {
         debug_assert!(self.slots.back().is_none_or(|(last, _)| *last < at));
         self.slots.push_back((at, Some(job)));
