@@ -50,7 +50,7 @@ pub struct CheckpointWriter {
 }
 
 impl Checkpoint {
-    pub(crate) fn is_written(&self) -> bool {
+    pub fn is_written(&self) -> bool {
         self.is_written.load(Ordering::Acquire)
     }
 }
@@ -85,10 +85,11 @@ impl CheckpointWriter {
     }
 
     /// Queues writes that are no checkpoint of a running replica, such as a snapshot's chunk.
-    pub fn submit_writes(&self, writes: Vec<Write>) {
+    pub fn submit_writes(&self, writes: Vec<Write>) -> Arc<Checkpoint> {
         let weight = writes.iter().map(Write::size).sum();
-        self.submit(writes, weight, None);
+        let checkpoint = self.submit(writes, weight, None);
         self.wake();
+        checkpoint
     }
 
     /// Queues a checkpoint. [`Self::wake`] or [`Self::flush`] has to follow.
@@ -167,7 +168,7 @@ impl CheckpointWriter {
     }
 
     /// Whether work that cannot be put off has to wait for the disk.
-    pub fn is_far_behind(&self) -> bool {
+    pub(crate) fn is_far_behind(&self) -> bool {
         self.unwritten_bytes.load(Ordering::Relaxed) >= 2 * self.budget_bytes
     }
 

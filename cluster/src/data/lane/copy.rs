@@ -5,6 +5,8 @@
 //! While that is blank, the checkpoint counts for nothing. So a new checkpoint is written before the
 //! state that describes it, and a blank state before the old checkpoint is deleted.
 
+use std::collections::VecDeque;
+
 use keelmq_storage::StoreError;
 use keelmq_storage::disk::Durability;
 use keelmq_storage::ids::{Incarnation, ShardId};
@@ -13,9 +15,9 @@ use keelmq_storage::replica::{Chunk, Replica, wipe};
 use keelmq_storage::store::Storage;
 
 use super::retention::LogRetention;
-use super::snapshot::{CHUNKS_IN_FLIGHT, IncomingSnapshot};
+use super::snapshot::{Arrival, CHUNKS_IN_FLIGHT, IncomingSnapshot, ReceivedChunk};
 use crate::consensus::{GroupConfig, GroupState, LogPosition, RaftGroup};
-use crate::data::message::TransferStep;
+use crate::data::message::{ShardTraffic, TransferStep};
 use crate::ids::NodeId;
 use crate::record;
 
@@ -113,11 +115,11 @@ impl LocalCopy {
 
     /// Whether the disk has a replica, or a part of one that will never be whole.
     pub(super) fn takes_space(&self) -> bool {
-        !self.raft.is_blank() || self.incoming == IncomingSnapshot::Abandoned
+        !self.raft.is_blank() || matches!(self.incoming, IncomingSnapshot::Abandoned)
     }
 
     pub(super) fn forget(&mut self, gone: Incarnation) {
-        if matches!(self.incoming, IncomingSnapshot::Arriving(from, _) if from == gone) {
+        if matches!(&self.incoming, IncomingSnapshot::Arriving(it) if it.from == gone) {
             self.incoming = IncomingSnapshot::Abandoned;
         }
     }
@@ -137,37 +139,57 @@ impl LocalCopy {
             return Ok(TransferStep::Refused);
         }
         self.discard(position)?;
-        self.incoming = IncomingSnapshot::Arriving(from, number);
+        let unanswered = VecDeque::new();
+        self.incoming = IncomingSnapshot::Arriving(Arrival { from, number, unanswered });
         Ok(TransferStep::Credit(CHUNKS_IN_FLIGHT))
     }
 
-    /// This waits for the disk after the last chunk, and before that only if the disk is far behind.
+    /// Returns the reply if it refuses the chunk. Otherwise [`Self::next_reply`] will have one.
     pub(super) fn on_chunk(
         &mut self,
         (from, number): (Incarnation, u64),
         Chunk { writes, is_last }: Chunk,
-        position: LogPosition,
-        config: GroupConfig,
-    ) -> Result<TransferStep, StoreError> {
-        let (id, checkpoints) = (self.replica.id(), &self.storage.checkpoints);
-        if self.incoming != IncomingSnapshot::Arriving(from, number) {
-            return Ok(TransferStep::Refused);
-        }
+        end: (LogPosition, GroupConfig),
+    ) -> Result<Option<TransferStep>, StoreError> {
+        let arrival = match &mut self.incoming {
+            IncomingSnapshot::Arriving(it) if (it.from, it.number) == (from, number) => it,
+            _ => return Ok(Some(TransferStep::Refused)),
+        };
         if self.storage.disk.is_low_on_space() {
-            tracing::error!(shard = id.0, "the disk is too full for a snapshot of a shard");
-            return self.discard(LogPosition::default()).map(|()| TransferStep::Refused);
+            let shard = self.replica.id().0;
+            tracing::error!(shard, "the disk is too full for a snapshot of a shard");
+            return self.discard(LogPosition::default()).map(|()| Some(TransferStep::Refused));
         }
-        checkpoints.submit_writes(writes);
-        if is_last || checkpoints.is_far_behind() {
-            checkpoints.flush()?;
-        }
-        if !is_last {
-            return Ok(TransferStep::Credit(1));
-        }
-        self.replica = Replica::load(id, &self.storage)?;
-        self.install(position, config)?;
-        self.storage.journal.flush()?;
-        tracing::info!(shard = id.0, "received a snapshot of a shard");
-        Ok(TransferStep::Done(position.index))
+        let writes = self.storage.checkpoints.submit_writes(writes);
+        arrival.unanswered.push_back(ReceivedChunk { writes, end: is_last.then_some(end) });
+        Ok(None)
+    }
+
+    pub(super) fn has_unanswered_chunks(&self) -> bool {
+        matches!(&self.incoming, IncomingSnapshot::Arriving(it) if !it.unanswered.is_empty())
+    }
+
+    /// Answers the next chunk that has been written. The last one makes the snapshot this node's
+    /// replica, which waits for the disk.
+    pub(super) fn next_reply(&mut self) -> Result<Option<(Incarnation, ShardTraffic)>, StoreError> {
+        let IncomingSnapshot::Arriving(Arrival { from, number, ref mut unanswered }) =
+            self.incoming
+        else {
+            return Ok(None);
+        };
+        let Some(chunk) = unanswered.pop_front_if(|it| it.writes.is_written()) else {
+            return Ok(None);
+        };
+        let reply = match chunk.end {
+            None => TransferStep::Credit(1),
+            Some((position, config)) => {
+                self.replica = Replica::load(self.replica.id(), &self.storage)?;
+                self.install(position, config)?;
+                self.storage.journal.flush()?;
+                tracing::info!(shard = self.replica.id().0, "received a snapshot of a shard");
+                TransferStep::Done(position.index)
+            }
+        };
+        Ok(Some((from, ShardTraffic::Snapshot(number, reply))))
     }
 }

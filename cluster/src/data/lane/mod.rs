@@ -258,7 +258,8 @@ impl Replication for Replicated {
         for id in take(&mut self.active).iter() {
             let (shards, mut cx) = self.split(lane);
             shards[id].advance(&mut cx)?;
-            if shards[id].copy.raft.is_writing() || shards[id].is_held_up() {
+            let copy = &shards[id].copy;
+            if copy.raft.is_writing() || copy.has_unanswered_chunks() || shards[id].is_held_up() {
                 self.waiting.insert(id);
             }
             self.touched.insert(id);

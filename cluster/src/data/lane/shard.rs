@@ -55,6 +55,10 @@ impl Shard {
     /// committed.
     pub(super) fn advance(&mut self, cx: &mut ShardContext<'_>) -> Result<(), StoreError> {
         let id = self.id();
+        while let Some((sender, reply)) = self.copy.next_reply()? {
+            self.follow_copy(cx);
+            cx.send(sender, id, reply);
+        }
         self.follow_election(cx);
         if let Some((leader, term, requests)) = self.client.take_unsent() {
             for request in requests {
@@ -210,9 +214,11 @@ impl Shard {
     ) -> Result<(), StoreError> {
         let copy = &mut self.copy;
         let reply = match step {
-            TransferStep::Offer(term, position) => copy.on_offer((from, number), term, position)?,
+            TransferStep::Offer(term, position) => {
+                Some(copy.on_offer((from, number), term, position)?)
+            }
             TransferStep::Chunk(chunk, position, config) => {
-                copy.on_chunk((from, number), chunk, position, config)?
+                copy.on_chunk((from, number), chunk, (position, config))?
             }
             reply => {
                 self.sender.on_reply(
@@ -227,7 +233,9 @@ impl Shard {
             }
         };
         self.follow_copy(cx);
-        cx.send(from, self.id(), ShardTraffic::Snapshot(number, reply));
+        if let Some(reply) = reply {
+            cx.send(from, self.id(), ShardTraffic::Snapshot(number, reply));
+        }
         Ok(())
     }
 

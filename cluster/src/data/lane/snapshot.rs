@@ -2,12 +2,16 @@
 //!
 //! The leader offers the snapshot, and then sends one chunk for each credit that it is given.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use keelmq_storage::StoreError;
 use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::replica::{Replica, TransferError};
+use keelmq_storage::store::Checkpoint;
 
 use super::context::ShardContext;
-use crate::consensus::RaftGroup;
+use crate::consensus::{GroupConfig, LogPosition, RaftGroup};
 use crate::data::exchange::LaneView;
 use crate::data::message::{ShardTraffic, TransferStep};
 
@@ -35,13 +39,25 @@ struct SnapshotTransfer {
 }
 
 /// Which snapshot's chunks are on this node's disk.
-#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum IncomingSnapshot {
     None,
-    /// With the sender, and the number that it gave the transfer.
-    Arriving(Incarnation, u64),
+    Arriving(Arrival),
     /// The sender has lost its lease, so the rest will never come.
     Abandoned,
+}
+
+pub(super) struct Arrival {
+    pub(super) from: Incarnation,
+    /// The number that the sender gave the transfer.
+    pub(super) number: u64,
+    /// Each is answered once it is written, so the disk sets the sender's pace.
+    pub(super) unanswered: VecDeque<ReceivedChunk>,
+}
+
+pub(super) struct ReceivedChunk {
+    pub(super) writes: Arc<Checkpoint>,
+    /// With the last chunk: where the snapshot ends.
+    pub(super) end: Option<(LogPosition, GroupConfig)>,
 }
 
 impl SnapshotSender {
