@@ -95,6 +95,13 @@ impl RaftMessage {
         self.entries.iter().map(|(_, entry)| entry.weight()).sum()
     }
 
+    /// Whether it only tells a leader that this node is there. A heartbeat with a context is a
+    /// question that a client waits for.
+    pub(crate) fn is_sign_of_life(&self) -> bool {
+        KINDS[usize::from(self.kind)] == MessageType::MsgHeartbeatResponse
+            && self.context.is_empty()
+    }
+
     pub(crate) fn priority(&self) -> Priority {
         match KINDS[usize::from(self.kind)] {
             MessageType::MsgAppend => Priority::Bulk,

@@ -23,6 +23,15 @@ pub(super) struct Unsent {
     pub(super) has_records: bool,
 }
 
+impl Unsent {
+    /// Answers to heartbeats wait for the lane's next tick, and share a frame with its own heartbeats.
+    /// Most of an idle node's CPU time goes into waking its threads.
+    pub(super) fn is_urgent(&self) -> bool {
+        let can_wait = |it: &HubInput| matches!(it, HubInput::Raft(.., it) if it.is_sign_of_life());
+        !self.for_hub.iter().all(can_wait)
+    }
+}
+
 impl ShardContext<'_> {
     /// It is dropped while the node has no lease.
     pub(super) fn tell_hub(&mut self, input: LeasedInput) {

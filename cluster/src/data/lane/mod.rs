@@ -279,7 +279,9 @@ impl Replication for Replicated {
         }
         self.report(lane, is_tick);
         // The hub gets a shard's new routes before a worker can ask it to announce them.
-        self.exchange.hub.post(&mut self.unsent.for_hub);
+        if is_tick || self.unsent.is_urgent() {
+            self.exchange.hub.post(&mut self.unsent.for_hub);
+        }
         lane.post_to_workers();
 
         let storage = lane.store.storage();
