@@ -23,7 +23,7 @@ pub(super) struct Sizes {
 
 impl Sizes {
     pub(super) fn for_volume(total_bytes: u64) -> Self {
-        Self { log_bytes: (total_bytes / 64).clamp(256 << 10, 24 << 20), kept_log_bytes: 0 }
+        Self { log_bytes: (total_bytes / 64).clamp(256 << 10, 16 << 20), kept_log_bytes: 0 }
     }
 
     /// Less than this is not worth a flush or a compaction.
