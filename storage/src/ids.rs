@@ -38,6 +38,10 @@ impl ShardSet {
         self.0 &= !(1 << shard.0);
     }
 
+    pub fn set(&mut self, shard: ShardId, is_member: bool) {
+        if is_member { self.insert(shard) } else { self.remove(shard) }
+    }
+
     pub fn extend(&mut self, other: Self) {
         self.0 |= other.0;
     }

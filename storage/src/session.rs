@@ -108,7 +108,7 @@ pub struct Subscription {
     pub filter: Box<str>,
     pub terms: Terms,
     /// Where to go on sending retained messages, if some have yet to be sent.
-    pub retained: Option<RetainedCursor>,
+    pub retained: Option<Box<RetainedCursor>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

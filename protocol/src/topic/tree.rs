@@ -30,7 +30,7 @@ pub struct TopicTree<T> {
     nodes: Arena<Node>,
     /// Apart from the nodes, since most of those have none.
     values: Arena<T>,
-    /// Every node that is not a wildcard, by its parent and name.
+    /// Every literal that has a literal sibling, by its parent and name.
     literals: HashTable<Id>,
     hasher: RandomState,
 }
@@ -159,7 +159,7 @@ impl<T> TopicTree<T> {
         };
         match node.literal_count {
             0 => None,
-            1 => child(Id(NonZeroU32::new(node.literal_xor)?)),
+            1 => child(node.only_literal()?),
             _ => {
                 self.literals.iter_hash(hash(&self.hasher, parent, name)).find_map(|id| child(*id))
             }
@@ -170,34 +170,38 @@ impl<T> TopicTree<T> {
         let Self { nodes, literals, hasher, .. } = self;
         let id = nodes.insert(Node::new(parent, name));
         let above = &mut nodes[parent];
-        match name.start {
-            ANY_LEVEL => above.any_level = Some(id),
-            _ => {
-                above.literal_count += 1;
-                above.literal_xor ^= id.0.get();
-                let rehash = |&id: &Id| hash(hasher, nodes[id].parent, nodes[id].name());
-                literals.insert_unique(rehash(&id), id, rehash);
-            }
+        if name.start == ANY_LEVEL {
+            above.any_level = Some(id);
+            return id;
+        }
+        let (has_siblings, only_sibling) = (above.literal_count > 0, above.only_literal());
+        above.literal_count += 1;
+        above.literal_xor ^= id.0.get();
+        let rehash = |&id: &Id| hash(hasher, nodes[id].parent, nodes[id].name());
+        for id in only_sibling.into_iter().chain(has_siblings.then_some(id)) {
+            literals.insert_unique(rehash(&id), id, rehash);
         }
         id
     }
 
     /// Removes a leaf and returns its parent.
     fn detach(&mut self, id: Id) -> Id {
-        let leaf = self.nodes.remove(id);
-        let (parent, name) = (leaf.parent, leaf.name());
-        let above = &mut self.nodes[parent];
-        match name.start {
-            ANY_LEVEL => above.any_level = None,
-            _ => {
-                above.literal_count -= 1;
-                above.literal_xor ^= id.0.get();
-                let entry = self
-                    .literals
-                    .find_entry(hash(&self.hasher, parent, name), |&other| other == id);
-                entry.expect("every literal is in the table").remove();
+        let Self { nodes, literals, hasher, .. } = self;
+        let (parent, is_wildcard) = (nodes[id].parent, nodes[id].start == ANY_LEVEL);
+        let above = &mut nodes[parent];
+        if is_wildcard {
+            above.any_level = None;
+        } else {
+            above.literal_count -= 1;
+            above.literal_xor ^= id.0.get();
+            let (has_siblings, only_sibling) = (above.literal_count > 0, above.only_literal());
+            for id in only_sibling.into_iter().chain(has_siblings.then_some(id)) {
+                let entry =
+                    literals.find_entry(hash(hasher, parent, nodes[id].name()), |it| *it == id);
+                entry.expect("a literal with siblings is in the table").remove();
             }
         }
+        nodes.remove(id);
         parent
     }
 }
@@ -240,6 +244,11 @@ impl Node {
     #[inline]
     fn name(&self) -> Name<'_> {
         Name { start: self.start, rest: &self.rest }
+    }
+
+    #[inline]
+    fn only_literal(&self) -> Option<Id> {
+        NonZeroU32::new(self.literal_xor).filter(|_| self.literal_count == 1).map(Id)
     }
 
     fn is_unused(&self) -> bool {

@@ -41,7 +41,10 @@ impl FilterUpdate {
                 scans.set(filter, RetainedCursor::default());
             }
             let is_changed = known.as_ref().is_none_or(|known| known.terms != terms);
-            let retained = known.map_or(scans.cursor(filter).cloned(), |known| known.retained);
+            let retained = known.map_or_else(
+                || scans.cursor(filter).cloned().map(Box::new),
+                |known| known.retained,
+            );
             let subscription = Subscription { filter: filter.into(), terms, retained };
             changed.extend(is_changed.then(|| subscription.clone()));
             held.subscriptions.push(subscription);

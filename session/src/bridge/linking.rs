@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use foldhash::HashMap;
 use keelmq_protocol::{MAX_PACKET_SIZE, Position, RetainHandling, Stage};
 use keelmq_storage::bridge::Upstream;
-use keelmq_storage::session::{Change, RetainedCursor, Subscription, Will};
+use keelmq_storage::session::{Change, Subscription, Will};
 
 use super::claim::{Claim, Held, LinkTerms};
 use super::client_tasks::{ClientTasks, RemoteFilters};
@@ -49,7 +49,7 @@ impl Linking {
             (Some(_), true) => {
                 let resent = worker.clients.own(offline.session.id).outbound.window.len();
                 tracing::warn!(bridge, resent, "the upstream has lost the bridge's session");
-                let retained = Some(RetainedCursor::default());
+                let retained = Some(Box::default());
                 let anew =
                     |it: &Subscription| Subscription { retained: retained.clone(), ..it.clone() };
                 rescan = Some(Change::Subscribe(offline.subscriptions.iter().map(anew).collect()));
@@ -147,7 +147,7 @@ impl Linking {
         let (Held { mut session, mut subscriptions, .. }, link) = (held, self.link.clone());
         worker.clients.own(session.id).outbound.set_uplink(link.clone());
         for statistics in subscriptions.iter_mut().filter(|it| it.filter.starts_with("$SYS")) {
-            statistics.retained = Some(RetainedCursor::default());
+            statistics.retained = Some(Box::default());
         }
         session.activate(worker, subscriptions);
         worker.announce_routes();

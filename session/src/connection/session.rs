@@ -96,7 +96,7 @@ impl Session {
         self.route(worker, subscriptions.iter().map(|new| (&*new.filter, Some(new.terms))));
         let client = worker.clients.own(self.id);
         for Subscription { filter, terms, retained } in subscriptions {
-            retained.into_iter().for_each(|cursor| self.retained.set(&filter, cursor));
+            retained.into_iter().for_each(|cursor| self.retained.set(&filter, *cursor));
             client.subscriptions.insert(filter, terms);
         }
     }

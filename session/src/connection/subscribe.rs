@@ -255,7 +255,7 @@ fn grant(
         true => Some(RetainedCursor::default()),
         false => session.retained.cursor(&filter).cloned(),
     };
-    Ok((Subscription { filter, terms, retained }, replay))
+    Ok((Subscription { filter, terms, retained: retained.map(Box::new) }, replay))
 }
 
 fn check_limits(

@@ -9,7 +9,7 @@ use keelmq_storage::route::RouteChange;
 
 use super::group::{self, Group, GroupEdit, Turn};
 use super::shared::Transaction;
-use super::{Entry, Key, Routes, Subscriber};
+use super::{Entry, Key, Others, Routes, Subscriber};
 use crate::access::AccessControl;
 
 pub(super) enum Change {
@@ -102,6 +102,21 @@ impl Routes {
 
 impl Entry {
     fn apply(&mut self, edit: &Edit) {
+        if let Edit::Shard(shard, wanted) = *edit {
+            self.shards.set(shard, wanted.is_some());
+        }
+        let mut others = self.others.take().unwrap_or_default();
+        others.apply(edit);
+        self.others = Some(others).filter(|it| !it.is_empty());
+    }
+
+    fn is_empty(&self) -> bool {
+        self.shards.is_empty() && self.others.is_none()
+    }
+}
+
+impl Others {
+    fn apply(&mut self, edit: &Edit) {
         match *edit {
             Edit::Connection(key @ (_, is_persistent), terms) => {
                 let takes_all = |terms: Terms| {
@@ -111,10 +126,8 @@ impl Entry {
                 self.taking_all -= self.connected.set(key, terms).map_or(0, takes_all);
             }
             Edit::Shard(shard, wanted) => {
-                for lift in [Lift::Never, Lift::Retained, Lift::All] {
-                    let shards = &mut self.shards[lift as usize];
-                    if wanted >= Some(lift) { shards.insert(shard) } else { shards.remove(shard) }
-                }
+                self.lifting[0].set(shard, wanted >= Some(Lift::Retained));
+                self.lifting[1].set(shard, wanted >= Some(Lift::All));
             }
             Edit::Node { node, takes_all } => {
                 self.nodes.retain(|(known, _)| *known != node);
@@ -142,7 +155,7 @@ impl Entry {
     }
 
     fn is_empty(&self) -> bool {
-        let Self { connected, shards: [shards, ..], nodes, groups, .. } = self;
-        connected.is_empty() && shards.is_empty() && nodes.is_empty() && groups.is_empty()
+        let Self { connected, lifting: [lifting, _], nodes, groups, .. } = self;
+        connected.is_empty() && lifting.is_empty() && nodes.is_empty() && groups.is_empty()
     }
 }

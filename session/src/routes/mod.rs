@@ -29,7 +29,7 @@ use crate::access::AccessControl;
 /// One of the two copies in [`SharedRoutes`].
 #[derive(Default)]
 pub(crate) struct Routes {
-    tree: TopicTree<Box<Entry>>,
+    tree: TopicTree<Entry>,
     /// The name and the pattern of each stream that records, whichever node declares it.
     streams: BTreeSet<(String, Box<str>)>,
     /// `None` if everyone may read everything.
@@ -39,11 +39,20 @@ pub(crate) struct Routes {
 /// Everyone who wants one pattern.
 #[derive(Default)]
 struct Entry {
+    /// The shards with a queue for the pattern.
+    shards: ShardSet,
+    /// `None` if there are none, as for the pattern of an offline device.
+    others: Option<Box<Others>>,
+}
+
+/// Who else wants a pattern.
+#[derive(Default)]
+struct Others {
     connected: SortedList<Key, Terms>,
     /// How many of those take messages at QoS 1 or 2 directly, rather than from a queue.
     taking_all: u32,
-    /// The shards with a queue for the pattern, by the [`Lift`] that a message needs to be queued.
-    shards: [ShardSet; 3],
+    /// The shards that queue what needs [`Lift::Retained`], and those that queue all at QoS 0.
+    lifting: [ShardSet; 2],
     /// The other nodes with such connections, and whether any of those takes all messages.
     nodes: ThinVec<(Incarnation, bool)>,
     /// Sorted by name.
@@ -102,8 +111,16 @@ impl Routes {
         let mut targets = Targets { retain, ..Targets::default() };
         let mut lists = Lists::new();
         let lift = Lift::needed_by(qos, retain);
-        self.tree.for_each_match(topic, |route| {
-            targets.shards.extend(route.shards[lift as usize]);
+        self.tree.for_each_match(topic, |entry| {
+            if lift == Lift::Never {
+                targets.shards.extend(entry.shards);
+            }
+            let Some(route) = &entry.others else { return };
+            match lift {
+                Lift::Never => {}
+                Lift::Retained => targets.shards.extend(route.lifting[0]),
+                Lift::All => targets.shards.extend(route.lifting[1]),
+            }
             if !route.connected.is_empty() {
                 lists.push(&route.connected);
             }

@@ -22,15 +22,17 @@ impl Routes {
     /// message has already picked the members of groups, and sent it to the shards.
     pub(crate) fn find_local(&self, message: &Parts<'_>, recipients: &mut Recipients) {
         let mut lists = Lists::new();
-        self.tree.for_each_match(message.topic, |route| {
-            lists.extend(Some(&route.connected).filter(|list| !list.is_empty()));
+        self.tree.for_each_match(message.topic, |entry| {
+            let connected = entry.others.as_ref().map(|route| &route.connected);
+            lists.extend(connected.filter(|list| !list.is_empty()));
         });
         recipients.add(message.qos, message.retain, None, lists);
     }
 
     /// What this node's ordinary subscribers to `pattern` need from the other nodes.
     fn demand(&self, pattern: &str) -> Option<Demand> {
-        let route = self.tree.get(pattern).filter(|route| !route.connected.is_empty())?;
+        let route =
+            self.tree.get(pattern)?.others.as_ref().filter(|route| !route.connected.is_empty())?;
         Some(if route.taking_all > 0 { Demand::All } else { Demand::AtMostOnce })
     }
 }

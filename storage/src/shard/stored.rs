@@ -77,8 +77,14 @@ impl StoredInflight {
         match BacklogName::from_stored(&record.client_id) {
             Some(name) => QueueOwner::Backlog(Backlog { name, queue, drops, state, dirty }),
             None => {
-                let inflight =
-                    Inflight { queue, received, is_received_stale, drops, consumer, dirty };
+                let inflight = Inflight {
+                    queue,
+                    received: received.into(),
+                    is_received_stale,
+                    drops,
+                    consumer,
+                    dirty,
+                };
                 QueueOwner::Session(record, inflight)
             }
         }
@@ -86,7 +92,7 @@ impl StoredInflight {
 
     pub(super) fn encode_session(inflight: &Inflight) -> Vec<u8> {
         let Inflight { queue, received, is_received_stale, drops, consumer, dirty: _ } = inflight;
-        encode(&(queue, received, is_received_stale, drops, consumer, None::<BacklogState>))
+        encode(&(queue, &**received, is_received_stale, drops, consumer, None::<BacklogState>))
     }
 
     pub(super) fn encode_backlog(Backlog { queue, drops, state, .. }: &Backlog) -> Vec<u8> {

@@ -109,7 +109,7 @@ fn answer_connect(
             handle: Some(SessionHandle { session: key, epoch, connection: holder.connection }),
             persistent: session.record.persistent,
             resumed: epoch.0 > 1,
-            subscriptions: session.subscriptions.clone(),
+            subscriptions: session.subscriptions.to_vec(),
             received: session.inflight.received.iter().copied().collect(),
             is_received_stale: session.inflight.is_received_stale,
             begun: session.begun(cx.tables)?,

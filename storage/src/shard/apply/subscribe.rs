@@ -48,7 +48,7 @@ pub(crate) fn enqueue_retained(
 ) -> Result<(), StoreError> {
     let Some(session) = shard.sessions.get_mut(&id) else { return Ok(()) };
     let Ok(index) = session.subscription_index(&page.filter) else { return Ok(()) };
-    session.subscriptions[index].retained = page.next.clone();
+    session.subscriptions[index].retained = page.next.clone().map(Box::new);
     let subscription = session.subscriptions[index].clone();
     save_subscription(&mut shard.context.tables, id, &subscription);
     shard.edit_session(id, effects, |session, cx| session.enqueue_retained(page, cx))

@@ -6,6 +6,7 @@
 mod assignments;
 mod context;
 mod memberships;
+mod received;
 mod record;
 mod state;
 mod subscriptions;

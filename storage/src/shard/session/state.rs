@@ -1,14 +1,14 @@
 //! One session: what is stored of it, and how its queue feeds its connection.
 
-use std::collections::BTreeSet;
-
 use foldhash::HashSet;
-use keelmq_protocol::{Grant, PacketId, Position, Stage};
+use keelmq_protocol::{Grant, Position, Stage};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::assignments::Assignments;
 use super::context::SessionContext;
 use super::memberships::Memberships;
+use super::received::ReceivedIds;
 use super::record::{Presence, Record};
 use crate::drops::{DropCause, Drops};
 use crate::error::StoreError;
@@ -25,8 +25,8 @@ use crate::time::Timestamp;
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(crate) record: Record,
-    /// Sorted by filter.
-    pub(crate) subscriptions: Vec<Subscription>,
+    /// Sorted by filter. A device usually has one.
+    pub(crate) subscriptions: SmallVec<[Subscription; 1]>,
     pub(crate) inflight: Inflight,
 }
 
@@ -37,8 +37,7 @@ const _: () = assert!(size_of::<Session>() <= 256);
 #[derive(Debug, Default)]
 pub(crate) struct Inflight {
     pub(crate) queue: Queue,
-    /// The ids of the QoS 2 publishes that await their PUBREL.
-    pub(crate) received: BTreeSet<PacketId>,
+    pub(crate) received: ReceivedIds,
     /// Whether `received` comes from a backup. It is cleared once that set is empty.
     pub(crate) is_received_stale: bool,
     pub(crate) drops: Drops,
@@ -298,7 +297,7 @@ impl Session {
         &mut self,
         cx: &mut SessionContext<'_, impl Effects>,
     ) -> Result<(), StoreError> {
-        self.inflight.received.clear();
+        self.inflight.received = ReceivedIds::default();
         let (queue, mut begun) = (&mut self.inflight.queue, Vec::new());
         queue.read((queue.head, queue.mark), cx.tables, &mut begun, |_| true)?;
         for entry in begun.iter().filter(|entry| entry.released) {

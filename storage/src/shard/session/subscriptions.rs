@@ -62,9 +62,6 @@ impl Subscriptions {
         match session.subscription_index(&subscription.filter) {
             Ok(index) => session.subscriptions[index] = subscription,
             Err(index) => {
-                if session.subscriptions.is_empty() {
-                    session.subscriptions.reserve_exact(1);
-                }
                 session.subscriptions.insert(index, subscription);
                 self.len += 1;
             }

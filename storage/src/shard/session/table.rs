@@ -117,7 +117,7 @@ impl Sessions {
         self.timed.extend(inflight.consumer.is_some().then_some(id));
         self.deadlines.extend(record.deadline().map(|at| (at, id)));
         self.counts.count_record(&record, 1);
-        let session = Session { record, subscriptions: Vec::new(), inflight };
+        let session = Session { record, subscriptions: Default::default(), inflight };
         self.by_id.insert(id, Box::new(session));
     }
 
