@@ -86,6 +86,13 @@ impl PageUsage {
             || self.keys_seen >= Self::FULL.keys_seen
     }
 
+    /// Whether it is no more than a shard may use ahead of its turn.
+    pub(crate) fn is_slight(self) -> bool {
+        self.messages <= Self::FULL.messages - Self::AHEAD.messages
+            && self.bytes <= Self::FULL.bytes - Self::AHEAD.bytes
+            && self.keys_seen <= Self::FULL.keys_seen - Self::AHEAD.keys_seen
+    }
+
     /// The first message of a page may have any size.
     pub(crate) fn has_room_for(self, bytes: usize) -> bool {
         self.messages == 0 || self.bytes + bytes <= Self::FULL.bytes

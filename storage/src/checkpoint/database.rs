@@ -21,6 +21,9 @@ const MAX_STALL_PAUSE: Duration = Duration::from_millis(250);
 const LARGE_BATCH_BYTES: usize = 8 << 20;
 const MAX_FLUSH_WAIT: Duration = Duration::from_secs(5);
 
+/// A seek costs about as much as stepping over this many keys.
+const STEPS_PER_SEEK: usize = 16;
+
 pub(super) struct Database {
     pub(super) rocks: DB,
     pub(super) sizes: Sizes,
@@ -121,7 +124,7 @@ impl Database {
         while let Some((key, value)) = cursor.item() {
             match visit(key, value) {
                 Scan::Next => cursor.next(),
-                Scan::Seek(ahead) => cursor.seek(ahead),
+                Scan::Seek(ahead) => skip_to(&mut cursor, &ahead),
                 Scan::Stop => break,
             }
         }
@@ -265,6 +268,18 @@ impl Database {
     fn has(&self, property: &properties::PropName) -> bool {
         matches!(self.rocks.property_int_value(property), Ok(Some(1..)))
     }
+}
+
+/// Moves to the first key from `ahead` on. That is often near, since a shard has only a few of the
+/// topics that share a prefix.
+fn skip_to(cursor: &mut DBRawIterator<'_>, ahead: &[u8]) {
+    for _ in 0..STEPS_PER_SEEK {
+        cursor.next();
+        if cursor.key().is_none_or(|key| key >= ahead) {
+            return;
+        }
+    }
+    cursor.seek(ahead);
 }
 
 fn open_failure(path: &Path) -> impl FnOnce(rocksdb::Error) -> DiskError {

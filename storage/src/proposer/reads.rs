@@ -138,8 +138,12 @@ fn continue_scan(
         return Some(wait);
     }
     // Most filters match few topics. So once for each page, the later shards are asked at the same
-    // time, for a little each, and only those that have more are asked again in their turn.
-    let asks_ahead = scan.ahead.is_none() && from.is_empty() && !is_literal(&scan.pattern);
+    // time, for a little each, and only those that have more are asked again in their turn. If the
+    // last shard had more than a little, the others will too.
+    let asks_ahead = scan.ahead.is_none()
+        && from.is_empty()
+        && scan.page.spent.is_slight()
+        && !is_literal(&scan.pattern);
     if asks_ahead {
         scan.ahead = Some(BTreeMap::new());
     }
