@@ -6,6 +6,7 @@
 //! state that describes it, and a blank state before the old checkpoint is deleted.
 
 use std::collections::VecDeque;
+use std::mem::replace;
 
 use keelmq_storage::StoreError;
 use keelmq_storage::disk::Durability;
@@ -30,6 +31,8 @@ pub(super) struct LocalCopy {
     /// Set when `replica` has become another one, and records wait to be committed.
     pub(super) is_replaced: bool,
     incoming: IncomingSnapshot,
+    /// The transfers whose chunks were deleted unanswered. Their senders wait until they are refused.
+    displaced: Vec<(Incarnation, u64)>,
     storage: Storage,
 }
 
@@ -57,6 +60,7 @@ impl LocalCopy {
             retention: LogRetention { checkpointed, ..LogRetention::default() },
             is_replaced: false,
             incoming: IncomingSnapshot::None,
+            displaced: Vec::new(),
             storage: storage.clone(),
         })
     }
@@ -96,7 +100,12 @@ impl LocalCopy {
     }
 
     fn on_replaced(&mut self) {
-        (self.retention, self.incoming) = (LogRetention::default(), IncomingSnapshot::None);
+        if let IncomingSnapshot::Arriving(it) = replace(&mut self.incoming, IncomingSnapshot::None)
+            && !it.unanswered.is_empty()
+        {
+            self.displaced.push((it.from, it.number));
+        }
+        self.retention = LogRetention::default();
         (self.is_adopted, self.is_replaced) = (true, true);
     }
 
@@ -172,6 +181,9 @@ impl LocalCopy {
     /// Answers the next chunk that has been written. The last one makes the snapshot this node's
     /// replica, which waits for the disk.
     pub(super) fn next_reply(&mut self) -> Result<Option<(Incarnation, ShardTraffic)>, StoreError> {
+        if let Some((from, number)) = self.displaced.pop() {
+            return Ok(Some((from, ShardTraffic::Snapshot(number, TransferStep::Refused))));
+        }
         let IncomingSnapshot::Arriving(Arrival { from, number, ref mut unanswered }) =
             self.incoming
         else {
@@ -191,5 +203,41 @@ impl LocalCopy {
             }
         };
         Ok(Some((from, ShardTraffic::Snapshot(number, reply))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use keelmq_storage::disk::{Disk, Retry, SimulatedDisk};
+    use keelmq_storage::journal::{Journal, Options, SimulatedFiles};
+
+    use super::*;
+
+    #[test]
+    fn a_sender_that_waits_for_credit_is_refused_when_another_takes_its_place() {
+        let disk = Arc::new(SimulatedDisk::new());
+        let (durability, bodies) = (Durability::Fsync, disk.bodies().clone());
+        let options = Options { durability, capacity_bytes: 4 << 20, bodies, seed: 1 };
+        let journal = Journal::open(Arc::new(SimulatedFiles::default()), options).unwrap();
+        let storage = Storage::new(disk, journal, Retry::never());
+        let mut copy = LocalCopy::open(ShardId(0), NodeId(1), &storage, 1).unwrap();
+
+        let (first, position) = ((Incarnation(2), 7), LogPosition { term: 1, index: 5 });
+        copy.on_offer(first, 1, position).unwrap();
+        let chunk = Chunk { writes: Vec::new(), is_last: false };
+        copy.on_chunk(first, chunk, (position, GroupConfig::default())).unwrap();
+        assert!(copy.next_reply().unwrap().is_none());
+
+        copy.on_offer((Incarnation(3), 1), 2, position).unwrap();
+        let refusal = copy.next_reply().unwrap();
+        assert!(
+            matches!(
+                refusal,
+                Some((Incarnation(2), ShardTraffic::Snapshot(7, TransferStep::Refused)))
+            ),
+            "{refusal:?}"
+        );
     }
 }
