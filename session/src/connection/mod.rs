@@ -47,6 +47,8 @@ pub(crate) struct Connection {
     keep_alive: KeepAlive,
     /// Boxed, since an idle connection has none.
     wait: Option<Box<Wait>>,
+    /// A worker that has too much mail. The connection waits for it after `wait`.
+    behind: Option<u8>,
     must_yield: bool,
 }
 
@@ -59,7 +61,15 @@ impl Connection {
         now: Uptime,
     ) -> Self {
         let keep_alive = KeepAlive::new(keep_alive_secs, now);
-        Self { session, publisher, max_packet_size, keep_alive, wait: None, must_yield: false }
+        Self {
+            session,
+            publisher,
+            max_packet_size,
+            keep_alive,
+            wait: None,
+            behind: None,
+            must_yield: false,
+        }
     }
 
     /// Goes on with the wait, if there is one, or else with what comes before further input.
@@ -97,7 +107,7 @@ impl Connection {
         let Poll::Ready(outcome) = wait.poll(&mut self.session, worker, cx) else {
             return Ok(Some(Step::Wait));
         };
-        self.wait = None;
+        self.wait = self.behind.take().map(|it| Box::new(Wait::catch_up(it.into(), worker)));
         // The peer is not to blame for the time in which it was not read from.
         self.keep_alive.restart(worker.now.uptime);
         outcome.map(|()| Some(Step::Again))
@@ -136,9 +146,9 @@ impl Connection {
         let congested = worker.end_turn();
         match (pause?, congested) {
             (None, None) => return Ok(ControlFlow::Continue(())),
-            (Some(Pause::For(wait)), _) => {
+            (Some(Pause::For(wait)), behind) => {
                 self.must_yield = wait.yields_first();
-                self.wait = Some(wait);
+                (self.wait, self.behind) = (Some(wait), behind.map(|it| it as u8));
             }
             (_, Some(behind)) => self.wait = Some(Box::new(Wait::catch_up(behind, worker))),
             (Some(Pause::Yield), None) => self.must_yield = true,
@@ -204,7 +214,7 @@ impl Connection {
 
     /// The connection is ending, so what it waits for no longer matters.
     pub(crate) fn cancel_wait(&mut self) {
-        (self.wait, self.must_yield) = (None, false);
+        (self.wait, self.behind, self.must_yield) = (None, None, false);
     }
 
     pub(crate) fn restart_keep_alive(&mut self, now: Uptime) {

@@ -10,16 +10,20 @@ use keelmq_storage::policy::{Overflow, Quota};
 
 #[test]
 fn a_publisher_waits_for_a_worker_that_has_4_mib_of_its_copies_to_send() {
-    for overflow in [Overflow::DropOldest, Overflow::Reject] {
-        // One of the two workers is the publisher's own.
-        let mut counts = [0, 1].map(|stalled| acknowledged_while_stalled(stalled, overflow));
-        counts.sort_unstable();
-        assert!(matches!(counts, [0, 1..20]), "{counts:?} under {overflow:?}");
+    // The larger message also makes its publisher wait for the store.
+    for (kib, most) in [(256, 19), (600, 9)] {
+        for overflow in [Overflow::DropOldest, Overflow::Reject] {
+            // One of the two workers is the publisher's own.
+            let mut counts = [0, 1].map(|it| acknowledged_while_stalled(it, kib, overflow));
+            counts.sort_unstable();
+            let is_bounded = counts[0] == 0 && (1..=most).contains(&counts[1]);
+            assert!(is_bounded, "{counts:?} of {kib} KiB under {overflow:?}");
+        }
     }
 }
 
-/// Publishes up to 30 messages of 256 KiB, each after the last is acknowledged.
-fn acknowledged_while_stalled(worker: usize, overflow: Overflow) -> usize {
+/// Publishes up to 30 messages, each after the last is acknowledged.
+fn acknowledged_while_stalled(worker: usize, kib: usize, overflow: Overflow) -> usize {
     let quota = Quota { overflow, ..Quota::default() };
     let mut world = World::formed(0, Layout { quota, ..Layout::lone() });
     world.absent_subscriber("t");
@@ -31,7 +35,7 @@ fn acknowledged_while_stalled(worker: usize, overflow: Overflow) -> usize {
     world.nodes[0].hold(&[Thread::Worker(worker)], Time::MAX);
     let is_acknowledged = |_: &usize| {
         let draft = world.draft("t", QoS::AtLeastOnce);
-        world.publish(publisher, Draft { payload_len: 256 << 10, ..draft });
+        world.publish(publisher, Draft { payload_len: kib << 10, ..draft });
         world.run_until(SECOND, |world| world.clients[publisher].is_idle()).is_some()
     };
     (0..30).take_while(is_acknowledged).count()
