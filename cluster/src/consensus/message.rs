@@ -95,8 +95,8 @@ impl RaftMessage {
         self.entries.iter().map(|(_, entry)| entry.weight()).sum()
     }
 
-    /// Whether it only tells a leader that this node is there. A heartbeat with a context is a
-    /// question that a client waits for.
+    /// Whether it answers a periodic heartbeat. If that is late, a leader is only later to resend
+    /// entries that were dropped. A heartbeat with a context is a question that a client waits for.
     pub(crate) fn is_sign_of_life(&self) -> bool {
         KINDS[usize::from(self.kind)] == MessageType::MsgHeartbeatResponse
             && self.context.is_empty()

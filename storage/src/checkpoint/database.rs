@@ -13,6 +13,7 @@ use super::column::{Change, Column};
 use super::errors::{damaged, io_failure, rocks_failure, stalled};
 use super::options::{self, Sizes};
 use crate::disk::{DiskError, Durability, Scan};
+use crate::message::LARGE_BYTES;
 
 const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_STALL_PAUSE: Duration = Duration::from_millis(250);
@@ -274,6 +275,10 @@ impl Database {
 /// topics that share a prefix.
 fn skip_to(cursor: &mut DBRawIterator<'_>, ahead: &[u8]) {
     for _ in 0..STEPS_PER_SEEK {
+        // Among large values, each step may read a block.
+        if cursor.value().is_some_and(|value| value.len() >= LARGE_BYTES) {
+            break;
+        }
         cursor.next();
         if cursor.key().is_none_or(|key| key >= ahead) {
             return;
