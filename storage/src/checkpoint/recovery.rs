@@ -4,6 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use rocksdb::LiveFile;
@@ -43,6 +44,9 @@ pub(super) fn open(path: &Path, sizes: Sizes, verify_bytes: u64) -> Result<Datab
         return Err(io_failure(path)(rustix::io::Errno::NOSPC.into()));
     }
     let can_flush = free_bytes >= OPENING_BYTES + logs.bytes;
+    if !can_flush {
+        logs.write_last_again().map_err(io_failure(path))?;
+    }
     let sizes = Sizes { kept_log_bytes: if can_flush { 0 } else { logs.bytes }, ..sizes };
     let database = Database::open(path, sizes, &options::database(sizes))?;
     database.begin_log()?;
@@ -179,6 +183,17 @@ impl Logs {
             file.sync_all()?;
         }
         Ok(())
+    }
+
+    /// Writes the newest log over itself. A failed sync leaves its end in the page cache as if that
+    /// were stored, and a second sync alone would not store it.
+    fn write_last_again(&self) -> io::Result<()> {
+        let Some((path, _)) = self.files.iter().rfind(|(_, length)| *length > 0) else {
+            return Ok(());
+        };
+        let file = File::options().write(true).open(path)?;
+        file.write_all_at(&fs::read(path)?, 0)?;
+        file.sync_all()
     }
 }
 
