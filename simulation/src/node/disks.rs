@@ -26,6 +26,11 @@ impl Disks {
         tries: u32,
         seed: u64,
     ) -> Result<Storage, DiskError> {
+        self.checkpoints.inner.reopen();
+        self.storage(durability, tries, seed)
+    }
+
+    fn storage(&self, durability: Durability, tries: u32, seed: u64) -> Result<Storage, DiskError> {
         let bodies = self.checkpoints.bodies().clone();
         let options = Options { durability, capacity_bytes: JOURNAL_BYTES, bodies, seed };
         let journal = Journal::open(self.journal.clone(), options)?;
@@ -37,7 +42,7 @@ impl Disks {
         let journal = SimulatedFiles::clone(&self.journal);
         journal.plan(None);
         let copy = Self { journal: journal.into(), checkpoints: self.checkpoints.clone() };
-        copy.open(Durability::Fsync, 1, 0).unwrap()
+        copy.storage(Durability::Fsync, 1, 0).unwrap()
     }
 
     /// With `None` all that is not synced is lost. Otherwise chance decides, sector by sector.

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::bodies::SharedBodies;
 
-/// An ordered key-value store.
+/// An ordered key-value store. All that it holds when it is opened is durable, even a batch that the
+/// last process never synced, since the journal is trimmed on the strength of that.
 pub trait Disk: Send + Sync {
     fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError>;
 

@@ -37,6 +37,11 @@ impl SimulatedDisk {
         Self::default()
     }
 
+    /// As a new process opens it, which makes durable what the last one left unsynced.
+    pub fn reopen(&self) {
+        self.state().sync();
+    }
+
     /// Forgets all but the first `keep` of the batches written since the last sync.
     pub fn power_cut(&self, keep: usize) {
         let mut state = self.state();
