@@ -34,6 +34,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub(crate) use self::read_only::ReadOnly;
 pub(crate) use self::rocks_disk::NO_DAMAGE;
 pub use self::rocks_disk::RocksDisk;
+pub(crate) use self::space::reserve_bytes;
 pub use self::space::{Volume, volume};
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

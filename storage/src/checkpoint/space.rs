@@ -36,7 +36,7 @@ struct Reading {
 
 impl Space {
     pub(super) fn new(folder: &Path, volume_bytes: u64, min_free_space: Option<u64>) -> Self {
-        let reserve_bytes = MAX_RESERVE_BYTES.min(volume_bytes / 8);
+        let reserve_bytes = reserve_bytes(volume_bytes);
         let gauge = Gauge {
             folder: folder.into(),
             watermark_bytes: min_free_space
@@ -164,6 +164,10 @@ impl Gauge {
             );
         }
     }
+}
+
+pub(crate) fn reserve_bytes(volume_bytes: u64) -> u64 {
+    MAX_RESERVE_BYTES.min(volume_bytes / 8)
 }
 
 pub struct Volume {

@@ -5,14 +5,12 @@
 //!    so a journal that an earlier attempt has left is worth nothing.
 //! 3. The copied keys are deleted from the database, at this start or at the next.
 
-use std::fs;
-
 use bytes::Bytes;
 
 use super::Error;
-use super::data_dir::{DATABASE, DataDir, DataDirError, RESERVE, failed_at, unless_missing};
+use super::data_dir::{DATABASE, DataDir, DataDirError, RESERVE, failed_at};
 use super::journal_dir::JournalDir;
-use crate::checkpoint::{ReadOnly, volume};
+use crate::checkpoint::{ReadOnly, Volume, reserve_bytes, volume};
 use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Write, key_after};
 use crate::encoding::Encoded;
 use crate::format::FORMAT;
@@ -48,7 +46,7 @@ pub(super) fn upgrade_from(
     journal_dir: &JournalDir,
 ) -> Result<(), Error> {
     journal_dir.remove()?;
-    make_room(source, dir, journal_dir)?;
+    check_room(source, dir, journal_dir)?;
     let copy = || {
         let journal = journal_dir.open(Durability::Os, &Default::default())?;
         for_each_batch(source, |records| journal.write(records))?;
@@ -77,25 +75,25 @@ pub(super) fn delete_moved_keys(disk: &dyn Disk) -> Result<(), DiskError> {
     if writes.is_empty() { Ok(()) } else { disk.write(&writes, Durability::Fsync) }
 }
 
-/// Deletes the reserve if the journal needs its room, and refuses if even that is too little.
-fn make_room(source: &dyn Snapshot, dir: &DataDir, journal_dir: &JournalDir) -> Result<(), Error> {
+/// The journal has to fit beside a whole reserve, which the start that follows may need.
+fn check_room(source: &dyn Snapshot, dir: &DataDir, journal_dir: &JournalDir) -> Result<(), Error> {
     let mut weight = 0;
     for_each_batch(source, |records| {
         weight += records.iter().map(|record| record.weight() as u64).sum::<u64>();
         Ok(())
     })?;
-    let needed_bytes = journal::file_bytes_for(weight, journal_dir.capacity_bytes) + SPARE_BYTES;
-    let (path, reserve) = (dir.path(), dir.path().join(RESERVE));
-    let free_bytes = volume(path).map_err(failed_at(path))?.free_bytes;
-    if free_bytes >= needed_bytes {
-        return Ok(());
+    let path = dir.path();
+    let Volume { total_bytes, free_bytes } = volume(path).map_err(failed_at(path))?;
+    let journal_bytes = journal::file_bytes_for(weight, journal_dir.capacity_bytes);
+    let needed_bytes = journal_bytes + SPARE_BYTES + reserve_bytes(total_bytes);
+    let room_bytes =
+        free_bytes.saturating_add(path.join(RESERVE).metadata().map_or(0, |it| it.len()));
+    match needed_bytes.saturating_sub(room_bytes) {
+        0 => Ok(()),
+        missing_bytes => {
+            Err(DataDirError::NoRoomToUpgrade { path: path.into(), missing_bytes }.into())
+        }
     }
-    let room_bytes = free_bytes + reserve.metadata().map_or(0, |it| it.len());
-    if room_bytes < needed_bytes {
-        let missing_bytes = needed_bytes - room_bytes;
-        return Err(DataDirError::NoRoomToUpgrade { path: path.into(), missing_bytes }.into());
-    }
-    Ok(unless_missing(fs::remove_file(&reserve)).map_err(failed_at(&reserve))?)
 }
 
 /// Shows `visit` all that belongs in the journal, about [`BATCH_BYTES`] at a time.

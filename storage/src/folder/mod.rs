@@ -64,7 +64,6 @@ pub fn salvage(dir: DataDir, min_free_space: Option<u64>) -> Result<(Opened, Str
     }
     let (disk, of_database) = RocksDisk::salvage(dir, min_free_space)?;
     if !is_upgraded {
-        disk.release_reserve();
         format_1::upgrade_from(&*disk.snapshot()?, disk.dir(), &journal_dir)?;
     }
     let (journal, of_journal) = with_reserve(&disk, || journal_dir.salvage(disk.bodies()))?;

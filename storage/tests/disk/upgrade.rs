@@ -201,7 +201,7 @@ fn too_little_room_is_refused_with_the_amount_that_is_missing() {
         assert!(snapshot(folder) == before && folder.join("reserve").exists());
 
         let folder::DataDirError::NoRoomToUpgrade { missing_bytes, .. } = refusal else { panic!() };
-        assert!(missing_bytes < 3 * MIB, "the reserve counts as room");
+        assert!((6 * MIB..7 * MIB).contains(&missing_bytes), "the reserve is no room for the log");
         filler.set_len(filler.metadata().unwrap().len() - missing_bytes).unwrap();
         assert!(entries(&try_open(folder).unwrap()) == log);
         filler.set_len(0).unwrap();
