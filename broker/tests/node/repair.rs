@@ -2,8 +2,10 @@
 
 use std::fs;
 
+use keelmq_conformance::wire::{Ack, Packet, Version};
+
 use crate::damage::largest;
-use crate::harness::{Broker, Setup, Stop, messages, padded};
+use crate::harness::{Broker, Setup, Stop, expect_numbers, message, messages, padded, persistent};
 
 const MESSAGES: u64 = 2000;
 
@@ -48,6 +50,33 @@ async fn a_damaged_table_is_moved_away_and_what_it_lost_is_counted() {
     let status = broker.status().await;
     assert_eq!(status.retained, MESSAGES - lost);
     assert_eq!((status.dropped, status.dropped_by_cause["damaged"]), (lost, lost));
+}
+
+#[tokio::test]
+async fn a_lost_journal_is_reported_and_takes_no_later_message_with_it() {
+    let mut broker = Broker::start("").await;
+    let [reader, writer] = ["reader", "writer"].map(|id| persistent(Version::V5, id));
+    let with_first_id = |number| message("t", 2, number).id(1);
+    broker.subscribe_and_leave(reader.clone(), "t", 2).await;
+    let mut client = broker.connect(writer.clone()).await;
+    client.send(with_first_id(0)).await.unwrap();
+    client.expect_pubrec(1).await.unwrap();
+    broker.restart(Stop::Term).await;
+
+    // The checkpoint has the packet id as open, and only the journal has its PUBREL.
+    let mut client = broker.connect(writer.clone()).await;
+    client.send(Packet::Pubrel(Ack::new(1))).await.unwrap();
+    client.expect_pubcomp(1).await.unwrap();
+    broker.stop(Stop::Kill).await;
+    fs::remove_dir_all(broker.setup.data_dir().join("journal")).unwrap();
+    let (status, output) = repair(&broker.setup).await;
+    assert!(status == Some(0) && output.contains("cannot be counted"), "{output}");
+
+    broker.resume().await;
+    let mut client = broker.connect(writer).await;
+    client.send(with_first_id(1)).await.unwrap();
+    client.expect_pubrec(1).await.unwrap();
+    expect_numbers(&mut broker.connect(reader).await, 0..2).await;
 }
 
 #[tokio::test]

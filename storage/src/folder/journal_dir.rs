@@ -12,9 +12,7 @@ use super::data_dir::{DataDir, JOURNAL, UNFINISHED_JOURNAL, sync_parent, unless_
 use crate::bodies::SharedBodies;
 use crate::checkpoint::volume;
 use crate::disk::{DiskError, Durability};
-use crate::journal::{self, DirFiles, FileName, Files, Journal, Options};
-
-const VANISHED: &str = "its segment files have vanished";
+use crate::journal::{self, DirFiles, FileName, Files, Journal, Options, VANISHED};
 
 pub(super) struct JournalDir {
     path: PathBuf,
@@ -67,9 +65,6 @@ impl JournalDir {
         let files = self.files(durability)?;
         let aside = self.keep_aside(&*files).map_err(|error| self.failure(error))?;
         let (journal, mut findings) = Journal::salvage(files, self.options(durability, bodies))?;
-        if findings.is_empty() {
-            findings.push(format!("The journal was damaged: {VANISHED}, with all their writes."));
-        }
         findings.extend(aside.map(|aside| {
             let aside = aside.display();
             format!(

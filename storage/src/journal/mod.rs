@@ -48,6 +48,8 @@ use crate::encoding::Encoded;
 use crate::ids::ShardId;
 use crate::message::Message;
 
+pub(crate) const VANISHED: &str = "its segment files have vanished";
+
 /// Only [`write`](Self::write), [`mark`](Self::mark), [`seal`](Self::seal) and
 /// [`shrink`](Self::shrink) ever wait for a write or a sync.
 pub struct Journal {
@@ -125,6 +127,11 @@ impl Journal {
     ) -> Result<(Self, Vec<String>), DiskError> {
         match Self::open(Arc::clone(&files), options.clone()) {
             Err(DiskError::Damaged { cause, .. }) => salvage::rebuild(files, options, &cause),
+            Ok(new) if new.ending == Ending::New => {
+                let finding =
+                    format!("The journal was damaged: {VANISHED}, with all their writes.");
+                Ok((Self { ending: Ending::Salvaged, ..new }, vec![finding]))
+            }
             opened => Ok((opened?, Vec::new())),
         }
     }

@@ -16,6 +16,8 @@ pub struct RepairReport {
     pub records_removed: u64,
     /// Counts, bounds and indexes.
     pub records_corrected: u64,
+    /// Any shard may then miss the end of its log, which leaves no gap to find.
+    pub journal_has_lost_writes: bool,
 }
 
 impl RepairReport {
@@ -31,6 +33,7 @@ impl RepairReport {
         self.logs_with_gaps += other.logs_with_gaps;
         self.records_removed += other.records_removed;
         self.records_corrected += other.records_corrected;
+        self.journal_has_lost_writes |= other.journal_has_lost_writes;
     }
 }
 
@@ -39,7 +42,7 @@ impl fmt::Display for RepairReport {
         if self.is_clean() {
             return f.write_str("The records agree with each other, and none was changed.");
         }
-        writeln!(f, "The records disagreed with each other, and were repaired:")?;
+        writeln!(f, "The records were repaired:")?;
         let counts = [
             ("sessions lost", self.sessions_lost),
             ("queued messages lost", self.messages_lost),
@@ -51,8 +54,8 @@ impl fmt::Display for RepairReport {
         for (name, count) in counts {
             writeln!(f, "  {name:<30} {count}")?;
         }
-        if self.logs_with_gaps > 0 {
-            writeln!(f, "The gaps held an unknown number of further messages and changes.")?;
+        if self.logs_with_gaps > 0 || self.journal_has_lost_writes {
+            writeln!(f, "Further messages and changes may be lost, which cannot be counted.")?;
         }
         f.write_str("Some messages may be delivered again, even at QoS 2.")
     }

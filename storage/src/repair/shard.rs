@@ -6,6 +6,7 @@ use crate::admin::Intervention;
 use crate::disk::Write;
 use crate::error::StoreError;
 use crate::ids::{QueueId, ShardId};
+use crate::journal::Ending;
 use crate::log::{Command, LogEntry, OutboxSeq, SessionCommand, ShardMessage};
 use crate::shard::{
     NoEffects, Shard, apply_command, begin_entry, end_entry, end_session, finish_entry,
@@ -29,6 +30,7 @@ impl RepairedShard {
         shard.context.tables = tables;
         let mut repaired = Self { shard, report, must_rejoin: false };
         repaired.replay(storage, are_ids_stable)?;
+        repaired.report.journal_has_lost_writes = storage.journal.ending() == Ending::Salvaged;
         Ok(repaired)
     }
 
@@ -113,7 +115,7 @@ impl RepairedShard {
     /// The usable entries after the checkpoint, and the index that the log ends at.
     fn read_log(&mut self, storage: &Storage) -> Result<(Vec<(u64, LogEntry)>, u64), StoreError> {
         let (id, mut entries) = (self.shard.id(), Vec::new());
-        let mut last_index = storage.journal.covered(id)?;
+        let mut last_index = storage.journal.covered(id)?.max(self.shard.last_begun());
         // The header is lost, and what is left of the checkpoint has these entries already.
         if self.shard.applied() == 0 && !self.report.is_clean() {
             self.shard.context.applied = last_index;

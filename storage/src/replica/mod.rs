@@ -79,7 +79,8 @@ impl Replica {
     /// are sent, because the connections that the log names are gone.
     pub fn replay(&mut self, last: Option<u64>) -> Result<(), StoreError> {
         let end = self.storage.journal.indexes(self.id()).last().map_or(0, |run| run.end - 1);
-        let last = last.unwrap_or(end.max(self.storage.journal.covered(self.id())?));
+        let needed = self.storage.journal.covered(self.id())?.max(self.shard.last_begun());
+        let last = last.unwrap_or(end.max(needed));
         while self.applied() < last {
             let wanted = self.applied() + 1..last + 1;
             let entries = self.storage.journal.read(self.id(), wanted, REPLAY_BYTES)?;

@@ -112,6 +112,12 @@ impl Shard {
         self.context.applied
     }
 
+    /// The last entry that is applied at least in part. A checkpoint can be made inside an entry, and
+    /// another entry in its place would have its first commands skipped.
+    pub(crate) fn last_begun(&self) -> u64 {
+        self.context.applied + u64::from(self.context.begun > 0)
+    }
+
     pub(crate) fn outbox(&self) -> &Outbox {
         &self.context.outbox
     }

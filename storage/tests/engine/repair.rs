@@ -7,6 +7,7 @@ use keelmq_storage::journal::Record;
 use keelmq_storage::policy::Quota;
 use keelmq_storage::repair::{RepairReport, repair};
 use keelmq_storage::replica::Replica;
+use keelmq_storage::request::Request;
 use keelmq_storage::session::Connect;
 
 use crate::node::Node;
@@ -123,6 +124,21 @@ fn a_shard_that_lost_all_its_keys_does_not_reuse_parcel_numbers() {
         publish_all(&mut node, "new");
         assert_eq!(node.retained("#").iter().map(text).collect::<Vec<_>>(), ["new"; 8]);
     }
+}
+
+#[test]
+fn the_entry_that_a_checkpoint_was_made_in_is_missed() {
+    let mut node = Node::new(1, Quota::default());
+    node.absentee("a", "t");
+    node.call(Request::Cut);
+    node.settle();
+    lose_first_entry(&mut node);
+    assert!(node.boot().unwrap_err().to_string().contains("keelmq repair"));
+
+    assert_eq!(repaired(&node).logs_with_gaps, 1);
+    node.boot().unwrap();
+    node.publish(parts("t", "new"));
+    assert_eq!(node.drain("a", 2), ["new"]);
 }
 
 fn repaired(node: &Node) -> RepairReport {
