@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::encoding::Encoded;
 use crate::host::Host;
 use crate::identity::Principal;
-use crate::ids::{ConnectionId, Incarnation, QueueKey, ShardId, ShardSet};
+use crate::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
 use crate::route::RouteChange;
-use crate::store::Completion;
+use crate::store::{Completion, FlushScope};
 
 /// The broker, as the part of its node that talks to the other nodes sees it.
 pub trait NodeHost: Host {
@@ -50,7 +50,7 @@ pub enum PeerRequest {
     /// Sees that all nodes hold the routes that this one has made.
     Announce(Completion),
     /// Has all other nodes [flush](crate::store::Store::flush_retained) their proposers.
-    FlushRetained(ShardSet, Completion),
+    FlushRetained(FlushScope, Completion),
 }
 
 /// What the broker may do for clients.

@@ -49,6 +49,8 @@ causes! {
     Retention = "retention",
     /// No member of a group could take it, and it was listed so that later jobs could go on.
     Blocked = "blocked",
+    /// It was published at QoS 0, for a queue in a shard that was down.
+    Unavailable = "unavailable",
 }
 
 /// Holds only the causes that have occurred, so most sessions pay nothing for it.

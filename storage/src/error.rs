@@ -28,4 +28,15 @@ impl StoreError {
     pub fn inconsistent(family: Family, detail: impl Display) -> Self {
         Self::Inconsistent { family: family.name(), detail: detail.to_string() }
     }
+
+    /// What is damaged, without the advice that suits only a lone node.
+    pub fn damage(&self) -> Option<String> {
+        match self {
+            Self::Disk(error) => error.damage(),
+            Self::Inconsistent { family, detail } => {
+                Some(format!("the stored data is damaged: in column family `{family}`, {detail}"))
+            }
+            _ => None,
+        }
+    }
 }

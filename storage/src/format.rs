@@ -20,8 +20,8 @@
 //!
 //! A backlog is stored under the same keys as a session, with its name in place of a client id.
 //!
-//! Format 2 differs from format 1 by new commands, and by the last field of a shard's header and of
-//! a group. So format 1 is read in place: see [`with_added_field`]. Only its logs and the node's
+//! Format 2 differs from format 1 by new commands, and by the last fields of a shard's header and of
+//! a group. So format 1 is read in place: see [`with_added_fields`]. Only its logs and the node's
 //! own keys move, to the journal (`folder/format_1.rs`).
 
 use postcard::ser_flavors::Flavor;
@@ -37,6 +37,9 @@ pub(crate) const FORMAT: u32 = 2;
 
 /// A value in the journal.
 pub(crate) const CLOCK_KEY: &[u8] = b"\xffclock";
+
+/// In `meta`: how far the journal was synced at the last checkpoint.
+pub(crate) const SYNC_POINT_KEY: &[u8] = b"\xffsynced";
 
 /// A value in the journal, if the node belongs to a cluster.
 pub const CLUSTER_KEY: &[u8] = b"\xffcluster";
@@ -99,10 +102,10 @@ impl Flavor for Append<'_> {
     }
 }
 
-/// Makes a header or an `inflight` value of format 1 one of format 2, whose added field is an
-/// `Option` at its very end. A zero reads as `None` there, and decoding ignores it anywhere else.
-pub(crate) fn with_added_field(value: &[u8]) -> Vec<u8> {
-    [value, &[0]].concat()
+/// Makes a header or an `inflight` value of format 1 one of format 2, whose added fields are at its
+/// very end. Zeros read as `None` or as nothing there, and decoding ignores them anywhere else.
+pub(crate) fn with_added_fields(value: &[u8]) -> Vec<u8> {
+    [value, &[0; 2]].concat()
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(family: Family, bytes: &[u8]) -> Result<T, StoreError> {

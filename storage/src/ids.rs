@@ -1,5 +1,7 @@
 //! The ids of shards, queues, connections and nodes.
 
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use serde::{Deserialize, Serialize};
 
 use crate::time::Timestamp;
@@ -29,7 +31,40 @@ impl ShardId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ShardSet(u64);
 
+/// A set of shards that any thread may read or replace.
+#[derive(Default)]
+pub(crate) struct AtomicShardSet(AtomicU64);
+
+impl AtomicShardSet {
+    #[inline]
+    pub(crate) fn get(&self) -> ShardSet {
+        ShardSet(self.0.load(Ordering::Relaxed))
+    }
+
+    pub(crate) fn set(&self, shards: ShardSet) {
+        self.0.store(shards.0, Ordering::Relaxed);
+    }
+}
+
 impl ShardSet {
+    pub const ALL: Self = Self(u64::MAX);
+
+    pub fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub fn intersection(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
     pub fn insert(&mut self, shard: ShardId) {
         self.0 |= 1 << shard.0;
     }

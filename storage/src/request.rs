@@ -6,7 +6,7 @@ use keelmq_protocol::{PacketId, Position};
 
 use crate::admin::{Finding, Inspection, Intervention, SessionReport, Totals};
 use crate::bridge::{RejectedIncoming, Rejection};
-use crate::ids::{ConnectionId, Cut, DelayedId, QueueKey, SessionHandle, ShardId};
+use crate::ids::{ConnectionId, Cut, DelayedId, QueueKey, SessionHandle, ShardId, ShardSet};
 use crate::message::Message;
 use crate::route::{QueueSource, Targets};
 use crate::session::{Change, Connect, Connected, Delivery, OtherUser, Progress, RetainedCursor};
@@ -16,7 +16,7 @@ use crate::snapshot::{SnapshotCursor, SnapshotPage};
 /// every request that its worker has submitted before it.
 #[derive(Debug)]
 pub enum Request {
-    /// Answered once the previous connection's will, if due, is in all its targets.
+    /// The new connection's publishes never overtake the will of the previous one.
     Connect(Box<Connect>, Reply<Result<Connected, OtherUser>>),
     Change(SessionHandle, Change, Reply<()>),
     Publish(Publish),
@@ -32,6 +32,7 @@ pub enum Request {
     /// If a topic is updated while a page is read, the reader skips the stored value, since it gets
     /// the new one live. That is wrong for an update from before the subscription: a newer one at
     /// another QoS may have overtaken it, and is then only in the page. So those must arrive first.
+    /// Those that wait for a shard that is down are left out.
     FlushRetained(Option<SessionHandle>, Reply<()>),
     ReadRetained(Box<RetainedQuery>, Reply<RetainedPage>),
     ReadSession(String, Reply<Option<SessionReport>>),
@@ -64,12 +65,18 @@ impl Request {
         }
     }
 
+    pub(crate) fn receipt(&self) -> Option<Receipt> {
+        match self {
+            Self::Publish(Publish { receipt, .. })
+            | Self::Complete(.., receipt)
+            | Self::DeadLetterIncoming(.., receipt) => Some(*receipt),
+            _ => None,
+        }
+    }
+
     /// Drops the request with its reply, and gives back its receipt.
     pub fn abandon(self, events: &mut Events) {
-        if let Self::Publish(Publish { receipt, .. })
-        | Self::Complete(.., receipt)
-        | Self::DeadLetterIncoming(.., receipt) = self
-        {
+        if let Some(receipt) = self.receipt() {
             events.notify(receipt.connection, Event::Abandoned(receipt));
         }
     }
@@ -102,12 +109,16 @@ pub struct RetainedQuery {
     pub cursor: RetainedCursor,
     /// The session that the page will be queued in.
     pub reader: Option<SessionHandle>,
+    /// These shards are not read.
+    pub skip: ShardSet,
 }
 
 #[derive(Debug)]
 pub struct RetainedPage {
     pub messages: Vec<Message>,
     pub next: Option<RetainedCursor>,
+    /// The shards that the cursor has passed without reading them.
+    pub skipped: ShardSet,
     /// The end of the reader's queue.
     pub read_at: Position,
 }
@@ -119,6 +130,8 @@ pub enum Event {
     Rejected(Receipt),
     /// The node has lost its lease, and will never learn whether this was stored.
     Abandoned(Receipt),
+    /// It has waited too long for a shard that is down. Other shards may have stored it.
+    Unavailable(Receipt),
     Deliver(Delivery),
     /// This many more PUBRECs are committed, so their PUBRELs may be sent.
     Released(usize),

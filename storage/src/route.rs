@@ -45,6 +45,24 @@ impl Targets {
         &mut self.relays[index]
     }
 
+    /// The shards that publishing `message` writes to. A QoS 2 message with a `claim`, and a
+    /// retained update, pass through the publisher's shard.
+    pub fn needed_shards(&self, message: &Message, has_claim: bool, shards: usize) -> ShardSet {
+        let mut needed = self.all_shards(message, shards);
+        if has_claim || self.retain {
+            needed.insert(ShardId::of(message.parts().publisher, shards));
+        }
+        needed
+    }
+
+    /// Takes out the queues in `shards`, and returns whether there were any.
+    pub fn remove_queues_in(&mut self, shards: ShardSet) -> bool {
+        let before = (self.shards, self.backlogs.len());
+        self.shards = self.shards.without(shards);
+        self.backlogs.retain(|backlog| !shards.contains(backlog.shard));
+        before != (self.shards, self.backlogs.len())
+    }
+
     /// The shards that store any part of `message`, in a store of `shards`.
     pub(crate) fn all_shards(&self, message: &Message, shards: usize) -> ShardSet {
         self.place(message, shards).0

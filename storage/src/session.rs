@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::bridge::{Bridge, Upstream};
 use crate::drops::DropCause;
 use crate::identity::Identity;
-use crate::ids::{ConnectionId, SessionHandle, ShardId};
+use crate::ids::{ConnectionId, SessionHandle, ShardId, ShardSet};
 use crate::message::Message;
 use crate::time::Timestamp;
 
@@ -134,6 +134,13 @@ pub struct RetainedBatch {
 pub struct RetainedCursor {
     pub(crate) shard: ShardId,
     pub(crate) from: Box<[u8]>,
+}
+
+impl RetainedCursor {
+    /// The start of the first of `shards`.
+    pub fn first_in(shards: ShardSet) -> Option<Self> {
+        shards.iter().next().map(|shard| Self { shard, from: Box::default() })
+    }
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -9,6 +9,7 @@
 //! | Storing a large message once | `pointer`, `placement`, `ingestion`, `reader` |
 //! | Opening it after a crash, or when it is damaged | `recovery`, `wal_format`, `salvage`, `relink` |
 //! | Free space | `space`, `reclaim` |
+//! | Looking for damage while it is in use | `scrub` |
 
 mod column;
 mod database;
@@ -24,6 +25,7 @@ mod recovery;
 mod relink;
 mod rocks_disk;
 mod salvage;
+mod scrub;
 mod slot;
 mod snapshot;
 mod space;
@@ -32,8 +34,7 @@ mod wal_format;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub(crate) use self::read_only::ReadOnly;
-pub(crate) use self::rocks_disk::NO_DAMAGE;
-pub use self::rocks_disk::RocksDisk;
+pub use self::rocks_disk::{NO_DAMAGE, RocksDisk};
 pub(crate) use self::space::reserve_bytes;
 pub use self::space::{Volume, volume};
 

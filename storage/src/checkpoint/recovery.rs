@@ -69,6 +69,11 @@ pub(super) fn check_and_sync(
     logs.files.iter().try_for_each(|(log, _)| File::open(log)?.sync_all()).map_err(io_failure(path))
 }
 
+/// Checks the logs and the manifest of a database that may be in use, and opens its tables.
+pub(super) fn open_checked(path: &Path, sizes: Sizes) -> Result<Database, DiskError> {
+    open_tables(path, sizes, Logs::read(path)?.unbroken_from)
+}
+
 /// A compaction that was cut short may have taken the last room. RocksDB deletes its files too, but
 /// only after it has written a manifest.
 fn delete_dead_tables(path: &Path, live: &[LiveFile]) -> io::Result<()> {

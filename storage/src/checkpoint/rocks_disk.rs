@@ -14,16 +14,16 @@ use super::relink::Links;
 use super::slot::{Slot, scanning};
 use super::snapshot::Snapshots;
 use super::space::{self, Space};
-use super::{ingestion, lock, placement, recovery, salvage};
+use super::{ingestion, lock, placement, recovery, salvage, scrub};
 use crate::bodies::SharedBodies;
-use crate::disk::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
+use crate::disk::{Disk, DiskError, Durability, Family, Pace, Scan, Snapshot, Usage, Write};
 use crate::folder::data_dir::{DATABASE, DataDir};
 
 /// Up to this size, every table is read at start-up so that damage shows at once.
 pub(super) const VERIFY_AT_OPEN_BYTES: u64 = 32 << 20;
 
 /// The account of a salvage that had nothing to do.
-pub(crate) const NO_DAMAGE: &str = "No damage was found, and nothing was changed.";
+pub const NO_DAMAGE: &str = "No damage was found, and nothing was changed.";
 
 /// How long an attempt to open the database again waits for the readers of the last one.
 const READERS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -164,9 +164,20 @@ impl Disk for RocksDisk {
     }
 
     fn set_shards(&self, shards: u8) -> Result<(), DiskError> {
-        let (dir, path) = (self.dir(), self.dir().path().into());
-        dir.record_shards(shards)
-            .map_err(|it| DiskError::Unavailable { path, cause: it.to_string() })
+        self.dir.record_shards(shards).map_err(io_failure(self.dir.path()))
+    }
+
+    fn member(&self) -> Option<String> {
+        self.dir.member()
+    }
+
+    fn set_member(&self, member: Option<&str>) -> Result<(), DiskError> {
+        self.dir.record_member(member).map_err(io_failure(self.dir.path()))
+    }
+
+    fn verify(&self, pace: Pace<'_>) -> Result<(), DiskError> {
+        self.dir.mend_manifest().map_err(io_failure(self.dir.path()))?;
+        scrub::verify(&self.dir.path().join(DATABASE), self.sizes, pace)
     }
 
     fn bodies(&self) -> &SharedBodies {

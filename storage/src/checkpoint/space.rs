@@ -46,6 +46,7 @@ impl Space {
                 .is_ok_and(|it| it.len() == reserve_bytes),
             released_at: None,
             is_low: false,
+            is_critical: false,
             room_bytes: u64::MAX,
             measured_at: None,
         };
@@ -98,14 +99,15 @@ struct Gauge {
     has_reserve: bool,
     released_at: Option<Instant>,
     is_low: bool,
+    is_critical: bool,
     room_bytes: u64,
     measured_at: Option<Instant>,
 }
 
 impl Gauge {
     fn reading(&self, stored_bytes: u64) -> Reading {
-        let Self { is_low, room_bytes, reserve_bytes, .. } = *self;
-        Reading { is_low, usage: Usage { stored_bytes, room_bytes, reserve_bytes } }
+        let Self { is_low, is_critical, room_bytes, reserve_bytes, .. } = *self;
+        Reading { is_low, usage: Usage { stored_bytes, room_bytes, reserve_bytes, is_critical } }
     }
 
     fn release_reserve(&mut self) {
@@ -130,6 +132,8 @@ impl Gauge {
         let needed_bytes =
             self.watermark_bytes.saturating_add(missing_reserve_bytes + hysteresis_bytes);
         self.room_bytes = free_bytes.saturating_sub(needed_bytes);
+        let floor_bytes = self.reserve_bytes.min(self.watermark_bytes / 2);
+        self.is_critical = free_bytes < floor_bytes + missing_reserve_bytes;
         let is_low = free_bytes < needed_bytes;
         if is_low != self.is_low {
             self.is_low = is_low;

@@ -22,6 +22,12 @@ pub struct WriteFault {
     pub lands: bool,
 }
 
+impl From<SimulatedDisk> for FaultyDisk {
+    fn from(inner: SimulatedDisk) -> Self {
+        Self { inner, fault: Mutex::default() }
+    }
+}
+
 impl FaultyDisk {
     pub fn plan(&self, fault: Option<WriteFault>) {
         *self.fault.lock().unwrap() = fault;
@@ -65,6 +71,14 @@ impl Disk for FaultyDisk {
     fn count_written(&self, _bytes: u64) {}
 
     fn reclaim(&self) {}
+
+    fn member(&self) -> Option<String> {
+        self.inner.member()
+    }
+
+    fn set_member(&self, member: Option<&str>) -> Result<(), DiskError> {
+        self.inner.set_member(member)
+    }
 
     fn bodies(&self) -> &SharedBodies {
         self.inner.bodies()

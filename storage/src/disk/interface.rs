@@ -1,5 +1,6 @@
 //! What the store asks of a disk: ordered keys in a few families, written in atomic batches.
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use bytes::Bytes;
@@ -48,12 +49,26 @@ pub trait Disk: Send + Sync {
         Ok(())
     }
 
+    /// Who this node is in its cluster. It is kept apart from the keys and from the journal, so
+    /// that it outlives both.
+    fn member(&self) -> Option<String>;
+
+    fn set_member(&self, member: Option<&str>) -> Result<(), DiskError>;
+
+    /// Reads all its files through, past every cache of its own, and fails if any is damaged.
+    fn verify(&self, _pace: Pace<'_>) -> Result<(), DiskError> {
+        Ok(())
+    }
+
     /// The large messages that are in use on this node, so that a read need not make another copy.
     fn bodies(&self) -> &SharedBodies;
 
     /// The keys as they are now. Their space is not given back while it lives.
     fn snapshot(&self) -> Result<Box<dyn Snapshot>, DiskError>;
 }
+
+/// Is told of the bytes that a long read has just got through. It may wait, or end the read.
+pub type Pace<'a> = &'a mut dyn FnMut(u64) -> ControlFlow<()>;
 
 /// What the store takes of its volume, and what is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,11 +79,13 @@ pub struct Usage {
     pub room_bytes: u64,
     /// What the store can still count on if something else fills the volume.
     pub reserve_bytes: u64,
+    /// Whether space is not only low, but so low that a write may soon fail.
+    pub is_critical: bool,
 }
 
 impl Usage {
     pub const UNLIMITED: Self =
-        Self { stored_bytes: 0, room_bytes: u64::MAX, reserve_bytes: u64::MAX };
+        Self { stored_bytes: 0, room_bytes: u64::MAX, reserve_bytes: u64::MAX, is_critical: false };
 }
 
 /// A view of a [`Disk`] that later writes do not change. A write that fails may end it.
@@ -197,6 +214,14 @@ pub enum DiskError {
         .path.display()
     )]
     Damaged { path: PathBuf, cause: String },
+}
+
+impl DiskError {
+    /// What is damaged, without the advice that suits only a lone node.
+    pub fn damage(&self) -> Option<String> {
+        let Self::Damaged { path, cause } = self else { return None };
+        Some(format!("the data in {} is damaged: {cause}", path.display()))
+    }
 }
 
 /// The first key that sorts after `key`.

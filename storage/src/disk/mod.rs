@@ -9,7 +9,9 @@ mod simulated;
 
 pub use self::faulty::{FaultyDisk, WriteFault};
 pub(crate) use self::interface::key_after;
-pub use self::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
+pub use self::interface::{
+    Disk, DiskError, Durability, Family, Pace, Scan, Snapshot, Usage, Write,
+};
 pub use self::retrying::Retry;
 pub(crate) use self::retrying::RetryingDisk;
 pub use self::simulated::SimulatedDisk;

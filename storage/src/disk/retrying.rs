@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::interface::{Disk, DiskError, Durability, Family, Scan, Snapshot, Usage, Write};
+use super::interface::{Disk, DiskError, Durability, Family, Pace, Scan, Snapshot, Usage, Write};
 use crate::bodies::SharedBodies;
 
 /// How an operation that has failed is tried again. The journal and the checkpoints share one.
@@ -141,6 +141,18 @@ impl Disk for RetryingDisk {
 
     fn set_shards(&self, shards: u8) -> Result<(), DiskError> {
         self.retry.run(|| self.disk.set_shards(shards))
+    }
+
+    fn member(&self) -> Option<String> {
+        self.disk.member()
+    }
+
+    fn set_member(&self, member: Option<&str>) -> Result<(), DiskError> {
+        self.disk.set_member(member)
+    }
+
+    fn verify(&self, pace: Pace<'_>) -> Result<(), DiskError> {
+        self.disk.verify(pace)
     }
 
     fn bodies(&self) -> &SharedBodies {

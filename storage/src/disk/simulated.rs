@@ -18,8 +18,9 @@ pub struct SimulatedDisk {
     bodies: SharedBodies,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct State {
+    member: Option<String>,
     visible: Families,
     synced: Families,
     /// The batches that lead from `synced` to `visible`.
@@ -83,6 +84,13 @@ impl SimulatedDisk {
     }
 }
 
+/// A clone is a copy of the whole, with all that is not yet synced.
+impl Clone for SimulatedDisk {
+    fn clone(&self) -> Self {
+        Self { state: self.state().clone().into(), bodies: SharedBodies::default() }
+    }
+}
+
 impl Disk for SimulatedDisk {
     fn get(&self, family: Family, key: &[u8]) -> Result<Option<Bytes>, DiskError> {
         Ok(self.state().visible[family as usize].get(key).cloned())
@@ -130,7 +138,7 @@ impl Disk for SimulatedDisk {
     }
 
     fn usage(&self) -> Usage {
-        Usage::UNLIMITED
+        Usage { is_critical: self.is_low_on_space(), ..Usage::UNLIMITED }
     }
 
     fn release_reserve(&self) {}
@@ -138,6 +146,15 @@ impl Disk for SimulatedDisk {
     fn count_written(&self, _bytes: u64) {}
 
     fn reclaim(&self) {}
+
+    fn member(&self) -> Option<String> {
+        self.state().member.clone()
+    }
+
+    fn set_member(&self, member: Option<&str>) -> Result<(), DiskError> {
+        self.state().member = member.map(String::from);
+        Ok(())
+    }
 
     fn bodies(&self) -> &SharedBodies {
         &self.bodies

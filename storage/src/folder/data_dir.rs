@@ -1,19 +1,17 @@
-//! The data folder: who holds it, and the manifest that says what is in it.
+//! The data folder: who holds it, and whether all its parts are there.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytesize::ByteSize;
-use serde::{Deserialize, Serialize};
 
+use super::manifest::{MANIFEST, Manifest};
 use crate::format::FORMAT;
 use crate::ids::DEFAULT_SHARDS;
 
-const HASH: &str = "xxh3-64";
-
-pub(super) const MANIFEST: &str = "manifest.toml";
 const PID: &str = "pid";
 pub(crate) const RESERVE: &str = "reserve";
 pub(crate) const DATABASE: &str = "db";
@@ -32,16 +30,11 @@ pub(super) const STAGING: &str = "restoring";
 #[derive(Debug)]
 pub struct DataDir {
     path: PathBuf,
+    /// As it was when the folder was opened.
     manifest: Manifest,
+    /// As it is to be on disk.
+    current: Mutex<Manifest>,
     _lock: Lock,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-struct Manifest {
-    format: u32,
-    name: String,
-    shards: u8,
-    hash: String,
 }
 
 impl DataDir {
@@ -64,9 +57,11 @@ impl DataDir {
 
         let name = name.or(stored.as_ref().map(|it| it.name.as_str()));
         let name = name.map_or_else(host_name, str::to_owned);
-        let format = stored.as_ref().map_or(FORMAT, |it| it.format);
-        let manifest = Manifest { format, name, shards, hash: HASH.into() };
-        let dir = Self { path, manifest, _lock: lock };
+        let mut manifest = Manifest::new(name, shards);
+        manifest.member = stored.as_ref().and_then(|it| it.member.clone());
+        let current = Mutex::new(manifest.clone());
+        manifest.format = stored.as_ref().map_or(FORMAT, |it| it.format);
+        let dir = Self { path, manifest, current, _lock: lock };
         if dir.has_format_1() {
             return Ok(dir);
         }
@@ -104,14 +99,47 @@ impl DataDir {
 
     /// Writes the manifest with the present format, which an earlier KeelMQ refuses.
     pub(super) fn record(&self) -> Result<(), DataDirError> {
-        let manifest = Manifest { format: FORMAT, ..self.manifest.clone() };
-        manifest.write(&self.path).map_err(failed_at(&self.path.join(MANIFEST)))?;
+        self.current().write(&self.path).map_err(failed_at(&self.path.join(MANIFEST)))?;
         self.record_pid();
         Ok(())
     }
 
     pub(crate) fn record_shards(&self, shards: u8) -> io::Result<()> {
-        Manifest { format: FORMAT, shards, ..self.manifest.clone() }.write(&self.path)
+        self.amend(|manifest| manifest.shards = shards)
+    }
+
+    pub(crate) fn member(&self) -> Option<String> {
+        self.current().member.clone()
+    }
+
+    pub(crate) fn record_member(&self, member: Option<&str>) -> io::Result<()> {
+        self.amend(|manifest| manifest.member = member.map(String::from))
+    }
+
+    /// Writes the manifest again if the file no longer holds it.
+    pub(crate) fn mend_manifest(&self) -> io::Result<()> {
+        let current = self.current();
+        if Manifest::read(&self.path).is_ok_and(|stored| stored.as_ref() == Some(&current)) {
+            return Ok(());
+        }
+        let path = self.path.join(MANIFEST);
+        tracing::warn!("{} is damaged, and is written again", path.display());
+        current.write(&self.path)
+    }
+
+    fn amend(&self, change: impl FnOnce(&mut Manifest)) -> io::Result<()> {
+        let mut current = self.current();
+        let mut next = current.clone();
+        change(&mut next);
+        if next != *current {
+            next.write(&self.path)?;
+            *current = next;
+        }
+        Ok(())
+    }
+
+    fn current(&self) -> MutexGuard<'_, Manifest> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn record_pid(&self) {
@@ -136,54 +164,10 @@ fn prepare(path: &Path, has_manifest: bool) -> Result<(), DataDirError> {
     }
 }
 
-fn begin(path: &Path) -> io::Result<()> {
+pub(super) fn begin(path: &Path) -> io::Result<()> {
     create_folder(&path.join(UNFINISHED_DATABASE))?;
     File::create(path.join(UNFINISHED_JOURNAL))?;
     File::open(path)?.sync_all()
-}
-
-impl Manifest {
-    fn read(folder: &Path) -> Result<Option<Self>, DataDirError> {
-        /// All that a later format is sure to share with this one.
-        #[derive(Deserialize)]
-        struct Version {
-            format: u32,
-        }
-
-        let path = folder.join(MANIFEST);
-        let bytes = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            read => read.map_err(failed_at(&path))?,
-        };
-        let unreadable = |cause: &str| DataDirError::UnreadableManifest {
-            path: path.clone(),
-            cause: cause.into(),
-        };
-        let Version { format } = toml::from_slice(&bytes).map_err(|it| unreadable(it.message()))?;
-        if format > FORMAT {
-            return Err(DataDirError::NewerFormat { path: folder.into(), format });
-        }
-        let manifest: Self = toml::from_slice(&bytes).map_err(|it| unreadable(it.message()))?;
-        if format == 0 {
-            return Err(unreadable(&format!("there is no format {format}")));
-        }
-        if manifest.hash != HASH {
-            return Err(unreadable(&format!("the hash {:?} is unknown", manifest.hash)));
-        }
-        Ok(Some(manifest))
-    }
-
-    fn write(&self, folder: &Path) -> io::Result<()> {
-        let text = toml::to_string(self).map_err(io::Error::other)?;
-        let path = folder.join(MANIFEST);
-        match replace_file(&path, &text) {
-            Err(error) if error.kind() == ErrorKind::StorageFull => {
-                fs::remove_file(folder.join(RESERVE)).map_err(|_| error)?;
-                replace_file(&path, &text)
-            }
-            written => written,
-        }
-    }
 }
 
 /// A `flock` on the folder itself: it needs no free space, and no file that could be deleted.
@@ -211,7 +195,7 @@ impl Drop for Lock {
     }
 }
 
-fn host_name() -> String {
+pub(super) fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into_owned()
 }
 
@@ -220,14 +204,6 @@ pub(super) fn create_folder(path: &Path) -> io::Result<()> {
     let missing = path.ancestors().take_while(|it| !it.exists()).count();
     DirBuilder::new().recursive(true).mode(0o700).create(path)?;
     path.ancestors().take(missing).try_for_each(sync_parent)
-}
-
-fn replace_file(path: &Path, text: &str) -> io::Result<()> {
-    let draft = path.with_extension("new");
-    let mut file = File::create(&draft)?;
-    file.write_all(text.as_bytes())?;
-    file.sync_all()?;
-    rename(&draft, path)
 }
 
 /// A rename that outlasts a power cut.
@@ -305,4 +281,19 @@ pub enum DataDirError {
         .path.display()
     )]
     HalfRestored { path: PathBuf },
+}
+
+impl DataDirError {
+    /// What is damaged, without the advice that suits only a lone node.
+    pub fn damage(&self) -> Option<String> {
+        let missing = |path: &Path, name: &str| format!("{} is missing", path.join(name).display());
+        Some(match self {
+            Self::UnreadableManifest { path, cause } => {
+                format!("{} is damaged: {cause}", path.display())
+            }
+            Self::NoManifest { path } => missing(path, MANIFEST),
+            Self::NoDatabase { path } => missing(path, DATABASE),
+            _ => return None,
+        })
+    }
 }

@@ -3,20 +3,27 @@
 //!
 //! | Subject | Module |
 //! |---|---|
-//! | Who holds it, and its manifest | `data_dir` |
+//! | Who holds it, and what it holds | `data_dir`, `manifest` |
 //! | The journal's place in it | `journal_dir` |
 //! | Filling it from a backup | `staging` |
 //! | Upgrading it from format 1 | `format_1` |
+//! | Emptying it when it is damaged | `set_aside` |
 
 pub(crate) mod data_dir;
 mod format_1;
 mod journal_dir;
+mod manifest;
+mod set_aside;
 mod staging;
 
 pub use self::data_dir::{DataDir, DataDirError};
 use self::journal_dir::JournalDir;
+pub use self::set_aside::{
+    Remains, folders_set_aside, forget_damage, record_damage, recorded_damage,
+};
 pub(crate) use self::staging::Staging;
-use crate::checkpoint::{NO_DAMAGE, RocksDisk};
+pub use crate::checkpoint::NO_DAMAGE;
+use crate::checkpoint::RocksDisk;
 use crate::disk::{Disk, DiskError, Durability};
 use crate::journal::Journal;
 
@@ -32,6 +39,16 @@ pub enum Error {
     Folder(#[from] DataDirError),
     #[error(transparent)]
     Disk(#[from] DiskError),
+}
+
+impl Error {
+    /// What is damaged, without the advice that suits only a lone node.
+    pub fn damage(&self) -> Option<String> {
+        match self {
+            Self::Folder(error) => error.damage(),
+            Self::Disk(error) => error.damage(),
+        }
+    }
 }
 
 /// Opens the database and the journal. It makes them in a new folder, and upgrades a folder of

@@ -9,9 +9,10 @@ use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
 use super::data_dir::{
-    DATABASE, DataDirError, JOURNAL, Lock, MANIFEST, STAGING, create_folder, failed_at, rename,
-    sync_parent, unless_missing,
+    DATABASE, DataDirError, JOURNAL, Lock, STAGING, create_folder, failed_at, rename, sync_parent,
+    unless_missing,
 };
+use super::manifest::MANIFEST;
 
 /// Dropping it unfinished removes all that it has made.
 pub(crate) struct Staging {

@@ -6,12 +6,16 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::SystemTime;
 
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::files::{FileName, Files};
+use super::note::NOTE_LEN;
 use crate::disk::{DiskError, Durability};
+
+const NOTE: &str = "synced";
 
 /// More than a journal has while it keeps to its capacity.
 const MAX_OPEN_FILES: usize = 32;
@@ -26,6 +30,7 @@ pub struct DirFiles {
     /// Whether files bypass the page cache. It ends when the file system first refuses that.
     is_direct: AtomicBool,
     open: Mutex<BTreeMap<FileName, Arc<File>>>,
+    note: OnceLock<File>,
 }
 
 impl DirFiles {
@@ -39,7 +44,7 @@ impl DirFiles {
             DiskError::Unavailable { path: path.into(), cause: error.to_string() }
         })?;
         let is_direct = AtomicBool::new(durability == Durability::Fsync);
-        Ok(Self { path: path.into(), is_direct, open: Mutex::default() })
+        Ok(Self { path: path.into(), is_direct, open: Mutex::default(), note: OnceLock::new() })
     }
 
     /// A file system may refuse `O_DIRECT` when a file is opened, or only when it is used.
@@ -134,5 +139,23 @@ impl Files for DirFiles {
 
     fn sync_folder(&self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()
+    }
+
+    fn write_note(&self, note: &[u8; NOTE_LEN]) -> io::Result<()> {
+        if let Some(file) = self.note.get() {
+            return file.write_all_at(note, 0);
+        }
+        let file =
+            File::options().write(true).create(true).truncate(false).open(self.path.join(NOTE))?;
+        self.note.get_or_init(|| file).write_all_at(note, 0)
+    }
+
+    fn read_note(&self) -> io::Result<[u8; NOTE_LEN]> {
+        let mut note = [0; NOTE_LEN];
+        File::open(self.path.join(NOTE))?.read_exact_at(&mut note, 0).map(|()| note)
+    }
+
+    fn created(&self) -> Option<SystemTime> {
+        fs::metadata(self.of(FileName::Head(0))).and_then(|it| it.created()).ok()
     }
 }

@@ -4,8 +4,10 @@ use std::fmt;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::path::Path;
+use std::time::SystemTime;
 
 use super::buffer::Buffer;
+use super::note::NOTE_LEN;
 use crate::disk::DiskError;
 
 /// Every read and write starts and ends at a multiple of this, in the file and in memory.
@@ -42,6 +44,14 @@ pub trait Files: Send + Sync {
 
     /// Makes creations and removals outlast a power cut.
     fn sync_folder(&self) -> io::Result<()>;
+
+    /// Replaces the note, a small file of its own, without waiting for the disk.
+    fn write_note(&self, note: &[u8; NOTE_LEN]) -> io::Result<()>;
+
+    fn read_note(&self) -> io::Result<[u8; NOTE_LEN]>;
+
+    /// When the files were made, which tells them from a copy. `None` if that is not recorded.
+    fn created(&self) -> Option<SystemTime>;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -66,6 +66,14 @@ impl Header {
         (HEADER_LEN..=MAX_IO_BYTES as usize).contains(&header.part.len).then_some(header)
     }
 
+    /// Whether `block` starts with what was a header at `position`, until it was damaged.
+    pub(super) fn is_damaged(block: &[u8], salt: u64, position: u64) -> bool {
+        let mut fields = &block[4..HEADER_LEN];
+        let matches =
+            [fields.get_u64_le() == salt, fields.get_u64_le() == position && position > 0];
+        matches.contains(&true) && Self::decode(block).is_none()
+    }
+
     pub(super) fn encode(&self) -> [u8; HEADER_LEN] {
         let mut bytes = [0; HEADER_LEN];
         let mut rest = &mut bytes[4..];

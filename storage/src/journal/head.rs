@@ -20,7 +20,7 @@ const PREFIX_LEN: usize = 8;
 /// A copy is made this long, or as long as a segment, so that it need not grow on a full volume.
 const MAX_PREALLOCATED_BYTES: u64 = 256 << 10;
 
-pub(super) type Values = BTreeMap<Vec<u8>, Bytes>;
+pub type Values = BTreeMap<Vec<u8>, Bytes>;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -79,6 +79,8 @@ pub(super) struct Heads {
     lens: [Option<u64>; 2],
     /// The copy to write next. The other is the newest that is known to be intact.
     next: u8,
+    /// How many copies were intact when they were read.
+    pub(super) intact: u8,
 }
 
 impl Heads {
@@ -87,7 +89,7 @@ impl Heads {
         files: &dyn Files,
         listing: &[(FileName, u64)],
     ) -> Result<(Self, Option<Head>), DiskError> {
-        let (mut heads, mut newest) = (Self { lens: [None; 2], next: 0 }, None::<Head>);
+        let (mut heads, mut newest) = (Self { lens: [None; 2], next: 0, intact: 0 }, None::<Head>);
         let (mut buffer, mut error) = (Buffer::default(), None);
         for &(name, len) in listing {
             let FileName::Head(copy @ (0 | 1)) = name else { continue };
@@ -101,6 +103,7 @@ impl Heads {
                 continue;
             }
             let Some(head) = Head::decode(bytes) else { continue };
+            heads.intact += 1;
             if newest.as_ref().is_none_or(|other| other.sequence < head.sequence) {
                 (heads.next, newest) = (1 - copy, Some(head));
             }

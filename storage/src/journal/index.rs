@@ -21,6 +21,7 @@ pub(super) struct Index {
     state: Mutex<State>,
     // Copies of what is asked for too often to take the lock.
     end: AtomicU64,
+    synced: AtomicU64,
     oldest_by_shard: [AtomicU64; 256],
     oldest: AtomicU64,
     file_bytes: AtomicU64,
@@ -47,6 +48,7 @@ impl Index {
         Self {
             state: Mutex::new(State { logs: BTreeMap::new(), values, layout }),
             end: AtomicU64::new(0),
+            synced: AtomicU64::new(0),
             oldest_by_shard: [const { AtomicU64::new(NOTHING) }; 256],
             oldest: AtomicU64::new(NOTHING),
             file_bytes: AtomicU64::new(0),
@@ -155,6 +157,19 @@ impl Index {
 
     pub(super) fn set_layout(&self, layout: Arc<Layout>) {
         self.state().layout = layout;
+    }
+
+    /// The end of the last completed write.
+    pub(super) fn end(&self) -> u64 {
+        self.end.load(Relaxed)
+    }
+
+    pub(super) fn synced(&self) -> u64 {
+        self.synced.load(Relaxed)
+    }
+
+    pub(super) fn set_synced(&self, position: u64) {
+        self.synced.store(position, Relaxed);
     }
 
     /// The oldest position that any entry needs.

@@ -8,10 +8,10 @@
 //!
 //! | Subject | Modules |
 //! |---|---|
-//! | The format | `frame`, `record`, `head` |
+//! | The format | `frame`, `record`, `head`, `note` |
 //! | Writing | `writer`, `stream`, `segments` |
 //! | Reading | `index`, `entries`, `reader` |
-//! | Opening | `recovery`, `salvage`, `scan` |
+//! | Opening and checking | `recovery`, `salvage`, `scrub`, `scan` |
 //! | The files | `files`, `dir_files`, `simulated`, `buffer` |
 
 mod buffer;
@@ -21,11 +21,13 @@ mod files;
 mod frame;
 mod head;
 mod index;
+mod note;
 mod reader;
 mod record;
 mod recovery;
 mod salvage;
 mod scan;
+mod scrub;
 mod segments;
 mod simulated;
 mod stream;
@@ -33,11 +35,15 @@ mod writer;
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use bytes::Bytes;
+use serde::{Deserialize, Serialize};
 
 pub use self::dir_files::DirFiles;
 pub use self::files::{FileName, Files};
+use self::head::Heads;
+pub use self::head::Values;
 use self::index::Index;
 pub use self::simulated::SimulatedFiles;
 use self::stream::Stream;
@@ -49,6 +55,10 @@ use crate::ids::ShardId;
 use crate::message::Message;
 
 pub(crate) const VANISHED: &str = "its segment files have vanished";
+
+/// A value that is set when a torn write is dropped, and stays until somebody deletes it. That
+/// write may also have been a whole one that was damaged.
+pub const TEAR_KEY: &[u8] = b"\xfftear";
 
 /// Only [`write`](Self::write), [`mark`](Self::mark), [`seal`](Self::seal) and
 /// [`shrink`](Self::shrink) ever wait for a write or a sync.
@@ -92,12 +102,24 @@ pub enum Ending {
     New,
     /// With a clean stop, so every write is known to be there.
     Sealed,
-    /// With a crash. Damage to the writes since the last mark may have passed for a tear.
+    /// With a crash. If that was a power cut, the writes since the last mark may have vanished.
     Unsealed,
     /// As `Unsealed`, and part of a write was found and dropped.
     Torn,
     /// It was damaged, and writes may be missing anywhere.
     Salvaged,
+}
+
+/// A point up to which a journal has been synced.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct SyncPoint {
+    salt: u64,
+    position: u64,
+}
+
+/// The values as the newest intact head has them, whatever state the segments are in.
+pub(crate) fn peek_values(files: &dyn Files) -> Option<Values> {
+    Some(Heads::read(files, &files.list().ok()?).ok()?.1?.values)
 }
 
 /// The capacity that suits a volume of this size.
@@ -191,6 +213,36 @@ impl Journal {
     /// What its files take.
     pub fn file_bytes(&self) -> u64 {
         self.index.file_bytes()
+    }
+
+    /// The end of the last write. It only grows, across restarts too, unless writes are lost.
+    pub fn position(&self) -> u64 {
+        self.index.end()
+    }
+
+    /// The file and the offset of the last block that has been written.
+    pub fn last_block(&self) -> (FileName, u64) {
+        let position = self.position().saturating_sub(files::BLOCK);
+        let layout = self.index.layout();
+        layout.locate(position.max(layout.start)).expect("a journal has a segment")
+    }
+
+    pub(crate) fn sync_point(&self) -> SyncPoint {
+        SyncPoint { salt: self.index.layout().salt, position: self.index.synced() }
+    }
+
+    /// Fails if this journal has once reached `point`, and no longer does.
+    pub(crate) fn check_reaches(&self, point: SyncPoint) -> Result<(), DiskError> {
+        if point.salt == self.index.layout().salt && point.position > self.position() {
+            let cause = "its files are older than the database beside it".into();
+            return Err(files::damaged(&*self.files, cause));
+        }
+        Ok(())
+    }
+
+    /// See [`Files::created`].
+    pub fn created(&self) -> Option<SystemTime> {
+        self.files.created()
     }
 
     pub fn ending(&self) -> Ending {

@@ -1,20 +1,22 @@
 //! Opens a journal in whatever state a crash left it, and tells a torn end from damage.
 //!
 //! The stream ends at the first write that is not intact. That is a tear only if nothing says that
-//! the write had been synced: neither the head, nor the header of any later frame.
+//! the write had been synced: neither the head, nor the note, nor the header of any later frame.
 
 use std::sync::Arc;
 
+use bytes::Bytes;
+
 use super::buffer::Buffer;
 use super::files::{BLOCK, FileName, Files, damaged, failure, folder_failure};
-use super::frame::{self, Header};
+use super::frame::{self, HEADER_LEN, Header};
 use super::head::{Head, Heads, Tail};
 use super::index::Index;
-use super::reader::Reader;
+use super::reader::{Layout, Reader};
 use super::record::Change;
 use super::scan::{self, BadFrame, Write};
 use super::stream::Stream;
-use super::{Ending, Options, segments};
+use super::{Ending, Options, TEAR_KEY, note, segments};
 use crate::disk::DiskError;
 
 pub(super) fn open(
@@ -32,6 +34,10 @@ pub(super) fn open(
     let index = Index::new(Arc::clone(&head.layout), head.values.clone());
     let recovery = Recovery { files: &**files, listing: &listing, head: &head };
     let (tail, ending) = recovery.fill(&index)?;
+    if ending == Ending::Torn {
+        // The heads that begin the next run hide the tear, so they have to record it.
+        index.apply([Change::Value(TEAR_KEY.into(), Some(Bytes::new()))], tail.position);
+    }
     if !is_new {
         heads.secure(&**files, &head)?;
     }
@@ -53,7 +59,8 @@ struct Recovery<'a> {
 
 impl Recovery<'_> {
     fn fill(&self, index: &Index) -> Result<(Tail, Ending), DiskError> {
-        self.check_lengths()?;
+        let Layout { salt, .. } = *self.head.layout;
+        check_lengths(self.files, self.listing, &self.head.layout)?;
         let mut reader = Reader::new(self.files, &self.head.layout);
         reader.read_ahead_to = u64::MAX;
         let (tail, BadFrame(bad)) = self.replay(&mut reader, index)?;
@@ -62,6 +69,10 @@ impl Recovery<'_> {
             return Err(reader.unreadable(bad));
         }
         let mut ending = if self.head.is_sealed { Ending::Sealed } else { Ending::Unsealed };
+        let next = reader.bytes(tail.position, HEADER_LEN)?.filter(|_| !self.head.is_sealed);
+        if next.is_some_and(|block| Header::is_damaged(block, salt, tail.position)) {
+            ending = Ending::Torn;
+        }
         for position in scan::blocks(&reader, tail.position) {
             let Some(header) = reader.header(position)? else { continue };
             if header.synced > tail.position && header.run == self.head.run {
@@ -77,20 +88,10 @@ impl Recovery<'_> {
             let header = header.filter(|header| header.salt == self.head.layout.salt);
             header.map_or(Ok(()), |header| self.check_age_of_head(&header, tail))?;
         }
-        Ok((tail, ending))
-    }
-
-    fn check_lengths(&self) -> Result<(), DiskError> {
-        let layout = &self.head.layout;
-        for name in layout.files.values().map(|&number| FileName::Segment(number)) {
-            let cause = match self.listing.binary_search_by_key(&name, |&(name, _)| name) {
-                Ok(at) if self.listing[at].1 >= layout.segment_bytes => continue,
-                Ok(_) => format!("{name} is cut short"),
-                Err(_) => format!("{name} is missing"),
-            };
-            return Err(damaged(self.files, cause));
+        if tail.position < note::read(self.files, salt) {
+            return Err(reader.unreadable(bad));
         }
-        Ok(())
+        Ok((tail, ending))
     }
 
     /// Applies the intact writes, and returns their end and the frame that stopped it.
@@ -127,6 +128,22 @@ impl Recovery<'_> {
         }
         Ok(())
     }
+}
+
+pub(super) fn check_lengths(
+    files: &dyn Files,
+    listing: &[(FileName, u64)],
+    layout: &Layout,
+) -> Result<(), DiskError> {
+    for name in layout.files.values().map(|&number| FileName::Segment(number)) {
+        let cause = match listing.binary_search_by_key(&name, |&(name, _)| name) {
+            Ok(at) if listing[at].1 >= layout.segment_bytes => continue,
+            Ok(_) => format!("{name} is cut short"),
+            Err(_) => format!("{name} is missing"),
+        };
+        return Err(damaged(files, cause));
+    }
+    Ok(())
 }
 
 /// The head has the values as they were at `synced`, so earlier writes must not change them.

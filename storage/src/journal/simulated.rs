@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
+use std::time::SystemTime;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::files::{BLOCK, FileName, Files};
+use super::note::NOTE_LEN;
 use crate::disk::WriteFault;
 
 const SECTOR: usize = 512;
@@ -21,6 +23,7 @@ struct State {
     files: BTreeMap<FileName, File>,
     /// The files whose removal is not yet synced.
     removed: BTreeMap<FileName, File>,
+    note: Option<[u8; NOTE_LEN]>,
     fault: Option<WriteFault>,
     writes: u64,
     written_bytes: u64,
@@ -54,7 +57,8 @@ impl SimulatedFiles {
         let odds = [32, 56, 63, 64][draws.next().unwrap_or(0) as usize % 4];
         let mut keeps = || seed != 0 && draws.next() < Some(odds);
 
-        let State { files, removed, .. } = &mut *self.state();
+        let State { files, removed, note, .. } = &mut *self.state();
+        *note = None;
         files.retain(|_, file| file.is_creation_synced || keeps());
         for (name, file) in std::mem::take(removed) {
             if !keeps() {
@@ -184,6 +188,20 @@ impl Files for SimulatedFiles {
         state.removed.clear();
         state.files.values_mut().for_each(|file| file.is_creation_synced = true);
         Ok(())
+    }
+
+    fn write_note(&self, note: &[u8; NOTE_LEN]) -> io::Result<()> {
+        self.state().note = Some(*note);
+        Ok(())
+    }
+
+    fn read_note(&self) -> io::Result<[u8; NOTE_LEN]> {
+        Ok(self.state().note.ok_or(ErrorKind::NotFound)?)
+    }
+
+    /// A clone is like the image of a whole machine, which nothing tells from the original.
+    fn created(&self) -> Option<SystemTime> {
+        None
     }
 }
 

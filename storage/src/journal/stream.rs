@@ -10,13 +10,13 @@ use std::sync::Arc;
 
 use bytes::Buf;
 
-use super::Options;
 use super::files::{FileName, Files, folder_failure};
 use super::frame::{self, Frame, Header, Part};
 use super::head::{Head, Heads, Tail};
 use super::index::{Index, NOTHING};
 use super::reader::Layout;
 use super::segments::Segments;
+use super::{Options, note};
 use crate::disk::{DiskError, Durability};
 
 /// What [`Stream::shrink`] leaves, so that the next writes need no room on the volume.
@@ -158,7 +158,7 @@ impl Stream {
         let tail = self.write_frame(true)?;
         if self.durability == Durability::Fsync {
             self.segments.sync(self.tail.position..tail.position)?;
-            self.synced = tail.position;
+            self.set_synced(tail.position);
         }
         (self.tail, self.pinned) = (tail, NOTHING);
         Ok(())
@@ -208,8 +208,31 @@ impl Stream {
             self.segments.write_again(unsynced.clone())?;
         }
         self.segments.sync(unsynced)?;
-        (self.synced, self.must_write_again) = (self.tail.position, false);
+        self.must_write_again = false;
+        self.set_synced(self.tail.position);
         Ok(())
+    }
+
+    fn set_synced(&mut self, position: u64) {
+        self.synced = position;
+        self.index.set_synced(position);
+        // A salvage that is cut short has to leave the note of the journal that it was to replace.
+        if self.state != HeadState::Withheld {
+            note::write(&*self.files, self.layout().salt, position);
+        }
+    }
+
+    /// Writes both heads again, unless both are intact.
+    pub(super) fn mend_heads(&mut self, listing: &[(FileName, u64)]) -> Result<(), DiskError> {
+        let (heads, _) = Heads::read(&*self.files, listing)?;
+        if heads.intact == 2 {
+            return Ok(());
+        }
+        let folder = self.files.path().display();
+        tracing::warn!("head-0 or head-1 in {folder} is damaged, and is written again");
+        self.heads = heads;
+        self.outdate_heads();
+        self.update_heads()
     }
 
     pub(super) fn mark(&mut self) -> Result<(), DiskError> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::outgoing::Outgoing;
 use crate::ids::{Incarnation, LiveIncarnations, ShardId, ShardSet};
 use crate::policy::{Declaration, Declarer};
+use crate::proposer::Proposer;
 use crate::store::{Completion, Store, StoreClient};
 use crate::time::ClockReading;
 
@@ -93,19 +94,33 @@ impl LaneContext {
         self.fences = self.shards.iter().map(|it| (it, proposer.latest_batch(it))).collect();
     }
 
+    /// The shards, of any lane, that have been without a leader for longer than any election takes.
+    pub fn down(&self) -> ShardSet {
+        self.client.down()
+    }
+
+    /// Whether every shard has applied the fence, apart from those that are down.
     pub fn is_fence_applied(&self) -> bool {
-        let proposer = self.client.proposer_ref();
-        proposer.is_some_and(|it| {
-            self.fences.iter().all(|(shard, batch)| it.applied_batch(*shard) >= *batch)
+        self.all_fences(|it, shard, batch| {
+            it.applied_batch(shard) >= batch || it.down().contains(shard)
         })
     }
 
     /// Whether every shard has also forwarded all that its outbox held at the fence.
     pub fn is_fence_settled(&self) -> bool {
-        let proposer = self.client.proposer_ref();
-        proposer.is_some_and(|it| {
-            self.fences.iter().all(|(shard, batch)| it.settled_batch(*shard) >= *batch)
+        self.all_fences(|it, shard, batch| it.settled_batch(shard) >= batch)
+    }
+
+    /// The same, apart from what comes from a shard that is down, or goes to one.
+    pub fn is_fence_settled_where_up(&self) -> bool {
+        self.all_fences(|it, shard, batch| {
+            it.down().contains(shard) || it.has_arrived_where_up(shard, batch)
         })
+    }
+
+    fn all_fences(&self, test: impl Fn(&Proposer, ShardId, u64) -> bool) -> bool {
+        let proposer = self.client.proposer_ref();
+        proposer.is_some_and(|it| self.fences.iter().all(|(shard, batch)| test(it, *shard, *batch)))
     }
 
     /// Whether all that the lane itself has proposed is applied.

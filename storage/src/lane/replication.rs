@@ -16,11 +16,6 @@ pub trait Replication {
     /// `waker` gives the lane a turn.
     fn set_waker(&mut self, _waker: &Waker) {}
 
-    /// Whether the lane must sit this turn out.
-    fn is_suspended(&mut self, _lane: &LaneContext) -> bool {
-        false
-    }
-
     /// Takes in what has happened outside the lane. It is called after the lane has emptied its
     /// inbox, and before it acts on what was there.
     fn begin_turn(&mut self, _lane: &mut LaneContext) -> Result<(), StoreError> {

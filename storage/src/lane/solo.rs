@@ -72,6 +72,7 @@ impl Solo {
         if storage.journal.value(CLUSTER_KEY).is_some() {
             return Err(StoreError::Clustered);
         }
+        storage.check_journal_age()?;
         let time = storage.journal.resume_clock(wall)?;
         let store =
             Store::new(settings, storage, Clock::starting_at(Instant::now(), time), host, None);

@@ -18,8 +18,6 @@ use crate::time::{ClockReading, Timestamp};
 /// rounds from one member's acknowledgement to the next member's queue, and back.
 const MAX_ROUNDS: usize = 6;
 
-const SUSPENDED_FOR: Duration = Duration::from_millis(10);
-
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
 /// After an error it must be dropped. What it has not answered may or may not be stored.
@@ -71,9 +69,7 @@ impl<R: Replication> Lane<R> {
     pub fn step(&mut self, time: ClockReading, uptime: Duration) -> Result<Duration, StoreError> {
         (self.context.time, self.context.uptime) = (time, uptime);
         self.checkpoints.release(&mut self.replication, &self.context);
-        if self.replication.is_suspended(&self.context) {
-            return Ok(SUSPENDED_FOR);
-        }
+
         self.take_inputs()?;
         let mut is_housekeeping = self.run_housekeeping()?;
         let is_low = is_housekeeping && self.context.store.storage().disk.is_low_on_space();

@@ -3,7 +3,7 @@
 use keelmq_protocol::{PacketId, Position};
 use serde::{Deserialize, Serialize};
 
-use super::shard_message::ShardMessage;
+use super::shard_message::{DownShards, ShardMessage};
 use crate::admin::Intervention;
 use crate::bridge::{RejectedIncoming, Rejection};
 use crate::format;
@@ -13,6 +13,7 @@ use crate::message::Message;
 use crate::policy::{Declaration, Declarer, Policies, Quota};
 use crate::route::{ShardPublish, Targets};
 use crate::session::{Change, Connect, Progress};
+
 use crate::time::Timestamp;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -58,6 +59,8 @@ pub(crate) enum Command {
     DeleteBacklog(QueueId),
     /// The outbox entries with these numbers are committed in all their targets.
     Confirm(Vec<u64>),
+    /// Replaces the shards that the outbox counts as down.
+    SetDown(Option<DownShards>),
 }
 
 impl Command {

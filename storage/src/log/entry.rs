@@ -48,6 +48,12 @@ impl Batch {
         Some(Self { shard, number, is_urgent: true, bytes: encoded.weight(), commands })
     }
 
+    /// Takes out what clients have published. The batch keeps its number, so the later ones still
+    /// follow it.
+    pub fn withdraw_publishes(&mut self) {
+        self.commands.retain(|command| !matches!(command, Command::Store(_)));
+    }
+
     /// For a node that is alone: an entry with this batch only, encoded and decoded.
     pub(crate) fn into_entry(self, now: Timestamp) -> (Encoded, LogEntry) {
         let mut encoder = LogEntry::begin(now, 0);

@@ -15,5 +15,6 @@ pub(crate) use self::backlog_name::{BacklogKind, BacklogName};
 pub(crate) use self::command::{Command, OutboxEntry, OutboxSeq, SessionCommand, Subject, Timer};
 pub use self::entry::{Batch, LogEntry};
 pub(crate) use self::shard_message::{
-    Amount, Assigner, AssignmentBatch, Member, MemberConnection, MemberId, Outcome, ShardMessage,
+    Amount, Assigner, AssignmentBatch, DownShards, Member, MemberConnection, MemberId, Outcome,
+    ShardMessage,
 };

@@ -12,7 +12,7 @@ use super::backlog_name::BacklogName;
 use crate::admin::MemberReport;
 use crate::drops::DropCause;
 use crate::identity::{Identity, Principal};
-use crate::ids::{Epoch, QueueId, QueueKey};
+use crate::ids::{Epoch, QueueId, QueueKey, ShardSet};
 use crate::message::Message;
 use crate::time::Timestamp;
 
@@ -152,4 +152,13 @@ impl Amount {
     pub(crate) fn is_under(self, limit: Self) -> bool {
         self.len < limit.len && self.bytes < limit.bytes
     }
+}
+
+/// The shards that cannot take their shard messages for now. Those then hold up no assignment to
+/// another shard. They stay bounded, because a member gets no more than its window.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct DownShards {
+    pub(crate) shards: ShardSet,
+    /// How many shards the store has.
+    pub(crate) of: u8,
 }

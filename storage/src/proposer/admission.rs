@@ -1,113 +1,286 @@
-//! Under the `reject` policy, asks the shards whether a publish fits before any of them stores it.
+//! Holds a publish back until all its shards can take it, so that either all store it or none.
 //!
-//! Meanwhile its connection's later requests, and all reads, wait in one queue with it, so that they
-//! keep their order.
+//! A publish is held for one of three reasons:
+//!
+//! - One of its shards has no leader. It has not been proposed then, so it can be given up.
+//! - Under the `reject` policy, its shards have yet to say whether it fits.
+//! - It must not overtake what its client's last connection has left in an outbox.
+//!
+//! Its connection's later requests wait behind it, and other connections go on. A read waits for
+//! all that was held before it, except for what needs a shard that is missing.
 
-use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 
 use super::batcher::Urgency;
 use super::pipeline::Pipeline;
 use super::waiter::{Verdict, WaitId, Waiter};
-use crate::ids::{ConnectionId, ShardSet};
+use crate::ids::{ConnectionId, ShardId, ShardSet};
 use crate::log::Command;
 use crate::query::Query;
-use crate::request::Request;
-use crate::store::Completion;
+use crate::request::{Publish, Request};
+use crate::store::{Completion, FlushScope};
+
+/// A publish is given up once it has heard this often that its shard is down.
+const MAX_DOWN_NOTICES: u8 = 5;
 
 #[derive(Default)]
 pub(crate) struct Admission {
     /// Whether this node's config wants a publish refused when a queue is full.
     pub(crate) rejects: bool,
-    /// With whether each is admitted, once that is known.
-    held: VecDeque<(Held, Option<bool>)>,
-    /// How many of them each connection has.
-    counts: HashMap<ConnectionId, usize>,
-    /// How many have left the queue.
-    released: u64,
+    /// None of these is empty.
+    queues: HashMap<ConnectionId, VecDeque<HeldRequest>>,
+    /// The connections in `queues`, by the number of their first request.
+    fronts: BTreeMap<u64, ConnectionId>,
+    /// The connections whose first request may be able to go on.
+    stirred: Vec<ConnectionId>,
+    /// What belongs to no connection, with its number.
+    reads: VecDeque<(u64, Held)>,
+    leftovers: HashMap<ConnectionId, Leftover>,
+    last_number: u64,
 }
 
 pub(crate) enum Held {
     Request(Request),
     /// A flush for another proposer.
-    FlushRetained(ShardSet, Completion),
+    FlushRetained(FlushScope, Completion),
+}
+
+/// What a client's last connection has left in the outbox of `source`, by `batch`.
+#[derive(Clone, Copy)]
+pub(crate) struct Leftover {
+    pub(crate) source: ShardId,
+    pub(crate) batch: u64,
+    pub(crate) targets: ShardSet,
+}
+
+struct HeldRequest {
+    number: u64,
+    request: Request,
+    /// Empty unless it is a publish.
+    needed: ShardSet,
+    stage: Stage,
+    down_notices: u8,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    AwaitLeader,
+    AwaitVerdict,
+    Decided { is_admitted: bool },
 }
 
 impl Admission {
     #[inline]
-    pub(super) fn must_hold(&self, request: &Request) -> bool {
+    pub(super) fn must_hold(&self, pipeline: &Pipeline, request: &Request) -> bool {
         match request {
             // These free space in full queues, so they must not wait behind a publish.
             Request::Progress(..) | Request::DeadLetterOutgoing(..) => false,
-            Request::Publish(_) if self.rejects => true,
-            _ => !self.held.is_empty() && request.connection().is_none_or(|it| self.holds(it)),
+            Request::Publish(publish)
+                if self.may_hold(pipeline) && self.is_early(pipeline, publish) =>
+            {
+                true
+            }
+            _ => !self.queues.is_empty() && request.connection().is_none_or(|it| self.holds(it)),
         }
+    }
+
+    #[inline]
+    pub(super) fn may_hold(&self, pipeline: &Pipeline) -> bool {
+        self.rejects || !pipeline.leaderless.is_empty() || !self.leftovers.is_empty()
+    }
+
+    fn is_early(&self, pipeline: &Pipeline, publish: &Publish) -> bool {
+        let leftover = self.leftovers.get(&publish.receipt.connection);
+        let on_its_way = leftover.map(|it| it.on_its_way(pipeline)).unwrap_or_default();
+        self.rejects || needed_by(publish, pipeline).overlaps(pipeline.leaderless.union(on_its_way))
     }
 
     pub(super) fn holds(&self, connection: ConnectionId) -> bool {
-        self.counts.contains_key(&connection)
+        self.queues.contains_key(&connection)
     }
 
-    pub(super) fn hold(&mut self, pipeline: &mut Pipeline, request: Request) -> WaitId {
-        let index = self.released + self.held.len() as u64;
-        let wait = pipeline
-            .waits
-            .begin(Waiter::Verdict(Box::new(Verdict { index, ..Verdict::default() })));
-        if let Request::Publish(publish) = &request
-            && self.rejects
-        {
-            for (shard, of_shard) in
-                publish.targets.split_by_shard(&publish.message, pipeline.batcher.shards())
-            {
-                if of_shard.to_subscribers || !of_shard.backlogs.is_empty() {
-                    pipeline.ask(shard, Query::full(of_shard), wait);
-                }
-            }
-            if let Some((handle, packet_id)) = publish.claim {
-                pipeline.ask(handle.session.shard, Query::Received(handle, packet_id), wait);
-            }
-        }
-        request.connection().into_iter().for_each(|it| *self.counts.entry(it).or_default() += 1);
-        self.held.push_back((Held::Request(request), None));
+    /// The caller finishes the wait, if there is one, and takes what is decided.
+    pub(super) fn hold(&mut self, pipeline: &mut Pipeline, request: Request) -> Option<WaitId> {
+        self.last_number += 1;
+        let number = self.last_number;
+        let Some(connection) = request.connection() else {
+            self.reads.push_back((number, Held::Request(request)));
+            return None;
+        };
+        let (needed, stage) = match &request {
+            Request::Publish(publish) => (needed_by(publish, pipeline), Stage::AwaitLeader),
+            _ => (ShardSet::default(), Stage::Decided { is_admitted: true }),
+        };
+        let mut held = HeldRequest { number, request, needed, stage, down_notices: 0 };
+        let wait = held.ask(pipeline, self.rejects, &self.leftovers);
+        let queue = self.queues.entry(connection).or_default();
+        self.fronts.extend(queue.is_empty().then_some((number, connection)));
+        queue.push_back(held);
         wait
     }
 
+    pub(super) fn hold_flush(&mut self, scope: FlushScope, done: Completion) {
+        self.last_number += 1;
+        self.reads.push_back((self.last_number, Held::FlushRetained(scope, done)));
+    }
+
+    pub(super) fn set_leftover(&mut self, connection: ConnectionId, leftover: Leftover) {
+        self.leftovers.insert(connection, leftover);
+    }
+
+    pub(super) fn forget_leftover(&mut self, connection: ConnectionId) {
+        self.leftovers.remove(&connection);
+    }
+
     pub(super) fn on_verdict(&mut self, pipeline: &mut Pipeline, verdict: Verdict) {
+        let Some(queue) = self.queues.get_mut(&verdict.connection) else { return };
+        let Ok(index) = queue.binary_search_by_key(&verdict.number, |it| it.number) else { return };
         // A resent QoS 2 publish was accepted the first time. Refusing it now would make the client
         // reuse a packet id that the session still holds.
         let is_admitted = verdict.full.is_empty() || verdict.is_resend;
         for (shard, full) in verdict.full.into_iter().filter(|_| !is_admitted) {
             pipeline.batcher.propose(shard, Command::Rejected(full), Urgency::Linger);
         }
-        self.held[(verdict.index - self.released) as usize].1 = Some(is_admitted);
+        queue[index].stage = Stage::Decided { is_admitted };
+        self.stirred.push(verdict.connection);
     }
 
-    pub(super) fn hold_flush(&mut self, queues: ShardSet, done: Completion) {
-        self.held.push_back((Held::FlushRetained(queues, done), Some(true)));
+    /// Goes on with what has waited for a leader. The caller finishes the waits.
+    pub(super) fn on_new_leader(&mut self, pipeline: &mut Pipeline) -> Vec<WaitId> {
+        let mut waits = Vec::new();
+        for connection in self.fronts.values() {
+            let queue = self.queues.get_mut(connection).into_iter().flatten();
+            waits.extend(queue.filter_map(|it| it.ask(pipeline, self.rejects, &self.leftovers)));
+            self.stirred.push(*connection);
+        }
+        waits
     }
 
-    /// The first in the queue and whether it is admitted, if that is known.
-    pub(super) fn pop_decided(&mut self) -> Option<(Held, bool)> {
-        let (held, is_admitted) = self.held.pop_front_if(|(_, it)| it.is_some())?;
-        self.released += 1;
-        if let Held::Request(request) = &held
-            && let Some(Entry::Occupied(mut count)) =
-                request.connection().map(|it| self.counts.entry(it))
-        {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
+    /// Returns the connections that have now waited too long for `shard`.
+    pub(super) fn on_down(&mut self, shard: ShardId, down: ShardSet) -> Vec<ConnectionId> {
+        let is_overdue = |connection: &ConnectionId| {
+            let first = self.queues.get_mut(connection).and_then(VecDeque::front_mut);
+            // Of several shards that it needs, it counts the notices of one.
+            first
+                .filter(|it| it.needed.intersection(down).iter().next() == Some(shard))
+                .is_some_and(|first| {
+                    first.down_notices += 1;
+                    first.down_notices >= MAX_DOWN_NOTICES
+                })
+        };
+        self.fronts.values().copied().filter(is_overdue).collect()
+    }
+
+    /// Whether the connection's first held request needs one of `shards`.
+    pub(super) fn is_blocked_by(&self, connection: ConnectionId, shards: ShardSet) -> bool {
+        let first = self.queues.get(&connection).and_then(VecDeque::front);
+        first.is_some_and(|first| first.needed.overlaps(shards))
+    }
+
+    /// Takes all of a connection's requests out, whatever they wait for.
+    pub(super) fn take_all(&mut self, connection: ConnectionId) -> Vec<Request> {
+        let queue = self.queues.remove(&connection).unwrap_or_default();
+        queue.front().into_iter().for_each(|first| _ = self.fronts.remove(&first.number));
+        queue.into_iter().map(|held| held.request).collect()
+    }
+
+    /// The next that need wait no longer, and whether it is admitted.
+    pub(super) fn pop_decided(&mut self, pipeline: &Pipeline) -> Option<(Held, bool)> {
+        while let Some(&connection) = self.stirred.last() {
+            match self.pop_first_of(connection, pipeline.leaderless) {
+                Some((request, is_admitted)) => return Some((Held::Request(request), is_admitted)),
+                None => self.stirred.pop(),
+            };
+        }
+        // Unless a shard is missing, no read can go before the first.
+        let candidates = if pipeline.leaderless.is_empty() { 1 } else { usize::MAX };
+        let index = self.reads.iter().take(candidates).position(|(number, read)| {
+            // A subscriber could miss a retained update that is held, so it waits out an election.
+            let missing = match read {
+                Held::FlushRetained(scope, _) => scope.skipped,
+                Held::Request(Request::FlushRetained(..) | Request::ReadRetained(..)) => {
+                    pipeline.down
+                }
+                Held::Request(_) => pipeline.leaderless,
+            };
+            self.fronts.range(..number).all(|(_, it)| self.is_blocked_by(*it, missing))
+        })?;
+        self.reads.remove(index).map(|(_, read)| (read, true))
+    }
+
+    fn pop_first_of(
+        &mut self,
+        connection: ConnectionId,
+        leaderless: ShardSet,
+    ) -> Option<(Request, bool)> {
+        let queue = self.queues.get_mut(&connection)?;
+        let first = queue.front().filter(|first| !first.needed.overlaps(leaderless))?;
+        let Stage::Decided { is_admitted } = first.stage else { return None };
+        let first = queue.pop_front()?;
+        self.fronts.remove(&first.number);
+        match queue.front() {
+            Some(next) => _ = self.fronts.insert(next.number, connection),
+            None => _ = self.queues.remove(&connection),
+        }
+        Some((first.request, is_admitted))
+    }
+
+    pub(super) fn into_requests(mut self) -> Vec<Request> {
+        let connections = Vec::from_iter(self.fronts.values().copied());
+        connections.into_iter().flat_map(|connection| self.take_all(connection)).collect()
+    }
+}
+
+impl HeldRequest {
+    /// Begins the wait for a publish's verdict, unless one of its shards has no leader.
+    fn ask(
+        &mut self,
+        pipeline: &mut Pipeline,
+        rejects: bool,
+        leftovers: &HashMap<ConnectionId, Leftover>,
+    ) -> Option<WaitId> {
+        let Request::Publish(publish) = &self.request else { return None };
+        if self.stage != Stage::AwaitLeader || self.needed.overlaps(pipeline.leaderless) {
+            return None;
+        }
+        self.stage = Stage::AwaitVerdict;
+        let (connection, number) = (publish.receipt.connection, self.number);
+        let verdict = Verdict { connection, number, full: Vec::new(), is_resend: false };
+        let wait = pipeline.waits.begin(Waiter::Verdict(Box::new(verdict)));
+        if let Some(leftover) = leftovers.get(&connection) {
+            let ahead = leftover.on_its_way(pipeline).intersection(self.needed);
+            if !ahead.is_empty() {
+                pipeline.await_outbox(leftover.source, leftover.batch, ahead, wait);
             }
         }
-        Some((held, is_admitted?))
+        if rejects {
+            ask_for_room(pipeline, publish, wait);
+        }
+        Some(wait)
     }
+}
 
-    pub(super) fn into_requests(self) -> impl Iterator<Item = Request> {
-        self.held.into_iter().filter_map(|(held, _)| match held {
-            Held::Request(request) => Some(request),
-            Held::FlushRetained(..) => None,
-        })
+impl Leftover {
+    /// The targets that it has yet to reach.
+    fn on_its_way(&self, pipeline: &Pipeline) -> ShardSet {
+        let has_arrived = |target| pipeline.waits.has_arrived(self.source, self.batch, target);
+        self.targets.iter().filter(|target| !has_arrived(*target)).collect()
+    }
+}
+
+fn needed_by(publish: &Publish, pipeline: &Pipeline) -> ShardSet {
+    let Publish { message, targets, claim, .. } = publish;
+    targets.needed_shards(message, claim.is_some(), pipeline.batcher.shards())
+}
+
+fn ask_for_room(pipeline: &mut Pipeline, publish: &Publish, wait: WaitId) {
+    let parts = publish.targets.split_by_shard(&publish.message, pipeline.batcher.shards());
+    for (shard, of_shard) in parts.filter(|(_, it)| it.to_subscribers || !it.backlogs.is_empty()) {
+        pipeline.ask(shard, Query::full(of_shard), wait);
+    }
+    if let Some((handle, packet_id)) = publish.claim {
+        pipeline.ask(handle.session.shard, Query::Received(handle, packet_id), wait);
     }
 }

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use foldhash::HashMap;
 use keelmq_protocol::Position;
 
+use super::admission::Leftover;
 use super::batcher::Urgency;
 use super::pipeline::Pipeline;
 use super::waiter::{ConnectOutcome, ConnectReply, Read, WaitId, Waiter};
@@ -73,25 +74,21 @@ impl Connects {
         let wait =
             pipeline.waits.begin(Waiter::Connect(Box::new(ConnectOutcome { reply, result })));
         pipeline.waits.await_applied(shard, batch, wait);
-        Some(if awaits_will {
-            await_will(pipeline, connect.client_id, shard, batch, wait)
-        } else {
-            wait
-        })
+        Some(if awaits_will { await_will(pipeline, *connect, shard, batch, wait) } else { wait })
     }
 
+    /// Returns the connection if it has stopped waiting, and so will never disconnect by itself.
     pub(crate) fn answer(
         &mut self,
         pipeline: &mut Pipeline,
         ConnectOutcome { reply, result }: ConnectOutcome,
-    ) {
-        // The connection has stopped waiting for its answer, so it will never disconnect by itself.
-        if let Err(Ok(Connected { handle: Some(handle), .. })) = reply.send(result) {
-            self.cursors.remove(&handle.connection);
-            let how = Disconnect { discard_will: true, ..Disconnect::default() };
-            let command = Command::Session(handle, SessionCommand::Change(Change::Disconnect(how)));
-            pipeline.batcher.propose(handle.session.shard, command, Urgency::Now);
-        }
+    ) -> Option<ConnectionId> {
+        let handle = reply.send(result).err()?.ok()?.handle?;
+        self.cursors.remove(&handle.connection);
+        let how = Disconnect { discard_will: true, ..Disconnect::default() };
+        let command = Command::Session(handle, SessionCommand::Change(Change::Disconnect(how)));
+        pipeline.batcher.propose(handle.session.shard, command, Urgency::Now);
+        Some(handle.connection)
     }
 
     /// A change that joins or leaves a group or a stream is answered only once that backlog has
@@ -165,27 +162,28 @@ impl Connects {
     }
 }
 
-/// Makes `connect` wait until the client's own entries in the outbox of `shard` are in their
-/// targets. A will has no targets until it is routed, so the leader is asked for them after that.
-/// Returns the wait that the caller finishes in place of `connect`.
+/// Keeps a new connection from overtaking its client's own entries in the outbox of `source`. A
+/// will has no targets until it is routed, so the leader is asked for them after that. Returns the
+/// wait that the caller finishes in place of `wait`.
 fn await_will(
     pipeline: &mut Pipeline,
-    client_id: String,
-    shard: ShardId,
+    Connect { client_id, connection, .. }: Connect,
+    source: ShardId,
     batch: u64,
-    connect: WaitId,
+    wait: WaitId,
 ) -> WaitId {
     let query = Query::OutboxTargets { client_id, shards: pipeline.batcher.shards() };
-    let read = Read::OutboxTargets { shard, batch, targets: ShardSet::default(), connect };
+    let leftover = Leftover { source, batch, targets: ShardSet::default() };
+    let read = Read::OutboxTargets(connection, leftover, wait);
     let answered = pipeline.waits.begin(Waiter::Read(Box::new(read)));
-    let ask = Read::Ask([shard].into_iter().collect(), query, answered);
+    let ask = Read::Ask([source].into_iter().collect(), query, answered);
     let routed = pipeline.waits.begin(Waiter::Read(Box::new(ask)));
-    pipeline.await_outbox(shard, batch, ShardSet::default(), routed);
+    pipeline.await_outbox(source, batch, ShardSet::default(), routed);
     routed
 }
 
 /// The shards of the groups and streams that `change` joins or leaves.
-fn backlog_shards(change: &Change, shards: usize) -> ShardSet {
+pub(super) fn backlog_shards(change: &Change, shards: usize) -> ShardSet {
     let shard = |name: BacklogName| name.shard_hash().shard(shards);
     match change {
         Change::Subscribe(list) => {

@@ -22,7 +22,7 @@ mod waits;
 
 use self::admission::{Admission, Held};
 pub(crate) use self::batcher::Urgency;
-use self::connects::Connects;
+use self::connects::{Connects, backlog_shards};
 use self::cuts::Cuts;
 pub(crate) use self::pipeline::Output;
 use self::pipeline::Pipeline;
@@ -42,8 +42,8 @@ use crate::notice::{DeliveryCursor, Notice};
 use crate::policy::{Declaration, Declarer};
 use crate::query::{Query, QueryId};
 use crate::request::{Event, Events, Request};
-use crate::session::Progress;
-use crate::store::Completion;
+use crate::session::{Change, Progress};
+use crate::store::{Completion, FlushScope};
 use crate::time::Timestamp;
 
 /// Passes each request and notice to the part that handles it. A part begins a wait and returns it,
@@ -78,9 +78,10 @@ impl Proposer {
 
     #[inline]
     pub(crate) fn submit(&mut self, request: Request) {
-        if self.admission.must_hold(&request) {
+        if self.admission.must_hold(&self.pipeline, &request) {
             let wait = self.admission.hold(&mut self.pipeline, request);
-            self.finish(wait);
+            wait.into_iter().for_each(|wait| self.finish(wait));
+            self.release_held();
         } else {
             self.carry_out(request);
         }
@@ -103,6 +104,9 @@ impl Proposer {
                 return self.connects.connect(pipeline, connect, reply);
             }
             Request::Change(handle, change, reply) => {
+                if let Change::Disconnect(_) = change {
+                    self.admission.forget_leftover(handle.connection);
+                }
                 let Some(wait) = self.connects.change(pipeline, handle, change, reply) else {
                     return;
                 };
@@ -231,11 +235,13 @@ impl Proposer {
                 self.events.notify(connection, Event::Released(count))
             }
             Waiter::Done(reply) => _ = reply.send(()),
-            Waiter::Flush(reply) => {
-                self.publishes.on_flushed();
-                _ = reply.send(());
+            Waiter::Unavailable(receipt) => {
+                self.events.notify(receipt.connection, Event::Unavailable(receipt))
             }
-            Waiter::Connect(outcome) => self.connects.answer(pipeline, *outcome),
+            Waiter::Connect(outcome) => {
+                let gone = self.connects.answer(pipeline, *outcome);
+                gone.into_iter().for_each(|connection| self.admission.forget_leftover(connection));
+            }
             Waiter::Read(read) => self.on_read(*read),
             Waiter::Verdict(verdict) => {
                 self.admission.on_verdict(pipeline, *verdict);
@@ -250,32 +256,32 @@ impl Proposer {
     }
 
     fn on_read(&mut self, read: Read) {
-        if let Some(wait) = continue_read(&mut self.pipeline, &mut self.publishes, read) {
+        let Self { pipeline, publishes, admission, .. } = self;
+        if let Some(wait) = continue_read(pipeline, publishes, admission, read) {
             self.finish(wait);
         }
     }
 
     fn release_held(&mut self) {
-        while let Some(next) = self.admission.pop_decided() {
+        while let Some(next) = self.admission.pop_decided(&self.pipeline) {
             match next {
                 (Held::Request(Request::Publish(publish)), false) => {
                     self.events
                         .notify(publish.receipt.connection, Event::Rejected(publish.receipt));
                 }
                 (Held::Request(request), _) => self.carry_out(request),
-                (Held::FlushRetained(queues, done), _) => {
+                (Held::FlushRetained(scope, done), _) => {
                     let wait = self.pipeline.waits.begin(Waiter::Complete(done));
-                    self.publishes.await_retained(&mut self.pipeline, queues, wait);
+                    self.publishes.await_retained(&mut self.pipeline, scope, wait);
                     self.finish(wait);
                 }
             }
         }
     }
 
-    /// Gives `done` back once the retained updates that have been submitted are applied, along with
-    /// everything else for the shards in `queues`.
-    pub(crate) fn flush_retained(&mut self, queues: ShardSet, done: Completion) {
-        self.admission.hold_flush(queues, done);
+    /// Gives `done` back once the retained updates that have been submitted are applied.
+    pub(crate) fn flush_retained(&mut self, scope: FlushScope, done: Completion) {
+        self.admission.hold_flush(scope, done);
         self.release_held();
     }
 
@@ -308,20 +314,29 @@ impl Proposer {
         self.admission.holds(connection)
     }
 
+    pub(crate) fn may_hold(&self) -> bool {
+        self.admission.may_hold(&self.pipeline)
+    }
+
     /// The shards that `request` needs, so that the caller can drop it while one of them is down.
     /// The set is empty for a request that must not be dropped.
     pub(crate) fn needed_by(&self, request: &Request) -> ShardSet {
         let name = match request {
             Request::Connect(connect, _) => &*connect.client_id,
             Request::ReadSession(client_id, _) => client_id,
-            Request::ReadRetained(query, _) if is_literal(&query.pattern) => &query.pattern,
-            Request::ReadSnapshot(shard, ..) => return [*shard].into_iter().collect(),
-            Request::ReadRetained(..) | Request::ReadTotals(_) | Request::Cut(_) => {
-                return self.pipeline.batcher.shard_ids().collect();
+            Request::ReadRetained(query, _) => {
+                let all = self.pipeline.batcher.shard_ids();
+                let own =
+                    is_literal(&query.pattern).then(|| self.shard_of(query.pattern.as_bytes()));
+                let read: ShardSet = all.filter(|it| own.is_none_or(|own| own == *it)).collect();
+                return read.without(query.skip);
             }
-            Request::FlushRetained(..) => {
-                let is_awaited = |it: &ShardId| self.publishes.flush_needs(&self.pipeline, *it);
-                return self.pipeline.batcher.shard_ids().filter(is_awaited).collect();
+            Request::Change(_, change, _) => {
+                return backlog_shards(change, self.pipeline.batcher.shards());
+            }
+            Request::ReadSnapshot(shard, ..) => return [*shard].into_iter().collect(),
+            Request::ReadTotals(_) | Request::Cut(_) => {
+                return self.pipeline.batcher.shard_ids().collect();
             }
             Request::CancelDelayed(id, _) => return [id.shard].into_iter().collect(),
             Request::Inspect(shard, ..)
@@ -337,11 +352,11 @@ impl Proposer {
     /// Gives up on all that is under way, whose outcome will never be known.
     pub(crate) fn abandon(mut self) -> Events {
         for waiter in self.pipeline.waits.into_waiters() {
-            if let Waiter::Receipt(receipt) = waiter {
+            if let Waiter::Receipt(receipt) | Waiter::Unavailable(receipt) = waiter {
                 self.events.notify(receipt.connection, Event::Abandoned(receipt));
             }
         }
-        self.admission.into_requests().for_each(|request| request.abandon(&mut self.events));
+        self.admission.into_requests().into_iter().for_each(|it| it.abandon(&mut self.events));
         self.events
     }
 
@@ -382,6 +397,12 @@ impl Proposer {
         self.pipeline.waits.settled(shard)
     }
 
+    /// Whether what `source` had posted by `batch` is in all shards that are not down.
+    pub(crate) fn has_arrived_where_up(&self, source: ShardId, batch: u64) -> bool {
+        let mut up = self.pipeline.batcher.shard_ids().filter(|it| !self.down().contains(*it));
+        up.all(|target| self.pipeline.waits.has_arrived(source, batch, target))
+    }
+
     /// The query of an [`Output::Ask`], unless it has been answered.
     pub(crate) fn query(&self, id: QueryId) -> Option<&Query> {
         self.pipeline.query(id)
@@ -412,28 +433,53 @@ impl Proposer {
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use futures_channel::oneshot;
+/// What happens while a shard has no leader.
+impl Proposer {
+    #[inline]
+    pub(crate) fn down(&self) -> ShardSet {
+        self.pipeline.down
+    }
 
-    use super::*;
-    use crate::ids::Incarnation;
+    pub(crate) fn on_leaderless(&mut self, shard: ShardId) {
+        self.pipeline.leaderless.insert(shard);
+        self.release_held();
+    }
 
-    /// Their subscribers give up and come again, and a cluster refuses what needs a shard that is down.
-    #[test]
-    fn flushes_that_are_never_answered_do_not_pile_up_without_bound() {
-        let mut proposer = Proposer::new(ProposerId::new(Incarnation::ALONE, 0), 4, 1);
-        let flush = || Request::FlushRetained(None, oneshot::channel().0);
-        for _ in 0..1024 {
-            assert_eq!(proposer.needed_by(&flush()).iter().count(), 0);
-            proposer.submit(flush());
+    pub(crate) fn on_new_leader(&mut self, shard: ShardId) {
+        self.pipeline.leaderless.remove(shard);
+        self.pipeline.down.remove(shard);
+        let waits = self.admission.on_new_leader(&mut self.pipeline);
+        waits.into_iter().for_each(|wait| self.finish(wait));
+        self.release_held();
+    }
+
+    /// Fails the publishes that were proposed to `shard`, and those that have been held too long.
+    pub(crate) fn on_down(&mut self, shard: ShardId) {
+        self.pipeline.down.insert(shard);
+        for (connection, part) in self.pipeline.waits.give_up_on(shard) {
+            self.finish(part);
+            self.fail_held(connection);
         }
-        assert_eq!(proposer.needed_by(&flush()).iter().count(), 4);
+        let overdue = self.admission.on_down(shard, self.pipeline.down);
+        overdue.into_iter().for_each(|connection| self.fail_held(connection));
+        self.release_held();
+    }
 
-        let Some(Output::FlushOthers(_, part)) = proposer.take_output() else {
-            panic!("nobody is asked")
-        };
-        proposer.finish(part);
-        assert_eq!(proposer.needed_by(&flush()).iter().count(), 0);
+    /// Fails a connection's held publishes, if they wait for a shard that is down.
+    pub(crate) fn give_up_for(&mut self, connection: ConnectionId) {
+        if self.admission.is_blocked_by(connection, self.pipeline.down) {
+            self.fail_held(connection);
+            self.release_held();
+        }
+    }
+
+    /// All of them fail, because a later one must not be stored without the earlier.
+    fn fail_held(&mut self, connection: ConnectionId) {
+        for request in self.admission.take_all(connection) {
+            match request.receipt() {
+                Some(receipt) => self.events.notify(connection, Event::Unavailable(receipt)),
+                None => self.carry_out(request),
+            }
+        }
     }
 }

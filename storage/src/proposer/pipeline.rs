@@ -11,12 +11,16 @@ use crate::log::{Command, SessionCommand};
 use crate::message::Message;
 use crate::query::{Answer, Query, QueryId};
 use crate::route::Relay;
-use crate::store::Completion;
+use crate::store::{Completion, FlushScope};
 
 pub(crate) struct Pipeline {
     pub(crate) batcher: Batcher,
     pub(crate) waits: Waits,
     pub(super) outputs: VecDeque<Output>,
+    /// The shards that have no leader, as far as this node knows.
+    pub(super) leaderless: ShardSet,
+    /// Those of them that have had none for longer than any election takes.
+    pub(super) down: ShardSet,
     queries: BTreeMap<QueryId, PendingQuery>,
     last_query: QueryId,
 }
@@ -34,7 +38,7 @@ pub(crate) enum Output {
     /// See that all nodes hold the routes that this one has made.
     Announce(WaitId),
     /// Call [`super::Proposer::flush_retained`] on all other proposers, of all nodes.
-    FlushOthers(ShardSet, WaitId),
+    FlushOthers(FlushScope, WaitId),
     /// Drop this, after all that has come before it is on its way.
     Complete(Completion),
 }
@@ -47,8 +51,11 @@ struct PendingQuery {
 
 impl Pipeline {
     pub(crate) fn new(id: ProposerId, shards: u8) -> Self {
+        let batcher = Batcher::new(id, shards);
         Self {
-            batcher: Batcher::new(id, shards),
+            leaderless: batcher.shard_ids().filter(|_| !batcher.is_alone()).collect(),
+            down: ShardSet::default(),
+            batcher,
             waits: Waits::new(shards),
             outputs: VecDeque::new(),
             queries: BTreeMap::new(),

@@ -13,9 +13,7 @@ use crate::log::{Command, OutboxEntry, OutboxSeq, SessionCommand};
 use crate::message::{BodyId, Message};
 use crate::request::{Publish, Reply};
 use crate::route::Targets;
-
-/// Once this many flushes wait, further ones are dropped while any shard is down.
-const MAX_FLUSHES: usize = 1024;
+use crate::store::FlushScope;
 
 pub(crate) struct Publishes {
     /// By shard, the last batch with a retained update for that shard.
@@ -26,8 +24,7 @@ pub(crate) struct Publishes {
     posted_retained: BTreeMap<(ShardId, ShardId), u64>,
     /// The client ids with a retained update in an outbox, and the batch that posted it.
     via_outbox: HashMap<Box<[u8]>, (ShardId, u64)>,
-    /// How many `FlushRetained` requests are unanswered.
-    flushes: usize,
+
     /// The id that was last given to a message.
     last_body: BodyId,
 }
@@ -39,7 +36,7 @@ impl Publishes {
             has_retained: false,
             posted_retained: BTreeMap::new(),
             via_outbox: HashMap::default(),
-            flushes: 0,
+
             last_body: BodyId { origin, number: 0 },
         }
     }
@@ -111,18 +108,19 @@ impl Publishes {
         queues: ShardSet,
         wait: WaitId,
     ) {
-        self.await_retained(pipeline, queues, wait);
+        let scope = FlushScope { queues, skipped: pipeline.down };
+        self.await_retained(pipeline, scope, wait);
         let wait = pipeline.waits.extend(wait);
-        pipeline.outputs.push_back(Output::FlushOthers(queues, wait));
+        pipeline.outputs.push_back(Output::FlushOthers(scope, wait));
     }
 
     pub(super) fn await_retained(
         &mut self,
         pipeline: &mut Pipeline,
-        queues: ShardSet,
+        FlushScope { queues, skipped }: FlushScope,
         wait: WaitId,
     ) {
-        for shard in pipeline.batcher.shard_ids() {
+        for shard in pipeline.batcher.shard_ids().filter(|it| !skipped.contains(*it)) {
             let batch = self.last_retained[shard.index()];
             pipeline.hurry(shard, batch);
             pipeline.waits.await_applied(shard, batch, wait);
@@ -130,15 +128,17 @@ impl Publishes {
         self.posted_retained
             .retain(|(shard, target), batch| !pipeline.waits.has_arrived(*shard, *batch, *target));
         for (&(shard, target), &batch) in &self.posted_retained {
-            pipeline.flush_batch(shard, batch, [target].into_iter().collect(), wait);
+            if !skipped.contains(shard) && !skipped.contains(target) {
+                pipeline.flush_batch(shard, batch, [target].into_iter().collect(), wait);
+            }
         }
-        for shard in queues.iter() {
+        for shard in queues.without(skipped).iter() {
             pipeline.hurry(shard, pipeline.batcher.latest_batch(shard));
             pipeline.await_latest(shard, wait);
         }
     }
 
-    /// Begins a `FlushRetained` request. [`Self::on_flushed`] must be called when its wait ends.
+    /// Begins a `FlushRetained` request.
     pub(crate) fn flush(
         &mut self,
         pipeline: &mut Pipeline,
@@ -146,25 +146,9 @@ impl Publishes {
         reply: Reply<()>,
     ) -> WaitId {
         let queues = reader.iter().map(|handle| handle.session.shard).collect();
-        self.flushes += 1;
-        let wait = pipeline.waits.begin(Waiter::Flush(reply));
+        let wait = pipeline.waits.begin(Waiter::Done(reply));
         self.await_retained_everywhere(pipeline, queues, wait);
         wait
-    }
-
-    pub(super) fn on_flushed(&mut self) {
-        self.flushes -= 1;
-    }
-
-    /// Whether a flush would wait for `shard`. What other nodes and the outboxes wait for cannot be
-    /// seen from here, so once very many flushes are unanswered, every shard counts.
-    pub(super) fn flush_needs(&self, pipeline: &Pipeline, shard: ShardId) -> bool {
-        let mut posted =
-            self.posted_retained.range((shard, ShardId(0))..=(shard, ShardId(u8::MAX)));
-        pipeline.waits.applied(shard) < self.last_retained[shard.index()]
-            || posted
-                .any(|((_, target), batch)| !pipeline.waits.has_arrived(shard, *batch, *target))
-            || self.flushes >= MAX_FLUSHES
     }
 
     pub(super) fn on_settled(&mut self, shard: ShardId, batch: u64) {

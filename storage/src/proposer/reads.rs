@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use keelmq_protocol::Position;
 
+use super::admission::Admission;
 use super::pipeline::Pipeline;
 use super::publishes::Publishes;
 use super::waiter::{Read, RetainedScan, WaitId, Waiter, is_literal};
@@ -71,7 +72,7 @@ fn read_in_order(pipeline: &mut Pipeline, shards: ShardSet, query: Query, read: 
 /// would undo it. So the end of the queue is read first, and then all updates are awaited.
 pub(super) fn read_retained_page(
     pipeline: &mut Pipeline,
-    RetainedQuery { pattern, mut cursor, reader }: RetainedQuery,
+    RetainedQuery { pattern, mut cursor, reader, skip }: RetainedQuery,
     reply: Reply<RetainedPage>,
 ) -> WaitId {
     if is_literal(&pattern) {
@@ -82,6 +83,8 @@ pub(super) fn read_retained_page(
         pattern,
         cursor,
         is_flushed: false,
+        skip,
+        skipped: ShardSet::default(),
         read_at,
         page,
         asked: ShardId::default(),
@@ -99,6 +102,7 @@ pub(super) fn read_retained_page(
 pub(super) fn continue_read(
     pipeline: &mut Pipeline,
     publishes: &mut Publishes,
+    admission: &mut Admission,
     read: Read,
 ) -> Option<WaitId> {
     match read {
@@ -107,8 +111,13 @@ pub(super) fn continue_read(
             return Some(wait);
         }
         Read::Retained(scan) => return continue_scan(pipeline, publishes, scan),
-        Read::OutboxTargets { shard, batch, targets, connect } => {
-            pipeline.await_outbox(shard, batch, targets, connect);
+        Read::OutboxTargets(connection, leftover, connect) => {
+            // A target may be down, and most of what the client does will not need it.
+            if pipeline.batcher.is_alone() {
+                pipeline.await_outbox(leftover.source, leftover.batch, leftover.targets, connect);
+            } else {
+                admission.set_leftover(connection, leftover);
+            }
             return Some(connect);
         }
         Read::Session(report, reply) => _ = reply.send(report),
@@ -124,12 +133,12 @@ fn continue_scan(
     publishes: &mut Publishes,
     mut scan: RetainedScan,
 ) -> Option<WaitId> {
-    scan.take_ahead(pipeline.batcher.shards());
+    scan.move_on(pipeline.batcher.shards());
     let Some(RetainedCursor { shard, from }) =
         scan.cursor.clone().filter(|_| !scan.page.spent.is_full())
     else {
-        let RetainedScan { cursor: next, read_at, page, reply, .. } = scan;
-        _ = reply.send(RetainedPage { messages: page.messages, next, read_at });
+        let RetainedScan { cursor: next, skipped, read_at, page, reply, .. } = scan;
+        _ = reply.send(RetainedPage { messages: page.messages, next, skipped, read_at });
         return None;
     };
     if !std::mem::replace(&mut scan.is_flushed, true) {
@@ -148,10 +157,11 @@ fn continue_scan(
         scan.ahead = Some(BTreeMap::new());
     }
     scan.asked = shard;
-    let (pattern, spent) = (scan.pattern.clone(), scan.page.spent);
+    let (pattern, spent, skip) = (scan.pattern.clone(), scan.page.spent, scan.skip);
     let wait = pipeline.waits.begin(Waiter::Read(Box::new(Read::Retained(scan))));
     pipeline.ask(shard, Query::Retained(pattern.clone(), from, spent), wait);
-    for later in pipeline.batcher.shard_ids().filter(|it| asks_ahead && *it > shard) {
+    let others = pipeline.batcher.shard_ids().filter(|it| !skip.contains(*it));
+    for later in others.filter(|it| asks_ahead && *it > shard) {
         pipeline.ask(
             later,
             Query::Retained(pattern.clone(), Box::default(), PageUsage::AHEAD),

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use keelmq_protocol::Position;
 
+use super::admission::Leftover;
 use crate::admin::{Finding, SessionReport, Totals};
 use crate::ids::{ConnectionId, Cut, QueueId, ShardId, ShardSet};
 
@@ -20,9 +21,11 @@ pub struct WaitId(pub(crate) usize);
 
 pub(crate) enum Waiter {
     Receipt(Receipt),
+    /// A receipt whose wait for a shard that is down has been given up.
+    Unavailable(Receipt),
     Released(ConnectionId, usize),
     Done(Reply<()>),
-    Flush(Reply<()>),
+
     Connect(Box<ConnectOutcome>),
     Read(Box<Read>),
     Verdict(Box<Verdict>),
@@ -56,11 +59,10 @@ pub(crate) struct ConnectOutcome {
     pub(crate) result: Result<Connected, OtherUser>,
 }
 
-/// What the shards have said of the publish at `index` among the requests that are held for
-/// admission.
-#[derive(Default)]
+/// What the shards have said of the publish that is held for admission under this number.
 pub(crate) struct Verdict {
-    pub(crate) index: u64,
+    pub(crate) connection: ConnectionId,
+    pub(crate) number: u64,
     pub(crate) full: Vec<(ShardId, Vec<QueueId>)>,
     pub(super) is_resend: bool,
 }
@@ -82,14 +84,9 @@ pub(crate) enum Read {
     Totals(Totals, Reply<Totals>),
     Finding(Option<Finding>, Reply<Finding>),
     Retained(RetainedScan),
-    /// Makes `connect` wait until what `shard` had posted by `batch` is in the `targets` that the
-    /// answer names.
-    OutboxTargets {
-        shard: ShardId,
-        batch: u64,
-        targets: ShardSet,
-        connect: WaitId,
-    },
+    /// Finishes a part of the wait for this connection's CONNECT, once the answer has named the
+    /// targets of the leftover.
+    OutboxTargets(ConnectionId, Leftover, WaitId),
     Snapshot(Result<SnapshotPage, String>, Reply<Result<SnapshotPage, String>>),
 }
 
@@ -99,6 +96,9 @@ pub(crate) struct RetainedScan {
     /// `None` after the last shard.
     pub(crate) cursor: Option<RetainedCursor>,
     pub(super) is_flushed: bool,
+    /// The shards not to read, and those of them that the cursor has passed.
+    pub(super) skip: ShardSet,
+    pub(super) skipped: ShardSet,
     pub(crate) read_at: Position,
     pub(crate) page: RetainedMatches,
     /// The shard whose turn it is.
@@ -119,8 +119,8 @@ impl Read {
                 scan.take(from, more, rest, shards)
             }
             (Self::Snapshot(page, _), Answer::Snapshot(answer)) => *page = answer,
-            (Self::OutboxTargets { targets, .. }, Answer::OutboxTargets(awaited)) => {
-                *targets = awaited
+            (Self::OutboxTargets(_, leftover, _), Answer::OutboxTargets(targets)) => {
+                leftover.targets = targets
             }
             _ => {}
         }
@@ -145,14 +145,18 @@ impl RetainedScan {
         self.cursor = within.or_else(|| self.start_after(from, shards));
     }
 
-    /// Moves the cursor past the shards that have answered ahead of their turn.
-    pub(super) fn take_ahead(&mut self, shards: usize) {
-        while !self.page.spent.is_full()
-            && let Some(RetainedCursor { shard, .. }) = self.cursor
-            && let Some(more) = self.ahead.as_mut().and_then(|ahead| ahead.remove(&shard))
-        {
-            self.page.messages.extend(more.messages);
-            self.page.spent.add_ahead(more.spent);
+    /// Moves the cursor past the shards that are not read, or have answered ahead of their turn.
+    pub(super) fn move_on(&mut self, shards: usize) {
+        while let Some(RetainedCursor { shard, .. }) = self.cursor {
+            let ahead = self.ahead.as_mut().filter(|_| !self.page.spent.is_full());
+            if self.skip.contains(shard) {
+                self.skipped.insert(shard);
+            } else if let Some(more) = ahead.and_then(|ahead| ahead.remove(&shard)) {
+                self.page.messages.extend(more.messages);
+                self.page.spent.add_ahead(more.spent);
+            } else {
+                return;
+            }
             self.cursor = self.start_after(shard, shards);
         }
     }

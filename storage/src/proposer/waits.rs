@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::waiter::{WaitId, Waiter};
-use crate::ids::{ShardId, ShardSet};
+use crate::ids::{ConnectionId, ShardId, ShardSet};
 
 pub(crate) struct Waits {
     open: Slab<Wait>,
@@ -175,6 +175,36 @@ impl Waits {
             return Some(wait);
         }
         progress.settled.pop_reached()
+    }
+
+    /// Ends the parts for which receipts wait on `shard`, and makes those receipts fail. The caller
+    /// finishes the parts.
+    pub(super) fn give_up_on(&mut self, shard: ShardId) -> Vec<(ConnectionId, WaitId)> {
+        let mut parts = Vec::new();
+        let mut give_up = |milestone: &mut Milestone| {
+            let before = milestone.waiting.len();
+            milestone.waiting.retain(|(_, wait)| {
+                let waiter = &mut self.open[wait.0].waiter;
+                let (Waiter::Receipt(receipt) | Waiter::Unavailable(receipt)) = *waiter else {
+                    return true;
+                };
+                *waiter = Waiter::Unavailable(receipt);
+                parts.push((receipt.connection, *wait));
+                false
+            });
+            before - milestone.waiting.len()
+        };
+        for (index, progress) in self.progress.iter_mut().enumerate() {
+            let ShardProgress { applied, relayed, arrived, arrival_waits, .. } = progress;
+            if index == shard.index() {
+                give_up(applied);
+                *arrival_waits -=
+                    arrived.iter_mut().chain([relayed]).map(&mut give_up).sum::<usize>();
+            } else {
+                *arrival_waits -= arrived.get_mut(shard.index()).map_or(0, &mut give_up);
+            }
+        }
+        parts
     }
 
     pub(crate) fn is_empty(&self) -> bool {

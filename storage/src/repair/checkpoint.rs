@@ -11,7 +11,7 @@ use super::report::RepairReport;
 use crate::disk::{Disk, Family};
 use crate::drops::DropCause;
 use crate::error::StoreError;
-use crate::format::{encode, with_added_field};
+use crate::format::{encode, with_added_fields};
 use crate::ids::{QueueId, ShardId};
 use crate::log::Subject;
 use crate::message::Message;
@@ -32,7 +32,7 @@ pub(super) fn repair_checkpoint(
     let mut draft = CheckpointDraft::new(id, disk);
     let key = stored.key(&[], &[]);
     let value = stored.get(Family::Meta, &key)?.unwrap_or_else(|| encode(&draft.header).into());
-    draft.header = decoded(&with_added_field(&value)).unwrap_or_default();
+    draft.header = decoded(&with_added_fields(&value)).unwrap_or_default();
     let last_queue = draft.header.last_queue;
 
     choose_records(&mut draft, &stored)?;

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::report::RepairReport;
 use crate::disk::{Disk, Family};
 use crate::error::StoreError;
-use crate::format::{self, with_added_field};
+use crate::format::{self, with_added_fields};
 use crate::ids::{QueueId, ShardId};
 use crate::log::Timer;
 use crate::shard::{Header, Tables};
@@ -57,7 +57,7 @@ impl CheckpointDraft {
         right: Vec<u8>,
     ) {
         let is_format_1 = |found: &[u8]| {
-            matches!(family, Family::Meta | Family::Inflight) && with_added_field(found) == right
+            matches!(family, Family::Meta | Family::Inflight) && with_added_fields(found) == right
         };
         if !found.is_some_and(|found| found == right || is_format_1(found)) {
             self.report.records_corrected += 1;

@@ -8,7 +8,7 @@ use super::draft::{CheckpointDraft, decoded, split};
 use crate::disk::Family;
 use crate::drops::{DropCause, Drops};
 use crate::error::StoreError;
-use crate::format::{encode, with_added_field};
+use crate::format::{encode, with_added_fields};
 use crate::ids::QueueId;
 use crate::log::Amount;
 use crate::message::Message;
@@ -110,7 +110,7 @@ fn read_bounds(draft: &mut CheckpointDraft, stored: &Tables) -> Result<Recounts,
         if is_abandoned || !draft.is_kept(id) {
             draft.remove(Family::Inflight, key);
         }
-        let inflight = decoded::<StoredInflight>(&with_added_field(value));
+        let inflight = decoded::<StoredInflight>(&with_added_fields(value));
         let inflight = inflight.filter(|it| it.queue.owner == id);
         recounts.extend(inflight.filter(|_| !is_abandoned).map(|it| (id, Recount::from(it))));
         Ok(())

@@ -5,6 +5,7 @@
 //! that only a leader does.
 
 mod backup_snapshots;
+mod digest;
 mod forwarder;
 mod leader;
 mod overflow_log;
@@ -15,6 +16,7 @@ mod transfer;
 use std::sync::Arc;
 
 use self::backup_snapshots::BackupSnapshots;
+pub use self::digest::DigestReader;
 use self::leader::{LeaderEffects, LeaderState};
 pub(crate) use self::overflow_log::OverflowLog;
 use self::transfer::SnapshotTransfer;
@@ -357,7 +359,7 @@ impl Replica {
     #[inline]
     pub(crate) fn watch_queues(&mut self, is_housekeeping: bool, sink: &mut impl NoticeSink) {
         if let Some(leader) = &mut self.leader {
-            leader.pressure.watch(&self.shard, is_housekeeping, sink);
+            leader.pressure.watch(&self.shard, &self.storage.replica_space, is_housekeeping, sink);
         }
     }
 
@@ -416,6 +418,16 @@ impl Replica {
             self.transfer = Some(transfer);
         }
         Ok(chunk)
+    }
+
+    /// Begins a digest of the shard as it stands. If nothing has changed since the last checkpoint,
+    /// this writes nothing.
+    pub fn begin_digest(&mut self) -> Result<DigestReader, StoreError> {
+        if self.changed_since.is_some() {
+            self.freeze(None);
+            self.storage.checkpoints.wake();
+        }
+        DigestReader::new(&self.shard)
     }
 
     pub fn stop_transfer(&mut self) {

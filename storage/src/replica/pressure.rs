@@ -2,7 +2,8 @@
 //!
 //! A queue is measured against the room that is left, and not against the volume's size. So other
 //! files count, and a second abandoned queue is stopped sooner than the first, with room to spare.
-//! Only a leader does this, by its own disk. Nothing is logged, and the next leader starts afresh.
+//! Only a leader does this, by the replica that has the least room. Nothing is logged, and the next
+//! leader starts afresh.
 
 use std::collections::BTreeMap;
 
@@ -13,6 +14,7 @@ use crate::ids::QueueId;
 use crate::notice::{Notice, NoticeSink};
 use crate::route::QueueSource;
 use crate::shard::{Shard, bytes_to_cap, largest_queues, queue_name, queue_sources};
+use crate::store::ReplicaSpace;
 
 /// How many of a shard's largest queues are watched.
 const WATCHED_QUEUES: usize = 16;
@@ -51,13 +53,15 @@ impl Pressure {
     pub(super) fn watch(
         &mut self,
         shard: &Shard,
+        replicas: &ReplicaSpace,
         is_housekeeping: bool,
         sink: &mut impl NoticeSink,
     ) {
         if self.levels.is_empty() && largest_queues(shard).next().is_none() {
             return;
         }
-        let usage = shard.context.tables.disk.usage();
+        let mut usage = shard.context.tables.disk.usage();
+        usage.room_bytes = usage.room_bytes.min(replicas.room_bytes(shard.id()));
         let levels = largest_queues(shard).take(WATCHED_QUEUES).filter_map(|(id, bytes)| {
             // Messages that compress well take less than their size.
             let taken_bytes = bytes.min(usage.stored_bytes);

@@ -1,8 +1,8 @@
 //! Proposes the commands that are due by the clock, one at a time.
 
 use crate::error::StoreError;
-use crate::log::Command;
-use crate::proposer::{LeaderTask, Proposer, Waiter};
+use crate::log::{Command, DownShards};
+use crate::proposer::{LeaderTask, Proposer, Urgency, Waiter};
 use crate::shard::{Shard, TIMERS_PER_COMMAND, due_limits};
 use crate::time::Timestamp;
 
@@ -22,6 +22,9 @@ impl Ticker {
         is_housekeeping: bool,
     ) -> Result<(), StoreError> {
         self.has_more_timers |= is_housekeeping;
+        if is_housekeeping {
+            note_down_shards(shard, proposer);
+        }
         if self.is_ticking {
             return Ok(());
         }
@@ -38,5 +41,15 @@ impl Ticker {
             pipeline.propose_then(id, Command::Tick(due), Waiter::LeaderTask(id, LeaderTask::Tick));
         }
         Ok(())
+    }
+}
+
+/// Tells the outbox which shards are down, if it is full or has an older answer.
+fn note_down_shards(shard: &Shard, proposer: &mut Proposer) {
+    let (outbox, shards) = (shard.outbox(), proposer.down());
+    let of = proposer.for_leader().0.batcher.shards() as u8;
+    let down = (!shards.is_empty()).then_some(DownShards { shards, of });
+    if down != outbox.down() && (outbox.down().is_some() || !outbox.can_assign()) {
+        proposer.propose(shard.id(), Command::SetDown(down), Urgency::Now);
     }
 }

@@ -18,7 +18,7 @@ use crate::error::StoreError;
 use crate::format::{self, encode};
 use crate::ids::{QueueKey, ShardHash, ShardSet};
 use crate::log::{
-    Amount, AssignmentBatch, MemberId, OutboxEntry, OutboxSeq, Outcome, ShardMessage,
+    Amount, AssignmentBatch, DownShards, MemberId, OutboxEntry, OutboxSeq, Outcome, ShardMessage,
 };
 use crate::route::Targets;
 
@@ -44,13 +44,16 @@ pub(crate) struct Outbox {
     items: BTreeMap<u64, OutboxItem>,
     #[serde(skip)]
     bytes: usize,
-    /// The part of `bytes` that is shard messages.
+    /// The part of `bytes` that is shard messages for shards that are up.
     #[serde(skip)]
     message_bytes: usize,
     /// The weight of the assignments among the drafts. It is not stored, since no checkpoint comes
     /// between making them and sealing them.
     #[serde(skip)]
     drafted_bytes: usize,
+    /// The header stores this at its end.
+    #[serde(skip)]
+    pub(super) down: Option<DownShards>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -140,10 +143,31 @@ impl Outbox {
     }
 
     fn push(&mut self, number: u64, item: OutboxItem) {
-        let weight = item.weight();
-        self.bytes += weight;
-        self.message_bytes += if item.entry().is_none() { weight } else { 0 };
+        let (bytes, message_bytes) = self.weigh(&item);
+        (self.bytes, self.message_bytes) = (self.bytes + bytes, self.message_bytes + message_bytes);
         self.items.insert(number, item);
+    }
+
+    /// What an item adds to `bytes`, and to `message_bytes`.
+    fn weigh(&self, item: &OutboxItem) -> (usize, usize) {
+        let is_down =
+            |to: &ShardHash, down: DownShards| down.shards.contains(to.shard(down.of.into()));
+        match item {
+            OutboxItem::Entry(_) => (item.weight(), 0),
+            OutboxItem::ShardMessages(to, _) if self.down.is_some_and(|it| is_down(to, it)) => {
+                (0, 0)
+            }
+            OutboxItem::ShardMessages(..) => (item.weight(), item.weight()),
+        }
+    }
+
+    pub(crate) fn down(&self) -> Option<DownShards> {
+        self.down
+    }
+
+    pub(super) fn set_down(&mut self, down: Option<DownShards>) {
+        (self.down, self.bytes, self.message_bytes) = (down, 0, 0);
+        std::mem::take(&mut self.items).into_iter().for_each(|(number, it)| self.push(number, it));
     }
 
     pub(crate) fn is_congested(&self) -> bool {
@@ -207,9 +231,9 @@ impl Outbox {
     pub(super) fn confirm(&mut self, numbers: Vec<u64>, tables: &mut Tables) {
         for number in numbers {
             let Some(item) = self.items.remove(&number) else { continue };
-            let weight = item.weight();
-            self.bytes -= weight;
-            self.message_bytes -= if item.entry().is_none() { weight } else { 0 };
+            let (bytes, message_bytes) = self.weigh(&item);
+            (self.bytes, self.message_bytes) =
+                (self.bytes - bytes, self.message_bytes - message_bytes);
             if number <= self.saved {
                 tables.delete(Family::Outbox, tables.key(&[number], &[]));
             }

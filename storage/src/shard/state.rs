@@ -18,7 +18,7 @@ use super::tables::Tables;
 use super::timers::Timers;
 use crate::disk::{Disk, Family, Write};
 use crate::error::StoreError;
-use crate::format::{self, decode, encode, with_added_field};
+use crate::format::{self, decode, encode, with_added_fields};
 use crate::ids::{Cut, QueueId, ShardId};
 use crate::session::Subscription;
 use crate::time::Timestamp;
@@ -47,9 +47,10 @@ impl Shard {
     /// Reads the checkpoint that `stored` shows, with the changes that it holds.
     pub(crate) fn read(stored: &Tables) -> Result<Self, StoreError> {
         let mut header = match stored.get(Family::Meta, &stored.key(&[], &[]))? {
-            Some(value) => decode(Family::Meta, &with_added_field(&value))?,
+            Some(value) => decode(Family::Meta, &with_added_fields(&value))?,
             None => Header::default(),
         };
+        header.outbox.down = header.down;
         header.outbox.load(stored)?;
         let route_version = header.route_version;
         let mut shard = Self::from_header(header, Tables::new(stored.shard, stored.disk.clone()));
@@ -185,7 +186,7 @@ impl Shard {
             (queues.last_id, queues.last_body, self.retained.len),
             (&context.drops, &context.outbox, &queues.abandoned),
             (&settings.policies, &backlogs.scheduled, &backlogs.stalled),
-            (&self.delayed, &settings.declarations),
+            (&self.delayed, &settings.declarations, context.outbox.down),
         ))
     }
 

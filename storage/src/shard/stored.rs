@@ -17,9 +17,9 @@ use super::tables::Tables;
 use crate::disk::{Family, Scan};
 use crate::drops::Drops;
 use crate::error::StoreError;
-use crate::format::{self, decode, encode, with_added_field};
+use crate::format::{self, decode, encode, with_added_fields};
 use crate::ids::{Cut, QueueId};
-use crate::log::BacklogName;
+use crate::log::{BacklogName, DownShards};
 use crate::policy::{Policies, Quota};
 use crate::time::Timestamp;
 
@@ -51,6 +51,7 @@ pub(crate) struct Header {
     /// `None` while the log of format 1 is replayed, which must give the result that it gave at
     /// first.
     pub(super) declarations: Option<Declarations>,
+    pub(super) down: Option<DownShards>,
 }
 
 /// The `inflight` value of a session, or of a backlog.
@@ -113,7 +114,7 @@ pub(super) fn read_inflight(
     while ahead.pop_front_if(|(known, _)| **known < *key).is_some() {}
     if ahead.is_empty() {
         stored.scan(Family::Inflight, key, &format::end_of(stored.shard), |key, value| {
-            ahead.push_back((key.to_vec(), with_added_field(value)));
+            ahead.push_back((key.to_vec(), with_added_fields(value)));
             Ok(if ahead.len() < QUEUES_PER_READ { Scan::Next } else { Scan::Stop })
         })?;
     }

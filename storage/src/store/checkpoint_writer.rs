@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 
 use super::journal_writer::{Appended, JournalWriter};
-use crate::disk::{Disk, Durability, Write};
+use crate::disk::{Disk, Durability, Family, Write};
 use crate::error::StoreError;
+use crate::format::{SYNC_POINT_KEY, encode};
 
 /// The memory that the changes of all shards may take before the heaviest are checkpointed. As much
 /// again may wait to be written.
@@ -180,7 +181,10 @@ impl CheckpointWriter {
         let round = self.next_round();
         let Some(last) = round.last() else { return Ok(false) };
         self.journal.sync_up_to(last.after)?;
-        let writes = Vec::from_iter(round.iter().flat_map(|it| &it.writes).cloned());
+        let (key, value) = (SYNC_POINT_KEY.into(), encode(&self.journal.sync_point()).into());
+        let sync_point = Write::Put { family: Family::Meta, key, value };
+        let writes = round.iter().flat_map(|it| &it.writes).cloned();
+        let writes = Vec::from_iter(writes.chain([sync_point]));
         self.disk.write(&writes, Durability::Fsync).inspect_err(|_| *has_failed = true)?;
         self.writes.fetch_add(1, Ordering::Relaxed);
         self.journal.measure_space();

@@ -7,7 +7,7 @@ use std::mem::take;
 use super::completion::Completion;
 use super::handle::Store;
 use super::inbox::Inbox;
-use super::mail::{LaneInput, ProposerInput, ProposerMail, ShardRequest};
+use super::mail::{FlushScope, LaneInput, ProposerInput, ProposerMail, ShardRequest};
 use crate::cluster::PeerRequest;
 use crate::encoding::Encoder;
 use crate::ids::{ConnectionId, Incarnation, ProposerId, ShardId, ShardSet};
@@ -25,8 +25,7 @@ pub struct StoreClient {
     proposer: Option<Proposer>,
     is_serving: bool,
     rejects_when_full: bool,
-    /// The shards that have been without a leader for a while.
-    down: ShardSet,
+
     random: fastrand::Rng,
     /// Those of the proposers that have ended, and of the requests that none has taken.
     abandoned: Events,
@@ -40,7 +39,7 @@ pub(crate) struct Unposted {
     relays: BTreeMap<Incarnation, (Encoder, Vec<WaitId>)>,
     announcements: Vec<WaitId>,
     flushes: Vec<WaitId>,
-    queues_to_flush: ShardSet,
+    flush_scope: Option<FlushScope>,
     /// For the shards of a lane, which takes these itself.
     pub(crate) done: Vec<(ShardId, LeaderTask)>,
     /// The wills that a lone node's connections get, once they are durable.
@@ -59,7 +58,7 @@ impl StoreClient {
             proposer: None,
             is_serving: false,
             rejects_when_full: false,
-            down: ShardSet::default(),
+
             random: fastrand::Rng::with_seed(seed),
             abandoned: Events::default(),
             unposted: Unposted { for_lanes, ..Unposted::default() },
@@ -85,9 +84,8 @@ impl StoreClient {
     /// pile up here. [`Self::post`] has to follow a run of these.
     #[inline]
     pub fn submit(&mut self, request: Request, now: Timestamp) {
-        let needs_down = |it: &Proposer| {
-            !self.down.is_empty() && it.needed_by(&request).iter().any(|it| self.down.contains(it))
-        };
+        let needs_down =
+            |it: &Proposer| !it.down().is_empty() && it.needed_by(&request).overlaps(it.down());
         match self.proposer.as_mut().filter(|it| self.is_serving && !needs_down(it)) {
             Some(proposer) => {
                 proposer.set_time(now);
@@ -156,6 +154,22 @@ impl StoreClient {
         self.proposer.as_ref().is_some_and(|proposer| proposer.holds(connection))
     }
 
+    /// Whether [`Self::holds`] can be true of a request that has yet to be submitted.
+    pub fn may_hold(&self) -> bool {
+        self.proposer.as_ref().is_some_and(Proposer::may_hold)
+    }
+
+    /// The connection is ending, so its publishes wait no longer for a shard that is down.
+    pub fn give_up_for(&mut self, connection: ConnectionId) {
+        self.proposer.iter_mut().for_each(|proposer| proposer.give_up_for(connection));
+    }
+
+    /// The shards that have been without a leader for longer than any election takes.
+    #[inline]
+    pub fn down(&self) -> ShardSet {
+        self.proposer.as_ref().map(Proposer::down).unwrap_or_default()
+    }
+
     pub(crate) fn incarnation(&self) -> Option<Incarnation> {
         Some(self.proposer.as_ref()?.id().incarnation())
     }
@@ -178,7 +192,7 @@ impl StoreClient {
     pub(crate) fn end(&mut self) {
         let Some(proposer) = self.proposer.take() else { return };
         self.abandoned.of_connections.append(&mut proposer.abandon().of_connections);
-        (self.is_serving, self.down) = (false, ShardSet::default());
+        self.is_serving = false;
         let mut for_lanes = take(&mut self.unposted).for_lanes;
         for_lanes.iter_mut().for_each(Vec::clear);
         self.unposted.for_lanes = for_lanes;
@@ -190,17 +204,22 @@ impl StoreClient {
         match input {
             ProposerInput::Notice(shard, notice) => proposer.on_notice(shard, notice),
             ProposerInput::NewLeader(shard, number) => {
-                self.down.remove(shard);
                 let resume = ShardRequest::Resume(number, proposer.cursors(shard));
                 let asks =
                     proposer.unanswered(shard).map(|(id, it)| ShardRequest::Ask(id, it.clone()));
                 let requests = [resume].into_iter().chain(asks);
                 self.unposted.for_lanes[self.store.lane_of(shard)]
                     .extend(requests.map(|it| LaneInput::Shard(proposer.id(), shard, it)));
+                proposer.on_new_leader(shard);
             }
-            ProposerInput::Down(shard) => self.down.insert(shard),
+            ProposerInput::Leaderless(shard) => proposer.on_leaderless(shard),
+            ProposerInput::Down(shard) => {
+                proposer.on_down(shard);
+                // The lane has to get these batches before it hears that the proposer has resumed.
+                self.collect();
+            }
             ProposerInput::Finished(waits) => waits.into_iter().for_each(|it| proposer.finish(it)),
-            ProposerInput::FlushRetained(queues, done) => proposer.flush_retained(queues, done),
+            ProposerInput::FlushRetained(scope, done) => proposer.flush_retained(scope, done),
         }
     }
 
@@ -231,8 +250,8 @@ impl StoreClient {
                 }
                 Output::Announce(wait) if is_alone => proposer.finish(wait),
                 Output::Announce(wait) => unposted.announcements.push(wait),
-                Output::FlushOthers(queues, wait) => {
-                    unposted.queues_to_flush.extend(queues);
+                Output::FlushOthers(scope, wait) => {
+                    unposted.flush_scope = Some(scope.with(unposted.flush_scope));
                     unposted.flushes.push(wait);
                 }
                 Output::Complete(done) => unposted.completed.push(done),
@@ -263,11 +282,10 @@ impl StoreClient {
         if !unposted.announcements.is_empty() {
             requests.push(PeerRequest::Announce(finishing(take(&mut unposted.announcements))));
         }
-        if !unposted.flushes.is_empty() {
-            let (queues, done) =
-                (take(&mut unposted.queues_to_flush), finishing(take(&mut unposted.flushes)));
-            store.flush_retained(incarnation, Some(*index), queues, &done);
-            requests.push(PeerRequest::FlushRetained(queues, done));
+        if let Some(scope) = unposted.flush_scope.take() {
+            let done = finishing(take(&mut unposted.flushes));
+            store.flush_retained(incarnation, Some(*index), scope, &done);
+            requests.push(PeerRequest::FlushRetained(scope, done));
         }
         if let Some(peers) = store.peers().filter(|_| !requests.is_empty()) {
             peers.submit(incarnation, requests);

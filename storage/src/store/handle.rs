@@ -2,17 +2,19 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use futures_channel::oneshot;
 
 use super::completion::Completion;
 use super::inbox::Inbox;
-use super::mail::{LaneInput, ProposerInput, ProposerMail};
+use super::mail::{FlushScope, LaneInput, ProposerInput, ProposerMail};
 use super::storage::Storage;
+use super::threads::StepTimer;
 use crate::cluster::Peers;
 use crate::error::StoreError;
 use crate::host::Host;
-use crate::ids::{DEFAULT_SHARDS, Incarnation, ShardId, ShardSet};
+use crate::ids::{DEFAULT_SHARDS, Incarnation, ShardId};
 use crate::policy::Declaration;
 use crate::replica::OverflowLog;
 use crate::request::{Reply, Request};
@@ -43,6 +45,8 @@ struct Shared {
     shards: AtomicU8,
     overflow_log: Mutex<OverflowLog>,
     has_stopped: AtomicBool,
+    /// Of the journal writer, and of the checkpoint writer.
+    writer_steps: [StepTimer; 2],
 }
 
 impl Store {
@@ -68,6 +72,7 @@ impl Store {
             lanes,
             shards,
             overflow_log: Mutex::default(),
+            writer_steps: Default::default(),
             has_stopped,
         }))
     }
@@ -97,16 +102,16 @@ impl Store {
     }
 
     /// Has every proposer of this node, or all but the one at `except`, keep `done` until its
-    /// retained updates so far are applied, and all its batches for the shards in `queues`.
+    /// retained updates so far are applied, as far as `scope` says.
     pub fn flush_retained(
         &self,
         incarnation: Incarnation,
         except: Option<usize>,
-        queues: ShardSet,
+        scope: FlushScope,
         done: &Completion,
     ) {
         for index in (0..self.proposers()).filter(|index| Some(*index) != except) {
-            let flush = ProposerInput::FlushRetained(queues, done.clone());
+            let flush = ProposerInput::FlushRetained(scope, done.clone());
             self.post(index, ProposerMail::Inputs(incarnation, vec![flush]));
         }
     }
@@ -157,6 +162,18 @@ impl Store {
 
     pub fn is_committing(&self) -> bool {
         !self.storage().retry.is_failing() && !self.0.has_stopped.load(Ordering::Relaxed)
+    }
+
+    /// Whether a write has not returned for so long that the disk counts as hung. A checkpoint can
+    /// be large, and holds nobody up at first.
+    pub fn is_hung(&self) -> bool {
+        let [journal, checkpoints] = &self.0.writer_steps;
+        journal.elapsed() > Duration::from_secs(2)
+            || checkpoints.elapsed() > Duration::from_secs(30)
+    }
+
+    pub(super) fn writer_steps(&self) -> &[StepTimer; 2] {
+        &self.0.writer_steps
     }
 
     /// Takes no more work, and has the workers give up on what they have asked for.

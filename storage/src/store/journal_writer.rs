@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 use std::time::Duration;
 
+use super::space::{Space, SpaceLevel};
 use crate::disk::{Disk, DiskError, Family, Retry};
 use crate::error::StoreError;
 use crate::format::{CLOCK_KEY, covered_key, decode, encode};
@@ -46,6 +47,8 @@ pub struct JournalWriter {
     durable: AtomicU64,
     unwritten_bytes: AtomicUsize,
     written_bytes: AtomicU64,
+    space: Mutex<Space>,
+    /// A copy, because every publish asks.
     is_low_on_space: AtomicBool,
     waker: OnceLock<Waker>,
 }
@@ -83,8 +86,10 @@ struct Write {
 
 impl JournalWriter {
     pub(super) fn new(journal: Journal, disk: Arc<dyn Disk>, retry: Arc<Retry>) -> Self {
+        let space = Space::of(&*disk);
         Self {
-            is_low_on_space: disk.is_low_on_space().into(),
+            space: space.into(),
+            is_low_on_space: (space.level >= SpaceLevel::Low).into(),
             journal,
             disk,
             retry,
@@ -144,8 +149,22 @@ impl JournalWriter {
         time: ClockReading,
         action: impl FnOnce() + Send + 'static,
     ) {
+        self.commit_by((!is_urgent).then(|| time.now.after(LINGER)), Some(time), action);
+    }
+
+    /// The same at once, for a caller that has no reading of the clock to store.
+    pub fn commit_now(&self, action: impl FnOnce() + Send + 'static) {
+        self.commit_by(None, None, action);
+    }
+
+    fn commit_by(
+        &self,
+        deadline: Option<Timestamp>,
+        time: Option<ClockReading>,
+        action: impl FnOnce() + Send + 'static,
+    ) {
         let mut queue = self.queue();
-        queue.time = Some(time);
+        queue.time = time.or(queue.time);
         if queue.writes.is_empty() && !queue.is_writing {
             drop(queue);
             return action();
@@ -156,8 +175,8 @@ impl JournalWriter {
         }
         let write = queue.writes.back_mut().expect("there is one now");
         write.actions.push(Box::new(action));
-        let may_linger = !is_urgent && (1..MAX_LINGERING_BYTES).contains(&write.bytes);
-        let due = if may_linger { time.now.after(LINGER) } else { Timestamp::default() };
+        let may_linger = (1..MAX_LINGERING_BYTES).contains(&write.bytes);
+        let due = deadline.filter(|_| may_linger).unwrap_or_default();
         if queue.due.is_none_or(|earlier| due < earlier) {
             queue.due = Some(due);
             drop(queue);
@@ -268,12 +287,19 @@ impl JournalWriter {
 
     /// As of the last write, or of the last [`Self::measure_space`].
     #[inline]
-    pub(super) fn is_low_on_space(&self) -> bool {
+    pub fn is_low_on_space(&self) -> bool {
         self.is_low_on_space.load(Ordering::Relaxed)
     }
 
+    /// As of the same time. It never waits for the disk.
+    pub fn space(&self) -> Space {
+        *self.space.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn measure_space(&self) -> bool {
-        let is_low = self.disk.is_low_on_space();
+        let space = Space::of(&*self.disk);
+        *self.space.lock().unwrap_or_else(PoisonError::into_inner) = space;
+        let is_low = space.level >= SpaceLevel::Low;
         if is_low != self.is_low_on_space() {
             self.is_low_on_space.store(is_low, Ordering::Relaxed);
         }

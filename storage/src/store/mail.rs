@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::completion::Completion;
 use crate::ids::{Incarnation, ProposerId, ShardId, ShardSet};
 use crate::log::Batch;
@@ -48,7 +50,9 @@ impl ProposerMail {
     /// Whether the requests that a worker has gathered must be submitted before this.
     pub fn follows_requests(&self) -> bool {
         match self {
-            Self::Inputs(_, inputs) => matches!(inputs[..], [ProposerInput::FlushRetained(..)]),
+            Self::Inputs(_, inputs) => inputs
+                .iter()
+                .any(|it| matches!(it, ProposerInput::FlushRetained(..) | ProposerInput::Down(_))),
             Self::Begin(..) | Self::Serve | Self::End | Self::Request(_) => true,
         }
     }
@@ -59,11 +63,30 @@ pub enum ProposerInput {
     /// The lane follows another leader, and has sent it the batches that are not applied. The
     /// number counts the leaders.
     NewLeader(ShardId, u64),
-    /// The shard has been without a leader for longer than any election takes.
+    /// The shard's leader has resigned, or lost its lease.
+    Leaderless(ShardId),
+    /// The shard has been without a leader for longer than any election takes, and this is repeated
+    /// while it is. The lane withdraws all publishes that the proposer has proposed to it so far.
     Down(ShardId),
     /// One part of each of these waits is done.
     Finished(Vec<WaitId>),
-    /// The proposer drops the completion once its retained updates so far are applied, and all its
-    /// batches for these shards.
-    FlushRetained(ShardSet, Completion),
+    /// The proposer drops the completion once its retained updates so far are applied.
+    FlushRetained(FlushScope, Completion),
+}
+
+/// What a flush of retained updates waits for besides those, and what it leaves out.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct FlushScope {
+    /// All the batches for these shards.
+    pub queues: ShardSet,
+    /// Nothing that needs one of these, which are down.
+    pub skipped: ShardSet,
+}
+
+impl FlushScope {
+    /// A scope that covers this one and `other`.
+    pub fn with(self, other: Option<Self>) -> Self {
+        let Self { queues, skipped } = other.unwrap_or(self);
+        Self { queues: queues.union(self.queues), skipped: skipped.intersection(self.skipped) }
+    }
 }

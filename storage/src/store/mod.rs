@@ -17,6 +17,7 @@ mod handle;
 mod inbox;
 mod journal_writer;
 mod mail;
+mod space;
 mod storage;
 mod threads;
 
@@ -28,7 +29,8 @@ pub use self::inbox::Inbox;
 pub(crate) use self::journal_writer::clock_record;
 pub use self::journal_writer::{Appended, JournalWriter};
 pub(crate) use self::mail::LaneInput;
-pub use self::mail::{ProposerInput, ProposerMail, ShardRequest};
+pub use self::mail::{FlushScope, ProposerInput, ProposerMail, ShardRequest};
+pub use self::space::{ReplicaSpace, Space, SpaceLevel};
 pub use self::storage::{Storage, Workload};
 pub use self::threads::StoreThreads;
 pub use crate::proposer::WaitId;

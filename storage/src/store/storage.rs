@@ -6,9 +6,11 @@ use std::task::Waker;
 
 use super::checkpoint_writer::CheckpointWriter;
 use super::journal_writer::{Appended, JournalWriter};
-use crate::disk::{Disk, Retry, RetryingDisk};
+use super::space::ReplicaSpace;
+use crate::disk::{Disk, Family, Retry, RetryingDisk};
 use crate::error::StoreError;
 use crate::folder::Opened;
+use crate::format::{SYNC_POINT_KEY, decode};
 use crate::journal::Journal;
 use crate::time::ClockReading;
 
@@ -21,6 +23,7 @@ pub struct Parts {
     pub disk: Arc<dyn Disk>,
     pub journal: Arc<JournalWriter>,
     pub checkpoints: CheckpointWriter,
+    pub replica_space: ReplicaSpace,
     pub(super) retry: Arc<Retry>,
 }
 
@@ -37,11 +40,18 @@ impl Storage {
         let disk: Arc<dyn Disk> = Arc::new(RetryingDisk::new(disk, retry.clone()));
         let journal = Arc::new(JournalWriter::new(journal, disk.clone(), retry.clone()));
         let checkpoints = CheckpointWriter::new(disk.clone(), journal.clone());
-        Self(Arc::new(Parts { disk, journal, checkpoints, retry }))
+        let replica_space = ReplicaSpace::default();
+        Self(Arc::new(Parts { disk, journal, checkpoints, replica_space, retry }))
     }
 
     pub fn of(Opened { journal, disk }: Opened, retry: Retry) -> Self {
         Self::new(Arc::new(disk), journal, retry)
+    }
+
+    /// Fails if the journal has been put back to an earlier state, and the checkpoints have not.
+    pub fn check_journal_age(&self) -> Result<(), StoreError> {
+        let Some(point) = self.disk.get(Family::Meta, SYNC_POINT_KEY)? else { return Ok(()) };
+        Ok(self.journal.check_reaches(decode(Family::Meta, &point)?)?)
     }
 
     /// Whether a writer is so far behind that the logs must take no new entries for now.
@@ -66,9 +76,13 @@ impl Storage {
 
     /// Whether the journal has all of `workload`, and the checkpoints are not stuck since.
     pub fn has_coped_with(&self, workload: Workload) -> bool {
-        self.journal.is_durable(workload.appended)
+        self.has_journalled(workload)
             && (!self.checkpoints.is_congested()
                 || self.checkpoints.writes() > workload.checkpoint_writes)
+    }
+
+    pub fn has_journalled(&self, workload: Workload) -> bool {
+        self.journal.is_durable(workload.appended)
     }
 
     /// Writes all that waits, and records that the node has stopped cleanly.

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Wake, Waker};
 use std::thread::{self, JoinHandle, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::handle::Store;
 use crate::error::StoreError;
@@ -30,6 +30,10 @@ struct Running<T> {
     is_stopping: Arc<AtomicBool>,
     thread: JoinHandle<Option<T>>,
 }
+
+/// When a thread began the step that it is in.
+#[derive(Default)]
+pub(super) struct StepTimer(Mutex<Option<Instant>>);
 
 struct Unpark(Thread);
 
@@ -87,7 +91,8 @@ impl Supervisor {
         writers: &mut Vec<Running<()>>,
     ) -> Result<(), StoreError> {
         let journal = |(): &mut (), store: &Store| {
-            let wake_at = store.storage().journal.step(store.clock().now())?;
+            let [timer, _] = store.writer_steps();
+            let wake_at = timer.time(|| store.storage().journal.step(store.clock().now()))?;
             Ok(wake_at.map(|at| at.since(store.clock().now())))
         };
         let set_waker =
@@ -95,7 +100,8 @@ impl Supervisor {
         writers.push(self.spawn("keelmq-journal".into(), (), set_waker, journal)?);
 
         let checkpoints = |(): &mut (), store: &Store| {
-            Ok(store.storage().checkpoints.step()?.then_some(Duration::ZERO))
+            let [_, timer] = store.writer_steps();
+            Ok(timer.time(|| store.storage().checkpoints.step())?.then_some(Duration::ZERO))
         };
         let set_waker =
             |(): &mut (), store: &Store, it: &Waker| store.storage().checkpoints.set_waker(it);
@@ -164,6 +170,21 @@ impl<T> Running<T> {
         self.is_stopping.store(true, Ordering::Release);
         self.thread.thread().unpark();
         self.thread.join().ok()?
+    }
+}
+
+impl StepTimer {
+    pub(super) fn elapsed(&self) -> Duration {
+        let began = *self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        began.map_or(Duration::ZERO, |it| it.elapsed())
+    }
+
+    fn time<T>(&self, step: impl FnOnce() -> T) -> T {
+        let set = |began| *self.0.lock().unwrap_or_else(PoisonError::into_inner) = began;
+        set(Some(Instant::now()));
+        let outcome = step();
+        set(None);
+        outcome
     }
 }
 

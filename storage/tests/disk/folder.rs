@@ -86,6 +86,8 @@ fn a_salvage_keeps_the_damaged_journal_aside() {
     let mut segment = fs::read(journal.join("segment-0000")).unwrap();
     segment[4096 + 500] ^= 1;
     fs::write(journal.join("segment-0000"), segment).unwrap();
+    // The note holds no data, and is not kept.
+    fs::remove_file(journal.join("synced")).unwrap();
     let before = snapshot(&journal);
     assert_damaged(folder.path(), "byte 4096 of segment-0000");
 

@@ -196,7 +196,12 @@ impl Node {
     pub fn retained(&mut self, pattern: &str) -> Vec<Message> {
         let (mut messages, mut next) = (Vec::new(), Some(RetainedCursor::default()));
         while let Some(cursor) = next {
-            let query = RetainedQuery { pattern: pattern.into(), cursor, reader: None };
+            let query = RetainedQuery {
+                pattern: pattern.into(),
+                cursor,
+                reader: None,
+                skip: Default::default(),
+            };
             let page = self.call(|reply| Request::ReadRetained(query.into(), reply));
             messages.extend(page.messages);
             next = page.next;

@@ -156,7 +156,12 @@ fn a_retained_update_is_not_followed_by_the_value_that_a_subscribe_had_read() {
         node.publish(retained("r/same", "same"));
         let peer = node.subscriber(hello("a", 1), "r/#");
         let (pattern, cursor) = ("r/#".into(), RetainedCursor::default());
-        let query = RetainedQuery { pattern, cursor, reader: Some(peer.handle()) };
+        let query = RetainedQuery {
+            pattern,
+            cursor,
+            reader: Some(peer.handle()),
+            skip: Default::default(),
+        };
         let page = node.call(|reply| Request::ReadRetained(query.into(), reply));
         assert_eq!(page.messages.len(), 2);
 
@@ -181,7 +186,8 @@ fn an_old_job_that_comes_while_a_page_is_read_does_not_hide_the_retained_value()
     node.publish(Parts { qos: QoS::AtMostOnce, ..retained("r", "new") });
     let peer = node.subscriber(hello("a", 1), "r");
     let (pattern, cursor) = ("r".into(), RetainedCursor::default());
-    let query = RetainedQuery { pattern, cursor, reader: Some(peer.handle()) };
+    let query =
+        RetainedQuery { pattern, cursor, reader: Some(peer.handle()), skip: Default::default() };
     let page = node.call(|reply| Request::ReadRetained(query.into(), reply));
 
     node.change(&peer, subscription("$share/g/#"));

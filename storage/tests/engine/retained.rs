@@ -39,7 +39,12 @@ fn check_scan(pattern: &str, node: &mut Node, model: &mut Model, rng: &mut Rng) 
     let (mut unchanged, mut found) = (model.clone(), Model::new());
     let (mut cursor, mut page_turns) = (RetainedCursor::default(), 0);
     loop {
-        let query = RetainedQuery { pattern: pattern.into(), cursor, reader: None };
+        let query = RetainedQuery {
+            pattern: pattern.into(),
+            cursor,
+            reader: None,
+            skip: Default::default(),
+        };
         let page = node.call(|reply| Request::ReadRetained(query.into(), reply));
         for message in &page.messages {
             let topic = message.topic();

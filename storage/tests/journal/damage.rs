@@ -82,11 +82,20 @@ fn opening_says_how_the_journal_ended() {
 #[test]
 fn a_torn_last_write_is_dropped_once() {
     let (files, _) = ten_writes();
+    files.power_cut(0);
     flip(&files, 10, 1000);
     let journal = open(&files).unwrap();
     assert_eq!((journal.ending(), journal.value(&[10])), (Ending::Torn, None));
     assert_eq!(indexes(&journal), all_but(&[10]));
     assert_eq!(open(&files).unwrap().ending(), Ending::Unsealed);
+}
+
+#[test]
+fn a_bad_last_write_is_damage_unless_the_power_was_cut() {
+    let (files, _) = ten_writes();
+    flip(&files, 10, 1000);
+    assert!(damage(&files).contains("byte 4096 of segment-0002"));
+    assert_eq!(salvaged(&files), all_but(&[10]));
 }
 
 #[test]
@@ -99,6 +108,7 @@ fn a_bad_last_write_is_damage_after_a_mark_a_seal_or_a_restart() {
     for vouch in vouchers {
         let (files, journal) = ten_writes();
         vouch(&files, &journal);
+        files.power_cut(0);
         flip(&files, 10, 1000);
         assert!(damage(&files).contains("byte 4096 of segment-0002"));
         assert_eq!(salvaged(&files), all_but(&[10]));
@@ -113,6 +123,7 @@ fn a_flipped_bit_anywhere_in_an_earlier_write_is_damage() {
         .flat_map(|index| (0..96).chain([1000, 2090, 2100]).map(move |offset| (index, offset)))
     {
         let (files, _) = ten_writes();
+        files.power_cut(0);
         flip(&files, index, offset);
         assert!(damage(&files).contains(&Segment((index - 1) / 4).to_string()));
         assert_eq!(salvaged(&files), all_but(&[index.into()]));

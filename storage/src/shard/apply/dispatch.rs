@@ -80,6 +80,7 @@ pub(crate) fn apply_command(
         Command::Confirm(numbers) => {
             shard.context.outbox.confirm(numbers, &mut shard.context.tables)
         }
+        Command::SetDown(down) => shard.context.outbox.set_down(down),
         Command::Rejected(ids) => {
             ids.into_iter().try_for_each(|id| count_rejected(shard, id, effects))?
         }
