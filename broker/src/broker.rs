@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, watch};
 use crate::admin::{self, AdminState};
 use crate::auth::AuthPolicy;
 use crate::bridge::{LoadedBridge, lone_broker_id};
+use crate::cluster::rebuild;
 use crate::config::{Config, Durability, Listener};
 use crate::error::{Cause, Error};
 use crate::listener::Dispatcher;
@@ -25,6 +26,7 @@ use crate::node::Node;
 use crate::ports::{self, Ports};
 use crate::reload::{Listening, Reloadable};
 use crate::reload_request::{ReloadReply, ReloadRequests, Reloaded};
+use crate::scrub::Scrub;
 use crate::{cluster, declaration, sys_topics, worker};
 
 /// A running broker. It has threads of its own, so it works with or without an async runtime.
@@ -40,7 +42,10 @@ pub struct Broker {
     threads: Vec<JoinHandle<()>>,
     store_threads: Option<NodeThreads>,
     /// It changes when the broker cannot go on.
-    failure: watch::Receiver<()>,
+    failure: (watch::Sender<()>, watch::Receiver<()>),
+    /// What [`Self::heal`] starts it with again.
+    config: watch::Receiver<Arc<Config>>,
+    reloader: Option<mpsc::Sender<ReloadReply>>,
 }
 
 enum NodeThreads {
@@ -50,7 +55,8 @@ enum NodeThreads {
 
 impl Broker {
     /// Recovers the data folder, and returns once every listener accepts connections. A node of a
-    /// cluster refuses clients until it has found the others.
+    /// cluster refuses clients until it has found the others. If its data is damaged, it sets that
+    /// aside, and is rebuilt from theirs.
     pub fn start(config: Config) -> Result<Self, Error> {
         Self::start_with(config, None)
     }
@@ -68,6 +74,24 @@ impl Broker {
     ) -> Result<Self, Error> {
         config.validate()?;
         let config = Arc::new(config);
+        if config.cluster.is_none() {
+            return Self::start_as_it_is(config, reloader);
+        }
+        let finding = match folder::recorded_damage(&config.node.data_dir) {
+            Some(finding) => finding,
+            None => match Self::start_as_it_is(config.clone(), reloader.clone()) {
+                Err(error) => error.damage().ok_or(error)?,
+                started => return started,
+            },
+        };
+        rebuild::set_aside(&config, finding)?;
+        Self::start_as_it_is(config, reloader)
+    }
+
+    fn start_as_it_is(
+        config: Arc<Config>,
+        reloader: Option<mpsc::Sender<ReloadReply>>,
+    ) -> Result<Self, Error> {
         let auth = Arc::new(AuthPolicy::load(config.clone(), None)?);
         let loaded_bridges = LoadedBridge::load_all(&config)?;
         let (name, shards) = (config.node.name.as_deref(), config.storage.shards);
@@ -83,13 +107,20 @@ impl Broker {
         let (mut broker, node) = Self::open(dir, &auth)?;
         broker.listeners = ports.iter().map(|port| port.address).collect();
         broker.admin = admin.as_ref().and_then(|socket| socket.local_addr().ok());
+        broker.reloader.clone_from(&reloader);
         let state = AdminState::new(node.clone(), reloader);
         state.bridges.configure(loaded_bridges);
         sys_topics::start(&node, config.node.sys_interval);
         let tokens = access.as_ref().map(|access| access.tokens.clone());
-        let listening = listen(&state, ports, admin.zip(access), broker.running.subscribe());
+        let (running, fail) = (broker.running.subscribe(), broker.failure.0.clone());
+        let listening = listen(&state, ports, admin.zip(access), running, fail);
         let (listening, thread) = listening.map_err(thread_error)?;
         broker.threads.push(thread);
+        let (scrubbed, running) = (node.clone(), broker.running.subscribe());
+        let scrub = thread::Builder::new()
+            .name("keelmq-scrub".into())
+            .spawn(move || Scrub::run(&scrubbed, running));
+        broker.threads.push(scrub.map_err(thread_error)?);
         broker.log_ready(&node, &config);
         let AdminState { bridges, comparison, .. } = state;
         broker.reloadable = Some(Reloadable { node, auth, bridges, comparison, tokens, listening });
@@ -101,7 +132,8 @@ impl Broker {
         let (config, started) = (&auth.config, Instant::now());
         let (name, data_dir) = (dir.name().to_owned(), dir.path().to_owned());
         let shared = Shared::new(layout(config, &name), auth.clone());
-        let (fail, failure) = watch::channel(());
+        let failure = watch::channel(());
+        let (fail, current) = (failure.0.clone(), watch::Sender::new(config.clone()));
         let (store, cluster, store_threads) =
             open_store(dir, config, &shared, move || fail.send_replace(()))?;
         let mut broker = Self {
@@ -112,6 +144,8 @@ impl Broker {
             threads: Vec::new(),
             store_threads: Some(store_threads),
             failure,
+            config: current.subscribe(),
+            reloader: None,
         };
         let mut workers = Vec::new();
         for index in 0..shared.workers() {
@@ -122,8 +156,20 @@ impl Broker {
             workers.push(worker);
             broker.threads.push(thread);
         }
-        let config = watch::Sender::new(config.clone());
-        let node = Node { name, started, data_dir, config, store, cluster, shared, workers };
+        let (config, scrub) = (current, Scrub::default());
+        let has_set_data_aside = !folder::folders_set_aside(&data_dir).is_empty();
+        let node = Node {
+            name,
+            started,
+            data_dir,
+            has_set_data_aside,
+            config,
+            store,
+            cluster,
+            shared,
+            workers,
+            scrub,
+        };
         Ok((broker, Arc::new(node)))
     }
 
@@ -149,9 +195,26 @@ impl Broker {
     }
 
     /// Waits until the broker cannot go on, as when its data is damaged. It then acknowledges
-    /// nothing more, and [`shutdown`](Self::shutdown) returns the cause.
+    /// nothing more. Call [`heal`](Self::heal), or [`shutdown`](Self::shutdown) for the cause.
     pub async fn failed(&self) {
-        _ = self.failure.clone().changed().await;
+        _ = self.failure.1.clone().changed().await;
+    }
+
+    /// Stops a broker that has [failed](Self::failed). If it is a node of a cluster, and its data is
+    /// damaged or old, it is started again, and gets what it lacks from the other nodes. Otherwise
+    /// this returns the cause. It blocks until the listeners accept connections.
+    pub fn heal(mut self) -> Result<Self, Error> {
+        match self.stop() {
+            Err(error) if error.is_old_copy() => tracing::error!("{error}"),
+            Err(error)
+                if folder::recorded_damage(&self.config.borrow().node.data_dir).is_none() =>
+            {
+                return Err(error);
+            }
+            Ok(()) | Err(_) => {}
+        }
+        let config = Config::clone(&self.config.borrow());
+        Self::start_with(config, self.reloader.take())
     }
 
     /// Tells MQTT 5 clients why, closes all connections and checkpoints the data. It blocks
@@ -169,11 +232,19 @@ impl Broker {
         let mut result = Ok(());
         for thread in self.threads.drain(..) {
             let name = thread.thread().name().unwrap_or_default().to_owned();
+            thread.thread().unpark();
             result = result.and(thread.join().map_err(|_| Error::new(Cause::Panic(name))));
         }
         match store_threads {
             NodeThreads::Alone(thread) => thread.stop().map_err(Error::new).and(result),
-            NodeThreads::Clustered(threads) => threads.stop().map_err(Error::new).and(result),
+            NodeThreads::Clustered(threads) => {
+                let stopped = threads.stop().map_err(Error::new);
+                if let Some(finding) = stopped.as_ref().err().and_then(Error::damage) {
+                    // If this fails, the node stops for good, and says why.
+                    _ = folder::record_damage(&self.config.borrow().node.data_dir, &finding);
+                }
+                stopped.and(result)
+            }
         }
     }
 
@@ -223,7 +294,7 @@ fn open_store(
     let storage = Storage::of(opened, disk::Retry::default());
     if let Some(cluster) = &config.cluster {
         let (store, cluster, threads) =
-            cluster::join(cluster, storage, settings, shared.clone(), on_failure)?;
+            cluster::join(&config.node, cluster, storage, settings, shared.clone(), on_failure)?;
         return Ok((store, Some(cluster), NodeThreads::Clustered(threads)));
     }
     let seed = getrandom::u64().map_err(|error| thread_error(error.into()))?;
@@ -240,6 +311,7 @@ fn listen(
     ports: Ports,
     admin: Option<(TcpListener, admin::Access)>,
     mut running: watch::Receiver<()>,
+    fail: watch::Sender<()>,
 ) -> std::io::Result<(Listening, JoinHandle<()>)> {
     let (node, config) = (&state.node, state.node.config());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -252,6 +324,12 @@ fn listen(
             runtime.spawn(cluster::send_clients_away(node.clone(), cluster.drain_rate));
             runtime.spawn(admin::serve_rpcs(state.clone()));
             runtime.spawn(state.comparison.clone().watch());
+        }
+        if let Some(cluster) = &node.cluster {
+            runtime.spawn(rebuild::delete_what_is_set_aside(node.clone(), cluster.clone()));
+            runtime.spawn(rebuild::act_on_scrubs(node.clone(), cluster.clone(), move || {
+                fail.send_replace(())
+            }));
         }
         if let Some((socket, access)) = admin {
             let socket = tokio::net::TcpListener::from_std(socket)?;

@@ -30,6 +30,12 @@ pub(crate) enum Cause {
     Store(#[from] StoreError),
     #[error(transparent)]
     Cluster(#[from] keelmq_cluster::ClusterError),
+    #[error(
+        "{0}. No other node has a copy. Restore one, or keep what is still readable: with \
+         `keelmq cluster recover` if the folder has been in a cluster, and otherwise with `keelmq \
+         repair` and no [cluster] section"
+    )]
+    OnlyCopy(String),
     #[error("{key}: cannot listen on {address}: {cause}")]
     Bind { key: String, address: SocketAddr, cause: io::Error },
     #[error("{key}: {}: {cause}", path.display())]
@@ -53,6 +59,22 @@ pub(crate) enum Cause {
 impl Error {
     pub(crate) fn new(cause: impl Into<Cause>) -> Self {
         Self(Box::new(cause.into()))
+    }
+
+    /// What is damaged, if that is the cause.
+    pub(crate) fn damage(&self) -> Option<String> {
+        match &*self.0 {
+            Cause::DataDir(error) => error.damage(),
+            Cause::Folder(error) => error.damage(),
+            Cause::Disk(error) => error.damage(),
+            Cause::Store(error) => error.damage(),
+            Cause::Cluster(error) => error.damage(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_old_copy(&self) -> bool {
+        matches!(*self.0, Cause::Cluster(keelmq_cluster::ClusterError::OldCopy))
     }
 
     /// A TLS file of the listener at this index in the config cannot be used.

@@ -27,6 +27,7 @@ mod ports;
 mod reload;
 mod reload_request;
 mod rpc;
+mod scrub;
 mod socket_limit;
 mod sys_topics;
 mod transport;

@@ -15,12 +15,15 @@ use keelmq_storage::store::Store;
 use tokio::sync::watch;
 
 use crate::config::Config;
+use crate::scrub::Scrub;
 use crate::worker::WorkerHandle;
 
 pub struct Node {
     pub name: String,
     pub started: Instant,
     pub data_dir: PathBuf,
+    /// Whether the folder held damaged data that was set aside, when the node started.
+    pub has_set_data_aside: bool,
     /// A reload replaces it.
     pub config: watch::Sender<Arc<Config>>,
     pub store: Store,
@@ -28,6 +31,7 @@ pub struct Node {
     pub cluster: Option<Cluster>,
     pub shared: Arc<Shared>,
     pub workers: Vec<WorkerHandle>,
+    pub scrub: Scrub,
 }
 
 impl Node {

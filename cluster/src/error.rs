@@ -18,8 +18,20 @@ pub enum ClusterError {
          `node.data_dir`"
     )]
     HasLeft,
+    #[error(
+        "this node's data is older than what the other nodes have seen of it, as after a restore \
+         from a copy. It catches up from them when it starts again"
+    )]
+    OldCopy,
     #[error("a recovery needs data folders that all belong to one cluster")]
     NotOneCluster,
     #[error("cannot start the cluster's links: {0}")]
     Start(std::io::Error),
+}
+
+impl ClusterError {
+    /// See [`StoreError::damage`].
+    pub fn damage(&self) -> Option<String> {
+        if let Self::Store(error) = self { error.damage() } else { None }
+    }
 }

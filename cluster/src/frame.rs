@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::ids::{Address, ClusterId, NodeId};
+use crate::witness::Stamp;
 
 pub trait Network {
     fn send(&mut self, to: &Address, priority: Priority, frame: Encoded);
@@ -42,6 +43,8 @@ pub(crate) struct Envelope {
     pub(crate) from: NodeId,
     /// `None` if any node at the address may take the frame. An address can pass to another node.
     pub(crate) to: Option<NodeId>,
+    /// `None` between brokers, which vouch for nothing.
+    pub(crate) stamp: Option<Stamp>,
 }
 
 impl Envelope {

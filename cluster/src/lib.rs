@@ -5,6 +5,7 @@
 //! | Who is there | SWIM gossip, which never decides anything | `control::gossip` |
 //! | Members, leases and placement | The metadata group, which runs Raft | `control`, `metadata` |
 //! | Sessions, queues and retained messages | One Raft group for each shard | `data`, `consensus` |
+//! | A node that has lost data | It finds out, or its peers do, and it doubts | `start`, `witness`, `consensus::doubt` |
 //! | Who wants which topics | Versioned route sets, pushed and pulled | `data::routes` |
 //! | Questions between brokers | One frame each way, with a timeout | `runtime::rpc` |
 //! | Transport | One TCP port, with TLS from a shared secret | `runtime::net` |
@@ -27,12 +28,14 @@ mod record;
 mod recovery;
 mod runtime;
 mod settings;
+mod start;
 mod view;
+mod witness;
 
 pub use control::{
-    Control, Moment, NodeStatus, Order, ReplicaStatus, Seeds, ShardStatus, Status, identify,
+    Control, DiskStatus, Moment, NodeStatus, Order, ReplicaStatus, Seeds, ShardStatus, Status,
 };
-pub use data::{Data, Exchange, Hub, Replicated};
+pub use data::{Comparison, Data, Exchange, Hub, Replicated};
 pub use error::ClusterError;
 pub use frame::{Network, Plane, Priority};
 pub use ids::{Address, ClusterId, NodeId, Uptime};
@@ -40,4 +43,6 @@ pub use metadata::Standing;
 pub use recovery::{Recovery, RecoveryOutcome};
 pub use runtime::{Access, Cluster, ClusterThreads, NoAnswer, RpcCall, RpcEndpoint};
 pub use settings::Settings;
-pub use view::{Health, View};
+pub use start::{Owner, identify};
+pub use view::{Health, HealthUpdate, View};
+pub use witness::Witness;

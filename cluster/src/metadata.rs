@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::consensus::{GroupConfig, LogPosition};
 use crate::ids::{Address, NodeId};
+use crate::placement::Zones;
 use crate::settings::Settings;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +26,8 @@ pub(crate) struct ClusterMetadata {
     pub(crate) is_formed: bool,
     pub(crate) members: BTreeMap<NodeId, Member>,
     pub(crate) shards: Vec<Placement>,
+    /// Of the members that name one.
+    pub(crate) zones: Zones,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +81,7 @@ pub(crate) struct Placement {
 impl ClusterMetadata {
     /// The metadata of a new cluster, whose founder has the only replica of every shard.
     pub(crate) fn first(founder: NodeId, settings: &Settings) -> Self {
-        let Settings { name, address, expect, replicas, store, .. } = settings.clone();
+        let Settings { name, address, zone, expect, replicas, store, .. } = settings.clone();
         let member = Member { name, address, standing: Standing::Active, lease: None };
         let placement = Placement {
             wanted: vec![founder],
@@ -93,6 +96,7 @@ impl ClusterMetadata {
             is_formed: false,
             members: [(founder, member)].into(),
             shards: vec![placement; store.shards.into()],
+            zones: Zones::from_iter(zone.map(|zone| (founder, zone))),
         }
     }
 
@@ -102,6 +106,13 @@ impl ClusterMetadata {
 
     pub(crate) fn lease(&self, node: NodeId) -> Option<Lease> {
         self.members.get(&node)?.lease
+    }
+
+    pub(crate) fn set_zone(&mut self, node: NodeId, zone: Option<String>) {
+        match zone {
+            Some(zone) => self.zones.insert(node, zone),
+            None => self.zones.remove(&node),
+        };
     }
 
     pub(crate) fn live_incarnations(&self) -> LiveIncarnations {

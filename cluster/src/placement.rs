@@ -1,8 +1,13 @@
 //! Spreads the replicas of the shards, and their leaders, evenly and with few moves.
+//!
+//! Zones come first: no zone has two replicas of a shard while another could take one of them.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use crate::ids::NodeId;
+
+pub(crate) type Zones = BTreeMap<NodeId, String>;
 
 /// Changes `shards`, each a list of nodes with its leader first, so that only `eligible` nodes
 /// hold them. Replicas go to a node that is not `up` only if no other can take them.
@@ -11,39 +16,83 @@ pub(crate) fn spread(
     replicas: usize,
     eligible: &[NodeId],
     up: &[NodeId],
+    zones: &Zones,
 ) {
     if eligible.is_empty() {
         return;
     }
     let count = replicas.min(eligible.len());
+    let present: Vec<NodeId> = eligible.iter().copied().filter(|node| up.contains(node)).collect();
     shards.iter_mut().for_each(|nodes| nodes.retain(|node| eligible.contains(node)));
     for index in 0..shards.len() {
+        let cost = |shards: &[Vec<NodeId>], node| {
+            (neighbours(zones, &shards[index], node), load(shards, node))
+        };
         while shards[index].len() > count {
-            let fullest = shards[index].iter().copied().max_by_key(|node| load(shards, *node));
+            let fullest = shards[index].iter().copied().max_by_key(|node| cost(shards, *node));
             shards[index].retain(|node| Some(*node) != fullest);
         }
         while shards[index].len() < count {
             let free = eligible.iter().copied().filter(|node| !shards[index].contains(node));
-            let emptiest = free.min_by_key(|node| (!up.contains(node), load(shards, *node)));
+            let emptiest = free.min_by_key(|node| (!up.contains(node), cost(shards, *node)));
             shards[index].extend(emptiest);
         }
+        while level_zones(shards, index, &present, zones) {}
     }
-    let present: Vec<NodeId> = eligible.iter().copied().filter(|node| up.contains(node)).collect();
-    while level_replicas(shards, &present) {}
+    while level_replicas(shards, &present, zones) {}
     while level_leaders(shards, eligible) {}
 }
 
-/// Moves one replica from the fullest node to the emptiest, if they are more than one apart.
-fn level_replicas(shards: &mut [Vec<NodeId>], nodes: &[NodeId]) -> bool {
-    let loads = || nodes.iter().map(|node| (load(shards, *node), *node));
-    let Some(((least, to), (most, from))) = loads().min().zip(loads().max()) else { return false };
-    let movable = shards.iter_mut().filter(|nodes| nodes.contains(&from) && !nodes.contains(&to));
-    let Some(shard) = movable.min_by_key(|nodes| nodes[0] == from).filter(|_| most > least + 1)
-    else {
-        return false;
-    };
-    shard.iter_mut().filter(|node| **node == from).for_each(|node| *node = to);
+/// How many of `nodes`, other than `node`, are in its zone.
+pub(crate) fn neighbours(zones: &Zones, nodes: &[NodeId], node: NodeId) -> usize {
+    let Some(zone) = zones.get(&node) else { return 0 };
+    nodes.iter().filter(|other| **other != node && zones.get(other) == Some(zone)).count()
+}
+
+/// How many more neighbours a replica has after a move.
+fn crowding(zones: &Zones, holders: &[NodeId], from: NodeId, to: NodeId) -> isize {
+    let others = Vec::from_iter(holders.iter().copied().filter(|node| *node != from));
+    neighbours(zones, &others, to) as isize - neighbours(zones, &others, from) as isize
+}
+
+/// Moves one replica of a shard to a zone that has fewer of them.
+fn level_zones(shards: &mut [Vec<NodeId>], index: usize, nodes: &[NodeId], zones: &Zones) -> bool {
+    let holders = &shards[index];
+    let crowded = holders.iter().filter(|from| neighbours(zones, holders, **from) > 0);
+    let free = || nodes.iter().filter(|node| !holders.contains(node));
+    let moves = crowded
+        .flat_map(|from| free().map(|to| (crowding(zones, holders, *from, *to), *from, *to)));
+    let best = moves.min_by_key(|(crowding, from, to)| {
+        (*crowding, load(shards, *to), Reverse(load(shards, *from)))
+    });
+    let Some((..0, from, to)) = best else { return false };
+    replace(&mut shards[index], from, to);
     true
+}
+
+/// Moves one replica to a node that has at least two fewer, from the fullest and to the emptiest
+/// that the zones allow.
+fn level_replicas(shards: &mut [Vec<NodeId>], nodes: &[NodeId], zones: &Zones) -> bool {
+    let mut loads = Vec::from_iter(nodes.iter().map(|node| (load(shards, *node), *node)));
+    loads.sort_unstable();
+    for &(most, from) in loads.iter().rev() {
+        for &(_, to) in loads.iter().take_while(|(least, _)| least + 1 < most) {
+            let movable = shards.iter_mut().filter(|nodes| {
+                nodes.contains(&from)
+                    && !nodes.contains(&to)
+                    && crowding(zones, nodes, from, to) <= 0
+            });
+            if let Some(shard) = movable.min_by_key(|nodes| nodes[0] == from) {
+                replace(shard, from, to);
+                return true;
+            }
+        }
+    }
+    false
+}
+
+fn replace(holders: &mut [NodeId], from: NodeId, to: NodeId) {
+    holders.iter_mut().filter(|node| **node == from).for_each(|node| *node = to);
 }
 
 /// Moves one leadership, along a chain of shards, from a node to one that leads at least two fewer.
@@ -80,6 +129,8 @@ fn load(shards: &[Vec<NodeId>], node: NodeId) -> usize {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use super::*;
 
     fn span(counts: impl Iterator<Item = usize> + Clone) -> usize {
@@ -100,7 +151,7 @@ mod tests {
                     NodeId(next)
                 };
                 let before = shards.clone();
-                spread(&mut shards, replicas, &nodes, &nodes);
+                spread(&mut shards, replicas, &nodes, &nodes, &Zones::new());
 
                 let leads = |node: &NodeId| shards.iter().filter(|it| it[0] == *node).count();
                 assert!(span(nodes.iter().map(|node| load(&shards, *node))) <= 1, "seed {seed}");
@@ -117,9 +168,39 @@ mod tests {
                 assert!(new_replicas.sum::<usize>() <= 2 * least, "seed {seed}");
 
                 let settled = shards.clone();
-                spread(&mut shards, replicas, &nodes, &nodes);
+                spread(&mut shards, replicas, &nodes, &nodes, &Zones::new());
                 assert_eq!(shards, settled, "seed {seed}");
             }
+        }
+    }
+
+    #[test]
+    fn replicas_are_spread_over_zones_and_evenly_within_each() {
+        for seed in 0..200 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let nodes = Vec::from_iter((1..=random.u64(3..10)).map(NodeId));
+            let (replicas, mut shards) = (random.usize(2..=3), vec![vec![nodes[0]]; 16]);
+            // The zones are named only after the replicas have been placed.
+            spread(&mut shards, replicas, &nodes, &nodes, &Zones::new());
+            let zones = Zones::from_iter(nodes.iter().map(|it| (*it, random.u8(..4).to_string())));
+            spread(&mut shards, replicas, &nodes, &nodes, &zones);
+
+            let zones_of =
+                |nodes: &[NodeId]| BTreeSet::from_iter(nodes.iter().map(|it| &zones[it]));
+            for shard in &shards {
+                assert_eq!(
+                    zones_of(shard).len(),
+                    replicas.min(zones_of(&nodes).len()),
+                    "seed {seed}"
+                );
+            }
+            for zone in zones_of(&nodes) {
+                let within = nodes.iter().filter(|it| zones[it] == *zone);
+                assert!(span(within.map(|it| load(&shards, *it))) <= 1, "seed {seed}");
+            }
+            let settled = shards.clone();
+            spread(&mut shards, replicas, &nodes, &nodes, &zones);
+            assert_eq!(shards, settled, "seed {seed}");
         }
     }
 
@@ -127,7 +208,7 @@ mod tests {
     fn a_node_that_is_down_keeps_its_replicas_and_gets_no_more() {
         let [a, b, c, d] = [1, 2, 3, 4].map(NodeId);
         let mut shards = vec![vec![a], vec![b], vec![c], vec![c], vec![c]];
-        spread(&mut shards, 1, &[a, b, d], &[a, d]);
+        spread(&mut shards, 1, &[a, b, d], &[a, d], &Zones::new());
         assert_eq!([a, b, c, d].map(|node| load(&shards, node)), [2, 1, 0, 2]);
     }
 }

@@ -3,9 +3,12 @@
 //! | Key | Value |
 //! |---|---|
 //! | shard, 1 | the state of its Raft group; the metadata group's is under [`METADATA_GROUP`] |
+//! | shard, 3 | what it may have lost of that group, while it is in doubt |
 //! | [`NODE_KEY`] | its [`Identity`] |
 //! | [`keelmq_storage::CLUSTER_KEY`] | its [`Membership`] |
 //! | [`METADATA_KEY`] | the metadata, as of the metadata group's last applied entry |
+//! | [`PEERS_KEY`] | how far it has seen the other nodes come |
+//! | [`CREATED_KEY`] | when the journal's files were made, as of the last start |
 //!
 //! Values are postcard, so the order of their fields is part of the stored format.
 
@@ -23,6 +26,8 @@ use crate::ids::{ClusterId, NodeId};
 pub(crate) const METADATA_GROUP: ShardId = ShardId(0xFE);
 pub(crate) const NODE_KEY: &[u8] = b"\xffnode";
 pub(crate) const METADATA_KEY: &[u8] = b"\xffroster";
+pub(crate) const PEERS_KEY: &[u8] = b"\xffpeers";
+pub(crate) const CREATED_KEY: &[u8] = b"\xffcreated";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Identity {
@@ -40,6 +45,10 @@ pub(crate) fn group_key(shard: ShardId) -> [u8; 2] {
     [shard.0, 1]
 }
 
+pub(crate) fn doubt_key(shard: ShardId) -> [u8; 2] {
+    [shard.0, 3]
+}
+
 pub(crate) fn load<T: DeserializeOwned>(
     storage: &Storage,
     key: &[u8],
@@ -47,8 +56,11 @@ pub(crate) fn load<T: DeserializeOwned>(
     storage.journal.value(key).map(|value| decode(&value)).transpose()
 }
 
+/// The metadata of format 1 lacks its last field, and a zero reads as an empty one. Decoding ignores
+/// it anywhere else.
 pub(crate) fn decode<T: DeserializeOwned>(value: &[u8]) -> Result<T, StoreError> {
-    postcard::from_bytes(value).map_err(|error| StoreError::inconsistent(Family::Meta, error))
+    postcard::from_bytes(&[value, &[0]].concat())
+        .map_err(|error| StoreError::inconsistent(Family::Meta, error))
 }
 
 pub(crate) fn put(key: &[u8], value: &impl Serialize) -> Record {

@@ -8,9 +8,9 @@ use keelmq_storage::replica::{Replica, TransferError, wipe};
 use keelmq_storage::store::Storage;
 use keelmq_storage::{CLUSTER_KEY, StoreError, covered_key};
 
-use crate::consensus::{GroupConfig, GroupState, LogPosition};
+use crate::consensus::{GroupConfig, GroupState, LogPosition, Loss};
 use crate::error::ClusterError;
-use crate::record::{self, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY};
+use crate::record::{self, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY, PEERS_KEY};
 
 /// The stores of stopped nodes of one cluster. The first receives what the others have.
 pub struct Recovery {
@@ -86,8 +86,11 @@ impl Recovery {
 
         let delete = |key: &[u8]| Record::Value(key.into(), None);
         let groups = ShardId::all(shards).chain([METADATA_GROUP]);
-        let groups = groups.flat_map(|it| [Record::Clear(it), delete(&record::group_key(it))]);
-        record::write(storage, groups.chain([CLUSTER_KEY, NODE_KEY, METADATA_KEY].map(delete)))?;
+        let keys = |it| [record::group_key(it), record::doubt_key(it)].map(|key| delete(&key));
+        let groups = groups.flat_map(|it| keys(it).into_iter().chain([Record::Clear(it)]));
+        storage.disk.set_member(None).map_err(StoreError::from)?;
+        let own = [CLUSTER_KEY, NODE_KEY, METADATA_KEY, PEERS_KEY];
+        record::write(storage, groups.chain(own.map(delete)))?;
         Ok(self.stores.iter().try_for_each(Storage::close)?)
     }
 }
@@ -99,12 +102,16 @@ impl SurvivingReplicas {
             let state: GroupState =
                 record::load(storage, &record::group_key(shard))?.unwrap_or_default();
             let node = record::load::<record::Identity>(storage, NODE_KEY)?.map(|it| it.id);
-            replicas.extend(node.filter(|_| !state.is_blank()).map(|node| (index, node, state)));
+            let loss = record::load(storage, &record::doubt_key(shard))?;
+            // A replica that has lost entries vouches for no majority.
+            let voter = node.filter(|_| loss != Some(Loss::Certain));
+            replicas.extend((node.is_some() && !state.is_blank()).then_some((index, voter, state)));
         }
         let best = replicas.iter().max_by_key(|(index, _, state)| (state.end(), *index == 0));
         let is_whole = best.is_some_and(|(_, _, state)| {
             let voters = &state.config.voters;
-            2 * replicas.iter().filter(|(_, node, _)| voters.contains(node)).count() >= voters.len()
+            let intact = replicas.iter().filter_map(|(_, voter, _)| *voter);
+            2 * intact.filter(|node| voters.contains(node)).count() >= voters.len()
         });
         Ok(Self { best: best.map(|(index, _, state)| (*index, state.end())), is_whole })
     }

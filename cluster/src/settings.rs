@@ -9,6 +9,10 @@ pub struct Settings {
     pub name: String,
     /// Where the other nodes reach this one.
     pub address: Address,
+    /// The nodes of one zone may fail together. A node without one is a zone of its own.
+    pub zone: Option<String>,
+    /// Whether the data folder has had damaged data set aside. An empty node then founds no cluster.
+    pub has_lost_data: bool,
     /// How many nodes found the cluster.
     pub expect: u8,
     pub replicas: u8,
@@ -35,7 +39,13 @@ impl Settings {
         self.failure_timeout * 3
     }
 
-    /// How long a lane may hang before the node gives up its lease.
+    /// How long a lane, or its disk, may hang before the node gives up its lease, if the others can
+    /// do without it. They are serving again within twice the timeout.
+    pub(crate) fn hang_limit(&self) -> Duration {
+        self.failure_timeout * 4 / 3
+    }
+
+    /// The same if they cannot.
     pub(crate) fn max_stall(&self) -> Duration {
         self.failure_timeout * 6
     }

@@ -4,7 +4,7 @@ x-node: &node
   image: keelmq-faults
   # A node that ends by itself must fail the run.
   restart: "no"
-  cap_add: [NET_ADMIN]
+  cap_add: [NET_ADMIN, SYS_PTRACE]
   healthcheck: { disable: true }
   environment:
     # So that a partition can outlast it.

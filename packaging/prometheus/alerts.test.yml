@@ -10,6 +10,16 @@ tests:
         values: 1x20 0x40
       - series: 'keelmq_disk_low_on_space{job="keelmq", instance="a"}'
         values: 0x20 1x40
+      - series: 'keelmq_scrub_damage{job="keelmq", instance="a"}'
+        values: 0x20 1x40
+      - series: 'keelmq_scrub_failed{job="keelmq", instance="a"}'
+        values: 0x20 1x40
+      - series: 'keelmq_rebuilt{job="keelmq", instance="a"}'
+        values: 0x20 1x40
+      - series: 'keelmq_uptime_seconds{job="keelmq", instance="a"}'
+        values: 0+60x20 0+60x40
+      - series: 'keelmq_cluster_disk_sick{job="keelmq", instance="a", member="b"}'
+        values: 0x20 1x40
       - series: 'keelmq_disk_size_bytes{job="keelmq", instance="a"}'
         values: 1000x60
       - series: 'keelmq_disk_free_bytes{job="keelmq", instance="a"}'
@@ -72,6 +82,10 @@ tests:
           - { labels: '{alertname="KeelMQNotReady"}', value: 1 }
           - { labels: '{alertname="KeelMQDiskFull"}', value: 1 }
           - { labels: '{alertname="KeelMQDiskFillingUp"}', value: 1 }
+          - { labels: '{alertname="KeelMQDataDamaged"}', value: 1 }
+          - { labels: '{alertname="KeelMQScrubFailing"}', value: 1 }
+          - { labels: '{alertname="KeelMQNodeRebuilt"}', value: 1 }
+          - { labels: '{alertname="KeelMQDiskSick"}', value: 1 }
           - { labels: '{alertname="KeelMQQueueLarge"}', value: 1 }
           - { labels: '{alertname="KeelMQQueueRefusing"}', value: 1 }
           - { labels: '{alertname="KeelMQNodesDiffer"}', value: 1 }

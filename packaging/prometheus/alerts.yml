@@ -31,6 +31,31 @@ groups:
         annotations:
           summary: "The disk of {{ $labels.instance }} will be full within four hours"
 
+      - alert: KeelMQDataDamaged
+        expr: keelmq_scrub_damage == 1 or keelmq_scrub_differing_shards > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "A scrub on {{ $labels.instance }} has found a fault; see `keelmq scrub --last`"
+
+      - alert: KeelMQScrubFailing
+        expr: keelmq_scrub_failed == 1
+        labels: { severity: warning }
+        annotations:
+          summary: "The scrub on {{ $labels.instance }} cannot read everything; see `keelmq scrub --last`"
+
+      - alert: KeelMQNodeRebuilt
+        expr: keelmq_rebuilt == 1 and keelmq_uptime_seconds < 3600
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has set damaged data aside; check its log and its disk"
+
+      - alert: KeelMQDiskSick
+        expr: max by (job, cluster, member) (keelmq_cluster_disk_sick) == 1
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "The disk of {{ $labels.member }} is slow, hangs or fails"
+
       - alert: KeelMQQueueLarge
         expr: max by (job, cluster, kind, name) (keelmq_large_queue_bytes)
         labels: { severity: warning }

@@ -48,9 +48,19 @@ pub enum Step<T> {
     Read,
     /// Something other than input. It goes on writing meanwhile.
     Wait,
+    /// The same, and to be given an error if the peer hangs up.
+    Watch(Unread),
     /// To let the other connections have a turn.
     Yield,
     Output(T),
+}
+
+/// What becomes of the packets that a peer has sent before it hung up during a wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unread {
+    /// If there are any, the wait goes on.
+    Counts,
+    IsDropped,
 }
 
 /// How a turn has ended.
@@ -91,7 +101,15 @@ pub fn drive<E: Endpoint, S: Stream>(
                 is_drained = matches!(reading, Reading::Nothing | Reading::Drained);
                 must_yield = matches!(reading, Reading::Unfinished);
             }
-            (Step::Read | Step::Wait, _) => {}
+            (Step::Watch(unread), Some(stream)) if !is_drained => {
+                let hang_up = stream.look_ahead(cx, &mut worker.read_buffer).err();
+                let is_over = unread == Unread::IsDropped || !stream.has_unread();
+                if let Some(error) = hang_up.filter(|_| is_over) {
+                    endpoint.handle_error(worker, error);
+                    (has_changed, is_drained) = (true, true);
+                }
+            }
+            (Step::Read | Step::Wait | Step::Watch(_), _) => {}
         }
         has_changed |= endpoint.write(worker, |buffer| match &mut stream {
             Some(stream) => stream.write(cx, buffer),

@@ -71,7 +71,8 @@ pub fn take(world: &mut World) -> Option<Audit> {
     call(world, node, |reply| Request::FlushRetained(None, reply))?;
     let (mut retained, mut next) = (Vec::new(), Some(RetainedCursor::default()));
     while let Some(cursor) = next {
-        let query = RetainedQuery { pattern: "#".into(), cursor, reader: None };
+        let query =
+            RetainedQuery { pattern: "#".into(), cursor, reader: None, skip: Default::default() };
         let page = call(world, node, |reply| Request::ReadRetained(query.into(), reply))?;
         retained.extend(page.messages.iter().map(Received::of_stored));
         next = page.next;

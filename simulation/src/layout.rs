@@ -12,6 +12,8 @@ pub struct Layout {
     pub nodes: u8,
     pub replicas: u8,
     pub shards: u8,
+    /// The nodes take these in turn. Zero gives none a zone.
+    pub zones: usize,
     /// For each node.
     pub workers: usize,
     pub lanes: usize,
@@ -38,6 +40,7 @@ impl Layout {
             nodes,
             replicas,
             shards: 4,
+            zones: 0,
             workers: 2,
             lanes: 2,
             retries_writes: false,

@@ -122,14 +122,25 @@
  * @typedef {{
  *   name: string, address: string, state: string, up: boolean, voter: boolean,
  *   connections: number, copies: number, leads: number,
+ *   zone: string | null, disk: string, behind: number,
  * }} Member
  */
 
 /**
  * @typedef {{
  *   shard: number, leader: string | null, moving: boolean, copied_bytes: number,
+ *   waits_for: string[],
  *   copies: { node: string, voter: boolean, lag: number | null }[],
  * }} Shard
+ */
+
+/** @typedef {{ nodes: NodeScrub[], unanswered: string[] }} Scrubs */
+
+/**
+ * @typedef {{
+ *   node: string, running: boolean, ended_seconds_ago: number | null,
+ *   damage: string | null, failure: string | null, differing_shards: number,
+ * }} NodeScrub
  */
 
 export {};

@@ -8,14 +8,19 @@ import { action } from '../widgets/action.js';
 import { badge, bar, card, facts, heading, tiles } from '../widgets/layout.js';
 import { empty, loaded } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
+import { scrubCard } from './scrub.js';
 import { shardMap } from './shard-map.js';
 
 /** @typedef {import('../data/monitor.js').Monitor} Monitor */
 /** @typedef {import('../data/schema.js').Cluster} Cluster */
 /** @typedef {import('../data/schema.js').Member} Member */
+/** @typedef {import('../data/schema.js').Scrubs} Scrubs */
 
 /** @type {Record<string, import('../widgets/layout.js').Tone | undefined>} */
 const TONES = { serving: 'good', joining: 'info', draining: 'warn', down: 'bad', replaced: 'bad' };
+
+/** @type {Record<string, string | undefined>} */
+const SICK_DISKS = { slow: 'Slow', low: 'Low on space', failing: 'Hangs or fails' };
 
 /**
  * @param {Monitor} monitor
@@ -26,10 +31,13 @@ export function nodes(monitor, about) {
   return (_, until) => {
     /** @type {import('../data/poll.js').Poll<Cluster> | null} */
     const cluster = about.clustered ? watch('cluster', {}, until) : null;
+    /** @type {import('../data/poll.js').Poll<Scrubs>} */
+    const scrubs = watch('scrub', {}, until);
     const id = () => cluster?.data?.cluster;
     return () => [
       heading('Nodes', id() ? `Cluster ${id()}` : 'Where the broker runs', reloadButton()),
       cluster ? loaded(cluster, (it) => clustered(it, monitor)) : alone(about.node, monitor),
+      scrubs.data && scrubCard(scrubs.data),
     ];
   };
 }
@@ -106,8 +114,11 @@ function nodeFacts(node, { stats: { data } }, member) {
   const [free, size] = [own?.disk_free_bytes ?? 0, own?.disk_size_bytes];
   return facts([
     ['Address', member && name(member.address)],
+    ['Zone', member?.zone && name(member.zone)],
     ['Shards', member && `Holds ${member.copies}, leads ${member.leads}`],
     ['Metadata group', member && (member.voter ? 'Votes' : 'Does not vote')],
+    ['Catching up', member?.behind ? plural(member.behind, 'replica') : null],
+    ['Disk state', member && SICK_DISKS[member.disk] && badge('bad', SICK_DISKS[member.disk] ?? '')],
     ['Connections', count(own?.connections)],
     ['Messages/s', own && `${compact(rates?.received)} in, ${compact(rates?.sent)} out`],
     ['Commit p99', own && latency(rates?.p99)],

@@ -23,10 +23,10 @@ const NOTABLE_LAG = 100;
 export function shardMap({ nodes, shards }) {
   return [
     h('div.scroll', { tabindex: 0 }, h('table.map', { 'aria-label': 'Shards by node' },
-      h('thead', h('tr', h('td'), shards.map(({ shard, leader }) => h('th', {
+      h('thead', h('tr', h('td'), shards.map(({ shard, leader, waits_for: awaited }) => h('th', {
         scope: 'col',
         class: leader === null && 'bad',
-        title: leader === null ? 'No leader' : null,
+        title: leader === null ? ['No leader', ...awaited].join(', waits for ') : null,
       }, shard)))),
       h('tbody', nodes.map((node) => h('tr', { key: node.name },
         h('th', { scope: 'row' }, name(node.name)),

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
-use keelmq_cluster::{NodeStatus, Order, ShardStatus, Standing};
+use keelmq_cluster::{DiskStatus, NodeStatus, Order, ShardStatus, Standing};
 use utoipa_axum::routes;
 
 use super::error::ApiError;
@@ -72,6 +72,11 @@ pub async fn metrics(AdminState { node, comparison, .. }: &AdminState, metrics: 
         let lag = replicas.filter_map(|it| it.lag).max().unwrap_or(0);
         let help = "The log entries that a member's slowest replica lacks.";
         metrics.gauge("cluster_replication_lag_entries", help, lag).label("member", &member.name);
+        let (help, is_sick) = (
+            "Whether a member's disk is slow, hangs or fails.",
+            matches!(&*member.disk, "slow" | "failing"),
+        );
+        metrics.gauge("cluster_disk_sick", help, is_sick).label("member", &member.name);
     }
 }
 
@@ -107,17 +112,24 @@ fn member(node: NodeStatus) -> Member {
         Standing::Removed => "removed",
         Standing::Absent => "replaced",
         Standing::Active if node.is_serving => "serving",
-        Standing::Active if node.is_up => "joining",
+        Standing::Active if node.is_up && node.disk != DiskStatus::Failing => "joining",
         Standing::Active => "down",
     };
-    let NodeStatus { name, address, connections, copies, leads, .. } = node;
+    let disk = match node.disk {
+        DiskStatus::Fine => "ok",
+        DiskStatus::Slow => "slow",
+        DiskStatus::LowOnSpace => "low",
+        DiskStatus::Failing => "failing",
+    };
+    let NodeStatus { name, address, zone, connections, copies, leads, behind, .. } = node;
     let (up, voter) = (node.is_up, node.is_voter);
-    Member { name, address, state: state.into(), up, voter, connections, copies, leads }
+    let (state, disk) = (state.into(), disk.into());
+    Member { name, address, zone, state, up, voter, connections, copies, leads, disk, behind }
 }
 
 fn shard((shard, status): (usize, ShardStatus)) -> Shard {
-    let ShardStatus { leader, copies, is_moving: moving, copied_bytes } = status;
+    let ShardStatus { leader, waits_for, copies, is_moving: moving, copied_bytes } = status;
     let copies = copies.into_iter();
     let copies = copies.map(|it| Replica { node: it.node, voter: it.is_voter, lag: it.lag });
-    Shard { shard, leader, copies: copies.collect(), moving, copied_bytes }
+    Shard { shard, leader, waits_for, copies: copies.collect(), moving, copied_bytes }
 }

@@ -51,6 +51,7 @@ const FILES: &[(&str, &str)] = embed![
     "views/overview.js",
     "views/publish.js",
     "views/queue-tabs.js",
+    "views/scrub.js",
     "views/session.js",
     "views/sessions.js",
     "views/shard-map.js",

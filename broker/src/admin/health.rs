@@ -1,6 +1,7 @@
 //! `/healthz` and `/readyz`, which need no token.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::extract::State;
@@ -9,6 +10,8 @@ use axum::routing::get;
 
 use super::state::AdminState;
 use crate::node::Node;
+
+const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub fn routes() -> Router<AdminState> {
     Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
@@ -26,7 +29,13 @@ pub async fn problem(node: &Node) -> Option<String> {
     if !node.store.is_committing() {
         return Some("the disk takes no writes".into());
     }
-    let status = node.cluster.as_ref()?.status().await;
+    if node.store.is_hung() {
+        return Some("a write to the disk hangs".into());
+    }
+    let Ok(status) = tokio::time::timeout(STATUS_TIMEOUT, node.cluster.as_ref()?.status()).await
+    else {
+        return Some("its part in the cluster does not answer".into());
+    };
     let problem = status.map_or_else(|| Some("the node has stopped".into()), |it| it.problem);
     problem.or_else(|| (!node.is_leased()).then(|| "it has no lease".into()))
 }

@@ -29,6 +29,7 @@ mod reload;
 mod retained;
 mod router;
 mod rpc_server;
+mod scrub;
 mod server;
 mod sessions;
 mod shards;

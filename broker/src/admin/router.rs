@@ -15,8 +15,8 @@ use super::state::AdminState;
 use super::token::{self, Tokens};
 use super::{
     about, backlog, backup, bridge_dead_letters, bridges, cluster, connections, dashboard,
-    dead_letters, delayed, health, publish, queues, reload, retained, sessions, stats, status,
-    streams, tail,
+    dead_letters, delayed, health, publish, queues, reload, retained, scrub, sessions, stats,
+    status, streams, tail,
 };
 
 pub fn build(admin: AdminState, tokens: watch::Receiver<Tokens>) -> Router {
@@ -47,6 +47,7 @@ fn resources() -> Routes {
         .merge(queues::routes())
         .merge(reload::routes())
         .merge(retained::routes())
+        .merge(scrub::routes())
         .merge(sessions::routes())
         .merge(stats::routes())
         .merge(status::routes())
@@ -62,6 +63,7 @@ async fn scrape(State(admin): State<AdminState>) -> Result<impl IntoResponse, Ap
     backlog::metrics(&admin, &mut metrics).await;
     bridges::metrics(&admin.bridges.statuses, &mut metrics).await;
     queues::metrics(&admin.node, &mut metrics).await;
+    scrub::metrics(&admin.node, &mut metrics);
     cluster::metrics(&admin, &mut metrics).await;
     let text = metrics.into_text().map_err(ApiError::unavailable)?;
     Ok(([(header::CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text))

@@ -3,6 +3,7 @@
 use super::bridges::ReadBridges;
 use super::connections::{Disconnect, ListClean, ReadConnections, ReadSubscriptions};
 use super::reload::Reload;
+use super::scrub::AskScrub;
 use super::state::AdminState;
 use super::stats::ReadStats;
 use crate::bridge::FetchRetained;
@@ -26,6 +27,7 @@ async fn answer(admin: &AdminState, call: &[u8]) -> Option<Vec<u8>> {
     let (name, json) = rpc::split(call)?;
     let AdminState { node, bridges, comparison, .. } = admin;
     match name {
+        AskScrub::NAME => rpc::answer::<AskScrub>(node, json).await,
         Disconnect::NAME => rpc::answer::<Disconnect>(admin, json).await,
         FetchRetained::NAME => rpc::answer::<FetchRetained>(&bridges.statuses, json).await,
         ListClean::NAME => rpc::answer::<ListClean>(node, json).await,

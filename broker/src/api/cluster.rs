@@ -24,6 +24,7 @@ pub struct Cluster {
 pub struct Member {
     pub name: String,
     pub address: String,
+    pub zone: Option<String>,
     /// `serving`, `joining`, `down`, `replaced`, `draining` or `removed`.
     pub state: String,
     pub up: bool,
@@ -33,12 +34,21 @@ pub struct Member {
     /// How many shards it holds.
     pub copies: usize,
     pub leads: usize,
+    /// `ok`, `slow`, `low` on space, or `failing`. A node that is down counts as `ok`.
+    #[serde(default)]
+    pub disk: String,
+    /// How many of its replicas have yet to catch up.
+    #[serde(default)]
+    pub behind: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]
 pub struct Shard {
     pub shard: usize,
     pub leader: Option<String>,
+    /// While it has no leader: the nodes with a replica that are down, or whose disks fail.
+    #[serde(default)]
+    pub waits_for: Vec<String>,
     pub copies: Vec<Replica>,
     pub moving: bool,
     /// How much of a snapshot transfer that is under way has been sent.

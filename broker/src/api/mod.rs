@@ -13,6 +13,7 @@ mod error;
 mod messages;
 mod queues;
 mod retained;
+mod scrub;
 mod sessions;
 mod stats;
 mod status;
@@ -32,6 +33,7 @@ pub use self::queues::{
     QueueMember, QueuePage, Reader, Retried, Stream, Streams,
 };
 pub use self::retained::{Cleared, Level, RetainedPage, TreePage};
+pub use self::scrub::{NodeScrub, Scrubs};
 pub use self::sessions::{
     BacklogPage, Connection, Deleted, Disconnected, Purged, QueuedMessage, Session, SessionDetail,
     SessionPage, Subscription,

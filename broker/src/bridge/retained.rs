@@ -64,7 +64,12 @@ async fn read(node: &Node, topic: &str) -> Result<Message, StoreError> {
     node.store.call(|reply| Request::FlushRetained(None, reply)).await?;
     let mut next = Some(RetainedCursor::default());
     while let Some(cursor) = next {
-        let query = Box::new(RetainedQuery { pattern: topic.into(), cursor, reader: None });
+        let query = Box::new(RetainedQuery {
+            pattern: topic.into(),
+            cursor,
+            reader: None,
+            skip: Default::default(),
+        });
         let mut page = node.store.call(|reply| Request::ReadRetained(query, reply)).await?;
         if let Some(value) = page.messages.pop() {
             return Ok(value);

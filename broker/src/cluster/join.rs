@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use keelmq_cluster::{Access, Cluster, ClusterThreads, Settings};
 use keelmq_session::shared::Shared;
+use keelmq_storage::folder;
 use keelmq_storage::store::{self, Storage, Store};
 
 use crate::config::{self, read_secret};
@@ -14,6 +15,7 @@ use crate::ports;
 const MIN_SECRET_LEN: usize = 16;
 
 pub fn join(
+    node: &config::Node,
     config: &config::Cluster,
     storage: Storage,
     store: store::Settings,
@@ -27,8 +29,19 @@ pub fn join(
     let config::Cluster { expect, replicas, failure_timeout, replace_after, .. } = *config;
     let name = shared.name.clone();
     let address = config.advertise.clone().unwrap_or_else(|| bound.to_string()).into();
-    let settings =
-        Settings { name, address, expect, replicas, failure_timeout, replace_after, store };
+    let (zone, has_lost_data) =
+        (node.zone.clone(), !folder::folders_set_aside(&node.data_dir).is_empty());
+    let settings = Settings {
+        name,
+        address,
+        zone,
+        has_lost_data,
+        expect,
+        replicas,
+        failure_timeout,
+        replace_after,
+        store,
+    };
     let access = Access { listener, secret, seeds: config.seeds.clone() };
     Cluster::start(storage, settings, access, shared, on_failure).map_err(Error::new)
 }

@@ -4,6 +4,7 @@ mod differences;
 mod digests;
 mod drain;
 mod join;
+pub mod rebuild;
 
 pub use self::differences::{ConfigComparison, ReadDigests};
 pub use self::drain::send_clients_away;

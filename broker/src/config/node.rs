@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::PIB;
+use bytesize::{KIB, MIB, PIB};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,9 @@ use super::value::{DAY, FilePath, Period, Size};
 pub struct Node {
     /// This node's name. Default: the host name at the first start, then stored.
     pub name: Option<String>,
+    /// In a cluster: the rack, room or site that this node may fail together with. The replicas of
+    /// each shard are spread over as many zones as there are. Default: a zone of its own.
+    pub zone: Option<String>,
     /// The folder for everything that is stored. It is made if it is missing.
     #[serde(with = "FilePath")]
     pub data_dir: PathBuf,
@@ -34,7 +37,14 @@ pub struct Node {
 impl Default for Node {
     fn default() -> Self {
         let sys_interval = Duration::from_secs(10);
-        Self { name: None, data_dir: "data".into(), workers: None, lanes: None, sys_interval }
+        Self {
+            name: None,
+            zone: None,
+            data_dir: "data".into(),
+            workers: None,
+            lanes: None,
+            sys_interval,
+        }
     }
 }
 
@@ -42,11 +52,13 @@ impl Node {
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
         // Any host name passes, and the name is safe in a topic, a URL and a metric's label.
         let allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-        if let Some(name) = &self.name
-            && !((1..=255).contains(&name.len()) && name.chars().all(allowed))
-        {
-            let rule = "must be 1 to 255 ASCII letters, digits, dots, dashes or underscores";
-            mistakes.add("node.name", format!("{rule}, not {name:?}"));
+        for (key, name) in [("node.name", &self.name), ("node.zone", &self.zone)] {
+            if let Some(name) = name
+                && !((1..=255).contains(&name.len()) && name.chars().all(allowed))
+            {
+                let rule = "must be 1 to 255 ASCII letters, digits, dots, dashes or underscores";
+                mistakes.add(key, format!("{rule}, not {name:?}"));
+            }
         }
     }
 }
@@ -65,6 +77,13 @@ pub struct Storage {
     /// of the volume, whichever is less.
     #[serde(with = "Size::<0, PIB>")]
     pub min_free_space: Option<u64>,
+    /// The time between two scrubs, which read all that is stored to find damage. Zero turns them
+    /// off.
+    #[serde(with = "Period::<0, { 365 * DAY }>")]
+    pub scrub_interval: Duration,
+    /// How much a scrub reads in a second.
+    #[serde(with = "Size::<{ 64 * KIB }, PIB>")]
+    pub scrub_rate: u64,
 }
 
 /// How safely a message is stored before it is acknowledged.
@@ -80,7 +99,13 @@ pub enum Durability {
 
 impl Default for Storage {
     fn default() -> Self {
-        Self { durability: Durability::Fsync, shards: 64, min_free_space: None }
+        Self {
+            durability: Durability::Fsync,
+            shards: 64,
+            min_free_space: None,
+            scrub_interval: Duration::from_hours(24),
+            scrub_rate: 16 * MIB,
+        }
     }
 }
 

@@ -4,17 +4,22 @@
 pub mod harness;
 
 mod bench;
+mod damage;
+mod disks;
 mod drain;
 mod failover;
 mod forming;
+mod outage;
 mod recovery;
 mod routes;
 mod sessions;
+mod space;
 mod split;
 
 use std::time::Duration;
 
 use harness::{Cluster, PATIENCE, message, number};
+use keelmq_conformance::client::Client;
 use keelmq_conformance::durability::Options;
 use keelmq_conformance::wire::{Connect, Version};
 
@@ -53,4 +58,11 @@ async fn assert_all_pairs_deliver(cluster: &Cluster) {
             assert_eq!(number(&subscriber.receive().await.unwrap()), index);
         }
     }
+}
+
+/// Receives each number below `count` once, in any order.
+async fn expect_each_number(client: &mut Client, count: usize) {
+    let mut numbers = Vec::from_iter(client.receive_many(count).await.unwrap().iter().map(number));
+    numbers.sort_unstable();
+    assert_eq!(numbers, Vec::from_iter(0..count));
 }

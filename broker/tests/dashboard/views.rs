@@ -50,6 +50,10 @@ async fn every_view_shows_a_cluster_and_keeps_markup_as_text() {
     browser.expect(&count(".map .replica"), 8).await;
     browser.confirm("Reload config").await;
     browser.see(".toast", "Every node has reloaded").await;
+    browser.click("button", "Scrub now").await;
+    for node in ["n0", "n1", "n2"] {
+        browser.see(".facts div", &format!("{node} Sound")).await;
+    }
     // A shard may be asked while it has no leader.
     browser.tolerate("status of 503");
     cluster[2].stop(Stop::Kill).await;

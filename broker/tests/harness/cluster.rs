@@ -5,6 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::{Index, IndexMut};
 
 use keelmq_conformance::target::Target;
+use keelmq_storage::ids::ShardId;
 use serde::Deserialize;
 use tokio::net::TcpSocket;
 
@@ -35,11 +36,14 @@ pub struct NodeStatus {
     pub state: String,
     pub copies: usize,
     pub leads: usize,
+    pub disk: String,
 }
 
 #[derive(Debug, Deserialize)]
 pub struct ShardStatus {
     pub leader: Option<String>,
+    pub waits_for: Vec<String>,
+    pub copies: Vec<keelmq::api::Replica>,
     pub moving: bool,
     pub copied_bytes: u64,
 }
@@ -116,6 +120,28 @@ impl Cluster {
     }
 }
 
+impl ClusterStatus {
+    /// Names that start with `prefix`, in turn for each of the shards that are `wanted`.
+    pub fn names_in<F: Fn(&ShardStatus) -> bool>(
+        &self,
+        prefix: &'static str,
+        wanted: F,
+    ) -> impl Iterator<Item = String> + use<F> {
+        let count = self.shards.len();
+        let shards = Vec::from_iter((0..count).filter(|it| wanted(&self.shards[*it])));
+        let mut names = (0..).map(move |number| format!("{prefix}-{number}"));
+        shards.into_iter().cycle().map(move |shard| {
+            names.find(|name| ShardId::of(name.as_bytes(), count).index() == shard).unwrap()
+        })
+    }
+}
+
+impl ShardStatus {
+    pub fn is_on(&self, node: usize) -> bool {
+        self.copies.iter().any(|it| it.node == format!("n{node}"))
+    }
+}
+
 impl Index<usize> for Cluster {
     type Output = Broker;
 
@@ -137,6 +163,17 @@ impl Broker {
         eventually("/readyz", async || match self.http_get("/readyz", None).await {
             (200, _) => Ok(()),
             other => Err(other),
+        })
+        .await;
+    }
+
+    /// Waits for `/readyz` to answer 503, with `words` in its reason.
+    pub async fn until_unready(&self, words: &str) {
+        eventually(&format!("/readyz to say {words:?}"), async || {
+            match self.http_get("/readyz", None).await {
+                (503, why) if why.contains(words) => Ok(()),
+                other => Err(other),
+            }
         })
         .await;
     }

@@ -8,8 +8,8 @@ use keelmq_conformance::wire::{Publish, Version};
 use rustix::process::Signal;
 
 use crate::harness::{
-    Broker, Stop, each, eventually, expect_numbers, files, message, messages, number, padded,
-    persistent,
+    Broker, Setup, Stop, Syncs, copy_over, each, eventually, expect_numbers, files, flip_bit,
+    message, messages, number, padded, persistent,
 };
 
 /// The database's largest file with this extension.
@@ -65,6 +65,7 @@ fn a_torn_end_of_the_journal_costs_at_most_the_last_write() {
         broker.signal(Signal::CONT);
         queue_backlog(&broker).await;
         broker.stop(Stop::Kill).await;
+        broker.lose_power();
         heads.into_iter().for_each(|(bytes, path)| fs::write(path, bytes).unwrap());
         let (path, end) = segment(&broker);
         edit(&path, |bytes| match tear {
@@ -139,4 +140,91 @@ async fn damage_to_a_table_is_reported_when_it_is_read_and_repair_gets_past_it()
     assert!(!broker.wait().await.success());
     broker.logged(&[table.file_name().unwrap().to_str().unwrap(), "keelmq repair"]).await;
     expect_repair(&mut broker, 80).await;
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Loss {
+    CutAfterStop,
+    LastBitAfterKill,
+    ZeroedEndAfterKill,
+    OldJournal,
+    ShardCount,
+}
+
+#[test]
+fn a_lone_node_refuses_to_start_without_what_it_has_acknowledged() {
+    use Loss::*;
+    each(
+        [CutAfterStop, LastBitAfterKill, ZeroedEndAfterKill, OldJournal, ShardCount],
+        async |loss| {
+            let mut broker = Broker::start("storage.shards = 16").await;
+            let (data, old) = (broker.setup.data_dir(), broker.setup.path("old"));
+            broker.stop(Stop::Term).await;
+            copy_over(&data.join("journal"), &old);
+            broker.resume().await;
+            queue_backlog(&broker).await;
+            broker
+                .stop(if matches!(loss, CutAfterStop | OldJournal) {
+                    Stop::Term
+                } else {
+                    Stop::Kill
+                })
+                .await;
+            let (path, last) = broker.last_write();
+            match loss {
+                CutAfterStop => edit(&path, |bytes| bytes.truncate(last as usize)),
+                LastBitAfterKill => flip_bit(&path, last + 50),
+                ZeroedEndAfterKill => edit(&path, |bytes| bytes[last as usize / 2..].fill(0)),
+                OldJournal => copy_over(&old, &data.join("journal")),
+                ShardCount => edit(&data.join("manifest.toml"), |bytes| {
+                    *bytes =
+                        String::from_utf8_lossy(bytes).replace("shards = 16", "shards = 12").into();
+                }),
+            }
+            let expected = match loss {
+                OldJournal => ["older than the database", "keelmq repair"],
+                ShardCount => ["manifest.toml", "checksum"],
+                _ => [path.file_name().unwrap().to_str().unwrap(), "keelmq repair"],
+            };
+            let error = broker.setup.refusal().await;
+            assert!(expected.iter().all(|words| error.contains(words)), "{error}");
+            if !matches!(loss, ShardCount) {
+                expect_repair(&mut broker, 30).await;
+            }
+        },
+    );
+}
+
+#[tokio::test]
+async fn a_scrub_finds_rot_by_itself_unless_it_is_off_and_the_node_serves_on() {
+    let mut broker = Broker::start("storage.scrub_interval = '0s'").await;
+    queue_backlog(&broker).await;
+    broker.restart(Stop::Term).await;
+    let (table, is_sound) = broker.scrub().await;
+    assert!(is_sound && table.contains("sound"), "{table}");
+    let (path, last) = broker.last_write();
+    flip_bit(&path, last / 2 / 4096 * 4096 + 50);
+    assert_eq!(broker.call("GET", "scrub").await["nodes"][0]["passes"], 1);
+
+    broker.setup.configure("storage.scrub_interval = '1s'");
+    broker.call("POST", "reload").await;
+    broker.logged(&["the scrub has found", path.file_name().unwrap().to_str().unwrap()]).await;
+    assert!(!broker.scrub().await.1);
+    expect_numbers(&mut broker.connect(persistent(Version::V5, "away")).await, 0..100).await;
+}
+
+#[tokio::test]
+async fn a_lone_node_whose_syncs_hang_is_not_ready_and_acknowledges_nothing() {
+    let mut setup = Setup::new("");
+    setup.tamper_with_syncs();
+    let mut broker = setup.start().await;
+    broker.subscribe_and_leave(persistent(Version::V5, "away"), "jobs", 1).await;
+    let mut writer = broker.client("writer").await;
+    broker.setup.set_syncs(Syncs::Hang);
+    writer.send(message("jobs", 1, 0).id(1)).await.unwrap();
+    broker.until_unready("hangs").await;
+    writer.expect_silence(std::time::Duration::from_millis(10)).await.unwrap();
+    broker.setup.set_syncs(Syncs::Work);
+    writer.expect_puback(1).await.unwrap();
+    broker.until_ready().await;
 }

@@ -18,15 +18,20 @@ use raft::eraftpb::{self, ConfChange, Entry, MessageType};
 use raft::{RawNode, StateRole};
 
 use super::bodies::Bodies;
+use super::doubt::{Doubt, Finding, Loss, Surroundings, Testimony};
 use super::election::{ELECTION_TICKS, ElectionTimer};
 use super::log::{GroupConfig, GroupState, Log, LogPosition};
-use super::message::{ConfigChange, RaftMessage};
+use super::message::{ConfigChange, ProtocolMessage, RaftMessage};
 use super::peer_activity::PeerActivity;
 use super::reconfigure::Goal;
 use crate::ids::NodeId;
+use crate::record;
 
 /// A leadership transfer holds up proposals, so one that failed is not tried again at once.
 const TRANSFER_PAUSE_TICKS: u64 = 4 * ELECTION_TICKS as u64;
+
+/// While the disk hangs, messages are dropped once this many turns wait for it.
+const MAX_UNWRITTEN_TURNS: usize = 4096;
 
 pub(crate) struct RaftGroup {
     raft: RawNode<Log>,
@@ -42,6 +47,13 @@ pub(crate) struct RaftGroup {
     unwritten: VecDeque<UnwrittenTurn>,
     /// The last of this group's records.
     appended: Appended,
+    doubt: Option<Doubt>,
+    /// Whether the next turn has to record that the doubt has ended.
+    has_doubt_ended: bool,
+    /// The messages about doubts, which go out with the next turn.
+    unsent: Vec<(NodeId, RaftMessage)>,
+    /// Whether its log has been seen to hold all that its leader had committed.
+    is_current: bool,
 }
 
 struct UnwrittenTurn {
@@ -68,10 +80,17 @@ impl RaftGroup {
         storage: Storage,
         seed: u64,
     ) -> Result<Self, StoreError> {
-        Self::with_log(node, Log::open(state, shard, storage)?, seed)
+        let loss: Option<Loss> = record::load(&storage, &record::doubt_key(shard))?;
+        let doubt = loss.map(|loss| Doubt::new(loss, seed));
+        Self::with_log(node, Log::open(state, shard, storage)?, doubt, seed)
     }
 
-    fn with_log(node: NodeId, log: Log, seed: u64) -> Result<Self, StoreError> {
+    fn with_log(
+        node: NodeId,
+        log: Log,
+        doubt: Option<Doubt>,
+        seed: u64,
+    ) -> Result<Self, StoreError> {
         let state = &log.state;
         let options = raft::Config {
             id: node.0,
@@ -91,7 +110,7 @@ impl RaftGroup {
         let raft = RawNode::new(&options, log, &logger);
         let family = keelmq_storage::disk::Family::Meta;
         let mut raft = raft.map_err(|error| StoreError::inconsistent(family, error))?;
-        if is_sole_voter {
+        if is_sole_voter && doubt.is_none() {
             _ = raft.campaign();
         }
         Ok(Self {
@@ -103,6 +122,10 @@ impl RaftGroup {
             config_durable_at: 0,
             unwritten: VecDeque::new(),
             appended: Appended::default(),
+            doubt,
+            has_doubt_ended: false,
+            unsent: Vec::new(),
+            is_current: false,
         })
     }
 
@@ -138,22 +161,42 @@ impl RaftGroup {
         }
         records.push(Record::Clear(old.shard));
         let log = Log::new(state, old.shard, old.storage.clone());
-        *self = Self::with_log(self.id(), log, self.election.next_seed())?;
+        let (doubt, has_doubt_ended) = (self.doubt.take(), self.has_doubt_ended);
+        *self = Self::with_log(self.id(), log, doubt, self.election.next_seed())?;
+        self.has_doubt_ended = has_doubt_ended;
         records.push(self.state_record());
         Ok(())
     }
 
     pub(crate) fn receive(&mut self, from: NodeId, message: RaftMessage) {
-        let Some(mut message) =
-            message.open(from, self.id(), self.raft.mut_store().bodies.get_mut())
-        else {
-            return;
-        };
+        match message {
+            RaftMessage::Inquiry { token, sure_up_to } => self.testify(from, token, sure_up_to),
+            RaftMessage::Testimony(token, testimony) => {
+                if let Some(doubt) = self.doubt.as_mut().filter(|it| it.token == token) {
+                    doubt.on_answer(from, *testimony);
+                }
+            }
+            RaftMessage::Protocol(_)
+                if self.is_silent() || self.unwritten.len() >= MAX_UNWRITTEN_TURNS => {}
+            RaftMessage::Protocol(message) => {
+                let (id, bodies) = (self.id(), self.raft.mut_store().bodies.get_mut());
+                message.open(from, id, bodies).into_iter().for_each(|it| self.step(from, it));
+            }
+        }
+    }
+
+    fn step(&mut self, from: NodeId, mut message: eraftpb::Message) {
         self.peers.on_message(from, self.ticks);
+        let floor = self.doubt.as_ref().and_then(|doubt| doubt.floor).unwrap_or_default();
         match message.msg_type {
             MessageType::MsgRequestVote | MessageType::MsgRequestPreVote
                 if (LogPosition { term: message.log_term, index: message.index })
-                    < self.state().vote_floor =>
+                    < self.state().vote_floor.max(floor) =>
+            {
+                return;
+            }
+            MessageType::MsgRequestPreVoteResponse | MessageType::MsgTimeoutNow
+                if self.state().end() < floor =>
             {
                 return;
             }
@@ -162,18 +205,30 @@ impl RaftGroup {
             {
                 return;
             }
-            // The leader may remember entries that this node has given up.
-            MessageType::MsgHeartbeat if self.state().is_blank() => message.commit = 0,
-            MessageType::MsgAppendResponse
-                if message.reject && message.reject_hint == 0 && message.term == self.term() =>
+            // The leader may remember entries that this node has given up or lost.
+            MessageType::MsgHeartbeat
+                if self.raft.raft.raft_log.term(message.commit).ok()
+                    != Some(message.commit_term)
+                    || message.commit > self.last_index() =>
             {
-                self.resume_replication(from, 0);
+                message.commit = 0
+            }
+            MessageType::MsgAppendResponse if message.term == self.term() => {
+                if message.reject && message.reject_hint == 0 {
+                    self.resume_replication(from, 0);
+                } else if !message.reject && message.index > self.last_index() {
+                    // Only damage to a majority leads here, and `raft` would panic.
+                    return;
+                }
             }
             _ => {}
         }
+        let is_append = message.msg_type == MessageType::MsgAppend && message.term >= self.term();
+        let leader_commit = is_append.then_some(message.commit);
         let answers = self.raft.raft.msgs.len();
         // The only errors are for messages from nodes that have left the group.
         _ = self.raft.step(message);
+        self.is_current |= leader_commit.is_some_and(|it| it <= self.raft.raft.raft_log.committed);
 
         // Two candidates at once would split the vote, so the one with the lower id defers.
         let has_granted = (self.raft.raft.msgs.iter().skip(answers))
@@ -185,10 +240,20 @@ impl RaftGroup {
 
     pub(crate) fn tick(&mut self) {
         self.ticks += 1;
+        self.is_current |= self.is_elected();
         self.peers.on_tick(self.raft.raft.raft_log.committed);
         let timeout = self.election.timeout_ticks(self.raft.raft.election_elapsed);
         self.raft.raft.set_randomized_election_timeout(timeout);
-        self.raft.tick();
+        if !self.is_silent() {
+            self.raft.tick();
+        }
+    }
+
+    /// Stops leading, or campaigning, without waiting for a successor.
+    pub(crate) fn step_down(&mut self) {
+        if self.raft.raft.state != StateRole::Follower {
+            self.raft.raft.become_follower(self.term(), raft::INVALID_ID);
+        }
     }
 
     /// Whether `raft` would accept a proposal.
@@ -215,7 +280,10 @@ impl RaftGroup {
     }
 
     pub(crate) fn has_work(&self) -> bool {
-        self.raft.has_ready() || self.raft.store().has_failed()
+        self.raft.has_ready()
+            || self.raft.store().has_failed()
+            || self.has_doubt_ended
+            || !self.unsent.is_empty()
     }
 
     /// Begins a turn. The caller passes `records` to [`Self::append`], and applies all that is
@@ -229,7 +297,14 @@ impl RaftGroup {
         let log = self.raft.mut_store();
         log.failure.take().map_or(Ok(()), Err)?;
         let bodies = log.bodies.take();
-        let address = |it: eraftpb::Message| Some((NodeId(it.to), RaftMessage::new(it, &bodies)?));
+        let address = |mut message: eraftpb::Message| {
+            if message.msg_type == MessageType::MsgHeartbeat {
+                message.commit_term = log.state.term_of(message.commit).unwrap_or_default();
+            }
+            let to = NodeId(message.to);
+            Some((to, RaftMessage::Protocol(ProtocolMessage::new(message, &bodies)?)))
+        };
+        self.unsent.drain(..).for_each(|(to, message)| send(to, message));
         // A leader's entries travel while it writes them.
         ready.take_messages().into_iter().filter_map(address).for_each(|(to, it)| send(to, it));
         let messages = ready.take_persisted_messages().into_iter().filter_map(address).collect();
@@ -250,7 +325,10 @@ impl RaftGroup {
         let (must_sync, committed) = (ready.must_sync(), ready.take_committed_entries());
         self.raft.advance_append_async(ready);
         let committed = committed.into_iter().map(|entry| self.apply(entry, &bodies)).collect();
-        records.extend(must_sync.then(|| self.state_record()));
+        records.extend((must_sync || self.has_doubt_ended).then(|| self.state_record()));
+        if std::mem::take(&mut self.has_doubt_ended) {
+            records.push(Record::Value(record::doubt_key(self.raft.store().shard).into(), None));
+        }
         Ok(TurnOutput { committed, confirmed })
     }
 
@@ -301,7 +379,7 @@ impl RaftGroup {
             // A leader may apply its own removal, proposed by an earlier leader. `raft` would keep
             // it as a leader that accepts no entry.
             if self.is_elected() && !self.config().voters.contains(&self.id()) {
-                self.raft.raft.become_follower(self.term(), raft::INVALID_ID);
+                self.step_down();
             }
         }
         self.raft.mut_store().set_applied(entry.index);
@@ -375,6 +453,70 @@ impl RaftGroup {
     }
 }
 
+/// What a node in [doubt](super::doubt) does, and what it is told.
+impl RaftGroup {
+    /// Weighs the answers so far, and asks again. Call it with every tick.
+    pub(crate) fn review_doubt(&mut self, around: &Surroundings<'_>) {
+        let (id, raft) = (self.id(), &mut self.raft.raft);
+        let Some(doubt) = &mut self.doubt else { return };
+        if let Some(Finding { term, floor, is_voter }) =
+            doubt.weigh(id, &raft.store().state.config, around)
+        {
+            if doubt.floor.replace(floor).is_none() && term >= raft.term {
+                raft.become_follower(term, raft::INVALID_ID);
+                raft.vote = id.0;
+            }
+            let state = &mut raft.mut_store().state;
+            if !is_voter || state.end() >= floor {
+                if state.end() < floor {
+                    state.vote_floor = state.vote_floor.max(floor);
+                }
+                (self.doubt, self.has_doubt_ended) = (None, true);
+                return;
+            }
+        }
+        let (token, sure_up_to) =
+            (doubt.token, doubt.floor.is_none().then_some(raft.raft_log.committed));
+        let inquiry = |to: &NodeId| (*to, RaftMessage::Inquiry { token, sure_up_to });
+        self.unsent.extend(around.peers.iter().map(inquiry));
+    }
+
+    fn testify(&mut self, to: NodeId, token: u64, sure_up_to: Option<u64>) {
+        // A leader would go on from the last entry that the node had acknowledged.
+        sure_up_to
+            .into_iter()
+            .for_each(|index| self.resume_replication(to, index.min(self.last_index())));
+        let end =
+            LogPosition { term: self.raft.raft.raft_log.last_term(), index: self.last_index() };
+        let (end, config) = (end.max(self.state().vote_floor), self.config().clone());
+        let testimony = Box::new(Testimony { term: self.term(), end, config });
+        self.unsent.push((to, RaftMessage::Testimony(token, testimony)));
+    }
+
+    pub(crate) fn is_in_doubt(&self) -> bool {
+        self.doubt.is_some()
+    }
+
+    /// Whether it takes no part in the group, because it waits for answers.
+    pub(crate) fn is_silent(&self) -> bool {
+        self.doubt.as_ref().is_some_and(|doubt| doubt.floor.is_none())
+    }
+
+    /// The voters whose answers it waits for.
+    pub(crate) fn awaited(&self) -> &[NodeId] {
+        self.doubt.as_ref().filter(|_| self.is_silent()).map_or(&[], |doubt| &doubt.awaited)
+    }
+
+    /// Whether it has caught up with a leader since the start, or since [`Self::forget_currency`].
+    pub(crate) fn is_current(&self) -> bool {
+        (self.is_current || self.is_elected()) && !self.is_blank() && !self.is_in_doubt()
+    }
+
+    pub(crate) fn forget_currency(&mut self) {
+        self.is_current = false;
+    }
+}
+
 /// What only a leader does.
 impl RaftGroup {
     /// Takes one step towards `goal`, if this node leads.
@@ -436,10 +578,10 @@ impl RaftGroup {
     }
 
     /// How many committed entries `node` lacks, as far as a leader knows. `None` if it has no
-    /// replica.
+    /// replica, or has not answered this leader.
     pub(crate) fn lag(&self, node: NodeId) -> Option<u64> {
         let progress = self.raft.raft.prs().get(node.0)?;
-        let has_replica = progress.next_idx > self.state().base.index;
+        let has_replica = progress.matched > 0 && progress.next_idx > self.state().base.index;
         has_replica.then(|| self.raft.raft.raft_log.committed.saturating_sub(progress.matched))
     }
 }

@@ -7,6 +7,7 @@ use raft::eraftpb::{self, ConfChange, ConfChangeType, Entry, EntryType, MessageT
 use serde::{Deserialize, Serialize};
 
 use super::bodies::Bodies;
+use super::doubt::Testimony;
 use crate::frame::{self, Priority};
 use crate::ids::NodeId;
 
@@ -26,7 +27,19 @@ const KINDS: [MessageType; 9] = [
 ];
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct RaftMessage {
+pub(crate) enum RaftMessage {
+    Protocol(ProtocolMessage),
+    /// From a node in doubt. While it is silent, it says how much of its log it is sure of.
+    Inquiry {
+        token: u64,
+        sure_up_to: Option<u64>,
+    },
+    Testimony(u64, Box<Testimony>),
+}
+
+/// A message of the `raft` crate.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct ProtocolMessage {
     /// An index into [`KINDS`].
     kind: u8,
     term: u64,
@@ -48,7 +61,7 @@ pub(super) enum ConfigChange {
     Remove(NodeId),
 }
 
-impl RaftMessage {
+impl ProtocolMessage {
     pub(super) fn new(message: eraftpb::Message, bodies: &Bodies) -> Option<Self> {
         Some(Self {
             kind: KINDS.iter().position(|kind| *kind == message.msg_type)? as u8,
@@ -90,21 +103,33 @@ impl RaftMessage {
         })
     }
 
+    fn is(&self, kind: MessageType) -> bool {
+        KINDS.get(usize::from(self.kind)) == Some(&kind)
+    }
+}
+
+impl RaftMessage {
     /// Roughly the memory that its entries take.
     pub(crate) fn weight(&self) -> usize {
-        self.entries.iter().map(|(_, entry)| entry.weight()).sum()
+        let Self::Protocol(message) = self else { return 0 };
+        message.entries.iter().map(|(_, entry)| entry.weight()).sum()
+    }
+
+    /// Whether all its entries are committed already, so that the group does not wait for the
+    /// receiver to store them.
+    pub(crate) fn is_committed(&self) -> bool {
+        matches!(self, Self::Protocol(it) if it.index + it.entries.len() as u64 <= it.commit)
     }
 
     /// Whether it answers a periodic heartbeat. If that is late, a leader is only later to resend
     /// entries that were dropped. A heartbeat with a context is a question that a client waits for.
     pub(crate) fn is_sign_of_life(&self) -> bool {
-        KINDS[usize::from(self.kind)] == MessageType::MsgHeartbeatResponse
-            && self.context.is_empty()
+        matches!(self, Self::Protocol(it) if it.is(MessageType::MsgHeartbeatResponse) && it.context.is_empty())
     }
 
     pub(crate) fn priority(&self) -> Priority {
-        match KINDS[usize::from(self.kind)] {
-            MessageType::MsgAppend => Priority::Bulk,
+        match self {
+            Self::Protocol(message) if message.is(MessageType::MsgAppend) => Priority::Bulk,
             _ => Priority::Urgent,
         }
     }

@@ -2,20 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::message::{NodeInfo, StoreState};
+use super::message::{Namesake, NodeInfo, StoreState};
 use crate::error::ClusterError;
-use crate::ids::{Address, ClusterId, NodeId};
+use crate::ids::{Address, ClusterId};
 
 /// The seeds, each with the addresses that its name stands for at present.
 pub type Seeds = Vec<(String, Vec<Address>)>;
 
 /// A member that has answered may have died since, so the next one is asked after so many tries.
 const TRIES_PER_MEMBER: usize = 10;
-
-/// Added to the logged reason for waiting, while another member has this node's name.
-const NAME_IN_USE: &str = ". It has a node of this name with another data folder, which is \
-                           replaced once its lease has ended and the other nodes' shards have a \
-                           leader";
 
 #[derive(Default)]
 pub(super) struct Discovery {
@@ -26,7 +21,7 @@ pub(super) struct Discovery {
     /// The cluster that this node has asked to join. It asks no second one.
     pub(super) chosen: Option<ClusterId>,
     /// The member with this node's name and address, which this node would replace.
-    pub(super) namesake: Option<NodeId>,
+    pub(super) namesake: Option<Namesake>,
     tries: usize,
     /// Why the node is in no cluster yet, as it was last logged.
     waiting_for: Option<String>,
@@ -73,7 +68,12 @@ impl Discovery {
                     let member = members.cycle().nth(self.tries / TRIES_PER_MEMBER % others.len());
                     self.tries += 1;
                     let address = member.unwrap_or(other).address.clone();
-                    let obstacle = self.namesake.map_or("", |_| NAME_IN_USE);
+                    let obstacle = self.namesake.as_ref().map_or_else(String::new, |it| {
+                        format!(
+                            ". It has a node of this name with another data folder: {}",
+                            it.obstacle
+                        )
+                    });
                     self.wait(format!("asking to join the cluster of {address}{obstacle}"));
                     return Ok(NextStep::Join(address));
                 }
@@ -92,6 +92,13 @@ impl Discovery {
             seeds.iter().filter(|it| is_silent(&it.1)).map(|it| &*it.0).collect();
         if !silent.is_empty() {
             return Ok(self.wait(format!("waiting for an answer from {}", silent.join(", "))));
+        }
+        let lost = others.values().copied().chain([me]).find(|it| it.store == StoreState::Lost);
+        if let Some(name) = lost.map(|it| it.name.clone()) {
+            return Ok(self.wait(format!(
+                "waiting for a cluster to join: {name:?} has set damaged data aside, so no new one \
+                 is founded. To start with no data, empty its data folder"
+            )));
         }
         let count = others.len() + 1;
         if count != usize::from(expect) || self.chosen.is_some() {

@@ -51,6 +51,12 @@ impl LeaseHolder {
         self.is_listed = self.granted.is_some_and(|(incarnation, _)| listed == Some(incarnation));
     }
 
+    /// The next request is for a new lease, and no grant of the old one counts any more.
+    pub(super) fn give_up(&mut self) {
+        self.granted = None;
+        self.epoch.rejoins += 1;
+    }
+
     pub(super) fn has_grant(&self) -> bool {
         self.granted.is_some()
     }

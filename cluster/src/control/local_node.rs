@@ -1,40 +1,38 @@
 //! This node's id, and the cluster that it belongs to, as its data folder records them.
 
+use std::sync::Arc;
+
 use keelmq_storage::journal::Record;
 use keelmq_storage::store::Storage;
 use keelmq_storage::{CLUSTER_KEY, StoreError};
 
 use super::message::{NodeInfo, StoreState};
+use crate::consensus::Loss;
 use crate::error::ClusterError;
 use crate::frame::{Envelope, Plane};
 use crate::ids::{ClusterId, NodeId};
 use crate::record::{self, Identity, Membership, NODE_KEY};
 use crate::settings::Settings;
+use crate::start;
+use crate::witness::{Progress, Witness};
 
 pub(super) struct LocalNode {
     pub(super) id: NodeId,
-    /// How often it has started.
-    pub(super) starts: u32,
+    pub(super) witness: Arc<Witness>,
+    pub(super) storage: Storage,
     /// `None` while the node looks for a cluster.
     membership: Option<Membership>,
     has_data: bool,
-    storage: Storage,
-}
-
-/// The id of the node that `storage` belongs to. It is made from `seed` if there is none yet.
-pub fn identify(storage: &Storage, seed: u64) -> Result<NodeId, StoreError> {
-    let new = Identity { id: NodeId(fastrand::Rng::with_seed(seed).u64(1..)), starts: 0 };
-    let Identity { id, starts } = record::load(storage, NODE_KEY)?.unwrap_or(new);
-    record::write(storage, [record::put(NODE_KEY, &Identity { id, starts: starts + 1 })])?;
-    Ok(id)
 }
 
 impl LocalNode {
-    pub(super) fn open(storage: Storage, has_data: bool) -> Result<Self, ClusterError> {
-        let Identity { id, starts } =
-            record::load(&storage, NODE_KEY)?.ok_or(StoreError::Stopped)?;
+    pub(super) fn open(
+        witness: Arc<Witness>,
+        storage: Storage,
+        has_data: bool,
+    ) -> Result<Self, ClusterError> {
         let membership = record::load(&storage, CLUSTER_KEY)?;
-        let node = Self { id, starts, membership, has_data, storage };
+        let node = Self { id: witness.id, witness, storage, membership, has_data };
         if node.has_left() { Err(ClusterError::HasLeft) } else { Ok(node) }
     }
 
@@ -57,14 +55,33 @@ impl LocalNode {
         install(vec![record::put(CLUSTER_KEY, &membership)])?;
         tracing::info!(%cluster, "founded a cluster");
         self.membership = Some(membership);
-        Ok(())
+        self.record_member(cluster)
     }
 
     pub(super) fn join(&mut self, cluster: ClusterId, shards: u8) -> Result<(), StoreError> {
         self.storage.disk.set_shards(shards)?;
         self.set_membership(Membership { cluster, has_left: false })?;
         tracing::info!(%cluster, "joined a cluster");
-        Ok(())
+        self.record_member(cluster)
+    }
+
+    fn record_member(&self, cluster: ClusterId) -> Result<(), StoreError> {
+        let identity = Identity { id: self.id, starts: self.witness.starts() };
+        start::record_member(&self.storage, cluster, identity)
+    }
+
+    /// A peer has seen this node come as far as `seen`, so it has started from an old copy. Returns
+    /// the error that stops it. Its next start goes on from after `seen`, and in doubt.
+    pub(super) fn on_exposed(&self, seen: Progress) -> ClusterError {
+        self.witness.set_exposed();
+        let identity = Identity { id: self.id, starts: self.witness.starts().max(seen.starts) + 1 };
+        let recorded = start::doubt(&self.storage, Loss::Certain).and_then(|doubts| {
+            record::write(
+                &self.storage,
+                doubts.into_iter().chain([record::put(NODE_KEY, &identity)]),
+            )
+        });
+        recorded.map_or_else(ClusterError::Store, |()| ClusterError::OldCopy)
     }
 
     pub(super) fn leave(&mut self) -> Result<(), ClusterError> {
@@ -85,13 +102,15 @@ impl LocalNode {
         let store = match self.membership {
             Some(membership) => StoreState::Member(membership.cluster),
             None if self.has_data => StoreState::Standalone,
+            None if settings.has_lost_data => StoreState::Lost,
             None => StoreState::Empty,
         };
-        let Settings { name, address, .. } = settings.clone();
-        NodeInfo { id: self.id, name, address, shards: settings.store.shards, store }
+        let Settings { name, address, zone, .. } = settings.clone();
+        NodeInfo { id: self.id, name, address, zone, shards: settings.store.shards, store }
     }
 
     pub(super) fn begin_frame(&self, to: Option<NodeId>) -> Vec<u8> {
-        Envelope { cluster: self.cluster(), from: self.id, to }.begin(Plane::Control)
+        let stamp = Some(self.witness.stamp());
+        Envelope { cluster: self.cluster(), from: self.id, to, stamp }.begin(Plane::Control)
     }
 }

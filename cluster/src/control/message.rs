@@ -14,6 +14,7 @@ use crate::consensus::{GroupConfig, LogPosition, RaftMessage};
 use crate::ids::{Address, ClusterId, NodeId, Uptime};
 use crate::metadata::{ClusterMetadata, NodeEpoch};
 use crate::view::Health;
+use crate::witness::Progress;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ControlMessage {
@@ -23,9 +24,7 @@ pub(super) enum ControlMessage {
     /// To any member, which forwards it to the controller. It repeats the id of the last
     /// `NameInUse`.
     Join(NodeInfo, Option<NodeId>),
-    /// The member that has the joining node's name and address. Only a node that started after that
-    /// member can repeat this id, so a late `Join` from an earlier node displaces nobody.
-    NameInUse(NodeId),
+    NameInUse(Namesake),
     /// Into a cluster with this many shards.
     Accepted(u8),
     Refused(String),
@@ -50,9 +49,22 @@ pub(super) enum ControlMessage {
     },
     /// The metadata no longer has this node.
     NotAMember,
+    /// The receiver's process with this number has started from before this point.
+    OldCopy(u32, Progress),
+    /// An operator has said that this member is gone for good.
+    Gone(NodeId),
 
     Order(u64, Order),
     Decision(u64, Result<(), String>),
+}
+
+/// The member that has a joining node's name and address. Only a node that started after that member
+/// can repeat its id, so a late `Join` from an earlier node displaces nobody.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Namesake {
+    pub(super) id: NodeId,
+    /// Why it cannot be replaced yet.
+    pub(super) obstacle: String,
 }
 
 /// How a node introduces itself.
@@ -61,6 +73,7 @@ pub(super) struct NodeInfo {
     pub(super) id: NodeId,
     pub(super) name: String,
     pub(super) address: Address,
+    pub(super) zone: Option<String>,
     pub(super) shards: u8,
     pub(super) store: StoreState,
 }
@@ -70,6 +83,8 @@ pub(super) enum StoreState {
     Empty,
     /// It holds the data of a node that was alone.
     Standalone,
+    /// It is empty, because its data was damaged so badly that it cannot say whose that was.
+    Lost,
     Member(ClusterId),
 }
 
@@ -88,6 +103,7 @@ pub(super) struct Report {
     pub(super) term: (u64, Duration),
     pub(super) name: String,
     pub(super) address: Address,
+    pub(super) zone: Option<String>,
     pub(super) lease_length: Duration,
     pub(super) replicas: u8,
     /// The nodes whose reports reach it.

@@ -1,6 +1,7 @@
 //! The Raft group that keeps the metadata. All members follow it, and up to three vote.
 
 use std::sync::Arc;
+use std::task::Waker;
 
 use keelmq_storage::StoreError;
 use keelmq_storage::journal::Record;
@@ -24,6 +25,8 @@ pub(super) struct MetadataGroup {
     /// `None` until this node has received its first snapshot.
     pub(super) metadata: Option<Arc<ClusterMetadata>>,
     storage: Storage,
+    /// It is woken when records have been written.
+    pub(super) waker: Waker,
     contact: Contact,
 }
 
@@ -44,7 +47,13 @@ impl MetadataGroup {
         let state = record::load(&storage, &record::group_key(METADATA_GROUP))?.unwrap_or_default();
         let raft = RaftGroup::open(id, state, METADATA_GROUP, storage.clone(), seed)?;
         let metadata = record::load(&storage, METADATA_KEY)?.map(Arc::new);
-        Ok(Self { raft, metadata, storage, contact: Contact::default() })
+        Ok(Self {
+            raft,
+            metadata,
+            storage,
+            waker: Waker::noop().clone(),
+            contact: Contact::default(),
+        })
     }
 
     pub(super) fn receive(&mut self, from: NodeId, message: RaftMessage, now: Uptime) {
@@ -81,6 +90,8 @@ impl MetadataGroup {
         metadata: ClusterMetadata,
         mut records: Vec<Record>,
     ) -> Result<(), StoreError> {
+        // A node that is rebuilt has lost the number with its manifest.
+        self.storage.disk.set_shards(metadata.shards.len() as u8)?;
         self.raft.install(position, config, &mut records)?;
         records.push(record::put(METADATA_KEY, &metadata));
         self.metadata = Some(Arc::new(metadata));
@@ -91,18 +102,16 @@ impl MetadataGroup {
         self.raft.propose(frame::encode(&(METADATA_ENTRY, metadata)).into());
     }
 
-    /// A snapshot for a member whose log is too short, if there is such a member.
-    pub(super) fn snapshot(&self) -> Option<(NodeId, ControlMessage)> {
-        let (node, metadata) = (
-            self.raft.peers_needing_snapshot().next()?,
-            ClusterMetadata::clone(self.metadata.as_ref()?),
-        );
+    /// What a member needs whose log is too short.
+    pub(super) fn snapshot(&self) -> Option<ControlMessage> {
+        let metadata = ClusterMetadata::clone(self.metadata.as_ref()?);
         let (term, position, config) =
             (self.raft.term(), self.raft.applied(), self.raft.config().clone());
-        Some((node, ControlMessage::Snapshot { term, position, config, metadata }))
+        Some(ControlMessage::Snapshot { term, position, config, metadata })
     }
 
-    /// Takes turns until the group is idle. Returns the last token that a majority has confirmed.
+    /// Takes turns until the group is idle, and never waits for the disk.
+    /// Returns the last token that a majority has confirmed.
     pub(super) fn turn(
         &mut self,
         outgoing: &mut Vec<(NodeId, ControlMessage)>,
@@ -111,10 +120,14 @@ impl MetadataGroup {
         self.record_contact(self.raft.is_elected(), now);
         let (mut confirmed, mut send) =
             (None, |to, message| outgoing.push((to, ControlMessage::Raft(message))));
-        // The journal reuses no segment that holds one of the kept entries.
-        let journal = &self.storage.journal;
-        if journal.age_bytes(METADATA_GROUP) > journal.capacity_bytes() / 2 {
-            record::write(&self.storage, [Record::Rewrite(METADATA_GROUP)])?;
+        self.raft.on_written(&mut send);
+        if !self.raft.is_writing() {
+            self.raft.trim(self.raft.applied().index.saturating_sub(KEPT_ENTRIES));
+            // The journal reuses no segment that holds one of the kept entries.
+            let journal = &self.storage.journal;
+            if journal.age_bytes(METADATA_GROUP) > journal.capacity_bytes() / 2 {
+                self.write(vec![Record::Rewrite(METADATA_GROUP)]);
+            }
         }
         while self.raft.has_work() {
             let mut records = Vec::new();
@@ -128,14 +141,16 @@ impl MetadataGroup {
                 }
             }
             records.extend(output.committed.last().map(|_| self.raft.state_record()));
-            if self.raft.append(records) {
-                journal.flush()?;
-            }
+            self.write(records);
             self.raft.on_written(&mut send);
-            if let Some((index, _)) = output.committed.last() {
-                self.raft.trim(index.saturating_sub(KEPT_ENTRIES));
-            }
         }
         Ok(confirmed)
+    }
+
+    fn write(&mut self, records: Vec<Record>) {
+        if self.raft.append(records) {
+            let waker = self.waker.clone();
+            self.storage.journal.commit_now(|| waker.wake());
+        }
     }
 }

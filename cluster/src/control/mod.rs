@@ -15,13 +15,14 @@ mod local_node;
 mod message;
 mod metadata_group;
 mod plane;
+mod readiness;
 mod reports;
 mod status;
 mod time;
 
 pub use self::discovery::Seeds;
-pub use self::local_node::identify;
+
 pub use self::message::Order;
 pub use self::plane::Control;
-pub use self::status::{NodeStatus, ReplicaStatus, ShardStatus, Status};
+pub use self::status::{DiskStatus, NodeStatus, ReplicaStatus, ShardStatus, Status};
 pub use self::time::Moment;

@@ -1,6 +1,8 @@
 //! Drives the parts of the control plane, and passes each message to the part that it is for.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
 use keelmq_storage::store::Storage;
@@ -16,13 +18,14 @@ use super::metadata_group::MetadataGroup;
 use super::reports::Reports;
 use super::status::{Status, StatusSources, log_changes};
 use super::time::{ClusterTime, Moment};
-use crate::consensus::{Goal, GroupConfig, LogPosition};
+use crate::consensus::{Goal, GroupConfig, LogPosition, RaftMessage, Surroundings};
 use crate::error::ClusterError;
 use crate::frame::{self, Envelope, Network, Priority};
 use crate::ids::{Address, ClusterId, NodeId, Uptime};
 use crate::metadata::{ClusterMetadata, Standing};
 use crate::settings::Settings;
 use crate::view::{Health, Intent, View};
+use crate::witness::{News, Witness};
 
 /// Reports go to the members, and hellos to the seeds, once in this many ticks.
 const REPORT_TICKS: u64 = 2;
@@ -44,6 +47,8 @@ pub struct Control<N> {
     time: ClusterTime,
     /// The data plane's latest health, and when it was measured.
     health: (Uptime, Health),
+    /// The members whose data folders are said to be gone for good.
+    given_up: BTreeSet<NodeId>,
     /// The answers to [`Control::order`].
     decisions: Vec<(u64, Result<(), String>)>,
     /// The messages to send to members, this node included.
@@ -53,17 +58,17 @@ pub struct Control<N> {
 }
 
 impl<N: Network> Control<N> {
-    /// [`crate::identify`] must have been called. `has_data` tells whether the store holds any
-    /// session or message.
+    /// `has_data` tells whether the store holds any session or message.
     pub fn open(
+        witness: Arc<Witness>,
         settings: Settings,
         storage: Storage,
         network: N,
         has_data: bool,
         seed: u64,
     ) -> Result<Self, ClusterError> {
-        let node = LocalNode::open(storage.clone(), has_data)?;
-        let (id, starts) = (node.id, node.starts);
+        let (id, starts) = (witness.id, witness.starts());
+        let node = LocalNode::open(witness, storage.clone(), has_data)?;
         let mut random = fastrand::Rng::with_seed(seed);
         Ok(Self {
             node,
@@ -78,6 +83,7 @@ impl<N: Network> Control<N> {
             discovery: Discovery::default(),
             controller: None,
             health: Default::default(),
+            given_up: BTreeSet::new(),
             decisions: Vec::new(),
             outgoing: Vec::new(),
             ticks: 0,
@@ -85,20 +91,35 @@ impl<N: Network> Control<N> {
         })
     }
 
+    /// `waker` is woken when [`Self::step`] has work sooner than it said.
+    pub fn set_waker(&mut self, waker: &Waker) {
+        self.metadata_group.waker = waker.clone();
+    }
+
     pub fn set_seeds(&mut self, seeds: Seeds) {
         self.discovery.set_seeds(seeds);
     }
 
     pub fn set_health(&mut self, health: Health, at: Uptime) {
-        let has_changed = health.intent != self.health.1.intent;
-        self.health = (at, health);
-        if has_changed {
+        let (_, before) = std::mem::replace(&mut self.health, (at, health));
+        let (_, health) = &self.health;
+        if health.intent == Intent::Sick && before.intent != Intent::Sick {
+            self.lease_holder.give_up();
+        }
+        if health.is_news_after(&before) {
             self.lease_holder.request_report();
         }
     }
 
     /// Passes an order to the controller. The answer carries `token`, and may never come.
     pub fn order(&mut self, token: u64, order: Order) {
+        // The election of a controller may be waiting for the very node that is to be removed.
+        if let (Order::Remove(name), Some(metadata)) = (&order, &self.metadata_group.metadata)
+            && let Some(gone) = metadata.named(name)
+        {
+            self.outgoing
+                .extend(metadata.members.keys().map(|id| (*id, ControlMessage::Gone(gone))));
+        }
         match self.metadata_group.raft.leader() {
             Some(controller) => {
                 self.outgoing.push((controller, ControlMessage::Order(token, order)))
@@ -159,15 +180,19 @@ impl<N: Network> Control<N> {
     }
 
     /// `None` until the node has metadata, and after it has left.
-    pub fn view(&self) -> Option<View> {
+    pub fn view(&self, now: Uptime) -> Option<View> {
         let cluster = self.node.cluster().filter(|_| !self.node.has_left())?;
         let metadata = self.metadata_group.metadata.clone()?;
         let addresses = metadata.members.keys().filter_map(|id| Some((*id, self.address_of(*id)?)));
         let unsteady = self.reports.unsteady().filter(|id| *id != self.node.id).collect();
+        let slow = self.reports.current(now).filter(|(_, it)| it.health.is_slow).map(|(id, _)| id);
         Some(View {
             cluster,
             addresses: addresses.collect(),
             unsteady,
+            slow: slow.collect(),
+            gone: self.gone(),
+            can_be_spared: self.can_be_spared(now),
             metadata,
             lease: self.lease_holder.lease(),
         })
@@ -190,11 +215,15 @@ impl<N: Network> Control<N> {
 
     /// Whether the node can stop without anyone having to wait for a timeout.
     pub fn can_stop_cleanly(&self) -> bool {
-        let Some(view) = self.view() else { return true };
+        let Some(metadata) =
+            self.metadata_group.metadata.as_ref().filter(|_| !self.node.has_left())
+        else {
+            return true;
+        };
         let is_controller = self.metadata_group.raft.leader_term().is_some();
         let is_replaceable =
-            self.metadata_group.raft.successor(&self.preferred_leaders(&view.metadata)).is_some();
-        view.metadata.lease(self.node.id).is_none() && !(is_controller && is_replaceable)
+            self.metadata_group.raft.successor(&self.preferred_leaders(metadata)).is_some();
+        metadata.lease(self.node.id).is_none() && !(is_controller && is_replaceable)
     }
 
     fn tick(&mut self, now: Uptime) -> Result<(), ClusterError> {
@@ -213,12 +242,60 @@ impl<N: Network> Control<N> {
         if self.node.cluster().is_none() {
             return self.discover();
         }
-        self.metadata_group.raft.tick();
+        // A controller whose disk hangs could commit nothing.
+        match self.health.1.intent {
+            Intent::Sick => self.metadata_group.raft.step_down(),
+            _ => self.metadata_group.raft.tick(),
+        }
+        self.review_doubt();
+        if self.node.witness.store(News::Start) {
+            self.node.storage.journal.commit_now(|| ());
+        }
         let Some(metadata) = self.metadata_group.metadata.clone() else { return Ok(()) };
         self.reports.prune(&metadata, now);
+        self.note_space(now);
         self.tick_controller(&metadata, now);
-        self.outgoing.extend(self.metadata_group.snapshot());
+        let behind = self.metadata_group.raft.peers_needing_snapshot().next();
+        self.outgoing.extend(behind.and_then(|node| Some((node, self.metadata_group.snapshot()?))));
         Ok(())
+    }
+
+    fn review_doubt(&mut self) {
+        if !self.metadata_group.raft.is_in_doubt() {
+            return;
+        }
+        let members = self.metadata_group.metadata.iter().flat_map(|it| it.members.keys().copied());
+        let peers = BTreeSet::from_iter(members.chain(self.gossip.peers().map(|peer| peer.id)));
+        let peers = Vec::from_iter(peers.into_iter().filter(|id| *id != self.node.id));
+        let around = Surroundings { peers: &peers, gone: &self.gone(), config: None };
+        self.metadata_group.raft.review_doubt(&around);
+    }
+
+    /// The members whose data is gone for good.
+    fn gone(&self) -> Vec<NodeId> {
+        let members = self.metadata_group.metadata.iter().flat_map(|it| &it.members);
+        let gone = members
+            .filter(|(id, it)| it.standing == Standing::Removed || self.given_up.contains(id));
+        gone.map(|(id, _)| *id).collect()
+    }
+
+    /// Whether a majority of the metadata group's voters is well without this node. If all disks hang
+    /// at once, a client has nowhere better to go.
+    fn can_be_spared(&self, now: Uptime) -> bool {
+        let voters = &self.metadata_group.raft.config().voters;
+        let others = voters.iter().filter(|id| **id != self.node.id);
+        let well = others
+            .filter_map(|id| self.reports.current_of(*id, now))
+            .filter(|it| !it.health.is_slow && it.health.intent == Intent::Serve);
+        2 * well.count() > voters.len()
+    }
+
+    /// Tells the store how much room the replicas have. A sick node is as good as dead, and stops
+    /// no publisher.
+    fn note_space(&self, now: Uptime) {
+        let healths = self.reports.current(now).map(|(_, report)| &report.health);
+        let well = healths.filter(|health| health.intent != Intent::Sick);
+        self.node.storage.replica_space.set(well.map(|it| (it.space, it.replicas.held)));
     }
 
     /// Confirms the renewals that wait, reviews the members, and moves the metadata group's votes.
@@ -248,12 +325,13 @@ impl<N: Network> Control<N> {
         }
     }
 
-    /// Who may lead the metadata group, this node first.
+    /// Who may lead the metadata group: this node first, and those with slow disks last.
     fn preferred_leaders(&self, metadata: &ClusterMetadata) -> Vec<NodeId> {
         let me = Some(self.node.id).filter(|_| self.health.1.intent == Intent::Serve);
-        me.into_iter()
-            .chain(metadata.active().filter(|id| *id != self.node.id && metadata.may_lead(*id)))
-            .collect()
+        let others = metadata.active().filter(|id| *id != self.node.id && metadata.may_lead(*id));
+        let mut leaders = Vec::from_iter(me.into_iter().chain(others));
+        leaders.sort_by_key(|id| self.reports.latest(*id).is_some_and(|it| it.health.is_slow));
+        leaders
     }
 
     /// Finds out who the seeds are, and makes sure that gossip knows all members.
@@ -274,7 +352,8 @@ impl<N: Network> Control<N> {
             NextStep::Wait => {}
             NextStep::Found => self.found()?,
             NextStep::Join(address) => {
-                self.send(&address, None, &ControlMessage::Join(info, self.discovery.namesake))
+                let namesake = self.discovery.namesake.as_ref().map(|it| it.id);
+                self.send(&address, None, &ControlMessage::Join(info, namesake))
             }
         }
         Ok(())
@@ -304,6 +383,8 @@ impl<N: Network> Control<N> {
         let Some(metadata) = self.metadata_group.metadata.clone() else { return Ok(()) };
         if let Some(before) = before.filter(|before| before.version != metadata.version) {
             log_changes(&before, &metadata);
+            let left = before.members.keys().filter(|id| !metadata.members.contains_key(id));
+            left.for_each(|id| self.node.witness.forget(*id));
         }
         // The first metadata that a node receives lists it, so this node has been removed. It may
         // have crashed before it recorded that.
@@ -337,7 +418,8 @@ impl<N: Network> Control<N> {
         self.lease_holder.refresh(metadata.lease(self.node.id), self.settings.grace(), now.uptime);
 
         let (given_at, health) = &self.health;
-        let is_stalled = now.uptime > *given_at + self.settings.max_stall();
+        let is_stalled =
+            now.uptime > *given_at + self.settings.max_stall() && health.intent != Intent::Sick;
         let is_member = metadata.members.contains_key(&self.node.id);
         if !self.lease_holder.take_report_due() || is_stalled || !is_member {
             return;
@@ -355,6 +437,7 @@ impl<N: Network> Control<N> {
             term: (term, now.uptime.saturating_sub(since)),
             name: self.settings.name.clone(),
             address: self.settings.address.clone(),
+            zone: self.settings.zone.clone(),
             lease_length: self.settings.failure_timeout,
             replicas: self.settings.replicas,
             hears: self.reports.current(now.uptime).map(|(node, _)| node).collect(),
@@ -389,7 +472,7 @@ impl<N: Network> Control<N> {
 impl<N: Network> Control<N> {
     /// Call [`Self::step`] after a run of these.
     pub fn receive(&mut self, frame: &[u8], now: Moment) -> Result<(), ClusterError> {
-        let Some((Envelope { cluster, from, to }, items)) = Envelope::open(frame) else {
+        let Some((Envelope { cluster, from, to, stamp }, items)) = Envelope::open(frame) else {
             return Ok(());
         };
         if to.is_some_and(|to| to != self.node.id) || self.node.has_left() {
@@ -397,9 +480,28 @@ impl<N: Network> Control<N> {
         }
         let is_same_cluster = cluster.is_some() && cluster == self.node.cluster();
         let is_chosen = self.node.cluster().is_none() && cluster == self.discovery.chosen;
+        let stamp = stamp.filter(|_| is_same_cluster);
+        let exposure = stamp.and_then(|stamp| {
+            Some(ControlMessage::OldCopy(
+                stamp.process,
+                self.node.witness.admit(from, stamp).err()?,
+            ))
+        });
+        let mut address = exposure.as_ref().and_then(|_| self.address_of(from));
         for message in frame::items(items) {
             match (message, cluster) {
+                // Two old copies may each expose the other.
+                (ControlMessage::OldCopy(process, seen), _) if is_same_cluster => {
+                    if process == self.node.witness.stamp().process {
+                        return Err(self.node.on_exposed(seen));
+                    }
+                }
+                (ControlMessage::Hello(_, info), _) if exposure.is_some() => {
+                    address = Some(info.address)
+                }
+                _ if exposure.is_some() => {}
                 (ControlMessage::Hello(via, info), _) => {
+                    self.note_replacement(&info);
                     let reply = ControlMessage::HelloReply(via, self.node.info(&self.settings));
                     self.send(&info.address, Some(info.id), &reply);
                 }
@@ -407,8 +509,8 @@ impl<N: Network> Control<N> {
                 (ControlMessage::Join(info, namesake), _) if self.node.cluster().is_some() => {
                     self.on_join(info, namesake, is_same_cluster, now)
                 }
-                (ControlMessage::NameInUse(id), Some(_)) if is_chosen => {
-                    self.discovery.namesake = Some(id)
+                (ControlMessage::NameInUse(namesake), Some(_)) if is_chosen => {
+                    self.discovery.namesake = Some(namesake)
                 }
                 (ControlMessage::Accepted(shards), Some(cluster)) if is_chosen => {
                     self.on_accepted(cluster, shards)?
@@ -420,7 +522,22 @@ impl<N: Network> Control<N> {
                 _ => {}
             }
         }
+        if let Some((exposure, address)) = exposure.zip(address) {
+            self.send(&address, Some(from), &exposure);
+        }
         Ok(())
+    }
+
+    /// A node with an empty data folder, and the name and the address of a member, shows that the
+    /// member's folder is gone.
+    fn note_replacement(&mut self, info: &NodeInfo) {
+        let members = self.metadata_group.metadata.iter().flat_map(|it| &it.members);
+        let replaced = members.filter(|(id, it)| {
+            **id != info.id && (&it.name, &it.address) == (&info.name, &info.address)
+        });
+        if matches!(info.store, StoreState::Empty | StoreState::Lost) {
+            self.given_up.extend(replaced.map(|(id, _)| *id));
+        }
     }
 
     /// Takes a message from a node of this cluster.
@@ -432,7 +549,19 @@ impl<N: Network> Control<N> {
     ) -> Result<(), ClusterError> {
         match message {
             ControlMessage::Gossip(packet) => self.gossip.receive(&packet),
-            ControlMessage::Raft(message) => self.metadata_group.receive(from, message, now.uptime),
+            ControlMessage::Raft(message) => {
+                // A node that has lost all its data learns from this whom it has to ask.
+                if let RaftMessage::Inquiry { sure_up_to: Some(0), .. } = message
+                    && self
+                        .metadata_group
+                        .metadata
+                        .as_ref()
+                        .is_some_and(|it| it.members.contains_key(&from))
+                {
+                    self.outgoing.extend(self.metadata_group.snapshot().map(|it| (from, it)));
+                }
+                self.metadata_group.receive(from, message, now.uptime)
+            }
             ControlMessage::Snapshot { term, position, config, metadata }
                 if term >= self.metadata_group.raft.term() =>
             {
@@ -453,6 +582,9 @@ impl<N: Network> Control<N> {
                 }
             }
             ControlMessage::NotAMember => self.node.leave()?,
+            ControlMessage::Gone(node) if self.reports.current_of(node, now.uptime).is_none() => {
+                self.given_up.insert(node);
+            }
             ControlMessage::Order(token, order) => {
                 let no_controller = || Err("the cluster is electing a leader. Try again".into());
                 let execute = |controller: &mut Controller| {
@@ -525,7 +657,14 @@ impl<N: Network> Control<N> {
             self.time.check(&report, elected_at, now);
         }
         self.detect_own_pause(now.uptime);
-        if self.reports.insert(from, report, now.uptime)
+        self.given_up.remove(&from);
+        let is_news =
+            self.reports.latest(from).is_none_or(|it| report.health.is_news_after(&it.health));
+        let is_new = self.reports.insert(from, report, now.uptime);
+        if is_news {
+            self.note_space(now.uptime);
+        }
+        if is_new
             && let Some(controller) = &mut self.controller
             && let Some(token) = controller.on_report(from, &self.reports, now.uptime)
         {

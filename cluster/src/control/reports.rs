@@ -74,6 +74,13 @@ impl Reports {
         current.map(|(node, (_, report))| (*node, report))
     }
 
+    pub(super) fn current_of(&self, node: NodeId, now: Uptime) -> Option<&Report> {
+        self.by_node
+            .get(&node)
+            .filter(|(at, _)| now <= *at + self.timeout)
+            .map(|(_, report)| report)
+    }
+
     /// Whether `node` has reported within half a timeout. A dead node fails this well before the
     /// others report that they no longer hear it.
     pub(super) fn is_fresh(&self, node: NodeId, now: Uptime) -> bool {

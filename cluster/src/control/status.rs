@@ -1,5 +1,8 @@
 //! The cluster as this node sees it, for an operator.
 
+use keelmq_storage::ids::{ShardId, ShardSet};
+use keelmq_storage::store::SpaceLevel;
+
 use super::discovery::Discovery;
 use super::gossip::Gossip;
 use super::lease::LeaseHolder;
@@ -8,15 +11,17 @@ use super::metadata_group::MetadataGroup;
 use super::reports::Reports;
 use crate::ids::{ClusterId, NodeId, Uptime};
 use crate::metadata::{ClusterMetadata, Placement, Standing};
-use crate::view::{Health, LeaderReport};
+use crate::view::{Health, Intent, LeaderReport};
 
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     /// `None` while the node looks for a cluster.
     pub cluster: Option<ClusterId>,
     pub has_left: bool,
-    /// Why this node cannot serve every guarantee, if it cannot.
+    /// Why this node is not ready, if it is not.
     pub problem: Option<String>,
+    /// Whether every shard has a leader, and this node has heard from all replicas that it waited for.
+    pub has_all_shards: bool,
     pub replicas: u8,
     /// How many more nodes can fail, whichever they are, without stopping any shard.
     pub tolerated_failures: usize,
@@ -28,19 +33,35 @@ pub struct Status {
 pub struct NodeStatus {
     pub name: String,
     pub address: String,
+    pub zone: Option<String>,
     pub standing: Standing,
     /// By gossip.
     pub is_up: bool,
     pub is_serving: bool,
     pub is_voter: bool,
     pub connections: u64,
+    pub disk: DiskStatus,
+    /// How many of its replicas have yet to catch up.
+    pub behind: usize,
     pub copies: usize,
     pub leads: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DiskStatus {
+    /// Or the node is down.
+    Fine,
+    Slow,
+    LowOnSpace,
+    /// It hangs or fails, and the node has stopped serving.
+    Failing,
 }
 
 #[derive(Clone, Debug)]
 pub struct ShardStatus {
     pub leader: Option<String>,
+    /// While it has no leader: the voters that are down, or whose disks fail.
+    pub waits_for: Vec<String>,
     pub copies: Vec<ReplicaStatus>,
     /// Whether its replicas or its leader are not where they belong yet.
     pub is_moving: bool,
@@ -76,7 +97,12 @@ impl StatusSources<'_> {
             } else {
                 self.discovery.waiting_for()
             };
-            let problem = Some(why.unwrap_or("it is joining the cluster").into());
+            let why = why.filter(|_| has_left || cluster.is_none());
+            let otherwise = match self.metadata_group.raft.is_in_doubt() {
+                true => "it has lost its data, and has reached no node that has a copy",
+                false => "it is joining the cluster",
+            };
+            let problem = Some(why.unwrap_or(otherwise).into());
             return Status { cluster, has_left, problem, ..Status::default() };
         };
         let leaders: Vec<_> =
@@ -88,11 +114,13 @@ impl StatusSources<'_> {
             .map(|id| self.node_status(metadata, *id, leads(*id), now))
             .collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let shards = metadata
-            .shards
-            .iter()
-            .zip(&leaders)
-            .map(|(it, leader)| shard_status(metadata, it, *leader));
+        let led = (0..).map(ShardId).zip(&leaders).filter(|(_, it)| it.is_some()).map(|(id, _)| id);
+        let led: ShardSet = led.collect();
+        let shards = metadata.shards.iter().zip(&leaders).map(|(placement, leader)| {
+            let voters = placement.config.voters.iter().filter(|_| leader.is_none());
+            let waits_for = self.missing(metadata, voters, now);
+            ShardStatus { waits_for, ..shard_status(metadata, placement, *leader) }
+        });
 
         let spare = |voters: &[NodeId], has_replica: &dyn Fn(NodeId) -> bool| {
             let healthy =
@@ -100,39 +128,26 @@ impl StatusSources<'_> {
             healthy.count().saturating_sub(voters.len() / 2 + 1)
         };
         let by_shard = metadata.shards.iter().zip(&leaders).map(|(placement, leader)| {
-            spare(&placement.config.voters, &|id| leader.and_then(|(_, it)| lag(it, id)).is_some())
+            spare(&placement.config.voters, &|id| {
+                let health = self.reports.latest(id).map(|it| &it.health);
+                leader.is_some_and(|(_, it)| {
+                    lag(it, id).is_some()
+                        && health.is_some_and(|health| !health.replicas.behind.contains(it.shard))
+                })
+            })
         });
         Status {
             cluster,
             has_left,
-            problem: self.problem(metadata, leaders.iter().filter(|it| it.is_none()).count(), now),
+            problem: self.problem(metadata, led, now),
+            has_all_shards: usize::from(led.len()) == leaders.len()
+                && self.health.replicas.silent.is_empty(),
             replicas: metadata.replicas,
             tolerated_failures: by_shard
                 .fold(spare(&self.metadata_group.raft.config().voters, &|_| true), usize::min),
             nodes,
             shards: shards.collect(),
         }
-    }
-
-    fn problem(
-        &self,
-        metadata: &ClusterMetadata,
-        leaderless: usize,
-        now: Uptime,
-    ) -> Option<String> {
-        Some(if self.lease_holder.lease().is_none_or(|(_, end)| end < now) {
-            "it has no lease: it cannot reach a majority, or a node that has one".into()
-        } else if !metadata.is_formed {
-            "the cluster is forming".into()
-        } else if metadata.standing(self.node.id) == Some(Standing::Draining) {
-            "it is being drained".into()
-        } else if leaderless > 0 {
-            format!("{leaderless} shards have no leader")
-        } else if !self.health.is_serving {
-            "it is fetching routes".into()
-        } else {
-            return None;
-        })
     }
 
     /// Of those that claim to lead a shard, the one in the latest term.
@@ -156,16 +171,18 @@ impl StatusSources<'_> {
         now: Uptime,
     ) -> NodeStatus {
         let member = &metadata.members[&id];
-        let health =
-            self.reports.current(now).find(|(node, _)| *node == id).map(|(_, it)| &it.health);
+        let health = self.reports.current_of(id, now).map(|it| &it.health);
         NodeStatus {
             name: member.name.clone(),
             address: member.address.to_string(),
+            zone: metadata.zones.get(&id).cloned(),
             standing: member.standing,
             is_up: health.is_some() || self.gossip.peers().any(|peer| peer.id == id),
             is_serving: member.lease.is_some() && health.is_some_and(|it| it.is_serving),
             is_voter: self.metadata_group.raft.config().voters.contains(&id),
             connections: health.map_or(0, |it| it.connections),
+            disk: health.map_or(DiskStatus::Fine, disk_status),
+            behind: health.map_or(0, |it| it.replicas.behind.len().into()),
             copies: metadata.shards.iter().filter(|it| it.config.contains(id)).count(),
             leads,
         }
@@ -189,9 +206,19 @@ fn shard_status(
     let successor = placement.wanted.iter().copied().find(|id| metadata.may_lead(*id));
     ShardStatus {
         leader: leader.map(|(id, _)| name(&id)),
+        waits_for: Vec::new(),
         copies,
         is_moving: !placement.is_settled() || leader.map(|(id, _)| id) != successor,
         copied_bytes: leader.map_or(0, |(_, leading)| leading.copied_bytes),
+    }
+}
+
+fn disk_status(health: &Health) -> DiskStatus {
+    match health {
+        Health { intent: Intent::Sick, .. } => DiskStatus::Failing,
+        Health { space, .. } if space.level >= SpaceLevel::Low => DiskStatus::LowOnSpace,
+        Health { is_slow: true, .. } => DiskStatus::Slow,
+        _ => DiskStatus::Fine,
     }
 }
 

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use keelmq_storage::cluster::{Demand, PeerRequest, Peers, Route};
-use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId};
+use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId, ShardSet};
 use keelmq_storage::store::Inbox;
 
 use super::message::{PeerMessage, ShardTraffic};
 use crate::consensus::RaftMessage;
 use crate::ids::{NodeId, Uptime};
-use crate::view::{LeaderReport, View};
+use crate::view::{LeaderReport, ReplicaHealth, View};
 
 pub struct Exchange {
     pub(super) hub: Inbox<HubInput>,
@@ -20,6 +20,21 @@ pub struct Exchange {
     view: Mutex<Arc<LaneView>>,
     /// By lane.
     health: Mutex<Vec<LaneHealth>>,
+    comparison: Mutex<Comparison>,
+}
+
+/// How far the comparison of replicas has come, which a scrub asks for.
+#[derive(Clone, Debug, Default)]
+pub struct Comparison {
+    /// The shards that have yet to have their turn. Those that another node leads are passed over.
+    pub pending: ShardSet,
+    /// Those whose replicas have agreed, and those whose replicas differ, since the request.
+    pub agreeing: ShardSet,
+    pub differing: ShardSet,
+    /// The shards whose replica on this node differs from a majority, whoever has compared them.
+    pub outvoted: ShardSet,
+    /// How much the node reads for comparisons in a second, its own and those of other leaders.
+    pub(super) rate_bytes: u64,
 }
 
 pub(super) enum HubInput {
@@ -68,21 +83,25 @@ pub(super) struct LaneView {
 /// How far a lane's shards have come with the fence.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct LaneProgress {
-    /// The version of the last list of incarnations that they have applied.
+    /// The version of the last list of incarnations that they have applied, unless they are down.
     pub(super) applied: Option<u64>,
     /// The same for the last after which they have forwarded all that their outboxes held.
     pub(super) settled: Option<u64>,
+    /// The same, apart from what needs a shard that is down. `None` unless one is.
+    pub(super) settled_where_up: Option<u64>,
     pub(super) has_down_shard: bool,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct LaneHealth {
+    /// When it last ran, and saw its disk keep up.
     pub(super) at: Uptime,
+    pub(super) is_slow: bool,
+    pub(super) replicas: ReplicaHealth,
     pub(super) leads: Vec<LeaderReport>,
     /// All the batches that it has been given are applied.
     pub(super) is_idle: bool,
-    /// It has no replica.
-    pub(super) is_blank: bool,
+
     /// It knows that the node is stopping, and leads no shard that another node could take.
     pub(super) has_handed_over: bool,
 }
@@ -94,6 +113,7 @@ impl Exchange {
             lanes: (0..lanes).map(|_| Inbox::default()).collect(),
             view: Mutex::default(),
             health: vec![LaneHealth::default(); lanes].into(),
+            comparison: Mutex::default(),
         }
     }
 
@@ -105,6 +125,21 @@ impl Exchange {
     /// `waker` is woken when the hub needs a step sooner than it has said.
     pub fn set_hub_waker(&self, waker: &Waker) {
         self.hub.set_waker(waker);
+    }
+
+    /// Has the replicas of `shards` compared, of those that this node leads.
+    pub fn compare(&self, shards: ShardSet) {
+        let comparison = &mut *self.comparison();
+        (comparison.pending, comparison.agreeing, comparison.differing) =
+            (shards, ShardSet::default(), ShardSet::default());
+    }
+
+    pub fn set_comparison_rate(&self, rate_bytes: u64) {
+        self.comparison().rate_bytes = rate_bytes;
+    }
+
+    pub fn comparison(&self) -> MutexGuard<'_, Comparison> {
+        self.comparison.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Drops all present and future work.

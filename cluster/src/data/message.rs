@@ -5,10 +5,11 @@
 
 use keelmq_storage::cluster::{Demand, Route, RouteUpdate};
 use keelmq_storage::encoding::Encoded;
-use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId, ShardSet};
+use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId};
 use keelmq_storage::notice::DeliveryCursor;
 use keelmq_storage::query::{Query, QueryId};
 use keelmq_storage::replica::Chunk;
+use keelmq_storage::store::FlushScope;
 use serde::{Deserialize, Serialize};
 
 use crate::consensus::{GroupConfig, LogPosition, RaftMessage};
@@ -49,22 +50,29 @@ pub(super) enum PeerMessage {
     /// Asks for a `BarrierDone` with this number, once the receiver holds the routes of this
     /// digest.
     RouteBarrier(u64, Digest),
-    /// Asks for a `BarrierDone` with this number, once the receiver's retained updates so far, and
-    /// all its batches for these shards, are applied.
-    FlushBarrier(u64, ShardSet),
+    /// Asks for a `BarrierDone` with this number, once the receiver's retained updates so far are
+    /// applied.
+    FlushBarrier(u64, FlushScope),
     BarrierDone(u64),
+    /// The digest before this covers every route that a SUBACK had promised at this version of the
+    /// live incarnations.
+    HasAllRoutes(u64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ShardTraffic {
     /// The sender leads the shard in this term.
     NewLeader(u64),
+    /// It leads no more, and there may be no successor.
+    Resigned(u64),
     /// To the leader in a term. Messages of another term are ignored, both ways.
     ToLeader(u64, LeaderRequest),
     /// A run of notices, each after the index of the proposer that it is for.
     FromLeader(u64, Encoded),
     /// With the number that the leader gave the transfer.
     Snapshot(u64, TransferStep),
+    /// About the replicas as they stand when this entry is applied.
+    Compare(u64, CompareStep),
 }
 
 /// A number in front is the index of the proposer on its node.
@@ -86,6 +94,15 @@ pub(super) enum TransferStep {
     /// The receiver's log reaches this index.
     Done(u64),
     Refused,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum CompareStep {
+    Ask,
+    /// `None` if the replica has passed the entry, or is far from it.
+    Digest(Option<u64>),
+    /// A majority has agreed on another digest than the receiver's.
+    Outvoted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

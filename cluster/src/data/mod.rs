@@ -16,7 +16,7 @@ mod lane;
 mod message;
 mod open;
 
-pub use self::exchange::Exchange;
+pub use self::exchange::{Comparison, Exchange};
 pub use self::hub::Hub;
 pub use self::lane::Replicated;
 pub use self::open::Data;

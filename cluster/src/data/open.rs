@@ -13,8 +13,8 @@ use super::exchange::Exchange;
 use super::hub::Hub;
 use super::lane::Replicated;
 use crate::frame::Network;
-use crate::ids::NodeId;
 use crate::settings::Settings;
+use crate::witness::Witness;
 
 /// The parts of the data plane. Each is to be run by a thread.
 pub struct Data<N> {
@@ -31,7 +31,7 @@ pub struct Data<N> {
 impl<N: Network> Data<N> {
     /// `wall` is the date in milliseconds, and `seed` differs at each start.
     pub fn open(
-        id: NodeId,
+        witness: &Arc<Witness>,
         settings: &Settings,
         storage: Storage,
         (host, network): (Arc<dyn NodeHost>, N),
@@ -53,13 +53,18 @@ impl<N: Network> Data<N> {
         let (mut lanes, mut has_data) = (Vec::new(), false);
         for index in 0..store.lanes() {
             let context = LaneContext::new(&store, index, time, random.u64(..));
-            let replicated =
-                Replicated::open(id, settings, exchange.clone(), &context, &mut random)?;
+            let replicated = Replicated::open(
+                witness.clone(),
+                settings,
+                exchange.clone(),
+                &context,
+                &mut random,
+            )?;
             has_data |= replicated.has_data();
             lanes.push(Lane::new(context, replicated));
         }
         let hub = Hub::new(
-            id,
+            witness.clone(),
             settings.clone(),
             (store.clone(), exchange.clone()),
             (host, network),

@@ -3,25 +3,28 @@
 
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex, mpsc};
+use std::task::Waker;
 use std::thread::{self, JoinHandle};
 
 use keelmq_storage::bodies::SharedBodies;
 use keelmq_storage::cluster::NodeHost;
+use keelmq_storage::ids::ShardSet;
 use keelmq_storage::store::{Storage, Store, StoreThreads};
 use keelmq_storage::{StoreError, time};
 use tokio::sync::oneshot;
 
-use super::control_driver::{ControlDriver, Event};
+use super::control_driver::{ControlDriver, ControlWaker, Event};
 use super::hub_driver::{self, HubHandle};
 use super::net;
 use super::net::Links;
 use super::rpc::RpcEndpoint;
 use super::seed::seed;
-use crate::control::{Control, Order, Status, identify};
-use crate::data::Data;
+use crate::control::{Control, Order, Status};
+use crate::data::{Comparison, Data, Exchange};
 use crate::error::ClusterError;
 use crate::frame::Plane;
 use crate::settings::Settings;
+use crate::start::identify;
 
 /// What a node needs to reach the others.
 pub struct Access {
@@ -35,6 +38,7 @@ pub struct Access {
 pub struct Cluster {
     events: mpsc::Sender<Event>,
     rpc: Arc<RpcEndpoint>,
+    exchange: Arc<Exchange>,
 }
 
 /// Stops the node's threads.
@@ -60,18 +64,22 @@ impl Cluster {
         on_failure: impl Fn() + Clone + Send + Sync + 'static,
     ) -> Result<(Store, Self, ClusterThreads), ClusterError> {
         let (links, runtime, _links_guard) = start_links(&access.secret, storage.disk.bodies())?;
-        let id = identify(&storage, seed())?;
+        let witness = identify(&storage, seed())?;
         let Data { store, exchange, hub, lanes, has_data, .. } = Data::open(
-            id,
+            &witness,
             &settings,
             storage.clone(),
             (host, links.clone()),
             time::wall(),
             seed(),
         )?;
-        let control = Control::open(settings.clone(), storage, links.clone(), has_data, seed())?;
+        let id = witness.id;
+        let mut control =
+            Control::open(witness, settings.clone(), storage, links.clone(), has_data, seed())?;
 
         let ((events, inbox), handle) = (mpsc::channel(), Arc::<HubHandle>::default());
+        let waker = Waker::from(Arc::new(ControlWaker(events.clone())));
+        control.set_waker(&waker);
         let rpc = Arc::new(RpcEndpoint::new(id, links.clone(), seed()));
         listen(access, links, &runtime, (events.clone(), handle.clone(), rpc.clone()))?;
         let threads = StoreThreads::start(&store, lanes, on_failure.clone())?;
@@ -89,12 +97,13 @@ impl Cluster {
             }
         };
         let (running, hub_stopped) = mpsc::channel::<()>();
-        let hub = hub_driver::run(hub, exchange, handle.clone(), clock);
+        let hub = hub_driver::run(hub, exchange.clone(), handle.clone(), waker, clock);
         runtime.spawn(async move {
             hub.await;
             drop(running);
         });
-        let (cluster, hub_stopped) = (Self { events: events.clone(), rpc }, hub_stopped.into());
+        let (cluster, hub_stopped) =
+            (Self { events: events.clone(), rpc, exchange }, hub_stopped.into());
         Ok((
             store,
             cluster,
@@ -111,6 +120,19 @@ impl Cluster {
 
     pub fn rpc(&self) -> &RpcEndpoint {
         &self.rpc
+    }
+
+    /// Has the replicas of `shards` compared, of those that this node leads.
+    pub fn compare(&self, shards: ShardSet) {
+        self.exchange.compare(shards);
+    }
+
+    pub fn set_comparison_rate(&self, rate_bytes: u64) {
+        self.exchange.set_comparison_rate(rate_bytes);
+    }
+
+    pub fn comparison(&self) -> Comparison {
+        self.exchange.comparison().clone()
     }
 
     /// `None` once the node has stopped.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
+use std::task::Wake;
 
 use keelmq_storage::time::Clock;
 use tokio::sync::oneshot;
@@ -36,6 +37,15 @@ pub(super) enum Event {
     Order(Order, oneshot::Sender<Result<(), String>>),
     /// The data plane has stopped.
     Stop,
+    Wake,
+}
+
+pub(super) struct ControlWaker(pub(super) mpsc::Sender<Event>);
+
+impl Wake for ControlWaker {
+    fn wake(self: Arc<Self>) {
+        _ = self.0.send(Event::Wake);
+    }
 }
 
 impl ControlDriver {
@@ -83,6 +93,7 @@ impl ControlDriver {
                 self.control.order(token, order);
             }
             Event::Stop => self.hub.set_health((now.uptime, Health::stopped())),
+            Event::Wake => {}
         }
         Ok(())
     }
@@ -103,7 +114,7 @@ impl ControlDriver {
                 .zip([decision])
                 .for_each(|(it, decision)| _ = it.send(decision));
         }
-        let view = self.control.view();
+        let view = self.control.view(self.now().uptime);
         if view != self.view {
             self.exchange.set_view(view.clone());
             self.rpc.set_view(view.clone());

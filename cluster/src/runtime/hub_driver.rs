@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::task::Poll;
+use std::task::{Poll, Waker};
 
 use keelmq_storage::store::Inbox;
 use keelmq_storage::time::Clock;
@@ -14,9 +14,7 @@ use tokio::time::{Instant, sleep};
 use super::net::{Links, ReceivedFrame};
 use crate::data::{Exchange, Hub};
 use crate::ids::Uptime;
-use crate::view::Health;
-
-const HEALTH_INTERVAL: Uptime = Uptime::from_millis(50);
+use crate::view::{Health, HealthUpdate};
 
 /// What the other threads and tasks leave for the hub's, and it for them.
 #[derive(Default)]
@@ -47,13 +45,14 @@ pub(super) async fn run(
     mut hub: Hub<Links>,
     exchange: Arc<Exchange>,
     handle: Arc<HubHandle>,
+    control: Waker,
     clock: Clock,
 ) {
     let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
     exchange.set_hub_waker(&waker);
     handle.frames.set_waker(&waker);
     let (mut timer, mut set_for) = (pin!(sleep(Uptime::ZERO)), Uptime::ZERO);
-    let (mut frames, mut next_health) = (Vec::new(), Uptime::ZERO);
+    let mut frames = Vec::new();
     poll_fn(|cx| {
         let now = clock.uptime();
         if handle.is_stopping.load(Ordering::Acquire) && hub.stop(now) {
@@ -61,9 +60,11 @@ pub(super) async fn run(
         }
         handle.frames.take(&mut frames);
         let wait = hub.step(frames.drain(..).map(|received| received.frame), now);
-        if next_health <= now {
-            next_health = now + HEALTH_INTERVAL;
-            handle.set_health(hub.health(now));
+        if let Some(HealthUpdate { is_urgent, at, health }) = hub.poll_health(now) {
+            handle.set_health((at, health));
+            if is_urgent {
+                control.wake_by_ref();
+            }
         }
         if std::mem::replace(&mut set_for, now + wait) != now + wait {
             timer.as_mut().reset(Instant::now() + wait);

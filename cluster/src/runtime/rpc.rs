@@ -114,7 +114,9 @@ impl RpcEndpoint {
     }
 
     pub(crate) fn receive(&self, frame: &[u8]) {
-        let Some((Envelope { cluster, from, to }, items)) = Envelope::open(frame) else { return };
+        let Some((Envelope { cluster, from, to, .. }, items)) = Envelope::open(frame) else {
+            return;
+        };
         let is_ours = self.state().view.as_ref().is_some_and(|it| cluster == Some(it.cluster));
         match frame::items(items).next().filter(|_| is_ours && to == Some(self.id)) {
             Some(RpcMessage::Question(token, question)) => {
@@ -145,7 +147,8 @@ impl RpcEndpoint {
         let Some((cluster, address)) = self.state().view.as_ref().and_then(destination) else {
             return;
         };
-        let envelope = Envelope { cluster: Some(cluster), from: self.id, to: Some(to) };
+        let envelope =
+            Envelope { cluster: Some(cluster), from: self.id, to: Some(to), stamp: None };
         let mut frame = envelope.begin(Plane::Rpc);
         frame::append(message, &mut frame);
         self.links.clone().send(&address, Priority::Bulk, frame.into());

@@ -12,7 +12,7 @@ use super::claim::Held;
 use crate::connection::{Commit, PageRead};
 use crate::end::End;
 use crate::link::Plan;
-use crate::time::Uptime;
+
 use crate::worker::{Announcement, Worker};
 
 pub(super) struct FilterUpdate {
@@ -41,10 +41,8 @@ impl FilterUpdate {
                 scans.set(filter, RetainedCursor::default());
             }
             let is_changed = known.as_ref().is_none_or(|known| known.terms != terms);
-            let retained = known.map_or_else(
-                || scans.cursor(filter).cloned().map(Box::new),
-                |known| known.retained,
-            );
+            let retained =
+                known.map_or_else(|| scans.cursor(filter).map(Box::new), |known| known.retained);
             let subscription = Subscription { filter: filter.into(), terms, retained };
             changed.extend(is_changed.then(|| subscription.clone()));
             held.subscriptions.push(subscription);
@@ -91,10 +89,5 @@ impl FilterUpdate {
                 }
             };
         }
-    }
-
-    pub(super) fn deadline(&self) -> Option<Uptime> {
-        let State::AwaitPage(page) = &self.state else { return None };
-        page.deadline()
     }
 }

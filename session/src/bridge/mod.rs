@@ -125,7 +125,7 @@ impl Endpoint for Bridge {
             return Step::Output(command);
         }
         match self.advance(worker, cx) {
-            Step::Read | Step::Wait if self.run.has_command() => Step::Again,
+            Step::Read | Step::Wait | Step::Watch(_) if self.run.has_command() => Step::Again,
             step => step,
         }
     }

@@ -97,10 +97,11 @@ impl Offline {
 
     pub(super) fn deadline(&self) -> Option<Uptime> {
         match &self.state {
-            State::AwaitFilters(update) => update.deadline(),
             State::AwaitRetry(until) => Some(*until),
             State::AwaitUpstream(connector) => connector.deadline(),
-            State::Start | State::AwaitResend | State::AwaitLease(_) => None,
+            State::Start | State::AwaitResend | State::AwaitFilters(_) | State::AwaitLease(_) => {
+                None
+            }
         }
     }
 

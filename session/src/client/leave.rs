@@ -1,6 +1,7 @@
 //! Ends a client's connection: finishes what it can, releases the session, and says why.
 
 use std::task::Context;
+use std::time::Duration;
 
 use keelmq_protocol::{Disconnect, Packet, Reason, Version};
 
@@ -14,6 +15,8 @@ use crate::worker::Worker;
 
 /// How many more times a connection is read from when it is closed through no fault of its own.
 const LAST_READS: u8 = 16;
+
+const STORE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub(super) struct Leaving {
     end: End,
@@ -29,8 +32,9 @@ enum State {
     /// A client may send DISCONNECT and connect again at once, and the broker may read the new
     /// CONNECT first. What it sent on the old connection still counts, the DISCONNECT included.
     AwaitLastInput { reads_left: u8, has_yielded: bool },
-    /// For the store to answer the client's publishes.
-    AwaitStore,
+    /// For the store to answer the client's publishes. A cluster gives them up when their shard is
+    /// down, and a lone node has a deadline in case its disk hangs.
+    AwaitStore { deadline: Option<Uptime> },
 }
 
 impl Leaving {
@@ -77,7 +81,10 @@ impl Leaving {
                     return Ok(if has_yielded { Step::Read } else { Step::Yield });
                 }
             }
-            State::AwaitStore => return Ok(self.release(connection, worker)),
+            State::AwaitStore { deadline } => {
+                let is_overdue = deadline.is_some_and(|at| at <= worker.now.uptime);
+                return Ok(self.release(connection, worker, is_overdue));
+            }
         }
         self.advance(connection, worker);
         Ok(Step::Again)
@@ -93,7 +100,7 @@ impl Leaving {
             State::AwaitLastInput { reads_left, has_yielded } => {
                 (*reads_left, *has_yielded) = (reads_left.saturating_sub(1), false);
             }
-            State::AwaitStore => {}
+            State::AwaitStore { .. } => {}
         }
     }
 
@@ -110,7 +117,7 @@ impl Leaving {
                 self.advance(connection, worker);
                 Ok(true)
             }
-            State::AwaitLastInput { .. } | State::AwaitStore => Ok(false),
+            State::AwaitLastInput { .. } | State::AwaitStore { .. } => Ok(false),
         }
     }
 
@@ -126,7 +133,7 @@ impl Leaving {
         match self.state {
             State::AwaitAcks { deadline, .. } => earliest([Some(deadline), connection.deadline()]),
             State::AwaitLastInput { .. } => connection.deadline(),
-            State::AwaitStore => None,
+            State::AwaitStore { deadline } => deadline,
         }
     }
 
@@ -134,22 +141,29 @@ impl Leaving {
         use Reason::{ServerShuttingDown, SessionTakenOver};
         connection.cancel_wait();
         self.state = match (self.state, &self.end) {
-            (State::AwaitStore, _) => State::AwaitStore,
+            (State::AwaitStore { .. }, _) => self.state,
             (State::AwaitAcks { .. }, End::Closed(SessionTakenOver | ServerShuttingDown, _)) => {
                 State::AwaitLastInput { reads_left: LAST_READS, has_yielded: false }
             }
             _ => {
                 connection.session.remove_routes(worker);
                 events::disconnected(worker, &connection.session, &self.end);
-                State::AwaitStore
+                let deadline =
+                    (!worker.shared.is_clustered).then(|| worker.now.uptime + STORE_TIMEOUT);
+                State::AwaitStore { deadline }
             }
         };
     }
 
-    fn release(&self, connection: &Connection, worker: &mut Worker) -> Step<SendBuffer> {
+    fn release(
+        &self,
+        connection: &Connection,
+        worker: &mut Worker,
+        is_overdue: bool,
+    ) -> Step<SendBuffer> {
         let session = &connection.session;
         let is_storing = worker.clients.own(session.id).storing_bytes > 0;
-        if !session.is_settled(worker) || (self.will_may_overtake && is_storing) {
+        if !is_overdue && (!session.is_settled(worker) || (self.will_may_overtake && is_storing)) {
             return Step::Wait;
         }
         let mut encoder = session.release(worker, &self.end);

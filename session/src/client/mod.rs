@@ -75,16 +75,16 @@ impl ClientConnection {
                     step
                 }
             },
-            State::SessionClaim(mut claim) => match claim.poll(worker, cx) {
-                Poll::Ready(Ok(())) => {
+            State::SessionClaim(mut claim) => match claim.step(worker, cx) {
+                Ok(None) => {
                     self.0 = State::Serving(claim.into_serving(worker));
                     Step::Again
                 }
-                Poll::Ready(Err(end)) => Step::Output(claim.refuse(worker, &end)),
-                Poll::Pending => {
+                Ok(Some(step)) => {
                     self.0 = State::SessionClaim(claim);
-                    Step::Wait
+                    step
                 }
+                Err(end) => Step::Output(claim.refuse(worker, &end)),
             },
             State::Serving(_) | State::Closed => Step::Output(SendBuffer::default()),
         }
@@ -117,7 +117,8 @@ impl Endpoint for ClientConnection {
         match &mut self.0 {
             State::Serving(serving) => serving.end(worker, error.into()),
             State::PendingConnect(pending) => pending.fail(error.into()),
-            State::SessionClaim(_) | State::Closed => {}
+            State::SessionClaim(claim) => claim.fail(error.into()),
+            State::Closed => {}
         }
     }
 
@@ -149,7 +150,8 @@ impl Endpoint for ClientConnection {
         match &self.0 {
             State::Serving(serving) => serving.deadline(),
             State::PendingConnect(pending) => pending.deadline(),
-            State::SessionClaim(_) | State::Closed => None,
+            State::SessionClaim(claim) => claim.deadline(),
+            State::Closed => None,
         }
     }
 

@@ -13,10 +13,12 @@ use keelmq_storage::session::{Connect, Connected, OtherUser, Will};
 use super::connect::{self, ConnectRequest};
 use super::packets::ClientPackets;
 use super::serving::{Expiry, Serving};
-use crate::connection::{Connection, Publisher, Session};
+use crate::connection::{Connection, Patience, Publisher, Session};
+use crate::drive::Step;
 use crate::end::End;
 use crate::login::Admission;
 use crate::shared::{Holder, Mail, Refusal};
+use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer};
 use crate::worker::{Announcement, Kind, Pending, Worker};
 
@@ -32,6 +34,9 @@ pub(super) struct SessionClaim {
     will_may_overtake: bool,
     has_stale_ids: bool,
     state: State,
+    patience: Patience,
+    /// Set when the client has hung up.
+    failure: Option<End>,
 }
 
 enum State {
@@ -40,7 +45,7 @@ enum State {
     /// then the claim would have closed the owner's connection, or kept the owner from connecting.
     AwaitOwner(Pending<Option<SessionReport>>),
     /// For the previous connection on this node to release the session (MQTT-3.1.4-3).
-    AwaitRelease(Pending<()>),
+    AwaitRelease(ConnectionId, Pending<()>),
     AwaitSession(Pending<Result<Connected, OtherUser>>),
     /// For every node to have the routes of the resumed subscriptions.
     AwaitRoutes(Announcement),
@@ -64,6 +69,8 @@ impl SessionClaim {
             will_may_overtake: worker.shared.is_clustered && will_qos == Some(QoS::AtMostOnce),
             has_stale_ids: false,
             state: State::Start,
+            patience: Patience::new(now),
+            failure: None,
         }
     }
 
@@ -71,8 +78,36 @@ impl SessionClaim {
         self.session.id
     }
 
-    /// Ready once the CONNACK may be written, or the client has to be refused.
-    pub(super) fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
+    /// `None` once the CONNACK may be written, and an error if the client has to be refused.
+    pub(super) fn step<T>(
+        &mut self,
+        worker: &mut Worker,
+        cx: &mut Context,
+    ) -> Result<Option<Step<T>>, End> {
+        match (self.poll(worker, cx), self.failure.take()) {
+            (Poll::Ready(outcome), _) => outcome.map(|()| None),
+            (Poll::Pending, _) if self.has_session() => Ok(Some(Step::Wait)),
+            (Poll::Pending, Some(failure)) => Err(failure),
+            (Poll::Pending, None) => {
+                self.patience.step(&worker.settings, worker.now.uptime).map(Some)
+            }
+        }
+    }
+
+    pub(super) fn fail(&mut self, end: End) {
+        self.failure = Some(end);
+    }
+
+    pub(super) fn deadline(&self) -> Option<Uptime> {
+        (!self.has_session()).then(|| self.patience.deadline())
+    }
+
+    /// From then on it waits only for other nodes, and no longer than their leases last.
+    fn has_session(&self) -> bool {
+        matches!(self.state, State::AwaitRoutes(_))
+    }
+
+    fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
         loop {
             self.state = match &mut self.state {
                 State::Start => self.check_owner(worker)?,
@@ -84,9 +119,15 @@ impl SessionClaim {
                     }
                     self.claim_client_id(worker)?
                 }
-                State::AwaitRelease(released) => {
+                State::AwaitRelease(previous, released) => {
                     _ = ready!(released.poll(cx));
-                    self.ask_for_session(worker)
+                    // It may have given up while it waited for an earlier one itself.
+                    let earlier = worker
+                        .shared
+                        .registry
+                        .predecessor(&self.session.client_id, self.session.id);
+                    let earlier = earlier.filter(|earlier| earlier != previous);
+                    self.follow(earlier, worker)
                 }
                 State::AwaitSession(answer) => {
                     let connected = ready!(answer.poll(cx))?.or(Err(OTHER_USER))?;
@@ -137,12 +178,7 @@ impl SessionClaim {
         let (may_replace_user, limit) =
             (settings.allow_takeover_across_users, settings.max_connections);
         match worker.shared.registry.claim(client_id, holder, may_replace_user, limit) {
-            Ok(None) => Ok(self.ask_for_session(worker)),
-            Ok(Some(previous)) => {
-                let (reply, released) = Pending::channel();
-                worker.shared.mailboxes[previous.worker()].send(Mail::TakeOver(previous, reply));
-                Ok(State::AwaitRelease(released))
-            }
+            Ok(previous) => Ok(self.follow(previous, worker)),
             Err(Refusal::OtherUser) => Err(OTHER_USER.into()),
             Err(Refusal::Full) => {
                 let detail =
@@ -150,6 +186,14 @@ impl SessionClaim {
                 Err(End::closed(Reason::QuotaExceeded, detail))
             }
         }
+    }
+
+    /// Closes the connection that has the client id, if there is one, before it asks for the session.
+    fn follow(&mut self, previous: Option<ConnectionId>, worker: &mut Worker) -> State {
+        let Some(previous) = previous else { return self.ask_for_session(worker) };
+        let (reply, released) = Pending::channel();
+        worker.shared.mailboxes[previous.worker()].send(Mail::TakeOver(previous, reply));
+        State::AwaitRelease(previous, released)
     }
 
     fn ask_for_session(&mut self, worker: &mut Worker) -> State {

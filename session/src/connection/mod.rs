@@ -7,6 +7,7 @@
 mod aliases;
 mod commit;
 mod keep_alive;
+mod patience;
 mod publish;
 mod replay;
 mod retained;
@@ -23,6 +24,7 @@ use keelmq_protocol::Reason;
 
 pub(crate) use self::commit::Commit;
 use self::keep_alive::KeepAlive;
+pub(crate) use self::patience::Patience;
 pub(crate) use self::publish::{Publisher, check_depth, split_delay};
 pub(crate) use self::retained::PageRead;
 pub(crate) use self::session::{Peer, Session};
@@ -46,7 +48,7 @@ pub(crate) struct Connection {
     max_packet_size: usize,
     keep_alive: KeepAlive,
     /// Boxed, since an idle connection has none.
-    wait: Option<Box<Wait>>,
+    wait: Option<Box<(Wait, Patience)>>,
     /// A worker that has too much mail. The connection waits for it after `wait`.
     behind: Option<u8>,
     must_yield: bool,
@@ -86,8 +88,9 @@ impl Connection {
         if let Some(why) = client.close_reason {
             return Err(why.into());
         }
+        self.session.retained.resume_postponed(|| worker.store.down());
         if self.session.retained.is_ready(&client.outbound) {
-            self.wait = Some(Box::new(Wait::Retained(PageRead::default())));
+            self.begin_wait(Wait::Retained(PageRead::default()), worker);
             return Ok(Step::Again);
         }
         Ok(if client.outbound.has_many_unread_replies() { Step::Wait } else { Step::Read })
@@ -103,11 +106,17 @@ impl Connection {
         if std::mem::take(&mut self.must_yield) {
             return Ok(Some(Step::Yield));
         }
-        let Some(wait) = &mut self.wait else { return Ok(None) };
+        let Some((wait, patience)) = self.wait.as_deref_mut() else { return Ok(None) };
         let Poll::Ready(outcome) = wait.poll(&mut self.session, worker, cx) else {
-            return Ok(Some(Step::Wait));
+            return match wait.is_for_store() {
+                true => patience.step(&worker.settings, worker.now.uptime).map(Some),
+                false => Ok(Some(Step::Wait)),
+            };
         };
-        self.wait = self.behind.take().map(|it| Box::new(Wait::catch_up(it.into(), worker)));
+        self.wait = None;
+        if let Some(behind) = self.behind.take() {
+            self.begin_wait(Wait::catch_up(behind.into(), worker), worker);
+        }
         // The peer is not to blame for the time in which it was not read from.
         self.keep_alive.restart(worker.now.uptime);
         outcome.map(|()| Some(Step::Again))
@@ -129,7 +138,7 @@ impl Connection {
             return Err(why.into());
         }
         if !worker.is_leased() {
-            self.wait = Some(Box::new(Wait::Lease(Watch::default())));
+            self.begin_wait(Wait::Lease(Watch::default()), worker);
             return Ok(ControlFlow::Break(()));
         }
         let before = input.len();
@@ -148,9 +157,10 @@ impl Connection {
             (None, None) => return Ok(ControlFlow::Continue(())),
             (Some(Pause::For(wait)), behind) => {
                 self.must_yield = wait.yields_first();
-                (self.wait, self.behind) = (Some(wait), behind.map(|it| it as u8));
+                self.behind = behind.map(|it| it as u8);
+                self.begin_wait(*wait, worker);
             }
-            (_, Some(behind)) => self.wait = Some(Box::new(Wait::catch_up(behind, worker))),
+            (_, Some(behind)) => self.begin_wait(Wait::catch_up(behind, worker), worker),
             (Some(Pause::Yield), None) => self.must_yield = true,
         }
         Ok(ControlFlow::Break(()))
@@ -202,10 +212,16 @@ impl Connection {
 
     #[inline]
     pub(crate) fn deadline(&self) -> Option<Uptime> {
-        match &self.wait {
-            Some(wait) => wait.deadline(),
+        match self.wait.as_deref() {
+            Some((Wait::RateLimit(until), _)) => Some(*until),
+            Some((wait, patience)) => wait.is_for_store().then(|| patience.deadline()),
             None => self.keep_alive.deadline(),
         }
+    }
+
+    #[cold]
+    fn begin_wait(&mut self, wait: Wait, worker: &Worker) {
+        self.wait = Some(Box::new((wait, Patience::new(worker.now.uptime))));
     }
 
     pub(crate) fn is_waiting(&self) -> bool {

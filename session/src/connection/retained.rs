@@ -4,8 +4,9 @@ use std::sync::PoisonError;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use keelmq_protocol::{Packet, Position, QoS, Reason, SubAck};
+use keelmq_protocol::{Packet, Position, QoS, SubAck};
 use keelmq_storage::drops::DropCause;
+use keelmq_storage::ids::ShardSet;
 use keelmq_storage::message::Message;
 use keelmq_storage::request::{Reply, Request, RetainedPage, RetainedQuery};
 use keelmq_storage::session::{Change, RetainedBatch, RetainedCursor};
@@ -15,13 +16,8 @@ use super::session::Session;
 use crate::end::End;
 use crate::link::SESSION_PREFIX;
 use crate::publication::Publication;
-use crate::time::Uptime;
-use crate::worker::{Pending, Worker};
 
-/// A read that takes this many times `cluster.failure_timeout` is waiting for a shard that is down.
-/// The connection is closed then, because it reads nothing meanwhile, and the client's next
-/// connection would wait for this one.
-const READ_TIMEOUTS: u32 = 10;
+use crate::worker::{Pending, Worker};
 
 /// Every new subscription meets the same retained messages, so they get one warning in this time.
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
@@ -53,8 +49,8 @@ pub(super) struct Flush(Option<Read<()>>);
 /// A request that may involve any shard.
 struct Read<T> {
     answer: Pending<T>,
-    /// `None` on a lone node.
-    deadline: Option<Uptime>,
+    /// The shards that were down when it was made, and that it does without.
+    down: ShardSet,
 }
 
 impl PageRead {
@@ -72,12 +68,13 @@ impl PageRead {
             self.state = match &mut self.state {
                 State::Start => State::AwaitFlush(Flush::begin(session, worker)),
                 State::AwaitFlush(flush) => {
-                    ready!(flush.poll(worker, cx))?;
-                    let Some((filter, cursor)) = session.retained.first() else { break };
-                    request_page(session, worker, filter, cursor)
+                    ready!(flush.poll(session, worker, cx))?;
+                    let Some((filter, cursor, skip)) = session.retained.first() else { break };
+                    request_page(session, worker, filter, cursor, skip)
                 }
+                State::AwaitPage { page, .. } if page.is_outdated(worker) => State::Start,
                 State::AwaitPage { filter, is_first, page } => {
-                    let mut page = ready!(page.poll(worker, cx))?;
+                    let mut page = ready!(page.answer.poll(cx))?;
                     skip_updated_topics(session, worker, &mut page, is_first.then_some(filter));
                     if let Some(suback) = self.suback.take() {
                         worker.clients.own(session.id).outbound.reply(&Packet::SubAck(suback));
@@ -90,30 +87,29 @@ impl PageRead {
         }
         Poll::Ready(Ok(()))
     }
-
-    pub(crate) fn deadline(&self) -> Option<Uptime> {
-        match &self.state {
-            State::AwaitFlush(flush) => flush.deadline(),
-            State::AwaitPage { page, .. } => page.deadline,
-            State::Start | State::AwaitCommit(_) => None,
-        }
-    }
 }
 
 impl Flush {
     /// The wait is over at once if there has been one since the newest subscription.
     pub(super) fn begin(session: &mut Session, worker: &mut Worker) -> Self {
-        let reader = session.stored();
-        let flush = || Read::submit(worker, |reply| Request::FlushRetained(reader, reply));
-        Self(session.retained.take_flush().then(flush))
+        Self(session.retained.take_flush().then(|| Self::submit(session, worker)))
     }
 
-    pub(super) fn poll(&mut self, worker: &Worker, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
-        self.0.as_mut().map_or(Poll::Ready(Ok(())), |read| read.poll(worker, cx))
+    pub(super) fn poll(
+        &mut self,
+        session: &Session,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), End>> {
+        let Some(read) = &mut self.0 else { return Poll::Ready(Ok(())) };
+        if read.is_outdated(worker) {
+            *read = Self::submit(session, worker);
+        }
+        read.answer.poll(cx)
     }
 
-    pub(super) fn deadline(&self) -> Option<Uptime> {
-        self.0.as_ref()?.deadline
+    fn submit(session: &Session, worker: &mut Worker) -> Read<()> {
+        Read::submit(worker, |reply| Request::FlushRetained(session.stored(), reply))
     }
 }
 
@@ -121,18 +117,12 @@ impl<T> Read<T> {
     fn submit(worker: &mut Worker, request: impl FnOnce(Reply<T>) -> Request) -> Self {
         let answer = worker.requests.ask(request);
         worker.submit_requests();
-        let timeout = worker.settings.failure_timeout.map(|it| READ_TIMEOUTS * it);
-        Self { answer, deadline: timeout.map(|timeout| worker.now.uptime + timeout) }
+        Self { answer, down: worker.store.down() }
     }
 
-    fn poll(&mut self, worker: &Worker, cx: &mut Context<'_>) -> Poll<Result<T, End>> {
-        match self.answer.poll(cx) {
-            Poll::Pending if self.deadline.is_some_and(|at| at <= worker.now.uptime) => {
-                let detail = "the retained messages wait for a shard that is unavailable";
-                Poll::Ready(Err(End::closed(Reason::ServerBusy, detail)))
-            }
-            polled => polled,
-        }
+    /// Whether it may be waiting for a shard that has gone down since, and has to be made again.
+    fn is_outdated(&self, worker: &Worker) -> bool {
+        !worker.store.down().without(self.down).is_empty()
     }
 }
 
@@ -141,9 +131,11 @@ fn request_page(
     worker: &mut Worker,
     filter: Box<str>,
     cursor: RetainedCursor,
+    done: ShardSet,
 ) -> State {
-    let is_first = cursor == RetainedCursor::default();
-    let query = RetainedQuery { pattern: filter.clone(), cursor, reader: session.stored() };
+    let is_first = cursor == RetainedCursor::default() && done.is_empty();
+    let (reader, skip) = (session.stored(), done.union(worker.store.down()));
+    let query = RetainedQuery { pattern: filter.clone(), cursor, reader, skip };
     worker.clients.own(session.id).outbound.retained_updates = Some(Box::default());
     let page = Read::submit(worker, |reply| Request::ReadRetained(query.into(), reply));
     State::AwaitPage { filter, is_first, page }
@@ -175,9 +167,9 @@ fn send_page(
     session: &mut Session,
     worker: &mut Worker,
     filter: Box<str>,
-    RetainedPage { messages, next, read_at }: RetainedPage,
+    RetainedPage { messages, next, skipped, read_at }: RetainedPage,
 ) -> Option<Change> {
-    session.retained.advance_first(next.clone());
+    let next = session.retained.advance_first(next, skipped);
     let terms = worker.clients.own(session.id).subscriptions.get(&filter)?;
     let can_queue = session.stored().is_some() && terms.can_queue();
     let mut queued = Vec::new();

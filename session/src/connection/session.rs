@@ -152,9 +152,9 @@ impl Session {
     /// The second step: the store answers what the peer has published. Until then those publishes
     /// count against the connection, so a client cannot escape its limit by reconnecting.
     pub(crate) fn is_settled(&self, worker: &mut Worker) -> bool {
-        worker.clients.own(self.id).inbound.pending_answers() == 0
+        !worker.is_holding_requests(self.id)
+            && worker.clients.own(self.id).inbound.pending_answers() == 0
             && !worker.is_waiting_for_store(self.id)
-            && !worker.is_holding_requests(self.id)
     }
 
     /// The last step: hands the session back to the store, ahead of anything that the next

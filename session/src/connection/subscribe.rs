@@ -17,7 +17,7 @@ use super::retained::{Flush, PageRead};
 use super::session::Session;
 use crate::end::End;
 use crate::settings::Settings;
-use crate::time::Uptime;
+
 use crate::worker::{Announcement, Subscriptions, Worker};
 
 /// The filters of a session may take this much for each subscription that it is allowed,
@@ -94,7 +94,7 @@ impl Subscribing {
                     AwaitFlush(Flush::begin(session, worker))
                 }
                 AwaitFlush(flush) => {
-                    ready!(flush.poll(worker, cx))?;
+                    ready!(flush.poll(session, worker, cx))?;
                     let client = worker.clients.own(session.id);
                     // MQTT-3.1.2-29
                     self.suback.reason_string.take_if(|_| !client.wants_reason_strings);
@@ -109,11 +109,6 @@ impl Subscribing {
                 AwaitPage(page) => return page.poll(session, worker, cx),
             };
         }
-    }
-
-    pub(super) fn deadline(&self) -> Option<Uptime> {
-        let SubscribeState::AwaitFlush(flush) = &self.state else { return None };
-        flush.deadline()
     }
 
     fn grant_all(
@@ -253,7 +248,7 @@ fn grant(
     };
     let retained = match wants_retained && !takes_from_backlog(&filter) {
         true => Some(RetainedCursor::default()),
-        false => session.retained.cursor(&filter).cloned(),
+        false => session.retained.cursor(&filter),
     };
     Ok((Subscription { filter, terms, retained: retained.map(Box::new) }, replay))
 }

@@ -68,12 +68,12 @@ impl Wait {
         if is_over { Poll::Ready(Ok(())) } else { Poll::Pending }
     }
 
-    pub(super) fn deadline(&self) -> Option<Uptime> {
+    /// Whether a shard that is down, or a disk that hangs, could make it last. The others end by
+    /// themselves.
+    pub(super) fn is_for_store(&self) -> bool {
         match self {
-            Self::RateLimit(until) => Some(*until),
-            Self::Subscribe(subscribing) => subscribing.deadline(),
-            Self::Retained(page) => page.deadline(),
-            Self::Store | Self::Lease(_) | Self::CatchUp(_) | Self::Unsubscribe(_) => None,
+            Self::Store | Self::Subscribe(_) | Self::Unsubscribe(_) | Self::Retained(_) => true,
+            Self::Lease(_) | Self::CatchUp(_) | Self::RateLimit(_) => false,
         }
     }
 }

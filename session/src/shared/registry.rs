@@ -9,6 +9,9 @@ use keelmq_storage::ids::ConnectionId;
 #[derive(Default)]
 pub struct Registry {
     holders: DashMap<Arc<str>, Holder>,
+    /// The connections whose id another has claimed, until they release it, in the order of their
+    /// claims. An entry changes only while the id's entry in `holders` is locked.
+    displaced: DashMap<Arc<str>, Vec<Holder>>,
     len: AtomicUsize,
     peak: AtomicUsize,
 }
@@ -38,7 +41,11 @@ impl Registry {
             Entry::Occupied(held) if held.get().user != holder.user && !may_replace_user => {
                 Err(Refusal::OtherUser)
             }
-            Entry::Occupied(mut held) => Ok(Some(held.insert(holder).connection)),
+            Entry::Occupied(mut held) => {
+                let previous = held.insert(holder);
+                let mut displaced = self.displaced.entry(held.key().clone()).or_default();
+                Ok(Some(displaced.push_mut(previous).connection))
+            }
             Entry::Vacant(free) => {
                 let grow = |len: usize| (len < limit).then_some(len + 1);
                 let before = self.len.try_update(Ordering::Relaxed, Ordering::Relaxed, grow);
@@ -49,12 +56,37 @@ impl Registry {
         }
     }
 
-    /// Does nothing if another connection has claimed the id since.
-    pub(crate) fn release(&self, client_id: &str, connection: ConnectionId) {
-        if self.holders.remove_if(client_id, |_, holder| holder.connection == connection).is_some()
-        {
-            self.len.fetch_sub(1, Ordering::Relaxed);
+    /// If a claim is given up before the connection that it displaced has ended, that has the id
+    /// again.
+    pub(crate) fn release(&self, client_id: &Arc<str>, connection: ConnectionId) {
+        let Entry::Occupied(mut held) = self.holders.entry(client_id.clone()) else { return };
+        let is_holder = held.get().connection == connection;
+        match self.displaced.entry(client_id.clone()) {
+            Entry::Occupied(mut displaced) => {
+                match displaced.get_mut().pop_if(|_| is_holder) {
+                    Some(previous) => _ = held.insert(previous),
+                    None => displaced.get_mut().retain(|it| it.connection != connection),
+                }
+                if displaced.get().is_empty() {
+                    displaced.remove();
+                }
+            }
+            Entry::Vacant(_) if is_holder => {
+                held.remove();
+                self.len.fetch_sub(1, Ordering::Relaxed);
+            }
+            Entry::Vacant(_) => {}
         }
+    }
+
+    /// The last of the connections that claimed the id before `connection`, and still hold on to it.
+    pub(crate) fn predecessor(
+        &self,
+        client_id: &str,
+        connection: ConnectionId,
+    ) -> Option<ConnectionId> {
+        let displaced = self.displaced.get(client_id)?;
+        displaced.iter().map(|it| it.connection).take_while(|it| *it != connection).last()
     }
 
     pub fn holder(&self, client_id: &str) -> Option<ConnectionId> {

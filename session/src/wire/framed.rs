@@ -93,6 +93,27 @@ impl<S: Stream> Framed<S> {
         })
     }
 
+    /// Keeps what has arrived for a later [`Self::read`], up to a limit, to see whether the peer has
+    /// hung up behind it.
+    #[cold]
+    pub(crate) fn look_ahead(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> io::Result<()> {
+        while self.unused.len() < READ_BYTES {
+            let mut len = 0;
+            let filled = self.poll_fill(cx, buffer, &mut len)?;
+            Counter::BytesReceived.add(len);
+            self.unused.extend_from_slice(&buffer[..len]);
+            self.was_interrupted |= len > 0;
+            if filled.is_pending() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_unread(&self) -> bool {
+        self.was_interrupted
+    }
+
     /// Reads until the stream has no more or `buffer` is full, and adds the count to `len`.
     #[inline]
     fn poll_fill(

@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use keelmq_protocol::{Reason, Violation};
+use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::{Event, Events, Request};
 use keelmq_storage::store::StoreClient;
@@ -35,6 +36,11 @@ use crate::wire::READ_BYTES;
 const OVERDUE: Violation = Violation::new(
     Reason::AdministrativeAction,
     "the client has not acknowledged a group's message in time (queues.ack_timeout)",
+);
+
+const UNAVAILABLE: Violation = Violation::new(
+    Reason::ServerBusy,
+    "a publish needs a shard that is unavailable; `keelmq cluster status` names it",
 );
 
 /// A worker reads this many requests in about the time of one sync on a fast disk.
@@ -213,7 +219,7 @@ impl Worker {
     fn empty_mailbox(&mut self) {
         let mut mails = std::mem::take(&mut self.mails);
         self.shared.mailboxes[self.index].take(&mut mails);
-        let mut has_store_mail = false;
+        let (mut has_store_mail, down) = (false, self.store.down());
         for mail in mails.drain(..) {
             match mail {
                 Mail::Publish(to, message, grant) => {
@@ -235,6 +241,9 @@ impl Worker {
             }
         }
         self.mails = mails;
+        if self.store.down() != down {
+            self.clients.iter_mut().for_each(Client::wake);
+        }
         self.end_turn();
         if has_store_mail {
             self.post_to_store();
@@ -257,6 +266,17 @@ impl Worker {
             (Event::Rejected(receipt), _) => self.on_outcome(*receipt, false),
             (Event::Abandoned(receipt), client) => {
                 client.into_iter().for_each(Client::on_lease_lost);
+                self.on_outcome(*receipt, false);
+            }
+            (Event::Unavailable(receipt), client) => {
+                // With no acknowledgement, the client sends the publish again when it is back.
+                match client.filter(|_| receipt.ticket.is_some()) {
+                    Some(client) => {
+                        client.withholds_acks = true;
+                        client.close(UNAVAILABLE);
+                    }
+                    None => self.clients.count_drops(DropCause::Unavailable, 1),
+                }
                 self.on_outcome(*receipt, false);
             }
             (Event::TakeoverRequested, Some(client)) => client.close(TAKEN_OVER),

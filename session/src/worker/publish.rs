@@ -22,6 +22,12 @@ const MAX_WORKER_STORING_BYTES: usize = 16 << 20;
 /// A connection is not read from while this many of its publishes wait for their acknowledgement.
 const MAX_UNACKNOWLEDGED: usize = 4096;
 
+/// A smaller message fits into what a volume has left when its space has just become low.
+const LARGE_BYTES: u64 = 1 << 20;
+
+/// A message is in the journal and in a checkpoint at once.
+const COPIES_ON_DISK: u64 = 2;
+
 const DISK_FULL: Violation = Violation::new(
     Reason::QuotaExceeded,
     "the broker's disk is too full to store the message (storage.min_free_space)",
@@ -101,7 +107,7 @@ impl Worker {
         let Incoming { from, topic, ref publication, answer, claim } = *incoming;
         let takes_space =
             targets.queues() || (targets.retain && !publication.parts.payload.is_empty());
-        if takes_space && self.shell.is_low_on_space() {
+        if takes_space && self.lacks_room(incoming, &targets) {
             self.clients.count_drops(DropCause::DiskFull, 1);
             // A publisher at QoS 0 cannot be told, so connected subscribers still get the message.
             if answer.is_some() || targets.relays.is_empty() {
@@ -117,11 +123,36 @@ impl Worker {
                 return Err(QUEUE_TOO_LARGE);
             }
         }
+        // Holding it for that shard would hold up its publisher's messages to everyone else.
+        if answer.is_none()
+            && !self.store.down().is_empty()
+            && targets.remove_queues_in(self.store.down())
+        {
+            self.clients.count_drops(DropCause::Unavailable, 1);
+        }
         let held = answer.and_then(|_| self.hold(publication));
         let receipt = self.await_outcome(from, answer, held, publication.weight());
         let message = publication.message().clone();
         self.requests.push(Request::Publish(Publish { message, targets, claim, receipt }));
         Ok(())
+    }
+
+    /// Whether this node, or one that would store the message, has no room for it.
+    #[inline]
+    fn lacks_room(&self, incoming: &Incoming<'_>, targets: &Targets) -> bool {
+        let (store, bytes) = (self.store.store(), incoming.publication.parts.payload.len() as u64);
+        let (replicas, is_large) = (&store.storage().replica_space, bytes >= LARGE_BYTES);
+        if self.shell.is_low_on_space() {
+            return true;
+        }
+        if replicas.low().is_empty() && !is_large {
+            return false;
+        }
+        let (message, has_claim) = (incoming.publication.message(), incoming.claim.is_some());
+        let needed = targets.needed_shards(message, has_claim, store.shards().into());
+        let rooms = needed.iter().map(|shard| replicas.room_bytes(shard));
+        let room_bytes = rooms.fold(store.storage().journal.space().room_bytes, u64::min);
+        needed.overlaps(replicas.low()) || (is_large && COPIES_ON_DISK * bytes > room_bytes)
     }
 
     /// Stores a message that a bridge cannot publish as a dead letter, and then acknowledges it.
@@ -187,11 +218,14 @@ impl Worker {
             || client.inbound.pending_answers() > MAX_UNACKNOWLEDGED
     }
 
-    /// Whether a request of a connection waits for a verdict on a full queue. Until it is proposed, the
-    /// requests of the client's next connection could overtake it from another worker.
+    /// Whether a request of a connection that is ending has yet to be proposed. Until it is, the
+    /// requests of the client's next connection could overtake it from another worker. Publishes
+    /// that wait for a shard that is down are given up.
     pub(crate) fn is_holding_requests(&mut self, id: ConnectionId) -> bool {
-        if self.settings.rejects_when_full {
-            self.submit_requests();
+        if self.store.may_hold() {
+            self.propose_requests();
+            self.store.give_up_for(id);
+            self.post_to_store();
         }
         self.store.holds(id)
     }

@@ -1,9 +1,12 @@
 //! All that can go wrong, and the operator who restarts, drains and replaces nodes meanwhile.
 
+mod sickness;
+
 use std::collections::BTreeMap;
 
 use keelmq_cluster::Order;
 
+use self::sickness::Sickness;
 use crate::network::Trouble;
 use crate::node::Thread;
 use crate::random::pick;
@@ -19,8 +22,9 @@ pub struct Faults {
     /// Whether a lone node's wall clock may be set, which moves its time across a restart.
     pub sets_date: bool,
     restarts: BTreeMap<usize, Time>,
-    /// A disk is lost and its replicas are not yet made anew, so no second one may be lost.
+    /// A disk is lost or damaged, and its replicas are not yet made anew. No second one may be.
     is_degraded: bool,
+    sickness: Sickness,
     is_over: bool,
     next_round: Time,
 }
@@ -32,15 +36,50 @@ impl Faults {
         let kind = match world.rng.u32(..100) {
             0..20 if world.layout.has_bridge => trouble_bridge(world),
             _ if world.layout.is_lone() => trouble_lone_node(world, self.sets_date),
-            0..35 => trouble_links(world, node, &nodes),
-            35..80 => trouble_node(world, node, &nodes),
+            0..30 => trouble_links(world, node, &nodes),
+            30..70 => trouble_node(world, node, &nodes),
+            70..85 => match self.harm_data(world, node, &nodes) {
+                Some(kind) => kind,
+                None => return,
+            },
             _ => match self.change_members(world, node, &nodes) {
                 Some(kind) => kind,
                 None => return,
             },
         };
-        tracing::warn!(node, ms = world.now() / MILLISECOND, "FAULT: {kind}");
+        self.count(world, kind);
+    }
+
+    fn count(&mut self, world: &World, kind: &'static str) {
+        tracing::warn!(ms = world.now() / MILLISECOND, "FAULT: {kind}");
         *self.counts.entry(kind).or_default() += 1;
+    }
+
+    /// Whether every shard would keep a majority if one node lost its data. A drain and a loss at
+    /// once can leave two nodes, of which neither may be lost.
+    fn may_lose(&self, world: &World) -> bool {
+        world.layout.replicas == 3
+            && world.in_service().count() >= 3
+            && !self.is_degraded
+            && !world.history.connections.is_empty()
+    }
+
+    fn harm_data(
+        &mut self,
+        world: &mut World,
+        node: usize,
+        nodes: &[usize],
+    ) -> Option<&'static str> {
+        if !self.may_lose(world) {
+            return None;
+        }
+        if world.rng.u32(..4) == 0 {
+            self.sickness.take_image(world, node);
+            return Some("image");
+        }
+        self.restarts.extend(self.sickness.plot(world, nodes));
+        self.is_degraded = true;
+        Some("plot")
     }
 
     /// Only once the cluster has formed.
@@ -50,8 +89,7 @@ impl Faults {
         node: usize,
         nodes: &[usize],
     ) -> Option<&'static str> {
-        // A drain and a loss at once can leave two nodes, of which neither may be lost.
-        let may_lose = world.layout.replicas == 3 && nodes.len() >= 3 && !self.is_degraded;
+        let may_lose = self.may_lose(world);
         let has_room = world.nodes.len() < MAX_NODES + usize::from(world.layout.has_bridge);
         if world.history.connections.is_empty() {
             return None;
@@ -68,6 +106,7 @@ impl Faults {
             }
             6..9 if may_lose => {
                 world.wipe(node);
+                self.sickness.on_wiped(node);
                 self.is_degraded = true;
                 "wipe"
             }
@@ -83,6 +122,11 @@ impl Faults {
 
     /// Starts the nodes that have been down for a while, and retires those that have left.
     pub fn operate(&mut self, world: &mut World) {
+        if let Some((kind, restarts)) = self.sickness.advance(world) {
+            self.restarts
+                .extend(restarts.into_iter().filter(|(node, _)| !world.nodes[*node].is_up()));
+            self.count(world, kind);
+        }
         let machines = world.in_service().chain(world.upstream());
         for node in Vec::from_iter(machines.filter(|node| !world.nodes[*node].is_up())) {
             let at = *self.restarts.entry(node).or_insert_with(|| world.now() + downtime(world));
@@ -104,7 +148,11 @@ impl Faults {
             return;
         }
         self.next_round = world.now() + SECOND / 2;
-        self.is_degraded = self.is_degraded && !world.is_healthy();
+        if !self.sickness.is_plotting() && world.is_healthy() {
+            self.is_degraded = false;
+            self.sickness.on_healthy();
+        }
+        self.compare_replicas(world);
         for node in Vec::from_iter(world.in_service()) {
             let status = world.status(node);
             let is_lost = |name: &String| world.nodes[name.parse::<usize>().unwrap()].is_retired;
@@ -117,15 +165,32 @@ impl Faults {
         }
     }
 
+    /// A scrub is always running. Whatever has happened, it must find nothing.
+    fn compare_replicas(&mut self, world: &World) {
+        for process in world.nodes.iter().filter_map(|node| node.process.as_ref()) {
+            let found = process.compare_replicas();
+            assert!(
+                found.differing.is_empty(),
+                "replicas differ: {found:?}, in {:?}",
+                world.layout
+            );
+            if found.pending.is_empty() {
+                *self.counts.entry("comparisons").or_default() += u64::from(found.agreeing.len());
+            }
+        }
+    }
+
     /// Ends all faults, and waits until the cluster has recovered.
     pub fn end(&mut self, world: &mut World) {
         self.is_over = true;
+        self.sickness.end();
         world.network.heal();
         self.restarts.values_mut().for_each(|at| *at = 0);
         for node in &mut world.nodes {
             node.disks.heal();
             node.disks.checkpoints.inner.set_low_on_space(false);
             node.hold(&Thread::ALL, 0);
+            node.slow_down(0);
         }
         // An order to drain may still be on its way.
         let calm_at = world.network.last_arrival().max(world.now()) + SECOND / 4;
@@ -186,7 +251,7 @@ fn trouble_links(world: &mut World, node: usize, nodes: &[usize]) -> &'static st
 fn trouble_node(world: &mut World, index: usize, nodes: &[usize]) -> &'static str {
     let until = world.now() + a_while(world);
     let (now, node, rng) = (world.history.now, &mut world.nodes[index], &mut world.rng);
-    match rng.u32(..20) {
+    match rng.u32(..22) {
         0..3 => node.kill(),
         // The process dies in the middle of a step, with some of its frames sent.
         3..8 => node.disks.plan_fault(12, rng),
@@ -204,7 +269,15 @@ fn trouble_node(world: &mut World, index: usize, nodes: &[usize]) -> &'static st
             node.hold(&Thread::ALL, until);
             return "pause";
         }
-        15..18 => {
+        15 => {
+            node.hold(&[Thread::Journal, Thread::Checkpoints], until);
+            return "hung disk";
+        }
+        16 => {
+            node.slow_down(until + 3 * SECOND);
+            return "slow disk";
+        }
+        17 | 20 | 21 => {
             let (lane, worker) = (Thread::Lane(rng.usize(..6)), Thread::Worker(rng.usize(..6)));
             let (any, one) = (pick(rng, Thread::ALL), pick(rng, [lane, worker, Thread::Journal]));
             node.hold(&[pick(rng, [any, any, one])], until);

@@ -16,6 +16,8 @@ const JOURNAL_BYTES: u64 = 512 << 10;
 pub struct Disks {
     pub journal: Arc<SimulatedFiles>,
     pub checkpoints: Arc<FaultyDisk>,
+    /// Whether they have met damage. A node that finds any on other disks has a bug.
+    pub may_be_harmed: bool,
 }
 
 impl Disks {
@@ -41,8 +43,25 @@ impl Disks {
     pub fn look(&self) -> Storage {
         let journal = SimulatedFiles::clone(&self.journal);
         journal.plan(None);
-        let copy = Self { journal: journal.into(), checkpoints: self.checkpoints.clone() };
+        let copy = Self { journal: journal.into(), ..self.clone() };
         copy.storage(Durability::Fsync, 1, 0).unwrap()
+    }
+
+    /// An image of both, as a power cut would leave them.
+    pub fn image(&self) -> Self {
+        let journal = Arc::new(SimulatedFiles::clone(&self.journal));
+        let checkpoints = Arc::new(self.checkpoints.inner.clone().into());
+        let image = Self { journal, checkpoints, may_be_harmed: true };
+        image.heal();
+        image.cut_power(None);
+        image
+    }
+
+    /// As a broker does with a damaged folder: nothing stays but who the node is.
+    pub(super) fn set_aside(&mut self) {
+        let member = self.checkpoints.member();
+        *self = Self { may_be_harmed: true, ..Self::default() };
+        self.checkpoints.set_member(member.as_deref()).unwrap();
     }
 
     /// With `None` all that is not synced is lost. Otherwise chance decides, sector by sector.

@@ -1,5 +1,6 @@
 //! A machine with its disk and its clock, and the broker's process on it.
 
+mod damage;
 mod disks;
 mod host;
 mod login;
@@ -21,6 +22,7 @@ use keelmq_storage::StoreError;
 use keelmq_storage::disk::DiskError;
 use keelmq_storage::time::Timestamp;
 
+pub use self::damage::Damage;
 pub use self::disks::Disks;
 pub use self::host::NoHost;
 pub use self::observer::Answer;
@@ -96,6 +98,11 @@ impl Node {
         self.process.iter_mut().for_each(|process| process.threads.hold(threads, until));
     }
 
+    /// Makes each sync take 400 ms until then, or until the process ends.
+    pub fn slow_down(&mut self, until: Time) {
+        self.process.iter_mut().for_each(|process| process.threads.slow_until = until);
+    }
+
     /// `None` for a lone node too.
     pub fn status(&self, now: Time) -> Option<Status> {
         self.process.as_ref()?.status(self.uptime(now))
@@ -131,6 +138,8 @@ impl Node {
         match error {
             ClusterError::Store(StoreError::Disk(DiskError::Unavailable { .. })) => {}
             ClusterError::Refused(_) => {}
+            ClusterError::OldCopy if self.disks.may_be_harmed => {}
+            error if error.damage().is_some() && self.disks.may_be_harmed => self.disks.set_aside(),
             ClusterError::HasLeft => self.is_retired = true,
             error => panic!("node {}: {error}", self.setup.index),
         }

@@ -1,16 +1,17 @@
 //! The control plane and the hub of a cluster's node, joined as the real threads join them.
 
 use std::sync::Arc;
+use std::task::Waker;
 use std::time::Duration;
 
-use keelmq_cluster::{ClusterError, Control, Exchange, Health, Hub, Moment, Plane, View};
+use keelmq_cluster::{
+    ClusterError, Control, Exchange, Health, HealthUpdate, Hub, Moment, Plane, View,
+};
 use keelmq_session::time::Uptime;
 use keelmq_storage::encoding::Encoded;
 use keelmq_storage::time::Timestamp;
 
 use crate::network::Transmitter;
-
-const HEALTH_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) struct Planes {
     pub(super) control: Control<Transmitter>,
@@ -21,7 +22,7 @@ pub(super) struct Planes {
     frames: [Vec<Encoded>; 2],
     view: Option<View>,
     health: Option<(Uptime, Health)>,
-    next_health: Uptime,
+    wake_control: Waker,
     /// When the data plane stopped. The control plane then goes on for a while, to give the lease up.
     data_stopped_at: Option<Uptime>,
 }
@@ -32,7 +33,7 @@ impl Planes {
         (hub, exchange): (Hub<Transmitter>, Arc<Exchange>),
         failure_timeout: Duration,
     ) -> Self {
-        let (frames, view, health, next_health, data_stopped_at) = Default::default();
+        let (frames, view, health, data_stopped_at) = Default::default();
         Self {
             control,
             hub,
@@ -41,9 +42,15 @@ impl Planes {
             frames,
             view,
             health,
-            next_health,
+            wake_control: Waker::noop().clone(),
             data_stopped_at,
         }
+    }
+
+    pub(super) fn set_wakers(&mut self, control: Waker, hub: &Waker) {
+        self.exchange.set_hub_waker(hub);
+        self.control.set_waker(&control);
+        self.wake_control = control;
     }
 
     pub(super) fn receive(&mut self, plane: Plane, frame: Encoded) {
@@ -66,7 +73,7 @@ impl Planes {
         for (_, decision) in self.control.take_decisions() {
             tracing::info!(?decision);
         }
-        let view = self.control.view();
+        let view = self.control.view(now.uptime);
         if view != self.view {
             self.exchange.set_view(view.clone());
             self.view = view;
@@ -85,9 +92,11 @@ impl Planes {
             return None;
         }
         let wait = self.hub.step(self.frames[Plane::Data as usize].drain(..), uptime);
-        if self.next_health <= uptime {
-            self.next_health = uptime + HEALTH_INTERVAL;
-            self.health = Some(self.hub.health(uptime));
+        if let Some(HealthUpdate { is_urgent, at, health }) = self.hub.poll_health(uptime) {
+            self.health = Some((at, health));
+            if is_urgent {
+                self.wake_control.wake_by_ref();
+            }
         }
         Some(wait)
     }

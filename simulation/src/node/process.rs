@@ -6,7 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
-use keelmq_cluster::{ClusterError, Control, Data, Moment, Order, Plane, Seeds, Status, identify};
+use keelmq_cluster::{
+    ClusterError, Comparison, Control, Data, Moment, Order, Plane, Seeds, Status, identify,
+};
 use keelmq_session::bridge::Bridge;
 use keelmq_session::shared::{self, Shared};
 use keelmq_session::time::{Now, Uptime};
@@ -14,6 +16,7 @@ use keelmq_session::worker::Worker;
 use keelmq_session::{link, operator};
 use keelmq_storage::StoreError;
 use keelmq_storage::encoding::Encoded;
+use keelmq_storage::ids::ShardId;
 use keelmq_storage::lane::Solo;
 use keelmq_storage::request::Request;
 use keelmq_storage::store::{Storage, Store, StoreClient};
@@ -88,7 +91,7 @@ impl Process {
         let tries = if setup.layout.retries_writes { rng.u32(1..=2) } else { 1 };
         let storage =
             disks.open(setup.layout.durability, tries, rng.u64(..)).map_err(StoreError::from)?;
-        let (store, mut lanes, planes, start) =
+        let (store, mut lanes, mut planes, start) =
             open(setup, storage, host.clone(), cluster, date, rng)?;
         if !is_clustered {
             shared.service.set_broker_id(&shared.name);
@@ -99,7 +102,7 @@ impl Process {
             .for_each(|lane| lanes.set_waker(lane, &threads.waker(FIRST_LANE + lane)));
         store.storage().journal.set_waker(&threads.waker(JOURNAL));
         store.storage().checkpoints.set_waker(&threads.waker(CHECKPOINTS));
-        planes.iter().for_each(|planes| planes.exchange.set_hub_waker(&threads.waker(HUB)));
+        planes.iter_mut().for_each(|it| it.set_wakers(threads.waker(CONTROL), &threads.waker(HUB)));
 
         let environment = Rc::new(Environment::new(disks.checkpoints.clone()));
         let status = plan.as_ref().map(|plan| Arc::new(link::Status::new(plan, Uptime::ZERO)));
@@ -145,6 +148,20 @@ impl Process {
     pub fn order(&mut self, order: Order) {
         self.planes.iter_mut().for_each(|it| it.control.order(0, order.clone()));
         self.threads.wake(CONTROL, 0);
+    }
+
+    /// Has the replicas compared of the shards that it leads, as a scrub does, unless that is under
+    /// way. Returns what the last comparison has found.
+    pub fn compare_replicas(&self) -> Comparison {
+        let Some(Planes { exchange, .. }) = self.planes.as_deref() else {
+            return Comparison::default();
+        };
+        let last = exchange.comparison().clone();
+        if last.pending.is_empty() {
+            exchange.set_comparison_rate(1 << 20);
+            exchange.compare(ShardId::all(self.setup.layout.shards).collect());
+        }
+        last
     }
 
     /// Its routes to the shards.
@@ -334,11 +351,18 @@ fn open(
         let (store, lanes, start) = Solo::open(storage, setup.store(), host, date, rng.u64(..))?;
         return Ok((store, Lanes::Lone(lanes), None, start));
     }
-    let (id, settings) = (identify(&storage, rng.u64(..))?, setup.cluster());
-    let Data { store, exchange, hub, lanes, time, has_data } =
-        Data::open(id, &settings, storage.clone(), (host, transmitter.clone()), date, rng.u64(..))?;
+    let (witness, settings) = (identify(&storage, rng.u64(..))?, setup.cluster());
+    let Data { store, exchange, hub, lanes, time, has_data } = Data::open(
+        &witness,
+        &settings,
+        storage.clone(),
+        (host, transmitter.clone()),
+        date,
+        rng.u64(..),
+    )?;
     let failure_timeout = settings.failure_timeout;
-    let mut control = Control::open(settings, storage, transmitter, has_data, rng.u64(..))?;
+    let mut control =
+        Control::open(witness, settings, storage, transmitter, has_data, rng.u64(..))?;
     control.set_seeds(seeds);
     let planes = Planes::new(control, (hub, exchange), failure_timeout);
     Ok((store, Lanes::Clustered(lanes), Some(planes.into()), time))

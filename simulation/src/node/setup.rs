@@ -54,6 +54,8 @@ impl Setup {
         keelmq_cluster::Settings {
             name: self.index.to_string(),
             address: self.index.to_string().into(),
+            zone: (self.layout.zones > 0).then(|| (self.index % self.layout.zones).to_string()),
+            has_lost_data: false,
             expect: self.layout.nodes,
             replicas: self.layout.replicas,
             failure_timeout: FAILURE_TIMEOUT,

@@ -7,7 +7,7 @@ use std::task::{Wake, Waker};
 
 use fastrand::Rng;
 
-use crate::time::Time;
+use crate::time::{MILLISECOND, Time};
 
 /// The indexes of the threads. The lanes follow these, and then the workers.
 pub(super) const CONTROL: usize = 0;
@@ -15,6 +15,8 @@ pub(super) const HUB: usize = 1;
 pub(super) const JOURNAL: usize = 2;
 pub(super) const CHECKPOINTS: usize = 3;
 pub(super) const FIRST_LANE: usize = 4;
+
+const SLOW_SYNC_TIME: Time = 400 * MILLISECOND;
 
 /// The threads, for a fault that holds some of them up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,6 +40,8 @@ pub(crate) struct Threads {
     pub(super) first_worker: usize,
     /// The longest that a sync takes.
     sync_time: Time,
+    /// Until then each takes [`SLOW_SYNC_TIME`].
+    pub(super) slow_until: Time,
 }
 
 struct Slot {
@@ -61,7 +65,12 @@ impl Threads {
     pub(super) fn new(lanes: usize, workers: usize, sync_time: Time, now: Time) -> Self {
         let first_worker = FIRST_LANE + lanes;
         let slot = |_| Slot { wake_at: now, held_until: now, is_woken: Arc::default() };
-        Self { slots: (0..first_worker + workers).map(slot).collect(), first_worker, sync_time }
+        Self {
+            slots: (0..first_worker + workers).map(slot).collect(),
+            first_worker,
+            sync_time,
+            slow_until: 0,
+        }
     }
 
     pub(super) fn flag(&self, thread: usize) -> Arc<Flag> {
@@ -85,6 +94,12 @@ impl Threads {
                     _ => 500,
                 };
                 slot.wake_at = slot.wake_at.min(now + rng.u64(1..most));
+                if matches!(thread, JOURNAL | CHECKPOINTS)
+                    && slot.held_until <= now
+                    && now < self.slow_until
+                {
+                    slot.held_until = now + SLOW_SYNC_TIME;
+                }
             }
         }
     }

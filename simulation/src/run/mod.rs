@@ -52,6 +52,7 @@ pub fn random_layout(seed: u64) -> (Layout, Mix) {
         drift: pick(rng, [0, 45]),
         has_passwords: rng.bool(),
         splits_packets: rng.bool(),
+        zones: pick(rng, [0, 0, 2, 3]),
         ..Layout::of(nodes, replicas)
     };
     if rng.u32(..3) > u32::from(nodes == 1) {

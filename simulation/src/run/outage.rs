@@ -2,7 +2,6 @@
 
 use keelmq_protocol::QoS;
 use keelmq_storage::ids::ShardId;
-use keelmq_storage::policy::Overflow;
 
 use crate::client::ConnectOptions;
 use crate::history::Probe;
@@ -16,13 +15,8 @@ use crate::world::World;
 const PATIENCE: Time = 10 * SECOND;
 
 /// The survivors must keep their leases, so they have to be a majority.
-///
-/// Under `queue_overflow = "reject"` a publish asks its shards for room first, and a node's later
-/// requests wait behind it. `docs/clustering.md` names that limit.
 pub(super) fn is_possible(world: &World) -> bool {
-    world.layout.replicas == 1
-        && world.in_service().count() >= 3
-        && world.layout.quota.overflow != Overflow::Reject
+    world.layout.replicas == 1 && world.in_service().count() >= 3
 }
 
 /// The cluster must be healthy. The node stays down.

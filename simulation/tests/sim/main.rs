@@ -9,6 +9,7 @@ mod failover;
 mod guarantees;
 mod membership;
 mod repair;
+mod sickness;
 mod subscriptions;
 mod takeovers;
 mod wills;

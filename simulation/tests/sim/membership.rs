@@ -139,24 +139,23 @@ fn a_drain_outlives_the_death_of_any_node_in_the_middle_of_it() {
 }
 
 #[test]
-fn a_drained_node_that_crashes_between_its_last_metadata_and_leaving_still_leaves() {
-    let mut world = World::formed(0, Layout::of(2, 1));
-    world.order(1, Order::Drain("0".into()));
-    let deadline = world.now() + 20 * SECOND;
-    while world.status(0).nodes.len() != 1 {
-        // What follows the first write and its sync in any turn fails, once the controller has let it go.
-        let is_last = world.status(1).nodes.len() == 1;
-        world.nodes[0]
-            .disks
-            .journal
-            .plan(is_last.then_some(WriteFault { after_writes: 2, lands: false }));
-        assert!(world.turn(deadline) && !world.status(0).has_left, "it does not crash there");
-        if !world.nodes[0].is_up() {
+fn a_drained_node_that_crashes_at_any_of_its_last_writes_still_leaves() {
+    let crashes_after = |after_writes| {
+        let mut world = World::formed(0, Layout::of(2, 1));
+        world.order(1, Order::Drain("0".into()));
+        world.wait("the controller does not let it go", |world| world.status(1).nodes.len() == 1);
+        world.nodes[0].disks.journal.plan(Some(WriteFault { after_writes, lands: false }));
+        world.wait("it stays", |world| !world.nodes[0].is_up() || world.status(0).has_left);
+        let has_crashed = !world.nodes[0].is_up();
+        if has_crashed {
             world.nodes[0].disks.heal();
             world.boot(0);
+            world.wait("it does not leave", |world| world.status(0).has_left);
         }
-    }
-    world.wait("it does not leave", |world| world.status(0).has_left);
+        has_crashed
+    };
+    // A write and a sync for the last metadata, and the same for the record that it has left.
+    assert!((0..20).take_while(|after_writes| crashes_after(*after_writes)).count() >= 4);
 }
 
 #[test]

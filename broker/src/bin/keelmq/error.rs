@@ -35,6 +35,11 @@ pub enum Error {
     MisplacedOptions,
     #[error("not every node has answered")]
     NotAllNodes,
+    #[error(
+        "the scrub has found a fault. A node of a cluster is rebuilt from the others by itself. A \
+         lone node needs a backup, or `keelmq repair`"
+    )]
+    ScrubFinding,
     #[error("timed out")]
     TimedOut,
     #[error("cannot read {name}: {cause}")]

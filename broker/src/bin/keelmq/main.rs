@@ -19,6 +19,7 @@ mod repair;
 mod retained;
 mod run;
 mod runtime;
+mod scrub;
 mod sessions;
 mod status;
 mod subscribe;
@@ -76,6 +77,8 @@ enum Command {
     Retained(retained::Options),
     /// Show the bridges and their dead letters, or act on them
     Bridges(bridges::Options),
+    /// Check all that a running broker or cluster stores for damage
+    Scrub(scrub::Options),
     /// Have every node read its config again
     Reload(Output),
     /// Show the cluster, or take a node out of it
@@ -110,6 +113,7 @@ impl Cli {
             Command::Queues(options) => block_on(queues::queues(admin()?, options))?,
             Command::Retained(options) => block_on(retained::retained(admin()?, options))?,
             Command::Bridges(options) => block_on(bridges::bridges(admin()?, options))?,
+            Command::Scrub(options) => block_on(scrub::scrub(admin()?, options))?,
             Command::Reload(output) => block_on(status::reload(admin()?, output))?,
             Command::Completions { shell } => completions(shell)?,
             Command::Cluster(command) => block_on(cluster::cluster(&config, command))?,

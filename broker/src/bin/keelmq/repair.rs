@@ -17,9 +17,12 @@ pub enum Error {
     NoData(PathBuf),
     #[error(
         "the data folder belongs to a node of a cluster, and a repair would make it differ from the \
-         other replicas. Delete it and start the node again, which then fetches the data"
+         other replicas. Start the node, which rebuilds damaged data from those. If there are none, \
+         see `keelmq cluster recover`"
     )]
     Clustered,
+    #[error("{0}. With --yes, what is still readable of it is kept")]
+    Damaged(String),
     #[error(transparent)]
     Folder(#[from] DataDirError),
     #[error(transparent)]

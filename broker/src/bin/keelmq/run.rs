@@ -1,4 +1,4 @@
-//! `keelmq run`: serves until it is told to stop or the store fails, and reloads on SIGHUP.
+//! `keelmq run`: serves until it is told to stop or fails beyond healing, and reloads on SIGHUP.
 
 use std::path::Path;
 
@@ -23,7 +23,7 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
             tokio::select! {
                 _ = terminate.recv() => break tracing::info!(signal = "SIGTERM", "shutting down"),
                 _ = interrupt.recv() => break tracing::info!(signal = "SIGINT", "shutting down"),
-                () = broker.failed() => break,
+                () = broker.failed() => broker = broker.heal()?,
                 _ = hang_up.recv() => drop(reload(&mut broker, file, &level)),
                 Some(request) = reloads.recv() => request.reply(reload(&mut broker, file, &level)),
             }

@@ -165,9 +165,10 @@ impl LeaseGrants {
 /// node has given up.
 fn grant(metadata: &mut ClusterMetadata, node: NodeId, report: &Report) {
     let incarnation = Incarnation(metadata.version + 1);
+    metadata.set_zone(node, report.zone.clone());
     let Some(member) = metadata.members.get_mut(&node) else { return };
     (member.name, member.address) = (report.name.clone(), report.address.clone());
-    if member.standing == Standing::Absent {
+    if member.standing == Standing::Absent && report.health.intent != Intent::Sick {
         member.standing = Standing::Active;
     }
     let held = member.lease.filter(|lease| lease.epoch == report.epoch);
@@ -176,6 +177,6 @@ fn grant(metadata: &mut ClusterMetadata, node: NodeId, report: &Report) {
     member.lease = match report.health.intent {
         Intent::Serve => held.or(Some(new)),
         Intent::Stop => held.map(|lease| Lease { is_ending: true, ..lease }),
-        Intent::Stopped => None,
+        Intent::Stopped | Intent::Sick => None,
     };
 }

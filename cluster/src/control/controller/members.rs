@@ -6,7 +6,7 @@ use super::draft::Draft;
 use super::leases::{Inactivity, LeaseGrants};
 use crate::consensus::GroupConfig;
 use crate::control::discovery::name_taken;
-use crate::control::message::{NodeInfo, Order};
+use crate::control::message::{Namesake, NodeInfo, Order};
 use crate::control::reports::Reports;
 use crate::ids::{NodeId, Uptime};
 use crate::metadata::{ClusterMetadata, Member, Standing};
@@ -20,7 +20,7 @@ pub(super) fn join(
     displaces: Option<NodeId>,
     reports: &Reports,
     now: Uptime,
-) -> Result<Option<NodeId>, String> {
+) -> Result<Option<Namesake>, String> {
     let metadata = draft.metadata();
     if metadata.members.contains_key(&info.id) {
         return Ok(None);
@@ -36,19 +36,24 @@ pub(super) fn join(
         if *address != info.address {
             return Err(name_taken(&info.name, address));
         }
-        if lease.is_some() || displaces != Some(namesake) {
-            return Ok(Some(namesake));
-        }
         // It has the name and the address of a member, so it is that member with a new disk.
-        check_dispensable(metadata, namesake)?;
-        if check_no_unknown_vote(metadata, namesake, reports, now).is_err() {
-            return Ok(Some(namesake));
+        let has_ended = lease.is_none() && displaces == Some(namesake);
+        let checked = has_ended
+            .then_some(())
+            .ok_or_else(|| "that is replaced once its lease has ended".into())
+            .and_then(|()| check_dispensable(metadata, namesake))
+            .and_then(|()| check_no_unknown_vote(metadata, namesake, reports, now));
+        if let Err(obstacle) = checked {
+            return Ok(Some(Namesake { id: namesake, obstacle }));
         }
         draft.set_standing(namesake, Standing::Removed);
     }
     let (name, address) = (info.name.clone(), info.address.clone());
     let member = Member { name, address, standing: Standing::Active, lease: None };
-    draft.amend(|metadata| drop(metadata.members.insert(info.id, member)));
+    draft.amend(|metadata| {
+        metadata.members.insert(info.id, member);
+        metadata.set_zone(info.id, info.zone.clone());
+    });
     grants.on_joined(info.id, now);
     Ok(None)
 }
@@ -117,6 +122,7 @@ pub(super) fn review_member(
             if !is_needed && (is_drained || member.lease.is_none() && is_spare()) =>
         {
             metadata.members.remove(&id);
+            metadata.set_zone(id, None);
         }
         _ => {}
     }

@@ -8,7 +8,7 @@ mod shards;
 
 use self::draft::Draft;
 use self::leases::LeaseGrants;
-use super::message::{NodeInfo, Order};
+use super::message::{Namesake, NodeInfo, Order};
 use super::reports::Reports;
 use crate::consensus::GroupConfig;
 use crate::ids::{NodeId, Uptime};
@@ -74,7 +74,7 @@ impl Controller {
         displaces: Option<NodeId>,
         reports: &Reports,
         now: Uptime,
-    ) -> Result<Option<NodeId>, String> {
+    ) -> Result<Option<Namesake>, String> {
         members::join(&mut self.draft, &mut self.grants, info, displaces, reports, now)
     }
 

@@ -16,7 +16,7 @@ pub(super) fn place(metadata: &mut ClusterMetadata, group_config: &GroupConfig) 
         return;
     }
     let mut wanted: Vec<Vec<NodeId>> = metadata.shards.iter().map(|it| it.wanted.clone()).collect();
-    placement::spread(&mut wanted, metadata.replicas.into(), &eligible, &up);
+    placement::spread(&mut wanted, metadata.replicas.into(), &eligible, &up, &metadata.zones);
     metadata.shards.iter_mut().zip(wanted).for_each(|(shard, wanted)| shard.wanted = wanted);
     metadata.is_formed |= metadata.shards.iter().all(|shard| shard.is_settled())
         && group_config.voters.len() >= eligible.len().min(METADATA_VOTERS);
@@ -45,14 +45,24 @@ pub(super) fn record_configs(metadata: &mut ClusterMetadata, report: &Report) {
 }
 
 /// The members that should vote in the metadata group. The present voters stay while they are
-/// active.
+/// active, unless a node that is up would add a zone.
 pub(in crate::control) fn metadata_voters(
     metadata: &ClusterMetadata,
     group_config: &GroupConfig,
 ) -> Vec<NodeId> {
-    let mut voters: Vec<NodeId> = metadata.active().collect();
-    voters
-        .sort_by_key(|node| (!group_config.voters.contains(node), metadata.lease(*node).is_none()));
-    voters.truncate(METADATA_VOTERS);
+    let mut voters = Vec::new();
+    for _ in 0..METADATA_VOTERS {
+        let next = metadata.active().filter(|node| !voters.contains(node)).min_by_key(|node| {
+            let (is_new, is_down) =
+                (!group_config.voters.contains(node), metadata.lease(*node).is_none());
+            (
+                is_new && is_down,
+                placement::neighbours(&metadata.zones, &voters, *node),
+                is_new,
+                is_down,
+            )
+        });
+        voters.extend(next);
+    }
     voters
 }

@@ -8,8 +8,8 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_storage::ids::{Incarnation, ShardSet};
-use keelmq_storage::store::Completion;
+use keelmq_storage::ids::Incarnation;
+use keelmq_storage::store::{Completion, FlushScope};
 
 use super::peers::PeerChannels;
 use super::routes::RouteTable;
@@ -20,7 +20,7 @@ pub(super) struct Barriers {
     /// What waits for the next barrier of each kind.
     next_route_waits: Vec<Completion>,
     next_flush_waits: Vec<Completion>,
-    queues_to_flush: ShardSet,
+    next_flush_scope: Option<FlushScope>,
     /// By number.
     in_progress: BTreeMap<u64, Barrier>,
     last: u64,
@@ -32,7 +32,8 @@ struct Barrier {
     /// The peers that have yet to answer.
     awaited: Vec<Incarnation>,
     _waits: Vec<Completion>,
-    is_flush: bool,
+    /// `None` for a route barrier.
+    flush: Option<FlushScope>,
 }
 
 impl Barriers {
@@ -41,9 +42,9 @@ impl Barriers {
         self.next_route_waits.push(wait);
     }
 
-    /// Drops `wait` once every peer has flushed its retained updates, and all for `queues`.
-    pub(super) fn await_flush(&mut self, queues: ShardSet, wait: Completion) {
-        self.queues_to_flush.extend(queues);
+    /// Drops `wait` once every peer has flushed its retained updates.
+    pub(super) fn await_flush(&mut self, scope: FlushScope, wait: Completion) {
+        self.next_flush_scope = Some(scope.with(self.next_flush_scope));
         self.next_flush_waits.push(wait);
     }
 
@@ -54,7 +55,7 @@ impl Barriers {
         &mut self,
         routes: &RouteTable,
         channels: &mut PeerChannels,
-        settled: impl Fn() -> bool,
+        settled: impl Fn(FlushScope) -> bool,
     ) {
         // The digest must cover the new route, which this node may know of but not hold yet.
         if !self.next_route_waits.is_empty() && routes.is_current() {
@@ -62,16 +63,16 @@ impl Barriers {
                 (std::mem::take(&mut self.next_route_waits), routes.digest(channels.incarnation));
             self.begin(waits, |number| PeerMessage::RouteBarrier(number, digest), channels);
         }
-        if !self.next_flush_waits.is_empty() {
+        if let Some(scope) = self.next_flush_scope.take() {
             let waits = std::mem::take(&mut self.next_flush_waits);
-            let queues = std::mem::take(&mut self.queues_to_flush);
-            self.begin(waits, |number| PeerMessage::FlushBarrier(number, queues), channels);
+
+            self.begin(waits, |number| PeerMessage::FlushBarrier(number, scope), channels);
         }
         for (asker, number, _) in self.peer_route_barriers.extract_if(.., |it| routes.holds(&it.2))
         {
             channels.send(asker, PeerMessage::BarrierDone(number));
         }
-        let is_complete = |it: &Barrier| it.awaited.is_empty() && (!it.is_flush || settled());
+        let is_complete = |it: &Barrier| it.awaited.is_empty() && it.flush.is_none_or(&settled);
         self.in_progress.retain(|_, barrier| !is_complete(barrier));
     }
 
@@ -84,9 +85,10 @@ impl Barriers {
         self.last += 1;
         let message = message(self.last);
         channels.send_to_peers(&message);
-        let (awaited, is_flush) =
-            (channels.peers().collect(), matches!(message, PeerMessage::FlushBarrier(..)));
-        self.in_progress.insert(self.last, Barrier { awaited, _waits: waits, is_flush });
+        let flush =
+            if let PeerMessage::FlushBarrier(_, scope) = message { Some(scope) } else { None };
+        let awaited = channels.peers().collect();
+        self.in_progress.insert(self.last, Barrier { awaited, _waits: waits, flush });
     }
 
     pub(super) fn on_done(&mut self, from: Incarnation, number: u64) {

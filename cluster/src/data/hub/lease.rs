@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use keelmq_storage::cluster::{NodeHost, PeerRequest};
 use keelmq_storage::encoding::Encoded;
-use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardSet};
+use keelmq_storage::ids::{Incarnation, LiveIncarnations};
 use keelmq_storage::message::Message;
 use keelmq_storage::route::Relay;
-use keelmq_storage::store::{Completion, Store};
+use keelmq_storage::store::{Completion, FlushScope, Store};
 
 use super::barrier::Barriers;
 use super::peers::PeerChannels;
@@ -28,7 +28,10 @@ pub(super) struct LeaseState {
     progress: Vec<LaneProgress>,
     /// For each shard, the number of the last outbox entry that it has relayed to this node.
     relayed: [u64; 64],
-    is_replicated: bool,
+    /// The latest version of `live` at which a serving peer has vouched for its routes, and the last
+    /// at which this node has done so.
+    vouched_for: u64,
+    vouched_at: u64,
     /// Set once the routes are complete. They then stay so, since every SUBACK waits for this node.
     pub(super) is_serving: bool,
 }
@@ -52,7 +55,8 @@ impl LeaseState {
             live: LiveIncarnations::default(),
             progress: vec![LaneProgress::default(); lanes],
             relayed: [0; 64],
-            is_replicated: false,
+            vouched_for: 0,
+            vouched_at: 0,
             is_serving: false,
         }
     }
@@ -64,7 +68,6 @@ impl LeaseState {
     /// Opens and closes channels to match the leases in `metadata`. A new peer is told the live
     /// incarnations and the versions of the routes.
     pub(super) fn on_metadata(&mut self, metadata: &ClusterMetadata, node: &mut NodeState) {
-        self.is_replicated = metadata.replicas > 1;
         self.on_incarnations(&metadata.live_incarnations(), node);
         let channels = &mut self.channels;
         for (id, peer) in metadata.leases().map(|(id, lease)| (id, lease.incarnation)) {
@@ -73,6 +76,7 @@ impl LeaseState {
                 channels.open(peer, id);
                 channels.send(peer, PeerMessage::Incarnations(self.live.clone()));
                 self.awaiting_digest.insert(peer);
+                self.vouched_at = 0;
                 let digest = node.routes.digest(channels.incarnation);
                 channels.send(peer, PeerMessage::Routes(RouteMessage::Digest(digest)));
             }
@@ -115,10 +119,25 @@ impl LeaseState {
     ///
     /// A peer that had not seen this lease did not include this node in its barriers, and its first
     /// digest covers those routes. If it died before sending that, the routes are in the shards,
-    /// which announce them before they apply the fence.
+    /// which announce them before they apply the fence. Those of a shard that is down can come only
+    /// from a peer that is serving.
     pub(super) fn has_all_routes(&self, routes: &RouteTable) -> bool {
         let is_fenced = self.progress.iter().all(|lane| lane.applied == Some(self.live.version));
-        self.awaiting_digest.is_empty() && is_fenced && routes.is_current()
+        let has_down_shard = self.progress.iter().any(|lane| lane.has_down_shard);
+        self.awaiting_digest.is_empty()
+            && is_fenced
+            && (!has_down_shard || self.vouched_for >= self.live.version)
+            && routes.is_current()
+    }
+
+    /// Tells the peers, whenever they have changed, that this node's routes are complete.
+    fn vouch(&mut self, routes: &RouteTable) {
+        if self.is_serving && self.vouched_at < self.live.version && routes.is_current() {
+            self.vouched_at = self.live.version;
+            let digest = RouteMessage::Digest(routes.digest(self.channels.incarnation));
+            self.channels.send_to_peers(&PeerMessage::Routes(digest));
+            self.channels.send_to_peers(&PeerMessage::HasAllRoutes(self.live.version));
+        }
     }
 
     pub(super) fn on_input(&mut self, input: LeasedInput, node: &mut NodeState) {
@@ -135,8 +154,8 @@ impl LeaseState {
                 node.routes.publish_own(node.host.take_route_updates(), Some(&mut self.channels));
                 self.barriers.await_routes(done);
             }
-            LeasedInput::Request(PeerRequest::FlushRetained(queues, done)) => {
-                self.barriers.await_flush(queues, done);
+            LeasedInput::Request(PeerRequest::FlushRetained(scope, done)) => {
+                self.barriers.await_flush(scope, done);
             }
             LeasedInput::Send(to, message) => self.channels.send(to, message),
             LeasedInput::Broadcast(message) => self.channels.send_to_all(message),
@@ -160,12 +179,15 @@ impl LeaseState {
         loop {
             self.handle_messages(node);
             node.routes.pull(&mut self.channels);
+            self.vouch(&node.routes);
             // The outboxes may hold retained updates from an ended incarnation, so a flush waits
-            // for the fence to settle. It does not if shards have one replica and one is down: that
-            // may last long, and must not stop all reads of the others.
-            self.barriers.advance(&node.routes, &mut self.channels, || {
-                self.progress.iter().all(|lane| lane.settled == Some(self.live.version))
-                    || (!self.is_replicated && self.progress.iter().any(|lane| lane.has_down_shard))
+            // for the fence to settle.
+            let version = Some(self.live.version);
+            self.barriers.advance(&node.routes, &mut self.channels, |scope| {
+                self.progress.iter().all(|lane| {
+                    lane.settled == version
+                        || (!scope.skipped.is_empty() && lane.settled_where_up == version)
+                })
             });
             if !self.channels.has_messages() {
                 return;
@@ -192,19 +214,20 @@ impl LeaseState {
                 node.routes.on_digest(from, &digest);
                 self.barriers.on_route_barrier(from, number, digest);
             }
-            PeerMessage::FlushBarrier(number, queues) => self.flush_for(from, number, queues, node),
+            PeerMessage::FlushBarrier(number, scope) => self.flush_for(from, number, scope, node),
+            PeerMessage::HasAllRoutes(version) => self.vouched_for = self.vouched_for.max(version),
             PeerMessage::BarrierDone(number) => self.barriers.on_done(from, number),
         }
     }
 
     /// The answer goes through the hub's inbox, behind the relays that the proposers have posted.
-    fn flush_for(&self, asker: Incarnation, number: u64, queues: ShardSet, node: &NodeState) {
+    fn flush_for(&self, asker: Incarnation, number: u64, scope: FlushScope, node: &NodeState) {
         let (incarnation, exchange) = (self.channels.incarnation, node.exchange.clone());
         let done = Completion::new(move || {
             let answer = LeasedInput::Send(asker, PeerMessage::BarrierDone(number));
             exchange.hub.send(HubInput::Leased(incarnation, answer));
         });
-        node.store.flush_retained(incarnation, None, queues, &done);
+        node.store.flush_retained(incarnation, None, scope, &done);
     }
 
     /// The next leader of a shard may repeat a relay from its outbox.

@@ -2,7 +2,7 @@
 //!
 //! | Lives as long as | Modules |
 //! |---|---|
-//! | The process | this one, `routes`, `frames` |
+//! | The process | this one, `routes`, `frames`, `sickness` |
 //! | One lease of this node | `lease`, `barrier`, `peers` |
 //! | The leases of two nodes | `channel` |
 
@@ -12,24 +12,27 @@ mod frames;
 mod lease;
 mod peers;
 mod routes;
+mod sickness;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use keelmq_storage::cluster::{LeaseStatus, NodeHost};
 use keelmq_storage::encoding::Encoded;
-use keelmq_storage::store::{ProposerMail, Store};
+use keelmq_storage::store::{ProposerMail, SpaceLevel, Store};
 
 use self::frames::FrameBuffers;
 use self::lease::{LeaseState, NodeState};
 use self::routes::RouteTable;
+use self::sickness::Sickness;
 use super::exchange::{Exchange, HubInput, PeerInput};
 use super::message::{FrameItem, PeerMessage, RouteMessage};
 use crate::frame::{Envelope, Network};
 use crate::ids::{NodeId, Uptime};
 use crate::metadata::Standing;
 use crate::settings::Settings;
-use crate::view::{Health, Intent, View};
+use crate::view::{Health, HealthUpdate, Intent, ReplicaHealth, View};
+use crate::witness::Witness;
 
 /// A digest goes to a random peer once in this many ticks.
 const DIGEST_TICKS: u64 = 10;
@@ -37,8 +40,11 @@ const DIGEST_TICKS: u64 = 10;
 /// How soon it looks again while it waits for a worker to catch up, or for the lanes to hand over.
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
+const HEALTH_INTERVAL: Duration = Duration::from_millis(50);
+
 pub struct Hub<N> {
     id: NodeId,
+    witness: Arc<Witness>,
     settings: Settings,
     node: NodeState,
     frames: FrameBuffers<N>,
@@ -46,6 +52,9 @@ pub struct Hub<N> {
     view: Option<View>,
     /// `None` while the node has no lease.
     lease_state: Option<LeaseState>,
+    sickness: Sickness,
+    /// The last health that the control plane was given, and when the next is due.
+    health: (Health, Uptime),
     /// What the host was last told.
     lease_status: LeaseStatus,
     /// `Some` while the node stops: the deadline for transferring its leaderships.
@@ -60,7 +69,7 @@ pub struct Hub<N> {
 
 impl<N: Network> Hub<N> {
     pub(super) fn new(
-        id: NodeId,
+        witness: Arc<Witness>,
         settings: Settings,
         (store, exchange): (Store, Arc<Exchange>),
         (host, network): (Arc<dyn NodeHost>, N),
@@ -68,10 +77,13 @@ impl<N: Network> Hub<N> {
     ) -> Self {
         let for_lanes = (0..store.lanes()).map(|_| Vec::new()).collect();
         Self {
-            id,
+            id: witness.id,
             settings,
             node: NodeState { store, exchange, host, routes: RouteTable::default(), for_lanes },
-            frames: FrameBuffers::new(network, id),
+            frames: FrameBuffers::new(network, witness.clone()),
+            witness,
+            sickness: Sickness::default(),
+            health: Default::default(),
             random,
             view: None,
             lease_state: None,
@@ -95,6 +107,7 @@ impl<N: Network> Hub<N> {
         if self.next_tick <= now {
             self.next_tick = self.settings.tick_after(now);
             self.tick();
+            self.review_sickness(now);
         }
         let has_more = self.node.routes.remove_forgotten(&*self.node.host);
         self.lease_state.iter_mut().for_each(|it| it.advance(&mut self.node));
@@ -130,12 +143,12 @@ impl<N: Network> Hub<N> {
         if let Some(view) = view.as_ref().filter(|_| self.view.is_none()) {
             node.host.set_cluster_id(&view.cluster.to_string());
         }
-        let incarnation =
-            view.as_ref().and_then(|view| view.lease).map(|(incarnation, _)| incarnation);
+        let lease = view.as_ref().and_then(|view| view.lease).filter(|_| !self.sickness.is_sick());
+        let incarnation = lease.map(|(incarnation, _)| incarnation);
         if let Some(ended) =
             self.lease_state.take_if(|it| Some(it.channels.incarnation) != incarnation)
         {
-            if self.stop_by.is_none() && view.is_some() {
+            if self.stop_by.is_none() && view.is_some() && !self.sickness.is_sick() {
                 tracing::warn!("this node has lost its lease, and closes its connections");
             }
             // Nothing that is under way will be answered, so all connections have to go.
@@ -158,6 +171,19 @@ impl<N: Network> Hub<N> {
         self.publish_view();
     }
 
+    fn review_sickness(&mut self, now: Uptime) {
+        let coped_at =
+            self.node.exchange.health().iter().map(|lane| lane.at).fold(now, Uptime::min);
+        if self
+            .view
+            .as_ref()
+            .is_some_and(|view| self.sickness.review(coped_at, view, &self.settings, now))
+        {
+            self.set_view(self.view.clone());
+            self.health.1 = now;
+        }
+    }
+
     fn publish_view(&self) {
         let lease_state = self.lease_state.as_ref();
         self.node.exchange.edit_view(|view| {
@@ -170,12 +196,14 @@ impl<N: Network> Hub<N> {
     }
 
     fn receive(&mut self, frame: &Encoded) {
-        let Some((Envelope { cluster, from: sender, to }, items)) = Envelope::open(&frame.bytes)
+        let Some((Envelope { cluster, from: sender, to, stamp }, items)) =
+            Envelope::open(&frame.bytes)
         else {
             return;
         };
         if to != Some(self.id)
             || self.view.as_ref().is_none_or(|view| cluster != Some(view.cluster))
+            || stamp.is_none_or(|stamp| self.witness.admit(sender, stamp).is_err())
         {
             return;
         }
@@ -244,22 +272,44 @@ impl<N: Network> Hub<N> {
         }
     }
 
-    /// What the control plane needs to know, and when the slowest lane last showed that it runs.
-    pub fn health(&mut self, now: Uptime) -> (Uptime, Health) {
+    /// What the control plane needs to know, if it is time for that. Call it after each step.
+    pub fn poll_health(&mut self, now: Uptime) -> Option<HealthUpdate> {
+        let (last, due) = &self.health;
+        let is_low = last.space.level >= SpaceLevel::Low;
+        if now < *due && is_low == self.node.store.storage().journal.is_low_on_space() {
+            return None;
+        }
+        let (at, health) = self.measure_health(now);
+        let (last, _) =
+            std::mem::replace(&mut self.health, (health.clone(), now + HEALTH_INTERVAL));
+        Some(HealthUpdate { is_urgent: health.is_news_after(&last), at, health })
+    }
+
+    fn measure_health(&mut self, now: Uptime) -> (Uptime, Health) {
         let (connections, lanes) =
             (self.node.host.connections(), self.node.exchange.health().clone());
         if connections > 0 {
             self.last_connected = now;
         }
         let at = lanes.iter().map(|lane| lane.at).fold(now, Uptime::min);
+        let mut replicas = ReplicaHealth::default();
+        lanes.iter().for_each(|lane| replicas.add(&lane.replicas));
         let health = Health {
-            intent: if self.stop_by.is_some() { Intent::Stop } else { Intent::Serve },
+            intent: match self.stop_by {
+                _ if self.sickness.is_sick() => Intent::Sick,
+                Some(_) => Intent::Stop,
+                None => Intent::Serve,
+            },
             is_serving: self.lease_state.as_ref().is_some_and(|it| it.is_serving),
             is_drained: self.lease_status.is_draining
                 && at > self.last_connected + 2 * self.settings.tick()
                 && self.is_idle()
-                && lanes.iter().all(|lane| lane.is_idle && lane.is_blank),
+                && replicas.held.is_empty()
+                && lanes.iter().all(|lane| lane.is_idle),
             connections: connections as u64,
+            is_slow: lanes.iter().any(|lane| lane.is_slow),
+            space: self.node.store.storage().journal.space(),
+            replicas,
             leads: lanes.into_iter().flat_map(|lane| lane.leads).collect(),
         };
         (at, health)
@@ -278,7 +328,8 @@ impl<N: Network> Hub<N> {
         let may_lead = self.view.as_ref().is_some_and(|view| view.metadata.may_lead(self.id));
         let are_lanes_done =
             self.node.exchange.health().iter().all(|it| it.is_idle && it.has_handed_over);
-        deadline <= now || self.view.is_none() || (!may_lead && are_lanes_done && self.is_idle())
+        let is_cut_off = self.view.is_none() || self.witness.is_exposed();
+        deadline <= now || is_cut_off || (!may_lead && are_lanes_done && self.is_idle())
     }
 
     fn is_idle(&self) -> bool {

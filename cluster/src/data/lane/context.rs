@@ -4,7 +4,7 @@ use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::lane::LaneContext;
 
 use crate::consensus::RaftMessage;
-use crate::data::exchange::{HubInput, LaneView, LeasedInput};
+use crate::data::exchange::{Exchange, HubInput, LaneView, LeasedInput};
 use crate::data::message::{PeerMessage, ShardTraffic};
 use crate::ids::NodeId;
 
@@ -12,6 +12,7 @@ pub(super) struct ShardContext<'a> {
     pub(super) node: NodeId,
     pub(super) lane: &'a mut LaneContext,
     pub(super) view: &'a LaneView,
+    pub(super) exchange: &'a Exchange,
     pub(super) unsent: &'a mut Unsent,
 }
 

@@ -13,7 +13,7 @@ use keelmq_storage::disk::Durability;
 use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::log::LogEntry;
 use keelmq_storage::replica::{Chunk, Replica, wipe};
-use keelmq_storage::store::Storage;
+use keelmq_storage::store::{SpaceLevel, Storage};
 
 use super::retention::LogRetention;
 use super::snapshot::{Arrival, CHUNKS_IN_FLIGHT, IncomingSnapshot, ReceivedChunk};
@@ -144,7 +144,14 @@ impl LocalCopy {
         if self.raft.reaches(position) {
             return Ok(TransferStep::Done(position.index));
         }
-        if term < self.raft.term() || self.storage.disk.is_low_on_space() {
+        if term < self.raft.term() {
+            return Ok(TransferStep::Refused);
+        }
+        // The old replica may be what fills the volume.
+        if self.is_out_of_space() {
+            if self.takes_space() {
+                self.discard(position)?;
+            }
             return Ok(TransferStep::Refused);
         }
         self.discard(position)?;
@@ -160,11 +167,12 @@ impl LocalCopy {
         Chunk { writes, is_last }: Chunk,
         end: (LogPosition, GroupConfig),
     ) -> Result<Option<TransferStep>, StoreError> {
+        let is_out_of_space = self.is_out_of_space();
         let arrival = match &mut self.incoming {
             IncomingSnapshot::Arriving(it) if (it.from, it.number) == (from, number) => it,
             _ => return Ok(Some(TransferStep::Refused)),
         };
-        if self.storage.disk.is_low_on_space() {
+        if is_out_of_space {
             let shard = self.replica.id().0;
             tracing::error!(shard, "the disk is too full for a snapshot of a shard");
             return self.discard(LogPosition::default()).map(|()| Some(TransferStep::Refused));
@@ -172,6 +180,11 @@ impl LocalCopy {
         let writes = self.storage.checkpoints.submit_writes(writes);
         arrival.unanswered.push_back(ReceivedChunk { writes, end: is_last.then_some(end) });
         Ok(None)
+    }
+
+    /// Space that is merely low is enough, or a full cluster could never rebuild a replica.
+    fn is_out_of_space(&self) -> bool {
+        self.storage.journal.space().level == SpaceLevel::Critical
     }
 
     pub(super) fn has_unanswered_chunks(&self) -> bool {

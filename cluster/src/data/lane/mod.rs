@@ -2,13 +2,15 @@
 //!
 //! | Lives as long as | Modules |
 //! |---|---|
-//! | The process | this one, `shards`, `shard`, `copy`, `retention` |
+//! | The process | this one, `shards`, `shard`, `copy`, `retention`, `disk_watch` |
 //! | One lease of this node | `shard_client` |
-//! | The leases of two nodes | `snapshot` |
+//! | The leases of two nodes | `snapshot`, `comparison` |
 //! | One term as a shard's leader | `leader` |
 
+mod comparison;
 mod context;
 mod copy;
+mod disk_watch;
 mod leader;
 mod retention;
 mod shard;
@@ -27,15 +29,17 @@ use keelmq_storage::ids::{ProposerId, ShardId, ShardSet};
 use keelmq_storage::lane::{LaneContext, Outgoing, Replication};
 use keelmq_storage::notice::NoticeSink;
 use keelmq_storage::replica::Replica;
-use keelmq_storage::store::{ShardRequest, Workload};
+use keelmq_storage::store::{ShardRequest, SpaceLevel};
 
 use self::context::{ShardContext, Unsent};
+use self::disk_watch::DiskWatch;
 use self::shards::Shards;
-use super::exchange::{Exchange, LaneProgress, LaneView, LeasedInput, PeerInput};
+use super::exchange::{Exchange, LaneHealth, LaneProgress, LaneView, LeasedInput, PeerInput};
 use super::message::ShardTraffic;
 use crate::consensus::RaftMessage;
 use crate::ids::{NodeId, Uptime};
 use crate::settings::Settings;
+use crate::witness::{News, Witness};
 
 /// How long a batch that nobody is known to wait for may be put off, so that later ones can share its
 /// commit. A queue may be waiting for an acknowledgement in it.
@@ -44,8 +48,12 @@ const LINGER: Duration = Duration::from_millis(2);
 /// While the disk is behind, entries of this weight wait in memory. Raft sends again what is dropped.
 const MAX_DEFERRED_BYTES: usize = 16 << 20;
 
+/// On a volume that is nearly full, entries of this weight are dropped unless the group needs them
+/// stored here. A replica that falls behind that way is deleted, and made anew when there is room.
+const HEAVY_BYTES: usize = 64 << 10;
+
 pub struct Replicated {
-    node: NodeId,
+    witness: Arc<Witness>,
     index: usize,
     settings: Settings,
     exchange: Arc<Exchange>,
@@ -67,27 +75,28 @@ pub struct Replicated {
     /// What the hub was last told.
     progress: LaneProgress,
     next_tick: Uptime,
-    /// What the writers had been given when the lane last saw them keep up, and when that was.
-    watched: (Workload, Uptime),
+    disk: DiskWatch,
+    /// Whether the next write is to take along what this node has seen of its peers.
+    is_memory_due: bool,
     /// Kept only for its capacity.
     inputs: Vec<PeerInput>,
 }
 
 impl Replicated {
     pub(super) fn open(
-        node: NodeId,
+        witness: Arc<Witness>,
         settings: &Settings,
         exchange: Arc<Exchange>,
         lane: &LaneContext,
         random: &mut fastrand::Rng,
     ) -> Result<Self, StoreError> {
         Ok(Self {
-            node,
             index: lane.index,
             settings: settings.clone(),
             view: exchange.view(),
             exchange,
-            shards: Shards::open(node, lane, random)?,
+            shards: Shards::open(witness.id, lane, random)?,
+            witness,
             active: ShardSet::default(),
             waiting: ShardSet::default(),
             lingering: Default::default(),
@@ -97,7 +106,8 @@ impl Replicated {
             routes_as_of: None,
             progress: LaneProgress::default(),
             next_tick: Uptime::ZERO,
-            watched: Default::default(),
+            disk: DiskWatch::default(),
+            is_memory_due: false,
             inputs: Vec::new(),
         })
     }
@@ -108,8 +118,8 @@ impl Replicated {
     }
 
     fn split<'a>(&'a mut self, lane: &'a mut LaneContext) -> (&'a mut Shards, ShardContext<'a>) {
-        let cx = ShardContext { node: self.node, lane, view: &self.view, unsent: &mut self.unsent };
-        (&mut self.shards, cx)
+        let Self { witness, view, exchange, unsent, shards, .. } = self;
+        (shards, ShardContext { node: witness.id, lane, view, exchange, unsent })
     }
 
     fn read_view(&mut self, lane: &mut LaneContext) -> Result<(), StoreError> {
@@ -139,8 +149,14 @@ impl Replicated {
                 if !lane.shards.contains(shard) => {}
             PeerInput::Raft(from, shard, message) => {
                 let (deferred, bytes) = &mut self.deferred;
-                let weight = message.weight();
-                if weight == 0 || (deferred.is_empty() && !lane.store.storage().is_congested()) {
+                let (weight, storage) = (message.weight(), lane.store.storage());
+                if weight >= HEAVY_BYTES
+                    && message.is_committed()
+                    && storage.journal.space().level == SpaceLevel::Critical
+                {
+                    return Ok(());
+                }
+                if weight == 0 || (deferred.is_empty() && !storage.is_congested()) {
                     self.receive(from, shard, message);
                 } else if *bytes < MAX_DEFERRED_BYTES {
                     *bytes += weight;
@@ -152,6 +168,9 @@ impl Replicated {
                     self.active.insert(shard);
                     let (shards, mut cx) = self.split(lane);
                     shards.may_offer |= matches!(traffic, ShardTraffic::Snapshot(..));
+                    if let ShardTraffic::Compare(..) = traffic {
+                        shards.comparing.insert(shard);
+                    }
                     shards[shard].on_traffic(from, traffic, &mut cx)?;
                 }
             }
@@ -166,47 +185,46 @@ impl Replicated {
 
     fn report(&mut self, lane: &mut LaneContext, is_tick: bool) {
         let version = Some(self.view.live.version);
+        // A shard that was excused as down may have come back.
+        let is_final = self.progress.applied == version && !self.progress.has_down_shard;
         let progress = LaneProgress {
-            applied: version
-                .filter(|_| self.progress.applied == version || lane.is_fence_applied()),
+            applied: version.filter(|_| is_final || lane.is_fence_applied()),
             settled: version
                 .filter(|_| self.progress.settled == version || lane.is_fence_settled()),
-            has_down_shard: (is_tick || self.progress.has_down_shard)
-                && self.shards.iter().any(|it| it.client.is_down()),
+            settled_where_up: version
+                .filter(|_| !lane.down().is_empty() && lane.is_fence_settled_where_up()),
+            has_down_shard: lane.down().overlaps(lane.shards),
         };
-        if std::mem::replace(&mut self.progress, progress) != progress {
+        let has_progressed = std::mem::replace(&mut self.progress, progress) != progress;
+        // The node may begin to serve on this progress, and must not seem ready by an older health.
+        if is_tick || has_progressed || self.view.is_stopping {
+            let (at, is_slow) = (self.disk.coped_at, self.disk.is_slow());
+            let (shards, cx) = self.split(lane);
+            let health = LaneHealth { at, is_slow, ..shards.health(&cx) };
+            self.exchange.health()[self.index] = health;
+        }
+        if has_progressed {
             let input = LeasedInput::Progress(self.index, progress);
             self.split(lane).1.tell_hub(input);
         }
-        if is_tick || self.view.is_stopping {
-            let (shards, cx) = self.split(lane);
-            let health = shards.health(&cx);
-            self.exchange.health()[self.index] = health;
+    }
+
+    fn tick(&mut self, lane: &mut LaneContext) -> Result<(), StoreError> {
+        (self.active, self.is_memory_due) = (lane.shards, true);
+        if self.disk.tick(lane.store.storage(), lane.uptime) {
+            self.unsent.has_records |= self.shards.write_something();
         }
+        let (has_stalled, ticks_a_second) =
+            (self.disk.has_stalled(), self.settings.tick().as_secs_f64().recip());
+        let (shards, mut cx) = self.split(lane);
+        shards.set_comparison_budget(ticks_a_second, &cx);
+        shards.tick(has_stalled, &mut cx)
     }
 }
 
 impl Replication for Replicated {
     fn set_waker(&mut self, waker: &Waker) {
         self.exchange.lanes[self.index].set_waker(waker);
-    }
-
-    /// A lane whose disk has stalled falls silent, as if its node were dead. Otherwise its heartbeats
-    /// would keep the others from taking over.
-    fn is_suspended(&mut self, lane: &LaneContext) -> bool {
-        let (storage, (workload, since)) = (lane.store.storage(), self.watched);
-        if lane.uptime < since + self.settings.tick() {
-            return false;
-        }
-        if storage.has_coped_with(workload) {
-            self.watched = (storage.workload(), lane.uptime);
-        }
-        let is_suspended = lane.uptime > self.watched.1 + self.settings.failure_timeout / 2;
-        if is_suspended {
-            // Raft sends again what is dropped.
-            self.exchange.lanes[self.index].retain(|input| !matches!(input, PeerInput::Raft(..)));
-        }
-        is_suspended
     }
 
     fn begin_turn(&mut self, lane: &mut LaneContext) -> Result<(), StoreError> {
@@ -226,9 +244,7 @@ impl Replication for Replicated {
             self.active.extend(take(&mut self.lingering).0);
         }
         if self.next_tick <= lane.uptime {
-            self.active = lane.shards;
-            let (shards, mut cx) = self.split(lane);
-            shards.tick(&mut cx)?;
+            self.tick(lane)?;
         }
         Ok(())
     }
@@ -265,6 +281,7 @@ impl Replication for Replicated {
             self.touched.insert(id);
         }
         let (shards, mut cx) = self.split(lane);
+        shards.compare(&mut cx)?;
         shards.send_snapshots(&mut cx)
     }
 
@@ -286,6 +303,9 @@ impl Replication for Replicated {
 
         let storage = lane.store.storage();
         if take(&mut self.unsent.has_records) {
+            if take(&mut self.is_memory_due) {
+                self.witness.store(News::Writes);
+            }
             let waker = lane.waker.clone();
             storage.journal.commit(true, lane.time, || waker.wake());
         }

@@ -24,7 +24,12 @@ pub(super) struct LogRetention {
 impl LogRetention {
     /// Deletes the entries that nobody needs, or that are too old to keep.
     pub(super) fn trim(&self, shard: ShardId, raft: &mut RaftGroup, storage: &Storage) {
-        let is_low = || self.replicated < self.checkpointed && storage.disk.is_low_on_space();
+        // A replica that has run out of space takes no more entries, and needs a snapshot instead.
+        let is_low = || {
+            self.replicated < self.checkpointed
+                && (storage.disk.is_low_on_space()
+                    || storage.replica_space.critical().contains(shard))
+        };
         raft.trim(if is_low() {
             self.checkpointed
         } else {
@@ -45,6 +50,9 @@ impl LogRetention {
         raft: &mut RaftGroup,
         storage: &Storage,
     ) -> bool {
+        if storage.replica_space.critical().contains(shard) && raft.base() < self.checkpointed {
+            self.trim(shard, raft, storage);
+        }
         let (journal, capacity) = (&storage.journal, storage.journal.capacity_bytes());
         // Logs that take most of the journal by themselves are as old after a move as before it.
         let is_just_moved =

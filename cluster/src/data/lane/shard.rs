@@ -10,6 +10,7 @@ use keelmq_storage::log::LogEntry;
 use keelmq_storage::notice::{Notice, NoticeSink};
 use keelmq_storage::replica::Replica;
 
+use super::comparison::Comparer;
 use super::context::ShardContext;
 use super::copy::LocalCopy;
 use super::leader::{LeaderState, Sink};
@@ -28,12 +29,14 @@ pub(super) struct Shard {
     /// The last token with which an earlier [`LeaderState`] confirmed its leadership.
     last_token: u64,
     pub(super) sender: SnapshotSender,
+    pub(super) comparer: Comparer,
 }
 
 impl Shard {
     pub(super) fn new(copy: LocalCopy) -> Self {
         let client = ShardClient::new(copy.replica.id());
-        Self { copy, client, leader: None, last_token: 0, sender: SnapshotSender::default() }
+        let (sender, comparer) = Default::default();
+        Self { copy, client, leader: None, last_token: 0, sender, comparer }
     }
 
     pub(super) fn id(&self) -> ShardId {
@@ -93,6 +96,7 @@ impl Shard {
         // A checkpoint may be ahead of the group's record.
         let applied = self.copy.replica.applied();
         for (_, encoded) in output.committed.into_iter().filter(|(index, _)| *index > applied) {
+            self.comparer.on_applied(&mut self.copy.replica)?;
             let entry = LogEntry::decode(&encoded)?;
             self.copy.retention.replicated = self.copy.retention.replicated.max(entry.replicated);
             cx.lane.changed.insert(self.id());
@@ -144,8 +148,18 @@ impl Shard {
             self.leader.as_mut().filter(|it| self.copy.raft.leader_term() != Some(it.term))
         {
             leader.send_off(cx);
-            self.resign();
+            self.announce_resignation(cx);
         }
+    }
+
+    /// The node keeps its lease, so the proposers would go on taking it for the leader.
+    fn announce_resignation(&mut self, cx: &mut ShardContext<'_>) {
+        if let Some((leader, own)) = self.leader.as_ref().zip(cx.view.incarnation) {
+            let (id, term) = (self.id(), leader.term);
+            cx.view.peers.keys().for_each(|peer| cx.send(*peer, id, ShardTraffic::Resigned(term)));
+            self.client.on_resigned(own, term, &mut cx.lane.outgoing);
+        }
+        self.resign();
     }
 
     /// Stops leading. A snapshot transfer continues, because all that it holds is committed.
@@ -163,6 +177,12 @@ impl Shard {
     ) -> Result<(), StoreError> {
         match traffic {
             ShardTraffic::NewLeader(term) => self.client.follow(from, term, &mut cx.lane.outgoing),
+            ShardTraffic::Resigned(term) => {
+                self.client.on_resigned(from, term, &mut cx.lane.outgoing)
+            }
+            ShardTraffic::Compare(index, step) => {
+                self.comparer.on_step(from, index, step, &self.copy, cx)
+            }
             ShardTraffic::ToLeader(term, request) => self.on_request(from, term, request, cx)?,
             ShardTraffic::FromLeader(term, notices) if self.client.follows(from, term) => {
                 self.on_notices(&notices, &mut cx.lane.outgoing);
@@ -242,7 +262,7 @@ impl Shard {
     /// Drops what belonged to the old replica, if that has been replaced.
     pub(super) fn follow_copy(&mut self, cx: &mut ShardContext<'_>) {
         if std::mem::take(&mut self.copy.is_replaced) {
-            self.resign();
+            self.announce_resignation(cx);
             self.sender.stop(&mut self.copy.replica);
             cx.lane.changed.insert(self.id());
             cx.unsent.has_records = true;
@@ -254,10 +274,17 @@ impl Shard {
         &mut self,
         view: &View,
         eligible: &[NodeId],
+        has_stalled: bool,
         cx: &mut ShardContext<'_>,
     ) -> Result<(), StoreError> {
         let (id, LocalCopy { raft, replica, retention, .. }) = (self.id(), &mut self.copy);
-        raft.tick();
+        // The heartbeats of a leader whose disk has stalled would keep the others from taking over.
+        if has_stalled && raft.config().voters.len() > 1 {
+            raft.step_down();
+        } else {
+            raft.tick();
+        }
+        self.comparer.tick();
         self.sender.tick(replica);
         cx.unsent.has_records |= retention.keep_young(id, raft, cx.lane.store.storage());
         if cx.view.incarnation.is_some() {
@@ -293,6 +320,7 @@ impl Shard {
     }
 
     /// Who should lead, the best first: where the shard belongs, then this node, then any voter.
+    /// Those with slow disks come last.
     pub(super) fn preferred_leaders(
         &self,
         node: NodeId,
@@ -305,7 +333,9 @@ impl Shard {
             .filter(|id| !view.unsteady.contains(id))
             .chain([&node])
             .chain(&self.copy.raft.config().voters);
-        all.copied().filter(|id| eligible.contains(id)).collect()
+        let mut all = Vec::from_iter(all.copied().filter(|id| eligible.contains(id)));
+        all.sort_by_key(|id| view.slow.contains(id));
+        all
     }
 
     pub(super) fn leader_report(&self) -> Option<LeaderReport> {
@@ -325,9 +355,10 @@ impl Shard {
     }
 
     /// Drops all that concerns an incarnation whose lease has ended.
-    pub(super) fn forget(&mut self, gone: Incarnation) {
+    pub(super) fn forget(&mut self, gone: Incarnation, outgoing: &mut Outgoing) {
         self.leader.iter_mut().for_each(|leader| leader.forget(gone));
-        self.client.forget(gone);
+        self.client.forget(gone, outgoing);
+        self.comparer.forget(gone);
         self.copy.forget(gone);
         if self.sender.receiver() == Some(gone) {
             self.sender.stop(&mut self.copy.replica);

@@ -7,18 +7,23 @@ use keelmq_storage::ids::{ShardId, ShardSet};
 use keelmq_storage::lane::LaneContext;
 use keelmq_storage::policy::Declarer;
 
+use super::comparison::Comparer;
 use super::context::ShardContext;
 use super::copy::LocalCopy;
 use super::shard::Shard;
 use super::shard_client::ShardClient;
-use crate::consensus::LogPosition;
+use crate::consensus::{LogPosition, Surroundings};
 use crate::data::exchange::{LaneHealth, LaneView};
 use crate::data::message::ShardTraffic;
 use crate::ids::NodeId;
 use crate::metadata::{ClusterMetadata, Standing};
+use crate::view::ReplicaHealth;
 
 /// How many shards a node sends at once. Each lane may send one in any case.
 const MAX_TRANSFERS: usize = 2;
+
+/// The most that a lane reads for comparisons in a tick, so that its clients hardly wait for that.
+const MAX_COMPARISON_BYTES: f64 = (1 << 20) as f64;
 
 pub(super) struct Shards {
     /// Shard `s` is at `s / lanes`.
@@ -30,6 +35,11 @@ pub(super) struct Shards {
     pub(super) may_offer: bool,
     /// The number of the last snapshot transfer that this lane has offered.
     last_transfer: u64,
+    /// The shards that take part in a comparison, and what those may still read in this tick.
+    pub(super) comparing: ShardSet,
+    comparison_budget_bytes: usize,
+    /// Whether a scrub may be waiting for a comparison to begin.
+    may_compare: bool,
 }
 
 impl Shards {
@@ -42,7 +52,18 @@ impl Shards {
             |id| LocalCopy::open(id, node, lane.store.storage(), random.u64(..)).map(Shard::new);
         let shards = lane.shards.iter().map(open).collect::<Result<_, _>>()?;
         let lanes = lane.store.lanes();
-        Ok(Self { shards, lanes, sending: ShardSet::default(), may_offer: false, last_transfer: 0 })
+        let (sending, may_offer, last_transfer) = Default::default();
+        let (comparing, comparison_budget_bytes, may_compare) = Default::default();
+        Ok(Self {
+            shards,
+            lanes,
+            sending,
+            may_offer,
+            last_transfer,
+            comparing,
+            comparison_budget_bytes,
+            may_compare,
+        })
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Shard> {
@@ -58,12 +79,14 @@ impl Shards {
         let view = cx.view;
         let is_new_lease = old.incarnation != view.incarnation;
         for gone in old.peers.keys().filter(|it| is_new_lease || !view.peers.contains_key(it)) {
-            self.shards.iter_mut().for_each(|shard| shard.forget(*gone));
+            self.shards.iter_mut().for_each(|shard| shard.forget(*gone, &mut cx.lane.outgoing));
         }
         if is_new_lease {
             for shard in &mut self.shards {
                 shard.resign();
-                shard.client = ShardClient::new(shard.id());
+                (shard.client, shard.comparer) =
+                    (ShardClient::new(shard.id()), Comparer::default());
+                shard.copy.raft.forget_currency();
             }
             cx.lane
                 .set_incarnation(view.incarnation.zip(view.control.as_ref().map(|it| it.shards())));
@@ -106,13 +129,75 @@ impl Shards {
         Ok(())
     }
 
-    pub(super) fn tick(&mut self, cx: &mut ShardContext<'_>) -> Result<(), StoreError> {
+    pub(super) fn tick(
+        &mut self,
+        has_stalled: bool,
+        cx: &mut ShardContext<'_>,
+    ) -> Result<(), StoreError> {
         let (Some(control), eligible) = (&cx.view.control, eligible_leaders(cx)) else {
             return Ok(());
         };
-        self.may_offer = true;
-        let mut in_use = self.shards.iter_mut().take_while(|it| it.id().0 < control.shards());
-        in_use.try_for_each(|shard| shard.tick(control, &eligible, cx))
+        (self.may_offer, self.may_compare) = (true, true);
+        let peers =
+            Vec::from_iter(control.metadata.members.keys().copied().filter(|it| *it != cx.node));
+        for (shard, placement) in self.shards.iter_mut().map_while(|it| {
+            let placement = control.metadata.shards.get(it.id().index())?;
+            Some((it, placement))
+        }) {
+            // Without a lease, the metadata may be as old as the replica.
+            if cx.view.incarnation.is_some() {
+                let config = Some(&placement.config);
+                shard.copy.raft.review_doubt(&Surroundings {
+                    peers: &peers,
+                    gone: &control.gone,
+                    config,
+                });
+            }
+            shard.tick(control, &eligible, has_stalled, cx)?;
+        }
+        Ok(())
+    }
+
+    /// Appends a record that changes nothing, if it has one.
+    pub(super) fn write_something(&mut self) -> bool {
+        let copy = self.shards.iter_mut().map(|it| &mut it.copy).find(|it| it.is_adopted);
+        copy.is_some_and(|copy| copy.raft.append(vec![copy.raft.state_record()]))
+    }
+
+    pub(super) fn set_comparison_budget(&mut self, ticks_a_second: f64, cx: &ShardContext<'_>) {
+        let share = cx.exchange.comparison().rate_bytes as f64 / ticks_a_second / self.lanes as f64;
+        self.comparison_budget_bytes = share.clamp(1.0, MAX_COMPARISON_BYTES) as usize;
+    }
+
+    /// Goes on with the comparisons, and begins the next that a scrub has asked for. A lane leads one
+    /// at a time.
+    pub(super) fn compare(&mut self, cx: &mut ShardContext<'_>) -> Result<(), StoreError> {
+        for id in self.comparing.iter() {
+            let Shard { comparer, copy, .. } = &mut self.shards[id.index() / self.lanes];
+            let was_leading = comparer.is_leading();
+            comparer.advance(copy, &mut self.comparison_budget_bytes, cx)?;
+            self.comparing.set(id, !comparer.is_idle());
+            if was_leading && !comparer.is_leading() {
+                cx.exchange.comparison().pending.remove(id);
+                self.may_compare = true;
+            }
+        }
+        if !std::mem::take(&mut self.may_compare) || self.iter().any(|it| it.comparer.is_leading())
+        {
+            return Ok(());
+        }
+        let pending = cx.exchange.comparison().pending;
+        for shard in self.shards.iter_mut().filter(|it| pending.contains(it.id())) {
+            if shard.leader.is_some() {
+                shard.comparer.begin(&shard.copy, cx);
+            }
+            if shard.comparer.is_leading() {
+                self.comparing.insert(shard.id());
+                break;
+            }
+            cx.exchange.comparison().pending.remove(shard.id());
+        }
+        Ok(())
     }
 
     /// Offers snapshots to the peers that need them, and sends one chunk of each transfer.
@@ -151,12 +236,28 @@ impl Shards {
             })
         };
         LaneHealth {
-            at: cx.lane.uptime,
+            replicas: self.replica_health(cx),
             leads: self.iter().filter_map(Shard::leader_report).collect(),
             is_idle: cx.lane.is_proposer_idle() && self.iter().all(|shard| shard.client.is_idle()),
-            is_blank: self.iter().all(|shard| shard.copy.raft.is_blank()),
+
             has_handed_over: cx.view.is_stopping && !self.iter().any(has_successor),
+            ..LaneHealth::default()
         }
+    }
+
+    fn replica_health(&self, cx: &ShardContext<'_>) -> ReplicaHealth {
+        let mut health = ReplicaHealth::default();
+        for (id, raft) in self.iter().map(|shard| (shard.id(), &shard.copy.raft)) {
+            health.held.set(id, !raft.is_blank());
+            let placement =
+                cx.view.control.as_ref().and_then(|it| it.metadata.shards.get(id.index()));
+            if placement.is_some_and(|it| it.config.voters.contains(&cx.node)) {
+                health.behind.set(id, !raft.is_current());
+                health.silent.set(id, raft.is_silent());
+                health.awaited.extend(raft.awaited());
+            }
+        }
+        health
     }
 }
 

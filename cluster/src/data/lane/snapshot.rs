@@ -21,10 +21,15 @@ pub(super) const CHUNKS_IN_FLIGHT: u8 = 4;
 /// How long a shard waits after a transfer has failed.
 const RETRY_TICKS: u64 = 20;
 
+/// That doubles, up to this many times, each time that a receiver gives up halfway. Its disk is too
+/// small, and each attempt would fill it.
+const MAX_DOUBLINGS: u32 = 3;
+
 /// Sends a shard's snapshots, one at a time.
 #[derive(Default)]
 pub(super) struct SnapshotSender {
     transfer: Option<SnapshotTransfer>,
+    doublings: u32,
 }
 
 struct SnapshotTransfer {
@@ -129,10 +134,13 @@ impl SnapshotSender {
         match *reply {
             TransferStep::Credit(chunks) => transfer.credit += chunks,
             TransferStep::Refused => {
-                transfer.pause = Some(RETRY_TICKS);
+                let was_begun = transfer.sent_bytes > 0;
+                transfer.pause = Some(RETRY_TICKS << if was_begun { self.doublings } else { 0 });
+                self.doublings = MAX_DOUBLINGS.min(self.doublings + u32::from(was_begun));
                 replica.stop_transfer();
             }
             TransferStep::Done(index) => {
+                self.doublings = 0;
                 self.stop(replica);
                 if let Some(&node) = view.peers.get(&from) {
                     raft.resume_replication(node, index);

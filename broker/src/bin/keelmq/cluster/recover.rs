@@ -37,7 +37,7 @@ const CONSEQUENCES: [(RecoveryOutcome, &str); 3] = [
 
 pub fn recover(config: &Config, options: &Options) -> Result<(), Error> {
     let folders = [&config.node.data_dir].into_iter().chain(&options.with);
-    let opened = folders.map(|folder| open(folder, config));
+    let opened = folders.map(|folder| open(folder, config, options.yes));
     let (stores, counts): (Vec<_>, Vec<_>) = opened.collect::<Result<_, _>>()?;
     let shards = counts[0];
     let recovery = Recovery::plan(stores, shards)?;
@@ -57,13 +57,23 @@ pub fn recover(config: &Config, options: &Options) -> Result<(), Error> {
     writeln!(out, "This node now holds all that is left. {next}").map_err(Error::Output)
 }
 
-/// Also returns how many shards the folder has.
-fn open(folder: &Path, config: &Config) -> Result<(Storage, u8), repair::Error> {
+/// Also returns how many shards the folder has. A damaged one is repaired if it `may_change`.
+fn open(folder: &Path, config: &Config, may_change: bool) -> Result<(Storage, u8), repair::Error> {
     if !DataDir::exists(folder) {
         return Err(repair::Error::NoData(folder.into()));
     }
     let dir = DataDir::open(folder, None, config.storage.shards)?;
-    let shards = dir.shards();
-    let opened = folder::open(dir, config.storage.min_free_space, Durability::Fsync)?;
-    Ok((Storage::of(opened, Retry::never()), shards))
+    let (shards, min_free_space) = (dir.shards(), config.storage.min_free_space);
+    if !may_change {
+        let opened = folder::open(dir, min_free_space, Durability::Fsync);
+        let opened = opened.map_err(|it| it.damage().map_or(it.into(), repair::Error::Damaged))?;
+        return Ok((Storage::of(opened, Retry::never()), shards));
+    }
+    let (opened, account) = folder::salvage(dir, min_free_space)?;
+    let storage = Storage::of(opened, Retry::never());
+    if account != folder::NO_DAMAGE {
+        let report = keelmq_storage::repair::repair(&storage, shards)?;
+        _ = writeln!(io::stdout(), "In {}:\n{account}\n{report}\n", folder.display());
+    }
+    Ok((storage, shards))
 }

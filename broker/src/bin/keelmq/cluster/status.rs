@@ -7,7 +7,9 @@ use crate::table::{Column, Table, plain};
 const MEMBERS: &[Column<Member>] = &[
     ("NODE", |it| it.name.clone()),
     ("ADDRESS", |it| it.address.clone()),
+    ("ZONE", |it| plain(&it.zone)),
     ("STATE", |it| it.state.clone()),
+    ("DISK", |it| plain(&it.disk)),
     ("VOTER", |it| plain(&it.voter)),
     ("CLIENTS", |it| plain(&it.connections)),
     ("REPLICAS", |it| it.copies.to_string()),
@@ -19,7 +21,7 @@ const SHARDS: &[Column<Shard>] = &[
     ("LEADER", |it| plain(&it.leader)),
     ("REPLICAS", |it| each_replica(it, replica_name)),
     ("LAG", |it| each_replica(it, |replica| plain(&replica.lag))),
-    ("STATE", |it| shard_state(it).into()),
+    ("STATE", shard_state),
 ];
 
 pub fn text(status: &Cluster) -> String {
@@ -44,10 +46,11 @@ fn replica_name(replica: &Replica) -> String {
     format!("{}{}", replica.node, if replica.voter { "" } else { " (new)" })
 }
 
-fn shard_state(shard: &Shard) -> &'static str {
+fn shard_state(shard: &Shard) -> String {
     match (&shard.leader, shard.moving) {
-        (None, _) => "unavailable",
-        (Some(_), true) => "moving",
-        (Some(_), false) => "ok",
+        (None, _) if shard.waits_for.is_empty() => "unavailable".into(),
+        (None, _) => format!("unavailable, waits for {}", plain(&shard.waits_for)),
+        (Some(_), true) => "moving".into(),
+        (Some(_), false) => "ok".into(),
     }
 }
