@@ -71,7 +71,8 @@ pub enum Owner {
 
 impl Owner {
     pub fn of(remains: &Remains) -> Self {
-        let values = remains.values.as_ref().filter(|values| values.contains_key(NODE_KEY));
+        // The values are those of a head, which may be from before the node joined.
+        let values = remains.values.as_ref().filter(|values| values.contains_key(CLUSTER_KEY));
         match (values, remains.member()) {
             (Some(values), _) => Self::in_journal(values).unwrap_or(Self::Alone),
             (None, Some(member)) => Self::Member(member),
@@ -84,9 +85,10 @@ impl Owner {
         let Membership { cluster, has_left } = record::decode(values.get(CLUSTER_KEY)?).ok()?;
         let metadata =
             values.get(METADATA_KEY).and_then(|it| record::decode::<ClusterMetadata>(it).ok());
-        let has_copies = metadata.is_none_or(|it| it.replicas > 1 && it.members.len() > 1);
+        let is_only_copy =
+            metadata.is_some_and(|it| it.is_formed && (it.replicas == 1 || it.members.len() == 1));
         let identity = record::decode(values.get(NODE_KEY)?).ok()?;
-        (has_copies && !has_left).then(|| Self::Member(member_text(cluster, identity)))
+        (!is_only_copy && !has_left).then(|| Self::Member(member_text(cluster, identity)))
     }
 }
 

@@ -143,14 +143,16 @@ fn a_drained_node_that_crashes_at_any_of_its_last_writes_still_leaves() {
     let crashes_after = |after_writes| {
         let mut world = World::formed(0, Layout::of(2, 1));
         world.order(1, Order::Drain("0".into()));
-        world.wait("the controller does not let it go", |world| world.status(1).nodes.len() == 1);
+        world.turn_until("the controller does not let it go", |world| {
+            world.status(1).nodes.len() == 1
+        });
         world.nodes[0].disks.journal.plan(Some(WriteFault { after_writes, lands: false }));
         world.wait("it stays", |world| !world.nodes[0].is_up() || world.status(0).has_left);
         let has_crashed = !world.nodes[0].is_up();
         if has_crashed {
             world.nodes[0].disks.heal();
             world.boot(0);
-            world.wait("it does not leave", |world| world.status(0).has_left);
+            world.wait("it does not leave", |it| it.nodes[0].is_retired || it.status(0).has_left);
         }
         has_crashed
     };

@@ -9,6 +9,9 @@ use keelmq_simulation::random::seeds;
 use keelmq_simulation::run::conclude;
 use keelmq_simulation::time::{MILLISECOND, SECOND, Time};
 use keelmq_simulation::world::World;
+use keelmq_storage::disk::WriteFault;
+use keelmq_storage::ids::ShardSet;
+use keelmq_storage::journal::Ending;
 
 fn problem(world: &World, node: usize) -> String {
     world.status(node).problem.unwrap_or_default()
@@ -77,15 +80,11 @@ fn tear_a_write(world: &mut World, node: usize) {
         world.wait("the cluster does not recover", |world| world.is_healthy());
         world.gather(&[publisher]);
         let draft = Draft { payload_len: 5000, ..world.draft("t", QoS::AtLeastOnce) };
-        world.nodes[node]
-            .disks
-            .journal
-            .plan(Some(keelmq_storage::disk::WriteFault { after_writes: 0, lands: true }));
+        world.nodes[node].disks.journal.plan(Some(WriteFault { after_writes: 0, lands: true }));
         world.publish(publisher, draft);
         world.wait("the write does not fail", |world| !world.nodes[node].is_up());
         world.nodes[node].disks.cut_power(Some(&mut world.rng));
-        if world.nodes[node].disks.look().journal.ending() == keelmq_storage::journal::Ending::Torn
-        {
+        if world.nodes[node].disks.look().journal.ending() == Ending::Torn {
             return;
         }
         world.boot(node);
@@ -254,4 +253,19 @@ fn the_loss_of_a_whole_zone_stops_no_shard() {
         "{status:?}"
     );
     store(&mut world, publisher);
+}
+
+/// Random runs compare the replicas all the time, and would not notice if that never ended.
+#[test]
+fn the_replicas_of_every_shard_are_compared_while_messages_flow() {
+    let mut world = World::formed(0, Layout::of(3, 3));
+    let (_, publisher) = (world.absent_subscriber("t"), world.client_on(0, true));
+    let mut agreeing = ShardSet::default();
+    for _ in 0..200 {
+        store(&mut world, publisher);
+        for process in world.nodes.iter().flat_map(|node| &node.process) {
+            agreeing.extend(process.compare_replicas().agreeing);
+        }
+    }
+    assert_eq!(agreeing.len(), world.layout.shards);
 }

@@ -12,9 +12,9 @@ mod shard;
 
 pub use self::report::RepairReport;
 use self::shard::RepairedShard;
-use crate::disk::{Durability, Family};
+use crate::disk::{Durability, Family, Write};
 use crate::error::StoreError;
-use crate::format::{CLOCK_KEY, decode};
+use crate::format::{CLOCK_KEY, SYNC_POINT_KEY, decode};
 use crate::ids::ShardId;
 use crate::store::{Storage, clock_record};
 use crate::time;
@@ -38,6 +38,13 @@ pub fn repair(storage: &Storage, shards: u8) -> Result<RepairReport, StoreError>
     }
     for shard in shards {
         report.add(shard.finish(&mut batch)?);
+    }
+    match storage.check_journal_age() {
+        Err(error) if error.damage().is_some() => {
+            batch.push(Write::Delete { family: Family::Meta, key: SYNC_POINT_KEY.into() });
+            report.journal_has_lost_writes = true;
+        }
+        checked => checked?,
     }
     if !batch.is_empty() {
         storage.disk.write(&batch, Durability::Fsync)?;

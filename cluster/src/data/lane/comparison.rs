@@ -69,12 +69,7 @@ impl Comparer {
                 self.answer(id, None, cx);
                 self.task = Some(Task { leader: from, index, waited_ticks: 0, reader: None });
             }
-            CompareStep::Digest(digest) => {
-                if let Some(round) = self.round.as_mut().filter(|it| it.index == index) {
-                    round.awaited.retain(|it| *it != from);
-                    round.digests.extend(digest.map(|digest| (from, digest)));
-                }
-            }
+            CompareStep::Digest(digest) => self.on_digest(from, index, digest),
             CompareStep::Outvoted => cx.exchange.comparison().outvoted.insert(id),
         }
     }
@@ -144,8 +139,17 @@ impl Comparer {
     }
 
     fn answer(&mut self, id: ShardId, digest: Option<u64>, cx: &mut ShardContext<'_>) {
-        if let Some(Task { leader, index, .. }) = self.task.take() {
-            cx.send(leader, id, ShardTraffic::Compare(index, CompareStep::Digest(digest)));
+        let Some(Task { leader, index, .. }) = self.task.take() else { return };
+        match cx.view.incarnation == Some(leader) {
+            true => self.on_digest(leader, index, digest),
+            false => cx.send(leader, id, ShardTraffic::Compare(index, CompareStep::Digest(digest))),
+        }
+    }
+
+    fn on_digest(&mut self, from: Incarnation, index: u64, digest: Option<u64>) {
+        if let Some(round) = self.round.as_mut().filter(|it| it.index == index) {
+            round.awaited.retain(|it| *it != from);
+            round.digests.extend(digest.map(|digest| (from, digest)));
         }
     }
 }
@@ -161,7 +165,10 @@ impl Round {
         tracing::error!(shard = id.0, entry = self.index, "the replicas of a shard differ");
         cx.exchange.comparison().differing.insert(id);
         for (to, _) in outvoted.into_iter().filter(|_| 2 * votes(&commonest) > self.voters) {
-            cx.send(*to, id, ShardTraffic::Compare(self.index, CompareStep::Outvoted));
+            match cx.view.incarnation == Some(*to) {
+                true => cx.exchange.comparison().outvoted.insert(id),
+                false => cx.send(*to, id, ShardTraffic::Compare(self.index, CompareStep::Outvoted)),
+            }
         }
     }
 }
