@@ -15,7 +15,7 @@ use super::head::{Head, Heads, Tail};
 use super::index::Index;
 use super::reader::{Layout, Reader};
 use super::stream::Stream;
-use super::{Ending, Journal, Options, Record, entries, recovery, scan, segments};
+use super::{Ending, Journal, Options, Record, entries, note, recovery, scan, segments};
 use crate::disk::DiskError;
 
 pub(super) fn rebuild(
@@ -32,7 +32,7 @@ pub(super) fn rebuild(
     let old = survey(&*files, &listing, stored, &options);
     let index = Index::new(Arc::clone(&old.layout), old.values.clone());
     let mut reader = Reader::new(&*files, &old.layout);
-    replay(&mut reader, &old, &index, &mut findings);
+    replay(&mut reader, &old, note::read(&*files, old.layout.salt), &index, &mut findings);
 
     // The listing sets this salt apart from that of an attempt that was cut short.
     let salt = xxh3_64_with_seed(format!("{listing:?}").as_bytes(), old.layout.salt ^ options.seed);
@@ -87,8 +87,8 @@ fn find_header(files: &dyn Files, number: u32, len: u64, salt: Option<u64>) -> O
     })
 }
 
-/// Applies every write that is intact, and steps over the rest.
-fn replay(reader: &mut Reader, head: &Head, index: &Index, findings: &mut Vec<String>) {
+/// Applies every write that is intact, and steps over the rest. `noted` is what the note says.
+fn replay(reader: &mut Reader, head: &Head, noted: u64, index: &Index, findings: &mut Vec<String>) {
     let (layout, synced) = (&*head.layout, head.synced.position);
     let first = scan::blocks(reader, layout.start).next().unwrap_or(layout.start);
     let (mut end, mut run) = (first, 0);
@@ -109,7 +109,7 @@ fn replay(reader: &mut Reader, head: &Head, index: &Index, findings: &mut Vec<St
         (end, run) = (write.last_frame.end(), write.last_frame.run);
         recovery::apply(index, write, synced);
     }
-    findings.extend(loss(layout, end, synced));
+    findings.extend(loss(layout, end, synced.max(noted)));
     index.trim_released();
 }
 

@@ -57,7 +57,9 @@ impl CheckpointDraft {
         right: Vec<u8>,
     ) {
         let is_format_1 = |found: &[u8]| {
-            matches!(family, Family::Meta | Family::Inflight) && with_added_fields(found) == right
+            matches!(family, Family::Meta | Family::Inflight)
+                && right.starts_with(found)
+                && with_added_fields(found).starts_with(&right)
         };
         if !found.is_some_and(|found| found == right || is_format_1(found)) {
             self.report.records_corrected += 1;
