@@ -80,7 +80,7 @@ impl Broker {
         let finding = match folder::recorded_damage(&config.node.data_dir) {
             Some(finding) => finding,
             None => match Self::start_as_it_is(config.clone(), reloader.clone()) {
-                Err(error) => error.damage().ok_or(error)?,
+                Err(error) => error.damage_or_bad_sector().ok_or(error)?,
                 started => return started,
             },
         };

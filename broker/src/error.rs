@@ -42,6 +42,11 @@ pub(crate) enum Cause {
     File { key: &'static str, path: PathBuf, cause: io::Error },
     #[error("{}:{number}: {problem}", path.display())]
     Line { path: PathBuf, number: usize, problem: String },
+    #[error(
+        "{0}. That has happened after each of several rebuilds. Check the disk, and move \
+         the folders set-aside-N out of the data folder to try again"
+    )]
+    DamagedAgain(String),
     #[error("cannot accept connections: {0}")]
     Accept(io::Error),
     #[error("listeners[{index}].{cause}")]
@@ -70,6 +75,16 @@ impl Error {
             Cause::Store(error) => error.damage(),
             Cause::Cluster(error) => error.damage(),
             _ => None,
+        }
+    }
+
+    /// The same, at a start. A sector that cannot be read would stop every start.
+    pub(crate) fn damage_or_bad_sector(&self) -> Option<String> {
+        match &*self.0 {
+            Cause::Folder(keelmq_storage::folder::Error::Disk(error)) if error.is_io_error() => {
+                Some(error.to_string())
+            }
+            _ => self.damage(),
         }
     }
 

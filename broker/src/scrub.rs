@@ -1,8 +1,8 @@
 //! Reads all that a node stores, slowly, to find damage while the other copies are still whole.
 //!
 //! A pass checks the journal and the checkpoints against their checksums, and in a cluster has the
-//! replicas compared of the shards that this node leads. On a healthy node it writes nothing, and
-//! so a restart forgets when the last pass was.
+//! replicas compared of the shards that this node leads. It stores nothing of its own, and so a
+//! restart forgets when the last pass was.
 
 use std::ops::ControlFlow;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -18,7 +18,8 @@ use crate::api::NodeScrub;
 use crate::node::Node;
 
 /// The first pass comes no later than this, or a node that restarts every day might never have one.
-const FIRST_PASS_AFTER: Duration = Duration::from_secs(600);
+/// So does the pass after one that has failed.
+const SOON: Duration = Duration::from_secs(600);
 
 /// How soon a new `storage.scrub_interval` takes effect.
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -107,8 +108,9 @@ impl Scrubber<'_> {
         let (interval, state) =
             (self.node.config().storage.scrub_interval, &mut *self.node.scrub.state());
         let is_due = match state.ended_at {
+            Some(at) if state.failure.is_some() => at.elapsed() >= interval.min(SOON),
             Some(at) => at.elapsed() >= interval,
-            None => self.node.started.elapsed() >= interval.min(FIRST_PASS_AFTER),
+            None => self.node.started.elapsed() >= interval.min(SOON),
         };
         state.is_running =
             std::mem::take(&mut state.is_requested) || (is_due && !interval.is_zero());
@@ -129,7 +131,7 @@ impl Scrubber<'_> {
             storage.journal.verify(&mut pace).and_then(|()| storage.disk.verify(&mut pace));
         let (damage, failure) = match verified {
             Ok(()) => (None, None),
-            Err(error) => judge(&error),
+            Err(error) => judge(&error, &self.node.scrub.state()),
         };
         damage.iter().for_each(|damage| tracing::error!("the scrub has found that {damage}"));
         failure.iter().for_each(|failure| tracing::warn!("the scrub has failed: {failure}"));
@@ -172,11 +174,14 @@ impl Scrubber<'_> {
 }
 
 /// Tells damage from a pass that has failed for another reason. A sector that the device cannot
-/// read is as lost as one that it reads wrongly.
-fn judge(error: &DiskError) -> (Option<String>, Option<String>) {
-    let text = error.to_string();
+/// read is as lost as one that it reads wrongly, once the pass before has failed in the same way.
+fn judge(error: &DiskError, last: &State) -> (Option<String>, Option<String>) {
+    let text = Some(error.to_string());
     match error.damage() {
-        None if !text.contains("Input/output error") => (None, Some(text)),
-        damage => (damage.or(Some(text)), None),
+        None if error.is_io_error() && [&last.failure, &last.damage].contains(&&text) => {
+            (text, None)
+        }
+        None => (None, text),
+        damage => (damage, None),
     }
 }

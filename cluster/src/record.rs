@@ -8,6 +8,7 @@
 //! | [`keelmq_storage::CLUSTER_KEY`] | its [`Membership`] |
 //! | [`METADATA_KEY`] | the metadata, as of the metadata group's last applied entry |
 //! | [`PEERS_KEY`] | how far it has seen the other nodes come |
+//! | [`RESET_KEY`] | how often it had started when it last owned up to a loss |
 //! | [`CREATED_KEY`] | when the journal's files were made, as of the last start |
 //!
 //! Values are postcard, so the order of their fields is part of the stored format.
@@ -27,6 +28,7 @@ pub(crate) const METADATA_GROUP: ShardId = ShardId(0xFE);
 pub(crate) const NODE_KEY: &[u8] = b"\xffnode";
 pub(crate) const METADATA_KEY: &[u8] = b"\xffroster";
 pub(crate) const PEERS_KEY: &[u8] = b"\xffpeers";
+pub(crate) const RESET_KEY: &[u8] = b"\xffreset";
 pub(crate) const CREATED_KEY: &[u8] = b"\xffcreated";
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

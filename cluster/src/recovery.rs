@@ -1,5 +1,7 @@
 //! Makes a lone node's store out of what is left of a cluster that has lost a majority for good.
 
+use std::collections::BTreeSet;
+
 use keelmq_storage::disk::Durability;
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::journal::Record;
@@ -10,7 +12,10 @@ use keelmq_storage::{CLUSTER_KEY, StoreError, covered_key};
 
 use crate::consensus::{GroupConfig, GroupState, LogPosition, Loss};
 use crate::error::ClusterError;
-use crate::record::{self, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY, PEERS_KEY};
+use crate::record::{
+    self, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY, PEERS_KEY, RESET_KEY,
+};
+use crate::start;
 
 /// The stores of stopped nodes of one cluster. The first receives what the others have.
 pub struct Recovery {
@@ -37,6 +42,11 @@ pub enum RecoveryOutcome {
 }
 
 impl Recovery {
+    /// Records that `storage` was damaged, so that it counts for less than an intact one.
+    pub fn distrust(storage: &Storage) -> Result<(), StoreError> {
+        record::write(storage, start::doubt(storage, Loss::Certain)?)
+    }
+
     /// Reads, and changes nothing.
     pub fn plan(stores: Vec<Storage>, shards: u8) -> Result<Self, ClusterError> {
         let memberships =
@@ -89,7 +99,7 @@ impl Recovery {
         let keys = |it| [record::group_key(it), record::doubt_key(it)].map(|key| delete(&key));
         let groups = groups.flat_map(|it| keys(it).into_iter().chain([Record::Clear(it)]));
         storage.disk.set_member(None).map_err(StoreError::from)?;
-        let own = [CLUSTER_KEY, NODE_KEY, METADATA_KEY, PEERS_KEY];
+        let own = [CLUSTER_KEY, NODE_KEY, METADATA_KEY, PEERS_KEY, RESET_KEY];
         record::write(storage, groups.chain(own.map(delete)))?;
         Ok(self.stores.iter().try_for_each(Storage::close)?)
     }
@@ -104,14 +114,17 @@ impl SurvivingReplicas {
             let node = record::load::<record::Identity>(storage, NODE_KEY)?.map(|it| it.id);
             let loss = record::load(storage, &record::doubt_key(shard))?;
             // A replica that has lost entries vouches for no majority.
-            let voter = node.filter(|_| loss != Some(Loss::Certain));
+            let voter = node.filter(|_| loss < Some(Loss::Certain));
             replicas.extend((node.is_some() && !state.is_blank()).then_some((index, voter, state)));
         }
-        let best = replicas.iter().max_by_key(|(index, _, state)| (state.end(), *index == 0));
-        let is_whole = best.is_some_and(|(_, _, state)| {
+        let best = replicas
+            .iter()
+            .max_by_key(|(index, voter, state)| (state.end(), voter.is_some(), *index == 0));
+        let is_whole = best.is_some_and(|(_, voter, state)| {
             let voters = &state.config.voters;
             let intact = replicas.iter().filter_map(|(_, voter, _)| *voter);
-            2 * intact.filter(|node| voters.contains(node)).count() >= voters.len()
+            let intact = BTreeSet::from_iter(intact.filter(|node| voters.contains(node)));
+            voter.is_some() && 2 * intact.len() >= voters.len()
         });
         Ok(Self { best: best.map(|(index, _, state)| (*index, state.end())), is_whole })
     }

@@ -12,7 +12,7 @@ use crate::consensus::{GroupState, Loss};
 use crate::ids::{ClusterId, NodeId};
 use crate::metadata::ClusterMetadata;
 use crate::record::{
-    self, CREATED_KEY, Identity, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY,
+    self, CREATED_KEY, Identity, METADATA_GROUP, METADATA_KEY, Membership, NODE_KEY, RESET_KEY,
 };
 use crate::witness::{Progress, Witness};
 
@@ -23,6 +23,7 @@ pub fn identify(storage: &Storage, seed: u64) -> Result<Arc<Witness>, StoreError
     let (mut random, mut records) = (fastrand::Rng::with_seed(seed), Vec::new());
     let stored: Option<Identity> = record::load(storage, NODE_KEY)?;
     let former = storage.disk.member().as_deref().and_then(parse_member);
+    let mut reset_at: u32 = record::load(storage, RESET_KEY)?.unwrap_or_default();
     let Identity { id, starts } = match (stored, former) {
         (Some(identity), _) => {
             if let Some(Membership { cluster, has_left }) = record::load(storage, CLUSTER_KEY)? {
@@ -43,15 +44,17 @@ pub fn identify(storage: &Storage, seed: u64) -> Result<Arc<Witness>, StoreError
             // Without these, a founder would found its shards again.
             let blank = |shard| record::put(&record::group_key(shard), &GroupState::default());
             records.extend(ShardId::all(DEFAULT_SHARDS).map(blank));
-            records.extend(doubt(storage, Loss::Certain)?);
+            records.extend(doubt(storage, Loss::Total)?);
             // The number is from a head, which may lack the last start.
-            Identity { starts: identity.starts + 2, ..identity }
+            reset_at = identity.starts + 2;
+            Identity { starts: reset_at, ..identity }
         }
         (None, None) => Identity { id: NodeId(random.u64(1..)), starts: 0 },
     };
-    let began_at = Progress { starts, position: storage.journal.position() };
+    let began_at = Progress { starts, position: storage.journal.position(), reset_at };
     records.extend([
         record::put(NODE_KEY, &Identity { id, starts: starts + 1 }),
+        record::put(RESET_KEY, &reset_at),
         record::put(CREATED_KEY, &storage.journal.created()),
         Record::Value(TEAR_KEY.into(), None),
     ]);

@@ -17,12 +17,22 @@ use crate::ids::NodeId;
 use crate::record::{self, PEERS_KEY};
 
 /// How far a node's storage has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Progress {
     /// How often it has started.
     pub(crate) starts: u32,
     /// In its journal.
     pub(crate) position: u64,
+    /// The number of starts at which it last owned up to a loss. Only that lets its position fall.
+    pub(crate) reset_at: u32,
+}
+
+impl Progress {
+    /// An old copy that is started twice has more starts than it had, but not its old position.
+    fn is_before(self, other: Self) -> bool {
+        (self.starts, self.position) < (other.starts, other.position)
+            || (self.reset_at, self.position) < (other.reset_at, other.position)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -87,13 +97,17 @@ impl Witness {
     /// frame from a process that has ended gets that too.
     pub(crate) fn admit(&self, from: NodeId, stamp: Stamp) -> Result<(), Progress> {
         let Memory { peers, unstored } = &mut *self.memory();
-        let progress = Progress { starts: stamp.began_at.starts + 1, position: stamp.position };
+        let progress = Progress {
+            starts: stamp.began_at.starts + 1,
+            position: stamp.position,
+            ..stamp.began_at
+        };
         let news = match peers.get(&from) {
-            Some((process, seen)) if *process == stamp.process && progress <= *seen => {
+            Some((process, seen)) if *process == stamp.process && !seen.is_before(progress) => {
                 return Ok(());
             }
             Some((process, _)) if *process == stamp.process => News::Writes,
-            Some((_, seen)) if stamp.began_at < *seen => return Err(*seen),
+            Some((_, seen)) if stamp.began_at.is_before(*seen) => return Err(*seen),
             _ => News::Start,
         };
         peers.insert(from, (stamp.process, progress));

@@ -105,6 +105,10 @@ pub fn drive<E: Endpoint, S: Stream>(
                 let hang_up = stream.look_ahead(cx, &mut worker.read_buffer).err();
                 let is_over = unread == Unread::IsDropped || !stream.has_unread();
                 if let Some(error) = hang_up.filter(|_| is_over) {
+                    // It still decides whether the will is published.
+                    if let Some(mut disconnect) = stream.unread_disconnect() {
+                        _ = endpoint.handle_input(worker, &mut disconnect);
+                    }
                     endpoint.handle_error(worker, error);
                     (has_changed, is_drained) = (true, true);
                 }

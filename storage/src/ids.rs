@@ -134,6 +134,12 @@ pub struct SessionHandle {
     pub connection: ConnectionId,
 }
 
+impl SessionHandle {
+    pub fn shard(self) -> ShardId {
+        self.session.shard
+    }
+}
+
 /// Where the events of a connection go. Its first byte is its worker, and the store looks at no more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct ConnectionId(pub u64);

@@ -132,6 +132,11 @@ pub enum Event {
     Abandoned(Receipt),
     /// It has waited too long for a shard that is down. Other shards may have stored it.
     Unavailable(Receipt),
+    /// [`Self::Unavailable`] will follow once the other shards have answered. No later publish of the
+    /// connection may be stored meanwhile.
+    Failing,
+    /// A shard that is down has missed a publish at QoS 0, which goes on to its other targets.
+    Missed,
     Deliver(Delivery),
     /// This many more PUBRECs are committed, so their PUBRELs may be sent.
     Released(usize),

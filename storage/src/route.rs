@@ -55,12 +55,16 @@ impl Targets {
         needed
     }
 
-    /// Takes out the queues in `shards`, and returns whether there were any.
-    pub fn remove_queues_in(&mut self, shards: ShardSet) -> bool {
-        let before = (self.shards, self.backlogs.len());
-        self.shards = self.shards.without(shards);
-        self.backlogs.retain(|backlog| !shards.contains(backlog.shard));
-        before != (self.shards, self.backlogs.len())
+    /// Takes out all that needs a shard in `down`, and returns whether there was any.
+    pub(crate) fn leave_out(&mut self, down: ShardSet, message: &Message, shards: usize) -> bool {
+        let is_affected = self.needed_shards(message, false, shards).overlaps(down);
+        let is_down = |name| down.contains(ShardId::of(name, shards));
+        let parts = message.parts();
+        self.shards = self.shards.without(down);
+        self.backlogs.retain(|backlog| !down.contains(backlog.shard));
+        self.retain &= !is_down(parts.topic) && !is_down(parts.publisher);
+        self.delay.take_if(|_| is_down(parts.publisher));
+        is_affected
     }
 
     /// The shards that store any part of `message`, in a store of `shards`.

@@ -42,6 +42,7 @@ mod token;
 
 pub use self::bridges::warn_of_orphans;
 pub use self::rpc_server::serve_rpcs;
+pub use self::scrub::scrubs;
 pub use self::server::{Access, serve};
 pub use self::state::AdminState;
 pub use self::token::Tokens;

@@ -28,7 +28,7 @@ pub fn routes() -> Routes {
 #[utoipa::path(get, path = "/scrub", tag = "status",
     responses((status = OK, description = "The scrubs", body = Scrubs)))]
 async fn get_scrub(State(node): State<Arc<Node>>) -> Json<Scrubs> {
-    Json(ask_all(&node, AskScrub { starts: false }).await)
+    Json(scrubs(&node).await)
 }
 
 /// Begin a scrub on every node
@@ -49,6 +49,10 @@ pub fn metrics(node: &Node, metrics: &mut Metrics) {
     metrics.gauge("scrub_differing_shards", help, u64::from(scrub.differing_shards));
     let help = "Whether this node had damaged data set aside when it started.";
     metrics.gauge("rebuilt", help, node.has_set_data_aside);
+}
+
+pub async fn scrubs(node: &Node) -> Scrubs {
+    ask_all(node, AskScrub { starts: false }).await
 }
 
 async fn ask_all(node: &Node, call: AskScrub) -> Scrubs {

@@ -10,14 +10,19 @@ use std::time::Duration;
 use keelmq_cluster::{Cluster, Owner};
 use keelmq_storage::folder::{self, Remains};
 
+use crate::admin;
 use crate::config::Config;
 use crate::error::{Cause, Error};
 use crate::node::Node;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Long enough for `keelmq scrub` to hear of a finding, which the restart forgets.
+/// Long enough for `keelmq scrub` to hear of a finding, which the restart forgets, and for a node
+/// that has decided just before to stop.
 const NOTICE: Duration = Duration::from_secs(2);
+
+/// If the damage comes back with every rebuild, the node stops before it fills its volume.
+const MAX_SET_ASIDE: usize = 3;
 
 /// Sets the data aside, unless no other node has a copy. `finding` says what is damaged.
 pub fn set_aside(config: &Config, finding: String) -> Result<(), Error> {
@@ -32,6 +37,9 @@ pub fn set_aside(config: &Config, finding: String) -> Result<(), Error> {
             return Err(Error::new(Cause::OnlyCopy(finding)));
         }
     };
+    if folder::folders_set_aside(folder).len() >= MAX_SET_ASIDE {
+        return Err(Error::new(Cause::DamagedAgain(finding)));
+    }
     let aside = remains.set_aside(member, config.storage.shards).map_err(Error::new)?;
     tracing::error!(
         "{finding}. This node has set its data aside in {}, and rebuilds it from the other nodes",
@@ -76,9 +84,8 @@ pub async fn act_on_scrubs(node: Arc<Node>, cluster: Cluster, fail: impl Fn()) {
             continue;
         }
         tokio::time::sleep(NOTICE).await;
-        let status = cluster.status().await.unwrap_or_default();
-        if let Some(finding) =
-            node.scrub.damage(Some(&cluster)).filter(|_| status.tolerated_failures > 0)
+        if let Some(finding) = node.scrub.damage(Some(&cluster))
+            && is_next(&node, &cluster).await
         {
             match folder::record_damage(&node.data_dir, &finding) {
                 Ok(()) => return fail(),
@@ -86,4 +93,14 @@ pub async fn act_on_scrubs(node: Arc<Node>, cluster: Cluster, fail: impl Fn()) {
             }
         }
     }
+}
+
+/// Whether the cluster can do without this node, and no damaged node with an earlier name goes first.
+async fn is_next(node: &Node, cluster: &Cluster) -> bool {
+    let scrubs = admin::scrubs(node).await.nodes;
+    let status = cluster.status().await.unwrap_or_default();
+    let is_out = !node.is_leased() && status.has_all_shards;
+    is_out
+        || (status.tolerated_failures > 0
+            && !scrubs.iter().any(|it| it.damage.is_some() && it.node < node.name))
 }

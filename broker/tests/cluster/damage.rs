@@ -258,3 +258,29 @@ async fn the_only_replica_is_never_set_aside_and_recover_keeps_what_is_readable(
     cluster.settle(3).await;
     expect_numbers(&mut cluster[1].connect(persistent(Version::V5, "away")).await, 0..50).await;
 }
+
+#[tokio::test]
+async fn a_majority_that_has_set_its_data_aside_keeps_it_for_recover() {
+    let mut cluster = with_backlog(TOML).await;
+    cluster[2].stop(Stop::Term).await;
+    publish(&cluster[0], 50..100).await;
+    for node in [0, 1] {
+        cluster[node].stop(Stop::Term).await;
+        fs::write(cluster[node].setup.data_dir().join("damage"), "a bad block").unwrap();
+    }
+    cluster.nodes.iter_mut().for_each(Broker::spawn);
+    for node in [0, 1] {
+        cluster[node].until_listening().await;
+        cluster[node].until_unready("See `keelmq cluster recover`").await;
+    }
+    for node in 0..3 {
+        cluster[node].stop(Stop::Term).await;
+    }
+    let aside = format!("--with={}/set-aside-1", cluster[0].setup.data_dir().display());
+    let recovered = cluster[2].setup.keelmq(&["cluster", "recover", "--yes", &aside]).await;
+    assert!(recovered.status.success(), "{recovered:?}");
+    cluster.nodes[..2].iter().for_each(Broker::wipe);
+    cluster.nodes.iter_mut().for_each(Broker::spawn);
+    cluster.settle(3).await;
+    expect_numbers(&mut cluster[1].connect(persistent(Version::V5, "away")).await, 0..100).await;
+}

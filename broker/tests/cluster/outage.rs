@@ -8,7 +8,8 @@ use keelmq_conformance::wire::{Connect, Version, Will};
 
 use crate::expect_each_number;
 use crate::harness::{
-    Broker, Cluster, ClusterStatus, Stop, eventually, expect_numbers, message, number, persistent,
+    Broker, Cluster, ClusterStatus, Stop, eventually, expect_numbers, message, number, padded,
+    persistent,
 };
 
 /// Three nodes, with the names of the shards that node 2 has and of the others.
@@ -230,4 +231,34 @@ async fn wills_for_it_hold_up_no_login_or_publish_on_the_other_shards() {
         Vec::from_iter(stranded.receive_many(WILLS + 1).await.unwrap().iter().map(number));
     let place = |wanted| numbers.iter().position(|it| *it == wanted).unwrap();
     assert!((0..WILLS).all(|it| place(it) <= WILLS) && place(0) < place(WILLS), "{numbers:?}");
+}
+
+#[tokio::test]
+async fn a_group_goes_on_however_much_it_has_assigned_to_members_in_it() {
+    let mut site = Site::start("").await;
+    let filter = format!("$share/{}/jobs", site.healthy("group").next().unwrap());
+    let (mut names, mut workers) = (site.healthy("c"), Vec::new());
+    for id in site.doomed("c").take(4).chain(names.next()) {
+        workers.push(site.cluster[0].subscriber(persistent(Version::V5, &id), &filter, 1).await);
+    }
+    site.lose_node().await;
+    // The four that cannot be reached get one each, which is more than an outbox buffers.
+    let mut publisher = site.cluster[0].client(&names.next().unwrap()).await;
+    for number in 0..8 {
+        publisher.publish(padded(message("jobs", 1, number), 3 << 20)).await.unwrap();
+    }
+    workers[4].receive_many(4).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_retained_update_for_it_at_qos_0_holds_up_nothing() {
+    let mut site = Site::start("").await;
+    let (topic, mut names) = (site.doomed("t").next().unwrap(), site.healthy("c"));
+    let reader = Connect::new(Version::V5, names.next().unwrap());
+    let mut reader = site.cluster[1].subscriber(reader, "#", 0).await;
+    let mut device = site.cluster[0].client(&names.next().unwrap()).await;
+    site.lose_node().await;
+    device.send(message(&topic, 0, 0).retain()).await.unwrap();
+    device.publish(message("news", 1, 1)).await.unwrap();
+    expect_numbers(&mut reader, 0..2).await;
 }

@@ -10,7 +10,8 @@
 //! 3. The doubt ends when its own log has come that far.
 //!
 //! A node in doubt answers too. So a cluster in which all are in doubt, as after a power cut, elects
-//! the node with the longest log.
+//! the node with the longest log. But if a majority has set its data aside, that may hold what no
+//! log does. They then stay silent, and keep it.
 
 use std::collections::BTreeMap;
 
@@ -25,8 +26,10 @@ pub(crate) enum Loss {
     /// Its last write was torn, or its files are a copy. Most likely nothing is missing, so it does
     /// not wait for a voter that is gone for good.
     Possible,
-    /// Its data was damaged, or has turned out to be old.
+    /// Its data has turned out to be old.
     Certain,
+    /// Its data was damaged, and it has started again without any.
+    Total,
 }
 
 /// What a node tells one that is in doubt.
@@ -35,6 +38,8 @@ pub(crate) struct Testimony {
     pub(super) term: u64,
     pub(super) end: LogPosition,
     pub(super) config: GroupConfig,
+    /// What it doubts itself.
+    pub(super) loss: Option<Loss>,
 }
 
 /// What a node in doubt knows of its cluster, apart from the group itself.
@@ -48,12 +53,14 @@ pub(crate) struct Surroundings<'a> {
 }
 
 pub(super) struct Doubt {
-    loss: Loss,
+    pub(super) loss: Loss,
     /// An answer to an earlier process says nothing of what has been lost since.
     pub(super) token: u64,
     answers: BTreeMap<NodeId, Testimony>,
     /// The voters that have yet to answer.
     pub(super) awaited: Vec<NodeId>,
+    /// Whether a majority of the voters has set its data aside, this one included.
+    pub(super) is_hopeless: bool,
     /// How far its log has to come. `None` while it is silent.
     pub(super) floor: Option<LogPosition>,
 }
@@ -67,7 +74,14 @@ pub(super) struct Finding {
 
 impl Doubt {
     pub(super) fn new(loss: Loss, token: u64) -> Self {
-        Self { loss, token, answers: BTreeMap::new(), awaited: Vec::new(), floor: None }
+        Self {
+            loss,
+            token,
+            answers: BTreeMap::new(),
+            awaited: Vec::new(),
+            is_hopeless: false,
+            floor: None,
+        }
     }
 
     pub(super) fn on_answer(&mut self, from: NodeId, mut testimony: Testimony) {
@@ -100,7 +114,12 @@ impl Doubt {
             self.awaited.is_empty() || (!is_voter && answers.len() > self.awaited.len());
         // An old copy may date from when this node was the only voter.
         let is_confirmed = self.loss == Loss::Possible || !self.answers.is_empty();
-        (has_enough && is_confirmed).then(|| Finding {
+        let emptied = 1 + answers.iter().filter(|it| it.loss == Some(Loss::Total)).count();
+        self.is_hopeless = self.loss == Loss::Total
+            && self.floor.is_none()
+            && is_voter
+            && 2 * emptied > config.voters.len();
+        (has_enough && is_confirmed && !self.is_hopeless).then(|| Finding {
             term: answers.iter().map(|it| it.term).max().unwrap_or_default(),
             floor: answers.iter().map(|it| it.end).max().unwrap_or_default(),
             is_voter,
@@ -127,7 +146,10 @@ mod tests {
         let mut doubt = Doubt::new(loss, 0);
         for &(from, index, config) in answers {
             let end = LogPosition { term: 1, index };
-            doubt.on_answer(NODES[from], Testimony { term: 1, end, config: config.clone() });
+            doubt.on_answer(
+                NODES[from],
+                Testimony { term: 1, end, config: config.clone(), loss: None },
+            );
         }
         let around = Surroundings { peers: &NODES[1..], gone, config: None };
         Some(doubt.weigh(NODES[0], &GroupConfig::default(), &around)?.floor.index)

@@ -33,6 +33,9 @@ const TRANSFER_PAUSE_TICKS: u64 = 4 * ELECTION_TICKS as u64;
 /// While the disk hangs, messages are dropped once this many turns wait for it.
 const MAX_UNWRITTEN_TURNS: usize = 4096;
 
+/// A follower that has been behind its leader for this long has to catch up again.
+const MAX_BEHIND_TICKS: u64 = 30;
+
 pub(crate) struct RaftGroup {
     raft: RawNode<Log>,
     election: ElectionTimer,
@@ -54,6 +57,8 @@ pub(crate) struct RaftGroup {
     unsent: Vec<(NodeId, RaftMessage)>,
     /// Whether its log has been seen to hold all that its leader had committed.
     is_current: bool,
+    /// The tick since which the leader has had more committed with every entry that it has sent.
+    behind_since: Option<u64>,
 }
 
 struct UnwrittenTurn {
@@ -126,6 +131,7 @@ impl RaftGroup {
             has_doubt_ended: false,
             unsent: Vec::new(),
             is_current: false,
+            behind_since: None,
         })
     }
 
@@ -228,7 +234,11 @@ impl RaftGroup {
         let answers = self.raft.raft.msgs.len();
         // The only errors are for messages from nodes that have left the group.
         _ = self.raft.step(message);
-        self.is_current |= leader_commit.is_some_and(|it| it <= self.raft.raft.raft_log.committed);
+        match leader_commit.map(|it| it <= self.raft.raft.raft_log.committed) {
+            Some(true) => (self.is_current, self.behind_since) = (true, None),
+            Some(false) => _ = self.behind_since.get_or_insert(self.ticks),
+            None => {}
+        }
 
         // Two candidates at once would split the vote, so the one with the lower id defers.
         let has_granted = (self.raft.raft.msgs.iter().skip(answers))
@@ -240,7 +250,8 @@ impl RaftGroup {
 
     pub(crate) fn tick(&mut self) {
         self.ticks += 1;
-        self.is_current |= self.is_elected();
+        let overdue = self.behind_since.take_if(|since| self.ticks > *since + MAX_BEHIND_TICKS);
+        self.is_current = (self.is_current && overdue.is_none()) || self.is_elected();
         self.peers.on_tick(self.raft.raft.raft_log.committed);
         let timeout = self.election.timeout_ticks(self.raft.raft.election_elapsed);
         self.raft.raft.set_randomized_election_timeout(timeout);
@@ -489,7 +500,8 @@ impl RaftGroup {
         let end =
             LogPosition { term: self.raft.raft.raft_log.last_term(), index: self.last_index() };
         let (end, config) = (end.max(self.state().vote_floor), self.config().clone());
-        let testimony = Box::new(Testimony { term: self.term(), end, config });
+        let loss = self.doubt.as_ref().map(|doubt| doubt.loss);
+        let testimony = Box::new(Testimony { term: self.term(), end, config, loss });
         self.unsent.push((to, RaftMessage::Testimony(token, testimony)));
     }
 
@@ -502,12 +514,17 @@ impl RaftGroup {
         self.doubt.as_ref().is_some_and(|doubt| doubt.floor.is_none())
     }
 
+    /// Whether only `keelmq cluster recover` can end its silence.
+    pub(crate) fn is_hopeless(&self) -> bool {
+        self.doubt.as_ref().is_some_and(|doubt| doubt.is_hopeless)
+    }
+
     /// The voters whose answers it waits for.
     pub(crate) fn awaited(&self) -> &[NodeId] {
         self.doubt.as_ref().filter(|_| self.is_silent()).map_or(&[], |doubt| &doubt.awaited)
     }
 
-    /// Whether it has caught up with a leader since the start, or since [`Self::forget_currency`].
+    /// Whether it has caught up with a leader since the start or [`Self::forget_currency`], and keeps up.
     pub(crate) fn is_current(&self) -> bool {
         (self.is_current || self.is_elected()) && !self.is_blank() && !self.is_in_doubt()
     }

@@ -11,7 +11,7 @@ use crate::consensus::Loss;
 use crate::error::ClusterError;
 use crate::frame::{Envelope, Plane};
 use crate::ids::{ClusterId, NodeId};
-use crate::record::{self, Identity, Membership, NODE_KEY};
+use crate::record::{self, Identity, Membership, NODE_KEY, RESET_KEY};
 use crate::settings::Settings;
 use crate::start;
 use crate::witness::{Progress, Witness};
@@ -78,7 +78,10 @@ impl LocalNode {
         let recorded = start::doubt(&self.storage, Loss::Certain).and_then(|doubts| {
             record::write(
                 &self.storage,
-                doubts.into_iter().chain([record::put(NODE_KEY, &identity)]),
+                doubts.into_iter().chain([
+                    record::put(NODE_KEY, &identity),
+                    record::put(RESET_KEY, &identity.starts),
+                ]),
             )
         });
         recorded.map_or_else(ClusterError::Store, |()| ClusterError::OldCopy)

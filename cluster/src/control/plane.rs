@@ -113,20 +113,21 @@ impl<N: Network> Control<N> {
 
     /// Passes an order to the controller. The answer carries `token`, and may never come.
     pub fn order(&mut self, token: u64, order: Order) {
+        let mut refusal = "no majority of the cluster can be reached".to_owned();
         // The election of a controller may be waiting for the very node that is to be removed.
         if let (Order::Remove(name), Some(metadata)) = (&order, &self.metadata_group.metadata)
             && let Some(gone) = metadata.named(name)
         {
             self.outgoing
                 .extend(metadata.members.keys().map(|id| (*id, ControlMessage::Gone(gone))));
+            refusal += ". The nodes that wait for it to vouch for their last write now go on without \
+                        it, so try again in a moment";
         }
         match self.metadata_group.raft.leader() {
             Some(controller) => {
                 self.outgoing.push((controller, ControlMessage::Order(token, order)))
             }
-            None => self
-                .decisions
-                .push((token, Err("no majority of the cluster can be reached".into()))),
+            None => self.decisions.push((token, Err(refusal))),
         }
     }
 

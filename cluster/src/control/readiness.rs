@@ -32,6 +32,8 @@ impl StatusSources<'_> {
         let shard_voters = || metadata.shards.iter().flat_map(|it| &it.config.voters);
         Some(if *intent == Intent::Sick {
             "its disk hangs or fails".into()
+        } else if group.is_hopeless() {
+            "a majority has set damaged data aside. See `keelmq cluster recover`".into()
         } else if self.lease_holder.lease().is_none_or(|(_, end)| end < now) {
             let why = match group.is_silent() {
                 true => "it may have lost data, and only the other replicas can tell",

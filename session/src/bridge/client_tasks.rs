@@ -12,7 +12,7 @@ use keelmq_protocol::{
     Unsubscribe, Violation,
 };
 use keelmq_storage::drops::Drops;
-use keelmq_storage::ids::ConnectionId;
+use keelmq_storage::ids::{ConnectionId, ShardSet};
 
 use super::probing::{Probing, Progress};
 use crate::connection::Session;
@@ -42,6 +42,8 @@ pub(super) struct ClientTasks {
     /// The filter of each SUBSCRIBE and UNSUBSCRIBE that has had no answer.
     unanswered: HashMap<PacketId, String>,
     lacks_subscription: bool,
+    /// The shards that were down at the last look. One of them may have missed the state message.
+    down: ShardSet,
     next_ping: Uptime,
     /// When the link ends because one side has had no room.
     full_until: Option<Uptime>,
@@ -86,6 +88,7 @@ impl ClientTasks {
             state_topic,
             unanswered: subscribe(&link, filters, worker.clients.own(id)),
             lacks_subscription: false,
+            down: ShardSet::default(),
             next_ping: worker.now.uptime + ping_period(&link),
             full_until: None,
             disconnect_reason: None,
@@ -119,6 +122,12 @@ impl ClientTasks {
         {
             self.full_until = Some(Uptime::MAX);
             client.close(if client.withholds_acks { FULL_HERE } else { FULL_THERE });
+        }
+        let was_down = std::mem::replace(&mut self.down, worker.store.down());
+        if !was_down.without(self.down).is_empty()
+            && !matches!(self.startup, Startup::AwaitSubAcks { .. })
+        {
+            worker.publish_unanswered(session.id, &self.link.plan.state_message(true));
         }
         self.start_up(session, detector, worker, cx);
         self.show_drops(worker.clients.own(session.id));

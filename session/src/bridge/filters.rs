@@ -12,7 +12,6 @@ use super::claim::Held;
 use crate::connection::{Commit, PageRead};
 use crate::end::End;
 use crate::link::Plan;
-
 use crate::worker::{Announcement, Worker};
 
 pub(super) struct FilterUpdate {

@@ -32,9 +32,9 @@ enum State {
     /// A client may send DISCONNECT and connect again at once, and the broker may read the new
     /// CONNECT first. What it sent on the old connection still counts, the DISCONNECT included.
     AwaitLastInput { reads_left: u8, has_yielded: bool },
-    /// For the store to answer the client's publishes. A cluster gives them up when their shard is
-    /// down, and a lone node has a deadline in case its disk hangs.
-    AwaitStore { deadline: Option<Uptime> },
+    /// For the store to answer the client's publishes. It gives them up when their shard is down, so
+    /// the deadline is for a disk that hangs.
+    AwaitStore { deadline: Uptime },
 }
 
 impl Leaving {
@@ -82,7 +82,7 @@ impl Leaving {
                 }
             }
             State::AwaitStore { deadline } => {
-                let is_overdue = deadline.is_some_and(|at| at <= worker.now.uptime);
+                let is_overdue = *deadline <= worker.now.uptime;
                 return Ok(self.release(connection, worker, is_overdue));
             }
         }
@@ -133,7 +133,7 @@ impl Leaving {
         match self.state {
             State::AwaitAcks { deadline, .. } => earliest([Some(deadline), connection.deadline()]),
             State::AwaitLastInput { .. } => connection.deadline(),
-            State::AwaitStore { deadline } => deadline,
+            State::AwaitStore { deadline } => Some(deadline),
         }
     }
 
@@ -148,9 +148,7 @@ impl Leaving {
             _ => {
                 connection.session.remove_routes(worker);
                 events::disconnected(worker, &connection.session, &self.end);
-                let deadline =
-                    (!worker.shared.is_clustered).then(|| worker.now.uptime + STORE_TIMEOUT);
-                State::AwaitStore { deadline }
+                State::AwaitStore { deadline: worker.now.uptime + STORE_TIMEOUT }
             }
         };
     }

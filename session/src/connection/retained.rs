@@ -16,7 +16,6 @@ use super::session::Session;
 use crate::end::End;
 use crate::link::SESSION_PREFIX;
 use crate::publication::Publication;
-
 use crate::worker::{Pending, Worker};
 
 /// Every new subscription meets the same retained messages, so they get one warning in this time.

@@ -30,8 +30,10 @@ pub(crate) struct RetainedScans {
 struct Unfinished {
     /// The filters that can go on, each once, in the order of subscribing.
     order: VecDeque<Box<str>>,
-    /// The others, which have only shards left that were down, and all those shards.
-    postponed: (Vec<Box<str>>, ShardSet),
+    /// The others, which have only shards left that were down.
+    postponed: Vec<Box<str>>,
+    /// All those shards.
+    awaited: ShardSet,
     scans: HashMap<Box<str>, Scan>,
     pages_since_input: u8,
     /// Whether there has been a flush since the last filter was added.
@@ -73,7 +75,7 @@ impl RetainedScans {
     pub(crate) fn set(&mut self, filter: &str, cursor: RetainedCursor) {
         let all = self.unfinished.get_or_insert_default();
         all.is_flushed = false;
-        let was_postponed = all.postponed.0.extract_if(.., |it| **it == *filter).count() > 0;
+        let was_postponed = all.postponed.extract_if(.., |it| **it == *filter).count() > 0;
         let scan = Scan { cursor, ..Scan::default() };
         if all.scans.insert(filter.into(), scan).is_none() || was_postponed {
             all.order.push_back(filter.into());
@@ -83,7 +85,7 @@ impl RetainedScans {
     pub(super) fn keep_only(&mut self, is_kept: impl Fn(&str) -> bool) {
         let Some(all) = &mut self.unfinished else { return };
         all.order.retain(|filter| is_kept(filter));
-        all.postponed.0.retain(|filter| is_kept(filter));
+        all.postponed.retain(|filter| is_kept(filter));
         all.scans.retain(|filter, _| is_kept(filter));
         self.unfinished.take_if(|all| all.scans.is_empty());
     }
@@ -92,9 +94,10 @@ impl RetainedScans {
     #[inline]
     pub(super) fn resume_postponed(&mut self, down: impl FnOnce() -> ShardSet) {
         if let Some(all) = &mut self.unfinished
-            && !all.postponed.1.without(down()).is_empty()
+            && !all.awaited.without(down()).is_empty()
         {
-            all.order.extend(std::mem::take(&mut all.postponed).0);
+            all.order.extend(all.postponed.drain(..));
+            all.awaited = ShardSet::default();
             all.is_flushed = false;
         }
     }
@@ -137,8 +140,8 @@ impl RetainedScans {
                 all.order.push_front(filter.clone());
             }
             (None, Some(cursor)) => {
-                all.postponed.0.push(filter.clone());
-                all.postponed.1.extend(scan.missed);
+                all.postponed.push(filter.clone());
+                all.awaited.extend(scan.missed);
                 *scan =
                     Scan { cursor, done: ShardSet::ALL.without(scan.missed), ..Scan::default() };
             }

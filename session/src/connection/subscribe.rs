@@ -17,7 +17,6 @@ use super::retained::{Flush, PageRead};
 use super::session::Session;
 use crate::end::End;
 use crate::settings::Settings;
-
 use crate::worker::{Announcement, Subscriptions, Worker};
 
 /// The filters of a session may take this much for each subscription that it is allowed,

@@ -7,11 +7,16 @@ use std::io::{self, IoSlice};
 use std::ops::ControlFlow;
 use std::task::{Context, Poll, ready};
 
+use keelmq_protocol::frame_len;
+
 use super::send_buffer::SendBuffer;
 use crate::statistics::Counter;
 
 /// The size of a worker's read buffer, and so the most that a connection reads in one turn.
 pub(crate) const READ_BYTES: usize = 64 << 10;
+
+/// The first byte of that packet.
+const DISCONNECT: u8 = 0xE0;
 
 /// The bytes of MQTT packets, without any TLS or WebSocket around them.
 pub trait Stream {
@@ -108,6 +113,13 @@ impl<S: Stream> Framed<S> {
             }
         }
         Ok(())
+    }
+
+    /// The DISCONNECT among the packets that have arrived and are not handled.
+    pub(crate) fn unread_disconnect(&self) -> Option<&[u8]> {
+        let mut rest = &self.unused[..];
+        let next = || rest.split_off(..frame_len(rest).ok()??);
+        std::iter::from_fn(next).find(|frame| frame[0] == DISCONNECT)
     }
 
     pub(crate) fn has_unread(&self) -> bool {

@@ -27,6 +27,11 @@ const TOO_SLOW: Violation = Violation::new(
      (limits.max_send_buffer)",
 );
 
+const UNAVAILABLE: Violation = Violation::new(
+    Reason::ServerBusy,
+    "a publish needs a shard that is unavailable; `keelmq cluster status` names it",
+);
+
 const LEASE_LOST: Violation =
     Violation::new(Reason::UseAnotherServer, "this node has lost touch with its cluster");
 
@@ -224,6 +229,12 @@ impl Client {
     pub(super) fn on_lease_lost(&mut self) {
         self.withholds_acks = true;
         self.close(LEASE_LOST);
+    }
+
+    /// With no acknowledgement, the client sends its publish again when it is back.
+    pub(super) fn on_unavailable(&mut self) {
+        self.withholds_acks = true;
+        self.close(UNAVAILABLE);
     }
 
     /// Gives the connection a turn.

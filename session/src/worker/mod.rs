@@ -38,11 +38,6 @@ const OVERDUE: Violation = Violation::new(
     "the client has not acknowledged a group's message in time (queues.ack_timeout)",
 );
 
-const UNAVAILABLE: Violation = Violation::new(
-    Reason::ServerBusy,
-    "a publish needs a shard that is unavailable; `keelmq cluster status` names it",
-);
-
 /// A worker reads this many requests in about the time of one sync on a fast disk.
 const MANY_REQUESTS: usize = 384;
 
@@ -269,16 +264,14 @@ impl Worker {
                 self.on_outcome(*receipt, false);
             }
             (Event::Unavailable(receipt), client) => {
-                // With no acknowledgement, the client sends the publish again when it is back.
                 match client.filter(|_| receipt.ticket.is_some()) {
-                    Some(client) => {
-                        client.withholds_acks = true;
-                        client.close(UNAVAILABLE);
-                    }
+                    Some(client) => client.on_unavailable(),
                     None => self.clients.count_drops(DropCause::Unavailable, 1),
                 }
                 self.on_outcome(*receipt, false);
             }
+            (Event::Failing, Some(client)) => client.on_unavailable(),
+            (Event::Missed, _) => self.clients.count_drops(DropCause::Unavailable, 1),
             (Event::TakeoverRequested, Some(client)) => client.close(TAKEN_OVER),
             (Event::Overdue, Some(client)) => client.close(OVERDUE),
             (Event::Deliver(delivery), Some(client)) => {

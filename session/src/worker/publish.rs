@@ -123,13 +123,6 @@ impl Worker {
                 return Err(QUEUE_TOO_LARGE);
             }
         }
-        // Holding it for that shard would hold up its publisher's messages to everyone else.
-        if answer.is_none()
-            && !self.store.down().is_empty()
-            && targets.remove_queues_in(self.store.down())
-        {
-            self.clients.count_drops(DropCause::Unavailable, 1);
-        }
         let held = answer.and_then(|_| self.hold(publication));
         let receipt = self.await_outcome(from, answer, held, publication.weight());
         let message = publication.message().clone();
@@ -164,7 +157,8 @@ impl Worker {
         rejected: RejectedIncoming,
     ) {
         let from = handle.connection;
-        if self.shell.is_low_on_space() {
+        let low = self.store.store().storage().replica_space.low();
+        if self.shell.is_low_on_space() || low.contains(handle.shard()) {
             return self.refuse(from, answer, DISK_FULL);
         }
         let weight = Publication::of(&rejected.message).weight();

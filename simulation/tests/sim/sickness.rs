@@ -7,6 +7,7 @@ use keelmq_simulation::layout::Layout;
 use keelmq_simulation::node::{Damage, Thread};
 use keelmq_simulation::random::seeds;
 use keelmq_simulation::run::conclude;
+use keelmq_simulation::script::NEVER;
 use keelmq_simulation::time::{MILLISECOND, SECOND, Time};
 use keelmq_simulation::world::World;
 use keelmq_storage::disk::WriteFault;
@@ -63,6 +64,45 @@ fn whatever_the_damage_the_node_and_one_that_is_behind_wait_for_the_third() {
         world.run_for(3 * SECOND);
         assert_eq!(world.collect(subscriber, 1), messages, "{damage:?}");
     }
+}
+
+#[test]
+fn an_old_image_is_found_out_although_its_first_starts_reached_nobody() {
+    let mut world = World::formed(0, Layout::of(3, 3));
+    let (subscriber, publisher) = (world.absent_subscriber("t"), world.client_on(0, true));
+    let image = world.nodes[1].disks.image();
+    let mut messages = Vec::from_iter((0..30).map(|_| store(&mut world, publisher)));
+    world.run_for(SECOND);
+    messages.push(store(&mut world, publisher));
+    world.nodes[2].kill();
+    messages.push(store(&mut world, publisher));
+    [0, 1].into_iter().for_each(|node| world.nodes[node].kill());
+
+    world.nodes[1].disks = image;
+
+    world.boot(1);
+    world.run_for(SECOND);
+    world.nodes[1].kill();
+    [1, 2].into_iter().for_each(|node| world.boot(node));
+    world.wait("it is not found out", |world| !world.nodes[1].is_up());
+    [0, 1].into_iter().for_each(|node| world.boot(node));
+    world.wait("the node does not heal", |world| world.is_healthy());
+    assert_eq!(world.collect(subscriber, 1), messages);
+}
+
+#[test]
+fn a_disconnect_behind_a_packet_that_waits_for_a_hung_disk_still_discards_the_will() {
+    let mut world = World::formed(0, Layout::of(1, 0));
+    let (watcher, device) = (world.client_on(0, false), world.add_client(NEVER));
+    world.listen(watcher, "t");
+    let will = world.draft("t", QoS::AtMostOnce);
+    world.connect_with_will(device, 0, will);
+    let until = world.now() + 15 * SECOND;
+    world.nodes[0].hold(&[Thread::Journal], until);
+    world.subscribe(device, "news", Some(QoS::AtLeastOnce));
+    world.disconnect(device, true);
+    world.run_for(20 * SECOND);
+    assert_eq!(world.inbox(watcher), [0; 0]);
 }
 
 #[test]

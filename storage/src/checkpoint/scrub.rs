@@ -17,23 +17,25 @@ use crate::disk::{DiskError, Pace};
 /// deletes them.
 const LEG_TIME: Duration = Duration::from_secs(10);
 
-/// Files come and go while they are being opened, which looks like damage. Real damage is found at
-/// every attempt.
+/// Files come and go while they are being opened and read, which looks like damage. Real damage is
+/// found at every attempt, and at the same key.
 const ATTEMPTS: u32 = 8;
 const ATTEMPT_INTERVAL: Duration = Duration::from_millis(150);
 
 const PACE_BYTES: u64 = 64 << 10;
 
 /// The first key that has not been read: an index into [`Column::all`], and the key there.
-#[derive(Default)]
+#[derive(Clone, Default, PartialEq)]
 struct Cursor(usize, Vec<u8>);
 
 pub(super) fn verify(path: &Path, sizes: Sizes, pace: Pace<'_>) -> Result<(), DiskError> {
     let (mut cursor, mut failures) = (Cursor::default(), 0);
     loop {
+        let before = cursor.clone();
         match read_leg(path, sizes, &mut cursor, pace) {
             Ok(ControlFlow::Break(())) => return Ok(()),
             Ok(ControlFlow::Continue(())) => failures = 0,
+            Err(_) if cursor != before => failures = 0,
             Err(error) if failures + 1 == ATTEMPTS => return Err(error),
             Err(_) => {
                 failures += 1;

@@ -217,6 +217,11 @@ pub enum DiskError {
 }
 
 impl DiskError {
+    /// Whether the device has failed a request, as it does for a bad sector. RocksDB gives only a text.
+    pub fn is_io_error(&self) -> bool {
+        matches!(self, Self::Unavailable { cause, .. } if cause.contains("Input/output error"))
+    }
+
     /// What is damaged, without the advice that suits only a lone node.
     pub fn damage(&self) -> Option<String> {
         let Self::Damaged { path, cause } = self else { return None };

@@ -45,6 +45,10 @@ pub(super) fn upgrade_from(
     dir: &DataDir,
     journal_dir: &JournalDir,
 ) -> Result<(), Error> {
+    // An old manifest may have been put back after step 3. The journal then has the only copy.
+    if !has_keys_to_move(source)? && journal_dir.has_segments()? {
+        return Ok(dir.record()?);
+    }
     journal_dir.remove()?;
     check_room(source, dir, journal_dir)?;
     let copy = || {
@@ -59,6 +63,16 @@ pub(super) fn upgrade_from(
         "the data folder now has format {FORMAT}, which an earlier KeelMQ refuses"
     );
     Ok(())
+}
+
+/// Every commit of format 1 stores the clock.
+fn has_keys_to_move(source: &dyn Snapshot) -> Result<bool, DiskError> {
+    let mut is_found = false;
+    source.scan(Family::Meta, END, &[0xff, 0xff], &mut |key, _| {
+        is_found |= NODE_KEYS.contains(&key);
+        Scan::Next
+    })?;
+    Ok(is_found)
 }
 
 /// Step 3. It writes nothing once that is done.

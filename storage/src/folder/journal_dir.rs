@@ -101,7 +101,7 @@ impl JournalDir {
         sync_parent(&aside).map(|()| Some(aside))
     }
 
-    fn has_segments(&self) -> Result<bool, DiskError> {
+    pub(super) fn has_segments(&self) -> Result<bool, DiskError> {
         if !self.path.try_exists().map_err(|error| self.failure(error))? {
             return Ok(false);
         }

@@ -54,6 +54,16 @@ impl Manifest {
         };
         let Version { format } = toml::from_slice(&bytes).map_err(|it| unreadable(it.message()))?;
         if format > FORMAT {
+            // A flipped bit can raise the number too.
+            let was_ours = |Checked { manifest, checksum }| {
+                checksum == Some(Self { format: FORMAT, ..manifest }.checksum())
+            };
+            if (format ^ FORMAT).is_power_of_two() && toml::from_slice(&bytes).is_ok_and(was_ours) {
+                let cause = format!(
+                    "it names the newer format {format}, but has the checksum of format {FORMAT}"
+                );
+                return Err(unreadable(&cause));
+            }
             return Err(DataDirError::NewerFormat { path: folder.into(), format });
         }
         let Checked { manifest, checksum } =

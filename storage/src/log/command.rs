@@ -8,7 +8,9 @@ use crate::admin::Intervention;
 use crate::bridge::{RejectedIncoming, Rejection};
 use crate::format;
 use crate::identity::Principal;
-use crate::ids::{Cut, DelayedId, LiveIncarnations, ProposerId, QueueId, SessionHandle, ShardId};
+use crate::ids::{
+    ConnectionId, Cut, DelayedId, LiveIncarnations, ProposerId, QueueId, SessionHandle, ShardId,
+};
 use crate::message::Message;
 use crate::policy::{Declaration, Declarer, Policies, Quota};
 use crate::route::{ShardPublish, Targets};
@@ -61,6 +63,8 @@ pub(crate) enum Command {
     Confirm(Vec<u64>),
     /// Replaces the shards that the outbox counts as down.
     SetDown(Option<DownShards>),
+    /// This client's connection has ended before its CONNECT was answered.
+    AbandonConnect(Box<str>, ConnectionId),
 }
 
 impl Command {

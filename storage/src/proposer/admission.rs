@@ -2,7 +2,8 @@
 //!
 //! A publish is held for one of three reasons:
 //!
-//! - One of its shards has no leader. It has not been proposed then, so it can be given up.
+//! - One of its shards has no leader. It has not been proposed then, so it can be given up. At QoS 0
+//!   it waits only until that shard counts as down.
 //! - Under the `reject` policy, its shards have yet to say whether it fits.
 //! - It must not overtake what its client's last connection has left in an outbox.
 //!
@@ -19,7 +20,7 @@ use super::waiter::{Verdict, WaitId, Waiter};
 use crate::ids::{ConnectionId, ShardId, ShardSet};
 use crate::log::Command;
 use crate::query::Query;
-use crate::request::{Publish, Request};
+use crate::request::{Event, Events, Publish, Request};
 use crate::store::{Completion, FlushScope};
 
 /// A publish is given up once it has heard this often that its shard is down.
@@ -73,17 +74,21 @@ enum Stage {
 
 impl Admission {
     #[inline]
-    pub(super) fn must_hold(&self, pipeline: &Pipeline, request: &Request) -> bool {
+    pub(super) fn must_hold(&mut self, pipeline: &Pipeline, request: &Request) -> bool {
         match request {
             // These free space in full queues, so they must not wait behind a publish.
             Request::Progress(..) | Request::DeadLetterOutgoing(..) => false,
-            Request::Publish(publish)
-                if self.may_hold(pipeline) && self.is_early(pipeline, publish) =>
-            {
-                true
+            Request::Publish(publish) => {
+                (self.may_hold(pipeline) && self.is_early(pipeline, publish))
+                    || self.is_behind_held(request)
             }
-            _ => !self.queues.is_empty() && request.connection().is_none_or(|it| self.holds(it)),
+            _ => self.is_behind_held(request),
         }
+    }
+
+    #[inline]
+    fn is_behind_held(&self, request: &Request) -> bool {
+        !self.queues.is_empty() && request.connection().is_none_or(|it| self.holds(it))
     }
 
     #[inline]
@@ -91,9 +96,13 @@ impl Admission {
         self.rejects || !pipeline.leaderless.is_empty() || !self.leftovers.is_empty()
     }
 
-    fn is_early(&self, pipeline: &Pipeline, publish: &Publish) -> bool {
-        let leftover = self.leftovers.get(&publish.receipt.connection);
-        let on_its_way = leftover.map(|it| it.on_its_way(pipeline)).unwrap_or_default();
+    fn is_early(&mut self, pipeline: &Pipeline, publish: &Publish) -> bool {
+        let connection = publish.receipt.connection;
+        let on_its_way = self.leftovers.get(&connection).map(|it| it.on_its_way(pipeline));
+        if on_its_way.is_some_and(|targets| targets.is_empty()) {
+            self.forget_leftover(connection);
+        }
+        let on_its_way = on_its_way.unwrap_or_default();
         self.rejects || needed_by(publish, pipeline).overlaps(pipeline.leaderless.union(on_its_way))
     }
 
@@ -127,7 +136,7 @@ impl Admission {
     }
 
     pub(super) fn set_leftover(&mut self, connection: ConnectionId, leftover: Leftover) {
-        self.leftovers.insert(connection, leftover);
+        self.leftovers.extend((!leftover.targets.is_empty()).then_some((connection, leftover)));
     }
 
     pub(super) fn forget_leftover(&mut self, connection: ConnectionId) {
@@ -156,6 +165,22 @@ impl Admission {
             self.stirred.push(*connection);
         }
         waits
+    }
+
+    /// Applies [`pass_over_down`] to all that is held. The caller finishes the waits.
+    pub(super) fn pass_over_down(
+        &mut self,
+        pipeline: &mut Pipeline,
+        events: &mut Events,
+    ) -> Vec<WaitId> {
+        for connection in self.fronts.values() {
+            for held in self.queues.get_mut(connection).into_iter().flatten() {
+                if let Some(needed) = pass_over_down(&mut held.request, pipeline, events) {
+                    (held.needed, held.stage) = (needed, Stage::AwaitLeader);
+                }
+            }
+        }
+        self.on_new_leader(pipeline)
     }
 
     /// Returns the connections that have now waited too long for `shard`.
@@ -253,6 +278,7 @@ impl HeldRequest {
             let ahead = leftover.on_its_way(pipeline).intersection(self.needed);
             if !ahead.is_empty() {
                 pipeline.await_outbox(leftover.source, leftover.batch, ahead, wait);
+                self.needed.insert(leftover.source);
             }
         }
         if rejects {
@@ -268,6 +294,26 @@ impl Leftover {
         let has_arrived = |target| pipeline.waits.has_arrived(self.source, self.batch, target);
         self.targets.iter().filter(|target| !has_arrived(*target)).collect()
     }
+}
+
+/// A publish at QoS 0 does not wait for a shard that is down, since that would hold up its
+/// publisher's messages to everyone else. If that changes it, this returns the shards that it still
+/// needs.
+#[cold]
+pub(super) fn pass_over_down(
+    request: &mut Request,
+    pipeline: &Pipeline,
+    events: &mut Events,
+) -> Option<ShardSet> {
+    let Request::Publish(publish) = request else { return None };
+    let Publish { message, targets, receipt, .. } = publish;
+    if receipt.ticket.is_some()
+        || !targets.leave_out(pipeline.down, message, pipeline.batcher.shards())
+    {
+        return None;
+    }
+    events.notify(receipt.connection, Event::Missed);
+    Some(needed_by(publish, pipeline))
 }
 
 fn needed_by(publish: &Publish, pipeline: &Pipeline) -> ShardSet {

@@ -48,6 +48,11 @@ impl Connects {
 
     pub(super) fn connect_again(&mut self, pipeline: &mut Pipeline, connection: ConnectionId) {
         let Some(mut connecting) = self.connecting.remove(&connection) else { return };
+        // Its client may have connected again since, and must not be taken over.
+        if connecting.reply.is_canceled() {
+            let command = Command::AbandonConnect(connecting.connect.client_id.into(), connection);
+            return pipeline.batcher.propose(connecting.shard, command, Urgency::Now);
+        }
         pipeline.batcher.propose(
             connecting.shard,
             Command::Connect(connecting.connect.clone()),
@@ -85,8 +90,9 @@ impl Connects {
     ) -> Option<ConnectionId> {
         let handle = reply.send(result).err()?.ok()?.handle?;
         self.cursors.remove(&handle.connection);
-        let how = Disconnect { discard_will: true, ..Disconnect::default() };
-        let command = Command::Session(handle, SessionCommand::Change(Change::Disconnect(how)));
+        // Its CONNECT has cancelled any earlier will, so its own has to be published.
+        let change = Change::Disconnect(Disconnect::default());
+        let command = Command::Session(handle, SessionCommand::Change(change));
         pipeline.batcher.propose(handle.session.shard, command, Urgency::Now);
         Some(handle.connection)
     }

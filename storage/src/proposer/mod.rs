@@ -20,7 +20,7 @@ mod reads;
 mod waiter;
 mod waits;
 
-use self::admission::{Admission, Held};
+use self::admission::{Admission, Held, pass_over_down};
 pub(crate) use self::batcher::Urgency;
 use self::connects::{Connects, backlog_shards};
 use self::cuts::Cuts;
@@ -41,7 +41,7 @@ use crate::log::{Batch, Command, SessionCommand};
 use crate::notice::{DeliveryCursor, Notice};
 use crate::policy::{Declaration, Declarer};
 use crate::query::{Query, QueryId};
-use crate::request::{Event, Events, Request};
+use crate::request::{Event, Events, Receipt, Request};
 use crate::session::{Change, Progress};
 use crate::store::{Completion, FlushScope};
 use crate::time::Timestamp;
@@ -77,7 +77,10 @@ impl Proposer {
     }
 
     #[inline]
-    pub(crate) fn submit(&mut self, request: Request) {
+    pub(crate) fn submit(&mut self, mut request: Request) {
+        if !self.pipeline.down.is_empty() {
+            pass_over_down(&mut request, &self.pipeline, &mut self.events);
+        }
         if self.admission.must_hold(&self.pipeline, &request) {
             let wait = self.admission.hold(&mut self.pipeline, request);
             wait.into_iter().for_each(|wait| self.finish(wait));
@@ -456,10 +459,15 @@ impl Proposer {
     /// Fails the publishes that were proposed to `shard`, and those that have been held too long.
     pub(crate) fn on_down(&mut self, shard: ShardId) {
         self.pipeline.down.insert(shard);
-        for (connection, part) in self.pipeline.waits.give_up_on(shard) {
+        for (Receipt { connection, ticket, .. }, part) in self.pipeline.waits.give_up_on(shard) {
             self.finish(part);
-            self.fail_held(connection);
+            if ticket.is_some() {
+                self.events.notify(connection, Event::Failing);
+                self.fail_held(connection);
+            }
         }
+        let waits = self.admission.pass_over_down(&mut self.pipeline, &mut self.events);
+        waits.into_iter().for_each(|wait| self.finish(wait));
         let overdue = self.admission.on_down(shard, self.pipeline.down);
         overdue.into_iter().for_each(|connection| self.fail_held(connection));
         self.release_held();

@@ -24,7 +24,6 @@ pub(crate) struct Publishes {
     posted_retained: BTreeMap<(ShardId, ShardId), u64>,
     /// The client ids with a retained update in an outbox, and the batch that posted it.
     via_outbox: HashMap<Box<[u8]>, (ShardId, u64)>,
-
     /// The id that was last given to a message.
     last_body: BodyId,
 }
@@ -36,7 +35,6 @@ impl Publishes {
             has_retained: false,
             posted_retained: BTreeMap::new(),
             via_outbox: HashMap::default(),
-
             last_body: BodyId { origin, number: 0 },
         }
     }

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::waiter::{WaitId, Waiter};
-use crate::ids::{ConnectionId, ShardId, ShardSet};
+use crate::ids::{ShardId, ShardSet};
+use crate::request::Receipt;
 
 pub(crate) struct Waits {
     open: Slab<Wait>,
@@ -179,7 +180,7 @@ impl Waits {
 
     /// Ends the parts for which receipts wait on `shard`, and makes those receipts fail. The caller
     /// finishes the parts.
-    pub(super) fn give_up_on(&mut self, shard: ShardId) -> Vec<(ConnectionId, WaitId)> {
+    pub(super) fn give_up_on(&mut self, shard: ShardId) -> Vec<(Receipt, WaitId)> {
         let mut parts = Vec::new();
         let mut give_up = |milestone: &mut Milestone| {
             let before = milestone.waiting.len();
@@ -189,7 +190,7 @@ impl Waits {
                     return true;
                 };
                 *waiter = Waiter::Unavailable(receipt);
-                parts.push((receipt.connection, *wait));
+                parts.push((receipt, *wait));
                 false
             });
             before - milestone.waiting.len()

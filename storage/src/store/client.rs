@@ -7,7 +7,7 @@ use std::mem::take;
 use super::completion::Completion;
 use super::handle::Store;
 use super::inbox::Inbox;
-use super::mail::{FlushScope, LaneInput, ProposerInput, ProposerMail, ShardRequest};
+use super::mail::{Flushes, LaneInput, ProposerInput, ProposerMail, ShardRequest};
 use crate::cluster::PeerRequest;
 use crate::encoding::Encoder;
 use crate::ids::{ConnectionId, Incarnation, ProposerId, ShardId, ShardSet};
@@ -25,7 +25,6 @@ pub struct StoreClient {
     proposer: Option<Proposer>,
     is_serving: bool,
     rejects_when_full: bool,
-
     random: fastrand::Rng,
     /// Those of the proposers that have ended, and of the requests that none has taken.
     abandoned: Events,
@@ -38,8 +37,7 @@ pub(crate) struct Unposted {
     pub(crate) for_lanes: Vec<Vec<LaneInput>>,
     relays: BTreeMap<Incarnation, (Encoder, Vec<WaitId>)>,
     announcements: Vec<WaitId>,
-    flushes: Vec<WaitId>,
-    flush_scope: Option<FlushScope>,
+    flushes: Flushes<WaitId>,
     /// For the shards of a lane, which takes these itself.
     pub(crate) done: Vec<(ShardId, LeaderTask)>,
     /// The wills that a lone node's connections get, once they are durable.
@@ -58,7 +56,6 @@ impl StoreClient {
             proposer: None,
             is_serving: false,
             rejects_when_full: false,
-
             random: fastrand::Rng::with_seed(seed),
             abandoned: Events::default(),
             unposted: Unposted { for_lanes, ..Unposted::default() },
@@ -250,10 +247,7 @@ impl StoreClient {
                 }
                 Output::Announce(wait) if is_alone => proposer.finish(wait),
                 Output::Announce(wait) => unposted.announcements.push(wait),
-                Output::FlushOthers(scope, wait) => {
-                    unposted.flush_scope = Some(scope.with(unposted.flush_scope));
-                    unposted.flushes.push(wait);
-                }
+                Output::FlushOthers(scope, wait) => unposted.flushes.add(scope, wait),
                 Output::Complete(done) => unposted.completed.push(done),
             }
         }
@@ -282,8 +276,8 @@ impl StoreClient {
         if !unposted.announcements.is_empty() {
             requests.push(PeerRequest::Announce(finishing(take(&mut unposted.announcements))));
         }
-        if let Some(scope) = unposted.flush_scope.take() {
-            let done = finishing(take(&mut unposted.flushes));
+        for (scope, waits) in unposted.flushes.take() {
+            let done = finishing(waits);
             store.flush_retained(incarnation, Some(*index), scope, &done);
             requests.push(PeerRequest::FlushRetained(scope, done));
         }

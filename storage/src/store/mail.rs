@@ -83,10 +83,27 @@ pub struct FlushScope {
     pub skipped: ShardSet,
 }
 
-impl FlushScope {
-    /// A scope that covers this one and `other`.
-    pub fn with(self, other: Option<Self>) -> Self {
-        let Self { queues, skipped } = other.unwrap_or(self);
-        Self { queues: queues.union(self.queues), skipped: skipped.intersection(self.skipped) }
+/// Flushes that are about to begin. Those that leave out the same shards are made as one.
+pub struct Flushes<T>(Vec<(FlushScope, Vec<T>)>);
+
+impl<T> Flushes<T> {
+    pub fn add(&mut self, scope: FlushScope, wait: T) {
+        match self.0.iter_mut().find(|(it, _)| it.skipped == scope.skipped) {
+            Some((shared, waits)) => {
+                shared.queues.extend(scope.queues);
+                waits.push(wait);
+            }
+            None => self.0.push((scope, vec![wait])),
+        }
+    }
+
+    pub fn take(&mut self) -> Vec<(FlushScope, Vec<T>)> {
+        std::mem::take(&mut self.0)
+    }
+}
+
+impl<T> Default for Flushes<T> {
+    fn default() -> Self {
+        Self(Vec::new())
     }
 }

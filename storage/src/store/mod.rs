@@ -29,7 +29,7 @@ pub use self::inbox::Inbox;
 pub(crate) use self::journal_writer::clock_record;
 pub use self::journal_writer::{Appended, JournalWriter};
 pub(crate) use self::mail::LaneInput;
-pub use self::mail::{FlushScope, ProposerInput, ProposerMail, ShardRequest};
+pub use self::mail::{FlushScope, Flushes, ProposerInput, ProposerMail, ShardRequest};
 pub use self::space::{ReplicaSpace, Space, SpaceLevel};
 pub use self::storage::{Storage, Workload};
 pub use self::threads::StoreThreads;

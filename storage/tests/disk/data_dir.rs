@@ -53,6 +53,7 @@ fn a_manifest_that_does_not_fit_is_refused() {
     let good = fs::read_to_string(&manifest).unwrap();
     for (text, complaint) in [
         (b"format = 3\nshards = [1]".to_vec(), "has format 3"),
+        (good.replace("format = 2", "format = 3").into(), "the checksum of format 2"),
         (good.replace("format = 2", "format = 0").into(), "no format 0"),
         (good.replace("xxh3-64", "md5").into(), "\"md5\" is unknown"),
         (good.replace("shards", "shreds").into(), "missing field `shards`"),

@@ -113,6 +113,18 @@ fn every_entry_and_value_arrives_unchanged() {
 }
 
 #[test]
+fn the_old_manifest_put_back_after_the_upgrade_costs_nothing() {
+    let folder = tempdir().unwrap();
+    copy_fixture("alone", folder.path());
+    let (manifest, (log, meta)) =
+        (folder.path().join("manifest.toml"), log_and_meta(folder.path()));
+    let old = fs::read(&manifest).unwrap();
+    try_open(folder.path()).unwrap();
+    fs::write(manifest, old).unwrap();
+    assert_upgraded(folder.path(), &log, &meta);
+}
+
+#[test]
 fn a_write_that_a_crash_tore_is_left_out() {
     let folder = tempdir().unwrap();
     copy_fixture("clustered", folder.path());

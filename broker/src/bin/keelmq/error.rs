@@ -36,8 +36,8 @@ pub enum Error {
     #[error("not every node has answered")]
     NotAllNodes,
     #[error(
-        "the scrub has found a fault. A node of a cluster is rebuilt from the others by itself. A \
-         lone node needs a backup, or `keelmq repair`"
+        "the scrub has found a fault. If that is damage, a node of a cluster is rebuilt from the \
+         others by itself, and a lone node needs a backup or `keelmq repair`"
     )]
     ScrubFinding,
     #[error("timed out")]

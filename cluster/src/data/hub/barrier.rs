@@ -9,7 +9,7 @@
 use std::collections::BTreeMap;
 
 use keelmq_storage::ids::Incarnation;
-use keelmq_storage::store::{Completion, FlushScope};
+use keelmq_storage::store::{Completion, FlushScope, Flushes};
 
 use super::peers::PeerChannels;
 use super::routes::RouteTable;
@@ -19,8 +19,7 @@ use crate::data::message::{Digest, PeerMessage};
 pub(super) struct Barriers {
     /// What waits for the next barrier of each kind.
     next_route_waits: Vec<Completion>,
-    next_flush_waits: Vec<Completion>,
-    next_flush_scope: Option<FlushScope>,
+    next_flushes: Flushes<Completion>,
     /// By number.
     in_progress: BTreeMap<u64, Barrier>,
     last: u64,
@@ -44,8 +43,7 @@ impl Barriers {
 
     /// Drops `wait` once every peer has flushed its retained updates.
     pub(super) fn await_flush(&mut self, scope: FlushScope, wait: Completion) {
-        self.next_flush_scope = Some(scope.with(self.next_flush_scope));
-        self.next_flush_waits.push(wait);
+        self.next_flushes.add(scope, wait);
     }
 
     /// Begins, answers and completes the barriers that are ready. No peer answers for an ended
@@ -63,9 +61,7 @@ impl Barriers {
                 (std::mem::take(&mut self.next_route_waits), routes.digest(channels.incarnation));
             self.begin(waits, |number| PeerMessage::RouteBarrier(number, digest), channels);
         }
-        if let Some(scope) = self.next_flush_scope.take() {
-            let waits = std::mem::take(&mut self.next_flush_waits);
-
+        for (scope, waits) in self.next_flushes.take() {
             self.begin(waits, |number| PeerMessage::FlushBarrier(number, scope), channels);
         }
         for (asker, number, _) in self.peer_route_barriers.extract_if(.., |it| routes.holds(&it.2))

@@ -13,6 +13,9 @@ const SLOW_TICKS: u32 = 3;
 /// After this many the disk has stalled, which is a little over half of `failure_timeout`.
 const STALL_TICKS: u32 = 8;
 
+/// After this many a checkpoint is stuck. RocksDB may hold writes back for seconds on a sound disk.
+const STUCK_TICKS: u32 = 75;
+
 /// A slow write counts for this many ticks.
 const MEMORY_TICKS: u32 = 45;
 
@@ -21,10 +24,12 @@ const PROBE_TICKS: u32 = 10;
 
 #[derive(Default)]
 pub(super) struct DiskWatch {
-    /// What the writers had been given when they were last seen to keep up, and when that was.
+    /// What the writers had been given when they were last seen to keep up.
     workload: Workload,
+    /// The same for the journal alone, and when that was. Clients are served while checkpoints lag.
+    journalled: Workload,
     pub(super) coped_at: Uptime,
-    /// For how many ticks they have not.
+    /// For how many ticks the writers have not kept up.
     waited_ticks: u32,
     slow_writes: u32,
     /// Since the last slow write.
@@ -35,9 +40,12 @@ impl DiskWatch {
     /// Returns whether the disk should be given something to write.
     pub(super) fn tick(&mut self, storage: &Storage, now: Uptime) -> bool {
         if storage.has_coped_with(self.workload) {
-            (self.workload, self.coped_at, self.waited_ticks) = (storage.workload(), now, 0);
+            (self.workload, self.waited_ticks) = (storage.workload(), 0);
         } else {
             self.waited_ticks += 1;
+        }
+        if storage.has_journalled(self.journalled) && self.waited_ticks < STUCK_TICKS {
+            (self.journalled, self.coped_at) = (storage.workload(), now);
         }
         // A large checkpoint takes long on any disk, and no acknowledgement waits for it.
         let is_late = self.waited_ticks >= SLOW_TICKS && !storage.has_journalled(self.workload);

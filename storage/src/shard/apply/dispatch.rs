@@ -3,7 +3,7 @@
 use super::bridge::{dead_letter_incoming, dead_letter_outgoing};
 use super::expiry::expire_timer;
 use super::intervention::intervene;
-use super::lifecycle::{connect, disconnect, disconnect_where, run_deadlines};
+use super::lifecycle::{abandon_connect, connect, disconnect, disconnect_where, run_deadlines};
 use super::membership::take_assignments;
 use super::publish::{count_rejected, store_publish};
 use super::subscribe::{enqueue_retained, subscribe, unsubscribe};
@@ -59,6 +59,9 @@ pub(crate) fn apply_command(
         }
         Command::SetQuota(quota) => shard.context.quota = quota,
         Command::Connect(it) => connect(shard, *it, effects)?,
+        Command::AbandonConnect(client_id, connection) => {
+            abandon_connect(shard, &client_id, connection, effects)?
+        }
         Command::Session(handle, command) => {
             if shard.sessions.held_by(handle).is_some() {
                 apply_to_session(shard, handle.session.id, command, effects)?;

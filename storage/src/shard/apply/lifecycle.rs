@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::membership::{announce_presence, return_jobs};
 use crate::drops::DropCause;
 use crate::error::StoreError;
-use crate::ids::{ConnectionKey, Incarnation, QueueId, SessionHandle};
+use crate::ids::{ConnectionId, ConnectionKey, Incarnation, QueueId, SessionHandle};
 use crate::notice::ConnectAnswer;
 use crate::session::{Connect, Connected, Disconnect, OtherUser};
 use crate::shard::effects::Effects;
@@ -64,6 +64,22 @@ pub(crate) fn connect(
     }
     attach(shard, id, connect, holder);
     answer_connect(shard, id, holder, effects)
+}
+
+/// Releases the session, if that CONNECT has got it.
+pub(super) fn abandon_connect(
+    shard: &mut Shard,
+    client_id: &str,
+    connection: ConnectionId,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
+    let holder = ConnectionKey { incarnation: shard.incarnations.current, connection };
+    match shard.sessions.find(client_id) {
+        Some((id, session)) if session.record.holder() == Some(holder) => {
+            disconnect(shard, id, Disconnect::default(), effects)
+        }
+        _ => Ok(()),
+    }
 }
 
 fn create(shard: &mut Shard, connect: &Connect) -> QueueId {

@@ -72,6 +72,7 @@ fn open(folder: &Path, config: &Config, may_change: bool) -> Result<(Storage, u8
     let (opened, account) = folder::salvage(dir, min_free_space)?;
     let storage = Storage::of(opened, Retry::never());
     if account != folder::NO_DAMAGE {
+        Recovery::distrust(&storage)?;
         let report = keelmq_storage::repair::repair(&storage, shards)?;
         _ = writeln!(io::stdout(), "In {}:\n{account}\n{report}\n", folder.display());
     }
