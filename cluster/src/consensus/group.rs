@@ -514,6 +514,11 @@ impl RaftGroup {
         self.doubt.as_ref().is_some_and(|doubt| doubt.floor.is_none())
     }
 
+    /// Whether it has started again without any data, and has yet to catch up.
+    pub(crate) fn has_lost_all(&self) -> bool {
+        self.doubt.as_ref().is_some_and(|doubt| doubt.loss == Loss::Total)
+    }
+
     /// Whether only `keelmq cluster recover` can end its silence.
     pub(crate) fn is_hopeless(&self) -> bool {
         self.doubt.as_ref().is_some_and(|doubt| doubt.is_hopeless)

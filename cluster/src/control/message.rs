@@ -39,6 +39,8 @@ pub(super) enum ControlMessage {
         metadata: ClusterMetadata,
     },
     SnapshotInstalled(u64),
+    /// The sender's time, for a node that has lost its clock with its data.
+    Time(Timestamp),
 
     /// To all members. For the controller it is also the request for a lease.
     Report(Report),

@@ -559,6 +559,9 @@ impl<N: Network> Control<N> {
                         .as_ref()
                         .is_some_and(|it| it.members.contains_key(&from))
                 {
+                    let time = ControlMessage::Time(self.time.at(now));
+                    self.outgoing
+                        .extend((!self.metadata_group.raft.has_lost_all()).then_some((from, time)));
                     self.outgoing.extend(self.metadata_group.snapshot().map(|it| (from, it)));
                 }
                 self.metadata_group.receive(from, message, now.uptime)
@@ -581,6 +584,9 @@ impl<N: Network> Control<N> {
                 if self.lease_holder.on_grant(incarnation, asked_at, listed) {
                     self.time.follow(time, now.uptime.saturating_sub(asked_at), now);
                 }
+            }
+            ControlMessage::Time(time) if self.metadata_group.raft.has_lost_all() => {
+                self.time.borrow(time, now)
             }
             ControlMessage::NotAMember => self.node.leave()?,
             ControlMessage::Gone(node) if self.reports.current_of(node, now.uptime).is_none() => {

@@ -66,6 +66,14 @@ impl ClusterTime {
         self.source = TimeSource::Report;
     }
 
+    /// A node that has lost its stored clock has only the date, which may be far from the cluster's
+    /// time. It takes a peer's clock for its own, in case it is elected before anyone has a grant.
+    pub(super) fn borrow(&mut self, time: Timestamp, now: Moment) {
+        if self.source == TimeSource::OwnClock {
+            self.approach(time, now);
+        }
+    }
+
     /// The grant may have been on its way for any part of the round trip.
     pub(super) fn follow(&mut self, granted: Timestamp, round_trip: Duration, now: Moment) {
         self.learn(granted, now);

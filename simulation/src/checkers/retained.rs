@@ -42,9 +42,10 @@ pub(super) fn no_stored_value_follows_a_newer_update(history: &History) -> Verdi
     for ((session, _), received) in by_position.into_iter().filter(|it| it.1.way() == Way::Ordinary)
     {
         let label = received.label;
-        // In a cluster, an update that was never acknowledged may reach a queue and not the store.
+        // An update that was never acknowledged may reach a queue, and not the lane or the node that
+        // would retain it.
         let is_stored = received.is_retained
-            || history.layout.is_lone()
+            || (history.layout.is_lone() && history.layout.lanes == 1)
             || (!label.is_will() && history.publishes[label.attempt].acked.is_some());
         if history.original(label).retain && is_stored && !history.is_unordered(label) {
             let newest = newest.entry((session, &received.topic)).or_insert(label);

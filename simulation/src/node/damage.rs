@@ -49,8 +49,7 @@ impl Disks {
     /// The node must be down, and its journal sound.
     pub fn damage(&mut self, damage: Damage, rng: &mut Rng) {
         self.may_be_harmed = true;
-        let files = self.journal.list().unwrap();
-        let (name, len) = files[rng.usize(..files.len())];
+        let Some((name, len)) = rng.choice(self.journal.list().unwrap()) else { return };
         let (last, offset) = self.look().journal.last_block();
         let flip = |at: u64, bit: u8| move |bytes: &mut Vec<u8>| bytes[at as usize] ^= 1 << bit;
         match damage {

@@ -59,6 +59,11 @@ impl Observer {
         }
     }
 
+    /// The store has to learn that a connection no longer waits for its answer.
+    pub(super) fn forget_abandoned(&mut self) {
+        self.connects.retain(|it| !it.reply.as_ref().is_some_and(Reply::is_canceled));
+    }
+
     /// Notes the answers that have come, and passes them on.
     pub(super) fn forward(&mut self, now: Timestamp, history: &mut History) {
         let index = |id: ConnectionId| self.connections.get(&id).copied();

@@ -87,6 +87,7 @@ impl WorkerThread {
         self.clients.retain_mut(|(task, connection)| {
             let output = task.run(&mut self.worker, now, rng);
             observer.borrow_mut().connections.extend(task.endpoint.id().zip(*connection));
+            observer.borrow_mut().forget_abandoned();
             let Some((mut last, stream)) = output.and_then(|it| Some((it, task.stream.take()?)))
             else {
                 return true;
@@ -95,6 +96,7 @@ impl WorkerThread {
             false
         });
         self.run_bridge(now, rng);
+        observer.borrow_mut().forget_abandoned();
         if self.has_requests.take(rng) {
             self.worker.run_proposer();
         }

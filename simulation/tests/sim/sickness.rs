@@ -92,7 +92,7 @@ fn an_old_image_is_found_out_although_its_first_starts_reached_nobody() {
 
 #[test]
 fn a_disconnect_behind_a_packet_that_waits_for_a_hung_disk_still_discards_the_will() {
-    let mut world = World::formed(0, Layout::of(1, 0));
+    let mut world = World::formed(0, Layout::of(1, 1));
     let (watcher, device) = (world.client_on(0, false), world.add_client(NEVER));
     world.listen(watcher, "t");
     let will = world.draft("t", QoS::AtMostOnce);

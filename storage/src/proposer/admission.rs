@@ -8,7 +8,8 @@
 //! - It must not overtake what its client's last connection has left in an outbox.
 //!
 //! Its connection's later requests wait behind it, and other connections go on. A read waits for
-//! all that was held before it, except for what needs a shard that is missing.
+//! all that was held before it, except for what needs a shard that is missing. If a read of retained
+//! messages passes an update in that way, the update is given up: its recipients are chosen already.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -40,6 +41,8 @@ pub(crate) struct Admission {
     reads: VecDeque<(u64, Held)>,
     leftovers: HashMap<ConnectionId, Leftover>,
     last_number: u64,
+    /// The connections with a retained update that a read has passed.
+    pub(super) overtaken: Vec<ConnectionId>,
 }
 
 pub(crate) enum Held {
@@ -222,17 +225,18 @@ impl Admission {
         // Unless a shard is missing, no read can go before the first.
         let candidates = if pipeline.leaderless.is_empty() { 1 } else { usize::MAX };
         let index = self.reads.iter().take(candidates).position(|(number, read)| {
-            // A subscriber could miss a retained update that is held, so it waits out an election.
-            let missing = match read {
-                Held::FlushRetained(scope, _) => scope.skipped,
-                Held::Request(Request::FlushRetained(..) | Request::ReadRetained(..)) => {
-                    pipeline.down
-                }
-                Held::Request(_) => pipeline.leaderless,
-            };
+            let missing = read.skipped(pipeline).unwrap_or(pipeline.leaderless);
             self.fronts.range(..number).all(|(_, it)| self.is_blocked_by(*it, missing))
         })?;
-        self.reads.remove(index).map(|(_, read)| (read, true))
+        let (number, read) = self.reads.remove(index)?;
+        if let Some(skipped) = read.skipped(pipeline) {
+            let is_missed = |held: &HeldRequest| {
+                held.retainer(pipeline).is_some_and(|it| !skipped.contains(it))
+            };
+            let passed = self.fronts.range(..number).map(|(_, connection)| *connection);
+            self.overtaken.extend(passed.filter(|it| self.queues[it].iter().any(is_missed)));
+        }
+        Some((read, true))
     }
 
     fn pop_first_of(
@@ -258,7 +262,27 @@ impl Admission {
     }
 }
 
+impl Held {
+    /// The shards that it does without, if it is part of a read of retained messages. Such a read
+    /// waits out an election.
+    fn skipped(&self, pipeline: &Pipeline) -> Option<ShardSet> {
+        match self {
+            Self::FlushRetained(scope, _) => Some(scope.skipped),
+            Self::Request(Request::FlushRetained(..) | Request::ReadRetained(..)) => {
+                Some(pipeline.down)
+            }
+            Self::Request(_) => None,
+        }
+    }
+}
+
 impl HeldRequest {
+    /// The shard that is to retain it.
+    fn retainer(&self, pipeline: &Pipeline) -> Option<ShardId> {
+        let Request::Publish(Publish { message, targets, .. }) = &self.request else { return None };
+        targets.retain.then(|| pipeline.batcher.shard_of(message.parts().topic))
+    }
+
     /// Begins the wait for a publish's verdict, unless one of its shards has no leader.
     fn ask(
         &mut self,

@@ -267,6 +267,9 @@ impl Proposer {
 
     fn release_held(&mut self) {
         while let Some(next) = self.admission.pop_decided(&self.pipeline) {
+            std::mem::take(&mut self.admission.overtaken)
+                .into_iter()
+                .for_each(|it| self.fail_held(it));
             match next {
                 (Held::Request(Request::Publish(publish)), false) => {
                     self.events
