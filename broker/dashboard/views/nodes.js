@@ -112,13 +112,14 @@ function figures({ nodes: members, shards, replicas, tolerated_failures: spare }
 function nodeFacts(node, { stats: { data } }, member) {
   const [own, rates] = [data?.nodes.find((it) => it.node === node), data?.byNode.get(node)];
   const [free, size] = [own?.disk_free_bytes ?? 0, own?.disk_size_bytes];
+  const sickness = member && SICK_DISKS[member.disk];
   return facts([
     ['Address', member && name(member.address)],
     ['Zone', member?.zone && name(member.zone)],
     ['Shards', member && `Holds ${member.copies}, leads ${member.leads}`],
     ['Metadata group', member && (member.voter ? 'Votes' : 'Does not vote')],
     ['Catching up', member?.behind ? plural(member.behind, 'replica') : null],
-    ['Disk state', member && SICK_DISKS[member.disk] && badge('bad', SICK_DISKS[member.disk] ?? '')],
+    ['Disk state', sickness && badge('bad', sickness)],
     ['Connections', count(own?.connections)],
     ['Messages/s', own && `${compact(rates?.received)} in, ${compact(rates?.sent)} out`],
     ['Commit p99', own && latency(rates?.p99)],

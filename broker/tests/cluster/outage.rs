@@ -44,7 +44,8 @@ impl Site {
         for node in &self.cluster.nodes[..2] {
             let is_refused = async || match Client::connect(&node.target(), connect.clone()).await {
                 Err(error) if error.is_timeout() => Err(error),
-                other => Ok(assert!(other.is_err())),
+                Err(_) => Ok(()),
+                Ok(_) => panic!("a client of a dead shard was let in"),
             };
             eventually("a refusal", is_refused).await;
             node.cluster_where(|it| it.nodes[2].state == "down" && it.problem.is_none()).await;

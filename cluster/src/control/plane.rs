@@ -488,14 +488,13 @@ impl<N: Network> Control<N> {
                 self.node.witness.admit(from, stamp).err()?,
             ))
         });
+        let own_process = is_same_cluster.then(|| self.node.witness.stamp().process);
         let mut address = exposure.as_ref().and_then(|_| self.address_of(from));
         for message in frame::items(items) {
             match (message, cluster) {
                 // Two old copies may each expose the other.
-                (ControlMessage::OldCopy(process, seen), _) if is_same_cluster => {
-                    if process == self.node.witness.stamp().process {
-                        return Err(self.node.on_exposed(seen));
-                    }
+                (ControlMessage::OldCopy(process, seen), _) if own_process == Some(process) => {
+                    return Err(self.node.on_exposed(seen));
                 }
                 (ControlMessage::Hello(_, info), _) if exposure.is_some() => {
                     address = Some(info.address)

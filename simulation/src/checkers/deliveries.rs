@@ -6,6 +6,7 @@ use keelmq_protocol::{QoS, matches};
 
 use super::Verdict;
 use crate::history::{History, Label, Received, Way};
+use crate::topics::BRIDGED_IN;
 use crate::topics::{DEAD, GROUP};
 
 pub(super) fn only_what_was_published_arrives(history: &History) -> Verdict {
@@ -112,8 +113,14 @@ pub(super) fn direct_messages_arrive_once_and_in_publish_order(history: &History
         let (mut seen, mut latest) = (BTreeSet::<(Way, Label)>::new(), BTreeMap::new());
         for received in connection.direct.iter().filter(|it| !it.is_retained) {
             let label = received.label;
-            ensure!(seen.insert((received.way(), label)), "connection {id} got {label:?} twice");
-            if is_ordered(history, received) {
+            // A bridge's publish that was given up for a shard that is down comes again with the same
+            // label, where a client's gets a new one.
+            let may_be_resent = received.topic == BRIDGED_IN
+                && !connection.is_upstream
+                && !history.layout.is_lone();
+            let is_first = seen.insert((received.way(), label));
+            ensure!(is_first || may_be_resent, "connection {id} got {label:?} twice");
+            if is_first && is_ordered(history, received) {
                 let before = latest.insert(flow(history, received), label);
                 ensure!(before < Some(label), "connection {id} got {label:?} after {before:?}");
             }
