@@ -118,7 +118,7 @@ fn suspicion(storage: &Storage) -> Result<Option<Loss>, StoreError> {
     let cause = if storage.journal.value(TEAR_KEY).is_some() {
         "this node's last write is incomplete"
     } else if created.is_some_and(|created: Option<_>| created != storage.journal.created()) {
-        "this node's data folder is a copy, and may be an old one"
+        "this node's journal/head-0 is a new file, so its data folder may be an old copy"
     } else {
         return Ok(None);
     };

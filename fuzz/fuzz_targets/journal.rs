@@ -12,6 +12,8 @@ mod buffer;
 mod files;
 #[path = "../../storage/src/journal/frame.rs"]
 mod frame;
+#[path = "../../storage/src/journal/note.rs"]
+mod note;
 #[path = "../../storage/src/journal/reader.rs"]
 mod reader;
 #[path = "../../storage/src/journal/record.rs"]
@@ -168,6 +170,18 @@ impl Files for Stream {
     }
 
     fn sync_folder(&self) -> io::Result<()> {
+        unreachable!()
+    }
+
+    fn write_note(&self, _: &[u8; note::NOTE_LEN]) -> io::Result<()> {
+        unreachable!()
+    }
+
+    fn read_note(&self) -> io::Result<[u8; note::NOTE_LEN]> {
+        unreachable!()
+    }
+
+    fn created(&self) -> Option<std::time::SystemTime> {
         unreachable!()
     }
 }

@@ -69,10 +69,7 @@ impl Tokens {
     pub fn load(Config { admin, node, .. }: &Config) -> Result<Self, Error> {
         let load = |key, named: &Option<PathBuf>, default| {
             let path = named.clone().unwrap_or_else(|| node.data_dir.join(default));
-            let token = match read_secret(&path) {
-                Err(it) if it.kind() == ErrorKind::NotFound && named.is_none() => create(&path),
-                read => read,
-            };
+            let token = if named.is_some() { read_secret(&path) } else { read_or_create(&path) };
             token.map(|token| (token, path.clone())).map_err(|it| Error::file(key, &path, it))
         };
         let (full, _) = load(FULL_KEY, &admin.token_file, "admin.token")?;
@@ -104,6 +101,17 @@ impl Tokens {
         let role = role.or(is(&self.read_only).then_some(Role::ReadOnly));
         role.filter(|_| scheme.eq_ignore_ascii_case(b"bearer "))
     }
+}
+
+/// For a file that the broker has made. One that is damaged would lock the operator out.
+fn read_or_create(path: &Path) -> io::Result<String> {
+    match read_secret(path) {
+        Ok(token) if !token.contains(char::is_control) => return Ok(token),
+        Err(error) if error.kind() == ErrorKind::NotFound => {}
+        Err(error) if error.raw_os_error().is_some() => return Err(error),
+        Ok(_) | Err(_) => tracing::warn!("{} is damaged, and gets a new token", path.display()),
+    }
+    create(path)
 }
 
 fn create(path: &Path) -> io::Result<String> {

@@ -46,6 +46,18 @@ async fn the_token_is_private_random_and_kept() {
 }
 
 #[tokio::test]
+async fn a_token_that_is_damaged_in_the_data_folder_is_replaced() {
+    let mut broker = Broker::start("").await;
+    for damaged in [&b""[..], &[0; 49], &[0xff; 49]] {
+        broker.stop(Stop::Term).await;
+        fs::write(broker.setup.data_dir().join("admin.token"), damaged).unwrap();
+        broker.resume().await;
+        broker.logged(&["admin.token is damaged"]).await;
+        assert!(broker.setup.keelmq(&["status"]).await.status.success());
+    }
+}
+
+#[tokio::test]
 async fn a_token_file_is_trimmed_and_must_hold_something() {
     let setup = Setup::new("admin.token_file = 'token'");
     assert!(setup.refusal().await.contains("token"));

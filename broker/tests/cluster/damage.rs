@@ -6,8 +6,8 @@ use keelmq_conformance::wire::Version;
 use rustix::process::Signal;
 
 use crate::harness::{
-    Broker, Cluster, Stop, copy_over, eventually, expect_numbers, files, flip_bit, messages,
-    padded, persistent,
+    Broker, Cluster, Stop, copy_over, eventually, expect_numbers, files, flip_bit, message,
+    messages, padded, persistent,
 };
 
 const TOML: &str = "storage.shards = 2";
@@ -283,4 +283,39 @@ async fn a_majority_that_has_set_its_data_aside_keeps_it_for_recover() {
     cluster.nodes.iter_mut().for_each(Broker::spawn);
     cluster.settle(3).await;
     expect_numbers(&mut cluster[1].connect(persistent(Version::V5, "away")).await, 0..100).await;
+}
+
+#[tokio::test]
+async fn a_scrub_finds_every_kind_and_size_of_stored_message_sound() {
+    let toml =
+        "[[queues]]\ngroup = 'workers'\nfilter = '#'\n[[streams]]\nname = 'all'\nfilter = '#'";
+    let mut cluster = Cluster::start(3, &format!("{TOML}\n{toml}")).await;
+    for id in ["a", "b", "c"] {
+        cluster[0].subscribe_and_leave(persistent(Version::V5, id), "#", 2).await;
+    }
+    // One replica gets the first half by a snapshot, and checkpoints at other times.
+    cluster[2].stop(Stop::Term).await;
+    for half in 0..2 {
+        for (number, bytes) in [10, 600, 3000, 20_000, 300_000].into_iter().enumerate() {
+            let topics = [format!("t/{half}/{number}"), "$delayed/3600/later".into()];
+            cluster[0]
+                .publish(topics.map(|it| padded(message(&it, 2, number), bytes).retain()))
+                .await;
+        }
+        if half == 0 {
+            cluster[2].wipe();
+            cluster[2].spawn();
+            cluster.settle(3).await;
+            cluster[1].restart(Stop::Term).await;
+            cluster.settle(3).await;
+        }
+    }
+    let is_compared = async || {
+        let (table, is_sound) = cluster[0].scrub().await;
+        assert!(is_sound, "{table}");
+        let scrubs = cluster[0].api::<keelmq::api::Scrubs>("scrub").await.unwrap().nodes;
+        // A shard whose lead moves meanwhile is left out.
+        (scrubs.iter().map(|it| it.compared_shards).sum::<u8>() >= 2).then_some(()).ok_or(table)
+    };
+    eventually("both shards to be compared", is_compared).await;
 }

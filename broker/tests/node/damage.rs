@@ -188,9 +188,7 @@ fn a_lone_node_refuses_to_start_without_what_it_has_acknowledged() {
             };
             let error = broker.setup.refusal().await;
             assert!(expected.iter().all(|words| error.contains(words)), "{error}");
-            if !matches!(loss, ShardCount) {
-                expect_repair(&mut broker, 30).await;
-            }
+            expect_repair(&mut broker, if matches!(loss, ShardCount) { 100 } else { 30 }).await;
         },
     );
 }

@@ -56,7 +56,7 @@ impl StatusSources<'_> {
             "it is fetching routes".into()
         } else if !behind.is_empty() {
             let awaited = waiting_for(&mut replicas.awaited.iter());
-            format!("{} of its replicas have yet to catch up{awaited}", behind.len())
+            format!("its replicas have yet to catch up in {} of the shards{awaited}", behind.len())
         } else if group.is_in_doubt() && group.config().voters.contains(&self.node.id) {
             format!(
                 "its copy of the metadata has yet to catch up{}",

@@ -177,7 +177,10 @@ impl StatusSources<'_> {
             address: member.address.to_string(),
             zone: metadata.zones.get(&id).cloned(),
             standing: member.standing,
-            is_up: health.is_some() || self.gossip.peers().any(|peer| peer.id == id),
+            // Gossip takes many seconds to give a node up, so it counts only for one that is new.
+            is_up: health.is_some()
+                || (self.reports.latest(id).is_none()
+                    && self.gossip.peers().any(|peer| peer.id == id)),
             is_serving: member.lease.is_some() && health.is_some_and(|it| it.is_serving),
             is_voter: self.metadata_group.raft.config().voters.contains(&id),
             connections: health.map_or(0, |it| it.connections),

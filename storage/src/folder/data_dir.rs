@@ -248,11 +248,14 @@ pub enum DataDirError {
         .path.display()
     )]
     ShardCount { path: PathBuf, stored: u8, wanted: u8 },
-    #[error("cannot understand {}: {cause}. Restore the file from a copy", .path.display())]
+    #[error(
+        "cannot understand {}: {cause}. Restore the file from a copy, or run `keelmq repair`",
+        .path.display()
+    )]
     UnreadableManifest { path: PathBuf, cause: String },
     #[error(
-        "{} holds data but no {MANIFEST}. Restore that file from a copy, or set `data_dir` \
-         to an empty folder",
+        "{} holds data but no {MANIFEST}. Restore that file from a copy, run `keelmq repair`, or \
+         set `data_dir` to an empty folder",
         .path.display()
     )]
     NoManifest { path: PathBuf },

@@ -66,7 +66,7 @@ pub(super) fn upgrade_from(
 }
 
 /// Every commit of format 1 stores the clock.
-fn has_keys_to_move(source: &dyn Snapshot) -> Result<bool, DiskError> {
+pub(super) fn has_keys_to_move(source: &dyn Snapshot) -> Result<bool, DiskError> {
     let mut is_found = false;
     source.scan(Family::Meta, END, &[0xff, 0xff], &mut |key, _| {
         is_found |= NODE_KEYS.contains(&key);

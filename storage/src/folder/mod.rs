@@ -12,12 +12,14 @@
 pub(crate) mod data_dir;
 mod format_1;
 mod journal_dir;
+mod lost_manifest;
 mod manifest;
 mod set_aside;
 mod staging;
 
 pub use self::data_dir::{DataDir, DataDirError};
 use self::journal_dir::JournalDir;
+pub use self::lost_manifest::remake_manifest;
 pub use self::set_aside::{
     Remains, folders_set_aside, forget_damage, record_damage, recorded_damage,
 };

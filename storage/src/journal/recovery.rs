@@ -39,6 +39,12 @@ pub(super) fn open(
         index.apply([Change::Value(TEAR_KEY.into(), Some(Bytes::new()))], tail.position);
     }
     if !is_new {
+        if heads.intact < 2 {
+            let folder = files.path().display();
+            tracing::warn!(
+                "head-0 or head-1 in {folder} is unreadable, and is made again from the other"
+            );
+        }
         heads.secure(&**files, &head)?;
     }
     let mut stream = Stream::new(Arc::clone(files), options, &listing, (heads, &head), index, tail);

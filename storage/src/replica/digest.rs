@@ -27,6 +27,11 @@ const FAMILIES: [Family; 6] = [
 /// What reading a key costs beyond its bytes.
 const KEY_COST_BYTES: usize = 64;
 
+const KEYS_PER_SCAN: usize = 256;
+
+/// A key and its value.
+type Item = (Vec<u8>, Vec<u8>);
+
 /// Reads a snapshot of a shard, a little at a time.
 pub struct DigestReader {
     shard: ShardId,
@@ -60,25 +65,34 @@ impl DigestReader {
             if *budget_bytes == 0 {
                 return Ok(None);
             }
-            let (mut digest, mut failure) = (self.digest, None);
-            let mut next = (self.next.0 + 1, format::key(self.shard, &[], &[]));
-            self.scan(family, (&self.next.1, &format::end_of(self.shard)), &mut |key, value| {
+            let items = self.next_items(family, *budget_bytes)?;
+            if items.is_empty() {
+                self.next = (self.next.0 + 1, format::key(self.shard, &[], &[]));
+            }
+            for (key, value) in items {
                 if *budget_bytes == 0 {
-                    next = (self.next.0, key.to_vec());
-                    return Scan::Stop;
+                    return Ok(None);
                 }
-                let mut bytes = KEY_COST_BYTES;
-                let mut add = |part: &[u8]| {
+                let (mut digest, mut bytes) = (self.digest, KEY_COST_BYTES);
+                self.show(family, &key, &value, &mut |part| {
                     (digest, bytes) = (xxh3_64_with_seed(part, digest), bytes + part.len());
-                };
-                failure = self.show(family, key, value, &mut add).err();
+                })?;
+                (self.digest, self.next.1) = (digest, key_after(&key));
                 *budget_bytes = budget_bytes.saturating_sub(bytes);
-                if failure.is_some() { Scan::Stop } else { Scan::Next }
-            })?;
-            failure.map_or(Ok(()), Err)?;
-            (self.next, self.digest) = (next, digest);
+            }
         }
         Ok(Some(self.digest))
+    }
+
+    /// Copies keys and their values out, because a snapshot cannot be read while it is scanned.
+    fn next_items(&self, family: Family, max_bytes: usize) -> Result<Vec<Item>, DiskError> {
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        self.scan(family, (&self.next.1, &format::end_of(self.shard)), &mut |key, value| {
+            items.push((key.to_vec(), value.to_vec()));
+            bytes += KEY_COST_BYTES + value.len();
+            if bytes < max_bytes && items.len() < KEYS_PER_SCAN { Scan::Next } else { Scan::Stop }
+        })?;
+        Ok(items)
     }
 
     /// Shows `add` the parts of a key and its value that all replicas share.

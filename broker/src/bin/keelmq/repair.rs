@@ -41,6 +41,11 @@ pub fn repair(config: &Config) -> Result<(), Error> {
     if config.cluster.is_some() {
         return Err(Error::Clustered);
     }
+    if let Some(shards) = folder::remake_manifest(folder)? {
+        print_progress(format_args!(
+            "Made a new manifest.toml, for the {shards} shards in the database"
+        ));
+    }
     let dir = DataDir::open(folder, None, config.storage.shards)?;
     let shards = dir.shards();
     print_progress(format_args!("Reading all files in {}", dir.path().display()));
