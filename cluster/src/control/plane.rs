@@ -550,18 +550,8 @@ impl<N: Network> Control<N> {
         match message {
             ControlMessage::Gossip(packet) => self.gossip.receive(&packet),
             ControlMessage::Raft(message) => {
-                // A node that has lost all its data learns from this whom it has to ask.
-                if let RaftMessage::Inquiry { sure_up_to: Some(0), .. } = message
-                    && self
-                        .metadata_group
-                        .metadata
-                        .as_ref()
-                        .is_some_and(|it| it.members.contains_key(&from))
-                {
-                    let time = ControlMessage::Time(self.time.at(now));
-                    self.outgoing
-                        .extend((!self.metadata_group.raft.has_lost_all()).then_some((from, time)));
-                    self.outgoing.extend(self.metadata_group.snapshot().map(|it| (from, it)));
+                if let RaftMessage::Inquiry { sure_up_to: Some(0), .. } = message {
+                    self.brief(from, now);
                 }
                 self.metadata_group.receive(from, message, now.uptime)
             }
@@ -603,6 +593,22 @@ impl<N: Network> Control<N> {
             _ => {}
         }
         Ok(())
+    }
+
+    /// Tells a node that has lost all its data the time and whom it has to ask, or that it had left.
+    fn brief(&mut self, node: NodeId, now: Moment) {
+        let group = &self.metadata_group;
+        let Some(metadata) = &group.metadata else { return };
+        // Only a controller that still has a lease is sure to know all members.
+        let is_sure = self.controller.is_some()
+            && self.lease_holder.lease().is_some_and(|(_, end)| now.uptime < end);
+        if metadata.members.contains_key(&node) {
+            let time =
+                (!group.raft.has_lost_all()).then(|| ControlMessage::Time(self.time.at(now)));
+            self.outgoing.extend(time.into_iter().chain(group.snapshot()).map(|it| (node, it)));
+        } else if is_sure {
+            self.outgoing.push((node, ControlMessage::NotAMember));
+        }
     }
 
     fn on_hello_reply(&mut self, via: Address, info: NodeInfo) {
