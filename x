@@ -17,7 +17,7 @@ Usage: ./x COMMAND [ARGS]
   image [ARGS]   Build the Docker image `keelmq`; ARGS go to `docker build`
   deb            Leave a Debian package in target/debian
   faults [ARGS]  Check that the Compose cluster loses nothing through 100 faults; needs that
-                 image and 20 minutes. ARGS go to `keelmq-conformance durability`
+                 image and 35 minutes. ARGS go to `keelmq-conformance durability`
   help           Print this
 
 Missing system packages are installed with apt-get. RocksDB is set up once, in
