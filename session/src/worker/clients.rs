@@ -232,9 +232,11 @@ impl Client {
     }
 
     /// With no acknowledgement, the client sends its publish again when it is back.
-    pub(super) fn on_unavailable(&mut self) {
+    ///
+    /// To a node that is cut off every shard looks unavailable, but another node may reach them all.
+    pub(super) fn on_unavailable(&mut self, is_leased: bool) {
         self.withholds_acks = true;
-        self.close(UNAVAILABLE);
+        self.close(if is_leased { UNAVAILABLE } else { LEASE_LOST });
     }
 
     /// Gives the connection a turn.

@@ -256,6 +256,7 @@ impl Worker {
 
     #[inline]
     fn on_event(&mut self, to: ConnectionId, event: &Event) {
+        let is_leased = || self.shared.service.is_leased(self.now.uptime);
         match (event, self.clients.get(to)) {
             (Event::Committed(receipt), _) => self.on_outcome(*receipt, true),
             (Event::Rejected(receipt), _) => self.on_outcome(*receipt, false),
@@ -265,12 +266,12 @@ impl Worker {
             }
             (Event::Unavailable(receipt), client) => {
                 match client.filter(|_| receipt.ticket.is_some()) {
-                    Some(client) => client.on_unavailable(),
+                    Some(client) => client.on_unavailable(is_leased()),
                     None => self.clients.count_drops(DropCause::Unavailable, 1),
                 }
                 self.on_outcome(*receipt, false);
             }
-            (Event::Failing, Some(client)) => client.on_unavailable(),
+            (Event::Failing, Some(client)) => client.on_unavailable(is_leased()),
             (Event::Missed, _) => self.clients.count_drops(DropCause::Unavailable, 1),
             (Event::TakeoverRequested, Some(client)) => client.close(TAKEN_OVER),
             (Event::Overdue, Some(client)) => client.close(OVERDUE),

@@ -153,6 +153,11 @@ impl Client {
         }
     }
 
+    /// Closes the connections that it has stopped using.
+    pub fn close_abandoned(&mut self) {
+        self.abandoned.clear();
+    }
+
     /// `None` unsubscribes.
     pub fn subscribe(
         &mut self,
@@ -255,6 +260,7 @@ impl Client {
             Packet::Disconnect(Disconnect { reason, reason_string, .. }) => {
                 let is_fault = matches!(reason, Reason::ProtocolError | Reason::MalformedPacket);
                 assert!(!is_fault, "the broker blames a sound client: {reason_string:?}");
+                history.connections[link.connection].close_reason = Some(reason);
                 self.link = None;
             }
             other => panic!("a broker has sent {}", other.name()),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keelmq_protocol::{PacketId, Terms};
+use keelmq_protocol::{PacketId, Reason, Terms};
 use keelmq_storage::admin::{SessionReport, Totals};
 use keelmq_storage::disk::Family;
 use keelmq_storage::time::Timestamp;
@@ -38,6 +38,8 @@ pub struct Connection {
     pub alive_at_drain: Option<Moment>,
     /// Whether the client has sent a DISCONNECT that discards the will.
     pub discards_will: bool,
+    /// The reason of the broker's DISCONNECT, if it came while the client used the connection.
+    pub close_reason: Option<Reason>,
     /// Whether a DISCONNECT from the broker came after the client had stopped using the connection.
     pub is_closed_by_broker: bool,
     /// The store's answer to the end of the connection.

@@ -1,6 +1,6 @@
 //! How a cluster with the default settings behaves while one node is dead, cut off or unsteady.
 
-use keelmq_protocol::QoS;
+use keelmq_protocol::{QoS, Reason};
 use keelmq_simulation::history::Draft;
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::network::Trouble;
@@ -70,6 +70,21 @@ fn a_minority_acknowledges_nothing_and_rejoins_by_itself() {
     world.wait("it keeps its clients", |world| world.clients[publisher].link.is_none());
     assert!(world.history.acknowledged().is_empty() && world.status(0).problem.is_some());
     conclude(world);
+}
+
+#[test]
+fn a_node_that_is_cut_off_sends_a_publisher_elsewhere_and_blames_no_shard() {
+    for seed in 0..6 {
+        let mut world = World::formed(seed, Layout::of(3, 3));
+        world.absent_subscriber("t");
+        let node = seed as usize % 3;
+        let publisher = world.client_on(node, true);
+        world.isolate(node, Trouble::Cut);
+        world.post(publisher, QoS::AtLeastOnce, true);
+        world.wait("it stays connected", |world| !world.clients[publisher].is_accepted());
+        let reason = world.last_connection(publisher).close_reason;
+        assert_eq!(reason, Some(Reason::UseAnotherServer), "seed {seed}");
+    }
 }
 
 #[test]

@@ -92,17 +92,21 @@ fn an_old_image_is_found_out_although_its_first_starts_reached_nobody() {
 
 #[test]
 fn a_disconnect_behind_a_packet_that_waits_for_a_hung_disk_still_discards_the_will() {
-    let mut world = World::formed(0, Layout::of(1, 1));
-    let (watcher, device) = (world.client_on(0, false), world.add_client(NEVER));
-    world.listen(watcher, "t");
-    let will = world.draft("t", QoS::AtMostOnce);
-    world.connect_with_will(device, 0, will);
-    let until = world.now() + 15 * SECOND;
-    world.nodes[0].hold(&[Thread::Journal], until);
-    world.subscribe(device, "news", Some(QoS::AtLeastOnce));
-    world.disconnect(device, true);
-    world.run_for(20 * SECOND);
-    assert_eq!(world.inbox(watcher), [0; 0]);
+    for says_goodbye in [true, false] {
+        let mut world = World::formed(0, Layout::lone());
+        let (watcher, device) = (world.client_on(0, false), world.add_client(NEVER));
+        world.listen(watcher, "t");
+        let will = world.draft("t", QoS::AtMostOnce);
+        let will = world.connect_with_will(device, 0, will);
+        world.await_answers(device);
+        let until = world.now() + 15 * SECOND;
+        world.nodes[0].hold(&[Thread::Journal], until);
+        world.subscribe(device, "news", Some(QoS::AtLeastOnce));
+        world.disconnect(device, says_goodbye);
+        world.clients[device].close_abandoned();
+        world.run_for(20 * SECOND);
+        assert_eq!(world.inbox(watcher), Vec::from_iter((!says_goodbye).then_some(will)));
+    }
 }
 
 #[test]
