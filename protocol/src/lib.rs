@@ -31,6 +31,7 @@ mod packet;
 mod property;
 mod reason;
 mod receive;
+mod sorted_list;
 mod text;
 mod topic;
 mod window;
@@ -46,6 +47,7 @@ pub use packet::{
 pub use property::{Properties, Property};
 pub use reason::{Reason, Violation};
 pub use receive::{Answer, AnswerKind, ReceiveWindow, Ticket};
+pub use sorted_list::SortedList;
 pub use text::{has_disallowed_character, is_safe_in_property};
 pub use topic::{
     Access, DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, check_topic_text, depth, intersection,

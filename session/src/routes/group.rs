@@ -5,13 +5,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use keelmq_protocol::{Access, Grant, QoS, Terms};
+use keelmq_protocol::{Access, Grant, QoS, SortedList, Terms};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::{ConnectionId, QueueKey};
 use keelmq_storage::route::Targets;
 use smallvec::SmallVec;
 
-use super::sorted_list::SortedList;
 use super::{Headers, Subscriber};
 use crate::access::AccessControl;
 

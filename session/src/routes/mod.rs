@@ -7,14 +7,13 @@ mod change;
 mod group;
 mod remote;
 mod shared;
-mod sorted_list;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use keelmq_protocol::{Grant, Lift, QoS, Terms, TopicTree, intersection};
+use keelmq_protocol::{Grant, Lift, QoS, SortedList, Terms, TopicTree, intersection};
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardSet};
 use keelmq_storage::message::Message;
 use keelmq_storage::route::Targets;
@@ -23,7 +22,6 @@ use thin_vec::ThinVec;
 
 use self::group::Group;
 pub(crate) use self::shared::SharedRoutes;
-use self::sorted_list::SortedList;
 use crate::access::AccessControl;
 
 /// One of the two copies in [`SharedRoutes`].

@@ -10,7 +10,7 @@ const MAX_CHUNK_LEN: usize = 256;
 
 /// A map that is read as fast as a sorted slice. It is cut into chunks, so that a change shifts the
 /// entries of one chunk only.
-pub(super) enum SortedList<K, V> {
+pub enum SortedList<K, V> {
     One((K, V)),
     /// No chunk is empty, and `len` is not 1.
     Many {
@@ -27,13 +27,13 @@ impl<K, V> Default for SortedList<K, V> {
 
 impl<K: Ord, V> SortedList<K, V> {
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    pub fn is_empty(&self) -> bool {
         matches!(self, Self::Many { len: 0, .. })
     }
 
     /// Visits the entries in the order of their keys.
     #[inline(always)]
-    pub(super) fn for_each(&self, mut visit: impl FnMut(&(K, V))) {
+    pub fn for_each(&self, mut visit: impl FnMut(&(K, V))) {
         let (mut chunk, mut rest) = match self {
             Self::One(only) => (slice::from_ref(only), [].iter()),
             Self::Many { chunks, .. } => (&[][..], chunks.iter()),
@@ -49,7 +49,7 @@ impl<K: Ord, V> SortedList<K, V> {
 
     /// The first entry that is wanted, going once round the list from the index `start % len`.
     #[inline]
-    pub(super) fn find_from(
+    pub fn find_from(
         &self,
         start: usize,
         mut is_wanted: impl FnMut(&&(K, V)) -> bool,
@@ -71,7 +71,7 @@ impl<K: Ord, V> SortedList<K, V> {
     }
 
     /// Sets the value of `key`, or removes it if `value` is `None`. Returns the old value.
-    pub(super) fn set(&mut self, key: K, value: Option<V>) -> Option<V> {
+    pub fn set(&mut self, key: K, value: Option<V>) -> Option<V> {
         let old = self.remove(&key);
         if let Some(value) = value {
             self.insert((key, value));
