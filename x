@@ -18,6 +18,9 @@ Usage: ./x COMMAND [ARGS]
   deb            Leave a Debian package in target/debian
   faults [ARGS]  Check that the Compose cluster loses nothing through 100 faults; needs that
                  image and 35 minutes. ARGS go to `keelmq-conformance durability`
+  overload [ARGS]
+                 Run well-behaved clients beside every misbehaviour, against a broker in a
+                 container with 1 GiB of memory. ARGS go to `keelmq-conformance overload`
   help           Print this
 
 Missing system packages are installed with apt-get. RocksDB is set up once, in
@@ -315,6 +318,13 @@ main() {
         prepare
         build_release --bin keelmq-conformance
         exec "$root/docker/faults/run" check "$release/keelmq-conformance" "$@"
+        ;;
+    overload)
+        have docker || die "docker is not on PATH"
+        prepare
+        build_release --bin keelmq --bin keelmq-conformance
+        exec "$release/keelmq-conformance" overload --keelmq "$release/keelmq" --memory 1g \
+            --dir "$root/target" "$@"
         ;;
     help | -h | --help) usage ;;
     *)

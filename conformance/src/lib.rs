@@ -5,6 +5,7 @@
 pub mod bench;
 pub mod client;
 pub mod durability;
+pub mod overload;
 pub mod report;
 pub mod statement;
 pub mod suite;

@@ -11,7 +11,7 @@ mod footprint;
 mod idle;
 mod load;
 mod outcome;
-mod process;
+pub(crate) mod process;
 mod progress;
 mod scenario;
 mod settings;

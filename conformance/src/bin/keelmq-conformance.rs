@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
-use keelmq_conformance::durability;
 use keelmq_conformance::report::{Outcome, Report};
 use keelmq_conformance::statement::statements;
 use keelmq_conformance::suite::{self, Selection, Suite};
 use keelmq_conformance::target::{Options, Target};
+use keelmq_conformance::{durability, overload};
 
 const EXIT_CODES: &str =
     "Exit status: 0 if nothing failed, 1 if something did, 2 if the suite could not run.";
@@ -62,6 +62,11 @@ struct Cli {
 enum Command {
     /// Kill and restart a broker under load, and count lost, duplicated and reordered messages
     Durability(Box<durability::cli::Args>),
+    /// Start KeelMQ, overload it, and measure what well-behaved clients and its memory make of that
+    Overload(Box<overload::Args>),
+    /// One process of `overload --only crowd`
+    #[command(hide = true)]
+    Crowd(overload::crowd::Args),
 }
 
 fn timeout(text: &str) -> Result<Duration, Box<dyn Error + Send + Sync>> {
@@ -77,10 +82,13 @@ fn timeout(text: &str) -> Result<Duration, Box<dyn Error + Send + Sync>> {
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
     let cli = Cli::parse();
-    if let Some(Command::Durability(args)) = cli.command {
-        return durability::cli::run(*args).await;
-    }
-    match run(cli).await {
+    let passed = match cli.command {
+        Some(Command::Durability(args)) => return durability::cli::run(*args).await,
+        Some(Command::Overload(args)) => run_overload(&args).await,
+        Some(Command::Crowd(args)) => args.serve().await.map(|()| true).map_err(Into::into),
+        None => run(cli).await,
+    };
+    match passed {
         Ok(true) => ExitCode::SUCCESS,
         Ok(false) => ExitCode::from(1),
         Err(error) => {
@@ -112,6 +120,13 @@ async fn run(cli: Cli) -> Result<bool, Box<dyn Error>> {
         written.map_err(|error| format!("cannot write {}: {error}", path.display()))?;
     }
     Ok(report.summary.failed == 0)
+}
+
+async fn run_overload(args: &overload::Args) -> Result<bool, Box<dyn Error>> {
+    let report = overload::run(args).await?;
+    print(&if args.json { serde_json::to_string_pretty(&report)? } else { report.to_string() })?;
+    print("\n")?;
+    Ok(report.passed())
 }
 
 async fn run_with_bar(suite: &Suite) -> Result<Report, Box<dyn Error>> {

@@ -53,7 +53,7 @@ pub fn check(history: &History) -> Verdict {
 }
 
 /// Whether a subscriber has every message that was acknowledged.
-pub(super) fn is_complete(publishers: &[Published], subscriber: &Received) -> bool {
+pub(crate) fn is_complete(publishers: &[Published], subscriber: &Received) -> bool {
     let mut verdict = Verdict::default();
     verdict.check_deliveries(publishers, subscriber);
     verdict.lost.count == 0

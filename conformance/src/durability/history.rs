@@ -43,15 +43,15 @@ pub struct MessageId {
 }
 
 impl MessageId {
-    const PAYLOAD_BYTES: usize = 64;
+    pub(crate) const PAYLOAD_BYTES: usize = 64;
 
     /// The id as text, repeated, so that damage anywhere in the payload shows.
-    pub(super) fn payload(self) -> Vec<u8> {
+    pub(crate) fn payload(self) -> Vec<u8> {
         let id = format!("{}:{} ", self.publisher, self.sequence);
         id.bytes().cycle().take(Self::PAYLOAD_BYTES).collect()
     }
 
-    pub(super) fn from_payload(payload: &[u8]) -> Option<Self> {
+    pub(crate) fn from_payload(payload: &[u8]) -> Option<Self> {
         let (id, _) = str::from_utf8(payload).ok()?.split_once(' ')?;
         let (publisher, sequence) = id.split_once(':')?;
         let id = Self { publisher: publisher.parse().ok()?, sequence: sequence.parse().ok()? };

@@ -33,6 +33,7 @@ use clap::Parser;
 use serde::Serialize;
 use tokio::sync::{mpsc, oneshot};
 
+pub(crate) use self::checker::is_complete;
 pub use self::checker::{Verdict, Violations, check};
 pub use self::history::{History, MessageId, Published, Received};
 

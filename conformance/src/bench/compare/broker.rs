@@ -263,7 +263,7 @@ impl Running {
     }
 }
 
-fn last_lines(file: &Path) -> String {
+pub fn last_lines(file: &Path) -> String {
     let bytes = fs::read(file).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<_> = text.lines().filter(|line| !line.trim().is_empty()).collect();

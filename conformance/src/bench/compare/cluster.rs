@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
@@ -30,7 +31,7 @@ pub async fn layouts(program: &OsStr, notes: &mut Vec<String>) -> Result<Vec<Bro
 }
 
 /// Returns once every node is ready and no shard moves.
-pub async fn start(
+pub(super) async fn start(
     broker: &Broker,
     replicas: u8,
     bench: &Bench,
@@ -56,7 +57,7 @@ pub async fn start(
     }
     let start = Instant::now();
     for node in &mut nodes {
-        while !is_settled(broker, node).await {
+        while !is_settled(&broker.program, &node.config).await {
             if let Some(death) = node.death(Duration::from_millis(100)).await {
                 return Err(death);
             }
@@ -76,7 +77,7 @@ fn secret() -> io::Result<NamedTempFile> {
 }
 
 /// While the socket is open, its port is given to nobody else, but a node can listen on it.
-fn reserve_port() -> io::Result<(TcpSocket, String)> {
+pub fn reserve_port() -> io::Result<(TcpSocket, String)> {
     let socket = TcpSocket::new_v4()?;
     socket.set_reuseaddr(true)?;
     socket.bind((Ipv4Addr::LOCALHOST, 0).into())?;
@@ -84,9 +85,10 @@ fn reserve_port() -> io::Result<(TcpSocket, String)> {
     Ok((socket, address))
 }
 
-async fn is_settled(broker: &Broker, node: &Running) -> bool {
-    let mut command = Command::new(&broker.program);
-    command.args(["cluster", "status", "--json", "-c"]).arg(&node.config).kill_on_drop(true);
+/// Whether the node with this config sees a healthy cluster in which no shard moves.
+pub async fn is_settled(program: &Path, config: &Path) -> bool {
+    let mut command = Command::new(program);
+    command.args(["cluster", "status", "--json", "-c"]).arg(config).kill_on_drop(true);
     let Ok(output) = command.output().await else { return false };
     let status: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
     let is_still = |shards: &Vec<Value>| shards.iter().all(|shard| shard["moving"] == false);

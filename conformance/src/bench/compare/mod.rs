@@ -1,8 +1,8 @@
 //! `keelmq-bench compare`: starts each broker in turn and runs the same scenarios against it.
 
-mod broker;
+pub(crate) mod broker;
 mod chart;
-mod cluster;
+pub(crate) mod cluster;
 mod disk;
 mod machine;
 mod ratio;
