@@ -34,6 +34,8 @@ pub trait Verifier: ScramServer {
     /// cancels the check, so a password that is still waiting is not hashed.
     fn begin_password_check(&mut self, client_id: &str, connect: &Connect<'_>);
 
+    /// Before costly work it returns `Pending` once, so that the connection can look whether its
+    /// client is still there.
     fn poll_password_check(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Violation>>;
 
     /// Lets the client in, unless a reload since the check has withdrawn its login.

@@ -13,6 +13,7 @@ use super::metrics::{Metrics, Sample};
 use super::openapi::Routes;
 use super::{drops, health};
 use crate::api::{Counts, Histogram, NodeStats, Stats};
+use crate::auth::{HASHERS, logins_waiting};
 use crate::node::Node;
 use crate::rpc::{self, Rpc};
 
@@ -56,6 +57,8 @@ pub async fn metrics(node: &Node, metrics: &mut Metrics) {
     ] {
         metrics.counter(name, help, count);
     }
+    metrics.counter("password_hashes", "Password hashes begun.", HASHERS.hashes());
+    metrics.gauge("logins_waiting", "Logins that wait for their check.", logins_waiting());
     let help = "Messages that this node has dropped outside the stored queues.";
     drops::add_counters(&counts.dropped, "messages_dropped", help, metrics);
     let Histogram { bounds_seconds, counts, sum_seconds } = &counts.commit_latency;

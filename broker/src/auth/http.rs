@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -17,23 +17,28 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use keelmq_protocol::{Reason, Violation};
 use serde_json::json;
-use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use super::answer::Answer;
+use super::checks::{Checks, unless_gone};
+use super::failures::Source;
 use super::fingerprint::{Fingerprint, fingerprint};
+use super::line::Check;
 use super::refusal::WRONG_PASSWORD;
 use crate::config::{ClientTls, Credentials, HttpAuth, read_secret};
 use crate::error::Error;
 use crate::transport::{self, FileError};
 
 /// More logins wait, so that a reconnecting fleet does not flood the service.
-const MAX_REQUESTS: usize = 32;
+const MAX_REQUESTS: u32 = 32;
 
 /// No yes is longer.
 const MAX_BODY_BYTES: usize = 64 << 10;
 
 const UNAVAILABLE: Violation =
     Violation::new(Reason::ServerUnavailable, "the login cannot be checked now (auth.http)");
+
+const TOO_SLOW: &str = "no answer has come within auth.http.timeout";
 
 type Failure = Box<dyn std::error::Error + Send + Sync>;
 
@@ -42,7 +47,8 @@ pub struct LoginService {
     uri: Uri,
     headers: HeaderMap,
     client: Client<HttpsConnector<HttpConnector>, String>,
-    places: Semaphore,
+    /// The work of each is the body of its request.
+    checks: Checks<String>,
     cache: Mutex<Cache>,
 }
 
@@ -70,17 +76,40 @@ impl LoginService {
         })?;
         let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
         let client = Client::builder(TokioExecutor::new()).build(connector.enable_http1().build());
-        let (places, cache) = (Semaphore::new(MAX_REQUESTS), Mutex::default());
-        Ok(Self { settings: settings.clone(), uri, headers, client, places, cache })
+        let (checks, cache) = (Checks::new(MAX_REQUESTS), Mutex::default());
+        Ok(Self { settings: settings.clone(), uri, headers, client, checks, cache })
     }
 
-    pub async fn check(&self, credentials: &Credentials) -> Result<(), Violation> {
+    pub async fn check(
+        self: &Arc<Self>,
+        source: Source,
+        credentials: &Credentials,
+    ) -> Result<(), Violation> {
         let body = describe(credentials);
         let key = fingerprint(&[body.as_bytes()]);
         if self.cache().accepted.contains(&key) {
             return Ok(());
         }
-        let cause = match tokio::time::timeout(self.settings.timeout, self.post(body)).await {
+        unless_gone().await;
+        let outcome = self.checks.ask(Check { credentials: key, source, work: body }, || {
+            tokio::spawn(self.clone().run());
+            true
+        });
+        let outcome = timeout(self.settings.timeout, outcome).await;
+        outcome.map_err(|_| unavailable(TOO_SLOW))?.when_due().await
+    }
+
+    /// A task of its own, so that a yes is remembered even if its client has given up.
+    async fn run(self: Arc<Self>) {
+        while let Some(mut turn) = self.checks.next_turn() {
+            let (body, started) = (std::mem::take(&mut turn.check.work), Instant::now());
+            let verdict = self.ask(turn.check.credentials, body).await;
+            self.checks.finish(turn, verdict, started.elapsed());
+        }
+    }
+
+    async fn ask(&self, key: Fingerprint, body: String) -> Result<(), Violation> {
+        let cause = match timeout(self.settings.timeout, self.post(body)).await {
             Ok(Ok(Answer::Yes)) => {
                 self.remember(key);
                 return Ok(());
@@ -96,14 +125,12 @@ impl LoginService {
                 };
                 chain.map(explain).collect::<Vec<_>>().join(": ")
             }
-            Err(_) => "no answer has come within auth.http.timeout".into(),
+            Err(_) => TOO_SLOW.into(),
         };
-        tracing::warn!(cause, "the service at auth.http.url has failed");
-        Err(UNAVAILABLE)
+        Err(unavailable(&cause))
     }
 
     async fn post(&self, body: String) -> Result<Answer, Failure> {
-        let _place = self.places.acquire().await?;
         let mut request = Request::post(&self.uri).body(body)?;
         *request.headers_mut() = self.headers.clone();
         let (head, body) = self.client.request(request).await?.into_parts();
@@ -136,6 +163,11 @@ impl LoginService {
         }
         cache
     }
+}
+
+fn unavailable(cause: &str) -> Violation {
+    tracing::warn!(cause, "the service at auth.http.url has failed");
+    UNAVAILABLE
 }
 
 fn describe(credentials: &Credentials) -> String {

@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use jsonwebtoken::crypto::{CryptoProvider, rust_crypto};
 use jsonwebtoken::errors::ErrorKind;
-use jsonwebtoken::{Algorithm, Validation};
+use jsonwebtoken::{Algorithm, Header, Validation};
 use keelmq_protocol::{Filter, Reason, Violation};
 use keelmq_storage::identity::{Identity, Scope};
 use serde_json::{Map, Value};
@@ -60,12 +60,15 @@ impl Tokens {
     }
 
     /// `None` if `password` is not a token at all.
-    pub fn verify(&self, password: &[u8]) -> Option<Result<Token, Violation>> {
-        let header = jsonwebtoken::decode_header(password).ok()?;
+    pub fn header_of(password: &[u8]) -> Option<Header> {
+        jsonwebtoken::decode_header(password).ok()
+    }
+
+    pub fn verify(&self, header: &Header, password: &[u8]) -> Result<Token, Violation> {
         let validation = self.validation(header.alg);
-        for key in self.keys.iter().filter(|key| key.suits(&header)) {
+        for key in self.keys.iter().filter(|key| key.suits(header)) {
             let detail = match jsonwebtoken::decode(password, &key.key, &validation) {
-                Ok(token) => return Some(self.read_claims(&token.claims, key)),
+                Ok(token) => return self.read_claims(&token.claims, key),
                 Err(error) => match error.kind() {
                     ErrorKind::ExpiredSignature => "the token has expired",
                     ErrorKind::ImmatureSignature => "the token is not valid yet",
@@ -82,9 +85,9 @@ impl Tokens {
                     _ => continue,
                 },
             };
-            return Some(Err(refusal(detail)));
+            return Err(refusal(detail));
         }
-        Some(Err(refusal("the token is not signed by a key of auth.jwt")))
+        Err(refusal("the token is not signed by a key of auth.jwt"))
     }
 
     pub fn trusts(&self, signed_by: &Fingerprint) -> bool {

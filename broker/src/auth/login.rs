@@ -7,8 +7,10 @@ use keelmq_protocol::{Reason, Violation};
 use keelmq_session::login::NO_SUCH_METHOD;
 use keelmq_storage::identity::{Identity, Scope};
 
+use super::checks::unless_gone;
+use super::failures::Source;
 use super::fingerprint::Fingerprint;
-use super::jwt::Token;
+use super::jwt::{Token, Tokens};
 use super::passwords::Account;
 use super::policy::AuthPolicy;
 use super::refusal::{FOREIGN_PAGE, NOT_ANONYMOUS, WRONG_PASSWORD, not_authorized};
@@ -73,9 +75,11 @@ impl AuthPolicy {
         }
         let offers = |method| self.config.offers(listener, method);
         if let Some(tokens) = self.tokens.as_ref().filter(|_| offers(Method::Jwt))
-            && let Some(token) = credentials.password.as_ref().and_then(|it| tokens.verify(it))
+            && let Some(password) = &credentials.password
+            && let Some(header) = Tokens::header_of(password)
         {
-            let Token { identity, signed_by, lifetime } = token?;
+            unless_gone().await;
+            let Token { identity, signed_by, lifetime } = tokens.verify(&header, password)?;
             let proof = Proof::Token(signed_by);
             return Ok(Authenticated { identity, proof, lifetime: Some(lifetime) });
         }
@@ -187,25 +191,19 @@ impl AuthPolicy {
         user: &str,
         credentials: &Credentials,
     ) -> Result<Authenticated, Violation> {
-        let (passwords, password) =
-            (self.passwords(listener, Method::Password), &credentials.password);
-        if let Some(account) = passwords.and_then(|passwords| passwords.get(user)) {
-            let is_right = account.accepts(password.as_ref().ok_or(WRONG_PASSWORD)?).await;
-            let passed = Authenticated::of(account.user.clone(), Proof::Password(account.clone()));
-            return is_right.then_some(passed).ok_or(WRONG_PASSWORD);
-        }
+        let passwords = self.passwords(listener, Method::Password);
+        let source = Source::new(credentials.peer.ip(), user, &credentials.client_id);
         if let Some(service) = &self.login_service
             && self.config.offers(listener, Method::Http)
+            && passwords.is_none_or(|passwords| passwords.get(user).is_none())
         {
-            return service
-                .check(credentials)
-                .await
-                .map(|()| Authenticated::of(user.into(), Proof::Http));
+            service.check(source, credentials).await?;
+            return Ok(Authenticated::of(user.into(), Proof::Http));
         }
-        if let Some((passwords, password)) = passwords.zip(password.as_ref()) {
-            passwords.feign_check(self.decoys(), user, password).await;
-        }
-        Err(WRONG_PASSWORD)
+        let (passwords, password) =
+            passwords.zip(credentials.password.as_ref()).ok_or(WRONG_PASSWORD)?;
+        let account = passwords.check(self.decoys(), source, user, password).await?;
+        Ok(Authenticated::of(account.user.clone(), Proof::Password(account.clone())))
     }
 }
 

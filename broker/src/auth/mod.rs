@@ -4,18 +4,23 @@
 
 mod acl;
 mod answer;
+mod checks;
 mod decoy;
 mod decoy_secret;
+mod failures;
 mod fingerprint;
 mod hash;
+mod hashers;
 mod http;
 mod jwt;
 mod keys;
+mod line;
 mod lines;
 mod login;
 mod password_file;
 mod passwords;
 mod policy;
+mod recent;
 mod refusal;
 mod rights;
 mod rule;
@@ -23,6 +28,8 @@ mod scram;
 mod scram_credential;
 mod verifier;
 
+pub use self::checks::logins_waiting;
+pub use self::hashers::HASHERS;
 pub use self::password_file::{PasswordFile, PasswordScheme};
 pub use self::policy::AuthPolicy;
 pub use self::verifier::{ConnectVerifier, CurrentPolicy};

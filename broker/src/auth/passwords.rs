@@ -1,24 +1,20 @@
-//! Mosquitto's password file, and checking a password without holding up a worker.
+//! Mosquitto's password file, and checking a password against it.
 
-use std::num::NonZero;
-use std::sync::{Arc, LazyLock, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
+use keelmq_protocol::Violation;
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
 
 use super::decoy::Decoys;
+use super::failures::Source;
 use super::fingerprint::{Fingerprint, fingerprint};
 use super::hash::Hash;
+use super::hashers::{Guess, HASHERS};
+use super::line::Check;
 use super::lines::{self, BadLine};
+use super::refusal::WRONG_PASSWORD;
 use super::scram_credential::ScramCredential;
-
-/// Hashing gets half of the cores and at most four, which also bounds its memory. Logins wait
-/// here in order, and one whose client gives up leaves the line.
-static HASHERS: LazyLock<Semaphore> = LazyLock::new(|| {
-    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
-    Semaphore::new((cores / 2).clamp(1, 4))
-});
 
 /// Bounds the work of choosing a sample, in a file where every hash has a style of its own.
 const MAX_SAMPLES: usize = 32;
@@ -28,6 +24,9 @@ pub struct Passwords {
     accounts: HashMap<Arc<str>, Arc<Account>>,
     /// One account for each style of hash. A user who does not exist is made to look like one.
     samples: HashMap<String, Arc<Account>>,
+    /// Of the whole file. A change to it voids the remembered results of all names alike, whether
+    /// or not they exist.
+    version: Fingerprint,
 }
 
 pub struct Account {
@@ -40,7 +39,7 @@ pub struct Account {
 impl Passwords {
     /// Accounts that are as in `previous` are shared with it.
     pub fn parse(bytes: &[u8], previous: Option<&Self>) -> Result<Self, BadLine> {
-        let Self { mut accounts, mut samples } = Self::default();
+        let Self { mut accounts, mut samples, .. } = Self::default();
         lines::each(bytes, |line| {
             let (user, hash) = split_entry(line).ok_or("a line is USER:HASH")?;
             let hash = Hash::parse(hash)?;
@@ -55,19 +54,33 @@ impl Passwords {
                 None => Ok(()),
             }
         })?;
-        Ok(Self { accounts, samples })
+        Ok(Self { accounts, samples, version: fingerprint(&[bytes]) })
     }
 
     pub fn get(&self, user: &str) -> Option<&Arc<Account>> {
         self.accounts.get(user)
     }
 
-    /// Takes as long as a wrong password does, so that a refusal does not tell which users exist.
-    pub async fn feign_check(&self, decoys: &Decoys, user: &str, password: &[u8]) {
-        let samples = self.samples.iter().map(|(style, account)| (&**style, account));
-        if let Some(account) = decoys.choose(user, samples) {
-            account.hash_in_turn(password, || false).await;
+    /// A user who does not exist takes the same steps as a wrong password does, so that neither
+    /// the time nor the order of refusals tells which users exist.
+    pub async fn check(
+        &self,
+        decoys: &Decoys,
+        source: Source,
+        user: &str,
+        password: &[u8],
+    ) -> Result<&Arc<Account>, Violation> {
+        let (own, presented) = (self.get(user), proof(user, password));
+        if let Some(account) = own.filter(|account| account.is_proven_by(&presented)) {
+            return Ok(account);
         }
+        let samples = self.samples.iter().map(|(style, account)| (&**style, account));
+        let sample = decoys.choose(user, samples);
+        let account = own.or(sample).ok_or(WRONG_PASSWORD)?.clone();
+        let work = Guess { account, password: password.into(), is_decoy: own.is_none() };
+        let credentials = fingerprint(&[&self.version, &presented]);
+        HASHERS.check(Check { credentials, source, work }).await?;
+        own.ok_or(WRONG_PASSWORD)
     }
 
     /// The entry that `user` is made to look like in SCRAM, if it has none of its own.
@@ -81,29 +94,18 @@ impl Passwords {
 }
 
 impl Account {
-    pub async fn accepts(self: &Arc<Self>, password: &[u8]) -> bool {
-        let presented = fingerprint(&[self.user.as_bytes(), password]);
-        let is_proven = || self.proven.get().is_some_and(|it| it.ct_eq(&presented).into());
-        let is_right = is_proven() || self.hash_in_turn(password, is_proven).await;
-        if is_right {
-            _ = self.proven.set(presented);
-        }
-        is_right
+    /// `password` has passed.
+    pub fn remember(&self, password: &[u8]) {
+        _ = self.proven.set(proof(&self.user, password));
     }
 
-    /// `is_proven` is asked when the turn has come, since many clients may share an account.
-    async fn hash_in_turn(self: &Arc<Self>, password: &[u8], is_proven: impl Fn() -> bool) -> bool {
-        let turn = HASHERS.acquire().await;
-        if is_proven() {
-            return true;
-        }
-        let (account, password) = (self.clone(), password.to_vec());
-        let verify = move || {
-            let _turn = turn;
-            account.hash.verify(&password)
-        };
-        tokio::task::spawn_blocking(verify).await.unwrap_or(false)
+    fn is_proven_by(&self, presented: &Fingerprint) -> bool {
+        self.proven.get().is_some_and(|proven| proven.ct_eq(presented).into())
     }
+}
+
+fn proof(user: &str, password: &[u8]) -> Fingerprint {
+    fingerprint(&[user.as_bytes(), password])
 }
 
 pub fn split_entry(line: &str) -> Option<(&str, &str)> {

@@ -29,7 +29,7 @@ pub struct AuthPolicy {
     /// For each listener with `client_ca`. These are also replaced when their files change.
     verifiers: RwLock<Vec<Arc<ClientVerifier>>>,
     pub(super) tokens: Option<Tokens>,
-    pub(super) login_service: Option<LoginService>,
+    pub(super) login_service: Option<Arc<LoginService>>,
     acl: Option<Acl>,
     listener_acls: Vec<ListenerAcl>,
 }
@@ -70,7 +70,7 @@ impl AuthPolicy {
             decoys: previous.map(|old| old.decoys.clone()).unwrap_or_default(),
             verifiers: verifiers.into(),
             tokens: auth.jwt.as_ref().map(Tokens::load).transpose()?,
-            login_service: auth.http.as_ref().map(LoginService::load).transpose()?,
+            login_service: auth.http.as_ref().map(LoginService::load).transpose()?.map(Arc::new),
             acl: auth.acl_file.as_ref().map(load_acl).transpose()?,
             listener_acls: listener_acls.collect::<Result<_, Error>>()?,
             config,

@@ -13,5 +13,6 @@ mod rates;
 mod reload;
 mod scram;
 mod site;
+mod storms;
 mod takeover;
 mod tokens;

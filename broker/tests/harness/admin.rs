@@ -114,6 +114,13 @@ impl Broker {
         }
     }
 
+    /// A metric without labels, named without `keelmq_`.
+    pub async fn metric(&self, name: &str) -> u64 {
+        let (_, text) = self.http_get("/metrics", Some(&format!("Bearer {}", self.token()))).await;
+        let start = format!("keelmq_{name} ");
+        text.lines().find_map(|line| line.strip_prefix(&start)).expect(name).parse().unwrap()
+    }
+
     pub async fn status(&self) -> Status {
         self.api("status").await.unwrap()
     }

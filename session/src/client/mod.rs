@@ -10,6 +10,7 @@ mod connect;
 mod events;
 mod leave;
 mod packets;
+mod password_wait;
 mod pending_connect;
 mod scram;
 mod serving;
@@ -70,7 +71,7 @@ impl ClientConnection {
                 }
                 Poll::Ready(Err(end)) => Step::Output(pending.refuse(&end)),
                 Poll::Pending => {
-                    let step = if pending.wants_input() { Step::Read } else { Step::Wait };
+                    let step = pending.next_step();
                     self.0 = State::PendingConnect(pending);
                     step
                 }

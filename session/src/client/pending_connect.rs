@@ -8,8 +8,10 @@ use std::task::{Context, Poll, ready};
 use keelmq_protocol::{Connect, Packet, Reason, Version, Violation, frame_len};
 
 use super::connect::{self, ConnectRequest};
+use super::password_wait::PasswordWait;
 use super::scram;
 use crate::connection::Peer;
+use crate::drive::Step;
 use crate::end::{DRAINING, End, SHUTTING_DOWN};
 use crate::link::SESSION_PREFIX;
 use crate::login::{Admission, NO_SUCH_METHOD, SCRAM, Verifier};
@@ -52,11 +54,7 @@ enum State {
     AwaitConnect {
         deadline: Uptime,
     },
-    /// It reads meanwhile, so that no password is hashed for a client that has gone. A client that
-    /// `has_sent_more` is served even if it has gone since.
-    AwaitPasswordCheck {
-        has_sent_more: bool,
-    },
+    AwaitPasswordCheck(PasswordWait),
     AwaitAuth {
         challenge: SendBuffer,
         deadline: Uptime,
@@ -90,8 +88,12 @@ impl PendingConnect {
         loop {
             self.state = match &mut self.state {
                 State::AwaitConnect { .. } | State::AwaitAuth { .. } => return Poll::Pending,
-                State::AwaitPasswordCheck { .. } => {
-                    ready!(self.verifier.poll_password_check(cx))?;
+                State::AwaitPasswordCheck(wait) => {
+                    let Poll::Ready(verdict) = self.verifier.poll_password_check(cx) else {
+                        wait.advance(worker.now.uptime)?;
+                        return Poll::Pending;
+                    };
+                    verdict?;
                     State::Authenticated
                 }
                 State::Authenticated => {
@@ -111,11 +113,11 @@ impl PendingConnect {
         }
     }
 
-    pub(super) fn wants_input(&self) -> bool {
-        match self.state {
-            State::AwaitConnect { .. } | State::AwaitAuth { .. } => true,
-            State::AwaitPasswordCheck { has_sent_more } => !has_sent_more,
-            State::Authenticated | State::AwaitBridges { .. } | State::Failed(_) => false,
+    pub(super) fn next_step<T>(&self) -> Step<T> {
+        match &self.state {
+            State::AwaitConnect { .. } | State::AwaitAuth { .. } => Step::Read,
+            State::AwaitPasswordCheck(wait) => wait.step(),
+            State::Authenticated | State::AwaitBridges { .. } | State::Failed(_) => Step::Wait,
         }
     }
 
@@ -127,8 +129,9 @@ impl PendingConnect {
         let next = match self.state {
             State::AwaitConnect { .. } => self.read_connect(worker, input),
             State::AwaitAuth { .. } => self.read_auth(input),
-            State::AwaitPasswordCheck { .. } => {
-                Ok(Some(State::AwaitPasswordCheck { has_sent_more: true }))
+            State::AwaitPasswordCheck(ref mut wait) => {
+                wait.notice(input, worker.now.uptime);
+                return ControlFlow::Break(());
             }
             _ => return ControlFlow::Break(()),
         };
@@ -154,6 +157,8 @@ impl PendingConnect {
             State::AwaitAuth { .. } => {
                 (Reason::NotAuthorized, "no AUTH has arrived within limits.connect_timeout")
             }
+            // The next poll acts on it.
+            State::AwaitPasswordCheck(_) => return true,
             _ => (Reason::ServerUnavailable, "the queues of the bridges are still being made"),
         };
         self.fail(End::closed(reason, detail));
@@ -174,7 +179,8 @@ impl PendingConnect {
             State::AwaitConnect { deadline }
             | State::AwaitAuth { deadline, .. }
             | State::AwaitBridges { deadline, .. } => Some(deadline),
-            State::AwaitPasswordCheck { .. } | State::Authenticated | State::Failed(_) => None,
+            State::AwaitPasswordCheck(ref wait) => Some(wait.deadline()),
+            State::Authenticated | State::Failed(_) => None,
         }
     }
 
@@ -209,7 +215,11 @@ impl PendingConnect {
         let Packet::Connect(connect) = Packet::decode(frame, Version::V5)? else {
             return Err(NOT_CONNECT.into());
         };
-        self.on_connect(worker, &connect).map(Some)
+        let mut state = self.on_connect(worker, &connect)?;
+        if let State::AwaitPasswordCheck(wait) = &mut state {
+            wait.notice(input, worker.now.uptime);
+        }
+        Ok(Some(state))
     }
 
     fn on_connect(&mut self, worker: &mut Worker, connect: &Connect<'_>) -> Result<State, End> {
@@ -233,7 +243,7 @@ impl PendingConnect {
             (true, None) => Ok(State::Authenticated),
             (false, None) => {
                 self.verifier.begin_password_check(&client_id, connect);
-                Ok(State::AwaitPasswordCheck { has_sent_more: false })
+                Ok(State::AwaitPasswordCheck(PasswordWait::new(settings, worker.now.uptime)))
             }
             (false, Some(SCRAM)) => {
                 let data = self.verifier.challenge(connect.auth_data.unwrap_or_default())?;
