@@ -10,6 +10,10 @@ use crate::config::Limits;
 /// Open files that are kept for the journal, RocksDB, the runtimes and the admin listener.
 const RESERVED_FILES: usize = 256;
 
+/// The admin listener's connections without a token. Those above the least are reserved too.
+const MIN_ADMIN_GUESTS: usize = 32;
+const MAX_ADMIN_GUESTS: usize = 256;
+
 /// Sockets allowed beyond `max_connections`, for handshakes, takeovers and polite refusals.
 const SPARE_SOCKETS: usize = 1024;
 
@@ -41,10 +45,19 @@ pub fn max_sockets(limits: &Limits) -> usize {
     max_open_sockets().min(possible + SPARE_SOCKETS)
 }
 
+/// How many connections without a token the admin listener keeps open.
+pub fn max_admin_guests() -> usize {
+    (max_files() / 64).clamp(MIN_ADMIN_GUESTS, MAX_ADMIN_GUESTS)
+}
+
 fn max_open_sockets() -> usize {
+    let (files, reserved) = (max_files(), RESERVED_FILES + max_admin_guests() - MIN_ADMIN_GUESTS);
+    files - reserved.min(files / 2)
+}
+
+fn max_files() -> usize {
     let files = getrlimit(Resource::Nofile).current.and_then(|files| files.try_into().ok());
-    let files: usize = files.unwrap_or(usize::MAX);
-    files - RESERVED_FILES.min(files / 2)
+    files.unwrap_or(usize::MAX)
 }
 
 impl OpenSockets {

@@ -13,8 +13,15 @@ use crate::node::Node;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(1);
 
+const LIVE_PATH: &str = "/healthz";
+const READY_PATH: &str = "/readyz";
+
 pub fn routes() -> Router<AdminState> {
-    Router::new().route("/healthz", get(async || "ok\n")).route("/readyz", get(ready))
+    Router::new().route(LIVE_PATH, get(async || "ok\n")).route(READY_PATH, get(ready))
+}
+
+pub fn is_check(path: &str) -> bool {
+    matches!(path, LIVE_PATH | READY_PATH)
 }
 
 async fn ready(State(node): State<Arc<Node>>) -> (StatusCode, String) {

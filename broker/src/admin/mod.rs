@@ -30,6 +30,7 @@ mod retained;
 mod router;
 mod rpc_server;
 mod scrub;
+mod seats;
 mod server;
 mod sessions;
 mod shards;
@@ -39,6 +40,7 @@ mod status;
 mod streams;
 mod tail;
 mod token;
+mod uploads;
 
 pub use self::bridges::warn_of_orphans;
 pub use self::rpc_server::serve_rpcs;

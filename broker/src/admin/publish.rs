@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Json;
 use axum::extract::{DefaultBodyLimit, State};
+use axum::{Json, middleware};
 use keelmq_protocol::{DELAY_PREFIX, PacketId, PublishHead, QoS, Version, depth, validate_topic};
 use keelmq_session::access::is_reserved;
 use keelmq_session::operator::PublishError;
@@ -15,17 +15,18 @@ use super::error::ApiError;
 use super::internal_client::ApiClient;
 use super::message;
 use super::openapi::Routes;
+use super::uploads::{self, Budget, MAX_BODY_BYTES};
 use crate::api::{Publish, Published};
 use crate::config::Limits;
 use crate::node::Node;
 
-/// Enough for the largest packet that the default config allows, encoded in base64.
-const MAX_BODY_BYTES: usize = 32 << 20;
-
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub fn routes() -> Routes {
-    Routes::new().routes(routes!(publish)).layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+    Routes::new()
+        .routes(routes!(publish))
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .layer(middleware::from_fn_with_state(Budget::default(), uploads::admit))
 }
 
 /// Publish a message

@@ -1,28 +1,33 @@
 //! Accepts the admin listener's connections, with or without TLS.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::response::Response;
 use hyper::Request;
 use hyper::body::Incoming;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::watch;
 
-use super::router;
+use super::seats::{Seats, Visitor};
 use super::state::AdminState;
 use super::token::Tokens;
+use super::{health, router};
 use crate::config::Config;
 use crate::error::{Cause, Error};
+use crate::socket_limit::max_admin_guests;
 use crate::transport::{Stream, TlsServer};
 
-/// Further connections wait in the kernel's backlog, so they cannot use up the broker's open files.
-const MAX_CONNECTIONS: usize = 64;
+/// What a connection may buffer of a request's head. The longest URL takes 64 KiB of it.
+const MAX_BUFFER_BYTES: usize = 96 << 10;
 
 /// How long a connection may take over its handshake or a request's headers, or stay idle.
 const HEADER_TIMEOUT: Duration = Duration::from_secs(10);
@@ -55,36 +60,58 @@ pub async fn serve(mut socket: TcpListener, state: AdminState, Access { tokens, 
         tokio::spawn(async move { tls.watch_files().await });
     }
     let router = router::build(state, tokens.subscribe());
-    let permits = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(permit) = permits.clone().acquire_owned().await {
-        let (stream, peer) = axum::serve::Listener::accept(&mut socket).await;
-        let connection = serve_connection(stream, peer, tls.clone(), router.clone());
+    let seats = Seats::new(max_admin_guests());
+    for number in 0.. {
+        let (tcp, peer) = axum::serve::Listener::accept(&mut socket).await;
+        let (visitor, closed) = seats.admit(number, peer.ip()).await;
+        let (router, tokens, tls) = (router.clone(), tokens.subscribe(), tls.clone());
         tokio::spawn(async move {
-            if let Err(error) = connection.await {
-                tracing::debug!(%peer, %error, "an admin connection has failed");
+            let connection = Connection { peer, visitor, router, tokens };
+            tokio::select! {
+                // A request that has arrived is answered first.
+                biased;
+                outcome = connection.serve(tcp, tls) => if let Err(error) = outcome {
+                    tracing::debug!(%peer, %error, "an admin connection has failed");
+                },
+                Ok(()) = closed => tracing::debug!(%peer, "closed an admin connection to make room"),
             }
-            drop(permit);
         });
+        // The new connection reads, and one that has to close does so, before the next is accepted.
+        tokio::task::yield_now().await;
     }
 }
 
-async fn serve_connection(
-    tcp: TcpStream,
+struct Connection {
     peer: SocketAddr,
-    tls: Option<Arc<TlsServer>>,
+    visitor: Visitor,
     router: Router,
-) -> std::io::Result<()> {
-    tcp.set_nodelay(true)?;
-    let stream: Stream = match tls {
-        Some(tls) => tokio::time::timeout(HEADER_TIMEOUT, tls.accept(tcp)).await??.0,
-        None => Box::pin(tcp),
-    };
-    let router = TowerToHyperService::new(router);
-    let service = service_fn(|mut request: Request<Incoming>| {
-        request.extensions_mut().insert(peer);
-        router.call(request)
-    });
-    let mut http = http1::Builder::new();
-    http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
-    http.serve_connection(TokioIo::new(stream), service).await.map_err(std::io::Error::other)
+    tokens: watch::Receiver<Tokens>,
+}
+
+impl Connection {
+    async fn serve(&self, tcp: TcpStream, tls: Option<Arc<TlsServer>>) -> std::io::Result<()> {
+        tcp.set_nodelay(true)?;
+        let stream: Stream = match tls {
+            Some(tls) => tokio::time::timeout(HEADER_TIMEOUT, tls.accept(tcp)).await??.0,
+            None => Box::pin(tcp),
+        };
+        let mut http = http1::Builder::new();
+        http.timer(TokioTimer::new()).header_read_timeout(HEADER_TIMEOUT);
+        http.max_buf_size(MAX_BUFFER_BYTES);
+        let service = service_fn(|request| self.respond(request));
+        http.serve_connection(TokioIo::new(stream), service).await.map_err(std::io::Error::other)
+    }
+
+    async fn respond(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
+        let has_token = self.tokens.borrow().role(request.headers()).is_some();
+        if has_token && !health::is_check(request.uri().path()) {
+            self.visitor.sit().await;
+        }
+        request.extensions_mut().insert(self.peer);
+        let mut response = TowerToHyperService::new(self.router.clone()).call(request).await?;
+        if !self.visitor.may_stay() {
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(response)
+    }
 }

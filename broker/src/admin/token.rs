@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use axum::Extension;
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
@@ -39,8 +39,7 @@ pub async fn authorize(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let presented = request.headers().get(header::AUTHORIZATION);
-    let Some(role) = presented.and_then(|value| tokens.borrow().role(value.as_bytes())) else {
+    let Some(role) = tokens.borrow().role(request.headers()) else {
         let cause = "this needs `Authorization: Bearer TOKEN`, with a token of this node";
         let refusal = ApiError::new(StatusCode::UNAUTHORIZED, cause);
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
@@ -93,8 +92,9 @@ impl Tokens {
         read_secret(path).map(drop).map_err(|cause| Error::file(key, path, cause))
     }
 
-    /// `header` is the value of `Authorization`.
-    fn role(&self, header: &[u8]) -> Option<Role> {
+    /// `None` unless the request has one of the tokens.
+    pub fn role(&self, headers: &HeaderMap) -> Option<Role> {
+        let header = headers.get(header::AUTHORIZATION)?.as_bytes();
         let (scheme, token) = header.split_at_checked("bearer ".len())?;
         let is = |known: &str| bool::from(token.trim_ascii().ct_eq(known.as_bytes()));
         let role = is(&self.full).then_some(Role::Full);

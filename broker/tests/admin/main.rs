@@ -7,6 +7,7 @@ mod access;
 mod backlog;
 mod cli;
 mod cluster;
+mod crowds;
 mod events;
 mod messages;
 mod metrics;

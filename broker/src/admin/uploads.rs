@@ -1,0 +1,47 @@
+//! Bounds the memory and the time that the bodies of requests may take.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::HttpBody;
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+
+use super::error::ApiError;
+
+/// Enough for the largest packet that the default config allows, encoded in base64.
+pub const MAX_BODY_BYTES: usize = 32 << 20;
+
+/// Larger bodies wait until they fit into the budget. Smaller ones never wait behind them.
+const SMALL_BODY_BYTES: usize = 64 << 10;
+const BUDGET_BYTES: usize = 2 * MAX_BODY_BYTES;
+
+/// Without it, an upload that has stalled would keep its part of the budget for ever.
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+#[derive(Clone)]
+pub struct Budget(Arc<Semaphore>);
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(Semaphore::new(BUDGET_BYTES).into())
+    }
+}
+
+pub async fn admit(State(budget): State<Budget>, request: Request, next: Next) -> Response {
+    let declared = request.body().size_hint().upper().unwrap_or(u64::MAX);
+    let bytes = declared.min(MAX_BODY_BYTES as u64) as u32;
+    let respond = async {
+        let _part = match bytes as usize > SMALL_BODY_BYTES {
+            true => budget.0.acquire_many(bytes).await.ok(),
+            false => None,
+        };
+        next.run(request).await
+    };
+    timeout(TIMEOUT, respond).await.unwrap_or_else(|_| {
+        ApiError::unavailable("the request has not ended within two minutes").into_response()
+    })
+}
