@@ -194,6 +194,14 @@ impl Broker {
         self.admin
     }
 
+    /// Has each thread that serves connections run `task` soon. A program can use this to let its
+    /// allocator give back what those threads have freed. `task` must not block.
+    pub fn on_each_worker(&self, task: fn()) {
+        for worker in self.reloadable.iter().flat_map(|it| &it.node.workers) {
+            worker.send(move |_| task());
+        }
+    }
+
     /// Waits until the broker cannot go on, as when its data is damaged. It then acknowledges
     /// nothing more. Call [`heal`](Self::heal), or [`shutdown`](Self::shutdown) for the cause.
     pub async fn failed(&self) {

@@ -80,7 +80,9 @@ async fn a_start_without_the_bridge_keeps_its_queue_until_that_is_deleted() {
 async fn a_bridge_s_queue_cannot_be_deleted_between_two_links() {
     let hub = Broker::start("").await;
     let wan = Wan::start(hub.setup.address(0), ROUND_TRIP, Weather::Up);
-    let edge = Broker::start(&bridge(wan.address, OUT)).await;
+    // At this level each link has its line.
+    let toml = format!("log.level = 'debug'\n{}", bridge(wan.address, OUT));
+    let edge = Broker::start(&toml).await;
     edge.until_state("1").await;
     for links in 1..=20 {
         while edge.lines_with(&["the link is up"]).len() < links {

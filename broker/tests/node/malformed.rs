@@ -60,7 +60,6 @@ fn a_malformed_packet_gets_its_code_and_one_log_line() {
 
 #[tokio::test]
 async fn a_bad_first_packet_is_refused_and_logged_once() {
-    let broker = Broker::start("").await;
     let future = [prefixed("MQTT"), vec![6, 2, 0, 0], prefixed("c")].concat();
     let nameless = Connect::new(Version::V311, "").clean_start(false);
     let windowless = Connect::new(Version::V5, "c").with(Property::ReceiveMaximum(0));
@@ -71,8 +70,10 @@ async fn a_bad_first_packet_is_refused_and_logged_once() {
         (Version::V311, nameless.into(), Some(2)),
         (Version::V5, windowless.into(), Some(0x82)),
     ];
-    let ready = broker.log().len();
-    for (before, (version, packet, code)) in (ready..).zip(cases) {
+    for (version, packet, code) in cases {
+        // Two of them have the same line, which one broker would only count.
+        let broker = Broker::start("").await;
+        let before = broker.log().len();
         let mut client = Client::open(&broker.target(), version).await.unwrap();
         client.queue(packet.clone());
         let told = match &client.until_closed().await.unwrap()[..] {

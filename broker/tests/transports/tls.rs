@@ -72,7 +72,8 @@ async fn a_client_without_a_modern_cipher_is_explained() {
 async fn only_a_valid_client_certificate_gets_in_and_the_log_says_why() {
     let (authority, stranger) = (Authority::new("site"), Authority::new("stranger"));
     let (impostor, revoked) = (Authority::new("site"), authority.client("revoked"));
-    let setup = mutual(&authority, "tls.crl = 'crl.pem'");
+    // Two of them have the same line, which a lower level would only count.
+    let setup = mutual(&authority, "tls.crl = 'crl.pem'\n[log]\nlevel = 'debug'");
     setup.write("crl.pem", authority.crl(&[&revoked]));
     let broker = setup.start().await;
     let issue = |extensions| Some(authority.issue("device", Key::EcPkcs8, extensions));

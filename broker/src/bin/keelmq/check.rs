@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::logging;
 
 pub fn check(config: &Config) -> Result<(), Error> {
-    logging::init(&config.log);
+    let _log = logging::Logger::start(&config.log);
     config.check()?;
     summarise(config, &mut io::stdout()).map_err(Error::Output)
 }

@@ -11,6 +11,7 @@ mod default_command;
 mod error;
 mod import;
 mod logging;
+mod memory;
 mod output;
 mod passwd;
 mod publish;
@@ -36,9 +37,6 @@ use crate::admin::AdminClient;
 use crate::error::Error;
 use crate::output::Output;
 use crate::runtime::block_on;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Parser)]
 #[command(version, about)]

@@ -32,7 +32,7 @@ pub enum Error {
 }
 
 pub fn repair(config: &Config) -> Result<(), Error> {
-    logging::init(&config.log);
+    let _log = logging::Logger::start(&config.log);
     let folder = &config.node.data_dir;
     // Opening any other folder would make an empty store there, and find it healthy.
     if !DataDir::exists(folder) {

@@ -5,12 +5,14 @@ use std::path::Path;
 use keelmq::{Broker, Config, Reloaded};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::sleep;
 
 use crate::error::Error;
-use crate::{logging, runtime, systemd};
+use crate::logging::Logger;
+use crate::{memory, runtime, systemd};
 
 pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
-    let level = logging::init(&config.log);
+    let log = Logger::start(&config.log);
     raise_open_file_limit();
     let broker = runtime::new()?.block_on(async {
         // The handlers come first, so that a signal during recovery leads to a clean shutdown.
@@ -24,14 +26,16 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
                 _ = terminate.recv() => break tracing::info!(signal = "SIGTERM", "shutting down"),
                 _ = interrupt.recv() => break tracing::info!(signal = "SIGINT", "shutting down"),
                 () = broker.failed() => broker = broker.heal()?,
-                _ = hang_up.recv() => drop(reload(&mut broker, file, &level)),
-                Some(request) = reloads.recv() => request.reply(reload(&mut broker, file, &level)),
+                _ = hang_up.recv() => drop(reload(&mut broker, file, &log)),
+                Some(request) = reloads.recv() => request.reply(reload(&mut broker, file, &log)),
+                () = sleep(memory::RELEASE_INTERVAL) => memory::release(&broker),
             }
         }
         Ok::<_, Error>(broker)
     })?;
     systemd::notify("STOPPING=1");
     broker.shutdown()?;
+    log.flush();
     tracing::info!("stopped");
     Ok(())
 }
@@ -39,14 +43,14 @@ pub fn run(config: Config, file: Option<&Path>) -> Result<(), Error> {
 fn reload(
     broker: &mut Broker,
     file: Option<&Path>,
-    level: &logging::Level,
+    log: &Logger,
 ) -> Result<Reloaded, keelmq::Error> {
     let config = Config::load(file).map_err(keelmq::Error::from);
     let reloaded = config.and_then(|config| Ok((config.log.level, broker.reload(config)?)));
     let (new_level, reloaded) = reloaded.inspect_err(|error| {
         tracing::error!(cause = error.to_string(), "not reloaded; nothing has changed");
     })?;
-    level.set(new_level);
+    log.set_level(new_level);
     if !reloaded.needs_restart.is_empty() {
         tracing::warn!(keys = reloaded.needs_restart.join(", "), "these changes need a restart");
     }
