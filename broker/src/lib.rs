@@ -22,6 +22,7 @@ pub mod config;
 mod declaration;
 mod error;
 mod listener;
+mod machine_memory;
 mod node;
 mod ports;
 mod reload;

@@ -22,6 +22,11 @@ use crate::transport::{Acceptor, ClientStream, ClientVerifier, ConnectionRate, H
 use crate::worker::{Driver, LocalWorker};
 
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(100);
+/// When sockets have run out, the connections that are closed to make room get this long to end.
+const EVICTION_TIME: Duration = Duration::from_millis(20);
+/// What the kernel may keep of a connection's unsent bytes. By default that is megabytes, which count
+/// against a container's limit. What is sent and not yet confirmed is not limited.
+const MAX_KERNEL_UNSENT_BYTES: u32 = 256 << 10;
 const WARNING_PERIOD: Duration = Duration::from_secs(1);
 
 /// What all the listeners of a broker share. It outlasts reloads.
@@ -44,7 +49,7 @@ struct ActiveListener {
 
 impl Dispatcher {
     pub fn new(node: Arc<Node>) -> io::Result<Self> {
-        let handshakes = HandshakePool::start(node.workers.len())?;
+        let handshakes = HandshakePool::start(node.shared.clone(), node.store.clock().clone())?;
         Ok(Self { node, sockets: OpenSockets::default(), next_worker: 0.into(), handshakes })
     }
 
@@ -70,6 +75,9 @@ impl ActiveListener {
         loop {
             let accepted = socket.accept().await;
             let backs_off = accepted.is_err();
+            if self.dispatcher.sockets.count() >= self.max_sockets {
+                self.make_room().await;
+            }
             let Err(error) = accepted.and_then(|(tcp, peer)| self.dispatch(tcp, peer)) else {
                 continue;
             };
@@ -84,6 +92,14 @@ impl ActiveListener {
         }
     }
 
+    /// Sockets on which nobody logs in must not keep out the clients that do.
+    async fn make_room(&self) {
+        let Node { shared, store, .. } = &*self.dispatcher.node;
+        if shared.budgets.evict_stalled_logins(store.clock().uptime()) {
+            tokio::time::sleep(EVICTION_TIME).await;
+        }
+    }
+
     /// Moves a new socket to the next worker.
     fn dispatch(self: &Arc<Self>, tcp: TcpStream, peer: SocketAddr) -> io::Result<()> {
         let Dispatcher { node, sockets, next_worker, .. } = &*self.dispatcher;
@@ -91,6 +107,8 @@ impl ActiveListener {
             io::Error::other("too many sockets are open (limits.max_connections, or ulimit -n)")
         })?;
         tcp.set_nodelay(true)?;
+        #[cfg(target_os = "linux")]
+        socket2::SockRef::from(&tcp).set_tcp_notsent_lowat(MAX_KERNEL_UNSENT_BYTES)?;
         let (tcp, listener) = (tcp.into_std()?, self.clone());
         let index = next_worker.fetch_add(1, Ordering::Relaxed) % node.workers.len();
         node.workers[index].send(move |worker| match TcpStream::from_std(tcp) {

@@ -6,6 +6,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rustix::process::{Resource, getrlimit};
 
 use crate::config::Limits;
+use crate::machine_memory::machine_memory_bytes;
+
+/// With its socket in the kernel, an idle connection takes most of this.
+const BYTES_PER_CONNECTION: usize = 8 << 10;
 
 /// Open files that are kept for the journal, RocksDB, the runtimes and the admin listener.
 const RESERVED_FILES: usize = 256;
@@ -24,11 +28,11 @@ pub struct OpenSockets(Arc<AtomicUsize>);
 /// Counts as one open socket until it is dropped.
 pub struct Permit(Arc<AtomicUsize>);
 
-/// The limit on clients: the configured one, or else what open files allow.
+/// The limit on clients: the configured one, or else what memory allows. Open files cap both.
 pub fn max_connections(limits: &Limits) -> usize {
     let sockets = max_open_sockets();
     let possible = sockets - (sockets / 16).min(SPARE_SOCKETS);
-    limits.max_connections.map_or(possible, |limit| limit.min(possible))
+    limits.max_connections.unwrap_or(machine_memory_bytes() / BYTES_PER_CONNECTION).min(possible)
 }
 
 /// The limit on sockets. It logs a warning if open files allow fewer clients than are configured.
@@ -61,6 +65,10 @@ fn max_files() -> usize {
 }
 
 impl OpenSockets {
+    pub fn count(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
     /// `None` if `limit` sockets are open already.
     pub fn acquire(&self, limit: usize) -> Option<Permit> {
         let permit = Permit(self.0.clone());

@@ -27,6 +27,11 @@ impl<K, V> Default for SortedList<K, V> {
 
 impl<K: Ord, V> SortedList<K, V> {
     #[inline]
+    pub fn len(&self) -> usize {
+        if let Self::Many { len, .. } = self { *len } else { 1 }
+    }
+
+    #[inline]
     pub fn is_empty(&self) -> bool {
         matches!(self, Self::Many { len: 0, .. })
     }

@@ -209,6 +209,20 @@ impl<T> SendWindow<T> {
         self.slots.len() < usize::from(self.limit)
     }
 
+    /// The memory of its deliveries, apart from what their items refer to.
+    #[inline]
+    pub fn slot_bytes(&self) -> usize {
+        self.slots.len() * size_of::<Slot<T>>()
+    }
+
+    /// Gives back the memory of a past burst, if that was large and is over.
+    #[inline]
+    pub fn shrink_if_drained(&mut self) {
+        if self.slots.is_empty() && self.slots.capacity() > 256 {
+            self.shrink();
+        }
+    }
+
     /// Gives back the memory of a past burst.
     pub fn shrink(&mut self) {
         self.slots.shrink_to_fit();

@@ -8,8 +8,9 @@ use std::task::Context;
 
 use keelmq_storage::ids::ConnectionId;
 
-use crate::time::{Now, Uptime};
-use crate::wire::{Framed, Reading, SendBuffer, Stream};
+use crate::budget::{Pool, RETRY_PERIOD, Usage};
+use crate::time::{Now, Uptime, earliest};
+use crate::wire::{Framed, READ_BYTES, Reading, SendBuffer, Stream};
 use crate::worker::Worker;
 
 /// This broker's end of a connection: a client's, or a bridge's.
@@ -38,6 +39,22 @@ pub trait Endpoint {
 
     /// Its place among the worker's clients, if it has one.
     fn id(&self) -> Option<ConnectionId>;
+
+    /// The budget that it answers to. A bridge has none, since the operator decides what it holds.
+    fn pool(&self) -> Option<Pool> {
+        None
+    }
+
+    /// What it holds, apart from its stream and its place among the worker's clients.
+    fn usage(&self) -> Usage {
+        Usage::default()
+    }
+
+    /// It is not read from, because its next packet waits for room in the budget.
+    fn handle_pause(&mut self, _: &Worker) {}
+
+    /// It has to end, to make room in the budget.
+    fn handle_eviction(&mut self, _: &mut Worker) {}
 }
 
 /// What an endpoint needs next.
@@ -85,9 +102,34 @@ pub fn drive<E: Endpoint, S: Stream>(
     cx: &mut Context<'_>,
 ) -> Turn<E::Output> {
     worker.now = clock();
-    if let Some(id) = endpoint.id() {
-        worker.clients.own(id).unpark();
+    worker.begin_turn(endpoint.id());
+    if let Some(stream) = &mut stream
+        && stream.account.take_eviction()
+    {
+        stream.discard_input();
+        endpoint.handle_eviction(worker);
     }
+    let turn = run(endpoint, worker, stream.as_deref_mut(), clock, cx);
+    let id = endpoint.id().filter(|_| !matches!(turn, Turn::Output(_)));
+    if let Some((stream, pool)) = stream.zip(endpoint.pool()) {
+        let usage = stream.usage() + endpoint.usage();
+        worker.settle(&mut stream.account, pool, usage, id, cx.waker());
+    }
+    let wake_at = worker.finish_turn(id, matches!(turn, Turn::Idle(_)).then(|| cx.waker()));
+    match turn {
+        Turn::Idle(deadline) => Turn::Idle(earliest([deadline, wake_at])),
+        other => other,
+    }
+}
+
+#[inline]
+fn run<E: Endpoint, S: Stream>(
+    endpoint: &mut E,
+    worker: &mut Worker,
+    mut stream: Option<&mut Framed<S>>,
+    clock: impl Fn() -> Now,
+    cx: &mut Context<'_>,
+) -> Turn<E::Output> {
     let mut is_drained = false;
     loop {
         let (mut has_changed, mut must_yield) = (false, false);
@@ -123,9 +165,6 @@ pub fn drive<E: Endpoint, S: Stream>(
             return Turn::Yield;
         }
         if !has_changed && !endpoint.handle_silence(worker) {
-            if let Some(id) = endpoint.id() {
-                worker.clients.own(id).park(cx.waker());
-            }
             return Turn::Idle(endpoint.deadline());
         }
     }
@@ -139,8 +178,18 @@ fn read(
     clock: impl Fn() -> Now,
     cx: &mut Context<'_>,
 ) -> Reading {
+    let budget = endpoint.pool().map(|pool| worker.shared.budgets.of(pool));
+    if let Some((budget, bytes)) = budget.zip(stream.unreserved_bytes()) {
+        if !stream.account.reserve(budget, bytes, cx.waker(), worker.now.uptime) {
+            endpoint.handle_pause(worker);
+            worker.come_back_after(RETRY_PERIOD);
+            return Reading::Nothing;
+        }
+        stream.allocate(bytes);
+    }
+    let max_bytes = budget.map_or(READ_BYTES, |budget| budget.read_bytes());
     let mut buffer = std::mem::take(&mut worker.read_buffer);
-    let reading = stream.read(cx, &mut buffer, |input| {
+    let reading = stream.read(cx, &mut buffer, max_bytes, |input| {
         worker.handle_mail(clock());
         endpoint.handle_input(worker, input)
     });

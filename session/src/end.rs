@@ -13,6 +13,12 @@ pub(crate) const TAKEN_OVER: Violation =
 pub(crate) const DRAINING: Violation =
     Violation::new(Reason::UseAnotherServer, "this node is being drained");
 
+pub(crate) const EVICTED: Violation = Violation::new(
+    Reason::QuotaExceeded,
+    "the broker is short of memory or sockets, and this connection held the most or had stalled \
+     (limits.max_client_memory)",
+);
+
 pub(crate) const SHUTTING_DOWN: Violation =
     Violation::new(Reason::ServerShuttingDown, "the broker is shutting down");
 

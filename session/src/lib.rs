@@ -17,6 +17,7 @@
 //! | `outbound` | The deliveries to one peer, and their QoS handshakes |
 //! | [`link`] | What a bridge does to the messages that cross it |
 //! | [`wire`] | Bytes in and out |
+//! | [`budget`] | The memory that clients can make a node hold |
 //!
 //! Start at [`mod@drive`]. Each module uses only those below it in this table, and the small ones
 //! that it leaves out.
@@ -26,6 +27,7 @@
 
 pub mod access;
 pub mod bridge;
+pub mod budget;
 pub mod client;
 mod connection;
 pub mod drive;

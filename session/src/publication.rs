@@ -38,4 +38,16 @@ impl<'a> Publication<'a> {
         const OVERHEAD: usize = 128;
         self.parts.size() + self.parts.publisher.len() + OVERHEAD
     }
+
+    /// The same for one more copy in a send buffer.
+    #[inline]
+    pub(crate) fn copy_weight(&self) -> usize {
+        self.weight() - if self.is_payload_shared() { self.parts.payload.len() } else { 0 }
+    }
+
+    /// Whether its subscribers share its payload, rather than get a copy each.
+    #[inline]
+    pub(crate) fn is_payload_shared(&self) -> bool {
+        self.parts.payload.len() >= 16 << 10
+    }
 }

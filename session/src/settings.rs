@@ -16,6 +16,7 @@ pub struct Policy {
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub connect_timeout: Duration,
+    pub max_client_memory: usize,
     pub max_connections: usize,
     pub max_packet_size: u32,
     pub max_topic_depth: usize,

@@ -4,14 +4,14 @@
 
 use std::time::Duration;
 
-use keelmq_protocol::{Lift, Terms};
+use keelmq_protocol::Terms;
 use serde::{Deserialize, Serialize};
 
 use crate::encoding::Encoded;
 use crate::host::Host;
 use crate::identity::Principal;
 use crate::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
-use crate::route::RouteChange;
+use crate::route::{Queues, RouteChange};
 use crate::store::{Completion, FlushScope};
 
 /// The broker, as the part of its node that talks to the other nodes sees it.
@@ -88,8 +88,8 @@ pub enum Demand {
     AtMostOnce,
     /// A member of a group wants its share: on these terms, and as far as it may read them.
     Member(Box<(Terms, Principal)>),
-    /// A shard wants those at QoS 1 or 2, and those at QoS 0 that this lifts into its queues.
-    Queued(Lift),
+    /// A shard wants them for its sessions.
+    Queued(Queues),
 }
 
 /// `None` removes the route.
@@ -108,7 +108,7 @@ impl Route {
             }
             _ => {
                 let wanted =
-                    if let Some(Demand::Queued(lift)) = demand { Some(*lift) } else { None };
+                    if let Some(Demand::Queued(queues)) = demand { Some(*queues) } else { None };
                 RouteChange::Shard { pattern, shard, wanted }
             }
         }

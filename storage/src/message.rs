@@ -189,8 +189,13 @@ impl Message {
         WeakMessage(Arc::downgrade(&self.0))
     }
 
+    /// How many hold it, this one included.
+    pub fn clone_count(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
     /// Equal for clones of one message, for as long as one of them lives.
-    pub(crate) fn address(&self) -> usize {
+    pub fn address(&self) -> usize {
         self.0.as_ptr().addr()
     }
 }

@@ -101,7 +101,14 @@ pub struct Receipt {
     pub ticket: Option<Ticket>,
     /// What the request counts against the connection's backpressure.
     pub bytes: u32,
+    /// About how many queues a publish goes to, if they are more than a few. Past [`SLICE_QUEUES`] it
+    /// may reach its shards one after the other, so no request of its connection may follow it until
+    /// it is answered.
+    pub queues: u32,
 }
+
+/// A lane puts a message into this many queues in about 15 ms.
+pub const SLICE_QUEUES: u32 = 8 << 10;
 
 #[derive(Debug)]
 pub struct RetainedQuery {

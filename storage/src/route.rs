@@ -150,12 +150,33 @@ pub struct ShardPublish {
 /// A change in where stored messages have to go.
 #[derive(Debug)]
 pub enum RouteChange<'a> {
-    /// What a shard's queues take of a pattern: nothing, or QoS 1 and 2 and what is lifted to it.
-    Shard { pattern: &'a str, shard: ShardId, wanted: Option<Lift> },
+    /// The queues that a shard has for a pattern, if any.
+    Shard { pattern: &'a str, shard: ShardId, wanted: Option<Queues> },
     /// The queue of a shared subscription has begun, or ceased, to take its QoS 1 and 2 messages.
     Backlog { pattern: &'a str, group: &'a str, backlog: QueueKey, wanted: bool },
     /// The same for a stream, which takes QoS 0 too.
     Stream { pattern: &'a str, name: &'a str, backlog: QueueKey, wanted: bool },
+}
+
+/// The sessions of one shard that queue the messages of a pattern.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Queues {
+    /// They take QoS 1 and 2, and what this lifts to it.
+    pub lift: Lift,
+    /// Of their number. A route thus changes only when that has doubled or halved.
+    log2: u8,
+}
+
+impl Queues {
+    /// Fewer than four count as one.
+    pub fn new(lift: Lift, count: u32) -> Self {
+        Self { lift, log2: if count < 4 { 0 } else { count.ilog2() as u8 } }
+    }
+
+    /// Right to within a half.
+    pub fn count(self) -> u32 {
+        if self.log2 == 0 { 1 } else { 3 << (self.log2.min(24) - 1) }
+    }
 }
 
 /// One way by which messages get into a queue.

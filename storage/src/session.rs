@@ -70,7 +70,7 @@ pub struct Connected {
 pub struct OtherUser;
 
 /// A queue entry on its way to the session's connection.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Delivery {
     pub position: Position,
     pub stage: Stage,

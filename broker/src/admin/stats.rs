@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use keelmq_session::budget::BudgetReport;
 use keelmq_session::statistics::{BOUNDS_SECS, Counter, Latency, Statistics};
 use keelmq_storage::checkpoint;
 use serde::{Deserialize, Serialize};
@@ -57,6 +58,14 @@ pub async fn metrics(node: &Node, metrics: &mut Metrics) {
     ] {
         metrics.counter(name, help, count);
     }
+    let BudgetReport { limit_bytes, used_bytes, evictions } = node.shared.budgets.report();
+    metrics.gauge("client_memory_bytes", "What connections hold of the budget.", used_bytes);
+    metrics.gauge(
+        "client_memory_limit_bytes",
+        "The budget, limits.max_client_memory.",
+        limit_bytes,
+    );
+    metrics.counter("connections_evicted", "Connections closed to make room.", evictions);
     metrics.counter("password_hashes", "Password hashes begun.", HASHERS.hashes());
     metrics.gauge("logins_waiting", "Logins that wait for their check.", logins_waiting());
     let help = "Messages that this node has dropped outside the stored queues.";

@@ -1,12 +1,14 @@
-//! `[limits]`: what one client may cost.
+//! `[limits]`: what clients may cost.
 
 use std::time::Duration;
 
-use bytesize::{GIB, KIB, MIB, PIB, TIB};
+use bytesize::{ByteSize, GIB, KIB, MIB, PIB, TIB};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::error::Mistakes;
 use super::value::{CENTURY, HOUR, Period, SECOND, Size, is_unlimited};
+use crate::machine_memory::machine_memory_bytes;
 
 // Other brokers read 0 as "no limit". Taken literally it would drop data, so it is refused.
 pub(super) type PacketSize = Size<32, { 256 * MIB }>;
@@ -14,7 +16,11 @@ pub(super) type QueueSize = Size<1, PIB>;
 pub(super) type ByteRate = Size<1, TIB>;
 pub(super) type KeepAlive = Period<SECOND, { 65_535 * SECOND }>;
 
-/// What one client may cost. Sizes are in bytes.
+/// The budget has to have room for this many of the largest packet: one that is read, one that is
+/// stored, one that is sent, and the other clients.
+const PACKETS_PER_BUDGET: usize = 4;
+
+/// What clients may cost. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -40,7 +46,13 @@ pub struct Limits {
     /// session with a QoS 1 or 2 message to receive is disconnected.
     #[serde(with = "Size::<KIB, { 2 * GIB }>")]
     pub max_send_buffer: usize,
-    /// Caps the connections on all listeners together. Default: as many as open files allow.
+    /// Memory for all unfinished packets, send buffers and pending logins together. Near it, the
+    /// heaviest connections are not read from, or are closed. Default: 512 MiB, or a quarter of the
+    /// container's or machine's memory if that is less, and at least four times `max_packet_size`.
+    #[serde(with = "Size::<MIB, TIB>")]
+    pub max_client_memory: Option<usize>,
+    /// Caps the connections on all listeners together. Default: as many as open files allow, and at
+    /// most one for each 8 KiB of memory.
     #[schemars(range(min = 1, max = 100_000_000))]
     pub max_connections: Option<usize>,
     /// Caps the subscriptions of each session.
@@ -85,6 +97,26 @@ pub enum QueueOverflow {
     Reject,
 }
 
+impl Limits {
+    /// `max_client_memory`, or its default on this machine.
+    pub(crate) fn client_memory_bytes(&self) -> usize {
+        let default = (machine_memory_bytes() / 4).min(512 << 20).max(self.min_client_memory());
+        self.max_client_memory.unwrap_or(default)
+    }
+
+    pub(super) fn check(&self, mistakes: &mut Mistakes) {
+        if self.max_client_memory.is_some_and(|bytes| bytes < self.min_client_memory()) {
+            let least = ByteSize(self.min_client_memory() as u64);
+            let message = format!("must be at least {least}, four times limits.max_packet_size");
+            mistakes.add("limits.max_client_memory", message);
+        }
+    }
+
+    fn min_client_memory(&self) -> usize {
+        PACKETS_PER_BUDGET * self.max_packet_size as usize
+    }
+}
+
 impl Default for Limits {
     fn default() -> Self {
         Self {
@@ -95,6 +127,7 @@ impl Default for Limits {
             max_inflight: 1024,
             receive_maximum: 1024,
             max_send_buffer: 16 << 20,
+            max_client_memory: None,
             max_connections: None,
             max_subscriptions: 10_000,
             max_topic_depth: 128,

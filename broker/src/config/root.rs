@@ -131,6 +131,7 @@ impl Config {
     pub(super) fn check_rules(&self, mistakes: &mut Mistakes) {
         self.node.check(mistakes);
         self.auth.check(mistakes);
+        self.limits.check(mistakes);
         self.check_addresses(mistakes);
         for (index, listener) in self.listeners.iter().enumerate() {
             listener.check(index, mistakes);

@@ -8,6 +8,7 @@ use keelmq_session::rate::TOO_OFTEN;
 use tokio::net::TcpStream;
 
 use super::connection_rate::ConnectionRate;
+use super::metered::Meter;
 use super::stream::{Stream, invalid};
 use super::tls::{self, Certificate, ClientVerifier, FileError};
 use super::{proxy, websocket};
@@ -62,10 +63,12 @@ impl Acceptor {
         mut tcp: TcpStream,
         peer: &mut SocketAddr,
         rate: Option<&ConnectionRate>,
+        meter: &Meter,
     ) -> io::Result<ClientStream> {
         if !self.listener.proxies.is_empty() {
             *peer = proxy::accept(&mut tcp, *peer, &self.listener.proxies).await?;
         }
+        let tcp = meter.attach(tcp);
         let (stream, certificate) = match &self.tls {
             // The limit exists to spare the cost of handshakes, so this client gets no CONNACK.
             Some(_) if rate.is_some_and(|it| !it.allow(peer.ip())) => {

@@ -6,6 +6,7 @@ mod acceptor;
 mod connection_rate;
 mod dial;
 mod handshake_pool;
+mod metered;
 mod proxy;
 mod stream;
 mod tls;

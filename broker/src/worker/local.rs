@@ -1,6 +1,7 @@
 //! A worker as the tasks on its own thread see it.
 
 use std::cell::RefCell;
+use std::future::poll_fn;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -109,11 +110,14 @@ impl Driver {
 
     /// Takes the stream. The future writes `last` to it and closes it.
     pub fn close(&mut self, last: SendBuffer) -> impl Future<Output = ()> + use<> {
-        let socket = self.socket.take().map(Framed::into_stream);
+        let socket = self.socket.take().map(Framed::into_parts);
         let closing = self.worker.closing.clone();
         async move {
-            if let Some(socket) = socket {
-                socket.close(last).await;
+            if let Some((socket, mut account)) = socket {
+                tokio::select! {
+                    () = socket.close(last) => {}
+                    () = poll_fn(|cx| account.poll_eviction(cx)) => {}
+                }
             }
             drop(closing);
         }

@@ -15,6 +15,7 @@ pub(super) fn policy(auth: &Arc<AuthPolicy>) -> Policy {
 fn settings(Config { limits, auth, streams, cluster, .. }: &Config) -> Settings {
     Settings {
         connect_timeout: limits.connect_timeout,
+        max_client_memory: limits.client_memory_bytes(),
         max_connections: max_connections(limits),
         max_packet_size: limits.max_packet_size,
         max_topic_depth: limits.max_topic_depth,

@@ -8,7 +8,7 @@ use keelmq_storage::bridge::{RejectedIncoming, RejectionReason};
 use keelmq_storage::message::{Message, Parts};
 
 use super::client_tasks::ClientTasks;
-use crate::connection::{Connection, Pause, Session, check_depth, split_delay};
+use crate::connection::{Connection, Paced, Pause, Session, Wait, check_depth, split_delay};
 use crate::end::End;
 use crate::link::{Crossing, Link, Obstacle};
 use crate::worker::Worker;
@@ -32,7 +32,9 @@ pub(super) fn on_frame(
     };
     match (packet, flaw) {
         (Packet::Publish(publish), None) => {
-            on_publish(connection, link, worker, publish, frame.len())?
+            if let Some(paced) = on_publish(connection, link, worker, publish, frame.len())? {
+                return Ok(Some(Wait::Publish(paced).into()));
+            }
         }
         (Packet::Publish(publish), Some(why)) => {
             on_malformed(connection, link, worker, Publish { payload: frame, ..publish }, why)?;
@@ -53,10 +55,10 @@ fn on_publish(
     worker: &mut Worker,
     publish: Publish<'_>,
     len: usize,
-) -> Result<(), End> {
+) -> Result<Option<Box<Paced>>, End> {
     let remote = publisher.aliases.resolve(&publish)?.to_owned();
     if !may_take(session, worker, &publish) {
-        return Ok(());
+        return Ok(None);
     }
     match localize(session, link, worker, &remote, &publish, len) {
         Ok((topic, properties)) => {
@@ -64,7 +66,9 @@ fn on_publish(
             let local = Publish { topic, alias: None, subscription_ids, properties, ..publish };
             publisher.publish(session, worker, &local)
         }
-        Err(why) => skip(session, link, worker, &Publish { topic: &remote, ..publish }, why),
+        Err(why) => {
+            skip(session, link, worker, &Publish { topic: &remote, ..publish }, why).map(|()| None)
+        }
     }
 }
 

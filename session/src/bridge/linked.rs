@@ -103,7 +103,8 @@ impl Linked {
         };
         self.connection.cancel_wait();
         if let Some(end) = end {
-            self.connection.session.remove_routes(worker);
+            let mut filters = self.connection.session.take_filters(worker);
+            while !self.connection.session.remove_routes(worker, &mut filters) {}
             self.state = State::AwaitStore(end);
         }
         Step::Again

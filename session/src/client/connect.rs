@@ -29,6 +29,8 @@ pub(super) struct ConnectRequest {
     pub(super) is_bridge: bool,
     /// The server's final SCRAM message, which the CONNACK carries.
     pub(super) final_auth_data: Option<String>,
+    /// What the broker holds of the CONNECT while it checks the login, which copies the password.
+    pub(super) bytes: usize,
     keep_alive_secs: u16,
     needs_client_id: bool,
     /// It is the bridge of another KeelMQ.
@@ -43,6 +45,10 @@ impl ConnectRequest {
         settings: &Settings,
     ) -> Result<Self, Violation> {
         let will = connect.will.as_ref().map(|will| checked_will(will, &client_id, settings));
+        let will = will.transpose()?;
+        let will_bytes = will.as_ref().map_or(0, |will| will.message.as_stored().len());
+        let name_bytes = client_id.len() + connect.username.map_or(0, str::len);
+        let password_bytes = connect.password.or(connect.auth_data).map_or(0, <[u8]>::len);
         Ok(Self {
             address,
             peer: limits_of(connect),
@@ -52,7 +58,8 @@ impl ConnectRequest {
                 Version::V31 | Version::V311 if connect.clean_start => 0,
                 Version::V31 | Version::V311 => u32::MAX,
             },
-            will: will.transpose()?,
+            will,
+            bytes: will_bytes + 2 * (name_bytes + password_bytes),
             wants_reason_strings: connect.request_problem_information != Some(false),
             is_bridge: connect.bridge,
             final_auth_data: None,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use keelmq_protocol::{Disconnect, Packet, Reason, Version};
 
 use super::events;
-use crate::connection::{Connection, HANDOVER_TIMEOUT};
+use crate::connection::{Connection, HANDOVER_TIMEOUT, Slices};
 use crate::drive::Step;
 use crate::end::{DRAINING, End};
 use crate::time::{Uptime, earliest};
@@ -22,6 +22,8 @@ pub(super) struct Leaving {
     end: End,
     will_may_overtake: bool,
     state: State,
+    /// The filters that still have routes, in `AwaitStore`.
+    filters: Slices<Box<str>>,
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +48,7 @@ impl Leaving {
     ) -> Self {
         let deadline = worker.now.uptime + HANDOVER_TIMEOUT;
         let state = State::AwaitAcks { deadline, has_read: false };
-        let mut leaving = Self { end, will_may_overtake, state };
+        let mut leaving = Self { end, will_may_overtake, state, filters: Slices::new(Vec::new()) };
         if leaving.end.is_drain() {
             let client = worker.clients.own(connection.session.id);
             client.outbound.close();
@@ -82,6 +84,9 @@ impl Leaving {
                 }
             }
             State::AwaitStore { deadline } => {
+                if !connection.session.remove_routes(worker, &mut self.filters) {
+                    return Ok(Step::Yield);
+                }
                 let is_overdue = *deadline <= worker.now.uptime;
                 return Ok(self.release(connection, worker, is_overdue));
             }
@@ -146,7 +151,8 @@ impl Leaving {
                 State::AwaitLastInput { reads_left: LAST_READS, has_yielded: false }
             }
             _ => {
-                connection.session.remove_routes(worker);
+                self.filters = connection.session.take_filters(worker);
+                connection.session.remove_routes(worker, &mut self.filters);
                 events::disconnected(worker, &connection.session, &self.end);
                 State::AwaitStore { deadline: worker.now.uptime + STORE_TIMEOUT }
             }

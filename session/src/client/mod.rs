@@ -26,7 +26,9 @@ use keelmq_storage::ids::ConnectionId;
 use self::pending_connect::PendingConnect;
 use self::serving::Serving;
 use self::session_claim::SessionClaim;
+use crate::budget::{Pool, Usage};
 use crate::drive::{Endpoint, Step};
+use crate::end::EVICTED;
 use crate::login::Verifier;
 use crate::time::Uptime;
 use crate::wire::SendBuffer;
@@ -162,6 +164,42 @@ impl Endpoint for ClientConnection {
             State::Serving(serving) => Some(serving.id()),
             State::SessionClaim(claim) => Some(claim.id()),
             State::PendingConnect(_) | State::Closed => None,
+        }
+    }
+
+    #[inline]
+    fn pool(&self) -> Option<Pool> {
+        match &self.0 {
+            State::Serving(_) => Some(Pool::Clients),
+            State::SessionClaim(claim) => Some(claim.pool()),
+            State::PendingConnect(_) => Some(Pool::Logins),
+            // Its last bytes count as what it held before.
+            State::Closed => None,
+        }
+    }
+
+    #[inline]
+    fn usage(&self) -> Usage {
+        match &self.0 {
+            State::Serving(serving) => serving.usage(),
+            State::SessionClaim(claim) => claim.usage(),
+            State::PendingConnect(pending) => pending.usage(),
+            State::Closed => Usage::default(),
+        }
+    }
+
+    fn handle_pause(&mut self, worker: &Worker) {
+        if let State::Serving(serving) = &mut self.0 {
+            serving.on_pause(worker.now.uptime);
+        }
+    }
+
+    fn handle_eviction(&mut self, worker: &mut Worker) {
+        match &mut self.0 {
+            State::Serving(serving) => serving.on_eviction(worker),
+            State::SessionClaim(claim) => claim.on_eviction(worker),
+            State::PendingConnect(pending) => pending.fail(EVICTED.into()),
+            State::Closed => {}
         }
     }
 }

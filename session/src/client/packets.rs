@@ -7,6 +7,7 @@ use super::scram::Reauthentication;
 use crate::connection::{Connection, Pause, Subscribing, Unsubscribing, Wait};
 use crate::end::End;
 use crate::rate::Throttle;
+use crate::time::Uptime;
 use crate::worker::Worker;
 
 /// What the handling of a client's packets depends on, beyond its connection.
@@ -46,10 +47,15 @@ impl ClientPackets {
         let now = &worker.now;
         match Packet::decode(frame, session.version) {
             Ok(Packet::Publish(ref publish)) => {
-                publisher.publish(session, worker, publish)?;
-                return Ok(self
-                    .charge(worker, frame.len())
-                    .or_else(|| connection.backpressure(worker)));
+                let paced = publisher.publish(session, worker, publish)?;
+                return Ok(match (paced, self.charge(worker, frame.len())) {
+                    (None, None) => connection.backpressure(worker),
+                    (None, Some(until)) => Some(Wait::RateLimit(until).into()),
+                    (Some(mut paced), until) => {
+                        paced.rate_limited_until = until;
+                        Some(Wait::Publish(paced).into())
+                    }
+                });
             }
             Ok(Packet::PubRel(ack)) => {
                 worker.release(session.id, ack.id, session.stored());
@@ -70,13 +76,12 @@ impl ClientPackets {
         Ok(None)
     }
 
-    /// Counts a publish against the rate limits.
+    /// Counts a publish against the rate limits. Returns until when the client is past them.
     #[inline]
-    fn charge(&mut self, worker: &Worker, len: usize) -> Option<Pause> {
+    fn charge(&mut self, worker: &Worker, len: usize) -> Option<Uptime> {
         let limits = &worker.settings;
         limits.max_message_rate.or(limits.max_byte_rate)?;
-        let until = self.throttle.get_or_insert_default().charge(len, limits, worker.now.uptime)?;
-        Some(Wait::RateLimit(until).into())
+        self.throttle.get_or_insert_default().charge(len, limits, worker.now.uptime)
     }
 
     fn on_other(

@@ -10,6 +10,7 @@ use keelmq_protocol::{Connect, Packet, Reason, Version, Violation, frame_len};
 use super::connect::{self, ConnectRequest};
 use super::password_wait::PasswordWait;
 use super::scram;
+use crate::budget::Usage;
 use crate::connection::Peer;
 use crate::drive::Step;
 use crate::end::{DRAINING, End, SHUTTING_DOWN};
@@ -172,6 +173,13 @@ impl PendingConnect {
     pub(super) fn output(&mut self) -> Option<&mut SendBuffer> {
         let State::AwaitAuth { challenge, .. } = &mut self.state else { return None };
         Some(challenge)
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        let awaits_peer =
+            matches!(self.state, State::AwaitConnect { .. } | State::AwaitAuth { .. });
+        let held_bytes = self.request.as_ref().map_or(0, |request| request.bytes);
+        Usage::holding(held_bytes) + Usage::awaiting_peer(awaits_peer.into())
     }
 
     pub(super) fn deadline(&self) -> Option<Uptime> {

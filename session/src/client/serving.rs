@@ -9,9 +9,10 @@ use keelmq_storage::ids::ConnectionId;
 use super::events;
 use super::leave::Leaving;
 use super::packets::ClientPackets;
+use crate::budget::Usage;
 use crate::connection::Connection;
 use crate::drive::Step;
-use crate::end::End;
+use crate::end::{EVICTED, End};
 use crate::time::{Uptime, earliest};
 use crate::wire::SendBuffer;
 use crate::worker::Worker;
@@ -112,6 +113,21 @@ impl Serving {
                 self.leaving = Some(Box::new(leaving));
             }
         }
+    }
+
+    pub(super) fn on_pause(&mut self, now: Uptime) {
+        self.connection.restart_keep_alive(now);
+    }
+
+    pub(super) fn on_eviction(&mut self, worker: &mut Worker) {
+        worker.clients.own(self.id()).outbound.discard();
+        self.connection.publisher.aliases.clear();
+        self.end(worker, EVICTED.into());
+    }
+
+    #[inline]
+    pub(super) fn usage(&self) -> Usage {
+        self.connection.usage()
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! Gives a client its session after the login: closes the connection that has the client id, asks
 //! the store for the session, and writes the CONNACK.
 
+use std::mem::take;
 use std::task::{Context, Poll, ready};
 
 use keelmq_protocol::{QoS, Reason, ReceiveWindow, Version, Violation};
@@ -8,24 +9,29 @@ use keelmq_storage::admin::SessionReport;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::Request;
-use keelmq_storage::session::{Connect, Connected, OtherUser, Will};
+use keelmq_storage::session::{Connect, Connected, OtherUser, Subscription, Will};
 
 use super::connect::{self, ConnectRequest};
 use super::packets::ClientPackets;
 use super::serving::{Expiry, Serving};
-use crate::connection::{Connection, Patience, Publisher, Session};
+use crate::budget::{Pool, Usage};
+use crate::connection::{Connection, Patience, Publisher, Session, Slices, yield_turn};
 use crate::drive::Step;
-use crate::end::End;
+use crate::end::{EVICTED, End};
 use crate::login::Admission;
 use crate::shared::{Holder, Mail, Refusal};
 use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer};
-use crate::worker::{Announcement, Kind, Pending, Worker};
+use crate::worker::{Announcement, Kind, Pending, Task, Worker};
 
 const OTHER_USER: Violation = Violation::new(
     Reason::NotAuthorized,
     "the client id belongs to another user's session (auth.allow_takeover_across_users)",
 );
+
+/// What a connect costs a lane, if it resumes a session with a backlog, and what its will adds.
+const CONNECT_WORK: usize = 64;
+const BYTES_PER_WORK: usize = 256;
 
 pub(super) struct SessionClaim {
     request: ConnectRequest,
@@ -46,7 +52,14 @@ enum State {
     AwaitOwner(Pending<Option<SessionReport>>),
     /// For the previous connection on this node to release the session (MQTT-3.1.4-3).
     AwaitRelease(ConnectionId, Pending<()>),
-    AwaitSession(Pending<Result<Connected, OtherUser>>),
+    /// For the store to have few other connects to answer.
+    AwaitTurn(Task),
+    AwaitSession {
+        answer: Pending<Result<Connected, OtherUser>>,
+        _task: Task,
+    },
+    /// The resumed subscriptions that have no routes yet.
+    Activating(Slices<Subscription>),
     /// For every node to have the routes of the resumed subscriptions.
     AwaitRoutes(Announcement),
 }
@@ -104,7 +117,26 @@ impl SessionClaim {
 
     /// From then on it waits only for other nodes, and no longer than their leases last.
     fn has_session(&self) -> bool {
-        matches!(self.state, State::AwaitRoutes(_))
+        matches!(self.state, State::Activating(_) | State::AwaitRoutes(_))
+    }
+
+    /// It counts among the logins until its CONNECT has gone to the store.
+    pub(super) fn pool(&self) -> Pool {
+        let has_asked = self.has_session() || matches!(self.state, State::AwaitSession { .. });
+        if has_asked { Pool::Clients } else { Pool::Logins }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        match self.state {
+            State::AwaitSession { .. } => Usage::storing(self.request.bytes),
+            State::Activating(_) | State::AwaitRoutes(_) => Usage::default(),
+            _ => Usage::holding(self.request.bytes),
+        }
+    }
+
+    pub(super) fn on_eviction(&mut self, worker: &mut Worker) {
+        worker.clients.own(self.session.id).close(EVICTED);
+        self.fail(EVICTED.into());
     }
 
     fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
@@ -129,12 +161,23 @@ impl SessionClaim {
                     let earlier = earlier.filter(|earlier| earlier != previous);
                     self.follow(earlier, worker)
                 }
-                State::AwaitSession(answer) => {
-                    let connected = ready!(answer.poll(cx))?.or(Err(OTHER_USER))?;
-                    let has_subscriptions = !connected.subscriptions.is_empty();
-                    self.accept(worker, connected);
-                    if !has_subscriptions {
+                State::AwaitTurn(task) => {
+                    let work = CONNECT_WORK + self.request.bytes / BYTES_PER_WORK;
+                    ready!(task.poll(work, work, worker, cx));
+                    State::AwaitSession { _task: take(task), answer: self.ask_for_session(worker) }
+                }
+                State::AwaitSession { answer, .. } => {
+                    let mut connected = ready!(answer.poll(cx))?.or(Err(OTHER_USER))?;
+                    self.accept(worker, &mut connected);
+                    if connected.subscriptions.is_empty() {
                         return Poll::Ready(Ok(()));
+                    }
+                    State::Activating(Slices::new(connected.subscriptions))
+                }
+                State::Activating(subscriptions) => {
+                    self.session.activate(worker, subscriptions.next_slice());
+                    if !subscriptions.is_empty() {
+                        return yield_turn(cx);
                     }
                     State::AwaitRoutes(worker.announce_routes())
                 }
@@ -190,13 +233,13 @@ impl SessionClaim {
 
     /// Closes the connection that has the client id, if there is one, before it asks for the session.
     fn follow(&mut self, previous: Option<ConnectionId>, worker: &mut Worker) -> State {
-        let Some(previous) = previous else { return self.ask_for_session(worker) };
+        let Some(previous) = previous else { return State::AwaitTurn(Task::default()) };
         let (reply, released) = Pending::channel();
         worker.shared.mailboxes[previous.worker()].send(Mail::TakeOver(previous, reply));
         State::AwaitRelease(previous, released)
     }
 
-    fn ask_for_session(&mut self, worker: &mut Worker) -> State {
+    fn ask_for_session(&mut self, worker: &mut Worker) -> Pending<Result<Connected, OtherUser>> {
         let will = self.request.will.take().filter(|will| self.may_leave(worker, will));
         let settings = &worker.settings;
         let connect = Box::new(Connect {
@@ -212,7 +255,7 @@ impl SessionClaim {
             starts_over: false,
             takes_assignments: false,
         });
-        State::AwaitSession(worker.requests.ask(|reply| Request::Connect(connect, reply)))
+        worker.requests.ask(|reply| Request::Connect(connect, reply))
     }
 
     /// As in Mosquitto, a will that the ACL forbids is dropped, and its client is let in.
@@ -227,7 +270,7 @@ impl SessionClaim {
     }
 
     /// Encodes the CONNACK, and takes up what the store has kept of the session.
-    fn accept(&mut self, worker: &mut Worker, mut connected: Connected) {
+    fn accept(&mut self, worker: &mut Worker, connected: &mut Connected) {
         let broker_id = worker.shared.service.broker_id();
         let connack =
             self.request.connack(connected.resumed, &worker.settings, broker_id.as_deref());
@@ -239,7 +282,7 @@ impl SessionClaim {
             client.close(Violation::new(Reason::PacketTooLarge, detail));
         }
         self.has_stale_ids = connected.is_received_stale;
-        self.session.resume(worker, &mut connected);
+        self.session.resume(worker, connected);
         let client = worker.clients.own(self.session.id);
         if let Some(expiry) = self.expiry.take_if(|expiry| expiry.at <= worker.now.uptime) {
             client.close(expiry.why);
@@ -249,6 +292,5 @@ impl SessionClaim {
             client.outbound.drop_blocking_resends(&self.session.client_id, &worker.now);
             client.outbound.open(&worker.now);
         }
-        self.session.activate(worker, connected.subscriptions);
     }
 }

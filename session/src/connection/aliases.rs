@@ -3,6 +3,8 @@
 use foldhash::HashMap;
 use keelmq_protocol::{Publish, Reason, Violation};
 
+use crate::wire::alias_weight;
+
 pub(crate) struct Aliases {
     max: u16,
     /// Boxed, since most connections use none.
@@ -10,7 +12,11 @@ pub(crate) struct Aliases {
 }
 
 #[derive(Default)]
-struct Topics(HashMap<u16, Box<str>>);
+struct Topics {
+    by_alias: HashMap<u16, Box<str>>,
+    /// What they count against the budget.
+    bytes: usize,
+}
 
 impl Aliases {
     pub(super) fn new(max: u16) -> Self {
@@ -21,6 +27,11 @@ impl Aliases {
         self.topics = None;
     }
 
+    #[inline]
+    pub(super) fn bytes(&self) -> usize {
+        self.topics.as_ref().map_or(0, |topics| topics.bytes)
+    }
+
     /// The topic of `publish`. If that defines an alias, it is remembered.
     #[inline]
     pub(crate) fn resolve<'a>(&'a mut self, publish: &Publish<'a>) -> Result<&'a str, Violation> {
@@ -29,11 +40,12 @@ impl Aliases {
             let detail = "the topic alias is above limits.max_topic_aliases";
             return Err(Violation::new(Reason::TopicAliasInvalid, detail)); // MQTT-3.3.2-9
         }
-        let topics = &mut self.topics.get_or_insert_default().0;
+        let Topics { by_alias, bytes } = &mut **self.topics.get_or_insert_default();
         if !publish.topic.is_empty() {
-            topics.insert(alias, publish.topic.into());
+            let old = by_alias.insert(alias, publish.topic.into()).unwrap_or_default();
+            *bytes = *bytes + alias_weight(publish.topic.as_bytes()) - alias_weight(old.as_bytes());
         }
-        let topic = topics.get(&alias).map(|topic| &**topic);
+        let topic = by_alias.get(&alias).map(|topic| &**topic);
         topic.ok_or(Violation::protocol("the topic alias has not been given a topic"))
     }
 }

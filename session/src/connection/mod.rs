@@ -7,12 +7,14 @@
 mod aliases;
 mod commit;
 mod keep_alive;
+mod paced;
 mod patience;
 mod publish;
 mod replay;
 mod retained;
 mod scans;
 mod session;
+mod slices;
 mod subscribe;
 mod wait;
 
@@ -24,13 +26,16 @@ use keelmq_protocol::Reason;
 
 pub(crate) use self::commit::Commit;
 use self::keep_alive::KeepAlive;
+pub(crate) use self::paced::Paced;
 pub(crate) use self::patience::Patience;
 pub(crate) use self::publish::{Publisher, check_depth, split_delay};
 pub(crate) use self::retained::PageRead;
 pub(crate) use self::session::{Peer, Session};
+pub(crate) use self::slices::{Slices, yield_turn};
 pub(crate) use self::subscribe::{Subscribing, Unsubscribing};
 pub(crate) use self::wait::{Pause, Wait};
-use crate::drive::Step;
+use crate::budget::Usage;
+use crate::drive::{Step, Unread};
 use crate::end::End;
 use crate::signal::Watch;
 use crate::time::Uptime;
@@ -93,7 +98,10 @@ impl Connection {
             self.begin_wait(Wait::Retained(PageRead::default()), worker);
             return Ok(Step::Again);
         }
-        Ok(if client.outbound.has_many_unread_replies() { Step::Wait } else { Step::Read })
+        if client.outbound.has_many_unread_replies() {
+            return Ok(Step::Wait);
+        }
+        Ok(if worker.is_overfull() { Step::Yield } else { Step::Read })
     }
 
     /// `None` if it is not waiting.
@@ -108,15 +116,20 @@ impl Connection {
         }
         let Some((wait, patience)) = self.wait.as_deref_mut() else { return Ok(None) };
         let Poll::Ready(outcome) = wait.poll(&mut self.session, worker, cx) else {
-            return match wait.is_for_store() {
-                true => patience.step(&worker.settings, worker.now.uptime).map(Some),
-                false => Ok(Some(Step::Wait)),
-            };
+            if !wait.is_for_store() {
+                return Ok(Some(Step::Wait));
+            }
+            return Ok(Some(match patience.step(&worker.settings, worker.now.uptime)? {
+                Step::Watch(Unread::Counts | Unread::IsDropped) if wait.has_publish() => Step::Wait,
+                step => step,
+            }));
         };
+        let rate_limit = if let Wait::Publish(it) = wait { it.rate_limited_until } else { None };
         self.wait = None;
-        if let Some(behind) = self.behind.take() {
-            self.begin_wait(Wait::catch_up(behind.into(), worker), worker);
-        }
+        let next = (rate_limit.map(Wait::RateLimit))
+            .or_else(|| self.behind.take().map(|behind| Wait::catch_up(behind.into(), worker)))
+            .or_else(|| worker.is_waiting_for_store(self.session.id).then_some(Wait::Store));
+        next.into_iter().for_each(|wait| self.begin_wait(wait, worker));
         // The peer is not to blame for the time in which it was not read from.
         self.keep_alive.restart(worker.now.uptime);
         outcome.map(|()| Some(Step::Again))
@@ -131,12 +144,7 @@ impl Connection {
         mut on_frame: impl FnMut(&mut Self, &mut Worker, &[u8]) -> Result<Option<Pause>, End>,
     ) -> Result<ControlFlow<()>, End> {
         self.session.retained.on_input();
-        // The mail that was just handled may say that the session is no longer this connection's.
-        // A publish from here could then land behind those of the client's next connection.
-        let client = worker.clients.own(self.session.id);
-        if let Some(why) = client.close_reason.filter(|_| client.withholds_acks) {
-            return Err(why.into());
-        }
+        worker.clients.own(self.session.id).check_may_publish()?;
         if !worker.is_leased() {
             self.begin_wait(Wait::Lease(Watch::default()), worker);
             return Ok(ControlFlow::Break(()));
@@ -217,6 +225,12 @@ impl Connection {
             Some((wait, patience)) => wait.is_for_store().then(|| patience.deadline()),
             None => self.keep_alive.deadline(),
         }
+    }
+
+    #[inline]
+    pub(crate) fn usage(&self) -> Usage {
+        let wait = self.wait.as_deref().map(|(wait, _)| wait.usage()).unwrap_or_default();
+        wait + Usage::awaiting_peer(self.publisher.aliases.bytes())
     }
 
     #[cold]

@@ -8,6 +8,7 @@ use keelmq_storage::message::Parts;
 use keelmq_storage::route::Delay;
 
 use super::aliases::Aliases;
+use super::paced::Paced;
 use super::session::Session;
 use crate::end::End;
 use crate::publication::Publication;
@@ -48,13 +49,14 @@ impl Publisher {
         }
     }
 
+    /// Returns the publish if it has to wait for its turn.
     #[inline]
     pub(crate) fn publish(
         &mut self,
         session: &Session,
         worker: &mut Worker,
         publish: &Publish<'_>,
-    ) -> Result<(), End> {
+    ) -> Result<Option<Box<Paced>>, End> {
         Counter::PublishesReceived.add(1);
         let Publish { qos, retain, payload, .. } = *publish;
         let from = session.id;
@@ -73,16 +75,19 @@ impl Publisher {
             // It repeats a QoS 2 publish, and gets the PUBREC of the first copy.
             if answer.is_none() {
                 worker.send_answers(from);
-                return Ok(());
+                return Ok(None);
             }
         }
+        let survives = self.survives_refusal;
+        let refuse =
+            |worker: &mut _, why| refuse(session, worker, answer, why, survives).map(|()| None);
         let (delay_secs, topic) = match split_delay(topic) {
             Ok(split) => split,
-            Err(why) => return self.refuse(session, worker, answer, why),
+            Err(why) => return refuse(worker, why),
         };
         if !worker.clients.own(from).may_publish(topic) {
             deny(session, worker, topic, answer, &mut self.has_warned_unauthorized);
-            return Ok(());
+            return Ok(None);
         }
         let publication = Publication::from_parts(Parts {
             qos,
@@ -99,30 +104,34 @@ impl Publisher {
             .and_then(|()| publish.properties.check(payload))
             .inspect_err(|why| warn_once(&mut self.has_warned_invalid, session, topic, why))
             .and_then(|()| match delay_secs {
-                None => worker.publish(&incoming),
+                None => match worker.pace(from, incoming.headers()) {
+                    None => worker.publish(&incoming).map(|()| None),
+                    Some(turn) => Ok(Some(Paced::new(turn, &incoming, survives))),
+                },
                 Some(secs) => {
                     let due = worker.shell.latest_time().after_secs(secs);
                     let author = worker.clients.own(from).principal.clone();
-                    worker.delay(&incoming, Delay { due, expiry_secs: publish.expiry_secs, author })
+                    let delay = Delay { due, expiry_secs: publish.expiry_secs, author };
+                    worker.delay(&incoming, delay).map(|()| None)
                 }
             });
-        outcome.or_else(|why| self.refuse(session, worker, answer, why))
+        outcome.or_else(|why| refuse(worker, why))
     }
+}
 
-    /// A refusal that no acknowledgement can carry ends the connection.
-    #[cold]
-    fn refuse(
-        &self,
-        session: &Session,
-        worker: &mut Worker,
-        answer: Option<Answer>,
-        why: Violation,
-    ) -> Result<(), End> {
-        let answer = answer.filter(|_| self.survives_refusal).ok_or(why)?;
-        tracing::debug!(client = &*session.client_id, "refused a publish: {why}");
-        worker.refuse(session.id, answer, why);
-        Ok(())
-    }
+/// A refusal that no acknowledgement can carry ends the connection.
+#[cold]
+pub(super) fn refuse(
+    session: &Session,
+    worker: &mut Worker,
+    answer: Option<Answer>,
+    why: Violation,
+    survives_refusal: bool,
+) -> Result<(), End> {
+    let answer = answer.filter(|_| survives_refusal).ok_or(why)?;
+    tracing::debug!(client = &*session.client_id, "refused a publish: {why}");
+    worker.refuse(session.id, answer, why);
+    Ok(())
 }
 
 /// Drops a publish that the ACL forbids. As in Mosquitto, the connection stays, and an MQTT 3

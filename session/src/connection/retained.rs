@@ -16,10 +16,13 @@ use super::session::Session;
 use crate::end::End;
 use crate::link::SESSION_PREFIX;
 use crate::publication::Publication;
-use crate::worker::{Pending, Worker};
+use crate::worker::{Pending, Task, Worker};
 
 /// Every new subscription meets the same retained messages, so they get one warning in this time.
 const WARNING_PERIOD: Duration = Duration::from_secs(60);
+
+/// What a page of a filter with wildcards may cost the lanes, which look at up to 2,048 topics for it.
+const PAGE_WORK: usize = 2048;
 
 /// The next page of the first unfinished scan, from its request until it is sent or queued.
 #[derive(Default)]
@@ -34,10 +37,13 @@ enum State {
     #[default]
     Start,
     AwaitFlush(Flush),
+    /// For the store to have few other pages to read.
+    AwaitTurn(Task),
     AwaitPage {
         filter: Box<str>,
         is_first: bool,
         page: Read<RetainedPage>,
+        _task: Task,
     },
     AwaitCommit(Commit),
 }
@@ -68,11 +74,19 @@ impl PageRead {
                 State::Start => State::AwaitFlush(Flush::begin(session, worker)),
                 State::AwaitFlush(flush) => {
                     ready!(flush.poll(session, worker, cx))?;
+                    State::AwaitTurn(Task::default())
+                }
+                State::AwaitTurn(task) => {
                     let Some((filter, cursor, skip)) = session.retained.first() else { break };
-                    request_page(session, worker, filter, cursor, skip)
+                    if filter.contains(['+', '#']) {
+                        // Most filters need no second page, and their SUBACK waits for the first.
+                        let rank = if cursor == RetainedCursor::default() { 1 } else { PAGE_WORK };
+                        ready!(task.poll(PAGE_WORK, rank, worker, cx));
+                    }
+                    request_page(session, worker, filter, cursor, skip, std::mem::take(task))
                 }
                 State::AwaitPage { page, .. } if page.is_outdated(worker) => State::Start,
-                State::AwaitPage { filter, is_first, page } => {
+                State::AwaitPage { filter, is_first, page, .. } => {
                     let mut page = ready!(page.answer.poll(cx))?;
                     skip_updated_topics(session, worker, &mut page, is_first.then_some(filter));
                     if let Some(suback) = self.suback.take() {
@@ -131,13 +145,14 @@ fn request_page(
     filter: Box<str>,
     cursor: RetainedCursor,
     done: ShardSet,
+    _task: Task,
 ) -> State {
     let is_first = cursor == RetainedCursor::default() && done.is_empty();
     let (reader, skip) = (session.stored(), done.union(worker.store.down()));
     let query = RetainedQuery { pattern: filter.clone(), cursor, reader, skip };
     worker.clients.own(session.id).outbound.retained_updates = Some(Box::default());
     let page = Read::submit(worker, |reply| Request::ReadRetained(query.into(), reply));
-    State::AwaitPage { filter, is_first, page }
+    State::AwaitPage { filter, is_first, page, _task }
 }
 
 /// If a topic was updated while the page was read, its stored value is skipped: the subscriber gets

@@ -9,6 +9,7 @@ use keelmq_storage::request::Request;
 use keelmq_storage::session::{Change, Connected, Disconnect, Subscription};
 
 use super::scans::RetainedScans;
+use super::slices::Slices;
 use crate::access::Rights;
 use crate::end::End;
 use crate::outbound::Outbound;
@@ -140,13 +141,23 @@ impl Session {
         worker.clients.own(self.id).outbound.window.in_flight() == 0
     }
 
-    /// The first step of ending: no further message is routed to this connection.
-    pub(crate) fn remove_routes(&self, worker: &mut Worker) {
-        let subscriptions = std::mem::take(&mut worker.clients.own(self.id).subscriptions);
-        self.route(worker, subscriptions.iter().map(|(filter, _)| (filter, None)));
-        if subscriptions.count() > 0 {
+    /// The first step of ending. The filters are for [`Self::remove_routes`].
+    pub(crate) fn take_filters(&self, worker: &mut Worker) -> Slices<Box<str>> {
+        Slices::new(std::mem::take(&mut worker.clients.own(self.id).subscriptions).into_filters())
+    }
+
+    /// Removes a slice of the routes. Returns whether no further message is routed to this connection.
+    pub(crate) fn remove_routes(
+        &self,
+        worker: &mut Worker,
+        filters: &mut Slices<Box<str>>,
+    ) -> bool {
+        let slice = filters.next_slice();
+        self.route(worker, slice.iter().map(|filter| (&**filter, None)));
+        if !slice.is_empty() && filters.is_empty() {
             worker.announce_routes();
         }
+        filters.is_empty()
     }
 
     /// The second step: the store answers what the peer has published. Until then those publishes

@@ -1,5 +1,5 @@
 //! SUBSCRIBE and UNSUBSCRIBE. Each is committed if the store must know of it, and reaches every
-//! node, before it is answered.
+//! node, before it is answered. One with many filters is carried out a slice at a time.
 
 use std::num::NonZero;
 use std::task::{Context, Poll, ready};
@@ -15,23 +15,30 @@ use super::publish::TOO_DEEP;
 use super::replay::{parse_replay, takes_from_backlog};
 use super::retained::{Flush, PageRead};
 use super::session::Session;
+use super::slices::{Slices, yield_turn};
 use crate::end::End;
 use crate::settings::Settings;
-use crate::worker::{Announcement, Subscriptions, Worker};
+use crate::worker::{Announcement, Subscriptions, Task, Worker};
 
 /// The filters of a session may take this much for each subscription that it is allowed,
 const MEAN_FILTER_BYTES: usize = 1 << 10;
 /// and this much in any case.
 const MIN_FILTER_BUDGET_BYTES: usize = 1 << 20;
 
+/// What a whole slice costs a lane.
+const SLICE_WORK: usize = 2048;
+
 /// A SUBSCRIBE that has not been answered.
 pub(crate) struct Subscribing {
+    filters: Slices<(Box<str>, Terms)>,
+    /// `None` if there is only one slice.
+    task: Option<Task>,
     suback: SubAck<'static>,
     state: SubscribeState,
 }
 
 enum SubscribeState {
-    AwaitTurn(Vec<(Box<str>, Terms)>),
+    AwaitTurn,
     AwaitCommit(Commit, Vec<Subscription>),
     AwaitRoutes(Announcement),
     /// The SUBACK waits for this too. An update that arrives during the flush is sent live and again
@@ -45,12 +52,15 @@ enum SubscribeState {
 /// An UNSUBSCRIBE that has not been answered.
 pub(crate) struct Unsubscribing {
     id: PacketId,
+    filters: Slices<Box<str>>,
+    /// `None` if there is only one slice.
+    task: Option<Task>,
     reasons: Vec<Reason>,
     state: UnsubscribeState,
 }
 
 enum UnsubscribeState {
-    AwaitTurn(Vec<Box<str>>),
+    AwaitTurn,
     AwaitCommit(Commit),
     AwaitRoutes(Announcement),
 }
@@ -66,8 +76,14 @@ impl Subscribing {
             Ok((filter.into(), Terms { options, id, ..Terms::default() }))
         };
         let filters = packet.filters.into_iter().map(check).collect::<Result<_, Violation>>()?;
+        let filters = Slices::new(filters);
+        let task = (!filters.is_short()).then(Task::default);
         let suback = SubAck { id: packet.id, reasons: Vec::new(), reason_string: None };
-        Ok(Self { suback, state: SubscribeState::AwaitTurn(filters) })
+        Ok(Self { filters, task, suback, state: SubscribeState::AwaitTurn })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.filters.bytes()
     }
 
     pub(super) fn poll(
@@ -79,13 +95,18 @@ impl Subscribing {
         use SubscribeState::*;
         loop {
             self.state = match &mut self.state {
-                AwaitTurn(filters) => {
-                    let filters = std::mem::take(filters);
-                    self.grant_all(session, worker, filters)
+                AwaitTurn => {
+                    ready!(poll_turn(&mut self.task, worker, cx));
+                    self.grant_slice(session, worker)
                 }
                 AwaitCommit(commit, granted) => {
                     ready!(commit.poll(session, worker, cx))?;
                     session.activate(worker, std::mem::take(granted));
+                    self.task = (!self.filters.is_empty()).then(Task::default);
+                    if self.task.is_some() {
+                        self.state = AwaitTurn;
+                        return yield_turn(cx);
+                    }
                     AwaitRoutes(worker.announce_routes())
                 }
                 AwaitRoutes(announcement) => {
@@ -110,14 +131,9 @@ impl Subscribing {
         }
     }
 
-    fn grant_all(
-        &mut self,
-        session: &mut Session,
-        worker: &mut Worker,
-        filters: Vec<(Box<str>, Terms)>,
-    ) -> SubscribeState {
+    fn grant_slice(&mut self, session: &mut Session, worker: &mut Worker) -> SubscribeState {
         let (mut granted, mut stored, mut replays) = (Vec::new(), Vec::new(), Vec::new());
-        for (filter, terms) in filters {
+        for (filter, terms) in self.filters.next_slice() {
             let (subscription, replay) = match grant(session, worker, filter, terms) {
                 Ok(grant) => grant,
                 Err(Violation { reason, detail }) => {
@@ -147,8 +163,14 @@ impl Subscribing {
 impl Unsubscribing {
     pub(crate) fn new(packet: Unsubscribe<'_>) -> Result<Self, Violation> {
         let check = |filter: &str| Filter::parse(filter).map(|_| filter.into());
-        let filters = packet.filters.into_iter().map(check).collect::<Result<_, _>>()?;
-        Ok(Self { id: packet.id, reasons: Vec::new(), state: UnsubscribeState::AwaitTurn(filters) })
+        let filters = Slices::new(packet.filters.into_iter().map(check).collect::<Result<_, _>>()?);
+        let (task, state) =
+            ((!filters.is_short()).then(Task::default), UnsubscribeState::AwaitTurn);
+        Ok(Self { id: packet.id, filters, task, reasons: Vec::new(), state })
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.filters.bytes()
     }
 
     pub(super) fn poll(
@@ -160,18 +182,23 @@ impl Unsubscribing {
         use UnsubscribeState::*;
         loop {
             self.state = match &mut self.state {
-                AwaitTurn(filters) => {
-                    let filters = std::mem::take(filters);
-                    let removed = self.remove(session, worker, filters);
-                    if removed.is_empty() {
-                        break;
-                    }
+                AwaitTurn => {
+                    ready!(poll_turn(&mut self.task, worker, cx));
+                    let removed = self.remove_slice(session, worker);
                     let is_stored =
-                        session.is_persistent || removed.iter().any(|it| takes_from_backlog(it));
+                        removed.iter().any(|it| session.is_persistent || takes_from_backlog(it));
                     AwaitCommit(Commit::new(is_stored.then_some(Change::Unsubscribe(removed))))
                 }
                 AwaitCommit(commit) => {
                     ready!(commit.poll(session, worker, cx))?;
+                    self.task = (!self.filters.is_empty()).then(Task::default);
+                    if self.task.is_some() {
+                        self.state = AwaitTurn;
+                        return yield_turn(cx);
+                    }
+                    if !self.reasons.contains(&Reason::Success) {
+                        break;
+                    }
                     AwaitRoutes(worker.announce_routes())
                 }
                 AwaitRoutes(announcement) => {
@@ -186,13 +213,9 @@ impl Unsubscribing {
         Poll::Ready(Ok(()))
     }
 
-    /// Ends the subscriptions on this node, and returns those of `filters` that existed.
-    fn remove(
-        &mut self,
-        session: &mut Session,
-        worker: &mut Worker,
-        mut filters: Vec<Box<str>>,
-    ) -> Vec<Box<str>> {
+    /// Ends the next slice of subscriptions on this node, and returns those that existed.
+    fn remove_slice(&mut self, session: &mut Session, worker: &mut Worker) -> Vec<Box<str>> {
+        let mut filters = self.filters.next_slice();
         let subscriptions = &mut worker.clients.own(session.id).subscriptions;
         filters.retain(|filter| {
             let existed = subscriptions.remove(filter);
@@ -207,6 +230,10 @@ impl Unsubscribing {
         session.route(worker, filters.iter().map(|filter| (&**filter, None)));
         filters
     }
+}
+
+fn poll_turn(task: &mut Option<Task>, worker: &mut Worker, cx: &Context<'_>) -> Poll<()> {
+    task.as_mut().map_or(Poll::Ready(()), |task| task.poll(SLICE_WORK, SLICE_WORK, worker, cx))
 }
 
 /// Checks one filter and counts it against the limits. Decides whether it gets retained messages.

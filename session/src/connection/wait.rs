@@ -2,9 +2,11 @@
 
 use std::task::{Context, Poll};
 
+use super::paced::Paced;
 use super::retained::PageRead;
 use super::session::Session;
 use super::subscribe::{Subscribing, Unsubscribing};
+use crate::budget::Usage;
 use crate::end::End;
 use crate::shared::Mail;
 use crate::signal::Watch;
@@ -27,6 +29,8 @@ pub(crate) enum Wait {
     CatchUp(Pending<()>),
     /// For the time at which it is within its rate limits again.
     RateLimit(Uptime),
+    /// For the turn of a publish with many recipients.
+    Publish(Box<Paced>),
     Subscribe(Subscribing),
     Unsubscribe(Unsubscribing),
     Retained(PageRead),
@@ -61,6 +65,7 @@ impl Wait {
             }
             Self::CatchUp(caught_up) => caught_up.poll(cx).is_ready(),
             Self::RateLimit(until) => is_closing || *until <= now,
+            Self::Publish(paced) => return paced.poll(session, worker, cx),
             Self::Subscribe(subscribing) => return subscribing.poll(session, worker, cx),
             Self::Unsubscribe(unsubscribing) => return unsubscribing.poll(session, worker, cx),
             Self::Retained(page) => return page.poll(session, worker, cx),
@@ -72,9 +77,24 @@ impl Wait {
     /// themselves.
     pub(super) fn is_for_store(&self) -> bool {
         match self {
-            Self::Store | Self::Subscribe(_) | Self::Unsubscribe(_) | Self::Retained(_) => true,
+            Self::Store | Self::Publish(_) | Self::Retained(_) => true,
+            Self::Subscribe(_) | Self::Unsubscribe(_) => true,
             Self::Lease(_) | Self::CatchUp(_) | Self::RateLimit(_) => false,
         }
+    }
+
+    /// Whether it has a packet that counts, even if the peer hangs up meanwhile.
+    pub(super) fn has_publish(&self) -> bool {
+        matches!(self, Self::Publish(_))
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        Usage::holding(match self {
+            Self::Publish(paced) => paced.bytes(),
+            Self::Subscribe(subscribing) => subscribing.bytes(),
+            Self::Unsubscribe(unsubscribing) => unsubscribing.bytes(),
+            _ => 0,
+        })
     }
 }
 

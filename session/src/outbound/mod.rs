@@ -21,6 +21,7 @@ use self::progress::Tracking;
 pub(crate) use self::retained_updates::RetainedUpdates;
 use self::uplink::Uplink;
 use crate::access::Rights;
+use crate::budget::{LargeMessages, Usage};
 use crate::publication::Publication;
 use crate::time::Now;
 use crate::wire::{Attempt, Encoder};
@@ -94,6 +95,14 @@ impl Outbound {
     /// Begins no further delivery.
     pub(crate) fn close(&mut self) {
         self.is_open = false;
+    }
+
+    /// Frees what waits to be sent. That may cut a packet short, so nothing is sent after it.
+    pub(crate) fn discard(&mut self) {
+        (self.is_open, self.max_bytes) = (false, 0);
+        if !self.encoder.buffer.is_empty() {
+            self.encoder = Encoder::new(self.encoder.version, 0, 0);
+        }
     }
 
     /// Sends a packet that is not a delivery.
@@ -325,6 +334,30 @@ impl Outbound {
     #[inline]
     pub(crate) fn backlog_bytes(&self) -> usize {
         self.encoder.buffer.len() + self.unsent_bytes
+    }
+
+    #[inline]
+    pub(crate) fn usage(&self) -> Usage {
+        let (buffer, unacknowledged_bytes) = (&self.encoder.buffer, self.window.slot_bytes());
+        let waiting_bytes = self.unsent_bytes + unacknowledged_bytes;
+        Usage {
+            held_bytes: buffer.held_bytes() + waiting_bytes + self.encoder.alias_bytes as usize,
+            storing_bytes: 0,
+            due_bytes: buffer.len() + waiting_bytes,
+        }
+    }
+
+    pub(crate) fn list_large(&self, large: &mut LargeMessages) {
+        let unsent = self.window.waiting().map(|(.., (message, _))| message);
+        self.encoder.buffer.shared_messages().chain(unsent).for_each(|it| large.add(it));
+    }
+
+    /// It keeps what it has.
+    #[inline]
+    pub(crate) fn set_max_bytes(&mut self, max_bytes: usize) {
+        if self.is_open {
+            self.max_bytes = max_bytes;
+        }
     }
 
     pub(crate) fn max_bytes(&self) -> usize {

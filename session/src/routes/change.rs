@@ -5,7 +5,7 @@ use std::sync::Arc;
 use keelmq_protocol::{Filter, Lift, QoS, Terms};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::{Incarnation, ShardId};
-use keelmq_storage::route::RouteChange;
+use keelmq_storage::route::{Queues, RouteChange};
 
 use super::group::{self, Group, GroupEdit, Turn};
 use super::shared::Transaction;
@@ -21,7 +21,7 @@ pub(super) enum Change {
 /// A change to who wants one pattern. `None` removes.
 pub(super) enum Edit {
     Connection(Key, Option<Terms>),
-    Shard(ShardId, Option<Lift>),
+    Shard(ShardId, Option<Queues>),
     Node {
         node: Incarnation,
         takes_all: Option<bool>,
@@ -126,8 +126,13 @@ impl Others {
                 self.taking_all -= self.connected.set(key, terms).map_or(0, takes_all);
             }
             Edit::Shard(shard, wanted) => {
-                self.lifting[0].set(shard, wanted >= Some(Lift::Retained));
-                self.lifting[1].set(shard, wanted >= Some(Lift::All));
+                let lift = wanted.map(|it| it.lift);
+                self.lifting[0].set(shard, lift >= Some(Lift::Retained));
+                self.lifting[1].set(shard, lift >= Some(Lift::All));
+                self.wide_shards.retain(|(known, _)| *known != shard);
+                let count = wanted.map(Queues::count).filter(|count| *count > 1);
+                self.wide_shards.extend(count.map(|count| (shard, count)));
+                self.wide_queues = self.wide_shards.iter().map(|(_, count)| count).sum();
             }
             Edit::Node { node, takes_all } => {
                 self.nodes.retain(|(known, _)| *known != node);
@@ -155,7 +160,11 @@ impl Others {
     }
 
     fn is_empty(&self) -> bool {
-        let Self { connected, lifting: [lifting, _], nodes, groups, .. } = self;
-        connected.is_empty() && lifting.is_empty() && nodes.is_empty() && groups.is_empty()
+        let Self { connected, lifting: [lifting, _], wide_shards, nodes, groups, .. } = self;
+        connected.is_empty()
+            && wide_shards.is_empty()
+            && lifting.is_empty()
+            && nodes.is_empty()
+            && groups.is_empty()
     }
 }

@@ -14,7 +14,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use keelmq_protocol::{Grant, Lift, QoS, SortedList, Terms, TopicTree, intersection};
-use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardSet};
+use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId, ShardSet};
 use keelmq_storage::message::Message;
 use keelmq_storage::route::Targets;
 use smallvec::SmallVec;
@@ -51,6 +51,9 @@ struct Others {
     taking_all: u32,
     /// The shards that queue what needs [`Lift::Retained`], and those that queue all at QoS 0.
     lifting: [ShardSet; 2],
+    /// About how many queues the shards have that have more than a few, and the sum of that.
+    wide_shards: ThinVec<(ShardId, u32)>,
+    wide_queues: u32,
     /// The other nodes with such connections, and whether any of those takes all messages.
     nodes: ThinVec<(Incarnation, bool)>,
     /// Sorted by name.
@@ -90,12 +93,22 @@ impl<'a> Headers<'a> {
     }
 }
 
+/// About how many recipients a message has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Width {
+    /// Those on this node that get it directly.
+    pub(crate) connections: usize,
+    pub(crate) queues: usize,
+}
+
 /// The connections that get a message directly. Reused, so that matching allocates nothing.
 #[derive(Default)]
 pub(crate) struct Recipients {
     pub(crate) list: Vec<(ConnectionId, Grant)>,
     /// The shared subscriptions that have no member who may read it.
     pub(crate) unauthorized: u64,
+    /// As in [`Width`].
+    pub(crate) queues: usize,
     overlapping: Vec<(Key, Terms)>,
 }
 
@@ -105,13 +118,14 @@ impl Routes {
     pub(crate) fn find(&self, headers: Headers<'_>, recipients: &mut Recipients) -> Targets {
         let Headers { topic, qos, retain, sender } = headers;
         recipients.list.clear();
-        recipients.unauthorized = 0;
+        (recipients.unauthorized, recipients.queues) = (0, 0);
         let mut targets = Targets { retain, ..Targets::default() };
         let mut lists = Lists::new();
         let lift = Lift::needed_by(qos, retain);
         self.tree.for_each_match(topic, |entry| {
             if lift == Lift::Never {
                 targets.shards.extend(entry.shards);
+                recipients.queues += entry.queues();
             }
             let Some(route) = &entry.others else { return };
             match lift {
@@ -131,8 +145,24 @@ impl Routes {
                 recipients.unauthorized += u64::from(picked.is_err());
             }
         });
+        recipients.queues += targets.backlogs.len();
         recipients.add(qos, retain, sender, lists);
         targets
+    }
+
+    /// Unlike [`Self::find`], it takes no longer for many recipients than for one.
+    pub(crate) fn width(&self, Headers { topic, qos, .. }: Headers<'_>) -> Width {
+        let mut width = Width::default();
+        self.tree.for_each_match(topic, |entry| {
+            let others = entry.others.as_deref();
+            if qos == QoS::AtMostOnce {
+                width.connections += others.map_or(0, |it| it.connected.len() + it.groups.len());
+            } else {
+                width.connections += others.map_or(0, |it| it.taking_all as usize);
+                width.queues += entry.queues() + others.map_or(0, |it| it.groups.len());
+            }
+        });
+        width
     }
 
     /// Whether anyone, on any node, subscribes to `topic`.
@@ -162,6 +192,14 @@ impl Routes {
 
     pub(crate) fn has_stream(&self, name: &str, pattern: &str) -> bool {
         self.streams.contains(&(name.into(), pattern.into()))
+    }
+}
+
+impl Entry {
+    #[inline]
+    fn queues(&self) -> usize {
+        usize::from(self.shards.len())
+            + self.others.as_ref().map_or(0, |it| it.wide_queues as usize)
     }
 }
 

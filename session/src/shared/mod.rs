@@ -7,7 +7,7 @@ mod registry;
 mod service;
 mod sys_topics;
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub(crate) use self::large_queues::LargeQueues;
@@ -19,12 +19,14 @@ pub(crate) use self::registry::{Holder, Refusal};
 pub use self::service::Service;
 pub use self::sys_topics::SysTopics;
 use crate::access::AccessControl;
+use crate::budget::Budgets;
 use crate::routes::SharedRoutes;
 use crate::time::Uptime;
 
 pub struct Shared {
     /// The node's name.
     pub name: String,
+    pub budgets: Budgets,
     pub registry: Registry,
     pub service: Service,
     pub sys_topics: SysTopics,
@@ -32,6 +34,8 @@ pub struct Shared {
     pub(crate) is_clustered: bool,
     /// One for each worker.
     pub(crate) mailboxes: Arc<[Mailbox]>,
+    /// How many workers have too many copies of messages that they have yet to write.
+    pub(crate) backed_up_workers: AtomicUsize,
     pub(crate) access: CurrentAccess,
     /// When the node last warned of a retained message that would block subscribers.
     pub(crate) warned_of_retained_at: Mutex<Option<Uptime>>,
@@ -63,12 +67,14 @@ impl Shared {
         }
         Arc::new(Self {
             name,
+            budgets: Budgets::default(),
             registry: Registry::default(),
             service: Service::new(is_clustered, has_bridges),
             sys_topics: SysTopics::default(),
             routes,
             is_clustered,
             mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
+            backed_up_workers: 0.into(),
             access: CurrentAccess {
                 restricts_topics: access.restricts_topics().into(),
                 rules: access.into(),

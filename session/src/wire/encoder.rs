@@ -11,9 +11,6 @@ use crate::publication::Publication;
 use crate::statistics::Counter;
 use crate::time::Now;
 
-/// A payload of this size is shared among its subscribers rather than copied to each.
-const SHARED_PAYLOAD_BYTES: usize = 16 << 10;
-
 /// A longer topic gets no alias, which bounds what a connection remembers.
 const MAX_ALIASED_TOPIC_BYTES: usize = 512;
 
@@ -27,6 +24,8 @@ pub(crate) struct Encoder {
     max_aliases: u16,
     /// The first topics that are sent keep their aliases for the whole connection.
     aliases: HashMap<Box<[u8]>, u16>,
+    /// What those topics count against the budget.
+    pub(crate) alias_bytes: u32,
 }
 
 /// The fields of a QoS 1 or 2 PUBLISH that come from its handshake.
@@ -39,7 +38,7 @@ pub(crate) struct Attempt {
 impl Encoder {
     pub(crate) fn new(version: Version, max_packet_size: usize, max_aliases: u16) -> Self {
         let (buffer, aliases) = Default::default();
-        Self { buffer, version, max_packet_size, max_aliases, aliases }
+        Self { buffer, version, max_packet_size, max_aliases, aliases, alias_bytes: 0 }
     }
 
     /// Returns the packet's length, which is 0 if it is too large for the client (MQTT-3.1.2-24).
@@ -89,10 +88,10 @@ impl Encoder {
         let out = self.buffer.next_packet();
         Counter::PublishesSent.add(1);
         head.encode(self.version, out);
-        if parts.payload.len() < SHARED_PAYLOAD_BYTES {
-            out.extend_from_slice(parts.payload);
-        } else {
+        if publication.is_payload_shared() {
             self.buffer.share_payload(publication.message().clone());
+        } else {
+            out.extend_from_slice(parts.payload);
         }
         Ok(())
     }
@@ -109,10 +108,17 @@ impl Encoder {
             let defining = PublishHead { alias: Some(alias), ..*head };
             if defining.packet_len(self.version) <= self.max_packet_size {
                 self.aliases.insert(head.topic.into(), alias);
+                self.alias_bytes += alias_weight(head.topic) as u32;
                 *head = defining;
             }
         }
     }
+}
+
+/// What a topic with an alias counts against the budget. One of usual length is a part of what any
+/// connection costs.
+pub(crate) fn alias_weight(topic: &[u8]) -> usize {
+    topic.len().saturating_sub(128)
 }
 
 /// Rounds what is left of an expiry interval up to seconds. The slack keeps a clock that lags from

@@ -10,10 +10,14 @@ use std::task::{Context, Poll, ready};
 use keelmq_protocol::frame_len;
 
 use super::send_buffer::SendBuffer;
+use crate::budget::{Account, FREE_BYTES, Usage};
 use crate::statistics::Counter;
 
 /// The size of a worker's read buffer, and so the most that a connection reads in one turn.
 pub(crate) const READ_BYTES: usize = 64 << 10;
+
+/// What a TLS stream keeps at most of the bytes that it has taken and cannot send.
+const UNFLUSHED_BYTES: usize = 64 << 10;
 
 /// The first byte of that packet.
 const DISCONNECT: u8 = 0xE0;
@@ -34,6 +38,9 @@ pub struct Framed<S> {
     unused: Vec<u8>,
     /// Whether `unused` may hold whole packets.
     was_interrupted: bool,
+    /// Whether the stream has bytes of its own to send.
+    is_unflushed: bool,
+    pub(crate) account: Account,
 }
 
 /// The outcome of [`Framed::read`].
@@ -51,31 +58,79 @@ pub(crate) enum Reading {
 impl<S: Stream> Framed<S> {
     pub fn new(stream: S) -> Self {
         Counter::Connections.add(1);
-        Self { stream, unused: Vec::new(), was_interrupted: false }
+        Self {
+            stream,
+            unused: Vec::new(),
+            was_interrupted: false,
+            is_unflushed: false,
+            account: Account::default(),
+        }
     }
 
-    pub fn into_stream(self) -> S {
-        self.stream
+    /// The account is to be kept for as long as the last bytes are.
+    pub fn into_parts(self) -> (S, Account) {
+        (self.stream, self.account)
+    }
+
+    /// The size of the packet that is half read, if that is large and has no room yet.
+    #[inline]
+    pub(crate) fn unreserved_bytes(&self) -> Option<usize> {
+        let is_needed = self.unused.len() >= FREE_BYTES && !self.account.has_reservation();
+        is_needed.then(|| self.unfinished_bytes()).flatten()
+    }
+
+    /// A packet that has its room is then never moved.
+    pub(crate) fn allocate(&mut self, packet_bytes: usize) {
+        if packet_bytes > READ_BYTES {
+            self.unused.reserve_exact(packet_bytes - self.unused.len() + READ_BYTES);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn usage(&self) -> Usage {
+        let unflushed = Usage::awaiting_peer(if self.is_unflushed { UNFLUSHED_BYTES } else { 0 });
+        let due_bytes = self.unfinished_bytes().map_or(0, |bytes| bytes - self.unused.len());
+        let held_bytes = if self.account.has_reservation() { 0 } else { self.unused.capacity() };
+        unflushed + Usage { held_bytes, storing_bytes: 0, due_bytes }
+    }
+
+    /// For a connection that reads no more.
+    pub(crate) fn discard_input(&mut self) {
+        (self.unused, self.was_interrupted) = (Vec::new(), false);
+        self.account.end_reservation();
+    }
+
+    #[inline]
+    fn unfinished_bytes(&self) -> Option<usize> {
+        let declared = frame_len(&self.unused).ok()?.filter(|_| !self.was_interrupted);
+        declared.filter(|bytes| *bytes > self.unused.len())
     }
 
     /// Shows `consume` the bytes that have arrived, if there are any. It moves the start of the
     /// slice past what it uses, and breaks if it stops before the last whole packet.
+    ///
+    /// It takes at most `max_bytes` from the stream, and the rest of a packet that has its room.
     #[inline]
     pub(crate) fn read(
         &mut self,
         cx: &mut Context<'_>,
         buffer: &mut [u8],
+        max_bytes: usize,
         consume: impl FnOnce(&mut &[u8]) -> ControlFlow<()>,
     ) -> io::Result<Reading> {
         // A short leftover goes in front of the new bytes, so that those need no copying.
         let gap = if self.unused.len() <= READ_BYTES / 2 { self.unused.len() } else { 0 };
         let (mut len, mut is_drained) = (0, false);
         if !self.was_interrupted {
-            is_drained = self.poll_fill(cx, &mut buffer[gap..], &mut len)?.is_pending();
+            let reserved = self.unfinished_bytes().filter(|_| self.account.has_reservation());
+            let reserved_bytes = reserved.map_or(0, |bytes| bytes - self.unused.len());
+            let end = buffer.len().min(gap + max_bytes + reserved_bytes);
+            is_drained = self.poll_fill(cx, &mut buffer[gap..end], &mut len)?.is_pending();
             if len == 0 {
                 return Ok(Reading::Nothing);
             }
             Counter::BytesReceived.add(len);
+            self.account.on_progress(len);
         }
         let mut input: &[u8] = if gap == self.unused.len() && gap <= len {
             buffer[..gap].copy_from_slice(&self.unused);
@@ -87,6 +142,9 @@ impl<S: Stream> Framed<S> {
         };
         let before = input.len();
         let is_interrupted = consume(&mut input).is_break();
+        if input.len() < before {
+            self.account.end_reservation();
+        }
         if input.len() < before || self.unused.is_empty() {
             self.unused = input.to_vec();
         }
@@ -157,10 +215,10 @@ impl<S: Stream> Framed<S> {
     pub(crate) fn write(&mut self, cx: &mut Context<'_>, buffer: &mut SendBuffer) -> usize {
         let before = buffer.len();
         match buffer.poll_write(|bytes| self.stream.poll_write(cx, bytes)) {
-            Poll::Ready(Ok(())) => _ = self.stream.poll_flush(cx),
             Poll::Ready(Err(_)) => *buffer = SendBuffer::default(),
-            Poll::Pending => {}
+            _ => self.is_unflushed = self.stream.poll_flush(cx).is_pending(),
         }
+        self.account.on_progress(before - buffer.len());
         before - buffer.len()
     }
 }

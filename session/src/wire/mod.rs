@@ -6,7 +6,7 @@ mod send_buffer;
 
 use keelmq_protocol::frame_len;
 
-pub(crate) use self::encoder::{Attempt, Encoder};
+pub(crate) use self::encoder::{Attempt, Encoder, alias_weight};
 pub use self::framed::{Framed, Stream};
 pub(crate) use self::framed::{READ_BYTES, Reading};
 pub use self::send_buffer::SendBuffer;

@@ -43,6 +43,18 @@ impl SendBuffer {
         self.tail.is_empty() && self.sealed.is_empty()
     }
 
+    /// Its memory, which also holds what has been sent of the first block.
+    #[inline]
+    pub(crate) fn held_bytes(&self) -> usize {
+        self.sealed_len + self.tail.capacity()
+    }
+
+    pub(crate) fn shared_messages(&self) -> impl Iterator<Item = &Message> {
+        self.sealed
+            .iter()
+            .filter_map(|it| if let Block::Payload(it) = it { Some(it) } else { None })
+    }
+
     /// Where to append the next packet.
     #[inline]
     pub(crate) fn next_packet(&mut self) -> &mut Vec<u8> {

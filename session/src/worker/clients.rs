@@ -4,15 +4,18 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::task::Waker;
 
-use foldhash::HashMap;
-use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Terms, Ticket, Version, Violation};
+use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Ticket, Version, Violation};
 use keelmq_storage::drops::{DropCause, Drops};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::message::Message;
 use keelmq_storage::request::Reply;
+use keelmq_storage::session::Delivery;
 use slab::Slab;
+use thin_vec::ThinVec;
 
+use super::copies::{Copies, Postponed};
+use super::subscriptions::Subscriptions;
 use crate::access::is_reserved;
 use crate::end::TAKEN_OVER;
 use crate::login::Login;
@@ -42,6 +45,7 @@ pub(crate) struct Clients {
     generation: u32,
     /// The drops that belong to no open connection.
     drops: Drops,
+    pub(super) copies: Copies,
 }
 
 pub(crate) struct Client {
@@ -65,8 +69,15 @@ pub(crate) struct Client {
     pub(crate) close_reason: Option<Violation>,
     /// Dropped with the client, which lets the next connection with this client id go on.
     successor: Option<Reply<()>>,
-    /// `None` while the connection has its turn, or is due to.
+    /// `None` while the connection has its turn, or is woken.
     waker: Option<Waker>,
+    /// Whether it is between two turns. An internal client never is, since it takes none.
+    is_resting: bool,
+    /// Whether it is to be woken with a slice of a message's recipients.
+    is_due: bool,
+    /// Its part of the worker's [`Copies`].
+    copied_bytes: usize,
+    postponed: ThinVec<Postponed>,
 }
 
 pub(crate) enum Kind {
@@ -78,14 +89,6 @@ pub(crate) enum Kind {
     Internal,
 }
 
-/// The filters of one connection.
-#[derive(Default)]
-pub(crate) struct Subscriptions {
-    terms: HashMap<Box<str>, Terms>,
-    /// The length of all the filters.
-    bytes: usize,
-}
-
 /// A message that its direct recipients get only once the store has accepted it.
 pub(crate) struct Held {
     pub(super) message: Message,
@@ -94,7 +97,13 @@ pub(crate) struct Held {
 
 impl Clients {
     pub(super) fn new(worker: usize) -> Self {
-        Self { worker, slots: Slab::new(), generation: 0, drops: Drops::default() }
+        Self {
+            worker,
+            slots: Slab::new(),
+            generation: 0,
+            drops: Drops::default(),
+            copies: Copies::new(),
+        }
     }
 
     /// The client starts with no limit on its unacknowledged publishes.
@@ -123,6 +132,10 @@ impl Clients {
             close_reason: None,
             successor: None,
             waker: None,
+            is_resting: false,
+            is_due: false,
+            copied_bytes: 0,
+            postponed: ThinVec::new(),
         }));
         id
     }
@@ -168,13 +181,42 @@ impl Clients {
         grant: &Grant,
         now: &Now,
     ) {
-        let Some(client) = self.get(to) else {
+        let Some(client) = self.slots.get_mut(to.slot()).filter(|client| client.id == to) else {
             return self.drops.add(DropCause::SessionEnded, u64::from(!to.is_internal()));
         };
-        if client.outbound.offer(publication, grant, now).is_err() {
-            client.close(TOO_SLOW);
+        let postponed = || Postponed::Direct(publication.message().clone(), grant.clone());
+        if client.admit_copy(publication, &mut self.copies, postponed) {
+            client.offer(publication, grant, now);
         }
-        client.wake();
+    }
+
+    /// Gives a client an entry of its stored queue.
+    #[inline]
+    pub(super) fn deliver(&mut self, to: ConnectionId, delivery: &Delivery, now: &Now) {
+        let Some(client) = self.slots.get_mut(to.slot()).filter(|it| it.id == to) else { return };
+        let (publication, postponed) =
+            (Publication::of(&delivery.message), || Postponed::Stored(delivery.clone()));
+        if client.admit_copy(&publication, &mut self.copies, postponed) {
+            client.outbound.on_stored(delivery, now);
+        }
+    }
+
+    /// The client takes up the messages that it has been given since its last turn.
+    #[inline]
+    pub(super) fn begin_turn(&mut self, id: ConnectionId, now: &Now) {
+        let client = &mut *self.slots[id.slot()];
+        (client.waker, client.is_resting, client.is_due) = (None, false, false);
+        self.copies.remove(std::mem::take(&mut client.copied_bytes));
+        if !client.postponed.is_empty() {
+            client.take_up_postponed(now);
+        }
+    }
+
+    /// Wakes the next slice of the recipients that wait for that.
+    pub(super) fn wake_slice(&mut self) {
+        for id in self.copies.take_slice() {
+            self.get(id).into_iter().filter(|client| client.is_due).for_each(Client::wake);
+        }
     }
 
     /// Closes a connection, and drops `successor` once it has released its session.
@@ -247,50 +289,77 @@ impl Client {
         }
     }
 
-    /// Called when a turn ends. [`Self::unpark`] is called when the next begins.
+    /// Has [`Self::wake`] use this waker.
     #[inline]
     pub(crate) fn park(&mut self, waker: &Waker) {
         self.waker = Some(waker.clone());
     }
 
+    /// Called when a turn ends.
     #[inline]
-    pub(crate) fn unpark(&mut self) {
-        self.waker = None;
+    pub(super) fn rest(&mut self) {
+        self.is_resting = true;
+        self.outbound.window.shrink_if_drained();
+    }
+
+    /// The mail that was just handled may say that the session is no longer this connection's. A
+    /// publish from here could then land behind those of the client's next connection.
+    #[inline]
+    pub(crate) fn check_may_publish(&self) -> Result<(), Violation> {
+        self.close_reason.filter(|_| self.withholds_acks).map_or(Ok(()), Err)
+    }
+
+    /// Sees that the client gets a turn for a message. Returns whether it is to take the message now.
+    #[inline]
+    fn admit_copy(
+        &mut self,
+        publication: &Publication<'_>,
+        copies: &mut Copies,
+        postponed: impl FnOnce() -> Postponed,
+    ) -> bool {
+        if !self.is_resting {
+            self.wake();
+            return true;
+        }
+        if self.waker.is_some() && !copies.is_in_crowd(publication) {
+            self.wake();
+        } else if self.waker.is_some() && !std::mem::replace(&mut self.is_due, true) {
+            copies.wake_later(self.id);
+        }
+        let is_now = self.postponed.is_empty() && !copies.should_postpone(publication);
+        let bytes = if is_now { publication.copy_weight() } else { self.postpone(postponed()) };
+        self.copied_bytes += bytes;
+        copies.add(bytes);
+        is_now
+    }
+
+    /// Returns its weight.
+    #[cold]
+    fn postpone(&mut self, message: Postponed) -> usize {
+        let weight = message.weight();
+        self.postponed.push(message);
+        weight
+    }
+
+    #[cold]
+    fn take_up_postponed(&mut self, now: &Now) {
+        for postponed in std::mem::take(&mut self.postponed) {
+            match postponed {
+                Postponed::Direct(it, grant) => self.offer(&Publication::of(&it), &grant, now),
+                Postponed::Stored(delivery) => self.outbound.on_stored(&delivery, now),
+            }
+        }
+    }
+
+    #[inline]
+    fn offer(&mut self, publication: &Publication<'_>, grant: &Grant, now: &Now) {
+        if self.outbound.offer(publication, grant, now).is_err() {
+            self.close(TOO_SLOW);
+        }
     }
 
     #[inline]
     pub(super) fn is_v5(&self) -> bool {
         self.outbound.encoder.version == Version::V5
-    }
-}
-
-impl Subscriptions {
-    pub(crate) fn get(&self, filter: &str) -> Option<Terms> {
-        self.terms.get(filter).copied()
-    }
-
-    /// Returns the terms that the filter had.
-    pub(crate) fn insert(&mut self, filter: Box<str>, terms: Terms) -> Option<Terms> {
-        let len = filter.len();
-        let old = self.terms.insert(filter, terms);
-        self.bytes += if old.is_none() { len } else { 0 };
-        old
-    }
-
-    /// Returns whether the filter was there.
-    pub(crate) fn remove(&mut self, filter: &str) -> bool {
-        self.terms.remove(filter).inspect(|_| self.bytes -= filter.len()).is_some()
-    }
-
-    pub(crate) fn iter(&self) -> impl ExactSizeIterator<Item = (&str, Terms)> {
-        self.terms.iter().map(|(filter, terms)| (&**filter, *terms))
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.terms.len()
-    }
-
-    pub(crate) fn bytes(&self) -> usize {
-        self.bytes
     }
 }

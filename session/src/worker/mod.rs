@@ -5,10 +5,15 @@
 //! all that has gathered. Requests for the store gather in the same way. Start at `publish`.
 
 mod clients;
+mod copies;
 mod fan_out;
+mod line;
+mod pacer;
 mod publish;
 mod requests;
 mod shell;
+mod subscriptions;
+mod turn;
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -19,18 +24,21 @@ use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::{Event, Events, Request};
 use keelmq_storage::store::StoreClient;
 
-pub(crate) use self::clients::{Client, Clients, Kind, Subscriptions};
+pub(crate) use self::clients::{Client, Clients, Kind};
 use self::fan_out::FanOut;
+use self::pacer::Pacer;
+pub(crate) use self::pacer::{Task, WidePublish};
 pub(crate) use self::publish::Incoming;
 use self::requests::Requests;
 pub(crate) use self::requests::{Announcement, Pending};
 pub use self::shell::Shell;
+pub(crate) use self::subscriptions::Subscriptions;
 use crate::access::{AccessControl, Rights};
 use crate::end::{SHUTTING_DOWN, TAKEN_OVER};
 use crate::publication::Publication;
 use crate::settings::{Policy, Settings};
 use crate::shared::{LargeQueues, Mail, Shared};
-use crate::time::Now;
+use crate::time::{Now, Uptime};
 use crate::wire::READ_BYTES;
 
 const OVERDUE: Violation = Violation::new(
@@ -54,6 +62,11 @@ pub struct Worker {
     pub(crate) is_stopping: bool,
     pub(crate) read_buffer: Box<[u8]>,
     fan_out: FanOut,
+    pacer: Pacer,
+    /// What the other workers have been told of its copies.
+    is_backed_up: bool,
+    /// When the running connection has to look again whether it may go on.
+    come_back_at: Option<Uptime>,
     large_queues: LargeQueues,
     index: usize,
     /// Kept only for their capacity.
@@ -65,12 +78,11 @@ impl Worker {
     pub fn new(
         index: usize,
         shared: Arc<Shared>,
-        mut store: StoreClient,
+        store: StoreClient,
         policy: Policy,
         shell: Box<dyn Shell>,
     ) -> Self {
-        store.set_rejects_when_full(policy.settings.rejects_when_full);
-        Self {
+        let mut worker = Self {
             settings: policy.settings,
             access: policy.access,
             shell,
@@ -80,13 +92,18 @@ impl Worker {
             is_stopping: false,
             read_buffer: vec![0; READ_BYTES].into(),
             fan_out: FanOut::new(index, &shared),
+            pacer: Pacer::default(),
+            is_backed_up: false,
+            come_back_at: None,
             large_queues: LargeQueues::default(),
             store,
             events: Events::default(),
             index,
             mails: Vec::new(),
             shared,
-        }
+        };
+        worker.apply_settings();
+        worker
     }
 
     /// From now on `waker` is woken when mail arrives. Answer it with [`Self::handle_mail`].
@@ -100,11 +117,14 @@ impl Worker {
         self.requests.set_waker(waker);
     }
 
-    /// Submits the waiting requests, and acts on those that are answered at once.
+    /// Submits the waiting requests, and acts on those that are answered at once. It also wakes the next
+    /// slice of a message's recipients, since the last has had its turn.
     pub fn run_proposer(&mut self) {
         self.propose_requests();
         self.handle_events();
         self.post_to_store();
+        self.clients.wake_slice();
+        self.review_backlog();
     }
 
     /// Submits the waiting requests from within a connection's turn. What any worker submits to a
@@ -154,8 +174,14 @@ impl Worker {
     /// Takes up a new config, and closes the clients that it no longer admits.
     pub fn set_policy(&mut self, policy: Policy) {
         (self.settings, self.access) = (policy.settings, policy.access);
-        self.store.set_rejects_when_full(self.settings.rejects_when_full);
+        self.apply_settings();
         self.review_logins();
+    }
+
+    fn apply_settings(&mut self) {
+        self.store.set_rejects_when_full(self.settings.rejects_when_full);
+        self.shared.budgets.set_limit(self.settings.max_client_memory);
+        self.clients.copies.fit_into(self.settings.max_client_memory, self.shared.workers());
     }
 
     /// Closes the clients whose login no longer holds, and gives the others their current rights.
@@ -208,7 +234,10 @@ impl Worker {
     /// Posts the mail of the running turn. Returns a worker that is far behind, if there is one.
     #[inline]
     pub(crate) fn end_turn(&mut self) -> Option<usize> {
-        self.fan_out.end_turn()
+        let congested = self.fan_out.end_turn();
+        self.pacer.has_seen_congestion |= congested.is_some();
+        self.review_backlog();
+        congested
     }
 
     fn empty_mailbox(&mut self) {
@@ -275,10 +304,7 @@ impl Worker {
             (Event::Missed, _) => self.clients.count_drops(DropCause::Unavailable, 1),
             (Event::TakeoverRequested, Some(client)) => client.close(TAKEN_OVER),
             (Event::Overdue, Some(client)) => client.close(OVERDUE),
-            (Event::Deliver(delivery), Some(client)) => {
-                client.outbound.on_stored(delivery, &self.now);
-                client.wake();
-            }
+            (Event::Deliver(delivery), Some(_)) => self.clients.deliver(to, delivery, &self.now),
             (Event::Released(count), Some(client)) => {
                 client.outbound.on_released(*count);
                 client.wake();

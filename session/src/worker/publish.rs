@@ -4,14 +4,15 @@ use keelmq_protocol::{Answer, AnswerKind, PacketId, QoS, Reason, Violation};
 use keelmq_storage::bridge::RejectedIncoming;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::{ConnectionId, SessionHandle};
-use keelmq_storage::message::Message;
-use keelmq_storage::request::{Publish, Receipt, Request};
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::request::{Publish, Receipt, Request, SLICE_QUEUES};
 use keelmq_storage::route::{Delay, Targets};
 
 use super::Worker;
 use super::clients::Held;
 use crate::publication::Publication;
-use crate::routes::Headers;
+use crate::routes::{Headers, Width};
+use crate::shared::Location;
 
 /// A connection is not read from while the store has this much of its publishes to commit.
 const MAX_STORING_BYTES: usize = 512 << 10;
@@ -54,22 +55,31 @@ pub(crate) struct Incoming<'a> {
     pub(crate) claim: Option<(SessionHandle, PacketId)>,
 }
 
+impl Incoming<'_> {
+    #[inline]
+    pub(crate) fn headers(&self) -> Headers<'_> {
+        let Parts { qos, retain, .. } = self.publication.parts;
+        Headers { topic: self.topic, qos, retain, sender: Some(self.from) }
+    }
+}
+
 impl Worker {
     /// An error is a refusal, after which nobody has the message.
     #[inline]
     pub(crate) fn publish(&mut self, incoming: &Incoming<'_>) -> Result<(), Violation> {
-        let Incoming { from, topic, ref publication, answer, claim } = *incoming;
-        let (qos, retain) = (publication.parts.qos, publication.parts.retain);
-        let headers = Headers { topic, qos, retain, sender: Some(from) };
-        let targets = self.shared.routes.read().find(headers, &mut self.fan_out.recipients);
-        self.clients.count_drops(DropCause::NotAuthorized, self.fan_out.recipients.unauthorized);
+        let Incoming { from, ref publication, answer, claim, .. } = *incoming;
+        let recipients = &mut self.fan_out.recipients;
+        let targets = self.shared.routes.read().find(incoming.headers(), recipients);
+        self.clients.count_drops(DropCause::NotAuthorized, recipients.unauthorized);
+        let queues = recipients.queues;
+        self.pacer.on_published(Width { connections: recipients.list.len(), queues });
         // Earlier messages may be held until the store accepts them. This one must not overtake
         // them, so it passes through the store too, even if it has nothing to store.
         let must_follow = answer.is_some()
             && self.must_hold()
             && self.clients.own(from).inbound.pending_answers() > 0;
         if !targets.is_empty() || claim.is_some() || must_follow {
-            self.store(incoming, targets)?;
+            self.store(incoming, targets, queues)?;
         } else if let Some(mut answer) = answer {
             if self.fan_out.recipients.list.is_empty() && answer.kind == AnswerKind::PubAck {
                 answer.ack.reason = Reason::NoMatchingSubscribers;
@@ -84,7 +94,7 @@ impl Worker {
     /// Stores a message that is to be published later. An error is a refusal.
     pub(crate) fn delay(&mut self, incoming: &Incoming<'_>, delay: Delay) -> Result<(), Violation> {
         self.fan_out.recipients.list.clear();
-        self.store(incoming, Targets { delay: Some(Box::new(delay)), ..Targets::default() })
+        self.store(incoming, Targets { delay: Some(Box::new(delay)), ..Targets::default() }, 1)
     }
 
     /// Publishes for a connection, with nobody to tell of the outcome.
@@ -103,7 +113,13 @@ impl Worker {
         self.end_turn();
     }
 
-    fn store(&mut self, incoming: &Incoming<'_>, mut targets: Targets) -> Result<(), Violation> {
+    /// `queues` is about how many queues `targets` stands for.
+    fn store(
+        &mut self,
+        incoming: &Incoming<'_>,
+        mut targets: Targets,
+        queues: usize,
+    ) -> Result<(), Violation> {
         let Incoming { from, topic, ref publication, answer, claim } = *incoming;
         let takes_space =
             targets.queues() || (targets.retain && !publication.parts.payload.is_empty());
@@ -124,7 +140,14 @@ impl Worker {
             }
         }
         let held = answer.and_then(|_| self.hold(publication));
-        let receipt = self.await_outcome(from, answer, held, publication.weight());
+        // What lingers, or waits for a shard that is down, keeps no lane busy. The admin API does not wait.
+        let is_paced =
+            answer.is_some() && !from.is_internal() && !targets.shards.overlaps(self.store.down());
+        let queues = if is_paced { self.pacer.on_storing(queues) as u32 } else { 0 };
+        // No later publish of its connection may overtake one that is stored in slices.
+        let pause_bytes = if queues > SLICE_QUEUES { MAX_STORING_BYTES } else { 0 };
+        let receipt = self.await_outcome(from, answer, held, publication.weight() + pause_bytes);
+        let receipt = Receipt { queues, ..receipt };
         let message = publication.message().clone();
         self.requests.push(Request::Publish(Publish { message, targets, claim, receipt }));
         Ok(())
@@ -212,6 +235,12 @@ impl Worker {
             || client.inbound.pending_answers() > MAX_UNACKNOWLEDGED
     }
 
+    /// What a connection has given the store, if the bounds above do not cover that.
+    #[inline]
+    pub(super) fn excess_storing_bytes(&mut self, id: ConnectionId) -> usize {
+        if self.is_waiting_for_store(id) { self.clients.own(id).storing_bytes } else { 0 }
+    }
+
     /// Whether a request of a connection that is ending has yet to be proposed. Until it is, the
     /// requests of the client's next connection could overtake it from another worker. Publishes
     /// that wait for a shard that is down are given up.
@@ -233,6 +262,7 @@ impl Worker {
     #[inline]
     pub(super) fn on_outcome(&mut self, receipt: Receipt, is_accepted: bool) {
         self.requests.storing_bytes -= receipt.bytes as usize;
+        self.pacer.on_committed(receipt.queues as usize);
         self.requests.stopwatch.stop(receipt, &self.now.uptime);
         let Some(client) = self.clients.get(receipt.connection) else { return };
         client.storing_bytes -= receipt.bytes as usize;
@@ -284,7 +314,7 @@ impl Worker {
         let client = self.clients.own(connection);
         client.storing_bytes += bytes;
         let ticket = answer.map(|answer| client.inbound.defer(answer, held));
-        let receipt = Receipt { connection, ticket, bytes: bytes as u32 };
+        let receipt = Receipt { connection, ticket, bytes: bytes as u32, queues: 0 };
         self.requests.stopwatch.start(receipt, &self.now.uptime);
         receipt
     }

@@ -67,6 +67,7 @@ impl Setup {
     pub(super) fn policy(&self) -> Policy {
         let settings = Settings {
             connect_timeout: Duration::from_secs(10),
+            max_client_memory: 512 << 20,
             max_connections: 1000,
             max_packet_size: 16 << 20,
             max_topic_depth: 100,

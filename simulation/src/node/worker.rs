@@ -92,7 +92,7 @@ impl WorkerThread {
             else {
                 return true;
             };
-            stream.into_stream().send(&last.take_bytes());
+            stream.into_parts().0.send(&last.take_bytes());
             false
         });
         self.run_bridge(now, rng);
@@ -107,7 +107,7 @@ impl WorkerThread {
     fn run_bridge(&mut self, now: Now, rng: &mut Rng) {
         let Some(task) = &mut self.bridge else { return };
         let Some(command) = task.run(&mut self.worker, now, rng) else { return };
-        let stream = task.stream.take().map(Framed::into_stream);
+        let stream = task.stream.take().map(|it| it.into_parts().0);
         match command {
             Command::Dial(_) => {
                 let (near, far) = Socket::pair(None);

@@ -17,6 +17,7 @@ mod cuts;
 mod pipeline;
 mod publishes;
 mod reads;
+mod slices;
 mod waiter;
 mod waits;
 
@@ -236,6 +237,10 @@ impl Proposer {
             }
             Waiter::Released(connection, count) => {
                 self.events.notify(connection, Event::Released(count))
+            }
+            Waiter::Slices(slices) => {
+                let wait = slices.advance(pipeline);
+                self.finish(wait);
             }
             Waiter::Done(reply) => _ = reply.send(()),
             Waiter::Unavailable(receipt) => {
@@ -462,9 +467,9 @@ impl Proposer {
     /// Fails the publishes that were proposed to `shard`, and those that have been held too long.
     pub(crate) fn on_down(&mut self, shard: ShardId) {
         self.pipeline.down.insert(shard);
-        for (Receipt { connection, ticket, .. }, part) in self.pipeline.waits.give_up_on(shard) {
+        for (receipt, part) in self.pipeline.waits.give_up_on(shard) {
             self.finish(part);
-            if ticket.is_some() {
+            if let Some(Receipt { connection, ticket: Some(_), .. }) = receipt {
                 self.events.notify(connection, Event::Failing);
                 self.fail_held(connection);
             }

@@ -7,11 +7,12 @@ use foldhash::HashMap;
 
 use super::batcher::Urgency;
 use super::pipeline::{Output, Pipeline};
+use super::slices::Slices;
 use super::waiter::{WaitId, Waiter};
 use crate::ids::{SessionHandle, ShardId, ShardSet};
 use crate::log::{Command, OutboxEntry, OutboxSeq, SessionCommand};
 use crate::message::{BodyId, Message};
-use crate::request::{Publish, Reply};
+use crate::request::{Publish, Reply, SLICE_QUEUES};
 use crate::route::Targets;
 use crate::store::FlushScope;
 
@@ -56,6 +57,14 @@ impl Publishes {
             pipeline.batcher.propose(shard, command, urgency);
             self.await_posted(pipeline, shard, needed, retained.as_ref(), wait);
             return wait;
+        }
+        // A flush has to find a retained update in the batches of all its shards.
+        if receipt.queues > SLICE_QUEUES && receipt.ticket.is_some() && !targets.retain {
+            let relays =
+                Targets { relays: std::mem::take(&mut targets.relays), ..Targets::default() };
+            self.send(pipeline, &message, relays, urgency, wait, |_| None);
+            let parts = targets.split_by_shard(&message, pipeline.batcher.shards()).collect();
+            return Box::new(Slices::new(parts, receipt.queues, wait)).advance(pipeline);
         }
         if targets.retain && self.must_use_outbox(pipeline, &message) {
             targets.retain = false;

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use keelmq_protocol::Position;
 
 use super::admission::Leftover;
+use super::slices::Slices;
 use crate::admin::{Finding, SessionReport, Totals};
 use crate::ids::{ConnectionId, Cut, QueueId, ShardId, ShardSet};
 
@@ -24,6 +25,8 @@ pub(crate) enum Waiter {
     /// A receipt whose wait for a shard that is down has been given up.
     Unavailable(Receipt),
     Released(ConnectionId, usize),
+    /// A slice of a wide publish is applied, and these are still to be proposed.
+    Slices(Box<Slices>),
     Done(Reply<()>),
 
     Connect(Box<ConnectOutcome>),

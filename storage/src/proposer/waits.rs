@@ -179,17 +179,19 @@ impl Waits {
     }
 
     /// Ends the parts for which receipts wait on `shard`, and makes those receipts fail. The caller
-    /// finishes the parts.
-    pub(super) fn give_up_on(&mut self, shard: ShardId) -> Vec<(Receipt, WaitId)> {
+    /// finishes the parts. Those without a receipt have held up the next slice of such a publish.
+    pub(super) fn give_up_on(&mut self, shard: ShardId) -> Vec<(Option<Receipt>, WaitId)> {
         let mut parts = Vec::new();
         let mut give_up = |milestone: &mut Milestone| {
             let before = milestone.waiting.len();
             milestone.waiting.retain(|(_, wait)| {
                 let waiter = &mut self.open[wait.0].waiter;
-                let (Waiter::Receipt(receipt) | Waiter::Unavailable(receipt)) = *waiter else {
-                    return true;
+                let receipt = match *waiter {
+                    Waiter::Receipt(receipt) | Waiter::Unavailable(receipt) => Some(receipt),
+                    Waiter::Slices(_) => None,
+                    _ => return true,
                 };
-                *waiter = Waiter::Unavailable(receipt);
+                receipt.into_iter().for_each(|receipt| *waiter = Waiter::Unavailable(receipt));
                 parts.push((receipt, *wait));
                 false
             });

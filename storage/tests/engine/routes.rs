@@ -9,7 +9,7 @@ use keelmq_storage::host::Host;
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
 use keelmq_storage::message::Message;
 use keelmq_storage::request::Event;
-use keelmq_storage::route::{Relay, RouteChange, Targets};
+use keelmq_storage::route::{Queues, Relay, RouteChange, Targets};
 use keelmq_storage::store::ProposerMail;
 
 /// Shared, so that what a store said before it failed can still be acted on.
@@ -18,7 +18,7 @@ pub struct Routes(Arc<Mutex<State>>);
 
 #[derive(Default)]
 struct State {
-    shards: BTreeMap<(String, ShardId), Lift>,
+    shards: BTreeMap<(String, ShardId), Queues>,
     /// With their patterns, and whether they are streams.
     backlogs: BTreeSet<(String, QueueKey, bool)>,
     mail: Vec<ProposerMail>,
@@ -32,7 +32,7 @@ impl Routes {
             (|it: &str| matches(it, message.topic()), parts.qos > QoS::AtMostOnce);
         let needed = Lift::needed_by(parts.qos, parts.retain);
         let shards =
-            state.shards.iter().filter(|(route, lift)| **lift >= needed && wanted(&route.0));
+            state.shards.iter().filter(|(route, it)| it.lift >= needed && wanted(&route.0));
         let backlogs = state.backlogs.iter().filter(|it| (is_stored || it.2) && wanted(&it.0));
         Targets {
             shards: shards.map(|((_, shard), _)| *shard).collect(),
@@ -70,7 +70,7 @@ impl Host for Routes {
             RouteChange::Shard { pattern, shard, wanted } => {
                 let route = (pattern.to_owned(), shard);
                 let before = match wanted {
-                    Some(lift) => state.shards.insert(route, lift),
+                    Some(queues) => state.shards.insert(route, queues),
                     None => state.shards.remove(&route),
                 };
                 assert!(

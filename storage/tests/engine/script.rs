@@ -13,7 +13,8 @@ use crate::node::Node;
 
 /// Where the receipts of publishes go.
 pub const PUBLISHER: ConnectionId = ConnectionId(u64::MAX);
-pub const RECEIPT: Receipt = Receipt { connection: PUBLISHER, ticket: Some(Ticket(0)), bytes: 0 };
+pub const RECEIPT: Receipt =
+    Receipt { connection: PUBLISHER, ticket: Some(Ticket(0)), bytes: 0, queues: 0 };
 
 /// Long enough for a checkpoint.
 pub const A_WHILE: u64 = 5_000;

@@ -15,7 +15,6 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
@@ -32,7 +31,7 @@ use self::revoked::Revoked;
 use self::trust::Trust;
 pub use self::verifier::ClientVerifier;
 use self::watched::Watched;
-use super::stream::{Stream, invalid};
+use super::stream::{Duplex, Stream, invalid};
 use crate::config::Tls;
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
@@ -74,7 +73,10 @@ impl Server {
         Ok(Self { settings: settings.clone(), address, credentials: credentials.into(), current })
     }
 
-    pub async fn accept(&self, tcp: TcpStream) -> io::Result<(Stream, Option<Box<Certificate>>)> {
+    pub async fn accept(
+        &self,
+        tcp: impl Duplex + Unpin + 'static,
+    ) -> io::Result<(Stream, Option<Box<Certificate>>)> {
         let (Current { config, verifier }, since) =
             (self.current.borrow().clone(), UnixTime::now());
         let stream = TlsAcceptor::from(config).accept(tcp).await.map_err(explain)?;

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use keelmq_protocol::{Filter, Lift, QoS, SubscriptionOptions, Terms, matches};
 use keelmq_storage::cluster::{Demand, Recipient, Route};
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId, ShardSet};
-use keelmq_storage::route::RouteChange;
+use keelmq_storage::route::{Queues, RouteChange};
 
 use super::{Headers, Recipients, Routes, SharedRoutes, Subscriber, Transaction, someone};
 
@@ -73,7 +73,8 @@ impl Model {
             3 => {
                 let shard = ShardId(rng.u8(..2));
                 let wanted = rng.choice([Lift::Never, Lift::All]).filter(|_| is_added);
-                routes.apply(RouteChange::Shard { pattern, shard, wanted });
+                let queues = wanted.map(|lift| Queues::new(lift, rng.u32(1..20)));
+                routes.apply(RouteChange::Shard { pattern, shard, wanted: queues });
                 put(&mut self.shards, (pattern, shard), wanted);
             }
             _ => {

@@ -9,7 +9,7 @@ use crate::disk::Family;
 use crate::format::encode;
 use crate::ids::{QueueId, ShardId};
 use crate::message::Message;
-use crate::route::RouteChange;
+use crate::route::{Queues, RouteChange};
 use crate::session::Subscription;
 use crate::shard::context::ShardContext;
 use crate::shard::effects::Effects;
@@ -119,7 +119,9 @@ impl Subscriptions {
         if subscribers.list.is_empty() {
             self.subscribers.remove(pattern);
         }
-        if wanted != was_wanted {
+        // The logs of format 1 counted no change of route for the number of queues.
+        let lift = |queues: Option<Queues>| queues.map(|it| it.lift);
+        if wanted != was_wanted && (!context.is_format_1 || lift(wanted) != lift(was_wanted)) {
             context.route_version += 1;
             effects.route(RouteChange::Shard { pattern, shard: context.tables.shard, wanted });
         }
@@ -154,8 +156,8 @@ impl Subscribers {
         }
     }
 
-    fn wanted(&self) -> Option<Lift> {
-        (self.storing > 0).then_some(self.lift)
+    fn wanted(&self) -> Option<Queues> {
+        (self.storing > 0).then(|| Queues::new(self.lift, self.storing))
     }
 }
 
