@@ -1,6 +1,7 @@
-//! The subscribers of a pattern, or the members of a group. Most such lists have one entry, and a
-//! few have the whole fleet.
+//! The subscribers of a pattern, the members of a group, or the filters of a session. Most such
+//! lists have one entry, and a few have very many.
 
+use std::borrow::Borrow;
 use std::{mem, slice};
 
 use thin_vec::{ThinVec, thin_vec};
@@ -10,6 +11,7 @@ const MAX_CHUNK_LEN: usize = 256;
 
 /// A map that is read as fast as a sorted slice. It is cut into chunks, so that a change shifts the
 /// entries of one chunk only.
+#[derive(Debug)]
 pub enum SortedList<K, V> {
     One((K, V)),
     /// No chunk is empty, and `len` is not 1.
@@ -34,6 +36,44 @@ impl<K: Ord, V> SortedList<K, V> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         matches!(self, Self::Many { len: 0, .. })
+    }
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::One(_) => 1,
+            Self::Many { len, .. } => *len,
+        }
+    }
+
+    /// In the order of the keys. [`Self::for_each`] is faster.
+    pub fn iter(&self) -> impl Iterator<Item = &(K, V)> {
+        let (only, chunks) = match self {
+            Self::One(only) => (Some(only), &[][..]),
+            Self::Many { chunks, .. } => (None, &chunks[..]),
+        };
+        only.into_iter().chain(chunks.iter().flatten())
+    }
+
+    pub fn into_keys(self) -> Vec<K> {
+        match self {
+            Self::One((key, _)) => vec![key],
+            Self::Many { chunks, .. } => chunks.into_iter().flatten().map(|(key, _)| key).collect(),
+        }
+    }
+
+    pub fn get_mut<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<&mut V>
+    where
+        K: Borrow<Q>,
+    {
+        let chunk = match self {
+            Self::One(only) => slice::from_mut(only),
+            Self::Many { chunks, .. } => {
+                let index = chunk_of(chunks, key);
+                chunks.get_mut(index)?
+            }
+        };
+        let index = chunk.binary_search_by(|(known, _)| known.borrow().cmp(key)).ok()?;
+        Some(&mut chunk[index].1)
     }
 
     /// Visits the entries in the order of their keys.
@@ -106,10 +146,13 @@ impl<K: Ord, V> SortedList<K, V> {
         };
     }
 
-    fn remove(&mut self, key: &K) -> Option<V> {
+    pub fn remove<Q: Ord + ?Sized>(&mut self, key: &Q) -> Option<V>
+    where
+        K: Borrow<Q>,
+    {
         let Self::Many { len, chunks } = self else {
             return match mem::take(self) {
-                Self::One((known, value)) if known == *key => Some(value),
+                Self::One((known, value)) if known.borrow() == key => Some(value),
                 other => {
                     *self = other;
                     None
@@ -118,7 +161,8 @@ impl<K: Ord, V> SortedList<K, V> {
         };
         let index = chunk_of(chunks, key);
         let chunk = chunks.get_mut(index)?;
-        let (_, value) = chunk.remove(chunk.binary_search_by(|(known, _)| known.cmp(key)).ok()?);
+        let (_, value) =
+            chunk.remove(chunk.binary_search_by(|(known, _)| known.borrow().cmp(key)).ok()?);
         if chunk.is_empty() {
             chunks.remove(index);
         } else if chunk.len() <= chunk.capacity() / 4 {
@@ -133,8 +177,8 @@ impl<K: Ord, V> SortedList<K, V> {
 }
 
 /// The index of the chunk that has `key`, or would have it.
-fn chunk_of<K: Ord, V>(chunks: &[Vec<(K, V)>], key: &K) -> usize {
-    chunks.partition_point(|chunk| chunk[0].0 <= *key).saturating_sub(1)
+fn chunk_of<K: Borrow<Q>, Q: Ord + ?Sized, V>(chunks: &[Vec<(K, V)>], key: &Q) -> usize {
+    chunks.partition_point(|chunk| chunk[0].0.borrow() <= key).saturating_sub(1)
 }
 
 #[cfg(test)]
@@ -148,7 +192,8 @@ mod tests {
         let mut seen = Vec::new();
         list.for_each(|entry| seen.push(*entry));
         assert_eq!(seen, expected);
-        assert_eq!(list.is_empty(), model.is_empty());
+        assert!(list.iter().eq(&expected));
+        assert_eq!((list.len(), list.is_empty()), (model.len(), model.is_empty()));
 
         seen.clear();
         expected.rotate_left(start.checked_rem(model.len()).unwrap_or(0));
@@ -175,6 +220,7 @@ mod tests {
                         None => model.remove(&key),
                     };
                     assert_eq!(list.set(key, value), old);
+                    assert_eq!(list.get_mut(&key).copied(), value);
                     if model.len() < 10 || step % 200 == 0 {
                         assert_same(&list, &model, rng.usize(..));
                     }

@@ -1,9 +1,10 @@
 //! Reads what the store holds: through requests, as an operator would, and from the nodes' disks.
 
+use std::collections::BTreeSet;
 use std::task::Poll;
 
 use keelmq_session::link::session_id;
-use keelmq_storage::disk::Family;
+use keelmq_storage::disk::{Disk, Family, Scan};
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::message::Message;
 use keelmq_storage::query::{self, Query};
@@ -82,13 +83,21 @@ pub fn take(world: &mut World) -> Option<Audit> {
 
 /// The column families in which a lone node has keys, other than the one that always has some.
 pub fn families_in_use(world: &World) -> Vec<Family> {
-    let has_keys = |family: &Family| {
-        *family != Family::Meta && world.nodes[0].disks.checkpoints.inner.keys(*family) > 0
-    };
+    let mut stored = BTreeSet::new();
+    for family in Family::ALL.into_iter().filter(|it| *it != Family::Meta) {
+        let mut note = |key: &[u8], _: &[u8]| {
+            // A will lies among the messages, but lasts as long as its session.
+            let is_will = family == Family::Messages && key.get(9..) == Some(&[2]);
+            stored.insert(if is_will { Family::Sessions } else { family });
+            Scan::Next
+        };
+        let disk = &world.nodes[0].disks.checkpoints.inner;
+        Disk::scan(disk, family, &[], &[0xff; 2], &mut note).expect("the disk is healthy");
+    }
     let journal = world.nodes[0].process.as_ref().map(|process| &process.storage().journal);
     let is_in_use = |family: &Family| match family {
         Family::Log => journal.is_some_and(|journal| journal.len_bytes() > 0),
-        family => has_keys(family),
+        family => stored.contains(family),
     };
     Family::ALL.into_iter().filter(|_| world.layout.is_lone()).filter(is_in_use).collect()
 }

@@ -10,9 +10,11 @@
 //! | `sessions` | session | its record |
 //! | `sessions` | session, filter | a subscription |
 //! | `inflight` | session | queue bounds, received packet ids, drops, memberships, assignments |
+//! | `inflight` | backlog, part | a member, a page of jobs, or a count (`shard/backlog/stored.rs`) |
 //! | `queues` | session, position | an entry |
 //! | `messages` | body | a message that is large or in several queues |
 //! | `messages` | body, 1 | how many entries refer to it, if several did |
+//! | `messages` | session, 2 | the message of its will |
 //! | `retained` | topic, with NUL for `/` | a message |
 //! | `outbox` | number | an outbox entry, or shard messages |
 //! | `timers` | time, what expires then | |
@@ -21,8 +23,9 @@
 //! A backlog is stored under the same keys as a session, with its name in place of a client id.
 //!
 //! Format 2 differs from format 1 by new commands, and by the last fields of a shard's header and of
-//! a group. So format 1 is read in place: see [`with_added_fields`]. Only its logs and the node's
-//! own keys move, to the journal (`folder/format_1.rs`).
+//! a backlog. So format 1 is read in place: see [`with_added_fields`]. Its wills, and the members and
+//! jobs of its backlogs, get their own keys at the first checkpoint. Its logs and the node's own keys
+//! move to the journal (`folder/format_1.rs`).
 
 use postcard::ser_flavors::Flavor;
 use serde::Serialize;
@@ -105,7 +108,7 @@ impl Flavor for Append<'_> {
 /// Makes a header or an `inflight` value of format 1 one of format 2, whose added fields are at its
 /// very end. Zeros read as `None` or as nothing there, and decoding ignores them anywhere else.
 pub(crate) fn with_added_fields(value: &[u8]) -> Vec<u8> {
-    [value, &[0; 2]].concat()
+    [value, &[0; 8]].concat()
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(family: Family, bytes: &[u8]) -> Result<T, StoreError> {

@@ -17,7 +17,7 @@ pub enum Notice {
     Connected(ConnectionId, Box<ConnectAnswer>),
     /// A connection on another node wants this one's session, and waits until it is handed back.
     TakeoverRequested(ConnectionId),
-    /// The session that this connection wanted has been handed back.
+    /// The session that this connection wanted has been handed back, or has finished its chores.
     Retry(ConnectionId),
     /// Another connection has this one's session.
     TakenOver(ConnectionId),

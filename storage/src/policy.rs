@@ -55,6 +55,11 @@ impl Quota {
     pub(crate) fn admits(&self, len: u64, bytes: u64, size: u64) -> bool {
         len < self.max_messages && bytes + size <= self.max_bytes
     }
+
+    /// Whether a queue of `len` messages and `bytes` is over a limit, and drops its oldest for that.
+    pub(crate) fn evicts_from(&self, len: u64, bytes: u64) -> bool {
+        self.overflow == Overflow::DropOldest && (len > self.max_messages || bytes > self.max_bytes)
+    }
 }
 
 impl Default for Quota {

@@ -118,7 +118,8 @@ pub async fn purge(node: &Node, shard: ShardId, first: &Extent) -> Result<u64, A
             all.chain(dead_letters.into_iter().map(|it| it.1)).find(|it| it.key == first.key);
         // A backlog that has no member and is not declared is deleted with its last message.
         let Some(now) = found else { return Ok(count(&last) + last.depth - count(first)) };
-        if count(&now) - count(&last) < Intervention::PURGE_STEP {
+        // A stream drops fewer at a time if they are large.
+        if count(&now) == count(&last) {
             return Ok(count(&now) - count(first));
         }
         last = now;

@@ -82,7 +82,9 @@ impl<R: Replication> Lane<R> {
             // The proposer must hear of a cut before it forwards what came after that.
             self.notify_proposer();
             let changed = std::mem::take(&mut self.context.changed);
-            changed.iter().try_for_each(|shard| self.poll_replica(shard, is_housekeeping))?;
+            for shard in changed.iter() {
+                self.poll_replica(shard, !touched.contains(shard), is_housekeeping)?;
+            }
             touched.extend(changed);
             (is_housekeeping, has_more) = (false, self.run_proposer());
             if !has_more {
@@ -150,18 +152,27 @@ impl<R: Replication> Lane<R> {
         Ok(true)
     }
 
-    /// Lets a shard propose what it has to.
-    fn poll_replica(&mut self, shard: ShardId, is_housekeeping: bool) -> Result<(), StoreError> {
+    /// Lets a shard propose what it has to. It gets one `Tick` in a turn, when this `is_first`, so
+    /// that the slices of a long job leave room for what is posted meanwhile.
+    fn poll_replica(
+        &mut self,
+        shard: ShardId,
+        is_first: bool,
+        is_housekeeping: bool,
+    ) -> Result<(), StoreError> {
         let may_forward = self.replication.may_forward(shard);
         let LaneContext { store, time, client, outgoing, .. } = &mut self.context;
         self.timed.remove(shard);
         let Some(proposer) = client.proposer() else { return Ok(()) };
         let (replica, mut sink) = self.replication.with_sink(shard, outgoing);
-        if !self.is_settling {
+        if self.is_settling {
+            replica.propose_unfinished(proposer);
+        } else if is_first {
             replica.propose_due(proposer, time.now, is_housekeeping)?;
         }
         if is_housekeeping {
             replica.report_overflows(&mut store.overflow_log(), time.now);
+            replica.retry_deferred(time.now, &mut sink);
         }
         if may_forward {
             replica.forward(proposer, store.host());

@@ -21,8 +21,8 @@ use crate::time::Timestamp;
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
     /// Removes these messages, which have expired. Like any command it also brings the time of its
-    /// log entry, which fires the wills and ends the sessions that are due. It also publishes the
-    /// next few delayed messages.
+    /// log entry. It also does the next slice of all that is due or unfinished, such as wills,
+    /// sessions that end, and delayed messages.
     Tick(Vec<Timer>),
     /// The node has started, so every connection that it had is gone.
     Restart,
@@ -93,7 +93,9 @@ impl Command {
                 list.iter().map(|(_, it)| it.detail.len() + 24).sum()
             }
             Self::Session(_, SessionCommand::DeadLetterIncoming(it)) => of(&it.message),
-            Self::ShardMessages(_, messages) => messages.iter().map(ShardMessage::weight).sum(),
+            Self::ShardMessages(_, messages) => {
+                messages.iter().map(|it| it.weight() + size_of::<ShardMessage>()).sum()
+            }
             Self::Confirm(numbers) => 4 * numbers.len(),
             _ => 0,
         };

@@ -148,6 +148,11 @@ impl Amount {
         self.bytes = self.bytes.saturating_sub(size.into());
     }
 
+    pub(crate) fn subtract_all(&mut self, other: Self) {
+        self.len = self.len.saturating_sub(other.len);
+        self.bytes = self.bytes.saturating_sub(other.bytes);
+    }
+
     /// Whether this is less than `limit` in both respects.
     pub(crate) fn is_under(self, limit: Self) -> bool {
         self.len < limit.len && self.bytes < limit.bytes

@@ -5,9 +5,11 @@ use std::sync::Arc;
 
 use keelmq_protocol::{Filter, Terms};
 
+use super::backlogs::repair_backlogs;
 use super::draft::{CheckpointDraft, decoded, split};
 use super::queues::repair_queues;
 use super::report::RepairReport;
+use super::wills::repair_wills;
 use crate::disk::{Disk, Family};
 use crate::drops::DropCause;
 use crate::error::StoreError;
@@ -38,6 +40,8 @@ pub(super) fn repair_checkpoint(
     choose_records(&mut draft, &stored)?;
     repair_subscriptions(&mut draft, &stored)?;
     repair_queues(&mut draft, &stored)?;
+    repair_backlogs(&mut draft, &stored)?;
+    repair_wills(&mut draft, &stored)?;
     repair_retained(&mut draft, &stored)?;
     repair_outbox(&mut draft, &stored)?;
     repair_delayed(&mut draft, &stored)?;
@@ -54,6 +58,7 @@ pub(super) fn repair_checkpoint(
 /// Keeps the newest record of each client id.
 fn choose_records(draft: &mut CheckpointDraft, stored: &Tables) -> Result<(), StoreError> {
     draft.ended.extend(draft.header.abandoned.iter().map(|queue| queue.owner));
+    draft.ended.extend(&draft.header.ended);
     let (mut newest, mut found) = (BTreeMap::new(), BTreeSet::new());
     stored.scan_all(Family::Sessions, |key, value| {
         if let (Some((id, [])), Some(record)) = (split(key), decoded::<Record>(value)) {
@@ -71,7 +76,10 @@ fn choose_records(draft: &mut CheckpointDraft, stored: &Tables) -> Result<(), St
 fn repair_subscriptions(draft: &mut CheckpointDraft, stored: &Tables) -> Result<(), StoreError> {
     stored.scan_all(Family::Sessions, |key, value| {
         let is_usable = split(key).is_some_and(|(id, filter)| {
-            draft.is_kept(QueueId(id)) && (filter.is_empty() || is_subscription(filter, value))
+            let is_kept = draft.is_kept(QueueId(id));
+            // The shard is still removing the subscriptions of these sessions.
+            let is_left = !filter.is_empty() && draft.header.ended.contains(&QueueId(id));
+            (is_kept || is_left) && (filter.is_empty() || is_subscription(filter, value))
         });
         if !is_usable {
             draft.remove(Family::Sessions, key);

@@ -4,11 +4,13 @@
 //!
 //! It runs once the journal and the database have been salvaged. Start at `shard`.
 
+mod backlogs;
 mod checkpoint;
 mod draft;
 mod queues;
 mod report;
 mod shard;
+mod wills;
 
 pub use self::report::RepairReport;
 use self::shard::RepairedShard;

@@ -12,7 +12,7 @@ use crate::format::{encode, with_added_fields};
 use crate::ids::QueueId;
 use crate::log::Amount;
 use crate::message::Message;
-use crate::shard::{Body, Entry, Queue, REFERENCES, StoredInflight, Tables};
+use crate::shard::{Body, Entry, Queue, REFERENCES, StoredInflight, Tables, WILL};
 
 /// A queue that is being filled again with the entries found.
 struct Recount {
@@ -102,9 +102,14 @@ fn read_bounds(draft: &mut CheckpointDraft, stored: &Tables) -> Result<Recounts,
         recounts.insert(owner, Recount { is_abandoned: true, ..recount });
     }
     stored.scan_all(Family::Inflight, |key, value| {
-        let Some((id, [])) = split(key).map(|(id, rest)| (QueueId(id), rest)) else {
-            draft.remove(Family::Inflight, key);
-            return Ok(());
+        let id = match split(key) {
+            Some((id, [])) => QueueId(id),
+            // The parts of backlogs are checked later.
+            Some(_) => return Ok(()),
+            None => {
+                draft.remove(Family::Inflight, key);
+                return Ok(());
+            }
         };
         let is_abandoned = recounts.get(&id).is_some_and(|recount| recount.is_abandoned);
         if is_abandoned || !draft.is_kept(id) {
@@ -153,6 +158,9 @@ fn repair_bodies(
     bodies: &FoundBodies,
 ) -> Result<(), StoreError> {
     stored.scan_all(Family::Messages, |key, _| {
+        if let Some((_, WILL)) = split(key) {
+            return Ok(());
+        }
         let found = split(key).and_then(|(id, rest)| Some((bodies.get(&id)?, rest)));
         match found {
             Some((body, [])) if body.references > 0 => {}

@@ -9,7 +9,7 @@ use crate::ids::{QueueId, ShardId};
 use crate::journal::Ending;
 use crate::log::{Command, LogEntry, OutboxSeq, SessionCommand, ShardMessage};
 use crate::shard::{
-    NoEffects, Shard, apply_command, begin_entry, end_entry, end_session, finish_entry,
+    NoEffects, Shard, apply_command, begin_entry, end_entry, end_session_at_once, finish_entry,
     forget_received, rejoin_backlogs,
 };
 use crate::store::Storage;
@@ -26,8 +26,7 @@ pub(crate) struct RepairedShard {
 impl RepairedShard {
     pub(crate) fn load(id: ShardId, storage: &Storage) -> Result<Self, StoreError> {
         let (tables, report, are_ids_stable) = repair_checkpoint(id, storage.disk.clone())?;
-        let mut shard = Shard::read(&tables)?;
-        shard.context.tables = tables;
+        let shard = Shard::read(tables)?;
         let mut repaired = Self { shard, report, must_rejoin: false };
         repaired.replay(storage, are_ids_stable)?;
         repaired.report.journal_has_lost_writes = storage.journal.ending() == Ending::Salvaged;
@@ -152,12 +151,9 @@ impl RepairedShard {
         ids.sort_unstable();
         for id in ids {
             self.shard.backlogs.end(&mut self.shard.context, id);
-            let was_persistent = self.shard.edit_record(id, |record| {
-                record.will = None;
-                record.persistent
-            });
+            let was_persistent = self.shard.sessions.get(&id).map(|it| it.record.persistent);
             self.report.sessions_lost += u64::from(was_persistent == Some(true));
-            end_session(&mut self.shard, id, &mut NoEffects)?;
+            end_session_at_once(&mut self.shard, id)?;
         }
         Ok(())
     }

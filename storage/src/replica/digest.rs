@@ -2,8 +2,8 @@
 //!
 //! Replicas checkpoint at different times, so their stored bytes differ: a message lies in its
 //! queue entry on one, and under a key of its own on another. The digest covers what is the same
-//! on all of them: sessions, subscriptions, the bounds and entries of queues, retained and delayed
-//! messages, and the outbox.
+//! on all of them: sessions, wills, subscriptions, the bounds and entries of queues, the members and
+//! jobs of backlogs, retained and delayed messages, and the outbox.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,7 @@ use crate::disk::{DiskError, Family, Scan, Snapshot, key_after};
 use crate::error::StoreError;
 use crate::format::{self, decode, encode, with_added_fields};
 use crate::ids::{QueueId, ShardId};
-use crate::shard::{Body, Entry, Layers, Shard, StoredInflight};
+use crate::shard::{Body, Entry, Layers, Record, Shard, StoredInflight, WILL};
 
 const FAMILIES: [Family; 6] = [
     Family::Sessions,
@@ -103,13 +103,20 @@ impl DigestReader {
         value: &[u8],
         add: &mut impl FnMut(&[u8]),
     ) -> Result<(), StoreError> {
-        match family {
-            Family::Inflight => {
+        let owner = format::split_key(family, key).ok().filter(|(_, rest)| rest.is_empty());
+        match (family, owner) {
+            (Family::Sessions, Some((id, _))) => {
+                add(value);
+                if decode::<Record>(family, value)?.will.is_some() {
+                    self.show_body(id, WILL, add)?;
+                }
+            }
+            (Family::Inflight, Some(_)) => {
                 let StoredInflight { queue, received, .. } =
                     decode(family, &with_added_fields(value))?;
                 add(&encode(&(queue.mark, queue.tail, queue.all, received)));
             }
-            Family::Queues => {
+            (Family::Queues, _) => {
                 if self.abandoned.contains(&QueueId(format::split_key(family, key)?.0)) {
                     return Ok(());
                 }
@@ -117,7 +124,7 @@ impl DigestReader {
                 add(&encode(&(grant, released, queued_at)));
                 match body {
                     Body::Inline(message) => add(message.as_stored()),
-                    Body::Apart { id, .. } => self.show_body(id, add)?,
+                    Body::Apart { id, .. } => self.show_body(id, &[], add)?,
                 }
             }
             _ => add(value),
@@ -126,8 +133,13 @@ impl DigestReader {
         Ok(())
     }
 
-    fn show_body(&self, id: u64, add: &mut impl FnMut(&[u8])) -> Result<(), DiskError> {
-        let key = format::key(self.shard, &[id], &[]);
+    fn show_body(
+        &self,
+        id: u64,
+        rest: &[u8],
+        add: &mut impl FnMut(&[u8]),
+    ) -> Result<(), DiskError> {
+        let key = format::key(self.shard, &[id], rest);
         self.scan(Family::Messages, (&key, &key_after(&key)), &mut |_, message| {
             add(message);
             Scan::Stop

@@ -176,9 +176,7 @@ impl Forwarder {
             notices.push((batch.proposer, self.follow(batch)));
         }
         if !confirmed.is_empty() {
-            let outbox = shard.outbox();
-            let is_awaited = outbox.is_congested() || !outbox.can_assign();
-            let urgency = if is_awaited { Urgency::Now } else { Urgency::Linger };
+            let urgency = if shard.outbox().is_full() { Urgency::Now } else { Urgency::Linger };
             proposer.propose(shard.id(), Command::Confirm(confirmed), urgency);
         }
         notices

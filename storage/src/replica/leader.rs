@@ -2,6 +2,7 @@
 //! and proposes what is due by the clock. None of this is stored, so the next leader starts afresh.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use keelmq_protocol::Stage;
 
@@ -17,6 +18,10 @@ use crate::session::Delivery;
 use crate::shard::{Effects, Shard, queue_name};
 use crate::time::Timestamp;
 
+/// How often the connects that wait for a session's chores are tried again all the same. That makes
+/// their proposers drop those whose clients have given up.
+const DEFERRED_RETRY_INTERVAL: Duration = Duration::from_secs(10);
+
 #[derive(Default)]
 pub(crate) struct LeaderState {
     pub(super) forwarder: Forwarder,
@@ -24,6 +29,9 @@ pub(crate) struct LeaderState {
     pub(super) pressure: Pressure,
     /// The connections that wait for a session, by the connection that holds it.
     waiting: BTreeMap<ConnectionKey, Vec<ConnectionKey>>,
+    /// The connections that wait for a session's chores, and when all are next tried again.
+    deferred: BTreeMap<QueueId, Vec<ConnectionKey>>,
+    retry_at: Timestamp,
     /// How many messages have met a full queue since the last report, and the last such queue.
     overflowed: Option<(u64, QueueId)>,
 }
@@ -58,6 +66,15 @@ impl LeaderState {
         self.forwarder.accept(proposer, applied);
         self.forwarder.acknowledge(shard.outbox(), sink);
         Ok(())
+    }
+
+    pub(super) fn retry_deferred(&mut self, now: Timestamp, sink: &mut impl NoticeSink) {
+        if self.deferred.is_empty() || now >= self.retry_at {
+            self.retry_at = now.after(DEFERRED_RETRY_INTERVAL);
+            for next in std::mem::take(&mut self.deferred).into_values().flatten() {
+                sink.send(next.proposer(), Notice::Retry(next.connection));
+            }
+        }
     }
 
     pub(super) fn report_overflows(
@@ -98,6 +115,16 @@ impl<A: NoticeSink> Effects for LeaderEffects<'_, A> {
     fn takeover_requested(&mut self, holder: ConnectionKey, by: ConnectionKey) {
         self.leader.waiting.entry(holder).or_default().push(by);
         self.sink.send(holder.proposer(), Notice::TakeoverRequested(holder.connection));
+    }
+
+    fn connect_deferred(&mut self, session: QueueId, by: ConnectionKey) {
+        self.leader.deferred.entry(session).or_default().push(by);
+    }
+
+    fn caught_up(&mut self, session: QueueId) {
+        for next in self.leader.deferred.remove(&session).unwrap_or_default() {
+            self.sink.send(next.proposer(), Notice::Retry(next.connection));
+        }
     }
 
     fn session_released(&mut self, holder: ConnectionKey) {

@@ -330,10 +330,17 @@ impl Replica {
 
     /// When [`Self::propose_due`] has to be called, apart from once a second.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        self.leader
-            .as_ref()
-            .filter(|leader| !leader.ticker.is_ticking)
-            .and_then(|_| self.shard.deadline())
+        self.leader.as_ref()?.ticker.deadline(&self.shard)
+    }
+
+    /// Takes the place of [`Self::propose_due`] while the node starts or stops.
+    pub(crate) fn propose_unfinished(&mut self, proposer: &mut Proposer) {
+        self.leader.iter_mut().for_each(|it| it.ticker.propose_unfinished(&self.shard, proposer));
+    }
+
+    /// Must be called about once a second.
+    pub(crate) fn retry_deferred(&mut self, now: Timestamp, sink: &mut impl NoticeSink) {
+        self.leader.iter_mut().for_each(|leader| leader.retry_deferred(now, sink));
     }
 
     /// Proposes the new entries of the outbox to their targets.

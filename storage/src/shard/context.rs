@@ -2,6 +2,7 @@
 
 use super::outbox::Outbox;
 use super::queue::QueueRegistry;
+use super::slice::Slice;
 use super::tables::Tables;
 use super::timers::Timers;
 use crate::drops::Drops;
@@ -36,6 +37,17 @@ pub(crate) struct ShardContext {
 impl ShardContext {
     pub(super) fn key_of(&self, id: QueueId) -> QueueKey {
         QueueKey { shard: self.tables.shard, id }
+    }
+
+    #[inline]
+    pub(super) fn slice(&self, units: usize) -> Slice {
+        Slice::new(units, self.is_format_1)
+    }
+
+    /// Whether a will that is due may be published. In format 1 none has waited.
+    #[inline]
+    pub(super) fn takes_will(&self) -> bool {
+        self.is_format_1 || self.outbox.takes_will()
     }
 
     /// Posts a will, or a delayed message that is due, to the outbox. The leader then routes it.

@@ -14,6 +14,9 @@ use crate::route::Delay;
 use crate::session::Will;
 use crate::time::Timestamp;
 
+/// What one command has published in format 1.
+const FORMAT_1_PER_COMMAND: usize = 512;
+
 /// All that is kept of them in memory.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Delayed {
@@ -34,7 +37,10 @@ impl Delayed {
 
     /// When the next may be due. They stay on disk while the outbox is not getting through.
     pub(super) fn next_due(&self, context: &ShardContext) -> Option<Timestamp> {
-        self.first.filter(|_| !context.outbox.is_congested()).map(|(due, _)| due)
+        let outbox = &context.outbox;
+        let has_room =
+            if context.is_format_1 { !outbox.is_congested() } else { outbox.takes_will() };
+        self.first.filter(|_| has_room).map(|(due, _)| due)
     }
 
     /// Publishes the next few whose time has come.
@@ -43,10 +49,10 @@ impl Delayed {
         if self.next_due(context).is_none_or(|due| due > now) {
             return Ok(());
         }
+        let most = if context.is_format_1 { FORMAT_1_PER_COMMAND } else { TIMERS_PER_COMMAND };
         let (mut bytes, mut ready) = (0, Vec::new());
         let next = self.scan(context, DelayedId::default(), |id, value| {
-            let is_ready =
-                id.due <= now && ready.len() < TIMERS_PER_COMMAND && bytes < MAX_READ_BYTES;
+            let is_ready = id.due <= now && ready.len() < most && bytes < MAX_READ_BYTES;
             if is_ready {
                 bytes += value.len();
                 ready.push((id, decode::<(Delay, Message)>(Family::Delayed, value)?));

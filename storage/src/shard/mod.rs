@@ -8,6 +8,9 @@
 //! retained and delayed messages. They share a `ShardContext`. `apply` dispatches commands to
 //! them and holds the steps that span several, and `inspect` answers questions.
 //!
+//! No command takes long. A job whose size a client chooses is done a `slice` at a time, and the
+//! leader proposes a `Tick` for as long as any is unfinished.
+//!
 //! Start at `state` for the parts, and at `apply/dispatch.rs` to follow a command.
 
 mod apply;
@@ -22,16 +25,20 @@ mod outbox;
 mod queue;
 mod retained;
 mod session;
+mod slice;
 mod state;
 mod stored;
 mod tables;
+#[cfg(test)]
+mod tests;
 mod timers;
 
 pub(crate) use self::apply::{
-    apply_command, begin_entry, check_read_access, due_limits, end_entry, end_session,
+    apply_command, begin_entry, check_read_access, due_limits, end_entry, end_session_at_once,
     finish_entry, forget_incarnations, forget_received, forget_relays, rejoin_backlogs,
     start_from_backup,
 };
+pub(crate) use self::backlog::Part;
 pub(crate) use self::delayed::split_delayed_key;
 pub(crate) use self::effects::{Effects, NoEffects};
 pub(crate) use self::inspect::{
@@ -41,7 +48,7 @@ pub(crate) use self::inspect::{
 pub(crate) use self::outbox::{Outbox, OutboxItem};
 pub(crate) use self::queue::{Body, Entry, Queue, REFERENCES};
 pub(crate) use self::retained::{read_retained, retained_key, timer_of};
-pub(crate) use self::session::Record;
+pub(crate) use self::session::{Record, RecordedWill, WILL};
 pub(crate) use self::state::Shard;
 pub(crate) use self::stored::{Header, StoredInflight};
 pub(crate) use self::tables::{Layers, Tables};

@@ -7,10 +7,11 @@
 //!
 //! This module is the stored state. `replica/forwarder.rs` does the forwarding.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::tables::Tables;
 use crate::disk::Family;
@@ -25,9 +26,19 @@ use crate::route::Targets;
 /// At this weight the outbox is congested, and messages that can wait on disk are not posted.
 const CONGESTED_BYTES: usize = 32 << 20;
 
+/// The most shard messages in one item. Its target applies an item in one command.
+const MAX_ITEM_MESSAGES: usize = 256;
+
 /// While its shard messages weigh this much, no backlog assigns. Each assignment is a copy of its
 /// message.
 const MAX_SHARD_MESSAGE_BYTES: usize = 8 << 20;
+
+/// While its wills and delayed messages weigh this much, further ones wait on disk. All shards of a
+/// node may reach this at once.
+const MAX_WILL_BYTES: usize = 1 << 20;
+
+/// How far past those two limits a will may go if a CONNECT or an operator waits for it.
+const AWAITED_WILL_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Outbox {
@@ -42,11 +53,11 @@ pub(crate) struct Outbox {
     /// By number. An item leaves once it is in its own targets, so there may be gaps.
     #[serde(skip)]
     items: BTreeMap<u64, OutboxItem>,
+    /// The numbers of the entries, by the hash of their client's id.
     #[serde(skip)]
-    bytes: usize,
-    /// The part of `bytes` that is shard messages for shards that are up.
+    by_client: BTreeSet<(u64, u64)>,
     #[serde(skip)]
-    message_bytes: usize,
+    load: Load,
     /// The weight of the assignments among the drafts. It is not stored, since no checkpoint comes
     /// between making them and sealing them.
     #[serde(skip)]
@@ -54,6 +65,17 @@ pub(crate) struct Outbox {
     /// The header stores this at its end.
     #[serde(skip)]
     pub(super) down: Option<DownShards>,
+}
+
+/// What some items weigh. Nothing for a shard that is down counts as a shard message or as a will,
+/// so that it holds up none of those for other shards.
+#[derive(Clone, Copy, Debug, Default)]
+struct Load {
+    bytes: usize,
+    /// The part of `bytes` that is shard messages.
+    message_bytes: usize,
+    /// The part that is wills and delayed messages.
+    will_bytes: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,6 +94,25 @@ impl OutboxItem {
         self.entry().filter(|entry| entry.targets.is_none())
     }
 
+    fn load(&self, down: Option<DownShards>) -> Load {
+        let bytes = self.weight();
+        match self {
+            Self::Entry(OutboxEntry { message, targets, author }) => {
+                let is_held_up = down.zip(targets.as_ref()).is_some_and(|(down, targets)| {
+                    targets.all_shards(message, down.of.into()).overlaps(down.shards)
+                });
+                let will_bytes = if author.is_some() && !is_held_up { bytes } else { 0 };
+                Load { bytes, message_bytes: 0, will_bytes }
+            }
+            Self::ShardMessages(to, _)
+                if down.is_some_and(|down| down.shards.contains(to.shard(down.of.into()))) =>
+            {
+                Load::default()
+            }
+            Self::ShardMessages(..) => Load { bytes, message_bytes: bytes, will_bytes: 0 },
+        }
+    }
+
     fn weight(&self) -> usize {
         const OVERHEAD: usize = 256;
         OVERHEAD
@@ -82,10 +123,30 @@ impl OutboxItem {
     }
 }
 
+impl Load {
+    fn add(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.message_bytes += other.message_bytes;
+        self.will_bytes += other.will_bytes;
+    }
+
+    fn subtract(&mut self, other: Self) {
+        self.bytes -= other.bytes;
+        self.message_bytes -= other.message_bytes;
+        self.will_bytes -= other.will_bytes;
+    }
+}
+
+fn client_of(entry: &OutboxEntry) -> &[u8] {
+    match &entry.author {
+        Some(author) => author.client_id.as_bytes(),
+        None => entry.message.parts().publisher,
+    }
+}
+
 impl Outbox {
     pub(crate) fn post(&mut self, entry: OutboxEntry) {
-        self.last += 1;
-        self.push(self.last, OutboxItem::Entry(entry));
+        self.append(OutboxItem::Entry(entry));
     }
 
     pub(crate) fn send(&mut self, to: ShardHash, message: ShardMessage) {
@@ -99,7 +160,7 @@ impl Outbox {
     }
 
     pub(super) fn bytes_to_assign(&self) -> usize {
-        MAX_SHARD_MESSAGE_BYTES.saturating_sub(self.message_bytes + self.drafted_bytes)
+        MAX_SHARD_MESSAGE_BYTES.saturating_sub(self.load.message_bytes + self.drafted_bytes)
     }
 
     pub(crate) fn can_assign(&self) -> bool {
@@ -133,32 +194,31 @@ impl Outbox {
         }
     }
 
-    /// Posts the shard messages of a log entry, as one item for each target.
-    pub(crate) fn seal(&mut self) {
+    /// Posts the shard messages of a log entry. Format 1 makes one item for each target.
+    pub(crate) fn seal(&mut self, is_format_1: bool) {
         self.drafted_bytes = 0;
         while let Some((to, messages)) = self.drafts.pop_first() {
-            self.last += 1;
-            self.push(self.last, OutboxItem::ShardMessages(to, messages));
-        }
-    }
-
-    fn push(&mut self, number: u64, item: OutboxItem) {
-        let (bytes, message_bytes) = self.weigh(&item);
-        (self.bytes, self.message_bytes) = (self.bytes + bytes, self.message_bytes + message_bytes);
-        self.items.insert(number, item);
-    }
-
-    /// What an item adds to `bytes`, and to `message_bytes`.
-    fn weigh(&self, item: &OutboxItem) -> (usize, usize) {
-        let is_down =
-            |to: &ShardHash, down: DownShards| down.shards.contains(to.shard(down.of.into()));
-        match item {
-            OutboxItem::Entry(_) => (item.weight(), 0),
-            OutboxItem::ShardMessages(to, _) if self.down.is_some_and(|it| is_down(to, it)) => {
-                (0, 0)
+            if is_format_1 || messages.len() <= MAX_ITEM_MESSAGES {
+                self.append(OutboxItem::ShardMessages(to, messages));
+                continue;
             }
-            OutboxItem::ShardMessages(..) => (item.weight(), item.weight()),
+            let mut messages = messages.into_iter();
+            while messages.len() > 0 {
+                let some = messages.by_ref().take(MAX_ITEM_MESSAGES).collect();
+                self.append(OutboxItem::ShardMessages(to, some));
+            }
         }
+    }
+
+    fn append(&mut self, item: OutboxItem) {
+        self.last += 1;
+        self.insert(self.last, item);
+    }
+
+    fn insert(&mut self, number: u64, item: OutboxItem) {
+        self.load.add(item.load(self.down));
+        self.by_client.extend(item.entry().map(|entry| (xxh3_64(client_of(entry)), number)));
+        self.items.insert(number, item);
     }
 
     pub(crate) fn down(&self) -> Option<DownShards> {
@@ -166,12 +226,27 @@ impl Outbox {
     }
 
     pub(super) fn set_down(&mut self, down: Option<DownShards>) {
-        (self.down, self.bytes, self.message_bytes) = (down, 0, 0);
-        std::mem::take(&mut self.items).into_iter().for_each(|(number, it)| self.push(number, it));
+        (self.down, self.load) = (down, Load::default());
+        self.items.values().for_each(|item| self.load.add(item.load(down)));
     }
 
     pub(crate) fn is_congested(&self) -> bool {
-        self.bytes >= CONGESTED_BYTES
+        self.load.bytes >= CONGESTED_BYTES
+    }
+
+    /// Whether a will or a delayed message may be posted.
+    pub(crate) fn takes_will(&self) -> bool {
+        self.load.will_bytes < MAX_WILL_BYTES && !self.is_congested()
+    }
+
+    pub(super) fn takes_awaited_will(&self) -> bool {
+        self.load.will_bytes < MAX_WILL_BYTES + AWAITED_WILL_BYTES
+            && self.load.bytes < CONGESTED_BYTES + AWAITED_WILL_BYTES
+    }
+
+    /// Whether anything may be waiting for room.
+    pub(crate) fn is_full(&self) -> bool {
+        !self.takes_will() || !self.can_assign()
     }
 
     pub(crate) fn last(&self) -> u64 {
@@ -193,11 +268,10 @@ impl Outbox {
     }
 
     fn entries_of(&self, client_id: &str) -> impl Iterator<Item = &OutboxEntry> {
-        let entries = self.items.values().rev().filter_map(OutboxItem::entry);
-        entries.filter(move |entry| match &entry.author {
-            Some(author) => *author.client_id == *client_id,
-            None => entry.message.parts().publisher == client_id.as_bytes(),
-        })
+        let hash = xxh3_64(client_id.as_bytes());
+        let numbers = self.by_client.range((hash, 0)..=(hash, u64::MAX));
+        let entries = numbers.filter_map(|(_, number)| self.items.get(number)?.entry());
+        entries.filter(move |entry| client_of(entry) == client_id.as_bytes())
     }
 
     pub(crate) fn after(&self, number: u64) -> impl Iterator<Item = (u64, &OutboxItem)> {
@@ -206,9 +280,12 @@ impl Outbox {
 
     pub(crate) fn route(&mut self, number: u64, targets: Targets, tables: &mut Tables) {
         let Some(item) = self.items.get_mut(&number) else { return };
+        let before = item.load(self.down);
         let OutboxItem::Entry(entry) = item else { return };
         // A leader that has been replaced may route it too, and the first in the log counts.
         entry.targets.get_or_insert(targets);
+        self.load.subtract(before);
+        self.load.add(item.load(self.down));
         if number <= self.saved {
             tables.put(Family::Outbox, tables.key(&[number], &[]), encode(item));
         }
@@ -231,9 +308,10 @@ impl Outbox {
     pub(super) fn confirm(&mut self, numbers: Vec<u64>, tables: &mut Tables) {
         for number in numbers {
             let Some(item) = self.items.remove(&number) else { continue };
-            let (bytes, message_bytes) = self.weigh(&item);
-            (self.bytes, self.message_bytes) =
-                (self.bytes - bytes, self.message_bytes - message_bytes);
+            self.load.subtract(item.load(self.down));
+            if let Some(entry) = item.entry() {
+                self.by_client.remove(&(xxh3_64(client_of(entry)), number));
+            }
             if number <= self.saved {
                 tables.delete(Family::Outbox, tables.key(&[number], &[]));
             }
@@ -263,7 +341,7 @@ impl Outbox {
     pub(crate) fn load(&mut self, tables: &Tables) -> Result<(), StoreError> {
         tables.scan_all(Family::Outbox, |key, value| {
             let (number, _) = format::split_key(Family::Outbox, key)?;
-            self.push(number, format::decode(Family::Outbox, value)?);
+            self.insert(number, format::decode(Family::Outbox, value)?);
             Ok(())
         })
     }

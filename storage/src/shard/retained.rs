@@ -48,17 +48,21 @@ impl Retained {
         Ok(())
     }
 
+    /// Removes the message of `topic` that expires `at` that time. It may be large, and is not read.
     pub(super) fn expire(
         &mut self,
         context: &mut ShardContext,
-        topic: &str,
+        topic: Box<str>,
+        at: Timestamp,
     ) -> Result<(), StoreError> {
-        // The topic may have been given a new message since the timer was read.
-        let now = context.now;
-        if let Some(old) =
-            read_retained(&context.tables, topic)?.filter(|old| old.parts().has_expired(now))
-        {
-            self.clear(context, &old);
+        let tables = &mut context.tables;
+        let key = retained_key(tables.shard, &topic);
+        let timer = Timer { at, subject: Subject::Retained(topic) }.key(tables.shard);
+        // If the topic has been given a new message since the timer was read, the timer is gone.
+        if at < context.now && tables.get(Family::Timers, &timer)?.is_some() {
+            self.len -= 1;
+            tables.delete(Family::Retained, key);
+            tables.delete(Family::Timers, timer);
         }
         Ok(())
     }

@@ -1,6 +1,5 @@
 //! The parts that make up a shard, and how a checkpoint writes them and reads them back.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::backlog::Backlogs;
@@ -12,8 +11,8 @@ use super::incarnations::Incarnations;
 use super::outbox::Outbox;
 use super::queue::{Bodies, Queue, QueueRegistry};
 use super::retained::Retained;
-use super::session::{Record, Session, SessionContext, Sessions, Subscriptions};
-use super::stored::{Header, QueueOwner, StoredInflight, read_inflight};
+use super::session::{Record, RecordedWill, Session, SessionContext, Sessions, Subscriptions};
+use super::stored::{Header, InflightReader, QueueOwner, StoredInflight};
 use super::tables::Tables;
 use super::timers::Timers;
 use crate::disk::{Disk, Family, Write};
@@ -37,7 +36,7 @@ pub(crate) struct Shard {
 impl Shard {
     /// Reads the last checkpoint.
     pub(crate) fn load(id: ShardId, disk: Arc<dyn Disk>) -> Result<Self, StoreError> {
-        Self::read(&Tables::new(id, disk))
+        Self::read(Tables::new(id, disk))
     }
 
     pub(crate) fn blank(id: ShardId, disk: Arc<dyn Disk>) -> Self {
@@ -45,34 +44,41 @@ impl Shard {
     }
 
     /// Reads the checkpoint that `stored` shows, with the changes that it holds.
-    pub(crate) fn read(stored: &Tables) -> Result<Self, StoreError> {
+    pub(crate) fn read(stored: Tables) -> Result<Self, StoreError> {
         let mut header = match stored.get(Family::Meta, &stored.key(&[], &[]))? {
             Some(value) => decode(Family::Meta, &with_added_fields(&value))?,
             None => Header::default(),
         };
         header.outbox.down = header.down;
-        header.outbox.load(stored)?;
+        header.outbox.load(&stored)?;
         let route_version = header.route_version;
         let mut shard = Self::from_header(header, Tables::new(stored.shard, stored.disk.clone()));
-        let mut ahead = VecDeque::new();
+        let (mut inflight, mut inline_wills) = (InflightReader::new(&stored), Vec::new());
         stored.scan_all(Family::Sessions, |key, value| {
             let (id, filter) = format::split_key(Family::Sessions, key)?;
             if !filter.is_empty() {
                 return shard.read_subscription(QueueId(id), filter, value);
             }
             let (id, context) = (QueueId(id), &mut shard.context);
-            match read_inflight(stored, key, &mut ahead)?
-                .with_record(decode(Family::Sessions, value)?)
-            {
+            match inflight.read(key, decode(Family::Sessions, value)?)? {
                 QueueOwner::Session(record, inflight) => {
+                    inline_wills
+                        .extend(matches!(record.will, RecordedWill::Inline(_)).then_some(id));
                     shard.sessions.insert(context, id, record, inflight)
                 }
-                QueueOwner::Backlog(backlog) => shard.backlogs.insert(context, id, backlog),
+                QueueOwner::Backlog(backlog) => {
+                    context.queues.dirty.extend(backlog.dirty.then_some(id));
+                    shard.backlogs.insert(context, id, backlog)
+                }
             }
             Ok(())
         })?;
         // Adding the subscriptions has counted their routes a second time.
         shard.context.route_version = route_version;
+        shard.context.tables = stored;
+        for id in inline_wills {
+            shard.edit_record(id, |record, tables| record.will.move_out(id, tables));
+        }
         Ok(shard)
     }
 
@@ -100,7 +106,7 @@ impl Shard {
     pub(crate) fn edit_record<T>(
         &mut self,
         id: QueueId,
-        edit: impl FnOnce(&mut Record) -> T,
+        edit: impl FnOnce(&mut Record, &mut Tables) -> T,
     ) -> Option<T> {
         self.sessions.edit_record(&mut self.context, id, edit)
     }
@@ -129,10 +135,25 @@ impl Shard {
         of_session.or_else(|| Some(&self.backlogs.get(&id)?.queue))
     }
 
-    /// When the next will, session expiry or delayed message is due.
+    /// When it next needs a `Tick`: for a will, a session's expiry, a delayed message, or at once
+    /// for another slice of some work.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
-        let of_sessions = self.sessions.first_deadline().map(|(at, _)| at);
-        of_sessions.into_iter().chain(self.delayed.next_due(&self.context)).min()
+        if self.has_unfinished_work() {
+            return Some(Timestamp::default());
+        }
+        self.first_deadline().into_iter().chain(self.delayed.next_due(&self.context)).min()
+    }
+
+    /// Whether a `Tick` would get further with something, even if no time had passed.
+    pub(crate) fn has_unfinished_work(&self) -> bool {
+        !self.sessions.chores.is_empty()
+            || !self.subscriptions.ended.is_empty()
+            || self.backlogs.can_go_on(&self.context)
+            || self.first_deadline().is_some_and(|at| at <= self.context.now)
+    }
+
+    fn first_deadline(&self) -> Option<Timestamp> {
+        self.sessions.first_deadline(self.context.takes_will()).map(|(at, _)| at)
     }
 
     /// Whether it holds no session and no message.
@@ -168,8 +189,8 @@ impl Shard {
             },
             incarnations: header.incarnations,
             last_cut: header.last_cut,
-            sessions: Sessions::default(),
-            subscriptions: Subscriptions::default(),
+            sessions: Sessions::new(header.chores),
+            subscriptions: Subscriptions::new(header.ended),
             backlogs: Backlogs::new(settings, header.scheduled, header.stalled),
             retained: Retained { len: header.retained },
             delayed: header.delayed,
@@ -187,6 +208,7 @@ impl Shard {
             (&context.drops, &context.outbox, &queues.abandoned),
             (&settings.policies, &backlogs.scheduled, &backlogs.stalled),
             (&self.delayed, &settings.declarations, context.outbox.down),
+            (&self.sessions.chores, Vec::from_iter(self.subscriptions.ended.keys())),
         ))
     }
 
@@ -197,10 +219,13 @@ impl Shard {
         value: &[u8],
     ) -> Result<(), StoreError> {
         let damage = || StoreError::inconsistent(Family::Sessions, "a subscription has no session");
-        let (filter, session) =
-            str::from_utf8(filter).ok().zip(self.sessions.get_mut(&id)).ok_or_else(damage)?;
+        let filter = str::from_utf8(filter).map_err(|_| damage())?;
         let (terms, retained) = decode(Family::Sessions, value)?;
         let subscription = Subscription { filter: filter.into(), terms, retained };
+        let Some(session) = self.sessions.get_mut(&id) else {
+            let is_ended = self.subscriptions.load_ended(&mut self.context, id, subscription);
+            return is_ended.then_some(()).ok_or_else(damage);
+        };
         self.subscriptions.add(&mut self.context, session, subscription, &mut NoEffects);
         Ok(())
     }
@@ -223,7 +248,7 @@ impl Shard {
                     backlog.dirty = false;
                     (
                         backlog.queue.spill(shard, &mut bodies, batch),
-                        StoredInflight::encode_backlog(backlog),
+                        StoredInflight::encode_backlog(backlog, shard, batch),
                     )
                 } else {
                     continue;
@@ -255,12 +280,14 @@ mod tests {
             retained: 7,
             abandoned: vec![Queue::new(QueueId(8))],
             scheduled: [QueueId(9)].into(),
-            stalled: [(QueueId(10), 11)].into(),
+            stalled: std::collections::BTreeMap::from([(QueueId(10), 11)]).into(),
+            ended: [QueueId(17)].into(),
             declarations: Some(Default::default()),
             ..Header::default()
         };
         (header.last_cut.at, header.outbox.last, header.delayed.len) = (Timestamp(12), 13, 14);
         header.incarnations.current = Incarnation(15);
+        header.chores.returning.insert(QueueId(18));
         header.drops.add(DropCause::Expired, 16);
         header.policies.queues.push(Default::default());
         let stored = encode(&header);

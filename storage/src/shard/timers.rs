@@ -12,7 +12,7 @@ use crate::log::Timer;
 use crate::time::Timestamp;
 
 /// The most messages that one command expires, so that other work gets its turn.
-pub(crate) const TIMERS_PER_COMMAND: usize = 512;
+pub(crate) const TIMERS_PER_COMMAND: usize = 128;
 
 pub(crate) struct Timers {
     /// No timer runs out before this. `None` if there is no timer.

@@ -12,3 +12,4 @@ mod retained;
 mod routes;
 mod running;
 mod script;
+mod wills;

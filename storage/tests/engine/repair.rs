@@ -67,6 +67,46 @@ fn a_lost_session_and_a_lost_retained_message_are_reported() {
 }
 
 #[test]
+fn a_lost_will_is_counted_and_its_session_stays() {
+    let mut node = Node::new(1, Quota::default());
+    node.absentee("watcher", "t");
+    for (connection, id) in [(1, "a"), (2, "b")] {
+        let peer =
+            node.connect(Connect { will: will(parts("t", id), 60), ..hello(id, connection) });
+        node.disconnect(&peer);
+    }
+    node.stop();
+    assert!(repaired(&node).is_clean());
+    lose(&node, Family::Messages, 0);
+
+    assert_eq!(repaired(&node).messages_lost, 1);
+    node.boot().unwrap();
+    node.pass(61_000);
+    assert!(node.report("a").is_some());
+    assert_eq!(node.drain("watcher", 3), ["b"]);
+}
+
+#[test]
+fn a_group_that_has_lost_a_member_or_a_page_of_jobs_hands_out_all_jobs_again() {
+    // The keys are those of the member's session, the group, its member and its jobs.
+    for index in [2, 3] {
+        let mut node = Node::new(1, Quota::default());
+        let peer = node.subscriber(hello("worker", 1), "$share/g/t");
+        numbers(0..5).iter().for_each(|number| node.publish(parts("t", number)));
+        node.settle();
+        node.disconnect(&peer);
+        node.stop();
+        assert!(repaired(&node).is_clean());
+        lose(&node, Family::Inflight, index);
+        assert!(node.boot().unwrap_err().to_string().contains("keelmq repair"));
+
+        assert_eq!(repaired(&node).messages_lost, 0);
+        node.boot().unwrap();
+        assert_eq!(node.drain("worker", 2), numbers(0..5));
+    }
+}
+
+#[test]
 fn after_a_gap_in_the_log_an_ack_removes_no_other_message() {
     let mut node = Node::new(1, Quota::default());
     let peer = node.subscriber(hello("a", 1), "t");

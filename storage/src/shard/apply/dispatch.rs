@@ -1,9 +1,10 @@
 //! Passes each command of a log entry to the part of the shard that it concerns.
 
 use super::bridge::{dead_letter_incoming, dead_letter_outgoing};
+use super::chores::{run_chores, run_first_deadlines};
 use super::expiry::expire_timer;
 use super::intervention::intervene;
-use super::lifecycle::{abandon_connect, connect, disconnect, disconnect_where, run_deadlines};
+use super::lifecycle::{abandon_connect, connect, disconnect, disconnect_where};
 use super::membership::take_assignments;
 use super::publish::{count_rejected, store_publish};
 use super::subscribe::{enqueue_retained, subscribe, unsubscribe};
@@ -23,7 +24,10 @@ pub(crate) fn begin_entry(
     effects: &mut impl Effects,
 ) -> Result<usize, StoreError> {
     shard.context.now = shard.context.now.max(now);
-    run_deadlines(shard, effects)?;
+    // A checkpoint in the middle of the entry holds that slice already.
+    if shard.context.begun == 0 {
+        run_first_deadlines(shard, effects)?;
+    }
     Ok(shard.context.begun)
 }
 
@@ -33,7 +37,7 @@ pub(crate) fn finish_entry(
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
     shard.backlogs.step_all(&mut shard.context, effects)?;
-    shard.context.outbox.seal();
+    shard.context.outbox.seal(shard.context.is_format_1);
     Ok(())
 }
 
@@ -90,6 +94,7 @@ pub(crate) fn apply_command(
         Command::Intervene(id, how) => intervene(shard, id, how, effects)?,
         Command::Tick(timers) => {
             timers.into_iter().try_for_each(|timer| expire_timer(shard, timer, effects))?;
+            run_chores(shard, effects)?;
             shard.delayed.release(&mut shard.context)?;
         }
         Command::ShardMessages(seq, messages) => {
@@ -136,7 +141,7 @@ fn apply_to_session(
             Ok(())
         }
         SessionCommand::Complete(packet_id) => shard.edit_session(id, effects, |session, _| {
-            session.inflight.received.remove(&packet_id);
+            session.inflight.received.remove(packet_id);
             session.inflight.is_received_stale &= !session.inflight.received.is_empty();
             Ok(())
         }),
@@ -149,7 +154,7 @@ fn apply_to_session(
             Ok(())
         }
         SessionCommand::Change(Change::Unsubscribe(filters)) => {
-            filters.iter().try_for_each(|filter| unsubscribe(shard, id, filter, effects))
+            unsubscribe(shard, id, &filters, effects)
         }
         SessionCommand::Change(Change::EnqueueRetained(page)) => {
             enqueue_retained(shard, id, *page, effects)

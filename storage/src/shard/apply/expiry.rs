@@ -18,10 +18,10 @@ pub(super) fn expire_timer(
     match timer.subject {
         // It may become a dead letter, so it waits until there is room for that.
         _ if in_backlog && shard.context.outbox.is_congested() => return Ok(()),
-        Subject::Entry(..) | Subject::Retained(_) => {
+        Subject::Entry(..) => {
             shard.context.tables.delete(Family::Timers, timer.key(shard.context.tables.shard));
         }
-        Subject::Retention(_) | Subject::Acknowledgement(_) => {}
+        Subject::Retained(_) | Subject::Retention(_) | Subject::Acknowledgement(_) => {}
     }
     match timer.subject {
         Subject::Retention(id) => shard.backlogs.schedule_step(&mut shard.context, id),
@@ -37,7 +37,7 @@ pub(super) fn expire_timer(
         Subject::Entry(id, position) if in_backlog => {
             shard.backlogs.expire(&mut shard.context, id, position)
         }
-        Subject::Retained(topic) => shard.retained.expire(&mut shard.context, &topic),
+        Subject::Retained(topic) => shard.retained.expire(&mut shard.context, topic, timer.at),
         Subject::Entry(id, position) => shard.edit_session(id, effects, |session, cx| {
             if position >= session.inflight.queue.mark {
                 session.remove(position, Some(DropCause::Expired), cx)?;

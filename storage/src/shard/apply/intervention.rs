@@ -1,7 +1,7 @@
 //! Carries out what an operator has asked for.
 
 use super::bridge::resend;
-use super::lifecycle::run_deadlines;
+use super::chores::{Demand, catch_up};
 use crate::admin::Intervention;
 use crate::drops::DropCause;
 use crate::error::StoreError;
@@ -53,8 +53,8 @@ pub(super) fn intervene(
             {
                 shard.backlogs.end(&mut shard.context, list.queue.owner);
             }
-            shard.edit_record(id, |record| record.expiry_secs = 0);
-            run_deadlines(shard, effects)
+            shard.edit_record(id, |record, _| record.expiry_secs = 0);
+            catch_up(shard, id, Demand::Awaited, effects).map(drop)
         }
     }
 }

@@ -1,9 +1,9 @@
-//! How sessions begin, lose their connection, publish their will and end.
+//! How sessions begin, and how they get and lose their connection.
 
 use std::sync::Arc;
 
-use super::membership::{announce_presence, return_jobs};
-use crate::drops::DropCause;
+use super::chores::{Demand, catch_up, run_chores};
+use super::membership::announce_presence;
 use crate::error::StoreError;
 use crate::ids::{ConnectionId, ConnectionKey, Incarnation, QueueId, SessionHandle};
 use crate::notice::ConnectAnswer;
@@ -20,6 +20,9 @@ pub(crate) fn connect(
 ) -> Result<(), StoreError> {
     let holder =
         ConnectionKey { incarnation: shard.incarnations.current, connection: connect.connection };
+    if !catch_up_for(shard, &connect.client_id, holder, effects)? {
+        return Ok(());
+    }
     if let Some((id, session)) = shard.sessions.find(&connect.client_id) {
         let is_other_user = session.record.identity.user != connect.identity.user;
         let runs_elsewhere = session.record.bridge.is_some()
@@ -38,12 +41,15 @@ pub(crate) fn connect(
             }
             Some(old) => {
                 effects.taken_over(old);
-                disconnect(shard, id, Disconnect::default(), effects)?;
+                release(shard, id, Disconnect::default(), effects)?;
             }
             None => {}
         }
         if connect.clean_start {
-            end_session(shard, id, effects)?;
+            shard.edit_record(id, |record, _| record.expiry_secs = 0);
+        }
+        if !catch_up_for(shard, &connect.client_id, holder, effects)? {
+            return Ok(());
         }
     }
     let id = match shard.sessions.find(&connect.client_id) {
@@ -64,6 +70,23 @@ pub(crate) fn connect(
     }
     attach(shard, id, connect, holder);
     answer_connect(shard, id, holder, effects)
+}
+
+/// Does what is due for a client's session before its CONNECT, so that the client can neither cancel
+/// nor overtake a will that is due. If that cannot be finished now, the CONNECT is proposed again
+/// once it is, and this returns `false`.
+fn catch_up_for(
+    shard: &mut Shard,
+    client_id: &str,
+    by: ConnectionKey,
+    effects: &mut impl Effects,
+) -> Result<bool, StoreError> {
+    let Some((id, _)) = shard.sessions.find(client_id) else { return Ok(true) };
+    let is_done = catch_up(shard, id, Demand::Awaited, effects)?;
+    if !is_done {
+        effects.connect_deferred(id, by);
+    }
+    Ok(is_done)
 }
 
 /// Releases the session, if that CONNECT has got it.
@@ -95,12 +118,12 @@ fn create(shard: &mut Shard, connect: &Connect) -> QueueId {
 }
 
 fn attach(shard: &mut Shard, id: QueueId, connect: Connect, holder: ConnectionKey) {
-    shard.edit_record(id, |record| {
+    shard.edit_record(id, |record, tables| {
         record.identity = connect.identity;
         record.epoch.0 += 1;
         record.expiry_secs = connect.expiry_secs;
         // This also cancels a will that is waiting out its delay (MQTT-3.1.3-9).
-        record.will = connect.will.map(Box::new);
+        record.will.set(id, connect.will, tables);
         record.presence = Presence::Connected { holder, window: connect.window };
         let known = record.bridge.take().and_then(|bridge| bridge.upstream);
         record.bridge = connect.bridge;
@@ -126,7 +149,7 @@ fn answer_connect(
             persistent: session.record.persistent,
             resumed: epoch.0 > 1,
             subscriptions: session.subscriptions.to_vec(),
-            received: session.inflight.received.iter().copied().collect(),
+            received: session.inflight.received.iter().collect(),
             is_received_stale: session.inflight.is_received_stale,
             begun: session.begun(cx.tables)?,
             upstream: bridge.and_then(|it| it.upstream.clone()).map(Box::new),
@@ -142,6 +165,17 @@ pub(super) fn disconnect(
     disconnect: Disconnect,
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
+    release(shard, id, disconnect, effects)?;
+    catch_up(shard, id, Demand::Usual, effects).map(drop)
+}
+
+/// Takes the connection off a session, and leaves all that follows from that as chores.
+pub(super) fn release(
+    shard: &mut Shard,
+    id: QueueId,
+    disconnect: Disconnect,
+    effects: &mut impl Effects,
+) -> Result<(), StoreError> {
     if let Some(unsent) = disconnect.unsent_from {
         let mut first_expiry = None;
         shard.edit_session(id, effects, |session, cx| {
@@ -150,71 +184,29 @@ pub(super) fn disconnect(
         })?;
         first_expiry.into_iter().for_each(|at| shard.context.timers.expect(at));
     }
+    shard.sessions.take_cut_off(id);
     let since = shard.context.now;
-    shard.edit_record(id, |record| {
+    shard.edit_record(id, |record, tables| {
         record.holder().into_iter().for_each(|holder| effects.session_released(holder));
         record.presence = Presence::Away { since };
         record.expiry_secs = disconnect.expiry_secs.unwrap_or(record.expiry_secs);
-        record.will.take_if(|_| disconnect.discard_will);
+        if disconnect.discard_will {
+            record.will.set(id, None, tables);
+        }
     });
     announce_presence(shard, id);
-    return_jobs(shard, id, false, effects)?;
-    run_deadlines(shard, effects)
+    if shard.sessions.get(&id).is_some_and(Session::has_assignments) {
+        shard.sessions.chores.returning.insert(id);
+    }
+    Ok(())
 }
 
-/// When a node went down is unknown, so its clients count as away from now.
+/// Ends the connections of the incarnations that are gone. The first are released at once.
 pub(super) fn disconnect_where(
     shard: &mut Shard,
     is_gone: impl Fn(Incarnation) -> bool,
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
-    let is_cut_off =
-        |session: &Session| session.record.holder().is_some_and(|it| is_gone(it.incarnation));
-    let ids = shard.sessions.ids_where(is_cut_off);
-    ids.into_iter().try_for_each(|id| disconnect(shard, id, Disconnect::default(), effects))
-}
-
-/// Publishes the wills and ends the sessions whose time has come.
-pub(super) fn run_deadlines(
-    shard: &mut Shard,
-    effects: &mut impl Effects,
-) -> Result<(), StoreError> {
-    let now = shard.context.now;
-    while let Some((at, id)) = shard.sessions.first_deadline()
-        && at <= now
-    {
-        if shard.sessions[&id].record.expires_at() == Some(at) {
-            shard.sessions.counts.expired += u64::from(shard.sessions[&id].record.expiry_secs > 0);
-            end_session(shard, id, effects)?;
-        } else if let Some(will) = shard.edit_record(id, |record| record.will.take()).flatten() {
-            shard.context.publish_will(*will, shard.sessions[&id].record.principal());
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn end_session(
-    shard: &mut Shard,
-    id: QueueId,
-    effects: &mut impl Effects,
-) -> Result<(), StoreError> {
-    return_jobs(shard, id, true, effects)?;
-    let Some(Session { record, subscriptions, inflight }) = shard.sessions.remove(id) else {
-        return Ok(());
-    };
-    let context = &mut shard.context;
-    if let Some(consumer) = inflight.consumer {
-        consumer.memberships.leave_all(context.key_of(id), &mut context.outbox);
-    }
-    context.drops.add(DropCause::SessionEnded, inflight.queue.all.len);
-    for gone in subscriptions {
-        shard.subscriptions.remove(context, id, &gone.filter, effects);
-    }
-    context.queues.abandon(inflight.queue, &mut context.tables);
-    // MQTT-3.1.2-8
-    let author = record.principal();
-    if let Some(will) = record.will {
-        context.publish_will(*will, author);
-    }
-    Ok(())
+    shard.sessions.cut_off(is_gone);
+    run_chores(shard, effects)
 }

@@ -1,5 +1,7 @@
 //! A session's side of groups and streams: it joins them, takes assignments and gives them back.
 
+use std::collections::BTreeSet;
+
 use keelmq_protocol::Terms;
 
 use crate::drops::DropCause;
@@ -9,6 +11,7 @@ use crate::log::{Assigner, AssignmentBatch, BacklogName};
 use crate::session::Replay;
 use crate::shard::effects::Effects;
 use crate::shard::session::{Assignments, Inflight};
+use crate::shard::slice::Slice;
 use crate::shard::state::Shard;
 
 /// Joins the backlogs of `filter` if that is shared or has a `replay`.
@@ -33,22 +36,24 @@ pub(super) fn join_backlogs(
     memberships.announce(filter, context.key_of(id), &session.record, &mut context.outbox);
 }
 
-/// Leaves the backlogs of `filter`, and gives back what they have assigned and is not handed out.
+/// Leaves the backlogs of `filters`, and gives back what they have assigned and is not handed out.
 pub(super) fn leave_backlogs(
     shard: &mut Shard,
     id: QueueId,
-    filter: &str,
+    filters: &[Box<str>],
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
     let consumer = shard.sessions.get(&id).and_then(|it| it.inflight.consumer.as_ref());
-    let Some(number) = consumer.and_then(|it| it.memberships.number_of(filter)) else {
+    let numbers =
+        BTreeSet::from_iter(filters.iter().filter_map(|it| consumer?.memberships.number_of(it)));
+    if numbers.is_empty() {
         return Ok(());
-    };
+    }
     let key = shard.context.key_of(id);
     shard.edit_session(id, effects, |session, cx| {
         let Some(consumer) = &mut session.inflight.consumer else { return Ok(()) };
-        consumer.assignments.return_unsent(number, &mut session.inflight.queue, cx)?;
-        consumer.memberships.leave(filter, key, cx.outbox);
+        consumer.assignments.return_unsent(&numbers, &mut session.inflight.queue, cx)?;
+        filters.iter().for_each(|filter| consumer.memberships.leave(filter, key, cx.outbox));
         Ok(())
     })
 }
@@ -91,20 +96,23 @@ pub(super) fn take_assignments(
     })
 }
 
-/// Gives the jobs of a connection that has ended back to their groups.
-pub(crate) fn return_jobs(
+/// Gives the jobs of a connection that has ended back to their groups. Returns whether `slice` was
+/// enough for all.
+pub(super) fn return_jobs(
     shard: &mut Shard,
     id: QueueId,
     is_ending: bool,
+    slice: &mut Slice,
     effects: &mut impl Effects,
-) -> Result<(), StoreError> {
-    if !shard.sessions.get(&id).is_some_and(|session| session.has_assignments()) {
-        return Ok(());
+) -> Result<bool, StoreError> {
+    let mut is_done = true;
+    if shard.sessions.get(&id).is_some_and(|session| session.has_assignments()) {
+        shard.edit_session(id, effects, |session, cx| {
+            if let Inflight { consumer: Some(consumer), queue, .. } = &mut session.inflight {
+                is_done = consumer.assignments.return_jobs(queue, is_ending, slice, cx)?;
+            }
+            Ok(())
+        })?;
     }
-    shard.edit_session(id, effects, |session, cx| {
-        let Inflight { consumer: Some(consumer), queue, .. } = &mut session.inflight else {
-            return Ok(());
-        };
-        consumer.assignments.return_jobs(queue, is_ending, cx)
-    })
+    Ok(is_done)
 }

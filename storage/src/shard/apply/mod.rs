@@ -3,6 +3,7 @@
 //! Start at `dispatch`, which has one arm for each command.
 
 mod bridge;
+mod chores;
 mod dispatch;
 mod expiry;
 mod intervention;
@@ -14,8 +15,8 @@ mod subscribe;
 
 pub(crate) use self::dispatch::{apply_command, begin_entry, end_entry, finish_entry};
 pub(crate) use self::expiry::due_limits;
-pub(crate) use self::lifecycle::end_session;
 pub(crate) use self::publish::check_read_access;
 pub(crate) use self::recovery::{
-    forget_incarnations, forget_received, forget_relays, rejoin_backlogs, start_from_backup,
+    end_session_at_once, forget_incarnations, forget_received, forget_relays, rejoin_backlogs,
+    start_from_backup,
 };

@@ -1,12 +1,15 @@
 //! What a shard does after a restore, a repair, or leaving its cluster.
 
+use super::chores::{end_session, release_cut_off};
 use super::dispatch::{begin_entry, end_entry, finish_entry};
-use super::lifecycle::disconnect_where;
 use super::membership::{announce_presence, join_backlogs};
 use crate::error::StoreError;
+use crate::ids::QueueId;
 use crate::shard::declarations::Declarations;
 use crate::shard::effects::NoEffects;
 use crate::shard::incarnations::Incarnations;
+use crate::shard::session::ReceivedIds;
+use crate::shard::slice::Slice;
 use crate::shard::state::Shard;
 use crate::time::Timestamp;
 
@@ -30,7 +33,15 @@ pub(crate) fn forget_incarnations(shard: &mut Shard) -> Result<(), StoreError> {
     shard.incarnations = Incarnations::default();
     shard.backlogs.settings.declarations.iter_mut().for_each(Declarations::forget_version);
     forget_relays(shard);
-    disconnect_where(shard, |_| true, &mut NoEffects)
+    shard.sessions.cut_off(|_| true);
+    release_cut_off(shard, Slice::UNLIMITED, &mut NoEffects)
+}
+
+/// Ends a session, and discards its will.
+pub(crate) fn end_session_at_once(shard: &mut Shard, id: QueueId) -> Result<(), StoreError> {
+    shard.edit_record(id, |record, tables| record.will.set(id, None, tables));
+    let mut slice = Slice::UNLIMITED;
+    end_session(shard, id, &mut slice, &mut NoEffects).map(drop)
 }
 
 /// Forgets which connections the entries of the outbox are for, since their ids may be given out
@@ -44,7 +55,7 @@ pub(crate) fn forget_relays(shard: &mut Shard) {
 pub(crate) fn forget_received(shard: &mut Shard) {
     for id in shard.sessions.ids_where(|_| true) {
         if let Some(session) = shard.sessions.touch(&mut shard.context, id) {
-            session.inflight.received.clear();
+            session.inflight.received = ReceivedIds::default();
         }
     }
 }
@@ -62,7 +73,7 @@ pub(crate) fn rejoin_backlogs(shard: &mut Shard) -> Result<(), StoreError> {
             shard.sessions.touch(&mut shard.context, id);
         }
         announce_presence(shard, id);
-        for subscription in shard.sessions[&id].subscriptions.clone() {
+        for subscription in shard.sessions[&id].subscriptions.to_vec() {
             join_backlogs(shard, id, &subscription.filter, subscription.terms, None);
         }
     }

@@ -5,7 +5,8 @@ use crate::error::StoreError;
 use crate::ids::QueueId;
 use crate::session::{Replay, RetainedBatch, Subscription};
 use crate::shard::effects::Effects;
-use crate::shard::session::save_subscription;
+use crate::shard::session::{save_subscription, units_of};
+use crate::shard::slice::Slice;
 use crate::shard::state::Shard;
 
 pub(crate) fn subscribe(
@@ -15,6 +16,9 @@ pub(crate) fn subscribe(
     replay: Option<Replay>,
     effects: &mut impl Effects,
 ) {
+    // So a client cannot leave filters behind faster than they are removed.
+    let slice = Slice::new(2 * units_of(&subscription.filter), shard.context.is_format_1);
+    shard.subscriptions.remove_ended(&mut shard.context, slice, effects);
     join_backlogs(shard, id, &subscription.filter, subscription.terms, replay);
     // A clean session's connection holds its subscriptions.
     if let Some(session) = shard.sessions.get_mut(&id).filter(|it| it.record.persistent) {
@@ -26,15 +30,14 @@ pub(crate) fn subscribe(
 pub(super) fn unsubscribe(
     shard: &mut Shard,
     id: QueueId,
-    filter: &str,
+    filters: &[Box<str>],
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
-    leave_backlogs(shard, id, filter, effects)?;
-    if let Some(session) = shard.sessions.get_mut(&id)
-        && let Ok(index) = session.subscription_index(filter)
-    {
-        session.subscriptions.remove(index);
-        shard.subscriptions.remove(&mut shard.context, id, filter, effects);
+    leave_backlogs(shard, id, filters, effects)?;
+    if let Some(session) = shard.sessions.get_mut(&id) {
+        for filter in filters {
+            shard.subscriptions.remove(&mut shard.context, session, filter, effects);
+        }
     }
     Ok(())
 }
@@ -47,9 +50,10 @@ pub(crate) fn enqueue_retained(
     effects: &mut impl Effects,
 ) -> Result<(), StoreError> {
     let Some(session) = shard.sessions.get_mut(&id) else { return Ok(()) };
-    let Ok(index) = session.subscription_index(&page.filter) else { return Ok(()) };
-    session.subscriptions[index].retained = page.next.clone().map(Box::new);
-    let subscription = session.subscriptions[index].clone();
+    let Some(subscription) = session.subscriptions.set_retained(&page.filter, page.next.clone())
+    else {
+        return Ok(());
+    };
     save_subscription(&mut shard.context.tables, id, &subscription);
     shard.edit_session(id, effects, |session, cx| session.enqueue_retained(page, cx))
 }

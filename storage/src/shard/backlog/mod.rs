@@ -4,20 +4,21 @@
 //! at a time, and they report what became of each. Both directions are a
 //! [`ShardMessage`](crate::log::ShardMessage) that travels through the outbox.
 //!
-//! `table` holds a shard's backlogs, and each is a `group` or a `stream`. The member's side is in
-//! `session/memberships.rs` and `session/assignments.rs`.
+//! `table` holds a shard's backlogs, and each is a `group` or a `stream`. `steps` gives them their
+//! turns. The member's side is in `session/memberships.rs` and `session/assignments.rs`.
 
 mod context;
 mod dead_letter;
-mod declared;
+mod dead_letter_list;
 mod group;
-mod job;
-mod jobs;
-mod round;
 mod state;
+mod steps;
+mod stored;
 mod stream;
 mod table;
 
 pub(crate) use self::dead_letter::{BridgeDeadLetterHeader, GroupDeadLetterHeader};
-pub(crate) use self::state::{Backlog, BacklogState, Role};
+pub(crate) use self::state::{Backlog, Role};
+pub(crate) use self::steps::Stalled;
+pub(crate) use self::stored::{Part, StoredBacklog};
 pub(crate) use self::table::Backlogs;

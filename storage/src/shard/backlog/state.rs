@@ -1,7 +1,5 @@
 //! One backlog: its queue, and the group or stream that manages it.
 
-use serde::{Deserialize, Serialize};
-
 use super::group::Group;
 use super::stream::Stream;
 use crate::admin::Extent;
@@ -24,14 +22,14 @@ pub(crate) struct Backlog {
     pub(crate) dirty: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) struct BacklogState {
     /// The pattern by which publishers find it.
     pub(crate) route: Option<Box<str>>,
     pub(crate) role: Role,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug)]
 pub(crate) enum Role {
     Group(Group),
     /// Dead letters are a stream that has no route and no readers.

@@ -1,5 +1,4 @@
-//! All the backlogs of a shard: how they begin and end, take messages, and get their turn to
-//! assign.
+//! All the backlogs of a shard: how they begin and end, and take messages.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,22 +6,21 @@ use foldhash::HashMap;
 use keelmq_protocol::Position;
 
 use super::context::{BacklogContext, Failure};
-use super::dead_letter::{GroupDeadLetterHeader, published_dead_letter};
 use super::state::{Backlog, BacklogState, Role};
+use super::steps::Stalled;
+use crate::disk::Family;
 use crate::drops::{DropCause, Drops};
 use crate::error::StoreError;
-use crate::format::encode;
 use crate::host::ReadAccess;
 use crate::identity::Principal;
-use crate::ids::{QueueId, QueueKey, ShardHash};
-use crate::log::{BacklogKind, BacklogName, OutboxEntry, ShardMessage};
-use crate::message::{Message, Parts};
+use crate::ids::QueueId;
+use crate::log::{BacklogName, ShardMessage};
+use crate::message::Message;
 use crate::policy::Policies;
-use crate::route::RouteChange;
 use crate::shard::context::ShardContext;
 use crate::shard::declarations::{BacklogSettings, Declarations};
 use crate::shard::effects::Effects;
-use crate::shard::queue::{Entry, Queue};
+use crate::shard::queue::Queue;
 use crate::shard::session::Record;
 use crate::time::Timestamp;
 
@@ -30,20 +28,19 @@ use crate::time::Timestamp;
 const MAX_READERS: usize = 512;
 
 pub(crate) struct Backlogs {
-    by_id: HashMap<QueueId, Backlog>,
-    by_name: BTreeMap<BacklogName, QueueId>,
+    pub(super) by_id: HashMap<QueueId, Backlog>,
+    pub(super) by_name: BTreeMap<BacklogName, QueueId>,
     pub(crate) settings: BacklogSettings,
     /// The backlogs that take a step at the end of this log entry.
     pub(crate) scheduled: BTreeSet<QueueId>,
-    /// Those that take one when the outbox has room again, and the entry since which they wait.
-    pub(crate) stalled: BTreeMap<QueueId, u64>,
+    pub(crate) stalled: Stalled,
 }
 
 impl Backlogs {
     pub(crate) fn new(
         settings: BacklogSettings,
         scheduled: BTreeSet<QueueId>,
-        stalled: BTreeMap<QueueId, u64>,
+        stalled: Stalled,
     ) -> Self {
         Self { by_id: HashMap::default(), by_name: BTreeMap::new(), settings, scheduled, stalled }
     }
@@ -272,95 +269,6 @@ impl Backlogs {
         })
     }
 
-    /// Has a backlog take a step at the end of this log entry.
-    pub(crate) fn schedule_step(
-        &mut self,
-        context: &mut ShardContext,
-        id: QueueId,
-    ) -> Result<(), StoreError> {
-        self.edit(context, id, |_, _| Ok(()))
-    }
-
-    /// Lets each backlog that this log entry has changed assign what it can, once for the whole
-    /// entry.
-    pub(crate) fn step_all(
-        &mut self,
-        context: &mut ShardContext,
-        effects: &mut impl Effects,
-    ) -> Result<(), StoreError> {
-        if !self.stalled.is_empty() && context.outbox.can_assign() {
-            let mut stalled = Vec::from_iter(self.stalled.iter().map(|(id, at)| (*at, *id)));
-            stalled.sort_unstable();
-            for (_, id) in stalled {
-                if !context.outbox.can_assign() {
-                    break;
-                }
-                self.stalled.remove(&id);
-                self.step(context, id, effects)?;
-            }
-        }
-        while let Some(&id) = self.scheduled.first() {
-            self.step(context, id, effects)?;
-        }
-        Ok(())
-    }
-
-    fn step(
-        &mut self,
-        context: &mut ShardContext,
-        id: QueueId,
-        effects: &mut impl Effects,
-    ) -> Result<(), StoreError> {
-        self.edit(context, id, |role, cx| match role {
-            Role::Group(group) => group.step(cx),
-            Role::Stream(stream) => stream.step(cx),
-        })?;
-        self.scheduled.remove(&id);
-        if !context.outbox.can_assign() {
-            self.stalled.entry(id).or_insert(context.applied);
-        }
-        self.update_route(context, id, effects)
-    }
-
-    /// Brings a backlog's route up to date, and ends it if nothing keeps it.
-    fn update_route(
-        &mut self,
-        context: &mut ShardContext,
-        id: QueueId,
-        effects: &mut impl Effects,
-    ) -> Result<(), StoreError> {
-        let backlog_key = context.key_of(id);
-        let Some(Backlog { name, queue, state: Some(state), .. }) = self.by_id.get_mut(&id) else {
-            return Ok(());
-        };
-        if state.wanted_route(name) != state.route.as_deref() {
-            let new = state.wanted_route(name).map(Box::from);
-            let old = std::mem::replace(&mut state.route, new);
-            let changes = state.route.iter().map(|it| (it, true));
-            for (pattern, wanted) in changes.chain(old.iter().map(|it| (it, false))) {
-                context.route_version += 1;
-                effects.route(route_change(name, pattern, backlog_key, wanted));
-            }
-        }
-        let is_over = match &state.role {
-            Role::Group(group) => group.is_unused(queue.all.len),
-            Role::Stream(stream) => stream.is_unused() && queue.all.len == 0,
-        };
-        if is_over {
-            self.end(context, id);
-        }
-        Ok(())
-    }
-
-    pub(crate) fn routes(&self, context: &ShardContext, visit: &mut impl FnMut(RouteChange<'_>)) {
-        for (name, id) in &self.by_name {
-            let route = self.by_id[id].state.as_ref().and_then(|it| it.route.as_ref());
-            if let Some(pattern) = route {
-                visit(route_change(name, pattern, context.key_of(*id), true));
-            }
-        }
-    }
-
     /// Makes the backlogs forget what they have assigned, after some shard has lost a part of its
     /// history. They assign it again once their members have joined anew.
     pub(crate) fn recall_assignments(
@@ -396,91 +304,8 @@ impl Backlogs {
         effects.overflowed(id, 1);
     }
 
-    /// `header` takes the place of the publisher. The list is made if it does not exist.
-    pub(crate) fn add_dead_letter(
-        &mut self,
-        context: &mut ShardContext,
-        list: &BacklogName,
-        header: &[u8],
-        parts: Parts<'_>,
-    ) -> Result<(), StoreError> {
-        let dead_letter = Message::new(Parts { publisher: header, expires_at: None, ..parts });
-        let list = self.open(context, list);
-        self.store(context, list, &dead_letter)
-    }
-
-    pub(crate) fn remove_dead_letter(
-        &mut self,
-        context: &mut ShardContext,
-        list: QueueId,
-        entry: &Entry,
-    ) -> Result<(), StoreError> {
-        self.edit(context, list, |_, cx| cx.queue.remove(entry, cx.tables))
-    }
-
-    /// Takes dead letters off their list. With `retry` each goes back to the end of its queue, or
-    /// stays listed if that queue has ended. The caller keeps the range short.
-    pub(crate) fn unlist(
-        &mut self,
-        context: &mut ShardContext,
-        list: QueueId,
-        (from, until): (Position, Position),
-        retry: bool,
-    ) -> Result<(), StoreError> {
-        let Some(Backlog { name, queue, .. }) = self.by_id.get(&list) else { return Ok(()) };
-        let mut entries = Vec::new();
-        let group = match name.kind() {
-            BacklogKind::DeadLetters(group) => group,
-            BacklogKind::BridgeDeadLetters(bridge) if !retry => bridge,
-            _ => return Ok(()),
-        };
-        queue.read((from.max(queue.head), until), &context.tables, &mut entries, |_| true)?;
-        let queues = self.by_name.iter().filter(|(name, _)| name.route_group() == group);
-        let queues =
-            BTreeMap::from_iter(queues.map(|(name, id)| (ShardHash::of(name.as_bytes()), *id)));
-        for entry in entries {
-            if retry {
-                let message = entry.message(&context.tables)?;
-                let Some(queue) = queues.get(&GroupDeadLetterHeader::of(&message)?.source) else {
-                    continue;
-                };
-                let message = Message::new(Parts { publisher: &[], ..message.parts() });
-                self.store(context, *queue, &message)?;
-            }
-            self.remove_dead_letter(context, list, &entry)?;
-        }
-        Ok(())
-    }
-
-    /// Counts a message that a group has given up on, and makes its dead letter if it gets one. One
-    /// command removes the message, posts the dead letter and lists it, so it is never in neither
-    /// place.
-    fn give_up(
-        &mut self,
-        context: &mut ShardContext,
-        id: QueueId,
-        failure: Failure,
-    ) -> Result<(), StoreError> {
-        let Failure { cause, deliveries, dead_letter } = failure;
-        let Some(Backlog { name, drops, .. }) = self.by_id.get_mut(&id) else { return Ok(()) };
-        drops.add(cause, 1);
-        context.drops.add(cause, 1);
-        let (Some(message), BacklogKind::Group { group, .. }) = (dead_letter, name.kind()) else {
-            return Ok(());
-        };
-        let parts = Parts { retain: false, expires_at: None, ..message.parts() };
-        let header =
-            GroupDeadLetterHeader { cause, deliveries, source: ShardHash::of(name.as_bytes()) };
-        if let Some(message) = published_dead_letter(name, &self.settings.policies, &header, parts)
-        {
-            context.outbox.post(OutboxEntry { message, targets: None, author: None });
-        }
-        let list = BacklogName::dead_letters(group);
-        self.add_dead_letter(context, &list, &encode(&header), parts)
-    }
-
     /// Returns the id of the backlog `name`, which is made if it does not exist.
-    fn open(&mut self, context: &mut ShardContext, name: &BacklogName) -> QueueId {
+    pub(super) fn open(&mut self, context: &mut ShardContext, name: &BacklogName) -> QueueId {
         if let Some(id) = self.by_name.get(name) {
             return *id;
         }
@@ -503,8 +328,11 @@ impl Backlogs {
     pub(crate) fn end(&mut self, context: &mut ShardContext, id: QueueId) {
         let Some(backlog) = self.by_id.remove(&id) else { return };
         self.by_name.remove(&backlog.name);
-        self.stalled.remove(&id);
+        self.stalled.remove(id);
         context.drops.add(DropCause::SessionEnded, backlog.lost_if_ended());
+        if let Some(state) = backlog.state {
+            state.end(context.key_of(id), |key| context.tables.delete(Family::Inflight, key));
+        }
         context.queues.abandon(backlog.queue, &mut context.tables);
     }
 
@@ -513,7 +341,7 @@ impl Backlogs {
     }
 
     /// Changes a backlog, if it still exists, and disposes of the messages that it gives up on.
-    fn edit(
+    pub(super) fn edit(
         &mut self,
         context: &mut ShardContext,
         id: QueueId,
@@ -539,17 +367,5 @@ impl Backlogs {
         edit(&mut state.role, &mut cx)?;
         context.queues.largest.resize(id, bytes_before, queue.all.bytes);
         failures.into_iter().try_for_each(|failure| self.give_up(context, id, failure))
-    }
-}
-
-fn route_change<'a>(
-    name: &'a BacklogName,
-    pattern: &'a str,
-    backlog: QueueKey,
-    wanted: bool,
-) -> RouteChange<'a> {
-    match name.kind() {
-        BacklogKind::Stream(name) => RouteChange::Stream { pattern, name, backlog, wanted },
-        _ => RouteChange::Backlog { pattern, group: name.route_group(), backlog, wanted },
     }
 }

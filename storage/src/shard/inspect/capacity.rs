@@ -81,8 +81,8 @@ pub(crate) fn queue_name(shard: &Shard, id: QueueId) -> Option<QueueName> {
 /// The ways by which the queue `id` grows.
 pub(crate) fn queue_sources(shard: &Shard, id: QueueId) -> Vec<QueueSource> {
     if let Some(session) = shard.sessions.get(&id) {
-        let ordinary = session.subscriptions.iter().filter_map(|it| {
-            Some((ordinary_pattern(&it.filter)?.into(), it.terms)).filter(|_| it.terms.can_queue())
+        let ordinary = session.subscriptions.iter().filter_map(|(filter, terms)| {
+            Some((ordinary_pattern(filter)?.into(), terms)).filter(|_| terms.can_queue())
         });
         let (shard, owner) = (shard.context.tables.shard, session.record.principal());
         return vec![QueueSource::Session { shard, owner, subscriptions: ordinary.collect() }];

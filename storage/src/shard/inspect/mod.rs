@@ -30,9 +30,12 @@ pub(crate) fn inspect(
             Finding::Sessions(found.collect::<Result<_, _>>()?)
         }
         Inspection::Subscriptions(client_id) => {
-            let all =
-                shard.sessions.find(&client_id).into_iter().flat_map(|(_, it)| &it.subscriptions);
-            Finding::Subscriptions(all.map(|it| (it.filter.clone(), it.terms)).collect())
+            let all = shard
+                .sessions
+                .find(&client_id)
+                .into_iter()
+                .flat_map(|(_, it)| it.subscriptions.iter());
+            Finding::Subscriptions(all.map(|(filter, terms)| (filter.into(), terms)).collect())
         }
         Inspection::Peek(peek) => {
             let (queued, has_more) = peek_queue(

@@ -10,6 +10,9 @@ use crate::shard::tables::Tables;
 /// How many entries of ended sessions one sweep deletes.
 const ENTRIES_PER_SWEEP: usize = 512;
 
+/// What it counts for to turn to another queue.
+const ENTRIES_PER_SEEK: usize = 4;
+
 #[derive(Default)]
 pub(crate) struct QueueRegistry {
     pub(crate) last_id: QueueId,
@@ -52,16 +55,18 @@ impl QueueRegistry {
     ///
     /// No command can reach those entries, so this need not go through the log.
     pub(crate) fn sweep(&mut self, tables: &mut Tables) -> Result<bool, StoreError> {
-        let Some(queue) = self.abandoned.last_mut() else { return Ok(false) };
-        let (mut entries, mut seen) = (Vec::new(), 0);
-        queue.read((queue.head, queue.tail), tables, &mut entries, |_| {
-            seen += 1;
-            seen <= ENTRIES_PER_SWEEP
-        })?;
-        entries.iter().try_for_each(|entry| queue.remove(entry, tables))?;
-        match entries.last() {
-            Some(last) if queue.all.len > 0 => queue.head = last.position.next(),
-            _ => drop(self.abandoned.pop()),
+        let mut room = ENTRIES_PER_SWEEP;
+        while room > 0
+            && let Some(queue) = self.abandoned.last_mut()
+        {
+            let mut entries = Vec::new();
+            queue.read_up_to(room, (queue.head, queue.tail), tables, &mut entries)?;
+            room = room.saturating_sub(entries.len() + ENTRIES_PER_SEEK);
+            entries.iter().try_for_each(|entry| queue.remove(entry, tables))?;
+            match entries.last() {
+                Some(last) if queue.all.len > 0 => queue.head = last.position.next(),
+                _ => drop(self.abandoned.pop()),
+            }
         }
         Ok(!self.abandoned.is_empty())
     }

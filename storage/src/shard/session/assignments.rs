@@ -1,7 +1,7 @@
 //! The entries of a session's queue that backlogs have assigned to it. They are sent like any
 //! other entry, and the backlog is told how each has ended.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use keelmq_protocol::{Position, QoS};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,7 @@ use crate::log::{Amount, Assigner, AssignmentBatch, MemberId, Outcome};
 use crate::shard::effects::Effects;
 use crate::shard::outbox::Outbox;
 use crate::shard::queue::Queue;
+use crate::shard::slice::{KEY_UNITS, Slice};
 use crate::shard::tables::Tables;
 use crate::time::Timestamp;
 
@@ -127,22 +128,30 @@ impl Assignments {
     }
 
     /// Gives the jobs of a connection that has ended back to their groups. One that is begun at
-    /// QoS 2 stays, and if the session ends too it goes to no other member (MQTT-4.8.2-5).
+    /// QoS 2 stays, and if the session ends too it goes to no other member (MQTT-4.8.2-5). Returns
+    /// whether `slice` was enough for all.
     pub(crate) fn return_jobs(
         &mut self,
         queue: &mut Queue,
         is_ending: bool,
+        slice: &mut Slice,
         cx: &mut SessionContext<'_, impl Effects>,
-    ) -> Result<(), StoreError> {
+    ) -> Result<bool, StoreError> {
         // Removing an entry can move the mark.
-        let unsent_from = queue.mark;
-        for mut assignment in std::mem::take(&mut self.0) {
+        let (unsent_from, mut staying, mut is_done) = (queue.mark, Vec::new(), true);
+        while let Some(mut assignment) = self.0.pop_front() {
             if assignment.kind == AssignmentKind::Replayed
                 || (assignment.kind == AssignmentKind::Kept && !is_ending)
             {
-                self.0.push_back(assignment);
+                staying.push(assignment);
                 continue;
             }
+            if slice.is_spent() {
+                staying.push(assignment);
+                is_done = false;
+                break;
+            }
+            slice.spend(KEY_UNITS);
             let Some(entry) = queue.get(assignment.position, cx.tables)? else {
                 assignment.resolve(Outcome::Unsent, cx.outbox);
                 continue;
@@ -157,29 +166,37 @@ impl Assignments {
             assignment.resolve(outcome, cx.outbox);
             if outcome == Outcome::Kept {
                 assignment.kind = AssignmentKind::Kept;
-                self.0.push_back(assignment);
+                staying.push(assignment);
             } else {
                 queue.remove(&entry, cx.tables)?;
             }
         }
-        Ok(())
+        staying.into_iter().rev().for_each(|assignment| self.0.push_front(assignment));
+        if is_done {
+            // The session may now be away for long.
+            self.0.shrink_to_fit();
+        }
+        Ok(is_done)
     }
 
-    /// Gives back the entries of the membership `number` that are not handed out, because it is
-    /// ending. Otherwise each new subscription would add another window to a queue that no quota
-    /// limits.
+    /// Gives back the entries of the memberships `numbers` that are not handed out, because those
+    /// are ending. Otherwise each new subscription would add another window to a queue that no
+    /// quota limits.
     pub(crate) fn return_unsent(
         &mut self,
-        number: u64,
+        numbers: &BTreeSet<u64>,
         queue: &mut Queue,
         cx: &mut SessionContext<'_, impl Effects>,
     ) -> Result<(), StoreError> {
         let mut unsent = Vec::new();
         self.0.retain(|assignment| {
-            let stays = assignment.member_id.number != number || assignment.position < queue.mark;
+            let stays =
+                !numbers.contains(&assignment.member_id.number) || assignment.position < queue.mark;
             unsent.extend((!stays).then_some(*assignment));
             stays
         });
+        // So each backlog gets one report.
+        unsent.sort_by_key(|assignment| assignment.member_id.number);
         unsent.iter().try_for_each(|assignment| {
             assignment.resolve(Outcome::Unsent, cx.outbox);
             let entry = queue.get(assignment.position, cx.tables)?;

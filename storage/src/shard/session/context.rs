@@ -15,6 +15,8 @@ pub(crate) struct SessionContext<'a, E> {
     pub(crate) drops: &'a mut Drops,
     pub(crate) outbox: &'a mut Outbox,
     pub(crate) effects: &'a mut E,
+    /// Set if the session has stopped evicting before it was under its quota.
+    pub(super) is_overfull: bool,
     /// Empty between uses.
     pub(super) scratch: &'a mut Vec<Entry>,
 }

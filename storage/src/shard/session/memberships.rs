@@ -1,6 +1,6 @@
 //! The groups and streams that a session is a member of. Each is told of every change to it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_protocol::Terms;
 use serde::{Deserialize, Serialize};
@@ -12,10 +12,15 @@ use crate::shard::outbox::Outbox;
 use crate::time::Timestamp;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(from = "(ByFilter, u64)")]
 pub(crate) struct Memberships {
-    by_filter: BTreeMap<Box<str>, Membership>,
+    by_filter: ByFilter,
     last_number: u64,
+    #[serde(skip)]
+    numbers: BTreeSet<u64>,
 }
+
+type ByFilter = BTreeMap<Box<str>, Membership>;
 
 /// What one shared or replaying subscription takes from.
 #[derive(Debug, Serialize, Deserialize)]
@@ -38,6 +43,7 @@ impl Memberships {
     ) {
         let membership = self.by_filter.entry(filter.into()).or_insert_with(|| {
             self.last_number += 1;
+            self.numbers.insert(self.last_number);
             Membership { number: self.last_number, terms, backlogs: Vec::new(), replay }
         });
         membership.terms = terms;
@@ -65,6 +71,7 @@ impl Memberships {
 
     pub(crate) fn leave(&mut self, filter: &str, session: QueueKey, outbox: &mut Outbox) {
         if let Some(membership) = self.by_filter.remove(filter) {
+            self.numbers.remove(&membership.number);
             membership.leave(session, outbox);
         }
     }
@@ -73,12 +80,22 @@ impl Memberships {
         self.by_filter.into_values().for_each(|it| it.leave(session, outbox));
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.by_filter.len()
+    }
+
     pub(crate) fn number_of(&self, filter: &str) -> Option<u64> {
         Some(self.by_filter.get(filter)?.number)
     }
 
     pub(crate) fn contains(&self, member_id: MemberId) -> bool {
-        self.by_filter.values().any(|it| it.number == member_id.number)
+        self.numbers.contains(&member_id.number)
+    }
+}
+
+impl From<(ByFilter, u64)> for Memberships {
+    fn from((by_filter, last_number): (ByFilter, u64)) -> Self {
+        Self { numbers: by_filter.values().map(|it| it.number).collect(), by_filter, last_number }
     }
 }
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::will::RecordedWill;
 use crate::bridge::Bridge;
 use crate::disk::Family;
 use crate::format::encode;
 use crate::identity::{Identity, Principal};
 use crate::ids::{ConnectionKey, Epoch, QueueId};
-use crate::session::Will;
 use crate::shard::tables::Tables;
 use crate::time::Timestamp;
 
@@ -21,7 +21,7 @@ pub(crate) struct Record {
     pub(crate) persistent: bool,
     pub(crate) epoch: Epoch,
     pub(crate) expiry_secs: u32,
-    pub(crate) will: Option<Box<Will>>,
+    pub(crate) will: RecordedWill,
     pub(crate) presence: Presence,
     pub(crate) bridge: Option<Box<Bridge>>,
 }
@@ -41,7 +41,7 @@ impl Record {
             persistent: false,
             epoch: Epoch::default(),
             expiry_secs: u32::MAX,
-            will: None,
+            will: RecordedWill::None,
             presence: Presence::Away { since: now },
             bridge: None,
         }
@@ -67,7 +67,7 @@ impl Record {
 
     fn will_at(&self) -> Option<Timestamp> {
         let Presence::Away { since } = self.presence else { return None };
-        self.will.as_ref().map(|will| since.after_secs(will.delay_secs))
+        self.will.delay_secs().map(|secs| since.after_secs(secs))
     }
 
     /// When something next happens to the session if its client stays away.

@@ -3,10 +3,10 @@
 use foldhash::HashSet;
 use keelmq_protocol::{Grant, Position, Stage};
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use super::assignments::Assignments;
 use super::context::SessionContext;
+use super::filters::Filters;
 use super::memberships::Memberships;
 use super::received::ReceivedIds;
 use super::record::{Presence, Record};
@@ -16,17 +16,17 @@ use crate::ids::ConnectionKey;
 use crate::log::{Amount, Assigner, MemberId, Outcome};
 use crate::message::Message;
 use crate::policy::{Overflow, Quota};
-use crate::session::{Delivery, Progress, RetainedBatch, Subscription};
+use crate::session::{Delivery, Progress, RetainedBatch};
 use crate::shard::effects::Effects;
 use crate::shard::queue::{Entry, HandOutLimit, Queue};
+use crate::shard::slice::{EVICTION_UNITS, KEY_UNITS, Slice};
 use crate::shard::tables::Tables;
 use crate::time::Timestamp;
 
 #[derive(Debug)]
 pub(crate) struct Session {
     pub(crate) record: Record,
-    /// Sorted by filter. A device usually has one.
-    pub(crate) subscriptions: SmallVec<[Subscription; 1]>,
+    pub(crate) subscriptions: Filters,
     pub(crate) inflight: Inflight,
 }
 
@@ -45,6 +45,8 @@ pub(crate) struct Inflight {
 
     /// Whether this has changed since the last checkpoint.
     pub(crate) dirty: bool,
+    /// Whether it is among [`Chores::cut_off`](super::Chores::cut_off).
+    pub(crate) is_cut_off: bool,
 }
 
 /// The state of a session that is, or has been, a member of a group or a stream.
@@ -55,10 +57,6 @@ pub(crate) struct Consumer {
 }
 
 impl Session {
-    pub(crate) fn subscription_index(&self, filter: &str) -> Result<usize, usize> {
-        self.subscriptions.binary_search_by(|known| (*known.filter).cmp(filter))
-    }
-
     pub(crate) fn has_room(&self, quota: &Quota, size: u64) -> bool {
         let Amount { len, bytes } = self.inflight.queue.all;
         quota.admits(len, bytes, size)
@@ -97,16 +95,45 @@ impl Session {
         let kept = self.inflight.queue.handed_out;
         match cx.quota.overflow {
             Overflow::DropOldest if cx.quota.admits(kept.len, kept.bytes, size) => {
-                while !self.has_room(&cx.quota, size)
-                    && let Some(oldest) = self.inflight.queue.skip_to_waiting(cx.tables)?
-                {
-                    self.remove_entry(&oldest, Some(DropCause::Overflow), cx)?;
-                }
+                let (quota, mut slice) = (cx.quota, Slice::new(EVICTION_UNITS, cx.is_format_1));
+                self.evict_while(|session| !session.has_room(&quota, size), &mut slice, cx)?;
                 Ok(true)
             }
             Overflow::DropOldest | Overflow::DropNewest => Ok(false),
             Overflow::Reject => Ok(true),
         }
+    }
+
+    /// Goes on evicting for a message that has been queued since. That one stays.
+    pub(crate) fn shrink_to_quota(
+        &mut self,
+        slice: &mut Slice,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        let quota = cx.quota;
+        let must_shrink = |session: &Self| {
+            let Queue { all, handed_out, .. } = session.inflight.queue;
+            quota.evicts_from(all.len, all.bytes) && all.len > handed_out.len + 1
+        };
+        self.evict_while(must_shrink, slice, cx)
+    }
+
+    fn evict_while(
+        &mut self,
+        must_evict: impl Fn(&Self) -> bool,
+        slice: &mut Slice,
+        cx: &mut SessionContext<'_, impl Effects>,
+    ) -> Result<(), StoreError> {
+        while must_evict(self) {
+            if slice.is_spent() {
+                cx.is_overfull = true;
+                break;
+            }
+            let Some(oldest) = self.inflight.queue.skip_to_waiting(cx.tables)? else { break };
+            self.remove_entry(&oldest, Some(DropCause::Overflow), cx)?;
+            slice.spend(KEY_UNITS);
+        }
+        Ok(())
     }
 
     /// Queues a page of retained messages. It is small, and so exempt from the quota.
@@ -216,7 +243,8 @@ impl Session {
             return None;
         };
         let limit = HandOutLimit::of_window(window, self.record.bridge.is_some());
-        Some((holder, if cx.is_format_1 { limit } else { limit.with_fresh(cx.now) }))
+        let limit = if cx.is_format_1 { limit } else { limit.with_fresh(cx.now) };
+        (!self.inflight.is_cut_off).then_some((holder, limit))
     }
 
     /// The deliveries that an earlier connection may have begun (MQTT-4.4.0-1).

@@ -7,28 +7,38 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use keelmq_protocol::{PacketId, Position};
 
+use super::chores::Chores;
 use super::context::SessionContext;
 use super::record::{Presence, Record};
 use super::state::{Inflight, Session};
 use crate::error::StoreError;
-use crate::ids::{QueueId, SessionHandle};
+use crate::ids::{Incarnation, QueueId, SessionHandle};
 use crate::log::Amount;
 use crate::shard::context::ShardContext;
 use crate::shard::effects::Effects;
 use crate::shard::queue::Entry;
+use crate::shard::tables::Tables;
 use crate::time::Timestamp;
 
 #[derive(Default)]
 pub(crate) struct Sessions {
     by_id: HashMap<QueueId, Box<Session>>,
     by_client_id: BTreeMap<Arc<str>, QueueId>,
-    /// When each session that is away publishes its will or expires.
-    deadlines: BTreeSet<(Timestamp, QueueId)>,
+    deadlines: Deadlines,
+    pub(crate) chores: Chores,
     /// Includes every session that holds a job with an acknowledgement timeout.
     timed: BTreeSet<QueueId>,
     pub(crate) counts: SessionCounts,
     /// Kept only for its capacity.
     scratch: Vec<Entry>,
+}
+
+/// When each session that is away publishes its will or expires. Those with a will are apart, since
+/// they may have to wait for the outbox.
+#[derive(Default)]
+struct Deadlines {
+    with_will: BTreeSet<(Timestamp, QueueId)>,
+    without_will: BTreeSet<(Timestamp, QueueId)>,
 }
 
 #[derive(Default)]
@@ -43,6 +53,10 @@ pub(crate) struct SessionCounts {
 }
 
 impl Sessions {
+    pub(crate) fn new(chores: Chores) -> Self {
+        Self { chores, ..Self::default() }
+    }
+
     /// Changes the inflight state of a session, if it still exists.
     #[inline]
     pub(crate) fn edit<E: Effects>(
@@ -62,10 +76,14 @@ impl Sessions {
             drops: &mut context.drops,
             outbox: &mut context.outbox,
             effects,
+            is_overfull: false,
             scratch: &mut self.scratch,
         };
         let before = session.inflight.queue.all;
         edit(session, &mut cx)?;
+        if cx.is_overfull {
+            self.chores.overfull.insert(id);
+        }
         let after = session.inflight.queue.all;
         self.counts.count_queue(before, -1);
         self.counts.count_queue(after, 1);
@@ -78,16 +96,14 @@ impl Sessions {
         &mut self,
         context: &mut ShardContext,
         id: QueueId,
-        edit: impl FnOnce(&mut Record) -> T,
+        edit: impl FnOnce(&mut Record, &mut Tables) -> T,
     ) -> Option<T> {
         let record = &mut self.by_id.get_mut(&id)?.record;
-        if let Some(at) = record.deadline() {
-            self.deadlines.remove(&(at, id));
-        }
+        self.deadlines.remove(id, record);
         self.counts.count_record(record, -1);
-        let result = edit(record);
+        let result = edit(record, &mut context.tables);
         self.counts.count_record(record, 1);
-        self.deadlines.extend(record.deadline().map(|at| (at, id)));
+        self.deadlines.insert(id, record);
         record.save(id, &mut context.tables);
         Some(result)
     }
@@ -109,13 +125,14 @@ impl Sessions {
         context: &mut ShardContext,
         id: QueueId,
         record: Record,
-        inflight: Inflight,
+        mut inflight: Inflight,
     ) {
+        inflight.is_cut_off = self.chores.cut_off.contains(&id);
         self.by_client_id.insert(record.client_id.clone(), id);
         self.counts.count_queue(inflight.queue.all, 1);
         context.queues.largest.resize(id, 0, inflight.queue.all.bytes);
         self.timed.extend(inflight.consumer.is_some().then_some(id));
-        self.deadlines.extend(record.deadline().map(|at| (at, id)));
+        self.deadlines.insert(id, &record);
         self.counts.count_record(&record, 1);
         let session = Session { record, subscriptions: Default::default(), inflight };
         self.by_id.insert(id, Box::new(session));
@@ -124,9 +141,8 @@ impl Sessions {
     pub(crate) fn remove(&mut self, id: QueueId) -> Option<Session> {
         let session = self.by_id.remove(&id)?;
         self.by_client_id.remove(&session.record.client_id);
-        if let Some(at) = session.record.deadline() {
-            self.deadlines.remove(&(at, id));
-        }
+        self.deadlines.remove(id, &session.record);
+        self.chores.remove(id);
         self.counts.count_queue(session.inflight.queue.all, -1);
         self.counts.count_record(&session.record, -1);
         Some(*session)
@@ -160,7 +176,7 @@ impl Sessions {
 
     /// Whether a QoS 2 publish with this packet id awaits its PUBREL.
     pub(crate) fn has_received(&self, handle: SessionHandle, packet_id: PacketId) -> bool {
-        self.held_by(handle).is_some_and(|session| session.inflight.received.contains(&packet_id))
+        self.held_by(handle).is_some_and(|session| session.inflight.received.contains(packet_id))
     }
 
     pub(crate) fn queue_end(&self, handle: SessionHandle) -> Position {
@@ -195,9 +211,32 @@ impl Sessions {
         self.by_id.len() as u64 > self.counts.away
     }
 
-    /// The session whose will or expiry is due first, and when.
-    pub(crate) fn first_deadline(&self) -> Option<(Timestamp, QueueId)> {
-        self.deadlines.first().copied()
+    /// The session whose will or expiry is due first, and when. Unless the outbox `takes_will`, it
+    /// is one without a will.
+    #[inline]
+    pub(crate) fn first_deadline(&self, takes_will: bool) -> Option<(Timestamp, QueueId)> {
+        let with_will = self.deadlines.with_will.first().filter(|_| takes_will);
+        with_will.into_iter().chain(self.deadlines.without_will.first()).min().copied()
+    }
+
+    /// Stops delivering to the connections of the incarnations that are gone, and leaves their
+    /// sessions to be released.
+    pub(crate) fn cut_off(&mut self, is_gone: impl Fn(Incarnation) -> bool) {
+        let mut ids = BTreeSet::from_iter(self.by_id.iter_mut().filter_map(|(id, session)| {
+            session.record.holder().filter(|holder| is_gone(holder.incarnation))?;
+            session.inflight.is_cut_off = true;
+            Some(*id)
+        }));
+        self.chores.cut_off.append(&mut ids);
+    }
+
+    /// Returns whether the session was cut off. The caller then releases it.
+    pub(crate) fn take_cut_off(&mut self, id: QueueId) -> bool {
+        let was_cut_off = self.chores.cut_off.remove(&id);
+        if was_cut_off && let Some(session) = self.by_id.get_mut(&id) {
+            session.inflight.is_cut_off = false;
+        }
+        was_cut_off
     }
 
     /// Must be called when a session gets a job with an acknowledgement timeout.
@@ -219,6 +258,22 @@ impl Index<&QueueId> for Sessions {
     #[inline]
     fn index(&self, id: &QueueId) -> &Session {
         &self.by_id[id]
+    }
+}
+
+impl Deadlines {
+    fn insert(&mut self, id: QueueId, record: &Record) {
+        self.set_of(record).extend(record.deadline().map(|at| (at, id)));
+    }
+
+    fn remove(&mut self, id: QueueId, record: &Record) {
+        if let Some(at) = record.deadline() {
+            self.set_of(record).remove(&(at, id));
+        }
+    }
+
+    fn set_of(&mut self, record: &Record) -> &mut BTreeSet<(Timestamp, QueueId)> {
+        if record.will.is_some() { &mut self.with_will } else { &mut self.without_will }
     }
 }
 

@@ -1,13 +1,19 @@
 //! A group's jobs, by their position in its queue.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Index;
 
 use keelmq_protocol::Position;
-use serde::ser::SerializeSeq;
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::job::Job;
+use crate::format::encode;
+use crate::ids::Epoch;
+
+/// The jobs of this many positions share a key, so a checkpoint writes only those near a change.
+const PAGE_LEN: u64 = 128;
+
+/// The value of such a key.
+pub(super) type Page = Vec<(Position, Job, Epoch)>;
 
 /// Jobs begin in the order of the queue, and most end in nearly that order. So one that ends leaves
 /// a hole, and a job is usually found from its distance to the last.
@@ -16,6 +22,9 @@ pub(super) struct Jobs {
     /// Sorted. The first is never a hole.
     slots: VecDeque<(Position, Option<Job>)>,
     len: usize,
+    /// The pages that the next checkpoint writes, and the one that was last added to them.
+    changed: BTreeSet<u64>,
+    last_changed: Option<u64>,
 }
 
 impl Jobs {
@@ -32,6 +41,7 @@ impl Jobs {
         debug_assert!(self.slots.back().is_none_or(|(last, _)| *last < at));
         self.slots.push_back((at, Some(job)));
         self.len += 1;
+        self.mark_changed(at);
     }
 
     pub(super) fn get(&self, at: Position) -> Option<&Job> {
@@ -39,16 +49,46 @@ impl Jobs {
     }
 
     pub(super) fn get_mut(&mut self, at: Position) -> Option<&mut Job> {
-        self.index_of(at).and_then(|index| self.slots[index].1.as_mut())
+        let index = self.index_of(at).filter(|index| self.slots[*index].1.is_some())?;
+        self.mark_changed(at);
+        self.slots[index].1.as_mut()
     }
 
-    pub(super) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Job> {
-        self.slots.iter_mut().filter_map(|(_, job)| job.as_mut())
+    pub(super) fn clear(&mut self) {
+        for (at, _) in std::mem::take(&mut self.slots) {
+            self.mark_changed(at);
+        }
+        self.len = 0;
+    }
+
+    /// Shows `write` the pages that have changed. One that has no job left has no value.
+    pub(super) fn save(&mut self, mut write: impl FnMut(u64, Option<Vec<u8>>)) {
+        for page in self.take_changed() {
+            let first = self.slots.partition_point(|(at, _)| at.0 / PAGE_LEN < page);
+            let slots = self.slots.range(first..).take_while(|(at, _)| at.0 / PAGE_LEN == page);
+            let jobs = slots.filter_map(|(at, job)| job.as_ref().map(|job| (at, job, job.epoch)));
+            let jobs = Vec::from_iter(jobs);
+            write(page, (!jobs.is_empty()).then(|| encode(&jobs)));
+        }
+    }
+
+    pub(super) fn take_changed(&mut self) -> BTreeSet<u64> {
+        self.last_changed = None;
+        std::mem::take(&mut self.changed)
+    }
+
+    #[inline]
+    fn mark_changed(&mut self, at: Position) {
+        let page = at.0 / PAGE_LEN;
+        if self.last_changed.replace(page) != Some(page) {
+            self.changed.insert(page);
+        }
     }
 
     pub(super) fn remove(&mut self, at: Position) -> Option<Job> {
         let job = self.index_of(at).and_then(|index| self.slots[index].1.take())?;
         self.len -= 1;
+        self.mark_changed(at);
         while let Some((_, None)) = self.slots.front() {
             self.slots.pop_front();
         }
@@ -78,37 +118,19 @@ impl Index<Position> for Jobs {
     }
 }
 
-/// The holes are not stored.
-impl Serialize for Jobs {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut list = serializer.serialize_seq(Some(self.len))?;
-        let mut jobs = self.slots.iter().filter_map(|(at, job)| Some((at, job.as_ref()?)));
-        jobs.try_for_each(|job| list.serialize_element(&job))?;
-        list.end()
-    }
-}
-
-impl<'de> Deserialize<'de> for Jobs {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let (list, mut jobs) = (Vec::deserialize(deserializer)?, Self::default());
-        list.into_iter().for_each(|(at, job)| jobs.push(at, job));
-        Ok(jobs)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::format::encode;
 
     #[test]
-    fn it_agrees_with_a_map_and_is_stored_as_one() {
+    fn it_agrees_with_a_map_and_so_do_its_pages() {
         for seed in 0..20 {
             println!("seed {seed}");
             let mut random = fastrand::Rng::with_seed(seed);
             let (mut jobs, mut model, mut last) = (Jobs::default(), BTreeMap::new(), 0);
+            let mut pages = BTreeMap::new();
             for deliveries in 0..2000 {
                 let job = || Job { deliveries, ..Job::default() };
                 if random.u8(..5) == 0 {
@@ -123,10 +145,16 @@ mod tests {
                 );
                 assert_eq!(jobs.first(), model.keys().next().copied());
                 assert!(jobs.slots.len() <= 4 * model.len());
+                if deliveries % 50 == 49 {
+                    jobs.save(|page, value| _ = pages.insert(page, value));
+                }
             }
-            assert_eq!(encode(&jobs), encode(&model));
-            let loaded: Jobs = postcard::from_bytes(&encode(&model)).unwrap();
-            assert!(model.iter().all(|(at, job)| loaded[*at].deliveries == job.deliveries));
+            let pages =
+                pages.values().flatten().flat_map(|it| postcard::from_bytes::<Page>(it).unwrap());
+            assert_eq!(
+                encode(&Vec::from_iter(pages.map(|(at, job, _)| (at, job)))),
+                encode(&model)
+            );
         }
     }
 }

@@ -1,18 +1,18 @@
 //! What a `[[queues]]` section adds to a group: a backlog that does not need members.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use keelmq_protocol::QoS;
 use serde::{Deserialize, Serialize};
 
 use crate::identity::{Identity, Principal};
-use crate::log::{Member, MemberId};
+use crate::log::Member;
 
 /// How many clients a backlog remembers.
 const MAX_KNOWN: usize = 256;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Declared {
     /// The section's `filter` names this backlog, so it collects all that matches.
     pub(crate) is_named: bool,
@@ -23,11 +23,9 @@ pub(crate) struct Declared {
     /// names collects only what one of them may read. Otherwise any client could have the broker
     /// store any topic.
     known: Vec<Known>,
-    /// The members that have done a job, and so are among the known already.
-    working: BTreeSet<MemberId>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Known {
     client: Principal,
     has_worked: bool,
@@ -48,19 +46,8 @@ impl Declared {
         self.known.iter().any(|it| it.has_worked && it.client.identity == *identity)
     }
 
-    pub(super) fn on_job_done(&mut self, member_id: MemberId, member: &Member) {
-        if self.working.insert(member_id) {
-            self.remember_member(member, true);
-        }
-    }
-
-    pub(super) fn on_left(&mut self, member_id: MemberId, member: &Member) {
-        let has_worked = self.working.remove(&member_id);
-        self.remember_member(member, has_worked);
-    }
-
     /// A member at QoS 0 has not asked that anything be kept.
-    fn remember_member(&mut self, member: &Member, has_worked: bool) {
+    pub(super) fn remember_member(&mut self, member: &Member, has_worked: bool) {
         if member.terms.options.qos > QoS::AtMostOnce {
             self.remember(member.principal(), has_worked);
         }
