@@ -38,13 +38,6 @@ impl<K: Ord, V> SortedList<K, V> {
         matches!(self, Self::Many { len: 0, .. })
     }
 
-    pub fn len(&self) -> usize {
-        match self {
-            Self::One(_) => 1,
-            Self::Many { len, .. } => *len,
-        }
-    }
-
     /// In the order of the keys. [`Self::for_each`] is faster.
     pub fn iter(&self) -> impl Iterator<Item = &(K, V)> {
         let (only, chunks) = match self {

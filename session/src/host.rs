@@ -14,7 +14,7 @@ use keelmq_storage::store::ProposerMail;
 
 use crate::access::AccessControl;
 use crate::publication::Publication;
-use crate::routes::{Headers, Recipients};
+use crate::routes::{Headers, Recipients, Width};
 use crate::shared::{Mail, MailSender, Mailbox, Shared};
 
 struct Readers(Arc<dyn AccessControl>);
@@ -37,6 +37,11 @@ impl Host for Shared {
             targets.relay_to(here).members.append(&mut recipients.list);
         }
         targets
+    }
+
+    fn count_recipients(&self, will: &Message) -> usize {
+        let Width { connections, queues } = self.routes.read().width(Headers::of(will));
+        connections + queues
     }
 
     fn allows_will(&self, author: &Principal, topic: &str) -> bool {

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use keelmq_storage::tally::Tally;
+
 use crate::access::AccessControl;
 
 /// All that a reload can change for connections.
@@ -22,6 +24,8 @@ pub struct Settings {
     pub max_topic_depth: usize,
     pub max_topic_aliases: u16,
     pub max_subscriptions: usize,
+    /// `max_sessions`, `max_total_subscriptions`, `max_retained_topics` and `max_delayed_messages`.
+    pub caps: Tally,
     pub max_inflight: u16,
     pub receive_maximum: u16,
     pub max_send_buffer: usize,

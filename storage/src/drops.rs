@@ -51,6 +51,8 @@ causes! {
     Blocked = "blocked",
     /// It was published at QoS 0, for a queue in a shard that was down.
     Unavailable = "unavailable",
+    /// There were too many retained topics or delayed messages to store it.
+    TooMany = "too_many",
 }
 
 /// Holds only the causes that have occurred, so most sessions pay nothing for it.

@@ -20,6 +20,11 @@ pub trait Host: Send + Sync {
     /// This node's own connections get it by a relay to `here`, once the targets are in the log.
     fn route_will(&self, will: &Message, here: Incarnation) -> Targets;
 
+    /// About how many connections and queues [`Self::route_will`] would find.
+    fn count_recipients(&self, _will: &Message) -> usize {
+        0
+    }
+
     /// Asked before [`Self::route_will`].
     fn allows_will(&self, _author: &Principal, _topic: &str) -> bool {
         true

@@ -44,6 +44,7 @@ pub mod query;
 pub mod request;
 pub mod route;
 pub mod session;
+pub mod tally;
 pub mod time;
 
 mod error;

@@ -10,6 +10,7 @@ use crate::ids::{ConnectionId, Cut, ProposerId, SessionHandle, ShardSet};
 use crate::query::{Answer, QueryId};
 use crate::route::{QueueSource, RouteChange};
 use crate::session::{Connected, Delivery, OtherUser};
+use crate::tally::Tally;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
@@ -42,6 +43,8 @@ pub enum Notice {
     /// The node must refuse publishes that match these sources. This replaces the shard's last
     /// list.
     Refuse(Vec<QueueSource>),
+    /// About how much the shard holds.
+    Tally(Tally),
 }
 
 /// Sends a leader's notices to the proposers, and its route changes to the host.

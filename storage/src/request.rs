@@ -11,6 +11,7 @@ use crate::message::Message;
 use crate::route::{QueueSource, Targets};
 use crate::session::{Change, Connect, Connected, Delivery, OtherUser, Progress, RetainedCursor};
 use crate::snapshot::{SnapshotCursor, SnapshotPage};
+use crate::tally::Tally;
 
 /// A connection's requests take effect in the order in which they are submitted, and a read sees
 /// every request that its worker has submitted before it.
@@ -161,12 +162,13 @@ pub struct Events {
     pub of_connections: Vec<(ConnectionId, Event)>,
     /// From now on, the worker must refuse publishes that match these sources of each shard.
     pub refusals: Vec<(ShardId, Vec<QueueSource>)>,
+    pub tallies: Vec<(ShardId, Tally)>,
 }
 
 impl Events {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.of_connections.is_empty() && self.refusals.is_empty()
+        self.of_connections.is_empty() && self.refusals.is_empty() && self.tallies.is_empty()
     }
 
     #[inline]

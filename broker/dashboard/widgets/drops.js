@@ -14,6 +14,7 @@ const MEANINGS = new Map(Object.entries({
   refused: 'The receiver answered with an error',
   slow_consumer: 'The receiver read too slowly',
   disk_full: 'The disk was low on space',
+  too_many: 'There were too many retained topics or delayed messages',
   unavailable: 'At QoS 0, for a shard that was unavailable',
   not_authorized: 'An ACL forbade it',
   purged: 'An operator purged the queue',

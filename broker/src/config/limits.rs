@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytesize::{ByteSize, GIB, KIB, MIB, PIB, TIB};
+use keelmq_storage::tally::Tally;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,10 @@ pub(super) type KeepAlive = Period<SECOND, { 65_535 * SECOND }>;
 /// The budget has to have room for this many of the largest packet: one that is read, one that is
 /// stored, one that is sent, and the other clients.
 const PACKETS_PER_BUDGET: usize = 4;
+
+/// Each takes about 500 bytes. So at their caps, the two together take three eighths of the memory.
+const MEMORY_PER_SESSION: usize = 4 << 10;
+const MEMORY_PER_SUBSCRIPTION: usize = 2 << 10;
 
 /// What clients may cost. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -58,6 +63,20 @@ pub struct Limits {
     /// Caps the subscriptions of each session.
     #[schemars(range(min = 1, max = 100_000_000))]
     pub max_subscriptions: usize,
+    /// Caps the subscriptions of all sessions together. Default: one for each 2 KiB of the
+    /// container's or machine's memory.
+    #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
+    pub max_total_subscriptions: Option<u64>,
+    /// Caps the persistent sessions, connected or not. Default: one for each 4 KiB of the container's
+    /// or machine's memory.
+    #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
+    pub max_sessions: Option<u64>,
+    /// Caps the topics that have a retained message.
+    #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
+    pub max_retained_topics: u64,
+    /// Caps the delayed messages that wait for their time.
+    #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
+    pub max_delayed_messages: u64,
     /// Caps the levels in a topic or filter.
     #[schemars(range(min = 1, max = 65_535))]
     pub max_topic_depth: usize,
@@ -104,6 +123,17 @@ impl Limits {
         self.max_client_memory.unwrap_or(default)
     }
 
+    /// The caps on what clients create, or their defaults on this machine.
+    pub(crate) fn caps(&self) -> Tally {
+        let fitting = |bytes_each: usize| (machine_memory_bytes() / bytes_each) as u64;
+        Tally {
+            sessions: self.max_sessions.unwrap_or(fitting(MEMORY_PER_SESSION)),
+            subscriptions: self.max_total_subscriptions.unwrap_or(fitting(MEMORY_PER_SUBSCRIPTION)),
+            retained: self.max_retained_topics,
+            delayed: self.max_delayed_messages,
+        }
+    }
+
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
         if self.max_client_memory.is_some_and(|bytes| bytes < self.min_client_memory()) {
             let least = ByteSize(self.min_client_memory() as u64);
@@ -130,6 +160,10 @@ impl Default for Limits {
             max_client_memory: None,
             max_connections: None,
             max_subscriptions: 10_000,
+            max_total_subscriptions: None,
+            max_sessions: None,
+            max_retained_topics: 100_000_000,
+            max_delayed_messages: 100_000_000,
             max_topic_depth: 128,
             max_topic_aliases: 64,
             connect_timeout: Duration::from_secs(10),

@@ -68,7 +68,8 @@ fn consumers_drain_a_volume_that_another_file_has_filled_even_after_a_restart() 
         if let Some(stop) = stop {
             broker.restart(stop).await;
         }
-        assert!(broker.status().await.low_on_space);
+        // The refusal may be that of a large queue, whose shard can notice first.
+        broker.status_where(|status| status.low_on_space).await;
 
         let mut worker = broker.connect(persistent(Version::V5, "worker")).await;
         expect_numbers(&mut worker, 0..stored).await;

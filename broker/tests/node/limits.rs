@@ -267,15 +267,20 @@ async fn max_session_expiry_caps_every_version() {
     broker.status_where(|status| status.sessions == 0).await;
 }
 
-const MAXIMA: [(&str, u64); 12] = [
+const MAXIMA: [(&str, u64); 17] = [
     ("max_packet_size", 256 << 20),
     ("max_queue_size", 1 << 50),
     ("max_queue_messages", 1_000_000_000_000),
     ("max_inflight", 65_535),
     ("receive_maximum", 65_535),
     ("max_send_buffer", 2 << 30),
+    ("max_client_memory", 1 << 40),
     ("max_connections", 100_000_000),
     ("max_subscriptions", 100_000_000),
+    ("max_total_subscriptions", 1_000_000_000_000),
+    ("max_sessions", 1_000_000_000_000),
+    ("max_retained_topics", 1_000_000_000_000),
+    ("max_delayed_messages", 1_000_000_000_000),
     ("max_topic_depth", 65_535),
     ("max_topic_aliases", 65_535),
     ("connect_timeout", 3600),

@@ -5,11 +5,14 @@ pub mod harness;
 #[path = "../soak/workloads.rs"]
 pub mod workloads;
 
+mod budget;
+mod caps;
 mod clients;
 mod clock;
 mod crashes;
 mod damage;
 mod delivery;
+mod fan_out;
 mod footprint;
 mod full_disk;
 mod large_messages;

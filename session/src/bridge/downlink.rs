@@ -8,7 +8,9 @@ use keelmq_storage::bridge::{RejectedIncoming, RejectionReason};
 use keelmq_storage::message::{Message, Parts};
 
 use super::client_tasks::ClientTasks;
-use crate::connection::{Connection, Paced, Pause, Session, Wait, check_depth, split_delay};
+use crate::connection::{
+    Connection, Pause, Session, Wait, WaitingPublish, check_depth, split_delay,
+};
 use crate::end::End;
 use crate::link::{Crossing, Link, Obstacle};
 use crate::worker::Worker;
@@ -32,8 +34,8 @@ pub(super) fn on_frame(
     };
     match (packet, flaw) {
         (Packet::Publish(publish), None) => {
-            if let Some(paced) = on_publish(connection, link, worker, publish, frame.len())? {
-                return Ok(Some(Wait::Publish(paced).into()));
+            if let Some(waiting) = on_publish(connection, link, worker, publish, frame.len())? {
+                return Ok(Some(Wait::Publish(waiting).into()));
             }
         }
         (Packet::Publish(publish), Some(why)) => {
@@ -55,7 +57,7 @@ fn on_publish(
     worker: &mut Worker,
     publish: Publish<'_>,
     len: usize,
-) -> Result<Option<Box<Paced>>, End> {
+) -> Result<Option<Box<WaitingPublish>>, End> {
     let remote = publisher.aliases.resolve(&publish)?.to_owned();
     if !may_take(session, worker, &publish) {
         return Ok(None);

@@ -9,7 +9,7 @@ use keelmq_storage::message::Message;
 use super::{Budget, Usage};
 use crate::time::Uptime;
 
-/// A connection may hold this much without an entry in a budget. Nearly all stay below it.
+/// This much is a part of what any connection costs, and not of a budget. Nearly all stay below it.
 pub(crate) const FREE_BYTES: usize = 2 << 10;
 
 /// A connection that waits for room asks again after this time, which looks for stalled peers.

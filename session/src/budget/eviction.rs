@@ -16,6 +16,9 @@ const SLOW_TIME: Duration = Duration::from_secs(60);
 /// After this wait, a packet may push out a slow peer, and go ahead of smaller packets.
 const LONG_WAIT: Duration = Duration::from_secs(10);
 
+/// By then the packet that got its room last has a rate, and is found if it is the slowest.
+const RELIEF_PERIOD: Duration = STALL_TIME.saturating_mul(2);
+
 const SWEEP_PERIOD: Duration = Duration::from_millis(100);
 
 /// How fast a peer works off what it holds.
@@ -71,13 +74,13 @@ impl Ledger {
         !stalled.is_empty()
     }
 
-    /// At most one slow peer goes in each [`STALL_TIME`], and it is the one that is furthest from its
+    /// At most one slow peer goes in each [`RELIEF_PERIOD`], and it is the one that is furthest from its
     /// end. So if all peers are slow, the others still finish.
     fn relieve_oldest(&mut self, now: Uptime) {
         let oldest = self.waiting.iter().min_by_key(|(place, _)| place.since);
         let is_due = |since: Uptime| since + LONG_WAIT <= now && self.sweeps.next_relief <= now;
         let Some((&place, &key)) = oldest.filter(|(place, _)| is_due(place.since)) else { return };
-        self.sweeps.next_relief = now + STALL_TIME;
+        self.sweeps.next_relief = now + RELIEF_PERIOD;
         let holders = self.entries.iter().filter(|(_, it)| it.place.is_none() && !it.is_evicted);
         let slowest = holders.map(|(key, it)| (it.progress.time_left(now), key)).max();
         if let Some((_, slowest)) = slowest.filter(|(time_left, _)| *time_left > SLOW_TIME) {

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::Usage;
-use super::account::LargeMessages;
+use super::account::{FREE_BYTES, LargeMessages};
 use super::eviction::{Progress, Sweeps};
 use crate::time::Uptime;
 
@@ -16,6 +16,9 @@ const SMALL_PACKET_BYTES: usize = 16 << 10;
 
 /// A larger one must leave room for this many more like it, so that smaller ones still find some.
 const SPARE_PACKETS: usize = 7;
+
+/// The heads of the packets that have no room yet may take this part of the limit.
+const HEADS_FRACTION: usize = 8;
 
 /// A send buffer may always grow to this.
 const MIN_SHARE_BYTES: usize = 64 << 10;
@@ -31,6 +34,7 @@ pub(super) struct Ledger {
     /// How many entries hold each large message, which counts once.
     holders: HashMap<(usize, usize), usize>,
     used_bytes: usize,
+    head_bytes: usize,
     arrivals: u64,
 }
 
@@ -42,8 +46,9 @@ pub(super) struct Place {
 }
 
 pub(super) struct Entry {
-    /// What it holds, apart from its large messages and its reservation.
+    /// What it holds, apart from its large messages, its reservation and [`FREE_BYTES`].
     own_bytes: usize,
+    head_bytes: usize,
     large: LargeMessages,
     storing_bytes: usize,
     /// The size of the packet that it has room for.
@@ -59,6 +64,7 @@ impl Ledger {
     pub(super) fn open(&mut self, waker: &Waker, now: Uptime) -> usize {
         self.entries.insert(Entry {
             own_bytes: 0,
+            head_bytes: 0,
             large: LargeMessages::default(),
             storing_bytes: 0,
             reserved_bytes: 0,
@@ -79,8 +85,11 @@ impl Ledger {
         let entry = &mut self.entries[key];
         let (own_bytes, large) = match entry.is_evicted {
             true => Default::default(),
-            false => (usage.held_bytes.saturating_sub(large.bytes()), large),
+            false => (usage.held_bytes.saturating_sub(large.bytes() + FREE_BYTES), large),
         };
+        let head_bytes = usage.head_bytes.min(own_bytes);
+        self.head_bytes += head_bytes;
+        self.head_bytes -= std::mem::replace(&mut entry.head_bytes, head_bytes);
         for message @ (_, bytes) in large.iter() {
             let holders = self.holders.entry(message).or_default();
             self.used_bytes += if *holders == 0 { bytes } else { 0 };
@@ -166,7 +175,12 @@ impl Ledger {
         self.used_bytes
     }
 
-    pub(super) fn room_bytes(&self) -> usize {
+    /// Any read may end in a head.
+    pub(super) fn room_for_heads_bytes(&self) -> usize {
+        self.room_bytes().min((self.limit_bytes / HEADS_FRACTION).saturating_sub(self.head_bytes))
+    }
+
+    fn room_bytes(&self) -> usize {
         self.soft_limit_bytes().saturating_sub(self.used_bytes)
     }
 

@@ -9,7 +9,8 @@
 //! | A packet waits for room | Connections that have stalled are closed, the heaviest first |
 //! | The limit is passed | The heaviest connections are closed, stalled or not |
 //!
-//! A packet gets all its room at once, so half-read packets cannot block each other.
+//! A packet gets all its room at once, and the heads of those that wait take only a small part of the
+//! budget. So half-read packets cannot block each other.
 
 mod account;
 mod eviction;
@@ -59,6 +60,8 @@ pub enum Pool {
 pub struct Usage {
     /// What closing the connection would free.
     pub(crate) held_bytes: usize,
+    /// The part of that which is the *head* of a packet that has no room yet.
+    pub(crate) head_bytes: usize,
     /// What it has passed to the store, which keeps that until it is committed.
     pub(crate) storing_bytes: usize,
     /// What the peer has yet to send or to read. If that stays as it is, the peer has stalled.
@@ -120,7 +123,8 @@ impl Budget {
         let outcome = change(ledger);
         ledger.enforce_limit();
         ledger.grant_waiting();
-        let read_bytes = (ledger.room_bytes() / READ_FRACTION).clamp(FREE_BYTES, READ_BYTES);
+        let read_bytes =
+            (ledger.room_for_heads_bytes() / READ_FRACTION).clamp(FREE_BYTES, READ_BYTES);
         if read_bytes != self.read_bytes() {
             self.read_bytes.store(read_bytes, Ordering::Relaxed);
         }
@@ -144,7 +148,7 @@ impl Default for Budgets {
 impl Usage {
     /// Of a peer that has to go on for this memory to be freed.
     pub fn awaiting_peer(bytes: usize) -> Self {
-        Self { held_bytes: bytes, storing_bytes: 0, due_bytes: bytes }
+        Self { held_bytes: bytes, due_bytes: bytes, ..Self::default() }
     }
 
     /// Of memory that waits for something other than the peer.
@@ -168,6 +172,7 @@ impl Add for Usage {
     fn add(self, other: Self) -> Self {
         Self {
             held_bytes: self.held_bytes + other.held_bytes,
+            head_bytes: self.head_bytes + other.head_bytes,
             storing_bytes: self.storing_bytes + other.storing_bytes,
             due_bytes: self.due_bytes + other.due_bytes,
         }

@@ -80,6 +80,19 @@ fn uploads_that_do_not_fit_together_all_finish_in_turn() {
 }
 
 #[test]
+fn the_heads_of_any_number_of_packets_leave_room_for_a_whole_one() {
+    let node = Node::new(64 * MIB);
+    let read_head = |_| {
+        let (mut account, bytes) = (Account::default(), node.budgets.clients.read_bytes());
+        node.settle(&mut account, Usage { head_bytes: bytes, ..Usage::awaiting_peer(bytes) }, &[]);
+        account
+    };
+    let mut all = Vec::from_iter((0..20_000).map(read_head));
+    assert!(all[0].reserve(&node.budgets.clients, 16 * MIB, Waker::noop(), node.now));
+    assert!(!all.iter_mut().any(Account::take_eviction));
+}
+
+#[test]
 fn stalled_uploads_go_only_when_another_needs_their_room() {
     let (mut node, mut all) = (Node::new(64 * MIB), uploads(2, 16 * MIB, 0));
     assert!((0..100).all(|_| node.step(&mut all) == (0, 0)));
@@ -122,7 +135,7 @@ fn past_the_limit_the_heaviest_go_first() {
         all.each_mut().map(Account::take_eviction),
         [false, true, false, false, false, false]
     );
-    assert_eq!(node.used(), 43 * MIB);
+    assert_eq!(node.used(), 43 * MIB - 5 * FREE_BYTES);
 }
 
 #[test]
@@ -143,7 +156,7 @@ fn a_message_counts_once_and_makes_each_of_its_holders_light() {
 fn a_send_buffer_gets_the_room_that_is_left_or_else_an_equal_share() {
     let node = Node::new(64 * MIB);
     let share = |node: &Node| node.settle(&mut Account::default(), Usage::awaiting_peer(MIB), &[]);
-    assert_eq!(share(&node), 44 * MIB);
+    assert_eq!(share(&node), 44 * MIB + FREE_BYTES);
     let _others = Vec::from_iter((0..9).map(|_| node.holder(5 * MIB, &[])));
     assert_eq!(share(&node), 3 * MIB);
 }

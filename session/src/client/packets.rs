@@ -47,13 +47,13 @@ impl ClientPackets {
         let now = &worker.now;
         match Packet::decode(frame, session.version) {
             Ok(Packet::Publish(ref publish)) => {
-                let paced = publisher.publish(session, worker, publish)?;
-                return Ok(match (paced, self.charge(worker, frame.len())) {
+                let waiting = publisher.publish(session, worker, publish)?;
+                return Ok(match (waiting, self.charge(worker, frame.len())) {
                     (None, None) => connection.backpressure(worker),
                     (None, Some(until)) => Some(Wait::RateLimit(until).into()),
-                    (Some(mut paced), until) => {
-                        paced.rate_limited_until = until;
-                        Some(Wait::Publish(paced).into())
+                    (Some(mut waiting), until) => {
+                        waiting.rate_limited_until = until;
+                        Some(Wait::Publish(waiting).into())
                     }
                 });
             }

@@ -15,14 +15,18 @@ use super::connect::{self, ConnectRequest};
 use super::packets::ClientPackets;
 use super::serving::{Expiry, Serving};
 use crate::budget::{Pool, Usage};
-use crate::connection::{Connection, Patience, Publisher, Session, Slices, yield_turn};
+use crate::connection::{
+    Connection, Patience, Publisher, Session, Slices, TopicLookup, yield_turn,
+};
 use crate::drive::Step;
 use crate::end::{EVICTED, End};
 use crate::login::Admission;
 use crate::shared::{Holder, Mail, Refusal};
 use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer};
-use crate::worker::{Announcement, Kind, Pending, Task, Worker};
+use crate::worker::{
+    Announcement, Kind, Pending, TOO_MANY_RETAINED, TOO_MANY_SESSIONS, Task, Worker,
+};
 
 const OTHER_USER: Violation = Violation::new(
     Reason::NotAuthorized,
@@ -47,9 +51,11 @@ pub(super) struct SessionClaim {
 
 enum State {
     Start,
-    /// For the user that a stored session belongs to. The store refuses another user anyway, but by
-    /// then the claim would have closed the owner's connection, or kept the owner from connecting.
-    AwaitOwner(Pending<Option<SessionReport>>),
+    /// To learn whether its will would only replace a retained message.
+    AwaitWillTopic(TopicLookup),
+    /// To learn whether a session is stored, and for which user. The store refuses another user anyway,
+    /// but by then the claim would have closed the owner's connection, or kept the owner from connecting.
+    AwaitStored(Pending<Option<SessionReport>>),
     /// For the previous connection on this node to release the session (MQTT-3.1.4-3).
     AwaitRelease(ConnectionId, Pending<()>),
     /// For the store to have few other connects to answer.
@@ -142,13 +148,14 @@ impl SessionClaim {
     fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
         loop {
             self.state = match &mut self.state {
-                State::Start => self.check_owner(worker)?,
-                State::AwaitOwner(report) => {
+                State::Start => self.look_up_will_topic(worker)?,
+                State::AwaitWillTopic(lookup) => {
+                    ready!(lookup.poll(cx))?.then_some(()).ok_or(TOO_MANY_RETAINED)?;
+                    self.look_up_session(worker)?
+                }
+                State::AwaitStored(report) => {
                     let stored = ready!(report.poll(cx))?;
-                    let user = &worker.clients.own(self.session.id).principal.identity.user;
-                    if stored.is_some_and(|stored| stored.user.as_deref() != user.as_deref()) {
-                        return Poll::Ready(Err(OTHER_USER.into()));
-                    }
+                    self.check_stored(stored, worker)?;
                     self.claim_client_id(worker)?
                 }
                 State::AwaitRelease(previous, released) => {
@@ -206,12 +213,38 @@ impl SessionClaim {
         connect::refusal(self.request.peer, end)
     }
 
-    fn check_owner(&mut self, worker: &mut Worker) -> Result<State, End> {
-        if !worker.access.has_users() || worker.settings.allow_takeover_across_users {
+    fn look_up_will_topic(&mut self, worker: &mut Worker) -> Result<State, End> {
+        let will = self.request.will.as_ref().map(|will| &will.message);
+        match will.filter(|will| !worker.has_room_to_retain(&will.parts())) {
+            Some(will) => Ok(State::AwaitWillTopic(TopicLookup::begin(worker, will.topic()))),
+            None => self.look_up_session(worker),
+        }
+    }
+
+    fn look_up_session(&mut self, worker: &mut Worker) -> Result<State, End> {
+        if !guards_owners(worker) && self.may_be_new(worker) {
             return self.claim_client_id(worker);
         }
         let client_id = self.session.client_id.to_string();
-        Ok(State::AwaitOwner(worker.requests.ask(|reply| Request::ReadSession(client_id, reply))))
+        Ok(State::AwaitStored(worker.requests.ask(|reply| Request::ReadSession(client_id, reply))))
+    }
+
+    fn check_stored(
+        &self,
+        stored: Option<SessionReport>,
+        worker: &mut Worker,
+    ) -> Result<(), Violation> {
+        let Some(stored) = stored else {
+            return self.may_be_new(worker).then_some(()).ok_or(TOO_MANY_SESSIONS);
+        };
+        let user = &worker.clients.own(self.session.id).principal.identity.user;
+        let is_owner = stored.user.as_deref() == user.as_deref();
+        (is_owner || !guards_owners(worker)).then_some(()).ok_or(OTHER_USER)
+    }
+
+    /// Whether the session is welcome even if none is stored yet.
+    fn may_be_new(&self, worker: &Worker) -> bool {
+        self.request.expiry_secs == 0 || worker.has_room_for_session()
     }
 
     fn claim_client_id(&mut self, worker: &mut Worker) -> Result<State, End> {
@@ -293,4 +326,9 @@ impl SessionClaim {
             client.outbound.open(&worker.now);
         }
     }
+}
+
+/// Whether a session may be taken up only by the user that it belongs to.
+fn guards_owners(worker: &Worker) -> bool {
+    worker.access.has_users() && !worker.settings.allow_takeover_across_users
 }

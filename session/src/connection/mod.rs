@@ -7,7 +7,6 @@
 mod aliases;
 mod commit;
 mod keep_alive;
-mod paced;
 mod patience;
 mod publish;
 mod replay;
@@ -16,7 +15,9 @@ mod scans;
 mod session;
 mod slices;
 mod subscribe;
+mod topic_lookup;
 mod wait;
+mod waiting_publish;
 
 use std::ops::ControlFlow;
 use std::task::{Context, Poll};
@@ -26,14 +27,16 @@ use keelmq_protocol::Reason;
 
 pub(crate) use self::commit::Commit;
 use self::keep_alive::KeepAlive;
-pub(crate) use self::paced::Paced;
 pub(crate) use self::patience::Patience;
 pub(crate) use self::publish::{Publisher, check_depth, split_delay};
+pub(crate) use self::replay::takes_from_backlog;
 pub(crate) use self::retained::PageRead;
 pub(crate) use self::session::{Peer, Session};
 pub(crate) use self::slices::{Slices, yield_turn};
 pub(crate) use self::subscribe::{Subscribing, Unsubscribing};
+pub(crate) use self::topic_lookup::TopicLookup;
 pub(crate) use self::wait::{Pause, Wait};
+pub(crate) use self::waiting_publish::WaitingPublish;
 use crate::budget::Usage;
 use crate::drive::{Step, Unread};
 use crate::end::End;

@@ -8,8 +8,8 @@ use keelmq_storage::message::Parts;
 use keelmq_storage::route::Delay;
 
 use super::aliases::Aliases;
-use super::paced::Paced;
 use super::session::Session;
+use super::waiting_publish::{self, WaitingPublish};
 use crate::end::End;
 use crate::publication::Publication;
 use crate::statistics::Counter;
@@ -49,14 +49,14 @@ impl Publisher {
         }
     }
 
-    /// Returns the publish if it has to wait for its turn.
+    /// Returns the publish if it has to wait.
     #[inline]
     pub(crate) fn publish(
         &mut self,
         session: &Session,
         worker: &mut Worker,
         publish: &Publish<'_>,
-    ) -> Result<Option<Box<Paced>>, End> {
+    ) -> Result<Option<Box<WaitingPublish>>, End> {
         Counter::PublishesReceived.add(1);
         let Publish { qos, retain, payload, .. } = *publish;
         let from = session.id;
@@ -103,18 +103,15 @@ impl Publisher {
             .and_then(|()| check_topic_text(topic))
             .and_then(|()| publish.properties.check(payload))
             .inspect_err(|why| warn_once(&mut self.has_warned_invalid, session, topic, why))
-            .and_then(|()| match delay_secs {
-                None => match worker.pace(from, incoming.headers()) {
-                    None => worker.publish(&incoming).map(|()| None),
-                    Some(turn) => Ok(Some(Paced::new(turn, &incoming, survives))),
-                },
-                Some(secs) => {
+            .and_then(|()| {
+                let delay = delay_secs.map(|secs| {
                     let due = worker.shell.latest_time().after_secs(secs);
                     let author = worker.clients.own(from).principal.clone();
-                    let delay = Delay { due, expiry_secs: publish.expiry_secs, author };
-                    worker.delay(&incoming, delay).map(|()| None)
-                }
-            });
+                    Box::new(Delay { due, expiry_secs: publish.expiry_secs, author })
+                });
+                waiting_publish::begin(worker, &incoming, delay)
+            })
+            .map(|gate| gate.map(|gate| WaitingPublish::new(gate, &incoming, survives)));
         outcome.or_else(|why| refuse(worker, why))
     }
 }

@@ -81,6 +81,9 @@ impl Session {
     pub(crate) fn resume(&mut self, worker: &mut Worker, connected: &mut Connected) {
         (self.handle, self.is_persistent) = (connected.handle, connected.persistent);
         let client = worker.clients.own(self.id);
+        if !connected.persistent {
+            client.subscriptions.count_in(worker.shared.unstored_subscriptions.clone());
+        }
         client.inbound.resume(connected.received.drain(..));
         let begun = std::mem::take(&mut connected.begun);
         client.outbound.resume(connected.persistent, begun, &worker.now);

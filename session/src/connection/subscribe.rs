@@ -9,6 +9,7 @@ use keelmq_protocol::{
     Terms, UnsubAck, Unsubscribe, Violation, depth, is_safe_in_property,
 };
 use keelmq_storage::session::{Change, Replay, RetainedCursor, Subscription};
+use keelmq_storage::tally::subscription_weight;
 
 use super::commit::Commit;
 use super::publish::TOO_DEEP;
@@ -133,15 +134,17 @@ impl Subscribing {
 
     fn grant_slice(&mut self, session: &mut Session, worker: &mut Worker) -> SubscribeState {
         let (mut granted, mut stored, mut replays) = (Vec::new(), Vec::new(), Vec::new());
+        let mut uncommitted = 0;
         for (filter, terms) in self.filters.next_slice() {
-            let (subscription, replay) = match grant(session, worker, filter, terms) {
-                Ok(grant) => grant,
-                Err(Violation { reason, detail }) => {
-                    self.suback.reasons.push(reason);
-                    self.suback.reason_string = Some(detail);
-                    continue;
-                }
-            };
+            let (subscription, replay) =
+                match grant(session, worker, filter, terms, &mut uncommitted) {
+                    Ok(grant) => grant,
+                    Err(Violation { reason, detail }) => {
+                        self.suback.reasons.push(reason);
+                        self.suback.reason_string = Some(detail);
+                        continue;
+                    }
+                };
             self.suback.reasons.push(Reason::granted(terms.options.qos));
             if let Some(replay) = replay {
                 replays.push(Change::Replay(subscription.clone().into(), replay.into()));
@@ -237,11 +240,13 @@ fn poll_turn(task: &mut Option<Task>, worker: &mut Worker, cx: &Context<'_>) -> 
 }
 
 /// Checks one filter and counts it against the limits. Decides whether it gets retained messages.
+/// `uncommitted` is the weight of the new subscriptions of this slice that go to the store.
 fn grant(
     session: &Session,
     worker: &mut Worker,
     filter: Box<str>,
     terms: Terms,
+    uncommitted: &mut u64,
 ) -> Result<(Subscription, Option<Replay>), Violation> {
     let parsed = Filter::parse(&filter)?;
     // A group's dead letters carry its name to other clients, in a property.
@@ -260,7 +265,12 @@ fn grant(
         let detail = "the client may read no topic that the filter matches";
         return Err(Violation::new(Reason::NotAuthorized, detail));
     }
-    let old = client.subscriptions.insert(filter.clone(), terms);
+    if client.subscriptions.get(&filter).is_none() {
+        worker.check_room_for_subscription(&filter, *uncommitted)?;
+        let is_stored = session.is_persistent || takes_from_backlog(&filter);
+        *uncommitted += if is_stored { subscription_weight(&filter) } else { 0 };
+    }
+    let old = worker.clients.own(session.id).subscriptions.insert(filter.clone(), terms);
     // At QoS 0 the store stops queueing for this filter. The direct route must take over before
     // that is committed, since the flow may not be interrupted (MQTT-3.8.4-4).
     if old.is_some() && terms.options.qos == QoS::AtMostOnce {
@@ -296,7 +306,7 @@ fn check_limits(
         let detail = "the session's filters exceed 1 KiB times limits.max_subscriptions";
         return Err(Violation::new(Reason::QuotaExceeded, detail));
     }
-    if known.count() >= limits.max_subscriptions {
+    if known.len() >= limits.max_subscriptions {
         let detail = "the session has as many subscriptions as limits.max_subscriptions allows";
         return Err(Violation::new(Reason::QuotaExceeded, detail));
     }

@@ -2,10 +2,10 @@
 
 use std::task::{Context, Poll};
 
-use super::paced::Paced;
 use super::retained::PageRead;
 use super::session::Session;
 use super::subscribe::{Subscribing, Unsubscribing};
+use super::waiting_publish::WaitingPublish;
 use crate::budget::Usage;
 use crate::end::End;
 use crate::shared::Mail;
@@ -29,8 +29,7 @@ pub(crate) enum Wait {
     CatchUp(Pending<()>),
     /// For the time at which it is within its rate limits again.
     RateLimit(Uptime),
-    /// For the turn of a publish with many recipients.
-    Publish(Box<Paced>),
+    Publish(Box<WaitingPublish>),
     Subscribe(Subscribing),
     Unsubscribe(Unsubscribing),
     Retained(PageRead),
@@ -65,7 +64,7 @@ impl Wait {
             }
             Self::CatchUp(caught_up) => caught_up.poll(cx).is_ready(),
             Self::RateLimit(until) => is_closing || *until <= now,
-            Self::Publish(paced) => return paced.poll(session, worker, cx),
+            Self::Publish(waiting) => return waiting.poll(session, worker, cx),
             Self::Subscribe(subscribing) => return subscribing.poll(session, worker, cx),
             Self::Unsubscribe(unsubscribing) => return unsubscribing.poll(session, worker, cx),
             Self::Retained(page) => return page.poll(session, worker, cx),
@@ -90,7 +89,7 @@ impl Wait {
 
     pub(super) fn usage(&self) -> Usage {
         Usage::holding(match self {
-            Self::Publish(paced) => paced.bytes(),
+            Self::Publish(waiting) => waiting.bytes(),
             Self::Subscribe(subscribing) => subscribing.bytes(),
             Self::Unsubscribe(unsubscribing) => unsubscribing.bytes(),
             _ => 0,

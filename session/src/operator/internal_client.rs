@@ -13,7 +13,6 @@ use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::message::Message;
 
 use crate::outbound::Outbound;
-use crate::publication::Publication;
 use crate::routes::Subscriber;
 use crate::statistics::Counter;
 use crate::wire::Encoder;
@@ -134,8 +133,7 @@ impl InternalClient {
     fn publish_one(&self, worker: &mut Worker, message: &Message) -> Result<(), Violation> {
         Counter::PublishesReceived.add(1);
         let answer = worker.clients.own(self.id).inbound.admit(QoS::AtLeastOnce, PacketId::MIN)?;
-        let (topic, publication) = (message.topic(), Publication::of(message));
-        worker.publish(&Incoming { from: self.id, topic, publication, answer, claim: None })
+        worker.publish(&Incoming::of(self.id, message, answer, None))
     }
 
     fn route(&self, worker: &mut Worker, terms: Option<Terms>) -> Option<Announcement> {

@@ -40,7 +40,7 @@ pub fn report(worker: &mut Worker, id: ConnectionId) -> Option<ConnectionReport>
         report: SessionReport {
             user: principal.identity.user.as_deref().map(String::from),
             connected: true,
-            subscriptions: subscriptions.count(),
+            subscriptions: subscriptions.len(),
             queued: outbound.window.len() as u64,
             queued_bytes: outbound.backlog_bytes() as u64,
             inflight: outbound.window.in_flight() as u64,
@@ -96,7 +96,7 @@ pub fn statistics(worker: &mut Worker) -> Statistics {
     let mut totals = Totals { drops: worker.clients.drops(), ..Totals::default() };
     for client in worker.clients.iter_mut().filter(|client| client.has_clean_session()) {
         totals.sessions += 1;
-        totals.subscriptions += client.subscriptions.count() as u64;
+        totals.subscriptions += client.subscriptions.len() as u64;
     }
     let latency = worker.requests.stopwatch.latency;
     Statistics { totals, traffic: Traffic::of_this_thread(), latency }

@@ -341,6 +341,7 @@ impl Outbound {
         let (buffer, unacknowledged_bytes) = (&self.encoder.buffer, self.window.slot_bytes());
         let waiting_bytes = self.unsent_bytes + unacknowledged_bytes;
         Usage {
+            head_bytes: 0,
             held_bytes: buffer.held_bytes() + waiting_bytes + self.encoder.alias_bytes as usize,
             storing_bytes: 0,
             due_bytes: buffer.len() + waiting_bytes,

@@ -147,15 +147,11 @@ impl Others {
     }
 
     fn edit_group(&mut self, name: &str, turn: &Turn, edit: &GroupEdit) {
-        let found = self.groups.binary_search_by(|group| group.name().cmp(name));
-        let index = found.unwrap_or_else(|index| {
-            self.groups.reserve_exact(1);
-            self.groups.insert(index, Group::new(name, turn.clone()));
-            index
-        });
-        self.groups[index].apply(edit);
-        if self.groups[index].is_empty() {
-            self.groups.remove(index);
+        let mut group =
+            self.groups.remove(name).unwrap_or_else(|| Group::new(name, turn.clone()).into());
+        group.apply(edit);
+        if !group.is_empty() {
+            self.groups.set(name.into(), Some(group));
         }
     }
 

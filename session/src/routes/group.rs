@@ -18,7 +18,7 @@ use crate::access::AccessControl;
 pub(super) const STREAMS: &str = "";
 
 pub(super) struct Group {
-    name: Box<str>,
+    is_streams: bool,
     connected: SortedList<Subscriber, Membership>,
     /// A shared subscription has one backlog, or two while a new one replaces the old.
     backlogs: SmallVec<[QueueKey; 1]>,
@@ -45,11 +45,7 @@ pub(super) struct Unauthorized;
 impl Group {
     pub(super) fn new(name: &str, turn: Turn) -> Self {
         let (connected, backlogs) = Default::default();
-        Self { name: name.into(), connected, backlogs, turn }
-    }
-
-    pub(super) fn name(&self) -> &str {
-        &self.name
+        Self { is_streams: name == STREAMS, connected, backlogs, turn }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -77,7 +73,7 @@ impl Group {
         direct: &mut Vec<(ConnectionId, Grant)>,
         targets: &mut Targets,
     ) -> Result<(), Unauthorized> {
-        if &*self.name == STREAMS {
+        if self.is_streams {
             for backlog in &self.backlogs {
                 // While a stream's filter changes, both the old and the new may match.
                 if !targets.backlogs.contains(backlog) {

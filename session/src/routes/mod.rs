@@ -56,8 +56,7 @@ struct Others {
     wide_queues: u32,
     /// The other nodes with such connections, and whether any of those takes all messages.
     nodes: ThinVec<(Incarnation, bool)>,
-    /// Sorted by name.
-    groups: ThinVec<Group>,
+    groups: SortedList<Box<str>, Box<Group>>,
 }
 
 /// The connections of each pattern that matches a topic.
@@ -139,7 +138,10 @@ impl Routes {
             for (node, _) in route.nodes.iter().filter(|(_, all)| *all || qos == QoS::AtMostOnce) {
                 targets.relay_to(*node).to_subscribers = true;
             }
-            for group in &route.groups {
+            if route.groups.is_empty() {
+                return;
+            }
+            for (_, group) in route.groups.iter() {
                 let picked =
                     group.pick(headers, self.access.as_deref(), &mut recipients.list, &mut targets);
                 recipients.unauthorized += u64::from(picked.is_err());

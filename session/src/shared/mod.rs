@@ -7,7 +7,7 @@ mod registry;
 mod service;
 mod sys_topics;
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 pub(crate) use self::large_queues::LargeQueues;
@@ -36,6 +36,8 @@ pub struct Shared {
     pub(crate) mailboxes: Arc<[Mailbox]>,
     /// How many workers have too many copies of messages that they have yet to write.
     pub(crate) backed_up_workers: AtomicUsize,
+    /// The weight of the subscriptions that no shard counts: the ordinary ones of clean sessions.
+    pub(crate) unstored_subscriptions: Arc<AtomicU64>,
     pub(crate) access: CurrentAccess,
     /// When the node last warned of a retained message that would block subscribers.
     pub(crate) warned_of_retained_at: Mutex<Option<Uptime>>,
@@ -75,6 +77,7 @@ impl Shared {
             is_clustered,
             mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
             backed_up_workers: 0.into(),
+            unstored_subscriptions: Arc::default(),
             access: CurrentAccess {
                 restricts_topics: access.restricts_topics().into(),
                 rules: access.into(),

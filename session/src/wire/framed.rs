@@ -91,7 +91,8 @@ impl<S: Stream> Framed<S> {
         let unflushed = Usage::awaiting_peer(if self.is_unflushed { UNFLUSHED_BYTES } else { 0 });
         let due_bytes = self.unfinished_bytes().map_or(0, |bytes| bytes - self.unused.len());
         let held_bytes = if self.account.has_reservation() { 0 } else { self.unused.capacity() };
-        unflushed + Usage { held_bytes, storing_bytes: 0, due_bytes }
+        let head_bytes = if due_bytes > 0 { held_bytes } else { 0 };
+        unflushed + Usage { held_bytes, head_bytes, storing_bytes: 0, due_bytes }
     }
 
     /// For a connection that reads no more.

@@ -4,6 +4,7 @@
 //! worker, and mails it to the other workers. Each subscriber then writes to its stream once for
 //! all that has gathered. Requests for the store gather in the same way. Start at `publish`.
 
+mod caps;
 mod clients;
 mod copies;
 mod fan_out;
@@ -24,6 +25,8 @@ use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::{Event, Events, Request};
 use keelmq_storage::store::StoreClient;
 
+use self::caps::Tallies;
+pub(crate) use self::caps::{TOO_MANY_RETAINED, TOO_MANY_SESSIONS};
 pub(crate) use self::clients::{Client, Clients, Kind};
 use self::fan_out::FanOut;
 use self::pacer::Pacer;
@@ -68,6 +71,7 @@ pub struct Worker {
     /// When the running connection has to look again whether it may go on.
     come_back_at: Option<Uptime>,
     large_queues: LargeQueues,
+    tallies: Tallies,
     index: usize,
     /// Kept only for their capacity.
     mails: Vec<Mail>,
@@ -96,6 +100,7 @@ impl Worker {
             is_backed_up: false,
             come_back_at: None,
             large_queues: LargeQueues::default(),
+            tallies: Tallies::default(),
             store,
             events: Events::default(),
             index,
@@ -278,6 +283,7 @@ impl Worker {
         let mut events = std::mem::take(&mut self.events);
         self.store.take_events(&mut events);
         events.refusals.drain(..).for_each(|(shard, queues)| self.large_queues.set(shard, queues));
+        self.tallies.update(&mut events.tallies);
         events.of_connections.iter().for_each(|(to, event)| self.on_event(*to, event));
         events.of_connections.clear();
         self.events = events;

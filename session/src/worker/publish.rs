@@ -55,7 +55,16 @@ pub(crate) struct Incoming<'a> {
     pub(crate) claim: Option<(SessionHandle, PacketId)>,
 }
 
-impl Incoming<'_> {
+impl<'a> Incoming<'a> {
+    pub(crate) fn of(
+        from: ConnectionId,
+        message: &'a Message,
+        answer: Option<Answer>,
+        claim: Option<(SessionHandle, PacketId)>,
+    ) -> Self {
+        Self { from, topic: message.topic(), publication: Publication::of(message), answer, claim }
+    }
+
     #[inline]
     pub(crate) fn headers(&self) -> Headers<'_> {
         let Parts { qos, retain, .. } = self.publication.parts;
@@ -92,15 +101,35 @@ impl Worker {
     }
 
     /// Stores a message that is to be published later. An error is a refusal.
-    pub(crate) fn delay(&mut self, incoming: &Incoming<'_>, delay: Delay) -> Result<(), Violation> {
+    pub(crate) fn delay(
+        &mut self,
+        incoming: &Incoming<'_>,
+        delay: Box<Delay>,
+    ) -> Result<(), Violation> {
+        if let Err(why) = self.check_room_for_delayed() {
+            return self.refuse_at_cap(incoming, why);
+        }
         self.fan_out.recipients.list.clear();
-        self.store(incoming, Targets { delay: Some(Box::new(delay)), ..Targets::default() }, 1)
+        self.store(incoming, Targets { delay: Some(delay), ..Targets::default() }, 1)
+    }
+
+    /// Counts a publish that a cap keeps from being stored. It is refused unless its QoS is 0.
+    #[cold]
+    pub(crate) fn refuse_at_cap(
+        &mut self,
+        incoming: &Incoming<'_>,
+        why: Violation,
+    ) -> Result<(), Violation> {
+        let (client, topic) =
+            (&*self.clients.own(incoming.from).principal.client_id, incoming.topic);
+        tracing::warn!(client, topic, detail = why.detail, "did not store a publish");
+        self.clients.count_drops(DropCause::TooMany, 1);
+        incoming.answer.map_or(Ok(()), |_| Err(why))
     }
 
     /// Publishes for a connection, with nobody to tell of the outcome.
     pub(crate) fn publish_unanswered(&mut self, from: ConnectionId, message: &Message) {
-        let (topic, publication) = (message.topic(), Publication::of(message));
-        _ = self.publish(&Incoming { from, topic, publication, answer: None, claim: None });
+        _ = self.publish(&Incoming::of(from, message, None, None));
         self.end_turn();
     }
 

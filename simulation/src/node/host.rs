@@ -58,6 +58,10 @@ impl Host for Recording {
         self.host.route_will(will, here)
     }
 
+    fn count_recipients(&self, will: &Message) -> usize {
+        self.host.count_recipients(will)
+    }
+
     fn allows_will(&self, author: &Principal, topic: &str) -> bool {
         self.host.allows_will(author, topic)
     }

@@ -7,6 +7,7 @@ use keelmq_protocol::QoS;
 use keelmq_session::link::{Plan, TopicMap, TopicRule};
 use keelmq_session::settings::{Policy, Settings};
 use keelmq_storage::policy::{Declaration, Overflow, Policies, Quota};
+use keelmq_storage::tally::Tally;
 
 use super::login::OpenAccess;
 use crate::layout::Layout;
@@ -73,6 +74,12 @@ impl Setup {
             max_topic_depth: 100,
             max_topic_aliases: 16,
             max_subscriptions: 100,
+            caps: Tally {
+                sessions: 1000,
+                subscriptions: 100_000,
+                retained: 1000,
+                delayed: 100_000,
+            },
             // More than a run has, so that a clean session's messages never wait behind a PINGRESP.
             max_inflight: 4096,
             receive_maximum: 64,

@@ -59,6 +59,10 @@ fn a_backup_fails_if_a_leader_dies_and_the_next_one_is_whole() {
     });
     assert!(matches!(failed, Err(backup::Error::Shard { .. })), "{failed:?}");
 
+    // The first new leader has failed it, and the election of another would fail the next.
+    world.wait("a shard has no new leader", |world| {
+        world.status(0).shards.iter().all(|it| it.leader.as_deref().is_some_and(|it| it != "1"))
+    });
     let archive = back_up(&mut world, |_, _| ()).unwrap();
     assert_eq!(queued_after_restore(&world, &archive, &subscribers), [1; 3]);
 }

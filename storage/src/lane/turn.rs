@@ -10,6 +10,7 @@ use super::replication::Replication;
 use crate::error::StoreError;
 use crate::ids::{ShardId, ShardSet};
 use crate::notice::NoticeSink;
+use crate::replica::WillPacer;
 use crate::request::Events;
 use crate::store::LaneInput;
 use crate::time::{ClockReading, Timestamp};
@@ -20,11 +21,15 @@ const MAX_ROUNDS: usize = 6;
 
 const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How often a shard whose wills have to wait asks again.
+const PACING_INTERVAL: Duration = Duration::from_millis(1);
+
 /// After an error it must be dropped. What it has not answered may or may not be stored.
 pub struct Lane<R> {
     context: LaneContext,
     replication: R,
     checkpoints: CheckpointSchedule,
+    will_pacer: WillPacer,
     /// The shards that have a deadline, and by shard when that is.
     timed: ShardSet,
     deadlines: [Timestamp; 64],
@@ -41,6 +46,7 @@ impl<R: Replication> Lane<R> {
     pub fn new(context: LaneContext, replication: R) -> Self {
         Self {
             checkpoints: CheckpointSchedule::new(&context),
+            will_pacer: WillPacer::default(),
             timed: ShardSet::default(),
             deadlines: [Timestamp::default(); 64],
             next_housekeeping: context.time.now,
@@ -68,6 +74,7 @@ impl<R: Replication> Lane<R> {
     /// Does what is due, and returns how long the lane can wait if nothing wakes it.
     pub fn step(&mut self, time: ClockReading, uptime: Duration) -> Result<Duration, StoreError> {
         (self.context.time, self.context.uptime) = (time, uptime);
+        (self.will_pacer.uptime, self.will_pacer.is_off) = (uptime, self.is_settling);
         self.checkpoints.release(&mut self.replication, &self.context);
 
         self.take_inputs()?;
@@ -174,11 +181,11 @@ impl<R: Replication> Lane<R> {
             replica.report_overflows(&mut store.overflow_log(), time.now);
             replica.retry_deferred(time.now, &mut sink);
         }
-        if may_forward {
-            replica.forward(proposer, store.host());
-        }
-        replica.watch_queues(is_housekeeping, &mut sink);
-        if let Some(deadline) = replica.deadline().filter(|_| !self.is_settling) {
+        let is_paced = may_forward && replica.forward(proposer, store.host(), &mut self.will_pacer);
+        replica.tell_of_growth(is_housekeeping, &mut sink);
+        let paced_until = is_paced.then(|| time.now.after(PACING_INTERVAL));
+        let deadline = replica.deadline().into_iter().chain(paced_until).min();
+        if let Some(deadline) = deadline.filter(|_| !self.is_settling) {
             self.timed.insert(shard);
             self.deadlines[shard.index()] = deadline;
         }

@@ -206,6 +206,7 @@ impl Proposer {
             }
             Notice::Cut(cut) => self.cuts.pass_on(&mut self.pipeline, cut),
             Notice::Refuse(sources) => self.events.refusals.push((shard, sources)),
+            Notice::Tally(tally) => self.events.tallies.push((shard, tally)),
         }
     }
 

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::will_pacer::WillPacer;
 use crate::host::Host;
 use crate::ids::{Incarnation, ProposerId, ShardId, ShardSet};
 use crate::log::{Command, OutboxEntry, OutboxSeq};
@@ -83,14 +84,24 @@ impl Forwarder {
         self.accepted = accepted;
     }
 
-    /// Proposes the new entries of the outbox to their targets.
-    pub(crate) fn forward(&mut self, shard: &Shard, proposer: &mut Proposer, host: &dyn Host) {
-        let (source, outbox) = (shard.id(), shard.outbox());
-        if outbox.last() <= self.forwarded {
-            return;
+    /// Proposes the new entries of the outbox to their targets. Returns whether some wait for `pacer`.
+    pub(crate) fn forward(
+        &mut self,
+        shard: &Shard,
+        proposer: &mut Proposer,
+        host: &dyn Host,
+        pacer: &mut WillPacer,
+    ) -> bool {
+        if shard.outbox().last() <= self.forwarded {
+            return false;
         }
-        self.route_new(shard, proposer, host);
+        self.route_new(shard, proposer, host, pacer);
+        self.forward_routed(shard, proposer);
+        self.routed < shard.outbox().last()
+    }
 
+    fn forward_routed(&mut self, shard: &Shard, proposer: &mut Proposer) {
+        let (source, outbox) = (shard.id(), shard.outbox());
         let unrouted = outbox.after(self.forwarded).find(|(_, it)| it.unrouted().is_some());
         let (first, last) = (self.forwarded + 1, unrouted.map_or(outbox.last(), |it| it.0 - 1));
         if last < first {
@@ -144,10 +155,20 @@ impl Forwarder {
     /// Proposes targets for the wills, delayed messages and dead letters that have none. Each is
     /// forwarded only once its targets are in the log, or the next leader could pick a second
     /// member of a group.
-    fn route_new(&mut self, shard: &Shard, proposer: &mut Proposer, host: &dyn Host) {
+    fn route_new(
+        &mut self,
+        shard: &Shard,
+        proposer: &mut Proposer,
+        host: &dyn Host,
+        pacer: &mut WillPacer,
+    ) {
         let (pipeline, publishes) = proposer.for_leader();
         for (number, item) in shard.outbox().after(self.routed) {
             let Some(will) = item.unrouted() else { continue };
+            if !pacer.admits(shard.id(), host.count_recipients(&will.message)) {
+                self.routed = number - 1;
+                return;
+            }
             let targets = Box::new(route_will(will, pipeline.batcher.id.incarnation(), host));
             let retained_in = targets
                 .retain

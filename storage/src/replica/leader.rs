@@ -16,6 +16,7 @@ use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink};
 use crate::route::RouteChange;
 use crate::session::Delivery;
 use crate::shard::{Effects, Shard, queue_name};
+use crate::tally::Tally;
 use crate::time::Timestamp;
 
 /// How often the connects that wait for a session's chores are tried again all the same. That makes
@@ -34,6 +35,8 @@ pub(crate) struct LeaderState {
     retry_at: Timestamp,
     /// How many messages have met a full queue since the last report, and the last such queue.
     overflowed: Option<(u64, QueueId)>,
+    /// As the proposers have been told.
+    tally: Option<Tally>,
 }
 
 impl LeaderState {
@@ -48,6 +51,7 @@ impl LeaderState {
         let applied = shard.incarnations.last_batch(proposer);
         sink.send(proposer, Notice::Resumed(applied));
         sink.send(proposer, Notice::Refuse(self.pressure.refusing.clone()));
+        sink.send(proposer, Notice::Tally(shard.tally()));
         for DeliveryCursor { handle, next } in cursors {
             let Some(session) = shard.sessions.held_by(handle) else {
                 sink.send(proposer, Notice::TakenOver(handle.connection));
@@ -66,6 +70,21 @@ impl LeaderState {
         self.forwarder.accept(proposer, applied);
         self.forwarder.acknowledge(shard.outbox(), sink);
         Ok(())
+    }
+
+    /// A small change waits for the housekeeping.
+    #[inline]
+    pub(super) fn tell_tally(
+        &mut self,
+        tally: Tally,
+        is_housekeeping: bool,
+        sink: &mut impl NoticeSink,
+    ) {
+        let is_due = |told| tally != told && (is_housekeeping || tally.has_drifted_from(told));
+        if self.tally.is_none_or(is_due) {
+            self.tally = Some(tally);
+            sink.broadcast(|| Notice::Tally(tally));
+        }
     }
 
     pub(super) fn retry_deferred(&mut self, now: Timestamp, sink: &mut impl NoticeSink) {

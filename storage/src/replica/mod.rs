@@ -12,6 +12,7 @@ mod overflow_log;
 mod pressure;
 mod ticker;
 mod transfer;
+mod will_pacer;
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ use self::leader::{LeaderEffects, LeaderState};
 pub(crate) use self::overflow_log::OverflowLog;
 use self::transfer::SnapshotTransfer;
 pub use self::transfer::{Chunk, TransferError, wipe};
+pub(crate) use self::will_pacer::WillPacer;
 use crate::admin::Totals;
 use crate::disk::Family;
 use crate::error::StoreError;
@@ -343,11 +345,15 @@ impl Replica {
         self.leader.iter_mut().for_each(|leader| leader.retry_deferred(now, sink));
     }
 
-    /// Proposes the new entries of the outbox to their targets.
-    pub(crate) fn forward(&mut self, proposer: &mut Proposer, host: &dyn Host) {
-        if let Some(leader) = &mut self.leader {
-            leader.forwarder.forward(&self.shard, proposer, host);
-        }
+    /// Proposes the new entries of the outbox to their targets. Returns whether some wait for `pacer`.
+    pub(crate) fn forward(
+        &mut self,
+        proposer: &mut Proposer,
+        host: &dyn Host,
+        pacer: &mut WillPacer,
+    ) -> bool {
+        let Some(leader) = &mut self.leader else { return false };
+        leader.forwarder.forward(&self.shard, proposer, host, pacer)
     }
 
     /// Takes an [`Output::Done`](crate::proposer::Output::Done). Returns what the proposers are to
@@ -362,11 +368,12 @@ impl Replica {
         leader.forwarder.on_done(&self.shard, task, proposer)
     }
 
-    /// Tells the proposers when a queue begins or ceases to refuse publishes.
+    /// Tells the proposers how much the shard holds, and which queues refuse publishes.
     #[inline]
-    pub(crate) fn watch_queues(&mut self, is_housekeeping: bool, sink: &mut impl NoticeSink) {
+    pub(crate) fn tell_of_growth(&mut self, is_housekeeping: bool, sink: &mut impl NoticeSink) {
         if let Some(leader) = &mut self.leader {
             leader.pressure.watch(&self.shard, &self.storage.replica_space, is_housekeeping, sink);
+            leader.tell_tally(self.shard.tally(), is_housekeeping, sink);
         }
     }
 

@@ -48,7 +48,7 @@ pub(crate) use self::inspect::{
 pub(crate) use self::outbox::{Outbox, OutboxItem};
 pub(crate) use self::queue::{Body, Entry, Queue, REFERENCES};
 pub(crate) use self::retained::{read_retained, retained_key, timer_of};
-pub(crate) use self::session::{Record, RecordedWill, WILL};
+pub(crate) use self::session::{Record, RecordedWill, WILL, ordinary_pattern};
 pub(crate) use self::state::Shard;
 pub(crate) use self::stored::{Header, StoredInflight};
 pub(crate) use self::tables::{Layers, Tables};

@@ -20,6 +20,7 @@ use crate::error::StoreError;
 use crate::format::{self, decode, encode, with_added_fields};
 use crate::ids::{Cut, QueueId, ShardId};
 use crate::session::Subscription;
+use crate::tally::Tally;
 use crate::time::Timestamp;
 
 pub(crate) struct Shard {
@@ -157,6 +158,16 @@ impl Shard {
     }
 
     /// Whether it holds no session and no message.
+    #[inline]
+    pub(crate) fn tally(&self) -> Tally {
+        Tally {
+            sessions: self.sessions.counts.persistent_weight,
+            subscriptions: self.subscriptions.weight,
+            retained: self.retained.len,
+            delayed: self.delayed.len,
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.sessions.is_empty()
             && self.backlogs.iter().all(|it| it.queue.all.len == 0)

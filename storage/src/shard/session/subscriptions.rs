@@ -17,6 +17,7 @@ use crate::shard::context::ShardContext;
 use crate::shard::effects::{Effects, NoEffects};
 use crate::shard::slice::{KEY_UNITS, Slice};
 use crate::shard::tables::Tables;
+use crate::tally::subscription_weight;
 
 #[derive(Default)]
 pub(crate) struct Subscriptions {
@@ -26,6 +27,8 @@ pub(crate) struct Subscriptions {
     pub(crate) ended: BTreeMap<QueueId, Vec<Box<str>>>,
     /// How many there are, of any kind.
     pub(crate) len: u64,
+    /// It includes those of ended sessions, which still take memory.
+    pub(crate) weight: u64,
     /// Kept only for its capacity.
     pub(crate) matches: Vec<(QueueId, Terms)>,
 }
@@ -73,7 +76,10 @@ impl Subscriptions {
     ) {
         let id = session.inflight.queue.owner;
         self.index(context, id, &subscription.filter, Some(subscription.terms), effects);
-        self.len += u64::from(session.subscriptions.insert(subscription));
+        let weight = subscription_weight(&subscription.filter);
+        if session.subscriptions.insert(subscription) {
+            (self.len, self.weight) = (self.len + 1, self.weight + weight);
+        }
     }
 
     pub(crate) fn remove(
@@ -126,6 +132,7 @@ impl Subscriptions {
             return false;
         }
         self.index(context, id, &filter, Some(terms), &mut NoEffects);
+        self.weight += subscription_weight(&filter);
         self.ended.entry(id).or_default().push(filter);
         true
     }
@@ -179,6 +186,7 @@ impl Subscriptions {
         effects: &mut impl Effects,
     ) {
         context.tables.delete(Family::Sessions, context.tables.key(&[id.0], filter.as_bytes()));
+        self.weight -= subscription_weight(filter);
         self.index(context, id, filter, None, effects);
     }
 

@@ -18,6 +18,7 @@ use crate::shard::context::ShardContext;
 use crate::shard::effects::Effects;
 use crate::shard::queue::Entry;
 use crate::shard::tables::Tables;
+use crate::tally::session_weight;
 use crate::time::Timestamp;
 
 #[derive(Default)]
@@ -44,6 +45,7 @@ struct Deadlines {
 #[derive(Default)]
 pub(crate) struct SessionCounts {
     pub(crate) persistent: u64,
+    pub(crate) persistent_weight: u64,
     /// The persistent sessions without a connection.
     pub(crate) away: u64,
     /// The sessions that have expired since the broker started.
@@ -282,6 +284,8 @@ impl SessionCounts {
     fn count_record(&mut self, record: &Record, sign: i64) {
         if record.persistent {
             self.persistent = self.persistent.wrapping_add_signed(sign);
+            let weight = session_weight(&record.client_id, &record.identity) as i64;
+            self.persistent_weight = self.persistent_weight.wrapping_add_signed(sign * weight);
             if let Presence::Away { .. } = record.presence {
                 self.away = self.away.wrapping_add_signed(sign);
             }

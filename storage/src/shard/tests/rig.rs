@@ -212,8 +212,8 @@ fn checkpoint(shard: &mut Shard) -> usize {
 fn summary(shard: &Shard) -> Vec<u8> {
     let Shard { context, sessions, subscriptions, .. } = shard;
     let counts = (sessions.counts.persistent, sessions.counts.away, sessions.counts.queued);
-    let outbox = Vec::from_iter(shard.outbox().after(0));
-    encode(&(outbox, counts, subscriptions.len, context.route_version, &context.drops))
+    let (outbox, tally) = (Vec::from_iter(shard.outbox().after(0)), shard.tally());
+    encode(&(outbox, counts, subscriptions.len, tally, context.route_version, &context.drops))
 }
 
 /// Resumes or begins a session that never expires. A client has the same number as its connection.

@@ -1,0 +1,127 @@
+//! A valid publish that cannot be carried out yet. Its connection reads nothing meanwhile.
+
+use std::task::{Context, Poll, ready};
+
+use keelmq_protocol::{Answer, PacketId, Violation};
+use keelmq_storage::ids::SessionHandle;
+use keelmq_storage::message::{Message, Parts};
+use keelmq_storage::route::Delay;
+
+use super::publish::refuse;
+use super::session::Session;
+use super::topic_lookup::TopicLookup;
+use crate::end::End;
+use crate::time::Uptime;
+use crate::worker::{Incoming, TOO_MANY_RETAINED, WidePublish, Worker};
+
+/// Its recipients are chosen only when the wait is over.
+pub(crate) struct WaitingPublish {
+    gate: Gate,
+    message: Message,
+    answer: Option<Answer>,
+    claim: Option<(SessionHandle, PacketId)>,
+    survives_refusal: bool,
+    /// When the client is within its rate limits again, if this publish has taken it past them.
+    pub(crate) rate_limited_until: Option<Uptime>,
+}
+
+/// What a publish waits for.
+pub(super) enum Gate {
+    /// To learn whether it only replaces a retained message.
+    Lookup(TopicLookup, Option<Box<Delay>>),
+    /// For its turn, since it has many recipients.
+    Turn(WidePublish),
+}
+
+/// Carries out a publish, unless it has to wait. An error is a refusal.
+#[inline]
+pub(super) fn begin(
+    worker: &mut Worker,
+    incoming: &Incoming<'_>,
+    delay: Option<Box<Delay>>,
+) -> Result<Option<Gate>, Violation> {
+    if !worker.has_room_to_retain(&incoming.publication.parts) {
+        return Ok(Some(Gate::Lookup(TopicLookup::begin(worker, incoming.topic), delay)));
+    }
+    publish_in_turn(worker, incoming, delay)
+}
+
+#[inline]
+fn publish_in_turn(
+    worker: &mut Worker,
+    incoming: &Incoming<'_>,
+    delay: Option<Box<Delay>>,
+) -> Result<Option<Gate>, Violation> {
+    if let Some(delay) = delay {
+        return worker.delay(incoming, delay).map(|()| None);
+    }
+    match worker.pace(incoming.from, incoming.headers()) {
+        None => worker.publish(incoming).map(|()| None),
+        Some(turn) => Ok(Some(Gate::Turn(turn))),
+    }
+}
+
+impl WaitingPublish {
+    #[cold]
+    pub(super) fn new(gate: Gate, incoming: &Incoming<'_>, survives_refusal: bool) -> Box<Self> {
+        let Incoming { ref publication, answer, claim, .. } = *incoming;
+        let message = publication.message().clone();
+        Box::new(Self { gate, message, answer, claim, survives_refusal, rate_limited_until: None })
+    }
+
+    pub(super) fn poll(
+        &mut self,
+        session: &Session,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), End>> {
+        loop {
+            // As before any input: see `Connection::receive`.
+            worker.handle_mail(worker.now);
+            worker.clients.own(session.id).check_may_publish()?;
+            let outcome = ready!(self.pass_gate(session, worker, cx))?;
+            worker.end_turn();
+            match outcome {
+                Ok(Some(gate)) => self.gate = gate,
+                Ok(None) => return Poll::Ready(Ok(())),
+                Err(why) => {
+                    let Self { answer, survives_refusal, .. } = *self;
+                    return Poll::Ready(refuse(session, worker, answer, why, survives_refusal));
+                }
+            }
+        }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.message.as_stored().len()
+    }
+
+    /// Ready with what [`begin`] returns.
+    fn pass_gate(
+        &mut self,
+        session: &Session,
+        worker: &mut Worker,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Result<Option<Gate>, Violation>, End>> {
+        let (from, answer, claim) = (session.id, self.answer, self.claim);
+        let incoming = |message| Incoming::of(from, message, answer, claim);
+        Poll::Ready(Ok(match &mut self.gate {
+            Gate::Turn(turn) => {
+                ready!(turn.poll(from, worker, cx));
+                worker.publish(&incoming(&self.message)).map(|()| None)
+            }
+            Gate::Lookup(lookup, delay) => {
+                if !ready!(lookup.poll(cx))? {
+                    let refusal = worker.refuse_at_cap(&incoming(&self.message), TOO_MANY_RETAINED);
+                    if let Err(why) = refusal {
+                        return Poll::Ready(Ok(Err(why)));
+                    }
+                    // A publisher at QoS 0 cannot be told, so the subscribers still get the message.
+                    self.message = Message::new(Parts { retain: false, ..self.message.parts() });
+                }
+                let incoming = Incoming::of(from, &self.message, answer, claim);
+                publish_in_turn(worker, &incoming, delay.take())
+            }
+        }))
+    }
+}
