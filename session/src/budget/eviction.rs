@@ -44,7 +44,7 @@ impl Ledger {
         // A stored message may be larger than today's limits allow, and must still be delivered.
         if self.used_bytes() > self.limit_bytes && self.entries.len() > 1 {
             let target_bytes = self.limit_bytes / 8 * 7;
-            self.evict_heaviest(|_| true, target_bytes);
+            self.evict_heaviest(|_, weight| weight > 0, target_bytes);
         }
     }
 
@@ -58,7 +58,11 @@ impl Ledger {
         let behind_bytes: usize = self.waiting.keys().skip(1).map(|place| place.bytes).sum();
         let wanted_bytes = self.missing_bytes(first.bytes) + behind_bytes;
         let target_bytes = self.used_bytes().saturating_sub(wanted_bytes);
-        self.evict_heaviest(|entry| entry.has_stalled(now), target_bytes);
+        let fair_bytes = self.equal_share_bytes().min(first.bytes / 2);
+        let is_in_the_way = |entry: &Entry, weight: usize| {
+            weight > fair_bytes && (entry.has_stalled(now) || entry.kept_bytes > weight / 2)
+        };
+        self.evict_heaviest(is_in_the_way, target_bytes);
         self.grant_waiting();
         self.relieve_oldest(now);
     }
@@ -91,10 +95,15 @@ impl Ledger {
         }
     }
 
-    fn evict_heaviest(&mut self, is_candidate: impl Fn(&Entry) -> bool, target_bytes: usize) {
-        let candidates = self.entries.iter().filter(|(_, entry)| is_candidate(entry));
-        let weighed = candidates.map(|(key, entry)| (Reverse(self.weight(entry)), key));
-        let mut heaviest_first = Vec::from_iter(weighed.filter(|(weight, _)| weight.0 > 0));
+    fn evict_heaviest(
+        &mut self,
+        is_candidate: impl Fn(&Entry, usize) -> bool,
+        target_bytes: usize,
+    ) {
+        let mut heaviest_first = Vec::from_iter(self.entries.iter().filter_map(|(key, entry)| {
+            let weight = self.weight(entry);
+            is_candidate(entry, weight).then_some((Reverse(weight), key))
+        }));
         heaviest_first.sort_unstable();
         for (_, key) in heaviest_first {
             if self.used_bytes() <= target_bytes {

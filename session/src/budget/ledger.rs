@@ -49,6 +49,7 @@ pub(super) struct Entry {
     /// What it holds, apart from its large messages, its reservation and [`FREE_BYTES`].
     own_bytes: usize,
     head_bytes: usize,
+    pub(super) kept_bytes: usize,
     large: LargeMessages,
     storing_bytes: usize,
     /// The size of the packet that it has room for.
@@ -65,6 +66,7 @@ impl Ledger {
         self.entries.insert(Entry {
             own_bytes: 0,
             head_bytes: 0,
+            kept_bytes: 0,
             large: LargeMessages::default(),
             storing_bytes: 0,
             reserved_bytes: 0,
@@ -87,6 +89,7 @@ impl Ledger {
             true => Default::default(),
             false => (usage.held_bytes.saturating_sub(large.bytes() + FREE_BYTES), large),
         };
+        entry.kept_bytes = usage.kept_bytes;
         let head_bytes = usage.head_bytes.min(own_bytes);
         self.head_bytes += head_bytes;
         self.head_bytes -= std::mem::replace(&mut entry.head_bytes, head_bytes);
@@ -167,8 +170,12 @@ impl Ledger {
 
     /// How far one send buffer may grow: by the room that is left, or else to an equal share.
     pub(super) fn share_bytes(&self) -> usize {
-        let equal_bytes = self.limit_bytes / 2 / self.entries.len().max(1);
-        self.room_bytes().max(equal_bytes).max(MIN_SHARE_BYTES)
+        self.room_bytes().max(self.equal_share_bytes()).max(MIN_SHARE_BYTES)
+    }
+
+    /// If no entry held more, there would be room for any usual packet.
+    pub(super) fn equal_share_bytes(&self) -> usize {
+        self.limit_bytes / 2 / self.entries.len().max(1)
     }
 
     pub(super) fn used_bytes(&self) -> usize {

@@ -6,7 +6,7 @@
 //! | When | What happens |
 //! |---|---|
 //! | Little room is left | Reads get smaller, a send buffer may grow only to its share, and the rest of a large packet waits in the socket until there is room for all of it |
-//! | A packet waits for room | Connections that have stalled are closed, the heaviest first |
+//! | A packet waits for room | Connections that hold more than an equal share, and are not working it off, are closed, the heaviest first |
 //! | The limit is passed | The heaviest connections are closed, stalled or not |
 //!
 //! A packet gets all its room at once, and the heads of those that wait take only a small part of the
@@ -62,6 +62,8 @@ pub struct Usage {
     pub(crate) held_bytes: usize,
     /// The part of that which is the *head* of a packet that has no room yet.
     pub(crate) head_bytes: usize,
+    /// The part of that which it keeps for as long as it is connected: its topic aliases.
+    pub(crate) kept_bytes: usize,
     /// What it has passed to the store, which keeps that until it is committed.
     pub(crate) storing_bytes: usize,
     /// What the peer has yet to send or to read. If that stays as it is, the peer has stalled.
@@ -156,6 +158,10 @@ impl Usage {
         Self { held_bytes, ..Self::default() }
     }
 
+    pub(crate) fn keeping(bytes: usize) -> Self {
+        Self { held_bytes: bytes, kept_bytes: bytes, ..Self::default() }
+    }
+
     pub(crate) fn storing(storing_bytes: usize) -> Self {
         Self { storing_bytes, ..Self::default() }
     }
@@ -173,6 +179,7 @@ impl Add for Usage {
         Self {
             held_bytes: self.held_bytes + other.held_bytes,
             head_bytes: self.head_bytes + other.head_bytes,
+            kept_bytes: self.kept_bytes + other.kept_bytes,
             storing_bytes: self.storing_bytes + other.storing_bytes,
             due_bytes: self.due_bytes + other.due_bytes,
         }

@@ -102,6 +102,18 @@ fn stalled_uploads_go_only_when_another_needs_their_room() {
 }
 
 #[test]
+fn a_waiting_packet_pushes_out_what_is_kept_for_good_and_spares_the_light() {
+    let mut node = Node::new(64 * MIB);
+    let mut light = node.holder(100_000, &[]);
+    let mut keepers = Vec::from_iter((0..15).map(|_| Account::default()));
+    keepers.iter_mut().for_each(|it| _ = node.settle(it, Usage::keeping(3 * MIB), &[]));
+    node.now += Duration::from_secs(60);
+    let mut all = uploads(100, 4 * MIB, 4 * MIB);
+    assert!(node.step(&mut all).0 > 0 && (0..100).all(|_| node.step(&mut all).1 == 0));
+    assert!(all.is_empty() && !light.take_eviction());
+}
+
+#[test]
 fn a_small_packet_does_not_wait_behind_large_ones() {
     let (mut node, mut all) = (Node::new(512 * MIB), uploads(150, 16 * MIB, 64 << 10));
     node.step(&mut all);

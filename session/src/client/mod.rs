@@ -28,7 +28,6 @@ use self::serving::Serving;
 use self::session_claim::SessionClaim;
 use crate::budget::{Pool, Usage};
 use crate::drive::{Endpoint, Step};
-use crate::end::EVICTED;
 use crate::login::Verifier;
 use crate::time::Uptime;
 use crate::wire::SendBuffer;
@@ -198,7 +197,7 @@ impl Endpoint for ClientConnection {
         match &mut self.0 {
             State::Serving(serving) => serving.on_eviction(worker),
             State::SessionClaim(claim) => claim.on_eviction(worker),
-            State::PendingConnect(pending) => pending.fail(EVICTED.into()),
+            State::PendingConnect(pending) => pending.on_eviction(),
             State::Closed => {}
         }
     }

@@ -13,7 +13,7 @@ use super::scram;
 use crate::budget::Usage;
 use crate::connection::Peer;
 use crate::drive::Step;
-use crate::end::{DRAINING, End, SHUTTING_DOWN};
+use crate::end::{DRAINING, EVICTED, End, SHUTTING_DOWN};
 use crate::link::SESSION_PREFIX;
 use crate::login::{Admission, NO_SUCH_METHOD, SCRAM, Verifier};
 use crate::rate::TOO_OFTEN;
@@ -168,6 +168,14 @@ impl PendingConnect {
 
     pub(super) fn fail(&mut self, end: End) {
         self.state = State::Failed(Some(end));
+    }
+
+    pub(super) fn on_eviction(&mut self) {
+        // Its version may be unknown yet, and with it the form of a CONNACK.
+        if let State::AwaitConnect { .. } = self.state {
+            self.peer.max_packet_size = 0;
+        }
+        self.fail(EVICTED.into());
     }
 
     pub(super) fn output(&mut self) -> Option<&mut SendBuffer> {

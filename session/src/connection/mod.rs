@@ -233,7 +233,7 @@ impl Connection {
     #[inline]
     pub(crate) fn usage(&self) -> Usage {
         let wait = self.wait.as_deref().map(|(wait, _)| wait.usage()).unwrap_or_default();
-        wait + Usage::awaiting_peer(self.publisher.aliases.bytes())
+        wait + Usage::keeping(self.publisher.aliases.bytes())
     }
 
     #[cold]

@@ -29,8 +29,8 @@ pub(crate) struct WaitingPublish {
 pub(super) enum Gate {
     /// To learn whether it only replaces a retained message.
     Lookup(TopicLookup, Option<Box<Delay>>),
-    /// For its turn, since it has many recipients.
-    Turn(WidePublish),
+    /// For its turn, since it is much work.
+    Turn(WidePublish, Option<Box<Delay>>),
 }
 
 /// Carries out a publish, unless it has to wait. An error is a refusal.
@@ -52,12 +52,21 @@ fn publish_in_turn(
     incoming: &Incoming<'_>,
     delay: Option<Box<Delay>>,
 ) -> Result<Option<Gate>, Violation> {
-    if let Some(delay) = delay {
-        return worker.delay(incoming, delay).map(|()| None);
+    match worker.pace(incoming, delay.is_some()) {
+        None => publish(worker, incoming, delay).map(|()| None),
+        Some(turn) => Ok(Some(Gate::Turn(turn, delay))),
     }
-    match worker.pace(incoming.from, incoming.headers()) {
-        None => worker.publish(incoming).map(|()| None),
-        Some(turn) => Ok(Some(Gate::Turn(turn))),
+}
+
+#[inline]
+fn publish(
+    worker: &mut Worker,
+    incoming: &Incoming<'_>,
+    delay: Option<Box<Delay>>,
+) -> Result<(), Violation> {
+    match delay {
+        None => worker.publish(incoming),
+        Some(delay) => worker.delay(incoming, delay),
     }
 }
 
@@ -106,9 +115,9 @@ impl WaitingPublish {
         let (from, answer, claim) = (session.id, self.answer, self.claim);
         let incoming = |message| Incoming::of(from, message, answer, claim);
         Poll::Ready(Ok(match &mut self.gate {
-            Gate::Turn(turn) => {
+            Gate::Turn(turn, delay) => {
                 ready!(turn.poll(from, worker, cx));
-                worker.publish(&incoming(&self.message)).map(|()| None)
+                publish(worker, &incoming(&self.message), delay.take()).map(|()| None)
             }
             Gate::Lookup(lookup, delay) => {
                 if !ready!(lookup.poll(cx))? {

@@ -340,12 +340,10 @@ impl Outbound {
     pub(crate) fn usage(&self) -> Usage {
         let (buffer, unacknowledged_bytes) = (&self.encoder.buffer, self.window.slot_bytes());
         let waiting_bytes = self.unsent_bytes + unacknowledged_bytes;
-        Usage {
-            head_bytes: 0,
-            held_bytes: buffer.held_bytes() + waiting_bytes + self.encoder.alias_bytes as usize,
-            storing_bytes: 0,
-            due_bytes: buffer.len() + waiting_bytes,
-        }
+        let (held_bytes, due_bytes) =
+            (buffer.held_bytes() + waiting_bytes, buffer.len() + waiting_bytes);
+        Usage { held_bytes, due_bytes, ..Usage::default() }
+            + Usage::keeping(self.encoder.alias_bytes as usize)
     }
 
     pub(crate) fn list_large(&self, large: &mut LargeMessages) {

@@ -6,8 +6,11 @@
 //! | Line | Work | It moves while |
 //! |---|---|---|
 //! | `direct` | A publish for many connections | No worker is behind with its copies |
-//! | `queued` | A publish for several stored queues | The same, and the store has few left to commit |
+//! | `queued` | A publish for several stored queues | The same, and the store has few left to commit and keeps up with its checkpoints |
 //! | `tasks` | A connect, a page of retained messages, a slice of a large SUBSCRIBE | The store has few left to answer |
+//!
+//! If the checkpoints fall too far behind, the lanes stop for everyone. So from half way there, bulk
+//! publishes wait in `queued` as well, and only light tasks begin.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -17,9 +20,9 @@ use std::time::Duration;
 
 use keelmq_storage::ids::ConnectionId;
 
-use super::Worker;
 use super::line::{Line, Place};
-use crate::routes::{Headers, Width};
+use super::{Incoming, Worker};
+use crate::routes::Width;
 use crate::shared::Mailbox;
 use crate::time::Uptime;
 
@@ -28,6 +31,15 @@ const WIDE: Width = Width { connections: 32, queues: 4 };
 
 /// How much work of each kind a worker gives the store at once.
 const MAX_STORE_WORK: usize = 16 << 10;
+
+/// A connection stores in bulk if it has more than this on its way to the store.
+const BULK_BYTES: usize = 2 << 10;
+
+/// A task up to this rank is light.
+const LIGHT_RANK: usize = 128;
+
+/// A checkpoint that takes longer is stuck. The store's own limits then decide what becomes of publishes.
+const CHECKPOINT_TIME: Duration = Duration::from_secs(1);
 
 /// Nothing tells the first of a line that another worker has caught up, so it looks this often.
 const LOOK_PERIOD: Duration = Duration::from_millis(1);
@@ -48,9 +60,14 @@ pub(super) struct Pacer {
     pub(super) front: Option<ConnectionId>,
     /// Whether some worker had too much mail when this one last looked.
     pub(super) has_seen_congestion: bool,
+    is_disk_behind: bool,
+    /// If so, it looks again by itself.
+    first_task_waits_for_disk: bool,
+    /// The write of checkpoints that was last seen to be behind, and since when.
+    late_write: Option<(u64, Uptime)>,
 }
 
-/// A wide publish that has to wait.
+/// A wide or bulk publish that has to wait.
 pub(crate) struct WidePublish {
     width: Width,
     place: Option<Place>,
@@ -103,12 +120,23 @@ impl Pacer {
 impl Worker {
     /// `Some` if the publish has to wait.
     #[inline]
-    pub(crate) fn pace(&mut self, from: ConnectionId, what: Headers<'_>) -> Option<WidePublish> {
+    pub(crate) fn pace(&mut self, what: &Incoming<'_>, is_delayed: bool) -> Option<WidePublish> {
         let is_busy = self.pacer.has_waiting_publishes()
+            || self.pacer.is_disk_behind
             || self.pacer.has_seen_congestion
             || self.pacer.uncommitted >= MAX_STORE_WORK
             || self.is_any_backed_up();
-        if is_busy { self.pace_if_wide(from, what) } else { None }
+        if is_busy { self.pace_if_costly(what, is_delayed) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn watch_checkpoints(&mut self) {
+        let (pacer, now) = (&mut self.pacer, self.now.uptime);
+        let write = self.store.store().storage().checkpoints.falling_behind();
+        let known = pacer.late_write.filter(|(known, _)| Some(*known) == write);
+        pacer.late_write = known.or(write.map(|write| (write, now)));
+        pacer.is_disk_behind =
+            pacer.late_write.is_some_and(|(_, since)| now < since + CHECKPOINT_TIME);
     }
 
     /// Wakes the connections that have come to the front of a line.
@@ -120,13 +148,23 @@ impl Worker {
             self.pacer.queued.call_first(queued);
         }
         if !self.pacer.tasks.is_empty() {
-            let has_room = self.pacer.has_room_for_task();
-            self.pacer.tasks.call_first(has_room);
+            let may_begin = self.pacer.has_room_for_task() && !self.pacer.first_task_waits_for_disk;
+            self.pacer.tasks.call_first(may_begin);
         }
     }
 
-    fn pace_if_wide(&mut self, from: ConnectionId, what: Headers<'_>) -> Option<WidePublish> {
-        let width = self.shared.routes.read().width(what);
+    fn pace_if_costly(&mut self, what: &Incoming<'_>, is_delayed: bool) -> Option<WidePublish> {
+        let (from, headers) = (what.from, what.headers());
+        let mut width = match is_delayed {
+            true => Width { connections: 0, queues: 1 },
+            false => self.shared.routes.read().width(headers),
+        };
+        if self.pacer.is_disk_behind
+            && (width.queues > 0 || headers.retain)
+            && self.clients.own(from).storing_bytes + what.publication.weight() > BULK_BYTES
+        {
+            width.queues = width.queues.max(WIDE.queues);
+        }
         let is_next = self.pacer.front == Some(from) || self.pacer.line_of(width).is_empty();
         let may_begin = self.has_room(width.is_queued()) && is_next;
         (width.is_wide() && !may_begin).then_some(WidePublish { width, place: None })
@@ -134,7 +172,8 @@ impl Worker {
 
     fn has_room(&mut self, is_queued: bool) -> bool {
         self.pacer.has_seen_congestion = self.shared.mailboxes.iter().any(Mailbox::is_congested);
-        let is_store_busy = is_queued && self.pacer.uncommitted >= MAX_STORE_WORK;
+        let is_store_busy =
+            is_queued && (self.pacer.uncommitted >= MAX_STORE_WORK || self.pacer.is_disk_behind);
         !self.pacer.has_seen_congestion && !self.is_any_backed_up() && !is_store_busy
     }
 
@@ -175,12 +214,18 @@ impl Task {
         worker: &mut Worker,
         cx: &Context<'_>,
     ) -> Poll<()> {
+        worker.watch_checkpoints();
         let (pacer, now) = (&mut worker.pacer, worker.now.uptime);
-        if !pacer.tasks.is_empty() || !pacer.has_room_for_task() {
+        let waits_for_disk = pacer.is_disk_behind && rank > LIGHT_RANK;
+        if !pacer.tasks.is_empty() || !pacer.has_room_for_task() || waits_for_disk {
             let place = self.place.get_or_insert_with(|| pacer.tasks.join(rank, cx.waker()));
             if !pacer.tasks.is_first(place) {
                 return Poll::Pending;
             }
+        }
+        pacer.first_task_waits_for_disk = waits_for_disk;
+        if waits_for_disk {
+            return worker.pending_for(LOOK_PERIOD);
         }
         if !pacer.has_room_for_task() {
             let time_left = (pacer.last_task_began + TASK_TIME).saturating_sub(now);

@@ -163,9 +163,21 @@ impl CheckpointWriter {
 
     /// The checkpoints that wait take their budget, or keep half of the journal from being reused.
     pub(super) fn is_congested(&self) -> bool {
+        self.has_backlog(1)
+    }
+
+    /// `Some` if it is half way to congestion, with a number that changes at each write.
+    #[inline]
+    pub fn falling_behind(&self) -> Option<u64> {
+        self.has_backlog(2).then(|| self.writes())
+    }
+
+    /// Whether this part of what makes it congested is waiting.
+    #[inline]
+    fn has_backlog(&self, fraction: usize) -> bool {
         let age = self.journal.written_bytes().saturating_sub(self.oldest.load(Ordering::Relaxed));
-        self.unwritten_bytes.load(Ordering::Relaxed) >= self.budget_bytes
-            || age >= self.journal.capacity_bytes() / 2
+        self.unwritten_bytes.load(Ordering::Relaxed) * fraction >= self.budget_bytes
+            || age * fraction as u64 >= self.journal.capacity_bytes() / 2
     }
 
     /// Whether work that cannot be put off has to wait for the disk.

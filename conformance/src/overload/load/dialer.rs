@@ -43,6 +43,8 @@ impl Dialer {
         let socket = TcpSocket::new_v4()?;
         socket.set_recv_buffer_size(SOCKET_BUFFER_BYTES)?;
         socket.set_send_buffer_size(SOCKET_BUFFER_BYTES)?;
+        // Otherwise closed connections fill the kernel's table for tracking them, which Docker turns on.
+        socket.set_zero_linger()?;
         // One address has about 28,000 ports, and a closed connection keeps its port for a minute.
         socket.bind((Ipv4Addr::new(127, 1, 0, fastrand::u8(1..=250)), 0).into())?;
         let connecting = socket.connect(self.nodes[turn % self.nodes.len()]);
