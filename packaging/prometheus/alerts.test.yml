@@ -62,6 +62,12 @@ tests:
         values: 0x20 9x40
       - series: 'keelmq_queue_blocked_messages{job="keelmq", instance="a", group="workers"}'
         values: 0x20 3x40
+      - series: 'keelmq_cap_used{job="keelmq", instance="a", cap="max_sessions"}'
+        values: 700x20 900x40
+      - series: 'keelmq_cap_limit{job="keelmq", instance="a", cap="max_sessions"}'
+        values: 1000x60
+      - series: 'keelmq_connections_evicted_total{job="keelmq", instance="a"}'
+        values: 7x20 8+1x40
     alert_rule_test:
       - alertname: KeelMQQueueLarge
         eval_time: 30m
@@ -88,6 +94,8 @@ tests:
           - { labels: '{alertname="KeelMQDiskSick"}', value: 1 }
           - { labels: '{alertname="KeelMQQueueLarge"}', value: 1 }
           - { labels: '{alertname="KeelMQQueueRefusing"}', value: 1 }
+          - { labels: '{alertname="KeelMQCapNear"}', value: 1 }
+          - { labels: '{alertname="KeelMQEvicting"}', value: 1 }
           - { labels: '{alertname="KeelMQNodesDiffer"}', value: 1 }
           - { labels: '{alertname="KeelMQSlowCommits"}', value: 1 }
           - { labels: '{alertname="KeelMQConsumerBehind"}', value: 1 }

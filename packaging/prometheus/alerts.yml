@@ -68,6 +68,18 @@ groups:
         annotations:
           summary: "Publishes for the {{ $labels.kind }} {{ $labels.name }} are refused: it takes most of the disk"
 
+      - alert: KeelMQCapNear
+        expr: max by (job, cluster, cap) (keelmq_cap_used / keelmq_cap_limit) > 0.8
+        labels: { severity: warning }
+        annotations:
+          summary: "Clients have used {{ $value | humanizePercentage }} of limits.{{ $labels.cap }}"
+
+      - alert: KeelMQEvicting
+        expr: increase(keelmq_connections_evicted_total[5m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} closes connections to stay within limits.max_client_memory"
+
       - alert: KeelMQSlowCommits
         expr: histogram_quantile(0.99, rate(keelmq_commit_latency_seconds_bucket[5m])) > 0.25
         for: 10m

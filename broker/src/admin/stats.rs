@@ -32,6 +32,28 @@ async fn get_stats(State(node): State<Arc<Node>>) -> Json<Stats> {
     Json(gather(&node).await)
 }
 
+async fn add_limits(node: &Node, metrics: &mut Metrics) {
+    let BudgetReport { limit_bytes, used_bytes, evictions } = node.shared.budgets.report();
+    metrics.gauge("client_memory_bytes", "What connections hold of the budget.", used_bytes);
+    metrics.gauge(
+        "client_memory_limit_bytes",
+        "The budget, limits.max_client_memory.",
+        limit_bytes,
+    );
+    metrics.counter("connections_evicted", "Connections closed to make room.", evictions);
+    let used = node.workers[0].call(|worker| worker.tally()).await.unwrap_or_default();
+    let caps = node.config().limits.caps();
+    for (cap, used, limit) in [
+        ("max_sessions", used.sessions, caps.sessions),
+        ("max_total_subscriptions", used.subscriptions, caps.subscriptions),
+        ("max_retained_topics", used.retained, caps.retained),
+        ("max_delayed_messages", used.delayed, caps.delayed),
+    ] {
+        metrics.gauge("cap_used", "What counts against a cap in [limits].", used).label("cap", cap);
+        metrics.gauge("cap_limit", "A cap in [limits], or its default.", limit).label("cap", cap);
+    }
+}
+
 pub async fn metrics(node: &Node, metrics: &mut Metrics) {
     let stats = ReadStats {}.answer(node).await;
     add_gauges(&stats, metrics);
@@ -58,14 +80,7 @@ pub async fn metrics(node: &Node, metrics: &mut Metrics) {
     ] {
         metrics.counter(name, help, count);
     }
-    let BudgetReport { limit_bytes, used_bytes, evictions } = node.shared.budgets.report();
-    metrics.gauge("client_memory_bytes", "What connections hold of the budget.", used_bytes);
-    metrics.gauge(
-        "client_memory_limit_bytes",
-        "The budget, limits.max_client_memory.",
-        limit_bytes,
-    );
-    metrics.counter("connections_evicted", "Connections closed to make room.", evictions);
+    add_limits(node, metrics).await;
     metrics.counter("password_hashes", "Password hashes begun.", HASHERS.hashes());
     metrics.gauge("logins_waiting", "Logins that wait for their check.", logins_waiting());
     let help = "Messages that this node has dropped outside the stored queues.";

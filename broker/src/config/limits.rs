@@ -21,7 +21,10 @@ pub(super) type KeepAlive = Period<SECOND, { 65_535 * SECOND }>;
 /// stored, one that is sent, and the other clients.
 const PACKETS_PER_BUDGET: usize = 4;
 
-/// Each takes about 500 bytes. So at their caps, the two together take three eighths of the memory.
+/// What the store and the password checks take at their busiest.
+const FIXED_MEMORY: usize = 256 << 20;
+
+/// Each takes 500 to 700 bytes. So at their caps, the two together take half of the spare memory.
 const MEMORY_PER_SESSION: usize = 4 << 10;
 const MEMORY_PER_SUBSCRIPTION: usize = 2 << 10;
 
@@ -64,11 +67,11 @@ pub struct Limits {
     #[schemars(range(min = 1, max = 100_000_000))]
     pub max_subscriptions: usize,
     /// Caps the subscriptions of all sessions together. Default: one for each 2 KiB of the
-    /// container's or machine's memory.
+    /// container's or machine's memory that the rest of the broker leaves.
     #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
     pub max_total_subscriptions: Option<u64>,
     /// Caps the persistent sessions, connected or not. Default: one for each 4 KiB of the container's
-    /// or machine's memory.
+    /// or machine's memory that the rest of the broker leaves.
     #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
     pub max_sessions: Option<u64>,
     /// Caps the topics that have a retained message.
@@ -125,7 +128,9 @@ impl Limits {
 
     /// The caps on what clients create, or their defaults on this machine.
     pub(crate) fn caps(&self) -> Tally {
-        let fitting = |bytes_each: usize| (machine_memory_bytes() / bytes_each) as u64;
+        let (memory, budget) = (machine_memory_bytes(), self.client_memory_bytes());
+        let spare = memory.saturating_sub(budget + FIXED_MEMORY).max(memory / 4);
+        let fitting = |bytes_each: usize| (spare / bytes_each) as u64;
         Tally {
             sessions: self.max_sessions.unwrap_or(fitting(MEMORY_PER_SESSION)),
             subscriptions: self.max_total_subscriptions.unwrap_or(fitting(MEMORY_PER_SUBSCRIPTION)),

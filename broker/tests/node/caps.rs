@@ -48,6 +48,9 @@ async fn a_long_client_id_counts_as_several_sessions() {
     let broker = Broker::start("limits.max_sessions = 10").await;
     broker.connect(persistent(Version::V5, &"x".repeat(10_000))).await;
     assert_eq!(connack_code(&broker, persistent(Version::V5, "a")).await, QUOTA_EXCEEDED);
+    for name in ["cap_used", "cap_limit"] {
+        assert_eq!(broker.metric(&format!("{name}{{cap=\"max_sessions\"}}")).await, 10);
+    }
 }
 
 #[tokio::test]

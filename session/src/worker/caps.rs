@@ -51,6 +51,12 @@ impl Tallies {
 }
 
 impl Worker {
+    /// What counts against the caps.
+    pub fn tally(&self) -> Tally {
+        let unstored = self.shared.unstored_subscriptions.load(Ordering::Relaxed);
+        Tally { subscriptions: self.tallies.total.subscriptions + unstored, ..self.tallies.total }
+    }
+
     /// If not, a client may only take up a session that is stored already.
     pub(crate) fn has_room_for_session(&self) -> bool {
         self.tallies.total.sessions < self.settings.caps.sessions
@@ -70,8 +76,7 @@ impl Worker {
         filter: &str,
         uncommitted: u64,
     ) -> Result<(), Violation> {
-        let stored = self.tallies.total.subscriptions + uncommitted;
-        let total = stored + self.shared.unstored_subscriptions.load(Ordering::Relaxed);
+        let total = self.tally().subscriptions + uncommitted;
         let fits = total + subscription_weight(filter) <= self.settings.caps.subscriptions;
         fits.then_some(()).ok_or(TOO_MANY_SUBSCRIPTIONS)
     }
