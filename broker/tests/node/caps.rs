@@ -87,6 +87,17 @@ async fn a_filter_counts_for_the_memory_that_it_takes() {
 }
 
 #[tokio::test]
+async fn shared_subscriptions_count_in_either_kind_of_session() {
+    for connect in [persistent(Version::V5, "stored"), Connect::new(Version::V5, "clean")] {
+        let broker = Broker::start("limits.max_total_subscriptions = 8").await;
+        let mut client = broker.connect(connect).await;
+        for (group, code) in [("a", 1), ("b", 1), ("c", QUOTA_EXCEEDED)] {
+            assert_eq!(suback_codes(&mut client, &[&format!("$share/{group}/t")]).await, [code]);
+        }
+    }
+}
+
+#[tokio::test]
 async fn at_the_cap_a_retained_message_may_only_replace_or_clear_another() {
     let broker = Broker::start("limits.max_retained_topics = 2").await;
     let mut watcher = broker.subscriber(Connect::new(Version::V5, "watcher"), "c", 1).await;

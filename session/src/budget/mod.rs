@@ -6,7 +6,7 @@
 //! | When | What happens |
 //! |---|---|
 //! | Little room is left | Reads get smaller, a send buffer may grow only to its share, and the rest of a large packet waits in the socket until there is room for all of it |
-//! | A packet waits for room | Connections that hold more than an equal share, and are not working it off, are closed, the heaviest first |
+//! | A packet waits for room | Connections that are not working off what they hold are closed, the heaviest first. The light ones are spared. |
 //! | The limit is passed | The heaviest connections are closed, stalled or not |
 //!
 //! A packet gets all its room at once, and the heads of those that wait take only a small part of the

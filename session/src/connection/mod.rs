@@ -29,7 +29,6 @@ pub(crate) use self::commit::Commit;
 use self::keep_alive::KeepAlive;
 pub(crate) use self::patience::Patience;
 pub(crate) use self::publish::{Publisher, check_depth, split_delay};
-pub(crate) use self::replay::takes_from_backlog;
 pub(crate) use self::retained::PageRead;
 pub(crate) use self::session::{Peer, Session};
 pub(crate) use self::slices::{Slices, yield_turn};

@@ -24,7 +24,7 @@ const NO_STREAM: Violation = Violation::new(
 
 /// Whether a valid filter names a group or a replay. The store must know of such a subscription
 /// even if the session is clean.
-pub(crate) fn takes_from_backlog(filter: &str) -> bool {
+pub(super) fn takes_from_backlog(filter: &str) -> bool {
     filter.starts_with(REPLAY_PREFIX) || Filter::parse(filter).is_ok_and(|it| it.group.is_some())
 }
 

@@ -240,7 +240,7 @@ fn poll_turn(task: &mut Option<Task>, worker: &mut Worker, cx: &Context<'_>) -> 
 }
 
 /// Checks one filter and counts it against the limits. Decides whether it gets retained messages.
-/// `uncommitted` is the weight of the new subscriptions of this slice that go to the store.
+/// `uncommitted` is the weight of the new subscriptions of this slice that a shard will count.
 fn grant(
     session: &Session,
     worker: &mut Worker,
@@ -267,8 +267,7 @@ fn grant(
     }
     if client.subscriptions.get(&filter).is_none() {
         worker.check_room_for_subscription(&filter, *uncommitted)?;
-        let is_stored = session.is_persistent || takes_from_backlog(&filter);
-        *uncommitted += if is_stored { subscription_weight(&filter) } else { 0 };
+        *uncommitted += if session.is_persistent { subscription_weight(&filter) } else { 0 };
     }
     let old = worker.clients.own(session.id).subscriptions.insert(filter.clone(), terms);
     // At QoS 0 the store stops queueing for this filter. The direct route must take over before

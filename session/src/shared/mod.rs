@@ -36,7 +36,7 @@ pub struct Shared {
     pub(crate) mailboxes: Arc<[Mailbox]>,
     /// How many workers have too many copies of messages that they have yet to write.
     pub(crate) backed_up_workers: AtomicUsize,
-    /// The weight of the subscriptions that no shard counts: the ordinary ones of clean sessions.
+    /// The weight of the subscriptions that no shard counts: those of clean sessions.
     pub(crate) unstored_subscriptions: Arc<AtomicU64>,
     pub(crate) access: CurrentAccess,
     /// When the node last warned of a retained message that would block subscribers.

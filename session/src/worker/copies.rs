@@ -33,8 +33,8 @@ pub(super) struct Copies {
     max_bytes: usize,
     /// The recipients that have yet to be woken.
     due: VecDeque<ConnectionId>,
-    /// The weight of the last message, and how many in a row had that weight. That is how the copies
-    /// of one message are told, which may each have come from another node.
+    /// The weight of the last message, and how many in a row had that weight. Those count as one
+    /// message, since copies that come by mail have nothing else in common.
     run: (usize, usize),
 }
 

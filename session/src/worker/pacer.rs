@@ -1,16 +1,17 @@
 //! Lets only a little costly work be under way at once, so that cheap work never queues behind much.
 //!
-//! Costly work waits in one of three [lines](Line) before it begins, and its connection waits with
+//! Costly work waits in one of four [lines](Line) before it begins, and its connection waits with
 //! it. The unit of work is putting one message into one queue, which takes about a microsecond.
 //!
 //! | Line | Work | It moves while |
 //! |---|---|---|
-//! | `direct` | A publish for many connections | No worker is behind with its copies |
-//! | `queued` | A publish for several stored queues | The same, and the store has few left to commit and keeps up with its checkpoints |
-//! | `tasks` | A connect, a page of retained messages, a slice of a large SUBSCRIBE | The store has few left to answer |
+//! | `Direct` | A publish for many connections | No worker is behind with its copies |
+//! | `Light` | A publish for a few stored queues | The same, and the store has few of those left to commit |
+//! | `Heavy` | A publish for more | The same for its own kind, and the checkpoints keep up |
+//! | Tasks | A connect, a page of retained messages, a slice of a large SUBSCRIBE | The store has few left to answer |
 //!
 //! If the checkpoints fall too far behind, the lanes stop for everyone. So from half way there, bulk
-//! publishes wait in `queued` as well, and only light tasks begin.
+//! publishes count as heavy, and only light tasks begin.
 
 use std::cell::Cell;
 use std::rc::Rc;
@@ -35,8 +36,8 @@ const MAX_STORE_WORK: usize = 16 << 10;
 /// A connection stores in bulk if it has more than this on its way to the store.
 const BULK_BYTES: usize = 2 << 10;
 
-/// A task up to this rank is light.
-const LIGHT_RANK: usize = 128;
+/// A publish for up to this many queues is light, and so is a task up to this rank.
+const LIGHT_WORK: usize = 128;
 
 /// A checkpoint that takes longer is stuck. The store's own limits then decide what becomes of publishes.
 const CHECKPOINT_TIME: Duration = Duration::from_secs(1);
@@ -44,16 +45,16 @@ const CHECKPOINT_TIME: Duration = Duration::from_secs(1);
 /// Nothing tells the first of a line that another worker has caught up, so it looks this often.
 const LOOK_PERIOD: Duration = Duration::from_millis(1);
 
-/// In a cluster, tasks that take longer wait for a leader or for another node, and not for a lane.
+/// Tasks that take longer wait for a leader, another node or an outbox, and not for a lane.
 const TASK_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
 pub(super) struct Pacer {
-    direct: Line,
-    queued: Line,
+    /// By [`Class`].
+    publishes: [Line; 3],
+    /// By [`Class`], the queues of the wide publishes that the store has yet to commit.
+    uncommitted: [usize; 3],
     tasks: Line,
-    /// The queues of the wide publishes that the store has yet to commit.
-    uncommitted: usize,
     task_work: Rc<Cell<usize>>,
     last_task_began: Uptime,
     /// The running connection, if it has come to the front of a line. It stays there for its turn.
@@ -65,6 +66,14 @@ pub(super) struct Pacer {
     first_task_waits_for_disk: bool,
     /// The write of checkpoints that was last seen to be behind, and since when.
     late_write: Option<(u64, Uptime)>,
+}
+
+/// The kinds of wide publish.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Class {
+    Direct,
+    Light,
+    Heavy,
 }
 
 /// A wide or bulk publish that has to wait.
@@ -94,22 +103,22 @@ impl Pacer {
     #[inline]
     pub(super) fn on_storing(&mut self, queues: usize) -> usize {
         let work = if queues < WIDE.queues { 0 } else { queues };
-        self.uncommitted += work;
+        self.uncommitted[Class::of(work) as usize] += work;
         work
     }
 
     #[inline]
     pub(super) fn on_committed(&mut self, work: usize) {
-        self.uncommitted -= work;
+        self.uncommitted[Class::of(work) as usize] -= work;
     }
 
     fn line_of(&mut self, width: Width) -> &mut Line {
-        if width.is_queued() { &mut self.queued } else { &mut self.direct }
+        &mut self.publishes[Class::of(width.queues) as usize]
     }
 
     #[inline]
     fn has_waiting_publishes(&mut self) -> bool {
-        !self.direct.is_empty() || !self.queued.is_empty()
+        !self.publishes.iter_mut().all(Line::is_empty)
     }
 
     fn has_room_for_task(&self) -> bool {
@@ -124,7 +133,7 @@ impl Worker {
         let is_busy = self.pacer.has_waiting_publishes()
             || self.pacer.is_disk_behind
             || self.pacer.has_seen_congestion
-            || self.pacer.uncommitted >= MAX_STORE_WORK
+            || self.pacer.uncommitted.iter().any(|work| *work >= MAX_STORE_WORK)
             || self.is_any_backed_up();
         if is_busy { self.pace_if_costly(what, is_delayed) } else { None }
     }
@@ -143,9 +152,10 @@ impl Worker {
     #[inline]
     pub(super) fn call_next(&mut self) {
         if self.pacer.has_waiting_publishes() {
-            let (direct, queued) = (self.has_room(false), self.has_room(true));
-            self.pacer.direct.call_first(direct);
-            self.pacer.queued.call_first(queued);
+            for class in [Class::Direct, Class::Light, Class::Heavy] {
+                let may_begin = self.has_room(class);
+                self.pacer.publishes[class as usize].call_first(may_begin);
+            }
         }
         if !self.pacer.tasks.is_empty() {
             let may_begin = self.pacer.has_room_for_task() && !self.pacer.first_task_waits_for_disk;
@@ -163,17 +173,17 @@ impl Worker {
             && (width.queues > 0 || headers.retain)
             && self.clients.own(from).storing_bytes + what.publication.weight() > BULK_BYTES
         {
-            width.queues = width.queues.max(WIDE.queues);
+            width.queues = width.queues.max(LIGHT_WORK + 1);
         }
         let is_next = self.pacer.front == Some(from) || self.pacer.line_of(width).is_empty();
-        let may_begin = self.has_room(width.is_queued()) && is_next;
+        let may_begin = self.has_room(Class::of(width.queues)) && is_next;
         (width.is_wide() && !may_begin).then_some(WidePublish { width, place: None })
     }
 
-    fn has_room(&mut self, is_queued: bool) -> bool {
+    fn has_room(&mut self, class: Class) -> bool {
         self.pacer.has_seen_congestion = self.shared.mailboxes.iter().any(Mailbox::is_congested);
-        let is_store_busy =
-            is_queued && (self.pacer.uncommitted >= MAX_STORE_WORK || self.pacer.is_disk_behind);
+        let is_store_busy = self.pacer.uncommitted[class as usize] >= MAX_STORE_WORK
+            || (class == Class::Heavy && self.pacer.is_disk_behind);
         !self.pacer.has_seen_congestion && !self.is_any_backed_up() && !is_store_busy
     }
 
@@ -197,7 +207,7 @@ impl WidePublish {
         if !line.is_first(place) {
             return Poll::Pending;
         }
-        if !worker.has_room(self.width.is_queued()) {
+        if !worker.has_room(Class::of(self.width.queues)) {
             return worker.pending_for(LOOK_PERIOD);
         }
         (self.place, worker.pacer.front) = (None, Some(from));
@@ -216,7 +226,7 @@ impl Task {
     ) -> Poll<()> {
         worker.watch_checkpoints();
         let (pacer, now) = (&mut worker.pacer, worker.now.uptime);
-        let waits_for_disk = pacer.is_disk_behind && rank > LIGHT_RANK;
+        let waits_for_disk = pacer.is_disk_behind && rank > LIGHT_WORK;
         if !pacer.tasks.is_empty() || !pacer.has_room_for_task() || waits_for_disk {
             let place = self.place.get_or_insert_with(|| pacer.tasks.join(rank, cx.waker()));
             if !pacer.tasks.is_first(place) {
@@ -229,11 +239,10 @@ impl Task {
         }
         if !pacer.has_room_for_task() {
             let time_left = (pacer.last_task_began + TASK_TIME).saturating_sub(now);
-            match worker.shared.is_clustered {
-                true if time_left.is_zero() => pacer.task_work = Rc::default(),
-                true => return worker.pending_for(time_left),
-                false => return Poll::Pending,
+            if !time_left.is_zero() {
+                return worker.pending_for(time_left);
             }
+            pacer.task_work = Rc::default();
         }
         pacer.tasks.count_begun(rank);
         pacer.task_work.update(|total| total + work);
@@ -249,15 +258,21 @@ impl Drop for Task {
     }
 }
 
+impl Class {
+    #[inline]
+    fn of(queues: usize) -> Self {
+        match queues {
+            _ if queues < WIDE.queues => Self::Direct,
+            ..=LIGHT_WORK => Self::Light,
+            _ => Self::Heavy,
+        }
+    }
+}
+
 impl Width {
     #[inline]
     fn is_wide(self) -> bool {
-        self.is_queued() || self.connections >= WIDE.connections
-    }
-
-    #[inline]
-    fn is_queued(self) -> bool {
-        self.queues >= WIDE.queues
+        self.queues >= WIDE.queues || self.connections >= WIDE.connections
     }
 
     fn work(self) -> usize {

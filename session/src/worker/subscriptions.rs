@@ -7,14 +7,12 @@ use foldhash::HashMap;
 use keelmq_protocol::Terms;
 use keelmq_storage::tally::subscription_weight;
 
-use crate::connection::takes_from_backlog;
-
 #[derive(Default)]
 pub(crate) struct Subscriptions {
     terms: HashMap<Box<str>, Terms>,
     /// The length of all the filters.
     bytes: usize,
-    /// Given if the session is clean, so that no shard counts its ordinary subscriptions.
+    /// Given if the session is clean, so that no shard counts its subscriptions.
     unstored: Option<Unstored>,
 }
 
@@ -65,7 +63,7 @@ impl Subscriptions {
     /// Adds a filter to the sums if `sign` is 1, and takes it out if `sign` is -1.
     fn count(&mut self, filter: &str, sign: i64) {
         self.bytes = self.bytes.wrapping_add_signed(sign as isize * filter.len() as isize);
-        if let Some(unstored) = self.unstored.as_mut().filter(|_| !takes_from_backlog(filter)) {
+        if let Some(unstored) = &mut self.unstored {
             let change = (sign * subscription_weight(filter) as i64).cast_unsigned();
             unstored.weight = unstored.weight.wrapping_add(change);
             unstored.total.fetch_add(change, Ordering::Relaxed);

@@ -239,10 +239,13 @@ impl Proposer {
             Waiter::Released(connection, count) => {
                 self.events.notify(connection, Event::Released(count))
             }
-            Waiter::Slices(slices) => {
-                let wait = slices.advance(pipeline);
-                self.finish(wait);
-            }
+            Waiter::Slices(slices) => match slices.blocked_by(pipeline.down) {
+                Some(whole) => self.fail_publish(whole),
+                None => {
+                    let wait = slices.advance(pipeline);
+                    self.finish(wait);
+                }
+            },
             Waiter::Done(reply) => _ = reply.send(()),
             Waiter::Unavailable(receipt) => {
                 self.events.notify(receipt.connection, Event::Unavailable(receipt))
@@ -480,6 +483,17 @@ impl Proposer {
         let overdue = self.admission.on_down(shard, self.pipeline.down);
         overdue.into_iter().for_each(|connection| self.fail_held(connection));
         self.release_held();
+    }
+
+    /// Finishes a part of a publish's wait, and makes the publish fail.
+    fn fail_publish(&mut self, wait: WaitId) {
+        let waiter = self.pipeline.waits.waiter(wait);
+        if let Waiter::Receipt(receipt) = *waiter {
+            *waiter = Waiter::Unavailable(receipt);
+            self.events.notify(receipt.connection, Event::Failing);
+            self.fail_held(receipt.connection);
+        }
+        self.finish(wait);
     }
 
     /// Fails a connection's held publishes, if they wait for a shard that is down.

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 
 use super::context::ShardContext;
-use super::timers::TIMERS_PER_COMMAND;
 use crate::admin::{DelayedReport, Excerpt, MAX_READ_BYTES};
 use crate::disk::{Family, Scan};
 use crate::error::StoreError;
@@ -49,7 +48,8 @@ impl Delayed {
         if self.next_due(context).is_none_or(|due| due > now) {
             return Ok(());
         }
-        let most = if context.is_format_1 { FORMAT_1_PER_COMMAND } else { TIMERS_PER_COMMAND };
+        let most =
+            if context.is_format_1 { FORMAT_1_PER_COMMAND } else { context.outbox.wills_to_take() };
         let (mut bytes, mut ready) = (0, Vec::new());
         let next = self.scan(context, DelayedId::default(), |id, value| {
             let is_ready = id.due <= now && ready.len() < most && bytes < MAX_READ_BYTES;

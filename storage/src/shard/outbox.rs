@@ -37,7 +37,11 @@ const MAX_SHARD_MESSAGE_BYTES: usize = 8 << 20;
 /// node may reach this at once.
 const MAX_WILL_BYTES: usize = 1 << 20;
 
-/// How far past those two limits a will may go if a CONNECT or an operator waits for it.
+/// While this many of them have no targets yet, further ones wait on disk too. Those with many
+/// recipients get their targets slowly, and all later entries wait behind them.
+const MAX_UNROUTED_WILLS: usize = 32;
+
+/// How far past those limits a will may go if a CONNECT or an operator waits for it.
 const AWAITED_WILL_BYTES: usize = 2 << 20;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -76,6 +80,8 @@ struct Load {
     message_bytes: usize,
     /// The part that is wills and delayed messages.
     will_bytes: usize,
+    /// How many of those have no targets yet.
+    unrouted_wills: usize,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -102,14 +108,15 @@ impl OutboxItem {
                     targets.all_shards(message, down.of.into()).overlaps(down.shards)
                 });
                 let will_bytes = if author.is_some() && !is_held_up { bytes } else { 0 };
-                Load { bytes, message_bytes: 0, will_bytes }
+                let unrouted_wills = usize::from(author.is_some() && targets.is_none());
+                Load { bytes, message_bytes: 0, will_bytes, unrouted_wills }
             }
             Self::ShardMessages(to, _)
                 if down.is_some_and(|down| down.shards.contains(to.shard(down.of.into()))) =>
             {
                 Load::default()
             }
-            Self::ShardMessages(..) => Load { bytes, message_bytes: bytes, will_bytes: 0 },
+            Self::ShardMessages(..) => Load { bytes, message_bytes: bytes, ..Load::default() },
         }
     }
 
@@ -128,12 +135,14 @@ impl Load {
         self.bytes += other.bytes;
         self.message_bytes += other.message_bytes;
         self.will_bytes += other.will_bytes;
+        self.unrouted_wills += other.unrouted_wills;
     }
 
     fn subtract(&mut self, other: Self) {
         self.bytes -= other.bytes;
         self.message_bytes -= other.message_bytes;
         self.will_bytes -= other.will_bytes;
+        self.unrouted_wills -= other.unrouted_wills;
     }
 }
 
@@ -236,6 +245,16 @@ impl Outbox {
 
     /// Whether a will or a delayed message may be posted.
     pub(crate) fn takes_will(&self) -> bool {
+        self.wills_to_take() > 0
+    }
+
+    /// How many may be posted, if they are small.
+    pub(super) fn wills_to_take(&self) -> usize {
+        let count = MAX_UNROUTED_WILLS.saturating_sub(self.load.unrouted_wills);
+        if self.has_bytes_for_will() { count } else { 0 }
+    }
+
+    fn has_bytes_for_will(&self) -> bool {
         self.load.will_bytes < MAX_WILL_BYTES && !self.is_congested()
     }
 
@@ -244,9 +263,9 @@ impl Outbox {
             && self.load.bytes < CONGESTED_BYTES + AWAITED_WILL_BYTES
     }
 
-    /// Whether anything may be waiting for room.
+    /// Whether anything may be waiting for entries to leave.
     pub(crate) fn is_full(&self) -> bool {
-        !self.takes_will() || !self.can_assign()
+        !self.has_bytes_for_will() || !self.can_assign()
     }
 
     pub(crate) fn last(&self) -> u64 {

@@ -157,7 +157,6 @@ impl Shard {
         self.sessions.first_deadline(self.context.takes_will()).map(|(at, _)| at)
     }
 
-    /// Whether it holds no session and no message.
     #[inline]
     pub(crate) fn tally(&self) -> Tally {
         Tally {
@@ -168,6 +167,7 @@ impl Shard {
         }
     }
 
+    /// Whether it holds no session and no message.
     pub(crate) fn is_empty(&self) -> bool {
         self.sessions.is_empty()
             && self.backlogs.iter().all(|it| it.queue.all.len == 0)
