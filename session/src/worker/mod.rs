@@ -171,7 +171,7 @@ impl Worker {
     #[inline]
     pub fn handle_mail(&mut self, now: Now) {
         self.now = now;
-        self.watch_checkpoints();
+        self.review_load();
         if self.shared.mailboxes[self.index].has_mail() {
             self.empty_mailbox();
         }

@@ -10,7 +10,7 @@
 //! | `Heavy` | A publish for more | The same for its own kind, and the checkpoints keep up |
 //! | Tasks | A connect, a page of retained messages, a slice of a large SUBSCRIBE | The store has few left to answer |
 //!
-//! If the checkpoints fall too far behind, the lanes stop for everyone. So from half way there, bulk
+//! If the checkpoints fall too far behind, the lanes stop for everyone. So from two thirds of the way, bulk
 //! publishes count as heavy, and only light tasks begin.
 
 use std::cell::Cell;
@@ -61,6 +61,8 @@ pub(super) struct Pacer {
     pub(super) front: Option<ConnectionId>,
     /// Whether some worker had too much mail when this one last looked.
     pub(super) has_seen_congestion: bool,
+    /// If not, only the worker's own copies can make a publish wait.
+    is_busy: bool,
     is_disk_behind: bool,
     /// If so, it looks again by itself.
     first_task_waits_for_disk: bool,
@@ -101,10 +103,14 @@ impl Pacer {
 
     /// Returns how much is to be given to [`Self::on_committed`].
     #[inline]
-    pub(super) fn on_storing(&mut self, queues: usize) -> usize {
-        let work = if queues < WIDE.queues { 0 } else { queues };
-        self.uncommitted[Class::of(work) as usize] += work;
-        work
+    pub(super) fn on_storing(&mut self, queues: usize, is_paced: impl FnOnce() -> bool) -> usize {
+        if queues < WIDE.queues || !is_paced() {
+            return 0;
+        }
+        let uncommitted = &mut self.uncommitted[Class::of(queues) as usize];
+        *uncommitted += queues;
+        self.is_busy |= *uncommitted >= MAX_STORE_WORK;
+        queues
     }
 
     #[inline]
@@ -130,16 +136,23 @@ impl Worker {
     /// `Some` if the publish has to wait.
     #[inline]
     pub(crate) fn pace(&mut self, what: &Incoming<'_>, is_delayed: bool) -> Option<WidePublish> {
-        let is_busy = self.pacer.has_waiting_publishes()
-            || self.pacer.is_disk_behind
-            || self.pacer.has_seen_congestion
-            || self.pacer.uncommitted.iter().any(|work| *work >= MAX_STORE_WORK)
-            || self.is_any_backed_up();
+        let is_busy = self.pacer.is_busy || self.clients.copies.are_backed_up();
         if is_busy { self.pace_if_costly(what, is_delayed) } else { None }
     }
 
+    /// Looks once for each piece of input whether any publish may have to wait.
     #[inline]
-    pub(super) fn watch_checkpoints(&mut self) {
+    pub(super) fn review_load(&mut self) {
+        self.watch_checkpoints();
+        self.pacer.is_busy = self.pacer.has_waiting_publishes()
+            || self.pacer.is_disk_behind
+            || (self.pacer.has_seen_congestion && self.look_for_congestion())
+            || self.pacer.uncommitted.iter().any(|work| *work >= MAX_STORE_WORK)
+            || self.is_any_backed_up();
+    }
+
+    #[inline]
+    fn watch_checkpoints(&mut self) {
         let (pacer, now) = (&mut self.pacer, self.now.uptime);
         let write = self.store.store().storage().checkpoints.falling_behind();
         let known = pacer.late_write.filter(|(known, _)| Some(*known) == write);
@@ -163,6 +176,7 @@ impl Worker {
         }
     }
 
+    #[cold]
     fn pace_if_costly(&mut self, what: &Incoming<'_>, is_delayed: bool) -> Option<WidePublish> {
         let (from, headers) = (what.from, what.headers());
         let mut width = match is_delayed {
@@ -175,16 +189,23 @@ impl Worker {
         {
             width.queues = width.queues.max(LIGHT_WORK + 1);
         }
+        if !width.is_wide() {
+            return None;
+        }
         let is_next = self.pacer.front == Some(from) || self.pacer.line_of(width).is_empty();
         let may_begin = self.has_room(Class::of(width.queues)) && is_next;
-        (width.is_wide() && !may_begin).then_some(WidePublish { width, place: None })
+        (!may_begin).then_some(WidePublish { width, place: None })
     }
 
     fn has_room(&mut self, class: Class) -> bool {
-        self.pacer.has_seen_congestion = self.shared.mailboxes.iter().any(Mailbox::is_congested);
         let is_store_busy = self.pacer.uncommitted[class as usize] >= MAX_STORE_WORK
             || (class == Class::Heavy && self.pacer.is_disk_behind);
-        !self.pacer.has_seen_congestion && !self.is_any_backed_up() && !is_store_busy
+        !self.look_for_congestion() && !self.is_any_backed_up() && !is_store_busy
+    }
+
+    fn look_for_congestion(&mut self) -> bool {
+        self.pacer.has_seen_congestion = self.shared.mailboxes.iter().any(Mailbox::is_congested);
+        self.pacer.has_seen_congestion
     }
 
     #[inline]

@@ -170,9 +170,10 @@ impl Worker {
         }
         let held = answer.and_then(|_| self.hold(publication));
         // What lingers, or waits for a shard that is down, keeps no lane busy. The admin API does not wait.
-        let is_paced =
-            answer.is_some() && !from.is_internal() && !targets.shards.overlaps(self.store.down());
-        let queues = if is_paced { self.pacer.on_storing(queues) as u32 } else { 0 };
+        let is_paced = || {
+            answer.is_some() && !from.is_internal() && !targets.shards.overlaps(self.store.down())
+        };
+        let queues = self.pacer.on_storing(queues, is_paced) as u32;
         // No later publish of its connection may overtake one that is stored in slices.
         let pause_bytes = if queues > SLICE_QUEUES { MAX_STORING_BYTES } else { 0 };
         let receipt = self.await_outcome(from, answer, held, publication.weight() + pause_bytes);

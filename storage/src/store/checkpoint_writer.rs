@@ -11,7 +11,7 @@ use crate::error::StoreError;
 use crate::format::{SYNC_POINT_KEY, encode};
 
 /// The memory that the changes of all shards may take before the heaviest are checkpointed. As much
-/// again may wait to be written.
+/// again may wait to be written, and on a large volume with room half as much more.
 const BUDGET_BYTES: u64 = 16 << 20;
 
 /// On a small volume the budget is less. If that fills up, the reserve has to hold the checkpoints
@@ -161,23 +161,26 @@ impl CheckpointWriter {
         self.budget_bytes
     }
 
-    /// The checkpoints that wait take their budget, or keep half of the journal from being reused.
+    /// The checkpoints that wait take all that they may, or keep half of the journal from being reused.
     pub(super) fn is_congested(&self) -> bool {
-        self.has_backlog(1)
+        self.has_backlog(3)
     }
 
-    /// `Some` if it is half way to congestion, with a number that changes at each write.
+    /// `Some` if it is two thirds of the way to congestion, with a number that changes at each write.
     #[inline]
     pub fn falling_behind(&self) -> Option<u64> {
         self.has_backlog(2).then(|| self.writes())
     }
 
-    /// Whether this part of what makes it congested is waiting.
+    /// Whether so many thirds of what makes it congested are waiting.
     #[inline]
-    fn has_backlog(&self, fraction: usize) -> bool {
+    fn has_backlog(&self, thirds: u64) -> bool {
         let age = self.journal.written_bytes().saturating_sub(self.oldest.load(Ordering::Relaxed));
-        self.unwritten_bytes.load(Ordering::Relaxed) * fraction >= self.budget_bytes
-            || age * fraction as u64 >= self.journal.capacity_bytes() / 2
+        let budget = self.budget_bytes as u64;
+        let has_room = budget == BUDGET_BYTES && !self.journal.is_low_on_space();
+        let most_bytes = if has_room { budget + budget / 2 } else { budget };
+        3 * self.unwritten_bytes.load(Ordering::Relaxed) as u64 >= thirds * most_bytes
+            || 3 * age >= thirds * (self.journal.capacity_bytes() / 2)
     }
 
     /// Whether work that cannot be put off has to wait for the disk.
