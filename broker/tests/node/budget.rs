@@ -1,11 +1,12 @@
 //! What clients make the broker hold stays within `limits.max_client_memory`.
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
+use futures_util::{StreamExt, stream};
 use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Connect, Packet, Property, Version, Will, frame};
 
 use crate::harness::{
-    Broker, MIB, Setup, eventually, expect_numbers, message, messages, padded, persistent,
+    Broker, MIB, Setup, eventually, expect_numbers, message, messages, number, padded, persistent,
 };
 
 const BUDGET: u64 = 32 * MIB;
@@ -40,8 +41,8 @@ async fn until_evicted(broker: &Broker, count: u64) {
 
 async fn pass_large_message(broker: &Broker) {
     let mut reader = broker.subscriber(persistent(Version::V5, "reader"), "large", 1).await;
-    broker.publish([padded(message("large", 1, 0), LARGE_BYTES)]).await;
-    expect_numbers(&mut reader, 0..1).await;
+    let large = padded(message("large", 1, 0), LARGE_BYTES);
+    join(broker.publish([large]), expect_numbers(&mut reader, 0..1)).await;
 }
 
 #[tokio::test]
@@ -78,9 +79,16 @@ async fn unfinished_connects_take_little_and_keep_nobody_out() {
 async fn more_uploads_than_fit_at_once_all_finish() {
     let broker = start().await;
     let before = broker.rss_bytes();
-    let upload =
-        async |number| broker.publish([padded(message("void", 1, number), LARGE_BYTES)]).await;
-    join_all((0..60).map(upload)).await;
+    // All is encoded beforehand, or the first would stall while the test is busy with the last.
+    let (upload, mut clients) = (padded(message("void", 1, 0), LARGE_BYTES).id(1), Vec::new());
+    for _ in 0..60 {
+        let mut client = broker.client("").await;
+        client.queue(upload.clone());
+        clients.push(client);
+    }
+    for answer in join_all(clients.iter_mut().map(Client::recv)).await {
+        assert!(matches!(answer, Ok(Packet::Puback(_))), "{answer:?}");
+    }
     assert_grew_within_budget(&broker, before);
 }
 
@@ -144,18 +152,19 @@ async fn topic_aliases_count() {
 }
 
 #[tokio::test]
-async fn the_wills_of_connected_clients_take_no_memory() {
+async fn a_fleet_with_large_wills_gets_in_and_leaves_the_budget_free() {
     let broker = start().await;
-    let connect = async |number| {
-        let will = Will::new("wills", padded(message("", 0, number), 60_000).payload).qos(1);
-        broker.connect(Connect::new(Version::V5, format!("testator-{number}")).will(will)).await
+    let connect = async |index| {
+        let will = Will::new("wills", padded(message("", 0, index), 60_000).payload).qos(1);
+        broker.connect(Connect::new(Version::V5, format!("testator-{index}")).will(will)).await
     };
-    let testators = join_all((0..800).map(connect)).await;
+    let testators =
+        stream::iter(0..800).map(connect).buffer_unordered(200).collect::<Vec<_>>().await;
     assert!(broker.metric("client_memory_bytes").await < MIB);
     let mut heir = broker.subscriber(persistent(Version::V5, "heir"), "wills", 1).await;
     drop(testators);
     let mut numbers = Vec::new();
-    heir.receive_each(800, |will| numbers.push(crate::harness::number(&will))).await.unwrap();
+    heir.receive_each(800, |will| numbers.push(number(&will))).await.unwrap();
     numbers.sort_unstable();
     assert_eq!(numbers, Vec::from_iter(0..800));
 }

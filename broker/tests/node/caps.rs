@@ -122,8 +122,7 @@ async fn at_the_cap_a_retained_message_may_only_replace_or_clear_another() {
     assert_eq!(connack_code(&broker, testator("c")).await, QUOTA_EXCEEDED);
     broker.connect(testator("a")).await.disconnect().await.unwrap();
 
-    broker.publish([Publish::new("b", "").qos(1).retain()]).await;
-    broker.publish([message("c", 1, 6).retain()]).await;
+    broker.publish([Publish::new("b", "").qos(1).retain(), message("c", 1, 6).retain()]).await;
     for (topic, number) in [("a", 3), ("c", 6)] {
         let mut reader = broker.subscriber(Connect::new(Version::V5, "reader"), topic, 1).await;
         expect_numbers(&mut reader, number..number + 1).await;

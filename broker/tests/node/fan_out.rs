@@ -18,7 +18,7 @@ async fn wide_and_narrow_publishes_of_one_client_keep_their_order() {
     let mut reader = broker.subscriber(Connect::new(Version::V5, "reader"), "+/+", 1).await;
     let publish = async |name: &str| {
         let topic = |index: usize| format!("{name}/{}", ["wide", "narrow"][index % 2]);
-        let all = (0..COUNT).map(|index| padded(message(&topic(index), 1, index), 8000));
+        let all = (0..COUNT).map(|index| padded(message(&topic(index), 1, index), 4000));
         broker.publish(all).await;
     };
     let numbers_from = |name: &str, all: &[Publish]| {

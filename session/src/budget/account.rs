@@ -177,10 +177,12 @@ impl Open {
             large.into_iter().for_each(|large| ledger.charge(self.key, usage, large));
             let entry = &mut ledger.entries[self.key];
             entry.progress.record(moved_bytes, usage.due_bytes, now);
+            entry.is_reader = usage.is_reader;
             entry.waker.clone_from(waker);
             if entry.is_evicted && !self.is_evicted {
                 waker.wake_by_ref();
             }
+            ledger.sweep(now);
             ledger.share_bytes()
         })
     }

@@ -10,6 +10,9 @@ use crate::time::Uptime;
 const STALL_BYTES: usize = 2 << 10;
 const STALL_TIME: Duration = Duration::from_secs(2);
 
+/// The kernel shows what a peer has read only in steps of about 128 KiB, so a reader gets longer.
+const READER_STALL_TIME: Duration = Duration::from_secs(10);
+
 /// A peer is slow if, at its rate so far, it needs longer than this to finish.
 const SLOW_TIME: Duration = Duration::from_secs(60);
 
@@ -48,17 +51,20 @@ impl Ledger {
         }
     }
 
-    /// Makes room for the packets that wait.
+    /// Makes room for the packets that wait, or else for send buffers if little is left.
     pub(super) fn sweep(&mut self, now: Uptime) {
-        let Some((first, _)) = self.waiting.first_key_value().filter(|_| self.sweeps.next <= now)
-        else {
+        let is_short = !self.waiting.is_empty() || self.room_bytes() < self.limit_bytes / 8;
+        if !is_short || now < self.sweeps.next {
             return;
-        };
+        }
         self.sweeps.next = now + SWEEP_PERIOD;
-        let behind_bytes: usize = self.waiting.keys().skip(1).map(|place| place.bytes).sum();
-        let wanted_bytes = self.missing_bytes(first.bytes) + behind_bytes;
-        let target_bytes = self.used_bytes().saturating_sub(wanted_bytes);
-        let fair_bytes = self.equal_share_bytes().min(first.bytes / 2);
+        let (mut target_bytes, mut fair_bytes) = (self.limit_bytes / 4, self.equal_share_bytes());
+        if let Some((first, _)) = self.waiting.first_key_value() {
+            let behind_bytes: usize = self.waiting.keys().skip(1).map(|place| place.bytes).sum();
+            let wanted_bytes = self.missing_bytes(first.bytes) + behind_bytes;
+            target_bytes = self.used_bytes().saturating_sub(wanted_bytes);
+            fair_bytes = fair_bytes.min(first.bytes / 2);
+        }
         let is_in_the_way = |entry: &Entry, weight: usize| {
             weight > fair_bytes && (entry.has_stalled(now) || entry.kept_bytes > weight / 2)
         };
@@ -90,7 +96,7 @@ impl Ledger {
         if let Some((_, slowest)) = slowest.filter(|(time_left, _)| *time_left > SLOW_TIME) {
             self.evict(slowest);
         }
-        if self.used_bytes() + place.bytes <= self.limit_bytes / 8 * 7 {
+        if self.used_bytes() + place.bytes <= self.most_granted_bytes() {
             self.grant(key);
         }
     }
@@ -117,7 +123,8 @@ impl Ledger {
 impl Entry {
     fn has_stalled(&self, now: Uptime) -> bool {
         let Progress { due_bytes, moved_at, .. } = self.progress;
-        self.place.is_none() && !self.is_evicted && due_bytes > 0 && moved_at + STALL_TIME <= now
+        let time = if self.is_reader { READER_STALL_TIME } else { STALL_TIME };
+        self.place.is_none() && !self.is_evicted && due_bytes > 0 && moved_at + time <= now
     }
 }
 

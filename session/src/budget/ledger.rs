@@ -56,6 +56,8 @@ pub(super) struct Entry {
     pub(super) reserved_bytes: usize,
     pub(super) place: Option<Place>,
     pub(super) progress: Progress,
+    /// Whether its peer has something to read.
+    pub(super) is_reader: bool,
     /// What it held counts as free from then on.
     pub(super) is_evicted: bool,
     pub(super) waker: Waker,
@@ -72,6 +74,7 @@ impl Ledger {
             reserved_bytes: 0,
             place: None,
             progress: Progress::new(now),
+            is_reader: false,
             is_evicted: false,
             waker: waker.clone(),
         })
@@ -112,6 +115,10 @@ impl Ledger {
     /// Puts an entry in line for `bytes` of room, in place of any that it has.
     pub(super) fn ask(&mut self, key: usize, bytes: usize, now: Uptime) {
         self.end_reservation(key);
+        // A reload has lowered the limit since the connection was told its largest packet.
+        if bytes > self.most_granted_bytes() {
+            return self.evict(key);
+        }
         self.arrivals += 1;
         let place = Place { bytes, arrival: self.arrivals, since: now };
         self.entries[key].place = Some(place);
@@ -187,8 +194,13 @@ impl Ledger {
         self.room_bytes().min((self.limit_bytes / HEADS_FRACTION).saturating_sub(self.head_bytes))
     }
 
-    fn room_bytes(&self) -> usize {
+    pub(super) fn room_bytes(&self) -> usize {
         self.soft_limit_bytes().saturating_sub(self.used_bytes)
+    }
+
+    /// Even after a long wait, no packet gets room beyond this.
+    pub(super) fn most_granted_bytes(&self) -> usize {
+        self.limit_bytes / 8 * 7
     }
 
     /// The last quarter is kept for small packets, and for what cannot be held back.

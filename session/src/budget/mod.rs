@@ -6,7 +6,7 @@
 //! | When | What happens |
 //! |---|---|
 //! | Little room is left | Reads get smaller, a send buffer may grow only to its share, and the rest of a large packet waits in the socket until there is room for all of it |
-//! | A packet waits for room | Connections that are not working off what they hold are closed, the heaviest first. The light ones are spared. |
+//! | A packet waits for room, or hardly any is left | Connections that are not working off what they hold are closed, the heaviest first. The light ones are spared. |
 //! | The limit is passed | The heaviest connections are closed, stalled or not |
 //!
 //! A packet gets all its room at once, and the heads of those that wait take only a small part of the
@@ -68,6 +68,8 @@ pub struct Usage {
     pub(crate) storing_bytes: usize,
     /// What the peer has yet to send or to read. If that stays as it is, the peer has stalled.
     pub(crate) due_bytes: usize,
+    /// Whether some of that is for the peer to read.
+    pub(crate) is_reader: bool,
 }
 
 /// The state of a node's budgets, for its operator.
@@ -182,6 +184,7 @@ impl Add for Usage {
             kept_bytes: self.kept_bytes + other.kept_bytes,
             storing_bytes: self.storing_bytes + other.storing_bytes,
             due_bytes: self.due_bytes + other.due_bytes,
+            is_reader: self.is_reader || other.is_reader,
         }
     }
 }

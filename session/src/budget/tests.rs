@@ -114,6 +114,35 @@ fn a_waiting_packet_pushes_out_what_is_kept_for_good_and_spares_the_light() {
 }
 
 #[test]
+fn a_reader_whose_progress_shows_late_outlasts_stalled_uploads() {
+    let (mut node, mut all) = (Node::new(64 * MIB), uploads(20, 8 * MIB, 0));
+    let (mut reader, usage) = (Account::default(), Usage::awaiting_peer(16 * MIB));
+    for step in 0..100 {
+        reader.on_progress(if step % 16 == 0 { 128 << 10 } else { 0 });
+        node.settle(&mut reader, Usage { is_reader: true, ..usage }, &[]);
+        node.step(&mut all);
+        all.truncate(if step < 18 { 20 } else { 0 });
+    }
+    assert!(!reader.take_eviction() && node.budgets.report().evictions > 0);
+}
+
+#[test]
+fn stalled_readers_give_their_room_to_one_that_needs_it() {
+    let mut node = Node::new(64 * MIB);
+    let usage = |bytes| Usage { is_reader: true, ..Usage::awaiting_peer(bytes) };
+    let mut stalled = Vec::from_iter((0..11).map(|_| Account::default()));
+    stalled.iter_mut().for_each(|it| _ = node.settle(it, usage(4 * MIB), &[]));
+    node.now += Duration::from_secs(10);
+    assert!(node.settle(&mut Account::default(), usage(MIB), &[]) > 16 * MIB);
+}
+
+#[test]
+fn a_packet_that_can_never_fit_closes_its_connection() {
+    let (mut node, mut all) = (Node::new(MIB), uploads(1, MIB, MIB));
+    assert_eq!([node.step(&mut all), node.step(&mut all)], [(0, 0), (0, 1)]);
+}
+
+#[test]
 fn a_small_packet_does_not_wait_behind_large_ones() {
     let (mut node, mut all) = (Node::new(512 * MIB), uploads(150, 16 * MIB, 64 << 10));
     node.step(&mut all);

@@ -120,7 +120,8 @@ impl WaitingPublish {
                 publish(worker, &incoming(&self.message), delay.take()).map(|()| None)
             }
             Gate::Lookup(lookup, delay) => {
-                if !ready!(lookup.poll(cx))? {
+                // The lookup has waited for earlier updates, and one of those may have made room.
+                if !ready!(lookup.poll(cx))? && !worker.has_room_to_retain(&self.message.parts()) {
                     let refusal = worker.refuse_at_cap(&incoming(&self.message), TOO_MANY_RETAINED);
                     if let Err(why) = refusal {
                         return Poll::Ready(Ok(Err(why)));

@@ -342,7 +342,7 @@ impl Outbound {
         let waiting_bytes = self.unsent_bytes + unacknowledged_bytes;
         let (held_bytes, due_bytes) =
             (buffer.held_bytes() + waiting_bytes, buffer.len() + waiting_bytes);
-        Usage { held_bytes, due_bytes, ..Usage::default() }
+        Usage { held_bytes, due_bytes, is_reader: due_bytes > 0, ..Usage::default() }
             + Usage::keeping(self.encoder.alias_bytes as usize)
     }
 

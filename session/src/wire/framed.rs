@@ -92,7 +92,14 @@ impl<S: Stream> Framed<S> {
         let due_bytes = self.unfinished_bytes().map_or(0, |bytes| bytes - self.unused.len());
         let held_bytes = if self.account.has_reservation() { 0 } else { self.unused.capacity() };
         let head_bytes = if due_bytes > 0 { held_bytes } else { 0 };
-        unflushed + Usage { held_bytes, head_bytes, due_bytes, ..Usage::default() }
+        unflushed
+            + Usage {
+                held_bytes,
+                head_bytes,
+                due_bytes,
+                is_reader: self.is_unflushed,
+                ..Usage::default()
+            }
     }
 
     /// For a connection that reads no more.

@@ -27,7 +27,7 @@ use crate::time::{Now, Uptime};
 const TOO_SLOW: Violation = Violation::new(
     Reason::QuotaExceeded,
     "the client is too slow for the QoS 1 or 2 messages of a clean session \
-     (limits.max_send_buffer)",
+     (limits.max_send_buffer, or its share of limits.max_client_memory)",
 );
 
 const UNAVAILABLE: Violation = Violation::new(
