@@ -2,7 +2,38 @@
 
 use std::sync::LazyLock;
 
+use keelmq_storage::tally::Tally;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+
+use crate::config::Limits;
+
+/// What the store and the password checks take at their busiest.
+const FIXED_MEMORY: usize = 256 << 20;
+
+/// Each takes 500 to 700 bytes. So at their caps, the two together take half of the spare memory.
+const MEMORY_PER_SESSION: usize = 4 << 10;
+const MEMORY_PER_SUBSCRIPTION: usize = 2 << 10;
+
+impl Limits {
+    /// `max_client_memory`, or its default on this machine.
+    pub(crate) fn client_memory_bytes(&self) -> usize {
+        let default = (machine_memory_bytes() / 4).min(512 << 20).max(self.min_client_memory());
+        self.max_client_memory.unwrap_or(default)
+    }
+
+    /// The caps on what clients create, or their defaults on this machine.
+    pub(crate) fn caps(&self) -> Tally {
+        let (memory, budget) = (machine_memory_bytes(), self.client_memory_bytes());
+        let spare = memory.saturating_sub(budget + FIXED_MEMORY).max(memory / 4);
+        let fitting = |bytes_each: usize| (spare / bytes_each) as u64;
+        Tally {
+            sessions: self.max_sessions.unwrap_or(fitting(MEMORY_PER_SESSION)),
+            subscriptions: self.max_total_subscriptions.unwrap_or(fitting(MEMORY_PER_SUBSCRIPTION)),
+            retained: self.max_retained_topics,
+            delayed: self.max_delayed_messages,
+        }
+    }
+}
 
 /// That of the container or the systemd unit if it has a limit, and otherwise the machine's.
 pub fn machine_memory_bytes() -> usize {

@@ -5,16 +5,26 @@
 
 #[path = "../../broker/src/auth/acl.rs"]
 mod acl;
+#[path = "../../broker/src/auth/checks.rs"]
+mod checks;
 #[path = "../../broker/src/auth/decoy.rs"]
 mod decoy;
+#[path = "../../broker/src/auth/failures.rs"]
+mod failures;
 #[path = "../../broker/src/auth/fingerprint.rs"]
 mod fingerprint;
 #[path = "../../broker/src/auth/hash.rs"]
 mod hash;
+#[path = "../../broker/src/auth/hashers.rs"]
+mod hashers;
+#[path = "../../broker/src/auth/line.rs"]
+mod line;
 #[path = "../../broker/src/auth/lines.rs"]
 mod lines;
 #[path = "../../broker/src/auth/passwords.rs"]
 mod passwords;
+#[path = "../../broker/src/auth/recent.rs"]
+mod recent;
 #[path = "../../broker/src/auth/refusal.rs"]
 mod refusal;
 #[path = "../../broker/src/auth/rule.rs"]

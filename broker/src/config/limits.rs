@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use bytesize::{ByteSize, GIB, KIB, MIB, PIB, TIB};
-use keelmq_storage::tally::Tally;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::error::Mistakes;
 use super::value::{CENTURY, HOUR, Period, SECOND, Size, is_unlimited};
-use crate::machine_memory::machine_memory_bytes;
 
 // Other brokers read 0 as "no limit". Taken literally it would drop data, so it is refused.
 pub(super) type PacketSize = Size<32, { 256 * MIB }>;
@@ -20,13 +18,6 @@ pub(super) type KeepAlive = Period<SECOND, { 65_535 * SECOND }>;
 /// The budget has to have room for this many of the largest packet: one that is read, one that is
 /// stored, one that is sent, and the other clients.
 const PACKETS_PER_BUDGET: usize = 4;
-
-/// What the store and the password checks take at their busiest.
-const FIXED_MEMORY: usize = 256 << 20;
-
-/// Each takes 500 to 700 bytes. So at their caps, the two together take half of the spare memory.
-const MEMORY_PER_SESSION: usize = 4 << 10;
-const MEMORY_PER_SUBSCRIPTION: usize = 2 << 10;
 
 /// What clients may cost. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -120,25 +111,6 @@ pub enum QueueOverflow {
 }
 
 impl Limits {
-    /// `max_client_memory`, or its default on this machine.
-    pub(crate) fn client_memory_bytes(&self) -> usize {
-        let default = (machine_memory_bytes() / 4).min(512 << 20).max(self.min_client_memory());
-        self.max_client_memory.unwrap_or(default)
-    }
-
-    /// The caps on what clients create, or their defaults on this machine.
-    pub(crate) fn caps(&self) -> Tally {
-        let (memory, budget) = (machine_memory_bytes(), self.client_memory_bytes());
-        let spare = memory.saturating_sub(budget + FIXED_MEMORY).max(memory / 4);
-        let fitting = |bytes_each: usize| (spare / bytes_each) as u64;
-        Tally {
-            sessions: self.max_sessions.unwrap_or(fitting(MEMORY_PER_SESSION)),
-            subscriptions: self.max_total_subscriptions.unwrap_or(fitting(MEMORY_PER_SUBSCRIPTION)),
-            retained: self.max_retained_topics,
-            delayed: self.max_delayed_messages,
-        }
-    }
-
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
         if self.max_client_memory.is_some_and(|bytes| bytes < self.min_client_memory()) {
             let least = ByteSize(self.min_client_memory() as u64);
@@ -147,7 +119,7 @@ impl Limits {
         }
     }
 
-    fn min_client_memory(&self) -> usize {
+    pub(crate) fn min_client_memory(&self) -> usize {
         PACKETS_PER_BUDGET * self.max_packet_size as usize
     }
 }
