@@ -49,8 +49,13 @@ impl Disks {
     /// The node must be down, and its journal sound.
     pub fn damage(&mut self, damage: Damage, rng: &mut Rng) {
         self.may_be_harmed = true;
-        let Some((name, len)) = rng.choice(self.journal.list().unwrap()) else { return };
+        let files = self.journal.list().unwrap();
+        let Some(&(name, len)) = rng.choice(&files) else { return };
         let (last, offset) = self.look().journal.last_block();
+        // A node may go down before the journal has made the file that it writes next.
+        if !files.iter().any(|(name, len)| *name == last && *len > 0) {
+            return;
+        }
         let flip = |at: u64, bit: u8| move |bytes: &mut Vec<u8>| bytes[at as usize] ^= 1 << bit;
         match damage {
             Damage::FlippedBit if len > 0 => {
