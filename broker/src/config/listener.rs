@@ -138,6 +138,16 @@ impl Listener {
         self.tls.as_ref()?.client_id_from
     }
 
+    /// What stands for it where an IP address and a port are needed.
+    pub(crate) fn address(&self) -> SocketAddr {
+        self.bind
+    }
+
+    /// Whether it is the same listener as one of an earlier config, whatever else has changed.
+    pub(crate) fn has_place_of(&self, other: &Self) -> bool {
+        self.bind == other.bind
+    }
+
     /// Whether its clients are all on this machine. Those of a proxy come from anywhere.
     pub(super) fn is_local(&self) -> bool {
         self.bind.ip().to_canonical().is_loopback() && self.proxies.is_empty()
@@ -154,6 +164,16 @@ impl Tls {
     /// The defaults for serde. The required keys get placeholders, which a file has to replace.
     fn blank() -> Self {
         Self::new("", "")
+    }
+}
+
+impl CertificateName {
+    /// What a client is told if its certificate lacks this name.
+    pub(crate) fn absence(self) -> &'static str {
+        match self {
+            Self::Common => "the client's certificate has no common name",
+            Self::Alternative => "the client's certificate has no DNS name, URI or email address",
+        }
     }
 }
 
