@@ -32,7 +32,8 @@ END
 # Debian packages, as PACKAGE or PACKAGE:COMMAND. Where COMMAND exists, PACKAGE is not needed.
 build_packages=(g++:c++ libclang-dev)
 test_packages=(mosquitto:mosquitto mosquitto-clients:mosquitto_sub faketime:faketime openssl:openssl
-    python3-paho-mqtt node-mqtt systemd:systemd-analyze curl:curl prometheus:promtool)
+    python3-paho-mqtt node-mqtt systemd:systemd-analyze curl:curl prometheus:promtool
+    stunnel4:stunnel)
 deb_packages=(debhelper:dh help2man:help2man patchelf:patchelf)
 # The last four are those that ESLint only recommends, and needs for its config and its report.
 lint_packages=(prometheus:promtool shellcheck:shellcheck node-typescript eslint

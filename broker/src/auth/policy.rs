@@ -128,7 +128,7 @@ impl AuthPolicy {
 
     /// What this config says of the listener that a client came through.
     pub(super) fn current<'a>(&'a self, listener: &'a Listener) -> Result<&'a Listener, Violation> {
-        let mut same_bind = self.config.listeners.iter().filter(|it| it.bind == listener.bind);
+        let mut same_bind = self.config.listeners.iter().filter(|it| it.has_place_of(listener));
         // Several listeners may ask for port 0 of one address.
         if same_bind.clone().any(|it| it == listener) {
             return Ok(listener);

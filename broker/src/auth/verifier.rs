@@ -81,14 +81,8 @@ impl ConnectVerifier {
     /// The name in the client's certificate that the listener asks for, if it asks for one.
     fn certified(&self, which: Option<CertificateName>) -> Result<Option<&str>, Violation> {
         let Some(which) = which else { return Ok(None) };
-        let detail = match which {
-            CertificateName::Common => "the client's certificate has no common name",
-            CertificateName::Alternative => {
-                "the client's certificate has no DNS name, URI or email address"
-            }
-        };
         let name = self.certificate.as_ref().and_then(|certificate| certificate.name(which));
-        name.map(Some).ok_or(not_authorized(detail))
+        name.map(Some).ok_or(not_authorized(which.absence()))
     }
 
     /// How long until the token or the certificate expires, and what to tell the client then.
@@ -118,7 +112,7 @@ impl Verifier for ConnectVerifier {
             username: connect.username.map(Into::into),
             password: connect.password.map(Into::into),
             peer: self.peer,
-            listener: self.listener.bind,
+            listener: self.listener.address(),
         };
         let (policy, listener) = (self.policy.get(), self.listener.clone());
         let check = async move { policy.authenticate(&listener, credentials).await };
