@@ -19,7 +19,7 @@ use crate::admin::{self, AdminState};
 use crate::auth::AuthPolicy;
 use crate::bridge::{LoadedBridge, lone_broker_id};
 use crate::cluster::rebuild;
-use crate::config::{Config, Durability, Listener};
+use crate::config::{Config, Durability};
 use crate::error::{Cause, Error};
 use crate::listener::Dispatcher;
 use crate::node::Node;
@@ -98,14 +98,14 @@ impl Broker {
         let dir = DataDir::open(&config.node.data_dir, name, shards).map_err(Error::new)?;
         auth.prepare_decoys();
         // Before the data is recovered, so that a port in use is reported at once.
-        let ports = Ports::default().prepare(&config.listeners)?;
+        let ports = Ports::default().prepare(&config)?;
         let admin =
             config.admin.enabled.then(|| ports::bind("admin.bind".into(), config.admin.bind));
         let admin = admin.transpose()?;
         let access = config.admin.enabled.then(|| admin::Access::load(&config)).transpose()?;
 
         let (mut broker, node) = Self::open(dir, &auth)?;
-        broker.listeners = ports.iter().map(|port| port.address).collect();
+        broker.listeners = ports.addresses();
         broker.admin = admin.as_ref().and_then(|socket| socket.local_addr().ok());
         broker.reloader.clone_from(&reloader);
         let state = AdminState::new(node.clone(), reloader);
@@ -121,7 +121,7 @@ impl Broker {
             .name("keelmq-scrub".into())
             .spawn(move || Scrub::run(&scrubbed, running));
         broker.threads.push(scrub.map_err(thread_error)?);
-        broker.log_ready(&node, &config);
+        broker.log_ready(&node, &listening.ports);
         let AdminState { bridges, comparison, .. } = state;
         broker.reloadable = Some(Reloadable { node, auth, bridges, comparison, tokens, listening });
         Ok(broker)
@@ -180,11 +180,12 @@ impl Broker {
     pub fn reload(&mut self, config: Config) -> Result<Reloaded, Error> {
         let reloadable = self.reloadable.as_mut().expect("a broker that is handed out has started");
         let reloaded = reloadable.reload(config)?;
-        self.listeners = reloadable.listening.ports.iter().map(|port| port.address).collect();
+        self.listeners = reloadable.listening.ports.addresses();
         Ok(reloaded)
     }
 
-    /// The addresses of the MQTT listeners, in the config's order and with their real ports.
+    /// The addresses of the MQTT listeners, in the config's order and with their real ports. A
+    /// listener with several addresses has its first here, and a Unix socket is left out.
     pub fn listeners(&self) -> &[SocketAddr] {
         &self.listeners
     }
@@ -256,10 +257,10 @@ impl Broker {
         }
     }
 
-    fn log_ready(&self, node: &Node, config: &Config) {
-        let mqtt = config.listeners.iter().map(Listener::scheme).zip(&self.listeners);
-        for (protocol, address) in mqtt.chain(self.admin.iter().map(|address| ("admin", address))) {
-            tracing::info!(protocol, %address, "listening");
+    fn log_ready(&self, node: &Node, ports: &Ports) {
+        ports.announce(&Ports::default());
+        if let Some(address) = self.admin {
+            tracing::info!(protocol = "admin", %address, "listening");
         }
         let (version, data_dir) = (env!("CARGO_PKG_VERSION"), &*node.data_dir.to_string_lossy());
         tracing::info!(version, node = node.name, data_dir, "ready");

@@ -8,19 +8,26 @@ use rustix::fs::{Access, access};
 
 use crate::auth::AuthPolicy;
 use crate::bridge::LoadedBridge;
-use crate::config::Config;
+use crate::config::{Bind, Config};
 use crate::error::{Cause, Error};
+use crate::socket_file::SocketFile;
 use crate::transport::{Acceptor, check_client_ca};
 use crate::{admin, cluster};
 
 impl Config {
-    /// Like [`validate`](Self::validate), and also tries the files and folders that are named.
+    /// Like [`validate`](Self::validate), and also tries the files, folders, hosts and
+    /// interfaces that are named.
     pub fn check(&self) -> Result<(), Error> {
         self.validate()?;
         AuthPolicy::load(self.clone().into(), None)?;
         for (index, listener) in self.listeners.iter().enumerate() {
             Acceptor::load(listener).map_err(|cause| Error::tls(index, cause))?;
+            if let Bind::Unix(path) = &listener.bind {
+                SocketFile::check(path)
+                    .map_err(|it| Error::bind(index, "bind", &listener.bind, it))?;
+            }
         }
+        self.listener_addresses()?;
         LoadedBridge::load_all(self)?;
         self.cluster.as_ref().map(cluster::read_cluster_secret).transpose()?;
         let (key, path) = ("node.data_dir", self.node.data_dir.clone());

@@ -1,7 +1,7 @@
 //! Why a broker cannot start or go on.
 
+use std::fmt::Display;
 use std::io;
-use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 
 use keelmq_storage::StoreError;
@@ -37,7 +37,7 @@ pub(crate) enum Cause {
     )]
     OnlyCopy(String),
     #[error("{key}: cannot listen on {address}: {cause}")]
-    Bind { key: String, address: SocketAddr, cause: io::Error },
+    Bind { key: String, address: String, cause: io::Error },
     #[error("{key}: {}: {cause}", path.display())]
     File { key: &'static str, path: PathBuf, cause: io::Error },
     #[error("{}:{number}: {problem}", path.display())]
@@ -90,6 +90,12 @@ impl Error {
 
     pub(crate) fn is_old_copy(&self) -> bool {
         matches!(*self.0, Cause::Cluster(keelmq_cluster::ClusterError::OldCopy))
+    }
+
+    /// The listener at this index in the config cannot have `address`, because of its setting `key`.
+    pub(crate) fn bind(index: usize, key: &str, address: impl Display, cause: io::Error) -> Self {
+        let (key, address) = (format!("listeners[{index}].{key}"), address.to_string());
+        Self::new(Cause::Bind { key, address, cause })
     }
 
     /// A TLS file of the listener at this index in the config cannot be used.

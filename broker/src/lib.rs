@@ -11,6 +11,7 @@
 //! # Ok::<(), keelmq::Error>(())
 //! ```
 
+mod addresses;
 mod admin;
 pub mod api;
 mod auth;
@@ -29,6 +30,7 @@ mod reload;
 mod reload_request;
 mod rpc;
 mod scrub;
+mod socket_file;
 mod socket_limit;
 mod sys_topics;
 mod transport;

@@ -1,74 +1,195 @@
 //! The sockets of the MQTT listeners. A new set can be prepared while the old one still serves.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use socket2::{Domain, SockRef, Type};
 
-use crate::config::Listener;
+use crate::config::{Bind, Config, Listener};
 use crate::error::{Cause, Error};
-use crate::transport::Acceptor;
+use crate::socket_file::SocketFile;
+use crate::socket_limit::OpenSockets;
+use crate::transport::{Acceptor, Incoming};
 
 /// The kernel lowers this to its own limit.
-const BACKLOG: i32 = 65_535;
+pub const BACKLOG: i32 = 65_535;
+
+/// The port that the kernel picks for a listener's first address may be taken on its others.
+const PORT_PICKS: usize = 16;
 
 /// In the config's order.
 #[derive(Default)]
 pub struct Ports(Vec<Port>);
 
+/// One listener.
 pub struct Port {
-    /// With the real port, where the config asks for any.
-    pub address: SocketAddr,
     pub acceptor: Arc<Acceptor>,
-    socket: Arc<TcpListener>,
+    /// Its connections, those from before a reload too.
+    pub connections: Arc<OpenSockets>,
+    /// One for each of its addresses.
+    sockets: Vec<Arc<Socket>>,
 }
 
-pub type Registered = Vec<(tokio::net::TcpListener, Arc<Acceptor>)>;
+enum Socket {
+    /// With the real port, where the config asks for any.
+    Tcp(SocketAddr, TcpListener),
+    Unix(SocketFile),
+}
+
+/// Each listener, with other handles on its sockets.
+pub type Registered<'a> = Vec<(&'a Port, Vec<Incoming>)>;
+
+type Bound = Result<Vec<Arc<Socket>>, (Bind, io::Error)>;
 
 impl Ports {
-    /// Loads the files of `listeners` and binds them, without changing this set. An address that
+    /// Loads the files of the listeners and binds them, without changing this set. An address that
     /// both sets have keeps its socket, so a client that connects meanwhile is not refused.
-    pub fn prepare(&self, listeners: &[Listener]) -> Result<Self, Error> {
-        let mut spare: Vec<_> = self.iter().collect();
-        let prepare = |(index, listener): (usize, &Listener)| {
+    pub fn prepare(&self, config: &Config) -> Result<Self, Error> {
+        let (mut spare, mut ports) = (Vec::from_iter(&self.0), Vec::new());
+        for (listener, addresses) in config.listeners.iter().zip(config.listener_addresses()?) {
+            let index = ports.len();
             let acceptor = Arc::new(Acceptor::load(listener).map_err(|it| Error::tls(index, it))?);
-            let same = spare.iter().position(|it| it.acceptor.listener.bind == listener.bind);
-            let socket = match same {
-                Some(at) => spare.remove(at).socket.clone(),
-                None => self.bind_beside(format!("listeners[{index}].bind"), listener.bind)?.into(),
+            let same = spare.iter().position(|it| it.is_for(listener)).map(|at| spare.remove(at));
+            let sockets = match (&listener.bind, same.and_then(|it| it.file_of(listener))) {
+                (_, Some(file)) => Ok(vec![file.clone()]),
+                (Bind::Unix(path), None) => SocketFile::bind(path)
+                    .map(|file| vec![Socket::Unix(file).into()])
+                    .map_err(|cause| (listener.bind.clone(), cause)),
+                _ => self.bind_addresses(listener, &addresses, same),
             };
-            Ok(Port { address: socket.local_addr().unwrap_or(listener.bind), acceptor, socket })
+            let sockets = sockets.map_err(|(at, cause)| Error::bind(index, "bind", at, cause))?;
+            let connections = same.map(|it| it.connections.clone()).unwrap_or_default();
+            ports.push(Port { acceptor, connections, sockets });
+        }
+        Ok(Self(ports))
+    }
+
+    /// The first address of each listener that is not on a Unix socket.
+    pub fn addresses(&self) -> Vec<SocketAddr> {
+        self.0.iter().filter_map(Port::address).collect()
+    }
+
+    /// Logs each socket that `known` does not have.
+    pub fn announce(&self, known: &Self) {
+        let is_known =
+            |new| known.0.iter().flat_map(|it| &it.sockets).any(|it| Arc::ptr_eq(it, new));
+        for Port { acceptor, sockets, .. } in &self.0 {
+            for socket in sockets.iter().filter(|it| !is_known(*it)) {
+                let address = socket.tcp().map_or(acceptor.listener.bind.clone(), |it| it.0.into());
+                tracing::info!(protocol = acceptor.listener.scheme(), %address, "listening");
+            }
+        }
+    }
+
+    /// For the current runtime.
+    pub fn register(&self) -> io::Result<Registered<'_>> {
+        let register = |socket: &Arc<Socket>| match &**socket {
+            Socket::Tcp(_, tcp) => tcp.try_clone()?.try_into().map(Incoming::Tcp),
+            Socket::Unix(file) => file.listener.try_clone()?.try_into().map(Incoming::Unix),
         };
-        listeners.iter().enumerate().map(prepare).collect::<Result<_, _>>().map(Self)
+        let sockets = |port: &Port| port.sockets.iter().map(register).collect::<io::Result<_>>();
+        self.0.iter().map(|port| Ok((port, sockets(port)?))).collect()
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Port> {
-        self.0.iter()
+    /// `same` is what the listener has in this set.
+    fn bind_addresses(
+        &self,
+        new: &Listener,
+        addresses: &[SocketAddr],
+        same: Option<&Port>,
+    ) -> Bound {
+        // Where the kernel has picked the port of another listener, that listener may stay.
+        let fixed = self.0.iter().filter(|it| it.acceptor.listener.bind.port() != Some(0));
+        let old = Vec::from_iter(fixed.chain(same).flat_map(|it| &it.sockets));
+        let port =
+            same.and_then(Port::address).map(|it| it.port()).or(new.bind.port()).unwrap_or(0);
+        let needs_ipv6 = matches!(new.bind, Bind::Address(_)) && new.interface.is_none();
+        let mut picks_left = if port == 0 { PORT_PICKS } else { 0 };
+        loop {
+            match bind_all(addresses, port, needs_ipv6, &old) {
+                Err((_, cause)) if cause.kind() == ErrorKind::AddrInUse && picks_left > 0 => {
+                    picks_left -= 1;
+                }
+                bound => return bound,
+            }
+        }
+    }
+}
+
+impl Port {
+    fn address(&self) -> Option<SocketAddr> {
+        Some(self.sockets.first()?.tcp()?.0)
     }
 
-    /// Other handles on the sockets, for the current runtime.
-    pub fn register(&self) -> io::Result<Registered> {
-        let register =
-            |port: &Port| Ok((port.socket.try_clone()?.try_into()?, port.acceptor.clone()));
-        self.iter().map(register).collect()
+    fn is_for(&self, listener: &Listener) -> bool {
+        self.acceptor.listener.has_place_of(listener) || self.file_of(listener).is_some()
     }
 
-    /// A port may move between one address and all, whose sockets overlap until the old one closes.
-    fn bind_beside(&self, key: String, address: SocketAddr) -> Result<TcpListener, Error> {
-        // Where the kernel has picked a port, that listener may stay.
-        let is_old =
-            |it: &&Port| address.port() != 0 && it.acceptor.listener.bind.port() == address.port();
-        let old: Vec<_> = self.iter().filter(is_old).map(|it| SockRef::from(&*it.socket)).collect();
-        let share = |is_on| old.iter().try_for_each(|socket| socket.set_reuse_port(is_on));
-        let bound = share(true).and_then(|()| listen(address, !old.is_empty()));
-        share(false).and(bound).map_err(|cause| Error::new(Cause::Bind { key, address, cause }))
+    /// Its Unix socket, if the path of `listener` leads to that.
+    fn file_of(&self, listener: &Listener) -> Option<&Arc<Socket>> {
+        let Bind::Unix(path) = &listener.bind else { return None };
+        self.sockets.iter().find(|it| matches!(&***it, Socket::Unix(file) if file.is_at(path)))
+    }
+}
+
+impl Socket {
+    fn tcp(&self) -> Option<(SocketAddr, &TcpListener)> {
+        let Self::Tcp(address, listener) = self else { return None };
+        Some((*address, listener))
     }
 }
 
 /// `key` names the setting that `address` comes from.
 pub fn bind(key: String, address: SocketAddr) -> Result<TcpListener, Error> {
-    Ports::default().bind_beside(key, address)
+    listen(address, false)
+        .map_err(|cause| Error::new(Cause::Bind { key, address: address.to_string(), cause }))
+}
+
+/// Gives all of `addresses` one port. It leaves out IPv6 if the machine lacks that, unless nothing
+/// would be left.
+fn bind_all(
+    addresses: &[SocketAddr],
+    mut port: u16,
+    needs_ipv6: bool,
+    old: &[&Arc<Socket>],
+) -> Bound {
+    let (mut sockets, mut left_out) = (Vec::new(), None);
+    for mut address in addresses.iter().copied() {
+        address.set_port(port);
+        match bind_beside(address, old) {
+            Ok(socket) => {
+                port = socket.tcp().map_or(port, |(bound, _)| bound.port());
+                sockets.push(socket);
+            }
+            Err(cause) if address.is_ipv6() && !needs_ipv6 && is_unavailable(&cause) => {
+                tracing::info!(%address, %cause, "leaving out an IPv6 address that is unavailable");
+                left_out = Some((address.into(), cause));
+            }
+            Err(cause) => return Err((address.into(), cause)),
+        }
+    }
+    left_out.filter(|_| sockets.is_empty()).map_or(Ok(sockets), Err)
+}
+
+/// A kernel without IPv6 makes no socket, and one on which it is disabled has no address.
+fn is_unavailable(error: &io::Error) -> bool {
+    let errno = Errno::from_io_error(error);
+    matches!(errno, Some(Errno::AFNOSUPPORT | Errno::PROTONOSUPPORT | Errno::ADDRNOTAVAIL))
+}
+
+/// A port may move between one address and all, whose sockets overlap until the old one closes.
+fn bind_beside(address: SocketAddr, old: &[&Arc<Socket>]) -> io::Result<Arc<Socket>> {
+    if let Some(&same) = old.iter().find(|it| it.tcp().is_some_and(|it| it.0 == address)) {
+        return Ok(same.clone());
+    }
+    let on_port = old.iter().filter_map(|it| it.tcp()).filter(|it| it.0.port() == address.port());
+    let on_port = Vec::from_iter(on_port.map(|(_, socket)| SockRef::from(socket)));
+    let share = |is_on| on_port.iter().try_for_each(|socket| socket.set_reuse_port(is_on));
+    let bound = share(true).and_then(|()| listen(address, !on_port.is_empty()));
+    let listener = share(false).and(bound)?;
+    Ok(Socket::Tcp(listener.local_addr()?, listener).into())
 }
 
 fn listen(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {

@@ -50,7 +50,7 @@ impl Reloadable {
         let config = Arc::new(config);
         let auth = Arc::new(AuthPolicy::load(config.clone(), Some(&self.auth))?);
         let bridges = LoadedBridge::load_all(&config)?;
-        let ports = self.listening.ports.prepare(&config.listeners)?;
+        let ports = self.listening.ports.prepare(&config)?;
         let runtime = self.listening.runtime.clone();
         let _context = runtime.enter();
         let sockets = ports.register().map_err(|cause| Error::new(Cause::Accept(cause)))?;
@@ -64,10 +64,7 @@ impl Reloadable {
         _ = self.bridges.configure(bridges).recv_timeout(config.limits.connect_timeout);
         let Listening { ports: known, dispatcher, accepting, .. } = &mut self.listening;
         *accepting = dispatcher.listen(sockets, &config.limits);
-        for new in ports.iter().filter(|new| known.iter().all(|it| it.address != new.address)) {
-            let (protocol, address) = (new.acceptor.listener.scheme(), new.address);
-            tracing::info!(protocol, %address, "listening");
-        }
+        ports.announce(known);
         *known = ports;
         Ok(Reloaded { needs_restart })
     }

@@ -204,6 +204,11 @@ fn addresses_that_cannot_both_be_bound_are_refused() {
         ("127.0.0.1:0", "127.0.0.1:0", None),
         ("127.0.0.1:1", "127.0.0.2:1", None),
         ("0.0.0.0:1", "[::]:1", None),
+        ("*:1", "[::1]:1", Some("listeners[0].bind")),
+        ("localhost:1", "[::1]:1", None),
+        ("a.test:1", "A.test:1", Some("listeners[0].bind")),
+        ("unix:a", "unix:a", Some("listeners[0].bind")),
+        ("unix:a", "unix:b", None),
     ] {
         let listeners = format!("[{{ bind = '{first}' }},\n{{ bind = '{second}' }}]");
         let text = format!("listeners = {listeners}\nauth.allow_anonymous = true");
@@ -215,6 +220,37 @@ fn addresses_that_cannot_both_be_bound_are_refused() {
                 assert!(error.contains(&format!("already taken by {owner}")), "{error}");
             }
         }
+    }
+}
+
+#[test]
+fn a_listener_that_cannot_work_names_its_key() {
+    let binds = [
+        "1883",
+        ":1883",
+        "::1:1883",
+        "10.1:1883",
+        "a b:1",
+        "a..b:1",
+        "a:65536",
+        "unix:",
+        "unix:~/a",
+    ];
+    let binds =
+        binds.map(|it| (format!("bind = '{it}'"), "bind: must be an IP address, a host name"));
+    let others = [
+        ("bind = 'unix:a'\ninterface = 'lo'", "interface: a Unix socket is on no interface"),
+        ("bind = 'unix:a'\nproxies = ['10.0.0.1']", "proxies: must have \"127.0.0.1\""),
+        ("bind = 'unix:a'\nstrict_origins = true", "strict_origins: needs transport"),
+        ("bind = 'unix:a'\nmax_connections = 0", "max_connections: must be a whole number from 1"),
+        (
+            "bind = 'unix:a'\ntls = { cert = 'a', key = 'a', min_version = '1.1' }",
+            "tls.min_version: must",
+        ),
+    ];
+    for (keys, expected) in binds.into_iter().chain(others.map(|(keys, it)| (keys.into(), it))) {
+        let error = error(&format!("[[listeners]]\n{keys}"));
+        assert!(error.contains(&format!("listeners[0].{expected}")), "{error}");
     }
 }
 

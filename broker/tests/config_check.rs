@@ -37,6 +37,16 @@ fn a_mistake_exits_with_1_and_says_where_it_is() {
 }
 
 #[test]
+fn a_config_without_a_listener_fails_unless_a_variable_adds_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let (status, output) = check(folder.path(), "listeners = []", &[]);
+    assert_eq!(status, Some(1), "{output}");
+    assert!(output.contains(":1: listeners: ") && output.contains("no client can"), "{output}");
+    let added = [("KEELMQ_LISTENERS__0__BIND", "unix:mqtt.sock")];
+    assert_eq!(check(folder.path(), "listeners = []", &added).0, Some(0));
+}
+
+#[test]
 fn a_path_that_cannot_be_used_is_named_with_its_key() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("blank"), " \n").unwrap();

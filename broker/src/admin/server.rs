@@ -51,7 +51,7 @@ impl Access {
 }
 
 fn load_tls(config: &Config) -> Result<Option<Arc<TlsServer>>, Error> {
-    let load = |tls| TlsServer::load(tls, config.admin.bind).map(Arc::new);
+    let load = |tls| TlsServer::load(tls, config.admin.bind.into()).map(Arc::new);
     config.admin.tls.as_ref().map(load).transpose().map_err(|it| Error::new(Cause::AdminTls(it)))
 }
 
@@ -92,7 +92,7 @@ impl Connection {
     async fn serve(&self, tcp: TcpStream, tls: Option<Arc<TlsServer>>) -> std::io::Result<()> {
         tcp.set_nodelay(true)?;
         let stream: Stream = match tls {
-            Some(tls) => tokio::time::timeout(HEADER_TIMEOUT, tls.accept(tcp)).await??.0,
+            Some(tls) => tokio::time::timeout(HEADER_TIMEOUT, tls.accept(tcp, Vec::new)).await??.0,
             None => Box::pin(tcp),
         };
         let mut http = http1::Builder::new();

@@ -33,8 +33,10 @@ pub struct Credentials {
     pub client_id: String,
     pub username: Option<String>,
     pub password: Option<Vec<u8>>,
+    /// 127.0.0.1:0 on a Unix socket.
     pub peer: SocketAddr,
-    /// The `bind` of the listener that it came through.
+    /// The `bind` of the listener that it came through. The IP address is 127.0.0.1 for `localhost`,
+    /// and 0.0.0.0 for `*` and any other host name. A Unix socket is 127.0.0.1:0.
     pub listener: SocketAddr,
 }
 

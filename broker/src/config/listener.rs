@@ -1,6 +1,6 @@
 //! `[[listeners]]`: an address, and the transport that carries MQTT there.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
 use bytesize::KIB;
@@ -9,8 +9,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::auth::ListenerAuth;
+use super::bind::{Bind, BindText};
 use super::error::Mistakes;
-use super::value::{Address, FilePath, Size};
+use super::value::{FilePath, Size};
 
 /// From the smallest record that a TLS client may ask for to the largest that TLS allows.
 type RecordSize = Size<512, { 16 * KIB }>;
@@ -21,9 +22,15 @@ type RecordSize = Size<512, { 16 * KIB }>;
 #[schemars(extend("required" = ["bind"]))]
 #[non_exhaustive]
 pub struct Listener {
-    /// The address to listen on. Port 0 takes any free port.
-    #[serde(with = "Address")]
-    pub bind: SocketAddr,
+    /// An IP address, a host name or `*` with a port, or `unix:` and a path. Port 0 takes any free
+    /// port.
+    #[schemars(with = "BindText")]
+    pub bind: Bind,
+    /// Listens only on the addresses that this network interface has, such as `eth0`.
+    pub interface: Option<String>,
+    /// How many connections this listener may have open. It closes any more at once.
+    #[schemars(range(min = 1, max = 100_000_000))]
+    pub max_connections: Option<usize>,
     /// Whether clients speak MQTT directly over TCP, or over WebSocket.
     pub transport: Transport,
     pub tls: Option<Tls>,
@@ -31,6 +38,8 @@ pub struct Listener {
     pub proxies: Vec<Network>,
     /// Sites, such as `https://app.example`, whose pages may connect without a password or token.
     pub origins: Vec<String>,
+    /// Refuses a page from any site that is not in `origins`, however it logs in.
+    pub strict_origins: bool,
     pub auth: ListenerAuth,
 }
 
@@ -55,7 +64,10 @@ pub struct Tls {
     /// The certificate's private key, unencrypted.
     #[serde(with = "FilePath")]
     pub key: PathBuf,
-    /// If set, every client must present a certificate that one of these authorities has issued.
+    /// A file or folder from which the intermediates that `cert` lacks are picked.
+    #[serde(with = "FilePath")]
+    pub chain: Option<PathBuf>,
+    /// If set, every client must present a certificate from an authority in this file or folder.
     #[serde(with = "FilePath")]
     pub client_ca: Option<PathBuf>,
     /// Revocation lists for client certificates.
@@ -68,6 +80,17 @@ pub struct Tls {
     /// The largest TLS record to send, with its header and authentication tag.
     #[serde(with = "RecordSize")]
     pub max_record_size: Option<usize>,
+    /// The oldest version of TLS to accept. Default: "1.2".
+    pub min_version: Option<TlsVersion>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub enum TlsVersion {
+    #[serde(rename = "1.2")]
+    V1_2,
+    #[serde(rename = "1.3")]
+    V1_3,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +102,9 @@ pub enum CertificateName {
     /// The first DNS name, URI or email address among the subject's alternative names.
     #[serde(rename = "san")]
     Alternative,
+    /// The whole subject as RFC 2253 writes it, such as `CN=pump-7,O=Plant`.
+    #[serde(rename = "subject")]
+    Subject,
 }
 
 /// One address, or a range such as `10.0.0.0/8`.
@@ -89,8 +115,17 @@ pub struct Network(IpNet);
 impl Listener {
     /// Plain TCP.
     pub fn new(bind: SocketAddr) -> Self {
-        let (transport, tls, proxies, origins, auth) = Default::default();
-        Self { bind, transport, tls, proxies, origins, auth }
+        Self {
+            bind: bind.into(),
+            interface: None,
+            max_connections: None,
+            transport: Transport::Tcp,
+            tls: None,
+            proxies: Vec::new(),
+            origins: Vec::new(),
+            strict_origins: false,
+            auth: ListenerAuth::default(),
+        }
     }
 
     /// How a client's URL for this listener starts: `mqtt`, `mqtts`, `ws` or `wss`.
@@ -109,15 +144,28 @@ impl Listener {
     }
 
     pub(super) fn check(&self, index: usize, mistakes: &mut Mistakes) {
+        let key = |name| format!("listeners[{index}].{name}");
         for origin in &self.origins {
-            mistakes.check(&format!("listeners[{index}].origins"), check_origin(origin));
+            mistakes.check(&key("origins"), check_origin(origin));
+        }
+        if self.strict_origins && self.transport != Transport::WebSocket {
+            mistakes.add(key("strict_origins"), "needs transport = \"websocket\"");
+        }
+        if let Bind::Unix(_) = self.bind {
+            if self.interface.is_some() {
+                mistakes.add(key("interface"), "a Unix socket is on no interface");
+            }
+            let admits = |proxy: &Network| proxy.contains(Bind::UNIX_PEER.ip());
+            if !self.proxies.is_empty() && !self.proxies.iter().any(admits) {
+                let rule = "must have \"127.0.0.1\", as which the clients of a Unix socket count";
+                mistakes.add(key("proxies"), rule);
+            }
         }
         let Some(tls) = &self.tls else { return };
-        let key = |name| format!("listeners[{index}].tls.{name}");
         let about_clients = [
-            ("crl", tls.crl.is_some()),
-            ("user_from", tls.user_from.is_some()),
-            ("client_id_from", tls.client_id_from.is_some()),
+            ("tls.crl", tls.crl.is_some()),
+            ("tls.user_from", tls.user_from.is_some()),
+            ("tls.client_id_from", tls.client_id_from.is_some()),
         ];
         for (name, is_set) in about_clients {
             if is_set && tls.client_ca.is_none() {
@@ -140,25 +188,34 @@ impl Listener {
 
     /// What stands for it where an IP address and a port are needed.
     pub(crate) fn address(&self) -> SocketAddr {
-        self.bind
+        let Some(port) = self.bind.port() else { return Bind::UNIX_PEER };
+        self.bind.known_addresses().first().copied().unwrap_or((Ipv4Addr::UNSPECIFIED, port).into())
     }
 
     /// Whether it is the same listener as one of an earlier config, whatever else has changed.
     pub(crate) fn has_place_of(&self, other: &Self) -> bool {
-        self.bind == other.bind
+        self.bind == other.bind && self.interface == other.interface
     }
 
     /// Whether its clients are all on this machine. Those of a proxy come from anywhere.
     pub(super) fn is_local(&self) -> bool {
-        self.bind.ip().to_canonical().is_loopback() && self.proxies.is_empty()
+        self.bind.is_local() && self.proxies.is_empty()
     }
 }
 
 impl Tls {
     pub fn new(cert: impl Into<PathBuf>, key: impl Into<PathBuf>) -> Self {
-        let (cert, key) = (cert.into(), key.into());
-        let (client_ca, crl, user_from, client_id_from, max_record_size) = Default::default();
-        Self { cert, key, client_ca, crl, user_from, client_id_from, max_record_size }
+        Self {
+            cert: cert.into(),
+            key: key.into(),
+            chain: None,
+            client_ca: None,
+            crl: None,
+            user_from: None,
+            client_id_from: None,
+            max_record_size: None,
+            min_version: None,
+        }
     }
 
     /// The defaults for serde. The required keys get placeholders, which a file has to replace.
@@ -173,6 +230,7 @@ impl CertificateName {
         match self {
             Self::Common => "the client's certificate has no common name",
             Self::Alternative => "the client's certificate has no DNS name, URI or email address",
+            Self::Subject => "the client's certificate has no subject",
         }
     }
 }

@@ -1,6 +1,5 @@
 //! The whole config, and the rules that involve more than one section.
 
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use schemars::JsonSchema;
@@ -8,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::admin::Admin;
 use super::auth::{Auth, Method};
+use super::bind::Bind;
 use super::bridge::{Bridge, check_bridges};
 use super::cluster::Cluster;
 use super::error::Mistakes;
@@ -111,13 +111,16 @@ impl Config {
             optional.extend([&mut http.token_file, &mut http.ca_file]);
         }
         let mut servers = vec![&mut admin.tls];
-        for Listener { tls, auth, .. } in listeners {
+        for Listener { bind, tls, auth, .. } in listeners {
+            if let Bind::Unix(path) = bind {
+                required.push(path);
+            }
             servers.push(tls);
             optional.extend([&mut auth.password_file, &mut auth.acl_file]);
         }
         for tls in servers.into_iter().flatten() {
             required.extend([&mut tls.cert, &mut tls.key]);
-            optional.extend([&mut tls.client_ca, &mut tls.crl]);
+            optional.extend([&mut tls.chain, &mut tls.client_ca, &mut tls.crl]);
         }
         for Bridge { password_file, tls, .. } in bridges {
             optional.push(password_file);
@@ -145,18 +148,23 @@ impl Config {
 
     fn check_addresses(&self, mistakes: &mut Mistakes) {
         if self.listeners.is_empty() {
-            mistakes.add("listeners", "must have at least one entry");
+            let rule = "must have at least one entry, or no client can connect; replace it with a \
+                [[listeners]] section";
+            mistakes.add("listeners", rule);
         }
         let mut taken = Vec::new();
         if self.admin.enabled {
-            taken.push(("admin.bind".to_owned(), self.admin.bind));
+            taken.push(("admin.bind".to_owned(), Bind::from(self.admin.bind), &None));
         }
-        for (index, listener) in self.listeners.iter().enumerate() {
-            let (key, bind) = (format!("listeners[{index}].bind"), listener.bind);
-            if let Some((owner, other)) = taken.iter().find(|(_, other)| overlap(bind, *other)) {
+        for (index, Listener { bind, interface, .. }) in self.listeners.iter().enumerate() {
+            let key = format!("listeners[{index}].bind");
+            // Which addresses an interface has is found out when they are bound.
+            let mut rivals = taken.iter().filter(|(.., other)| *other == interface);
+            if let Some((owner, other, _)) = rivals.find(|(_, other, _)| bind.collides_with(other))
+            {
                 mistakes.add(&key, format!("{bind} is already taken by {owner} ({other})"));
             }
-            taken.push((key, bind));
+            taken.push((key, bind.clone(), interface));
         }
     }
 
@@ -185,12 +193,4 @@ impl Config {
             mistakes.add(format!("listeners[{index}].bind"), message);
         }
     }
-}
-
-/// Whether the two cannot both be bound.
-fn overlap(a: SocketAddr, b: SocketAddr) -> bool {
-    let same_port = a.port() == b.port() && a.port() != 0;
-    let wildcard =
-        a.is_ipv4() == b.is_ipv4() && (a.ip().is_unspecified() || b.ip().is_unspecified());
-    same_port && (a == b || wildcard)
 }

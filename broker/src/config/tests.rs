@@ -24,7 +24,12 @@ fn commented_setting(line: &str) -> Option<&str> {
 }
 
 fn uncommented(text: &str) -> String {
-    Vec::from_iter(text.lines().map(|line| commented_setting(line).unwrap_or(line))).join("\n")
+    let lines = text.lines().map(|line| commented_setting(line).unwrap_or(line));
+    over_websocket(&Vec::from_iter(lines).join("\n"))
+}
+
+fn over_websocket(text: &str) -> String {
+    text.replace("transport = \"tcp\"", "transport = \"websocket\"")
 }
 
 #[test]
@@ -39,9 +44,11 @@ fn each_commented_setting_in_the_example_works() {
     let settings: Vec<_> = alone.lines().filter_map(commented_setting).collect();
     assert!(!settings.is_empty());
     for setting in settings {
-        // A listener behind a proxy has to say who may connect.
+        // A listener behind a proxy has to say who may connect, and only WebSocket has origins.
         let login = if setting.starts_with("proxies") { "auth.allow_anonymous = true" } else { "" };
-        let with = |line| EXAMPLE.replace(&format!("#{setting}"), &format!("{line}\n{login}"));
+        let with = |line| {
+            over_websocket(&EXAMPLE.replace(&format!("#{setting}"), &format!("{line}\n{login}")))
+        };
         let [on, off] = [setting, ""].map(|line| Config::from_toml(&with(line)).unwrap());
         assert_ne!(on, off, "{setting}");
     }
@@ -156,7 +163,7 @@ fn variables_override_the_file() {
     let variables = [
         ("KEELMQ_NODE__NAME", "007"),
         ("KEELMQ_NODE__DATA_DIR", "state"),
-        ("KEELMQ_LISTENERS__0__BIND", "localhost:2"),
+        ("KEELMQ_LISTENERS__0__BIND", "127.0.0.1:2"),
         ("KEELMQ_LIMITS__MAX_PACKET_SIZE", "10 mb"),
         ("KEELMQ_LIMITS__MAX_INFLIGHT", "7"),
         ("KEELMQ_ADMIN__ENABLED", "False"),
@@ -175,7 +182,7 @@ fn variables_add_listeners_in_numeric_order() {
     let variable = |n| (format!("KEELMQ_LISTENERS__{n}__BIND"), format!("127.0.0.1:{}", 2000 + n));
     let variables = (0..12).rev().map(variable).map(|(name, value)| (name.into(), value.into()));
     let config = Config::from_layers(Layers::parse("", None).unwrap(), variables).unwrap();
-    assert!(config.listeners.iter().map(|listener| listener.bind.port()).eq(2000..2012));
+    assert!(config.listeners.iter().filter_map(|it| it.bind.port()).eq(2000..2012));
 }
 
 #[test]
@@ -211,6 +218,10 @@ fn anonymous_clients_are_allowed_on_loopback_or_by_choice() {
         ("[::1]:1", None, true),
         ("[::ffff:127.0.0.1]:1", None, true),
         ("127.0.0.1:1", Some(false), false),
+        ("LocalHost:1", None, true),
+        ("unix:mqtt.sock", None, true),
+        ("*:1", None, false),
+        ("localhost.example:1", None, false),
         ("0.0.0.0:1", None, false),
         ("0.0.0.0:1", Some(true), true),
     ] {
@@ -218,7 +229,7 @@ fn anonymous_clients_are_allowed_on_loopback_or_by_choice() {
             auth: Auth { allow_anonymous: setting, ..Auth::default() },
             ..Config::default()
         };
-        let listener = Listener::new(bind.parse().unwrap());
+        let listener = Listener { bind: bind.parse().unwrap(), ..config.listeners[0].clone() };
         assert_eq!(config.allows_anonymous(&listener), allowed, "{bind} {setting:?}");
     }
 }

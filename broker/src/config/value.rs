@@ -77,7 +77,7 @@ impl<const MIN: u64, const MAX: u64> Period<MIN, MAX> {
     }
 }
 
-/// An address to listen on. `localhost` is the only name allowed, so that it does not need DNS.
+/// One address to listen on. `localhost` is the only name allowed, and means 127.0.0.1.
 #[derive(JsonSchema)]
 #[schemars(extend("type" = "string", "pattern" = r"^\s*\S+:[0-9]+\s*$"))]
 pub(super) struct Address;
@@ -158,7 +158,7 @@ pub(super) fn describe(value: &Value) -> String {
 }
 
 /// Reads a string or a whole number with `parser`. If that fails, the error states `rule`.
-fn parse<'de, D: Deserializer<'de>, T>(
+pub(super) fn parse<'de, D: Deserializer<'de>, T>(
     from: D,
     rule: &str,
     parser: impl FnOnce(&str) -> Option<T>,

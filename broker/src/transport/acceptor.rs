@@ -27,7 +27,8 @@ pub struct ClientStream {
     pub peer: SocketAddr,
     /// Only one that has been verified.
     pub certificate: Option<Box<Certificate>>,
-    /// The site of the web page that has connected, unless it is on loopback or the listener's host.
+    /// The site of the web page that has connected, unless it is on loopback or the listener's host
+    /// and the listener is without `strict_origins`.
     pub foreign_origin: Option<Box<str>>,
 }
 
@@ -39,7 +40,7 @@ impl ClientStream {
 
 impl Acceptor {
     pub fn load(listener: &Listener) -> Result<Self, FileError> {
-        let tls = listener.tls.as_ref().map(|tls| tls::Server::load(tls, listener.bind));
+        let tls = listener.tls.as_ref().map(|tls| tls::Server::load(tls, listener.bind.clone()));
         Ok(Self { listener: Arc::new(listener.clone()), tls: tls.transpose()?.map(Arc::new) })
     }
 
@@ -74,12 +75,12 @@ impl Acceptor {
             Some(_) if rate.is_some_and(|it| !it.allow(peer.ip())) => {
                 return Err(invalid(TOO_OFTEN.detail));
             }
-            Some(tls) => tls.accept(tcp).await?,
+            Some(tls) => tls.accept(tcp, || meter.first_bytes()).await?,
             None => (Box::pin(tcp) as Stream, None),
         };
         let (stream, foreign_origin) = match self.listener.transport {
             Transport::Tcp => (stream, None),
-            Transport::WebSocket => websocket::accept(stream, self.tls.is_some()).await?,
+            Transport::WebSocket => websocket::accept(stream, &self.listener).await?,
         };
         Ok(ClientStream { stream, peer: *peer, certificate, foreign_origin })
     }

@@ -6,6 +6,7 @@ mod acceptor;
 mod connection_rate;
 mod dial;
 mod handshake_pool;
+mod incoming;
 mod metered;
 mod proxy;
 mod stream;
@@ -16,6 +17,7 @@ pub use self::acceptor::{Acceptor, ClientStream};
 pub use self::connection_rate::ConnectionRate;
 pub use self::dial::{dial, load_connector};
 pub use self::handshake_pool::HandshakePool;
+pub use self::incoming::{Arrival, Incoming};
 pub use self::stream::Stream;
 pub use self::tls::{
     Certificate, ClientVerifier, Connector, FileError, Server as TlsServer, check_client_ca,

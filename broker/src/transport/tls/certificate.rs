@@ -11,7 +11,9 @@ use x509_cert::der::{self, Decode};
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
+use super::restated::Leaf;
 use super::revoked::Serial;
+use super::subject;
 use super::trust::Trust;
 use super::trusted::{Limits, Trusted, TrustedId};
 use crate::config::CertificateName;
@@ -25,6 +27,7 @@ pub struct Certificate {
     common_name: Option<String>,
     /// The first DNS name, URI or email address.
     alt_name: Option<String>,
+    subject: Option<String>,
     /// Its own, and those of the authorities above it.
     pub(super) serials: Box<[Serial]>,
     /// The entries of `client_ca` that it depends on.
@@ -40,6 +43,7 @@ impl Certificate {
         match which {
             CertificateName::Common => self.common_name.as_deref(),
             CertificateName::Alternative => self.alt_name.as_deref(),
+            CertificateName::Subject => self.subject.as_deref(),
         }
     }
 
@@ -51,8 +55,9 @@ impl Certificate {
 
     /// `trust` has accepted `chain` in a handshake that began at `since`. `None` if it is empty.
     pub(super) fn of(chain: &[CertificateDer<'_>], trust: &Trust, since: UnixTime) -> Option<Self> {
-        let leaf = EndEntityCert::try_from(chain.first()?).ok()?;
-        let (chain, tops) = match trust.pinned(&leaf) {
+        let restated = Leaf::new(chain.first()?);
+        let leaf = EndEntityCert::try_from(&restated.der).ok()?;
+        let (chain, tops) = match trust.pinned(leaf.subject(), &chain[0]) {
             Some(pinned) => (&chain[..1], vec![pinned]),
             None => (chain, authorities_over(chain, trust, since)),
         };
@@ -92,6 +97,7 @@ impl Certificate {
         Ok(Self {
             common_name: common_name.and_then(|name| usable(&name.value())),
             alt_name: alt_name.and_then(|name| usable(name.as_str())),
+            subject: usable(&subject::write(fields.subject())),
             ..Self::default()
         })
     }
@@ -103,8 +109,7 @@ fn authorities_over<'a>(
     trust: &'a Trust,
     since: UnixTime,
 ) -> Vec<&'a Trusted> {
-    let parsed = chain.iter().filter_map(|it| EndEntityCert::try_from(it).ok());
-    let named = parsed.flat_map(|it| trust.named(it.issuer()));
+    let named = trust.issuers_of(chain).into_iter();
     named.filter(|it| it.limits.is_authority && it.limits.not_after >= since).collect()
 }
 

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 
 use tokio_rustls::rustls::{self, CertificateError, OtherError};
+use x509_cert::der::oid::ObjectIdentifier;
+use x509_cert::der::oid::db::DB;
+use x509_cert::der::{Decode, SliceReader};
 
 /// Each text follows the words "the certificate".
 #[derive(Debug, thiserror::Error)]
@@ -21,13 +24,23 @@ pub enum Fault {
     CannotSign,
     #[error("has more intermediates than its authority's path length allows")]
     PathTooLong,
-    #[error("is marked as that of an authority (CA:TRUE)")]
+    #[error("is marked as that of an authority (CA:TRUE), and its keyUsage lacks digitalSignature")]
     IsAuthority,
     #[error(
-        "is X.509 version 1, and only version 3 is accepted; issue it again with an extension, \
-         such as extendedKeyUsage"
+        "has a key that is {0}, and only RSA of 2048 to 8192 bits, ECDSA on P-256 or P-384, and \
+         Ed25519 are supported"
     )]
-    Version1,
+    UnsupportedKey(String),
+    #[error("depends on a signature by {0}, which is not supported; have that made with SHA-256")]
+    UnsupportedSignature(String),
+    #[error("has a critical extension that is not supported")]
+    UnsupportedExtension,
+    #[error("has a name that its authority's name constraints forbid")]
+    ForbiddenName,
+    #[error("is not for the key that the handshake is signed with")]
+    WrongKey,
+    #[error("has an issuer whose keyUsage lacks cRLSign, so its list in tls.crl does not count")]
+    IssuerCannotRevoke,
     #[error("has an issuer whose newest list in tls.crl cannot be verified with its key")]
     BadRevocationList,
     #[error("is not signed by a trusted authority")]
@@ -48,6 +61,7 @@ impl Fault {
             CertificateError::NotValidYet => Self::NotValidYet,
             CertificateError::UnknownIssuer => Self::UnknownIssuer,
             CertificateError::Revoked => Self::Revoked,
+            CertificateError::BadSignature => Self::WrongKey,
             CertificateError::Other(OtherError(other)) => {
                 match other.downcast_ref::<webpki::Error>() {
                     Some(error) => error.clone().into(),
@@ -58,6 +72,17 @@ impl Fault {
         };
         fault.to_string()
     }
+
+    /// `algorithm` is an object identifier, and then its parameters.
+    fn unsupported_signature(algorithm: &[u8]) -> Self {
+        let oid = SliceReader::new(algorithm).and_then(|mut it| ObjectIdentifier::decode(&mut it));
+        Self::UnsupportedSignature(oid.map_or_else(|_| "an unknown algorithm".into(), name_of))
+    }
+}
+
+/// The name of an algorithm or a curve, or else its number.
+pub fn name_of(oid: ObjectIdentifier) -> String {
+    DB.by_oid(&oid).map_or_else(|| oid.to_string(), Into::into)
 }
 
 impl From<webpki::Error> for Fault {
@@ -70,7 +95,15 @@ impl From<webpki::Error> for Fault {
             Error::EndEntityUsedAsCa => Self::IssuerIsNoAuthority,
             Error::PathLenConstraintViolated => Self::PathTooLong,
             Error::CaUsedAsEndEntity => Self::IsAuthority,
-            Error::UnsupportedCertVersion => Self::Version1,
+            Error::UnsupportedSignatureAlgorithmContext(it)
+            | Error::UnsupportedCrlSignatureAlgorithmContext(it) => {
+                Self::unsupported_signature(&it.signature_algorithm_id)
+            }
+            // The key is at fault, and `Trust` says how.
+            Error::UnsupportedSignatureAlgorithmForPublicKeyContext(_) => Self::UnknownIssuer,
+            Error::UnsupportedCriticalExtension => Self::UnsupportedExtension,
+            Error::NameConstraintViolation => Self::ForbiddenName,
+            Error::IssuerNotCrlSigner => Self::IssuerCannotRevoke,
             Error::InvalidCrlSignatureForPublicKey => Self::BadRevocationList,
             Error::UnknownIssuer | Error::InvalidSignatureForPublicKey => Self::UnknownIssuer,
             Error::CertRevoked => Self::Revoked,

@@ -12,10 +12,10 @@ use tokio_rustls::rustls::sign::CertifiedKey;
 use x509_cert::certificate::{CertificateInner, Raw};
 use x509_cert::der::{self, Decode, Encode};
 
-use super::provider;
 use super::revoked::{List, Revoked};
 use super::trust::Trust;
 use super::trusted::{Limits, Role, Trusted};
+use super::{chain, folder, provider};
 use crate::config::{ClientTls, Tls};
 
 /// Why a certificate, key or revocation list cannot be used.
@@ -31,9 +31,16 @@ pub struct FileError {
 #[derive(Clone, Copy)]
 struct File<'a>(&'static str, &'a Path);
 
+/// A certificate in a file or a folder.
+struct Entry {
+    der: CertificateDer<'static>,
+    /// How a message finds it, such as "certificate number 2".
+    place: String,
+}
+
 pub fn own_certificate(settings: &Tls) -> Result<Arc<CertifiedKey>, FileError> {
     let (cert, key) = (File("cert", &settings.cert), File("key", &settings.key));
-    let chain: Vec<CertificateDer> = cert.sections("certificate")?;
+    let mut chain: Vec<CertificateDer> = cert.sections("certificate")?;
     let signer = provider().key_provider.load_private_key(key.private_key()?).map_err(|_| {
         key.error("the key must be RSA of 2048 to 4096 bits, ECDSA on P-256 or P-384, or Ed25519")
     })?;
@@ -44,6 +51,10 @@ pub fn own_certificate(settings: &Tls) -> Result<Arc<CertifiedKey>, FileError> {
         let cert = settings.cert.display();
         return Err(key.error(format!("it is not the key of the first certificate in {cert}")));
     }
+    if let Some(path) = &settings.chain {
+        let offered = File("chain", path).entries()?.into_iter().map(|entry| entry.der);
+        chain.extend(chain::missing(&chain, &Vec::from_iter(offered)));
+    }
     Ok(Arc::new(CertifiedKey::new(chain, signer)))
 }
 
@@ -51,11 +62,10 @@ pub fn own_certificate(settings: &Tls) -> Result<Arc<CertifiedKey>, FileError> {
 pub fn client_trust(settings: &Tls) -> Result<Arc<Trust>, FileError> {
     let Some(path) = &settings.client_ca else { return Ok(Trust::new([]).into()) };
     let ca = File("client_ca", path);
-    let parse = |(number, der)| {
-        Trusted::parse(der)
-            .ok_or_else(|| ca.error(format!("certificate number {number} is damaged")))
+    let parse = |Entry { der, place }| {
+        Trusted::parse(der).ok_or_else(|| ca.error(format!("{place} is damaged")))
     };
-    let trusted = (1..).zip(ca.sections("certificate")?).map(parse);
+    let trusted = ca.entries()?.into_iter().map(parse);
     Ok(Trust::new(trusted.collect::<Result<Vec<_>, _>>()?).into())
 }
 
@@ -115,10 +125,7 @@ pub fn revoked(settings: &Tls) -> Result<Arc<Revoked>, FileError> {
             | webpki::Error::BadDer
             | webpki::Error::BadDerTime
             | webpki::Error::TrailingData(_),
-        ) => Err(crl.error(
-            "a list is damaged or not of version 2, which OpenSSL writes if its config sets \
-             crlnumber",
-        )),
+        ) => Err(crl.error("a list is damaged, or has no date for its next update")),
         Err(other) => Err(crl.error(format!("a list cannot be used: {other:?}"))),
     };
     let lists = crl.sections("revocation list")?.into_iter().map(parse);
@@ -144,6 +151,32 @@ impl File<'_> {
         }
     }
 
+    /// The certificates of a file or a folder, of which there must be one at least.
+    fn entries(self) -> Result<Vec<Entry>, FileError> {
+        let numbered = |found: Vec<_>, within: String| {
+            let place = move |number| format!("certificate number {number}{within}");
+            (1..).zip(found).map(move |(number, der): (u32, _)| Entry { der, place: place(number) })
+        };
+        if !self.1.is_dir() {
+            return Ok(numbered(self.sections("certificate")?, String::new()).collect());
+        }
+        let mut entries = Vec::new();
+        for path in folder::members(self.1).map_err(|error| self.error(error.to_string()))? {
+            // A file may hold a key or a revocation list instead.
+            let (file, name) = (File(self.0, &path), path.file_name().unwrap_or_default());
+            let found = CertificateDer::pem_slice_iter(&file.read()?).collect::<Result<_, _>>();
+            let found = found.map_err(|error| file.not_pem("certificate", error))?;
+            entries.extend(numbered(found, format!(" of {}", name.display())));
+        }
+        if entries.is_empty() {
+            return Err(self.error(
+                "the folder holds no certificate under a name from `openssl rehash` or, if it has \
+                 no such names, in a .pem, .crt or .cer file",
+            ));
+        }
+        Ok(entries)
+    }
+
     /// A public bundle may hold a few that cannot be parsed, and those are trusted for nothing.
     fn trusted(self) -> Result<Vec<Trusted>, FileError> {
         let all = self.sections("certificate")?;
@@ -156,13 +189,13 @@ impl File<'_> {
 
     /// For each certificate, whether it can vouch for a client today, or else why not.
     fn verdicts(self) -> Result<Vec<Result<(), String>>, FileError> {
-        let judge = |(number, der): (u32, CertificateDer)| {
-            let damaged = || format!("certificate number {number} is damaged");
+        let judge = |Entry { der, place }| {
+            let damaged = || format!("{place} is damaged");
             let (limits, name) = Limits::of(&der).zip(subject(&der)).ok_or_else(damaged)?;
             let verdict = limits.check_as_entry(Role::Client, UnixTime::now());
-            verdict.map_err(|fault| format!("certificate number {number} ({name}) {fault}"))
+            verdict.map_err(|fault| format!("{place} ({name}) {fault}"))
         };
-        Ok((1..).zip(self.sections("certificate")?).map(judge).collect())
+        Ok(self.entries()?.into_iter().map(judge).collect())
     }
 
     fn private_key(self) -> Result<PrivateKeyDer<'static>, FileError> {

@@ -1,17 +1,22 @@
 //! TLS 1.2 and 1.3, with certificates that are read again when their files change.
 
 mod certificate;
+mod chain;
 mod client;
 mod fault;
 mod files;
+mod folder;
+mod offer;
+mod refusal;
+mod restated;
 mod revoked;
+mod subject;
 mod trust;
 mod trusted;
 mod verifier;
 mod watched;
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -21,18 +26,18 @@ use tokio_rustls::rustls::crypto::{CryptoProvider, ring};
 use tokio_rustls::rustls::pki_types::UnixTime;
 use tokio_rustls::rustls::server::NoServerSessionStorage;
 use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
-use tokio_rustls::rustls::{CertificateError, Error, ServerConfig};
+use tokio_rustls::rustls::{ALL_VERSIONS, ServerConfig, SignatureAlgorithm, version};
 
 pub use self::certificate::Certificate;
 pub use self::client::{Connector, client_config, explain_distrust};
-use self::fault::Fault;
 pub use self::files::{FileError, check_client_ca};
+use self::refusal::Ours;
 use self::revoked::Revoked;
 use self::trust::Trust;
 pub use self::verifier::ClientVerifier;
 use self::watched::Watched;
-use super::stream::{Duplex, Stream, invalid};
-use crate::config::Tls;
+use super::stream::{Duplex, Stream};
+use crate::config::{Bind, Tls, TlsVersion};
 
 const WATCH_PERIOD: Duration = Duration::from_secs(1);
 
@@ -41,7 +46,7 @@ const SEAL_BYTES: usize = 8 + 16;
 
 pub struct Server {
     settings: Tls,
-    address: SocketAddr,
+    address: Bind,
     credentials: Mutex<Credentials>,
     /// Apart from the credentials, so that no handshake waits for a file.
     current: watch::Sender<Current>,
@@ -52,6 +57,7 @@ struct Current {
     config: Arc<ServerConfig>,
     /// The one in `config`. `None` without `client_ca`.
     verifier: Option<Arc<ClientVerifier>>,
+    key: SignatureAlgorithm,
 }
 
 /// Each is renewed by itself, so that a botched renewal does not hold up a revocation.
@@ -62,8 +68,8 @@ struct Credentials {
 }
 
 impl Server {
-    pub fn load(settings: &Tls, address: SocketAddr) -> Result<Self, FileError> {
-        let own = [&settings.cert, &settings.key];
+    pub fn load(settings: &Tls, address: Bind) -> Result<Self, FileError> {
+        let own = [&settings.cert, &settings.key].into_iter().chain(&settings.chain);
         let credentials = Credentials {
             own: Watched::load(own, || files::own_certificate(settings))?,
             trust: Watched::load(&settings.client_ca, || files::announced_client_trust(settings))?,
@@ -73,13 +79,16 @@ impl Server {
         Ok(Self { settings: settings.clone(), address, credentials: credentials.into(), current })
     }
 
+    /// `first_bytes` gives what the client has sent first, to explain a failure.
     pub async fn accept(
         &self,
         tcp: impl Duplex + Unpin + 'static,
+        first_bytes: impl FnOnce() -> Vec<u8>,
     ) -> io::Result<(Stream, Option<Box<Certificate>>)> {
-        let (Current { config, verifier }, since) =
+        let (Current { config, verifier, key }, since) =
             (self.current.borrow().clone(), UnixTime::now());
-        let stream = TlsAcceptor::from(config).accept(tcp).await.map_err(explain)?;
+        let (handshake, settings) = (TlsAcceptor::from(config).accept(tcp), &self.settings);
+        let stream = refusal::explained(handshake, Ours { settings, key }, first_bytes).await?;
         let presented = stream.get_ref().1.peer_certificates().zip(verifier);
         let certificate =
             presented.and_then(|(chain, it)| Certificate::of(chain, &it.trust, since));
@@ -133,8 +142,13 @@ impl Credentials {
             .client_ca
             .is_some()
             .then(|| Arc::new(ClientVerifier::new(settings, trust, revoked)));
+        let only_tls13 = [&version::TLS13];
+        let versions = match settings.min_version {
+            Some(TlsVersion::V1_3) => &only_tls13[..],
+            Some(TlsVersion::V1_2) | None => ALL_VERSIONS,
+        };
         let builder = ServerConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
+            .with_protocol_versions(versions)
             .expect("ring has cipher suites for both versions");
         let builder = match &verifier {
             Some(verifier) => builder.with_client_cert_verifier(verifier.clone()),
@@ -149,32 +163,11 @@ impl Credentials {
             config.session_storage = Arc::new(NoServerSessionStorage {});
             config.send_tls13_tickets = 0;
         }
-        Current { config: config.into(), verifier }
+        Current { config: config.into(), verifier, key: self.own.value.key.algorithm() }
     }
 }
 
 fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is quick to build")]
     Arc::new(ring::default_provider())
-}
-
-/// Puts the usual failures in an operator's words.
-fn explain(error: io::Error) -> io::Error {
-    let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) else { return error };
-    let detail = match cause {
-        Error::InvalidMessage(_) => "the client does not speak TLS".into(),
-        Error::NoCertificatesPresented => "the client has no certificate (tls.client_ca)".into(),
-        Error::InvalidCertificate(CertificateError::UnknownIssuer) => {
-            "the client's certificate is not signed by an authority in tls.client_ca".into()
-        }
-        Error::InvalidCertificate(fault) => {
-            format!("the client's certificate {}", Fault::describe(fault))
-        }
-        Error::AlertReceived(alert) => format!("the client has given up with the alert {alert:?}"),
-        Error::PeerIncompatible(why) => {
-            format!("the client needs TLS 1.2 or 1.3, with ECDHE and GCM or ChaCha20 ({why:?})")
-        }
-        other => other.to_string(),
-    };
-    invalid(format!("TLS: {detail}"))
 }

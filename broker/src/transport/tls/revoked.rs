@@ -10,6 +10,8 @@ use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::{self, Decode};
 use x509_cert::ext::pkix::CrlNumber;
 
+use super::restated::{self, Leaf, Restatement};
+
 /// The newest comes first, since webpki consults only the first list that covers a certificate.
 #[derive(Debug, Default)]
 pub struct Revoked(Vec<List>);
@@ -20,6 +22,7 @@ pub struct List {
     /// Its length and then its bytes, which sorts as the number does.
     number: (usize, Vec<u8>),
     issued_at: Duration,
+    restatement: Option<Restatement>,
 }
 
 /// How a revocation list names a certificate.
@@ -45,6 +48,10 @@ impl Revoked {
         self.0.iter().map(|list| &list.entries)
     }
 
+    pub fn restatements(&self) -> impl Iterator<Item = &Restatement> {
+        self.0.iter().flat_map(|list| &list.restatement)
+    }
+
     pub fn includes(&self, Serial { issuer, number }: &Serial) -> bool {
         let mut lists = self.lists().filter(|list| *list.issuer() == **issuer);
         lists.any(|list| matches!(list.find_serial(number), Ok(Some(_))))
@@ -53,9 +60,11 @@ impl Revoked {
 
 impl List {
     pub fn parse(der: &[u8]) -> Result<Self, webpki::Error> {
+        let (copy, restatement) = restated::revocation_list(der).unzip();
+        let der = copy.as_deref().unwrap_or(der);
         let entries = OwnedCertRevocationList::from_der(der)?.into();
         let (number, issued_at) = number_and_time(der).or(Err(webpki::Error::BadDer))?;
-        Ok(Self { entries, number: (number.len(), number), issued_at })
+        Ok(Self { entries, number: (number.len(), number), issued_at, restatement })
     }
 
     /// Where the numbers and the dates disagree on which is newer, or are equal, both lists count.
@@ -77,7 +86,8 @@ impl Serial {
     /// A root often shares its number with the first certificate that it has issued.
     pub fn unless_self_issued(certificate: &CertificateDer<'_>) -> Option<Self> {
         // This only parses, and so takes an authority's certificate too.
-        let parsed = EndEntityCert::try_from(certificate).ok()?;
+        let restated = Leaf::new(certificate);
+        let parsed = EndEntityCert::try_from(&restated.der).ok()?;
         (parsed.subject() != parsed.issuer()).then(|| Self::of(&parsed))
     }
 }

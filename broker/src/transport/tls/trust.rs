@@ -4,11 +4,16 @@ use std::cell::Cell;
 
 use foldhash::{HashMap, HashSet};
 use tokio_rustls::rustls::crypto::WebPkiSupportedAlgorithms;
-use tokio_rustls::rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
-use webpki::{EndEntityCert, KeyUsage, RevocationOptionsBuilder, VerifiedPath};
+use tokio_rustls::rustls::pki_types::{
+    CertificateDer, SignatureVerificationAlgorithm, TrustAnchor, UnixTime,
+};
+use webpki::{
+    EndEntityCert, KeyUsage, RevocationCheckDepth, RevocationOptionsBuilder, VerifiedPath,
+};
 
 use super::fault::Fault;
 use super::provider;
+use super::restated::{AsSigned, Leaf};
 use super::revoked::{Revoked, Serial};
 use super::trusted::{Limits, Role, Trusted, TrustedId};
 
@@ -42,31 +47,25 @@ impl Trust {
         revoked: &Revoked,
         now: UnixTime,
     ) -> Result<(), Fault> {
-        let leaf = EndEntityCert::try_from(leaf)?;
-        if revoked.includes(&Serial::of(&leaf)) {
+        let restated = Leaf::new(leaf);
+        let parsed = EndEntityCert::try_from(&restated.der)?;
+        if revoked.includes(&Serial::of(&parsed)) {
             return Err(Fault::Revoked);
         }
-        if let Some(pinned) = self.pinned(&leaf) {
+        Limits::of(leaf).map_or(Ok(()), |it| it.check_key())?;
+        if let Some(pinned) = self.pinned(parsed.subject(), leaf) {
             return pinned.limits.check_as_pinned(role, now);
         }
-        let usage = match role {
-            Role::Client => KeyUsage::client_auth(),
-            Role::Server => KeyUsage::server_auth(),
-        };
-        let lists = Vec::from_iter(revoked.lists());
-        let revocation = RevocationOptionsBuilder::new(&lists).ok().map(|it| it.build());
-        // The callback can return only webpki's errors. After one, webpki tries other paths.
-        let own_fault = Cell::new(None);
-        let check = |path: &VerifiedPath<'_>| {
-            self.check_path(path, role, revoked, now).map_err(|fault| {
-                own_fault.set(Some(fault));
-                webpki::Error::UnknownIssuer
-            })
-        };
-        let (all, anchors) = (self.algorithms.all, &self.anchors);
-        leaf.verify_for_usage(all, anchors, intermediates, now, usage, revocation, Some(&check))
-            .map(drop)
-            .map_err(|error| own_fault.take().unwrap_or_else(|| error.into()))
+        let restatements = Vec::from_iter(revoked.restatements().chain(&restated.restatement));
+        let as_signed = |&algorithm| AsSigned { algorithm, restatements: &restatements };
+        let algorithms = Vec::from_iter(self.algorithms.all.iter().map(as_signed));
+        let algorithms = Vec::from_iter(algorithms.iter().map(|it| it as _));
+        match self.find_path((&parsed, intermediates), &algorithms, role, revoked, now) {
+            Err(Fault::UnknownIssuer) => {
+                self.check_keys_above(leaf, intermediates).and(Err(Fault::UnknownIssuer))
+            }
+            verdict => verdict,
+        }
     }
 
     pub fn contains(&self, id: TrustedId) -> bool {
@@ -74,8 +73,17 @@ impl Trust {
     }
 
     /// The entry that is this very certificate, unless that is an authority.
-    pub fn pinned(&self, leaf: &EndEntityCert<'_>) -> Option<&Trusted> {
-        self.named(leaf.subject()).find(|it| !it.limits.is_authority && it.der == leaf.der())
+    pub fn pinned(&self, subject: &[u8], der: &CertificateDer<'_>) -> Option<&Trusted> {
+        self.named(subject).find(|it| !it.limits.is_authority && it.der == *der)
+    }
+
+    /// The entries that have the name of an issuer in `chain`.
+    pub fn issuers_of(&self, chain: &[CertificateDer<'_>]) -> Vec<&Trusted> {
+        let named = |der| {
+            let restated = Leaf::new(der);
+            Some(self.named(EndEntityCert::try_from(&restated.der).ok()?.issuer()))
+        };
+        chain.iter().filter_map(named).flatten().collect()
     }
 
     pub fn named(&self, subject: &[u8]) -> impl Iterator<Item = &Trusted> + use<'_> {
@@ -84,6 +92,57 @@ impl Trust {
 
     pub fn iter(&self) -> impl Iterator<Item = &Trusted> {
         self.by_subject.values().flatten()
+    }
+
+    fn find_path(
+        &self,
+        (leaf, intermediates): (&EndEntityCert<'_>, &[CertificateDer<'_>]),
+        algorithms: &[&dyn SignatureVerificationAlgorithm],
+        role: Role,
+        revoked: &Revoked,
+        now: UnixTime,
+    ) -> Result<(), Fault> {
+        let usage = match role {
+            Role::Client => KeyUsage::client_auth(),
+            Role::Server => KeyUsage::server_auth(),
+        };
+        // Only the leaf's issuer must have a list. `check_path` applies any others that there are.
+        let lists = Vec::from_iter(revoked.lists());
+        let revocation = RevocationOptionsBuilder::new(&lists).ok();
+        let revocation =
+            revocation.map(|it| it.with_depth(RevocationCheckDepth::EndEntity).build());
+        // The callback can return only webpki's errors. After one, webpki tries other paths.
+        let own_fault = Cell::new(None);
+        let check = |path: &VerifiedPath<'_>| {
+            self.check_path(path, role, revoked, now).map_err(|fault| {
+                own_fault.set(Some(fault));
+                webpki::Error::UnknownIssuer
+            })
+        };
+        let anchors = &self.anchors;
+        leaf.verify_for_usage(
+            algorithms,
+            anchors,
+            intermediates,
+            now,
+            usage,
+            revocation,
+            Some(&check),
+        )
+        .map(drop)
+        .map_err(|error| own_fault.take().unwrap_or_else(|| error.into()))
+    }
+
+    /// webpki cannot tell a signature by a key that is too short from a false one.
+    fn check_keys_above<'a>(
+        &self,
+        leaf: &CertificateDer<'a>,
+        intermediates: &[CertificateDer<'a>],
+    ) -> Result<(), Fault> {
+        let presented = intermediates.iter().filter_map(|it| Some(Limits::of(it)?.check_key()));
+        let trusted = self.issuers_of(&[std::slice::from_ref(leaf), intermediates].concat());
+        let mut verdicts = trusted.iter().map(|it| it.limits.check_key()).chain(presented);
+        verdicts.try_for_each(|verdict| verdict.map_err(|fault| Fault::OfAuthority(fault.into())))
     }
 
     /// What webpki leaves unchecked in a path whose signatures are right.

@@ -8,10 +8,13 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, TrustAnchor, UnixTime};
 use x509_cert::Version;
 use x509_cert::certificate::{CertificateInner, Raw, TbsCertificateInner};
 use x509_cert::der::Decode;
+use x509_cert::der::asn1::UintRef;
 use x509_cert::der::oid::ObjectIdentifier;
+use x509_cert::der::oid::db::{rfc5912, rfc8410};
 use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage};
+use x509_cert::spki::SubjectPublicKeyInfoOwned;
 
-use super::fault::Fault;
+use super::fault::{Fault, name_of};
 use super::revoked::Serial;
 
 #[derive(Debug)]
@@ -39,6 +42,8 @@ pub struct Limits {
     max_intermediates: Option<u8>,
     /// `None` is any.
     purposes: Option<Vec<ObjectIdentifier>>,
+    /// The kind of its key, if no signature by that can be verified.
+    unsupported_key: Option<String>,
 }
 
 /// The side of a connection that a certificate is presented by.
@@ -89,6 +94,7 @@ impl Limits {
             not_before,
             max_intermediates,
             purposes,
+            unsupported_key: unsupported(fields.subject_public_key_info()),
         })
     }
 
@@ -124,7 +130,11 @@ impl Limits {
         if self.claims_authority && !self.is_authority {
             return Err(Fault::CannotSign);
         }
-        self.check_as_pinned(role, now)
+        self.check_key().and(self.check_as_pinned(role, now))
+    }
+
+    pub fn check_key(&self) -> Result<(), Fault> {
+        self.unsupported_key.clone().map_or(Ok(()), |kind| Err(Fault::UnsupportedKey(kind)))
     }
 
     fn serves(&self, role: Role) -> bool {
@@ -136,6 +146,23 @@ impl Limits {
             Role::Server => SERVER,
         };
         self.purposes.as_ref().is_none_or(|it| it.contains(&needed) || it.contains(&ANY))
+    }
+}
+
+fn unsupported(key: &SubjectPublicKeyInfoOwned) -> Option<String> {
+    match key.algorithm.oid {
+        rfc5912::RSA_ENCRYPTION => {
+            let numbers = Vec::<UintRef>::from_der(key.subject_public_key.raw_bytes()).ok()?;
+            let bits = numbers.first()?.as_bytes().len() * 8;
+            (!(2048..=8192).contains(&bits)).then(|| format!("RSA of {bits} bits"))
+        }
+        rfc5912::ID_EC_PUBLIC_KEY => match key.algorithm.parameters.as_ref()?.decode_as() {
+            Ok(rfc5912::SECP_256_R_1 | rfc5912::SECP_384_R_1) => None,
+            Ok(curve) => Some(format!("ECDSA on {}", name_of(curve))),
+            Err(_) => Some("ECDSA on a curve without a name".into()),
+        },
+        rfc8410::ID_ED_25519 => None,
+        other => Some(name_of(other)),
     }
 }
 

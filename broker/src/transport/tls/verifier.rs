@@ -10,10 +10,11 @@ use tokio_rustls::rustls::{
     self, DigitallySignedStruct, DistinguishedName, SignatureScheme, crypto,
 };
 
+use super::restated::Leaf;
 use super::revoked::Revoked;
 use super::trust::Trust;
 use super::trusted::Role;
-use super::{Certificate, FileError, files};
+use super::{Certificate, FileError, files, refusal};
 use crate::config::Tls;
 
 /// A long file of devices' own certificates would not fit a handshake. No hint means any issuer.
@@ -77,7 +78,8 @@ impl ClientCertVerifier for ClientVerifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, rustls::Error> {
-        self.trust.verify((leaf, intermediates), Role::Client, &self.revoked, now)?;
+        let verdict = self.trust.verify((leaf, intermediates), Role::Client, &self.revoked, now);
+        verdict.inspect_err(|_| refusal::blame(leaf))?;
         Ok(ClientCertVerified::assertion())
     }
 
@@ -87,7 +89,12 @@ impl ClientCertVerifier for ClientVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, leaf, signature, &self.trust.algorithms)
+        crypto::verify_tls12_signature(
+            message,
+            &Leaf::new(leaf).der,
+            signature,
+            &self.trust.algorithms,
+        )
     }
 
     fn verify_tls13_signature(
@@ -96,7 +103,12 @@ impl ClientCertVerifier for ClientVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, leaf, signature, &self.trust.algorithms)
+        crypto::verify_tls13_signature(
+            message,
+            &Leaf::new(leaf).der,
+            signature,
+            &self.trust.algorithms,
+        )
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

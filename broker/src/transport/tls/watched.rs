@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
-use super::FileError;
+use super::{FileError, folder};
 
 pub struct Watched<T> {
     /// From the last load that worked.
@@ -59,5 +59,8 @@ fn stamp(paths: &[PathBuf]) -> Vec<Option<Stamp>> {
         len: about.len(),
         changed: (about.ctime(), about.ctime_nsec()),
     };
-    paths.iter().map(|path| fs::metadata(path).ok().map(stamp)).collect()
+    // A folder's own stamp does not change when one of its files is written to.
+    let members = paths.iter().filter_map(|path| folder::members(path).ok()).flatten();
+    let all = paths.iter().cloned().chain(members);
+    all.map(|path| fs::metadata(path).ok().map(stamp)).collect()
 }

@@ -19,7 +19,7 @@ use tungstenite::protocol::frame::coding::{CloseCode, Control, Data, OpCode};
 
 use self::decoder::{Decoder, End, unmask};
 use super::stream::{Stream, invalid};
-use crate::config::Url;
+use crate::config::{Listener, Url};
 
 const MAX_MASKED_BYTES: usize = 64 << 10;
 
@@ -34,9 +34,12 @@ struct WebSocket {
 }
 
 /// Also returns the origin of a web page from another site.
-pub async fn accept(mut stream: Stream, is_tls: bool) -> io::Result<(Stream, Option<Box<str>>)> {
-    let request = upgrade::upgrade(&mut stream).await?;
-    Ok((WebSocket::over(stream, false), origin::foreign(&request, is_tls)))
+pub async fn accept(
+    mut stream: Stream,
+    listener: &Listener,
+) -> io::Result<(Stream, Option<Box<str>>)> {
+    let request = upgrade::upgrade(&mut stream, listener).await?;
+    Ok((WebSocket::over(stream, false), origin::foreign(&request, listener)))
 }
 
 pub async fn connect(mut stream: Stream, url: &Url) -> io::Result<Stream> {

@@ -8,6 +8,8 @@ use tungstenite::handshake::server::{Request, create_response, write_response};
 use tungstenite::http::HeaderValue;
 use tungstenite::http::header::SEC_WEBSOCKET_PROTOCOL;
 
+use super::origin;
+use crate::config::Listener;
 use crate::transport::stream::{Stream, invalid};
 
 /// Leaves room for a browser's cookies.
@@ -20,20 +22,28 @@ const REFUSAL: &str = "HTTP/1.1 400 Bad Request\r\nConnection: close\r\n\
     Sec-WebSocket-Version: 13\r\nContent-Type: text/plain\r\n\r\n\
     This port serves MQTT over WebSocket, with the subprotocol mqtt.\n";
 
+const FORBIDDEN: &str = "HTTP/1.1 403 Forbidden\r\nConnection: close\r\n\
+    Content-Type: text/plain\r\n\r\nPages from that site may not connect.\n";
+
 /// Any path is accepted.
-pub async fn upgrade(stream: &mut Stream) -> io::Result<Request> {
-    match read_request(stream).await.and_then(|request| Ok((respond(&request)?, request))) {
-        Ok((response, request)) => {
-            stream.write_all(&response).await?;
-            stream.flush().await.map(|()| request)
-        }
-        Err(error) if error.kind() == ErrorKind::InvalidData => {
-            _ = stream.write_all(REFUSAL.as_bytes()).await;
-            _ = stream.shutdown().await;
-            Err(invalid(format!("WebSocket: {error}")))
-        }
-        Err(error) => Err(error),
-    }
+pub async fn upgrade(stream: &mut Stream, listener: &Listener) -> io::Result<Request> {
+    let read = read_request(stream).await.and_then(|request| Ok((respond(&request)?, request)));
+    let (refusal, cause) = match read {
+        Ok((response, request)) => match origin::unlisted(&request, listener) {
+            Some(site) => {
+                (FORBIDDEN, format!("the site {site:.200} is not in origins (strict_origins)"))
+            }
+            None => {
+                stream.write_all(&response).await?;
+                return stream.flush().await.map(|()| request);
+            }
+        },
+        Err(error) if error.kind() == ErrorKind::InvalidData => (REFUSAL, error.to_string()),
+        Err(error) => return Err(error),
+    };
+    _ = stream.write_all(refusal.as_bytes()).await;
+    _ = stream.shutdown().await;
+    Err(invalid(format!("WebSocket: {cause}")))
 }
 
 async fn read_request(stream: &mut Stream) -> io::Result<Request> {

@@ -107,7 +107,7 @@ impl<'a> Site<'a> {
         let Imported { toml, notes, config } =
             imported.unwrap_or_else(|said| panic!("{listing}--- import has failed\n{said}"));
         let listing = format!("{listing}--- keelmq.toml\n{toml}");
-        let open = Vec::from_iter(config.listeners.iter().map(|listener| listener.bind));
+        let open = config.listener_addresses().unwrap().concat();
         let stray = open.iter().find(|address| !addresses.contains(address));
         assert_eq!(stray, None, "Mosquitto does not listen there\n{listing}");
 

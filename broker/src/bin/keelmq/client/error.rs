@@ -12,6 +12,8 @@ pub enum Error {
     UnknownPort,
     #[error("the config has no plain TCP listener; give --cafile for TLS, or -h and -p")]
     NoPlainListener,
+    #[error(transparent)]
+    Listener(#[from] keelmq::Error),
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: String },
     #[error("cannot connect to {address}: {cause}")]

@@ -5,7 +5,8 @@ mod options;
 mod tls;
 
 use std::future::poll_fn;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
 use std::pin::{Pin, pin};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -15,11 +16,12 @@ use keelmq_protocol::{
     ConnAck, Connect, Disconnect, MAX_PACKET_SIZE, Packet, QoS, Reason, Version, frame_len,
 };
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 use tokio::task::coop::unconstrained;
 use tokio::time::{Instant, sleep_until, timeout};
 
 pub use self::error::Error;
+use self::options::Address;
 pub use self::options::Options;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
@@ -63,13 +65,12 @@ impl Client {
         let address = options.address(config)?;
         let client_id = options.client_id();
         let connect = options.connect(&client_id, persistent);
-        let connector = address.is_tls.then(|| options.tls.connector()).transpose()?;
+        let connector = options.is_tls().then(|| options.tls.connector()).transpose()?;
         let failed = |cause| Error::Connect { address: address.to_string(), cause };
         let attempt = async {
-            let tcp = TcpStream::connect((&*address.host, address.port)).await.map_err(failed)?;
-            tcp.set_nodelay(true)?;
+            let tcp = open(&address).await.map_err(failed)?;
             let stream: Pin<Box<dyn Stream>> = match connector {
-                Some(it) => Box::pin(it.connect(&address.host, tcp).await.map_err(failed)?),
+                Some(it) => Box::pin(it.connect(address.host(), tcp).await.map_err(failed)?),
                 None => Box::pin(tcp),
             };
             Self::handshake(stream, connect).await
@@ -244,6 +245,20 @@ impl Client {
                 _ => error.into(),
             }),
         })
+    }
+}
+
+/// A Unix socket is read and written with the same system calls, so one type serves for both.
+async fn open(address: &Address) -> io::Result<TcpStream> {
+    match address {
+        Address::Tcp { host, port } => {
+            let tcp = TcpStream::connect((host.as_str(), *port)).await?;
+            tcp.set_nodelay(true).map(|()| tcp)
+        }
+        Address::Unix(path) => {
+            let socket = OwnedFd::from(UnixStream::connect(path).await?.into_std()?);
+            TcpStream::from_std(socket.into())
+        }
     }
 }
 

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::path::PathBuf;
 
 use clap::{ArgAction, Args};
 use keelmq::Config;
-use keelmq::config::{Listener, Transport};
+use keelmq::config::{Bind, Listener, Transport};
 use keelmq_protocol::{Connect, QoS, Version};
 
 use super::error::Error;
@@ -26,6 +27,10 @@ pub struct Options {
     /// The broker's port [default: that of the same listener, or else 1883, or 8883 with TLS]
     #[arg(short, long, value_parser = clap::value_parser!(u16).range(1..))]
     port: Option<u16>,
+
+    /// The broker's Unix socket, instead of a host and a port
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["host", "port"])]
+    unix: Option<PathBuf>,
 
     /// 0, 1 or 2
     #[arg(short, long, default_value = "0", value_parser = qos)]
@@ -61,33 +66,41 @@ pub struct Options {
     pub(super) tls: tls::Options,
 }
 
-pub(super) struct Address {
-    pub host: String,
-    pub port: u16,
-    pub is_tls: bool,
+pub(super) enum Address {
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
 }
 
 impl Options {
+    pub(super) fn is_tls(&self) -> bool {
+        self.tls.is_given() || self.port == Some(TLS_PORT)
+    }
+
     pub(super) fn address(&self, config: &Config) -> Result<Address, Error> {
-        let is_tls = self.tls.is_given() || self.port == Some(TLS_PORT);
-        let fits = |it: &&Listener| {
-            it.transport == Transport::Tcp && it.proxies.is_empty() && it.tls.is_some() == is_tls
+        if let Some(path) = &self.unix {
+            return Ok(Address::Unix(path.clone()));
+        }
+        let (is_tls, wants_tcp) = (self.is_tls(), self.host.is_some() || self.port.is_some());
+        let fits = |it: &Listener| {
+            let is_direct = it.transport == Transport::Tcp && it.proxies.is_empty();
+            is_direct && it.tls.is_some() == is_tls && (it.bind.port().is_some() || !wants_tcp)
         };
-        let usual = (Ipv4Addr::LOCALHOST, if is_tls { TLS_PORT } else { MQTT_PORT }).into();
-        let bind = match config.listeners.iter().find(fits) {
-            Some(listener) => listener.bind,
-            None if is_tls || self.host.is_some() || self.port.is_some() => usual,
+        let bind = match config.listeners.iter().position(fits) {
+            Some(index) if config.listeners[index].interface.is_some() && self.host.is_none() => {
+                let first = config.listener_addresses()?[index].first().copied();
+                first.ok_or(Error::NoPlainListener)?.into()
+            }
+            Some(index) => config.listeners[index].bind.clone(),
+            None if is_tls => Bind::All { port: TLS_PORT },
+            None if wants_tcp => Bind::All { port: MQTT_PORT },
             None => return Err(Error::NoPlainListener),
         };
-        let host = self.host.clone().unwrap_or_else(|| match reachable(bind.ip()) {
-            // A certificate is likelier to have the name.
-            IpAddr::V4(Ipv4Addr::LOCALHOST) if is_tls => "localhost".into(),
-            ip => ip.to_string(),
-        });
-        match self.port.unwrap_or(bind.port()) {
-            0 => Err(Error::UnknownPort),
-            port => Ok(Address { host: host.trim_matches(['[', ']']).into(), port, is_tls }),
+        if let Bind::Unix(path) = bind {
+            return Ok(Address::Unix(path));
         }
+        let host = self.host.clone().unwrap_or_else(|| host_of(&bind, is_tls));
+        let port = self.port.or(bind.port()).filter(|port| *port != 0).ok_or(Error::UnknownPort)?;
+        Ok(Address::Tcp { host: host.trim_matches(['[', ']']).into(), port })
     }
 
     /// A made-up id has at most 23 letters and digits, which every broker takes [MQTT-3.1.3-5].
@@ -109,19 +122,39 @@ impl Options {
     }
 }
 
+impl Address {
+    /// The name that the broker's certificate must have.
+    pub fn host(&self) -> &str {
+        match self {
+            Self::Tcp { host, .. } => host,
+            Self::Unix(_) => "localhost",
+        }
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { host, port, .. } = self;
-        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
     }
 }
 
 /// A listener on every address is reached through loopback.
-fn reachable(ip: IpAddr) -> IpAddr {
+fn host_of(bind: &Bind, is_tls: bool) -> String {
+    let ip = match bind {
+        Bind::Host { name, .. } => return name.clone(),
+        Bind::Address(address) => address.ip(),
+        _ => Ipv4Addr::UNSPECIFIED.into(),
+    };
     match ip {
-        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-        ip => ip,
+        // A certificate is likelier to have the name.
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED | Ipv4Addr::LOCALHOST) if is_tls => "localhost".into(),
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.to_string(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.to_string(),
+        ip => ip.to_string(),
     }
 }
 
