@@ -1,11 +1,13 @@
 //! A certificate's names as user name and client id.
 
+use std::fs;
+
 use keelmq_conformance::client::{Client, Error, ErrorKind};
 use keelmq_conformance::target::Target;
 use keelmq_conformance::wire::{Connect, Publish, Version};
 use rustix::process::Signal;
 
-use crate::harness::{Authority, Broker, Issued, Key, each, eventually};
+use crate::harness::{Authority, Broker, Issued, Key, Mosquitto, each, eventually, reserve_port};
 use crate::site::{connect, enter, mutual};
 
 const NOT_AUTHORIZED: u8 = 0x87;
@@ -49,6 +51,72 @@ fn the_acl_goes_by_the_certificate_and_not_by_the_connect() {
         assert!(write(user).await < 0x80);
         assert_eq!(write("admin").await, NOT_AUTHORIZED);
     });
+}
+
+/// Makes a certificate. With the mask `default`, OpenSSL writes older kinds of text than UTF-8.
+fn with_subject(site: &Authority, subject: &str, mask: &str) -> Issued {
+    let config = format!(
+        "oid_section=oids\n[oids]\nown=1.3.6.1.4.1.32473.1\n[req]\nstring_mask={mask}\n\
+         distinguished_name=none\n[none]\n"
+    );
+    fs::write(site.path("req.cnf"), config).unwrap();
+    let issued = site.client("placeholder");
+    let [key, cert] = [&issued.key, &issued.cert].map(|it| it.to_str().unwrap());
+    let words = "req -new -x509 -utf8 -config req.cnf -CA ca.pem -CAkey ca.key";
+    site.openssl(
+        words,
+        &["-key", key, "-out", cert, "-subj", subject, "-addext", "extendedKeyUsage=clientAuth"],
+    );
+    issued
+}
+
+#[tokio::test]
+async fn a_subject_is_the_user_that_it_is_for_mosquitto() {
+    let site = Authority::new("site");
+    let subjects = [
+        (
+            "/C=DE/ST=Bayern/L=München/O=Acme, Inc./OU=A/OU=B/CN=pump-7/emailAddress=a@b.test",
+            "utf8only",
+        ),
+        (r#"/O=a\+b "c" <d>; e\\f=g\/h/OU=#1 #2/L= both /CN=#"#, "utf8only"),
+        ("/DC=test/DC=plant/UID=7+CN=pump+serialNumber=42/street=Main 1/postalCode=1", "utf8only"),
+        ("/GN=a/SN=b/title=c/initials=d/pseudonym=e/dnQualifier=f/jurisdictionC=DE", "utf8only"),
+        ("/own=private/O=tab\there\x7f/OU= /CN=泵 🚰", "utf8only"),
+        ("/O=Küche/OU=plain/CN=泵", "default"),
+    ];
+    let issued = subjects.map(|(subject, mask)| with_subject(&site, subject, mask));
+    let name = |issued: &Issued| {
+        let words = "x509 -noout -subject -nameopt RFC2253 -in";
+        let line = site.openssl(words, &[issued.cert.to_str().unwrap()]);
+        line.strip_prefix("subject=").unwrap().trim_end_matches('\n').to_owned()
+    };
+    let rule = |(number, issued)| format!("user {}\ntopic of/{number}\n", name(issued));
+    let keys = "tls.user_from = 'subject'\ntls.client_id_from = 'subject'\nauth.acl_file = 'acl'";
+    let (setup, server, (_reserved, address)) =
+        (mutual(&site, keys), site.server(), reserve_port());
+    setup.write("acl", String::from_iter(issued.iter().enumerate().map(rule)));
+    let (port, cert, key) = (address.port(), server.cert.display(), server.key.display());
+    let config = format!(
+        "user root\nlistener {port} 127.0.0.1\ncertfile {cert}\nkeyfile {key}\ncafile ca.pem\n\
+         require_certificate true\nuse_subject_as_username true\nacl_file acl\n"
+    );
+    setup.write("m.conf", config);
+    let _mosquitto = Mosquitto::run(&setup.path(""), "m.conf").await.unwrap();
+    let broker = setup.start().await;
+
+    for (own, issued) in issued.iter().enumerate() {
+        for url in [format!("mqtts://{address}"), broker.setup.url(0)] {
+            let target = Target::new(&url, &site.options(Some(issued))).unwrap();
+            let mut client = connect(&target, Connect::new(Version::V5, "a")).await.unwrap();
+            for number in 0..subjects.len() {
+                let code =
+                    client.try_publish(Publish::new(format!("of/{number}"), "m").qos(1)).await;
+                assert_eq!(code.unwrap() < 0x80, number == own, "{url}: {}", name(issued));
+            }
+            let is_ours = url == broker.setup.url(0);
+            assert!(!is_ours || broker.session(&name(issued)).await.is_some());
+        }
+    }
 }
 
 #[tokio::test]

@@ -5,8 +5,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
-use crate::harness::{Authority, Broker, PATIENCE, Stop, each};
-use crate::site::{Scheme, Site, connect};
+use crate::harness::{Authority, Broker, PATIENCE, Stop, each, eventually};
+use crate::site::{Scheme, Site, connect, reload};
 
 #[test]
 fn messages_of_every_size_cross_in_both_directions() {
@@ -78,7 +78,8 @@ async fn a_shutdown_tells_every_client_and_waits_for_no_handshake() {
 
 #[tokio::test]
 async fn a_handshake_that_stalls_is_closed() {
-    let site = Site::start("limits.connect_timeout = '200ms'", "").await;
+    // The four have the same line, which a lower level would only count.
+    let site = Site::start("limits.connect_timeout = '200ms'\nlog.level = 'debug'", "").await;
     let starts: [(_, &[u8]); 4] = [
         (Scheme::Mqtts, b""),
         (Scheme::Mqtts, b"\x16\x03\x01\x02\x00\x01"),
@@ -102,6 +103,25 @@ async fn a_client_on_the_wrong_kind_of_listener_is_explained() {
         assert!(connect(&plain.parse().unwrap(), Connect::new(Version::V5, "a")).await.is_err());
         site.broker.logged(&["WARN", cause]).await;
     }
+}
+
+#[tokio::test]
+async fn max_connections_counts_one_listeners_clients_across_a_reload() {
+    let config = |limit| format!("[[listeners]]\n[[listeners]]\n{limit}");
+    let mut broker = Broker::start(&config("")).await;
+    let capped = broker.setup.url(1).parse().unwrap();
+    let enter = async || connect(&capped, Connect::new(Version::V5, "")).await;
+    let (first, mut second) = (enter().await.unwrap(), enter().await.unwrap());
+    broker.setup.configure(&config("max_connections = 2"));
+    reload(&mut broker).await;
+    eventually("the limit", async || enter().await.err().ok_or("a third is in")).await;
+    broker.logged(&["WARN", "max_connections", &broker.setup.address(1).to_string()]).await;
+    broker.connect(Connect::new(Version::V5, "elsewhere")).await;
+
+    first.disconnect().await.unwrap();
+    let _third = eventually("the free place", enter).await;
+    assert!(enter().await.is_err());
+    second.ping().await.unwrap();
 }
 
 #[tokio::test]

@@ -1,37 +1,46 @@
 //! What a web page from another site can do through its visitor's browser.
 
-use keelmq_conformance::target::{Options, Target};
+use keelmq_conformance::target::{Options, Stream, Target};
 use keelmq_conformance::wire::{Connect, Packet, Version};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
 
 use crate::harness::{Authority, Broker, PATIENCE, Setup};
-use crate::site::mutual;
+use crate::site::{enter, mutual};
 use crate::websocket::{BINARY, frame};
 
 const NOT_AUTHORIZED: u8 = 5;
 const LISTENER: &str = "transport = 'websocket'\norigins = ['https://App.example']\n";
 
-/// The code of the CONNACK for a page from `origin` that has reached the broker as `mqtt.example`.
-async fn code(broker: &Broker, options: &Options, origin: &str, connect: Connect) -> u8 {
+/// Asks for a WebSocket as a page from `origin` that has reached the broker as `mqtt.example`. Also
+/// returns the head of the response.
+async fn upgrade(broker: &Broker, options: &Options, origin: &str) -> (Stream, String) {
     let target = Target::new(&broker.setup.url(0), options).unwrap();
     let request = format!(
         "GET / HTTP/1.1\r\nHost: mqtt.example:8080\r\nOrigin: {origin}\r\nUpgrade: websocket\r\n\
          Connection: Upgrade\r\nSec-WebSocket-Key: dGhlIHNhbXBsZSBub25jZQ==\r\n\
          Sec-WebSocket-Version: 13\r\n\r\n"
     );
-    let exchange = async {
-        let (mut stream, mut head) = (target.open_socket().await.unwrap(), Vec::new());
-        stream.write_all(request.as_bytes()).await?;
-        stream.flush().await?;
-        while !head.ends_with(b"\r\n\r\n") {
-            head.push(stream.read_u8().await?);
-        }
-        stream.write_all(&frame(BINARY, &Packet::from(connect).encode(Version::V311))).await?;
-        stream.flush().await?;
-        let mut connack = [0; 6];
-        stream.read_exact(&mut connack).await.map(|_| connack[5])
-    };
-    tokio::time::timeout(PATIENCE, exchange).await.unwrap().unwrap()
+    let (mut stream, mut head) = (target.open_socket().await.unwrap(), String::new());
+    stream.write_all(request.as_bytes()).await.unwrap();
+    stream.flush().await.unwrap();
+    while !head.ends_with("\r\n\r\n") {
+        head.push(timeout(PATIENCE, stream.read_u8()).await.unwrap().unwrap().into());
+    }
+    (stream, head)
+}
+
+/// Returns the code of the CONNACK.
+async fn log_in(stream: &mut Stream, connect: Connect) -> u8 {
+    stream.write_all(&frame(BINARY, &Packet::from(connect).encode(Version::V311))).await.unwrap();
+    stream.flush().await.unwrap();
+    let mut connack = [0; 6];
+    timeout(PATIENCE, stream.read_exact(&mut connack)).await.unwrap().unwrap();
+    connack[5]
+}
+
+async fn code(broker: &Broker, options: &Options, origin: &str, connect: Connect) -> u8 {
+    log_in(&mut upgrade(broker, options, origin).await.0, connect).await
 }
 
 fn anonymous() -> Connect {
@@ -87,6 +96,21 @@ async fn a_page_from_another_site_cannot_borrow_the_browsers_certificate() {
             assert_eq!(code(&broker, &options, origin, anonymous()).await, expected, "{origin}");
         }
     }
+}
+
+#[tokio::test]
+async fn strict_origins_refuse_the_upgrade_of_any_page_that_is_not_listed() {
+    let listener = format!("[[listeners]]\n{LISTENER}strict_origins = true");
+    let broker = Broker::start(&format!("auth.allow_anonymous = true\n{listener}")).await;
+    let options = Options::default();
+    assert_eq!(code(&broker, &options, "https://app.example", anonymous()).await, 0);
+    for origin in ["https://other.example", "https://app.exam", "http://localhost", "null"] {
+        let (_, head) = upgrade(&broker, &options, origin).await;
+        assert!(head.starts_with("HTTP/1.1 403 "), "{origin}: {head}");
+        broker.logged(&["WARN", origin, "strict_origins"]).await;
+    }
+    // It sends no origin.
+    enter(&broker, &options).await.unwrap();
 }
 
 #[tokio::test]

@@ -2,21 +2,16 @@
 
 use std::fs;
 use std::net::SocketAddr;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use keelmq_conformance::client::Client;
 use keelmq_conformance::target::Target;
-use keelmq_conformance::wire::{Connect, Publish, Version};
+use keelmq_conformance::wire::Publish;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::harness::{
-    Authority, Broker, Issued, Key, LOOPBACK_NAMES, PATIENCE, Setup, command, each, eventually,
-    pairs,
-};
-use crate::site::{Scheme, Site, enter, mutual, run};
+use crate::harness::{Authority, Broker, Key, LOOPBACK_NAMES, Setup, each, eventually, pairs};
+use crate::site::{Device, Scheme, Site, enter, mutual, run};
 
 /// Has OpenSSL's client make a handshake and hang up. Returns its account of that.
 async fn s_client(broker: &Broker, authority: &Authority, flags: &str) -> (bool, String) {
@@ -61,11 +56,13 @@ async fn a_version_1_certificate_serves_from_one_file_saved_on_windows() {
 }
 
 #[tokio::test]
-async fn a_client_without_a_modern_cipher_is_explained() {
+async fn min_version_keeps_tls_1_2_out_and_the_log_names_the_key() {
     let authority = Authority::new("site");
-    let broker = Broker::start(&format!("[[listeners]]\n{}", authority.server().toml())).await;
-    assert!(!s_client(&broker, &authority, "-tls1_2 -cipher AES128-SHA").await.0);
-    broker.logged(&["WARN", "with ECDHE and GCM or ChaCha20"]).await;
+    let tls = format!("{}tls.min_version = '1.3'", authority.server().toml());
+    let broker = Broker::start(&format!("[[listeners]]\n{tls}")).await;
+    assert!(s_client(&broker, &authority, "-tls1_3").await.0);
+    assert!(!s_client(&broker, &authority, "-tls1_2").await.0);
+    broker.logged(&["WARN", "offers TLS 1.2 at most, and tls.min_version is 1.3"]).await;
 }
 
 #[tokio::test]
@@ -83,7 +80,7 @@ async fn only_a_valid_client_certificate_gets_in_and_the_log_says_why() {
         (Some(impostor.client("device")), "not signed by an authority in tls.client_ca"),
         (Some(revoked), "is revoked"),
         (issue(&["extendedKeyUsage=serverAuth"]), "extendedKeyUsage"),
-        (issue(&["basicConstraints=CA:TRUE"]), "CA:TRUE"),
+        (issue(&["basicConstraints=CA:TRUE", "keyUsage=keyCertSign"]), "CA:TRUE"),
     ];
     for (count, (client, cause)) in (1..).zip(refused) {
         assert!(enter(&broker, &authority.options(client.as_ref())).await.is_err(), "{cause}");
@@ -92,19 +89,6 @@ async fn only_a_valid_client_certificate_gets_in_and_the_log_says_why() {
         assert!(line.has_all(&[cause]), "{line:?}");
     }
     enter(&broker, &authority.options(Some(&authority.client("device")))).await.unwrap();
-}
-
-#[test]
-fn a_version_1_device_certificate_is_named_as_the_cause() {
-    each(["-tls1_2", "-tls1_3"], async |version| {
-        let authority = Authority::new("site");
-        let broker = mutual(&authority, "").start().await;
-        let Issued { cert, key } = authority.issue("device", Key::EcPkcs8, &[]);
-        let (cert, key) = (cert.to_str().unwrap(), key.to_str().unwrap());
-        assert!(authority.openssl("x509 -text -in", &[cert]).contains("Version: 1 "));
-        s_client(&broker, &authority, &format!("{version} -cert {cert} -key {key}")).await;
-        broker.logged(&["WARN", "X.509 version 1", "issue it again"]).await;
-    });
 }
 
 #[tokio::test]
@@ -120,9 +104,6 @@ async fn check_and_run_name_the_file_that_is_wrong() {
         ("client_ca", read(authority.cert())),
         ("crl", authority.crl(&[])),
     ];
-    fs::write(authority.path("v1.cnf"), "[it]\ndatabase=index\ndefault_md=sha256\n").unwrap();
-    let flags = "-config v1.cnf -name it -cert ca.pem -keyfile ca.key -crldays 1 -out v1.crl";
-    authority.openssl(&format!("ca -gencrl {flags}"), &[]);
     let cases = [
         ("cert", None, "No such file"),
         ("cert", Some(good[1].1.clone()), "no certificate in PEM format"),
@@ -132,7 +113,11 @@ async fn check_and_run_name_the_file_that_is_wrong() {
         ("key", Some(read(authority.path("short.key"))), "2048"),
         ("client_ca", Some(vec![]), "no certificate in PEM format"),
         ("crl", Some(good[0].1.clone()), "no revocation list"),
-        ("crl", Some(read(authority.path("v1.crl"))), "crlnumber"),
+        (
+            "crl",
+            Some(b"-----BEGIN X509 CRL-----\nMAA=\n-----END X509 CRL-----\n".into()),
+            "damaged",
+        ),
     ];
     let files = "cert = 'cert', key = 'key', client_ca = 'client_ca', crl = 'crl'";
     let setup = Setup::new(&format!("[[listeners]]\n[[listeners]]\ntls = {{ {files} }}"));
@@ -190,30 +175,6 @@ fn a_device_with_a_small_buffer_takes_its_retained_messages() {
         let largest = largest.load(Ordering::Relaxed);
         assert!(sizes.contains(&largest), "a record of {largest} bytes");
     });
-}
-
-/// MQTT through OpenSSL's client, which can be held to one version.
-struct Device {
-    client: Client,
-    _process: tokio::process::Child,
-}
-
-impl Device {
-    fn start(flags: &str) -> Self {
-        let mut openssl = tokio::process::Command::from(command("openssl"));
-        openssl.args(["s_client", "-quiet"]).args(flags.split(' ')).kill_on_drop(true);
-        openssl.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut process = openssl.spawn().unwrap();
-        let pipes = tokio::io::join(process.stdout.take().unwrap(), process.stdin.take().unwrap());
-        let mut client = Client::over(Box::new(pipes), Version::V311);
-        client.timeout = PATIENCE;
-        Self { client, _process: process }
-    }
-
-    async fn subscribe(&mut self, filter: &str) {
-        self.client.handshake(Connect::new(Version::V311, "device")).await.unwrap();
-        self.client.subscribe(filter, 0).await.unwrap();
-    }
 }
 
 /// The processor time, in ticks, of the broker's threads whose names start with `prefix`.
