@@ -41,6 +41,17 @@ enum Socket {
 /// Each listener, with other handles on its sockets.
 pub type Registered<'a> = Vec<(&'a Port, Vec<Incoming>)>;
 
+/// How a listener has come by its IPv6 addresses, which decides what to do if one is unavailable.
+#[derive(Clone, Copy, PartialEq)]
+enum Ipv6 {
+    /// It is an error.
+    WrittenOut,
+    /// It is left out.
+    OfName,
+    /// It is bound all the same. The kernel holds a new address back while it looks for duplicates.
+    OfInterface,
+}
+
 type Bound = Result<Vec<Arc<Socket>>, (Bind, io::Error)>;
 
 impl Ports {
@@ -105,10 +116,14 @@ impl Ports {
         let old = Vec::from_iter(fixed.chain(same).flat_map(|it| &it.sockets));
         let port =
             same.and_then(Port::address).map(|it| it.port()).or(new.bind.port()).unwrap_or(0);
-        let needs_ipv6 = matches!(new.bind, Bind::Address(_)) && new.interface.is_none();
+        let ipv6 = match new.bind {
+            _ if new.interface.is_some() => Ipv6::OfInterface,
+            Bind::Address(_) => Ipv6::WrittenOut,
+            _ => Ipv6::OfName,
+        };
         let mut picks_left = if port == 0 { PORT_PICKS } else { 0 };
         loop {
-            match bind_all(addresses, port, needs_ipv6, &old) {
+            match bind_all(addresses, port, ipv6, &old) {
                 Err((_, cause)) if cause.kind() == ErrorKind::AddrInUse && picks_left > 0 => {
                     picks_left -= 1;
                 }
@@ -143,27 +158,24 @@ impl Socket {
 
 /// `key` names the setting that `address` comes from.
 pub fn bind(key: String, address: SocketAddr) -> Result<TcpListener, Error> {
-    listen(address, false)
+    listen(address, Ipv6::WrittenOut, false)
         .map_err(|cause| Error::new(Cause::Bind { key, address: address.to_string(), cause }))
 }
 
 /// Gives all of `addresses` one port. It leaves out IPv6 if the machine lacks that, unless nothing
 /// would be left.
-fn bind_all(
-    addresses: &[SocketAddr],
-    mut port: u16,
-    needs_ipv6: bool,
-    old: &[&Arc<Socket>],
-) -> Bound {
+fn bind_all(addresses: &[SocketAddr], mut port: u16, ipv6: Ipv6, old: &[&Arc<Socket>]) -> Bound {
     let (mut sockets, mut left_out) = (Vec::new(), None);
     for mut address in addresses.iter().copied() {
         address.set_port(port);
-        match bind_beside(address, old) {
+        match bind_beside(address, ipv6, old) {
             Ok(socket) => {
                 port = socket.tcp().map_or(port, |(bound, _)| bound.port());
                 sockets.push(socket);
             }
-            Err(cause) if address.is_ipv6() && !needs_ipv6 && is_unavailable(&cause) => {
+            Err(cause)
+                if address.is_ipv6() && ipv6 != Ipv6::WrittenOut && is_unavailable(&cause) =>
+            {
                 tracing::info!(%address, %cause, "leaving out an IPv6 address that is unavailable");
                 left_out = Some((address.into(), cause));
             }
@@ -180,23 +192,27 @@ fn is_unavailable(error: &io::Error) -> bool {
 }
 
 /// A port may move between one address and all, whose sockets overlap until the old one closes.
-fn bind_beside(address: SocketAddr, old: &[&Arc<Socket>]) -> io::Result<Arc<Socket>> {
+fn bind_beside(address: SocketAddr, ipv6: Ipv6, old: &[&Arc<Socket>]) -> io::Result<Arc<Socket>> {
     if let Some(&same) = old.iter().find(|it| it.tcp().is_some_and(|it| it.0 == address)) {
         return Ok(same.clone());
     }
     let on_port = old.iter().filter_map(|it| it.tcp()).filter(|it| it.0.port() == address.port());
     let on_port = Vec::from_iter(on_port.map(|(_, socket)| SockRef::from(socket)));
     let share = |is_on| on_port.iter().try_for_each(|socket| socket.set_reuse_port(is_on));
-    let bound = share(true).and_then(|()| listen(address, !on_port.is_empty()));
+    let bound = share(true).and_then(|()| listen(address, ipv6, !on_port.is_empty()));
     let listener = share(false).and(bound)?;
     Ok(Socket::Tcp(listener.local_addr()?, listener).into())
 }
 
-fn listen(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
+fn listen(address: SocketAddr, ipv6: Ipv6, shares_port: bool) -> io::Result<TcpListener> {
     let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {
         socket.set_only_v6(true)?;
+        if ipv6 == Ipv6::OfInterface {
+            #[cfg(target_os = "linux")]
+            socket.set_freebind_v6(true)?;
+        }
     }
     socket.set_nonblocking(true)?;
     socket.set_reuse_port(shares_port)?;

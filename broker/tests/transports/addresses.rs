@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use keelmq_conformance::client::{Client, Error};
 use keelmq_conformance::wire::{Connect, Version};
+use socket2::{Domain, Socket, Type};
 
-use crate::harness::{Broker, Setup, command, each, eventually, pairs, reserve_port};
+use crate::harness::{Broker, Setup, command, each, eventually, pairs};
 use crate::site::{connect, reload};
 
 /// `keys` go into the one listener. See `network.c` for `ipv6`.
@@ -23,6 +24,19 @@ fn setup(keys: &str, ipv6: &str) -> Setup {
 
 fn has_ipv6() -> bool {
     std::net::TcpListener::bind("[::1]:0").is_ok()
+}
+
+/// A port that the broker can take on any address, and that nothing else is given.
+fn reserve_everywhere() -> (Socket, u16) {
+    let any: SocketAddr = if has_ipv6() { "[::]:0" } else { "0.0.0.0:0" }.parse().unwrap();
+    let socket = Socket::new(Domain::for_address(any), Type::STREAM, None).unwrap();
+    socket.set_reuse_address(true).unwrap();
+    if any.is_ipv6() {
+        socket.set_only_v6(false).unwrap();
+    }
+    socket.bind(&any.into()).unwrap();
+    let port = socket.local_addr().unwrap().as_socket().unwrap().port();
+    (socket, port)
 }
 
 /// The port of the first listener.
@@ -111,8 +125,7 @@ fn a_host_or_an_interface_that_cannot_be_used_is_named() {
 
 #[tokio::test]
 async fn an_interface_takes_its_own_addresses_and_leaves_the_port_free_on_others() {
-    let (_reserved, address) = reserve_port();
-    let port = address.port();
+    let (_reserved, port) = reserve_everywhere();
     let on_interface = format!(
         "auth.allow_anonymous = true\n[[listeners]]\nbind = '*:{port}'\ninterface = 'lo'\n"
     );
@@ -145,8 +158,7 @@ async fn localhost_leaves_ipv6_to_a_listener_that_names_it_and_takes_it_back() {
     if !has_ipv6() {
         return eprintln!("skipped: this machine has no IPv6 loopback");
     }
-    let (_reserved, address) = reserve_port();
-    let port = address.port();
+    let (_reserved, port) = reserve_everywhere();
     let name = format!("[[listeners]]\nbind = 'localhost:{port}'\n");
     let closed = format!("[[listeners]]\nbind = '[::1]:{port}'\nauth.allow_anonymous = false");
     let mut broker = Broker::start(&format!("{name}{closed}")).await;

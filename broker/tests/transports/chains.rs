@@ -57,16 +57,15 @@ fn only_the_missing_intermediates_are_sent_and_in_order() {
 async fn a_client_that_lacks_an_intermediate_is_explained_until_the_chain_has_it() {
     let root = Authority::new("root");
     let branch = Authority::with("branch", Some(&root), CA);
-    let setup =
-        Setup::new(&format!("[[listeners]]\n{}tls.chain = 'ca.pem'", branch.server().toml()));
-    setup.write("ca.pem", pem(&root));
+    let setup = Setup::new(&format!("[[listeners]]\n{}tls.chain = 'ca'", branch.server().toml()));
+    fs::create_dir(setup.path("ca")).unwrap();
     let broker = setup.start().await;
     eventually("the client's alert", async || {
         assert!(enter(&broker, &root.options(None)).await.is_err());
         broker.lines_with(&["WARN", "an intermediate is missing (tls.chain)"]).pop().ok_or(())
     })
     .await;
-    broker.setup.write("ca.pem", pem(&branch));
+    broker.setup.write("ca/branch.pem", pem(&branch));
     eventually("the new chain", async || enter(&broker, &root.options(None)).await).await;
 }
 

@@ -120,6 +120,20 @@ async fn a_subject_is_the_user_that_it_is_for_mosquitto() {
 }
 
 #[tokio::test]
+async fn a_common_name_is_read_from_older_kinds_of_text() {
+    let site = Authority::new("site");
+    let broker = mutual(&site, "tls.client_id_from = 'cn'").start().await;
+    // The first is what an old `openssl req` makes of UTF-8 without `-utf8`.
+    for (written, kind, name) in [("KÃ¼che", "T61STRING", "Küche"), ("泵", "BMPSTRING", "泵")]
+    {
+        let issued = with_subject(&site, &format!("/CN={written}"), "default");
+        assert!(site.openssl("asn1parse -in", &[issued.cert.to_str().unwrap()]).contains(kind));
+        let _client = enter(&broker, &site.options(Some(&issued))).await.unwrap();
+        assert!(broker.session(name).await.is_some(), "{name}");
+    }
+}
+
+#[tokio::test]
 async fn a_device_cannot_choose_the_client_id_of_another() {
     let authority = Authority::new("site");
     let broker = mutual(&authority, "tls.client_id_from = 'cn'").start().await;

@@ -82,7 +82,7 @@ async fn the_proxy_of_the_manual_lets_each_modem_in_under_its_own_address() {
         .replace("= 8884", &format!("= {door}"))
         .replace("/etc/stunnel/", setup.path("").to_str().unwrap());
     let mut stunnel = tokio::process::Command::from(command("stunnel"));
-    stunnel.arg(setup.write("modems.conf", format!("foreground = yes\nsyslog = no\n{config}")));
+    stunnel.arg(setup.write("modems.conf", config));
     let log = setup.path("stunnel.log");
     let _stunnel = stunnel.stderr(File::create(&log).unwrap()).kill_on_drop(true).spawn().unwrap();
     let broker = setup.start().await;

@@ -85,7 +85,7 @@ impl Certificate {
     fn parse_names(bytes: &[u8]) -> der::Result<Self> {
         let certificate = CertificateInner::<Raw>::from_der(bytes)?;
         let fields = certificate.tbs_certificate();
-        let common_name = fields.subject().common_name().ok().flatten();
+        let common_name = subject::common_name(fields.subject());
         let alt_names = fields.get_extension::<SubjectAltName>().ok().flatten();
         let mut alt_names = alt_names.into_iter().flat_map(|(_, names)| names.0);
         let alt_name = alt_names.find_map(|name| match name {
@@ -95,7 +95,7 @@ impl Certificate {
             _ => None,
         });
         Ok(Self {
-            common_name: common_name.and_then(|name| usable(&name.value())),
+            common_name: common_name.and_then(|name| usable(&name)),
             alt_name: alt_name.and_then(|name| usable(name.as_str())),
             subject: usable(&subject::write(fields.subject())),
             ..Self::default()

@@ -65,7 +65,7 @@ pub fn client_trust(settings: &Tls) -> Result<Arc<Trust>, FileError> {
     let parse = |Entry { der, place }| {
         Trusted::parse(der).ok_or_else(|| ca.error(format!("{place} is damaged")))
     };
-    let trusted = ca.entries()?.into_iter().map(parse);
+    let trusted = ca.authorities()?.into_iter().map(parse);
     Ok(Trust::new(trusted.collect::<Result<Vec<_>, _>>()?).into())
 }
 
@@ -151,7 +151,7 @@ impl File<'_> {
         }
     }
 
-    /// The certificates of a file or a folder, of which there must be one at least.
+    /// The certificates of a file, which must have one, or of a folder.
     fn entries(self) -> Result<Vec<Entry>, FileError> {
         let numbered = |found: Vec<_>, within: String| {
             let place = move |number| format!("certificate number {number}{within}");
@@ -168,6 +168,12 @@ impl File<'_> {
             let found = found.map_err(|error| file.not_pem("certificate", error))?;
             entries.extend(numbered(found, format!(" of {}", name.display())));
         }
+        Ok(entries)
+    }
+
+    /// Like [`Self::entries`], and a folder must have one too.
+    fn authorities(self) -> Result<Vec<Entry>, FileError> {
+        let entries = self.entries()?;
         if entries.is_empty() {
             return Err(self.error(
                 "the folder holds no certificate under a name from `openssl rehash` or, if it has \
@@ -195,7 +201,7 @@ impl File<'_> {
             let verdict = limits.check_as_entry(Role::Client, UnixTime::now());
             verdict.map_err(|fault| format!("{place} ({name}) {fault}"))
         };
-        Ok(self.entries()?.into_iter().map(judge).collect())
+        Ok(self.authorities()?.into_iter().map(judge).collect())
     }
 
     fn private_key(self) -> Result<PrivateKeyDer<'static>, FileError> {

@@ -5,6 +5,7 @@
 
 use x509_cert::attr::AttributeTypeAndValue;
 use x509_cert::der::asn1::Any;
+use x509_cert::der::oid::db::rfc4519::COMMON_NAME;
 use x509_cert::der::{Encode, Tag, Tagged};
 use x509_cert::name::Name;
 
@@ -64,6 +65,14 @@ pub fn write(name: &Name) -> String {
     }
     parts.reverse();
     parts.join(",")
+}
+
+/// Old tools put UTF-8, or characters such as `_`, into kinds of text that do not allow them.
+/// Mosquitto takes the bytes as they are.
+pub fn common_name(name: &Name) -> Option<String> {
+    let value = &name.iter().find(|it| it.oid == COMMON_NAME)?.value;
+    let bytes = if value.tag() == Tag::BmpString { utf8(value)? } else { value.value().into() };
+    String::from_utf8(bytes).ok()
 }
 
 fn attribute(AttributeTypeAndValue { oid, value }: &AttributeTypeAndValue) -> String {
