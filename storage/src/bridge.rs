@@ -11,7 +11,7 @@ use crate::policy::Quota;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bridge {
     pub quota: Quota,
-    /// `None` until it has reached its upstream. In a `Connect`, `None` keeps what is stored.
+    /// `None` until the upstream has kept a session. In a `Connect`, `None` keeps what is stored.
     pub upstream: Option<Upstream>,
 }
 
@@ -39,7 +39,7 @@ pub enum RejectionReason {
     /// The upstream has answered with an error code.
     Refused,
     TooLarge,
-    /// The upstream closes the connection when it gets this message, but takes later ones.
+    /// The upstream hangs up on this message or ignores it, but takes later ones.
     HangUps,
     /// No entry of the bridge's topics matches it.
     NotCovered,

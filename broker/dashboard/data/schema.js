@@ -103,7 +103,8 @@
 
 /**
  * @typedef {Dropped & {
- *   name: string, url: string | null, state: 'connected' | 'connecting' | 'standby' | 'removed',
+ *   name: string, url: string | null, adapted: string[],
+ *   state: 'connected' | 'stalled' | 'connecting' | 'standby' | 'removed',
  *   state_seconds: number | null, node: string | null, protocol_version: string | null,
  *   problem: string | null, session: string, dead_letters: number | null,
  *   queued: number | null, queued_bytes: number | null, oldest_age_seconds: number | null,

@@ -8,14 +8,16 @@ import { link } from '../page/route.js';
 import { action } from '../widgets/action.js';
 import { dropsByCause } from '../widgets/drops.js';
 import { icon } from '../widgets/icons.js';
-import { badge, card, heading, notice, tiles } from '../widgets/layout.js';
+import { badge, card, facts, heading, notice, tiles } from '../widgets/layout.js';
 import { empty, loaded } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
 
 /** @typedef {import('../data/schema.js').Bridge} Bridge */
 
 /** @type {Record<Bridge['state'], import('../widgets/layout.js').Tone>} */
-const TONES = { connected: 'good', connecting: 'warn', standby: 'plain', removed: 'bad' };
+const TONES = {
+  connected: 'good', stalled: 'bad', connecting: 'warn', standby: 'plain', removed: 'bad',
+};
 
 /** @type {import('../page/route.js').View} */
 export function bridges(_, until) {
@@ -47,6 +49,7 @@ function bridge(it) {
         h('span', it.protocol_version && `MQTT ${it.protocol_version}`)),
       h('span.end', icon('bridges'), name(it.url))),
     it.problem && notice('warn', it.problem),
+    it.adapted.length > 0 && facts([['Adapted to the upstream', it.adapted.join(', ')]]),
     tiles([
       { label: 'Queued', value: count(it.queued), note: bytes(it.queued_bytes) },
       { label: 'Oldest', value: duration(it.oldest_age_seconds), note: 'has waited this long' },

@@ -96,7 +96,9 @@ pub async fn metrics(statuses: &BridgeStatuses, metrics: &mut Metrics) {
     let links = ReadBridges {}.answer(statuses).await;
     for link in &links {
         let (name, is_up) = (&link.name, link.state == BridgeState::Connected);
-        metrics.gauge("bridge_up", "Whether this node has the link.", is_up).label("bridge", name);
+        metrics
+            .gauge("bridge_up", "Whether this node has a link that works.", is_up)
+            .label("bridge", name);
         for (metric, help, count) in [
             ("bridge_connects", "Links that have come up.", link.connects),
             ("bridge_messages_sent", "PUBLISH packets sent upstream.", link.sent),
@@ -209,6 +211,7 @@ fn configured_link(status: &link::Status, node: &Node) -> BridgeLink {
     let (state, version) = match report.state {
         link::State::Standby => (BridgeState::Standby, None),
         link::State::Connecting => (BridgeState::Connecting, None),
+        link::State::Stalled(version) => (BridgeState::Stalled, Some(version)),
         link::State::Connected(version) => (BridgeState::Connected, Some(version)),
     };
     BridgeLink {
@@ -219,6 +222,7 @@ fn configured_link(status: &link::Status, node: &Node) -> BridgeLink {
         node: (state != BridgeState::Standby).then(|| node.name.clone()),
         protocol_version: version.map(|version| version.to_string()),
         problem: report.problem.clone(),
+        adapted: report.adapted.clone(),
         connects: report.connects,
         sent: report.sent,
         received: report.received,

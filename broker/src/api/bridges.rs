@@ -44,6 +44,9 @@ pub struct BridgeLink {
     pub protocol_version: Option<String>,
     /// Why the link is down, or what it lacks.
     pub problem: Option<String>,
+    /// How its last link has differed from the config, to suit the upstream.
+    #[serde(default)]
+    pub adapted: Vec<String>,
     pub connects: u64,
     /// PUBLISH packets, resends included.
     pub sent: u64,
@@ -65,6 +68,8 @@ pub enum BridgeState {
     #[default]
     Standby,
     Connecting,
+    /// It has a link, but the upstream has stopped acknowledging messages.
+    Stalled,
     Connected,
 }
 

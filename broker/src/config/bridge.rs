@@ -43,6 +43,11 @@ pub struct Bridge {
     pub tls: ClientTls,
     /// Default: try MQTT 5, and fall back to 3.1.1.
     pub protocol_version: Option<ProtocolVersion>,
+    /// Whether the session at the upstream ends with each link. The queue here stays either way.
+    /// Default: only if the upstream refuses a persistent session, and has never kept one.
+    pub clean_session: Option<bool>,
+    /// Whether outgoing messages keep their retain flag, if the upstream takes that.
+    pub forward_retain: bool,
     /// How often the bridge pings the upstream.
     #[serde(with = "KeepAlive")]
     pub keep_alive: Duration,
@@ -69,9 +74,15 @@ pub struct Bridge {
     /// The largest packet to send, for an upstream that does not announce its limit.
     #[serde(with = "PacketSize")]
     pub max_packet_size: Option<u32>,
+    /// Caps the outgoing messages in a second. Default: what the upstream is found to take.
+    #[schemars(range(min = 1, max = 1_000_000_000))]
+    pub max_message_rate: Option<u64>,
     /// Caps the bytes of outgoing messages in a second. Default: no limit.
     #[serde(with = "ByteRate")]
     pub max_byte_rate: Option<u64>,
+    /// A topic where this broker retains `1` while the bridge is connected, and `0` otherwise.
+    /// `%c` stands for the client id.
+    pub local_state_topic: Option<String>,
     /// A topic where the upstream retains `1` while the bridge is connected, and `0` afterwards.
     /// `%c` stands for the client id.
     pub remote_state_topic: Option<String>,
@@ -106,6 +117,8 @@ impl Bridge {
             password_file: None,
             tls: ClientTls::default(),
             protocol_version: None,
+            clean_session: None,
+            forward_retain: true,
             keep_alive: Duration::from_secs(60),
             min_retry_delay: Duration::from_secs(1),
             max_retry_delay: Duration::from_secs(30),
@@ -115,7 +128,9 @@ impl Bridge {
             queue_overflow: None,
             max_inflight: None,
             max_packet_size: None,
+            max_message_rate: None,
             max_byte_rate: None,
+            local_state_topic: None,
             remote_state_topic: None,
             mark_origin: true,
         }
@@ -128,6 +143,15 @@ impl Bridge {
     /// The defaults for serde. The required keys get placeholders, which a file has to replace.
     fn blank() -> Self {
         Self::new("", Url::UNSET, Vec::new())
+    }
+
+    fn check_state_topics(&self, at: &str, mistakes: &mut Mistakes) {
+        let topics = [("local", &self.local_state_topic), ("remote", &self.remote_state_topic)];
+        for (side, topic) in topics {
+            if let Some(Err(violation)) = topic.as_deref().map(validate_topic) {
+                mistakes.add(format!("{at}.{side}_state_topic"), violation.detail);
+            }
+        }
     }
 
     fn check_login(&self, at: &str, mistakes: &mut Mistakes) {
@@ -170,9 +194,7 @@ pub(super) fn check_bridges(bridges: &[Bridge], limits: &Limits, mistakes: &mut 
         for (index, topic) in bridge.topics.iter().enumerate() {
             topic.check(&format!("{at}.topics[{index}]"), mistakes);
         }
-        if let Some(Err(violation)) = bridge.remote_state_topic.as_deref().map(validate_topic) {
-            mistakes.add(format!("{at}.remote_state_topic"), violation.detail);
-        }
+        bridge.check_state_topics(&at, mistakes);
         let reject = QueueOverflow::Reject;
         if bridge.queue_overflow == Some(reject) && limits.queue_overflow != reject {
             let rule = "can be \"reject\" only if limits.queue_overflow is too";

@@ -158,6 +158,13 @@ async fn a_link_that_is_cut_late_a_few_times_dead_letters_nothing_and_repeats_no
     edge.publish(messages("t/a", 2, 0..4)).await;
     for link in 0..5 {
         let mut call = script.accept(link > 0).await;
+        // A link that has ended over its first QoS 2 message is followed by a test for QoS 2.
+        if link == 1 {
+            assert_eq!(call.next_or_ping().await, Packet::Pingreq);
+            call.send(Packet::Pingresp).await;
+            let Packet::Pubrel(unused) = call.next().await else { panic!("no PUBREL") };
+            call.send(Packet::Pubcomp(unused)).await;
+        }
         call.publish().await;
         tokio::time::sleep(Duration::from_millis(400)).await;
     }

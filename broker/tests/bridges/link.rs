@@ -130,16 +130,18 @@ async fn the_version_falls_back_but_not_because_a_link_was_down() {
     assert_eq!((call.level, &*call.publish().await.text()), (4, "m"));
     drop(call);
 
-    // An upstream that hangs up on MQTT 5 is asked a second time.
-    for is_old in [false, true] {
-        assert_eq!(script.pick_up().await.level, 5);
-        assert!(matches!(script.accept(true).await.next().await, Packet::Disconnect(_)));
-        if is_old {
+    // The next link begins where the last has ended. If that fails, all versions get another try.
+    assert_eq!(script.pick_up().await.level, 4);
+    for is_second_round in [false, true] {
+        for _with_and_without_user_property in 0..2 {
             assert_eq!(script.pick_up().await.level, 5);
         }
         let mut call = script.accept(true).await;
-        assert_eq!(call.level, if is_old { 0x84 } else { 5 });
-        assert_eq!(call.publish().await.text(), "m");
+        assert_eq!(call.level, 0x84);
+        match call.next().await {
+            Packet::Publish(message) => assert!(is_second_round && message.text() == "m"),
+            other => assert!(!is_second_round && matches!(other, Packet::Disconnect(_))),
+        }
     }
 }
 
@@ -178,7 +180,7 @@ async fn a_subscribe_waits_out_a_slow_message_but_not_an_upstream_that_ignores_i
     }
     expect_numbers(&mut local, 0..1).await;
     loop {
-        match call.next().await {
+        match call.next_or_ping().await {
             Packet::Pingreq => call.send(Packet::Pingresp).await,
             Packet::Disconnect(_) => break,
             _ => {}

@@ -1,8 +1,9 @@
-//! Bridges to a real Mosquitto, to a cluster and to a scripted upstream, over a bad link.
+//! Bridges to a real Mosquitto, to a cluster and to made-up upstreams, over a bad link.
 
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod adapting;
 mod admin;
 mod cluster;
 mod dead_letters;
@@ -10,9 +11,13 @@ mod exactly_once;
 mod field;
 mod hang_ups;
 mod link;
+mod rates;
+mod recipes;
 mod refusals;
 mod reload;
 mod report;
 mod script;
 mod site;
 mod slips;
+mod stalls;
+mod stand_in;

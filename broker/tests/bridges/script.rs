@@ -52,7 +52,17 @@ impl Call {
         self.stream.write_all(bytes).await.unwrap();
     }
 
+    /// Leaves pings unanswered. One comes whenever a test is slow to acknowledge.
     pub async fn next(&mut self) -> Packet {
+        loop {
+            match self.next_or_ping().await {
+                Packet::Pingreq => {}
+                packet => return packet,
+            }
+        }
+    }
+
+    pub async fn next_or_ping(&mut self) -> Packet {
         Packet::decode(&self.frame().await, self.version()).unwrap()
     }
 

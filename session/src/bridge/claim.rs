@@ -33,7 +33,7 @@ pub(super) struct Held {
     pub(super) session: Session,
     /// As the store has them.
     pub(super) subscriptions: Vec<Subscription>,
-    /// `None` until the bridge has reached its upstream for the first time.
+    /// `None` until the upstream has kept a session for the bridge.
     pub(super) upstream: Option<Box<Upstream>>,
     /// Whether the session has just been made.
     pub(super) is_new: bool,

@@ -6,28 +6,42 @@ use std::rc::Rc;
 use std::task::Context;
 use std::time::Duration;
 
-use foldhash::HashMap;
-use keelmq_protocol::{
-    Packet, PacketId, Publish, Reason, RetainHandling, SubAck, Subscribe, SubscriptionOptions,
-    Unsubscribe, Violation,
-};
+use keelmq_protocol::{Packet, PacketId, Position, Reason, Violation};
 use keelmq_storage::drops::Drops;
 use keelmq_storage::ids::{ConnectionId, ShardSet};
 
+use super::announce;
 use super::probing::{Probing, Progress};
+use super::subscribing::{RemoteFilters, Subscribing};
+use super::trial::Trial;
+use super::watchdog::{Ping, Watchdog};
 use crate::connection::Session;
 use crate::end::End;
-use crate::link::{self, Dialect, Link, PoisonDetector, Treatment, bridge_options, quote};
+use crate::link::{Dialect, Ending, Habits, Link, PoisonDetector, Treatment, Unanswered, quote};
+use crate::outbound::Outbound;
 use crate::time::{Uptime, earliest};
 use crate::worker::{Client, Worker};
 
 /// How long a link goes on after one side has had no room, for the rest to be acknowledged.
 const FULL_GRACE: Duration = Duration::from_secs(2);
 
-const UNANSWERED: Violation =
+/// A link that follows a stall counts as up if it has had nothing to send for this long.
+const IDLE_TIME: Duration = Duration::from_secs(5);
+
+const NO_SUBACK: Violation =
     Violation::new(Reason::UnspecifiedError, "the upstream has not answered a SUBSCRIBE");
+const NO_PUBCOMP: Violation =
+    Violation::new(Reason::UnspecifiedError, "the upstream has not answered a test of QoS 2");
+const NO_ACK: Violation = Violation::new(
+    Reason::UnspecifiedError,
+    "the upstream answers pings, but has not acknowledged a message; it stays queued",
+);
 const FULL_THERE: Violation =
     Violation::new(Reason::QuotaExceeded, "the upstream has no room; its messages stay queued");
+const UNSUPPORTED: Violation = Violation::new(
+    Reason::UnspecifiedError,
+    "the upstream has refused a message's QoS or retain flag; the next link does without",
+);
 const FULL_HERE: Violation = Violation::new(
     Reason::QuotaExceeded,
     "the disk or a queue here has no room; incoming messages stay with the upstream",
@@ -37,61 +51,82 @@ pub(super) struct ClientTasks {
     pub(super) link: Rc<Link>,
     /// When the link began to send its queue.
     pub(super) opened_at: Option<Uptime>,
+    pub(super) watchdog: Watchdog,
     startup: Startup,
-    state_topic: Option<String>,
-    /// The filter of each SUBSCRIBE and UNSUBSCRIBE that has had no answer.
-    unanswered: HashMap<PacketId, String>,
-    lacks_subscription: bool,
+    shown: Shown,
+    shown_rate: Option<u64>,
+    /// Behind the message to `remote_state_topic`, which has no acknowledgement of its own.
+    state_ping: Option<Ping>,
+    subscribing: Subscribing,
+    /// See [`Habits::retain_suspect`].
+    retain_suspect: Option<Position>,
     /// The shards that were down at the last look. One of them may have missed the state message.
     down: ShardSet,
-    next_ping: Uptime,
     /// When the link ends because one side has had no room.
     full_until: Option<Uptime>,
     /// The reason in the upstream's DISCONNECT.
     disconnect_reason: Option<Reason>,
+    /// Whether the watchdog has ended the link.
+    is_ignored: bool,
     /// The bridge's drops before this link, and how many of this link's its status shows.
     earlier_drops: Drops,
     shown_drops: u64,
 }
 
-/// How the bridge's subscriptions on the upstream have to change.
-pub(super) struct RemoteFilters {
-    /// `None` if the upstream is certain to have them. Over MQTT 3, subscribing again would make it
-    /// resend all its retained messages.
-    pub(super) retain_handling: Option<RetainHandling>,
-    pub(super) obsolete: Vec<String>,
-}
-
 enum Startup {
-    /// The queue waits for the SUBACKs, so that no reply to one of its messages can be missed. They
-    /// may be behind a message that takes minutes to arrive, so the time starts at a PINGRESP.
-    AwaitSubAcks {
-        deadline: Option<Uptime>,
-    },
+    TryingQos2(Trial),
+    /// The queue waits for the SUBACKs, so that no reply to one of its messages can be missed.
+    AwaitSubAcks,
+    TryingRetain(Trial),
     Probing(Probing),
     Done,
 }
 
+/// What the operator has been told of the link.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shown {
+    Nothing {
+        follows_stall: bool,
+    },
+    /// Until an acknowledgement comes, or the queue is found empty at `idle_at` or later.
+    Stalled {
+        idle_at: Option<Uptime>,
+    },
+    Up,
+}
+
 impl ClientTasks {
-    /// Sends the SUBSCRIBEs and UNSUBSCRIBEs.
+    /// Sends the link's first packets.
     pub(super) fn new(
         link: Rc<Link>,
         id: ConnectionId,
         filters: RemoteFilters,
-        state_topic: Option<String>,
+        habits: &mut Habits,
         worker: &mut Worker,
     ) -> Self {
-        let earlier_drops = link.status.report().drops.clone();
+        let (earlier_drops, now) = (link.status.report().drops.clone(), worker.now.uptime);
+        let mut watchdog = Watchdog::new(&link, habits, now);
+        let mut subscribing = Subscribing::new(filters);
+        let outbound = &mut worker.clients.own(id).outbound;
+        let startup = if habits.doubts_qos2() && link.agreement.dialect != Dialect::V5 {
+            Startup::TryingQos2(Trial::of_qos2(&mut watchdog.pings, outbound))
+        } else {
+            subscribing.send(&link, outbound);
+            Startup::AwaitSubAcks
+        };
         Self {
             opened_at: None,
-            startup: Startup::AwaitSubAcks { deadline: None },
-            state_topic,
-            unanswered: subscribe(&link, filters, worker.clients.own(id)),
-            lacks_subscription: false,
+            watchdog,
+            startup,
+            shown: Shown::Nothing { follows_stall: habits.is_stalled },
+            shown_rate: habits.rate.rate(),
+            state_ping: None,
+            subscribing,
+            retain_suspect: habits.retain_suspect.take(),
             down: ShardSet::default(),
-            next_ping: worker.now.uptime + ping_period(&link),
             full_until: None,
             disconnect_reason: None,
+            is_ignored: false,
             earlier_drops,
             shown_drops: 0,
             link,
@@ -106,43 +141,35 @@ impl ClientTasks {
         worker: &mut Worker,
         cx: &mut Context<'_>,
     ) {
-        let (client, now) = (worker.clients.own(session.id), worker.now.uptime);
-        if self.link.paused_until.get().is_some_and(|until| until <= now) {
+        if self.link.paused_until.get().is_some_and(|until| until <= worker.now.uptime) {
             self.link.paused_until.set(None);
-            client.outbound.transmit(&worker.now);
-        }
-        // It pings while it sends, too. Only an answer shows that the link is not half open.
-        if self.next_ping <= now {
-            self.next_ping = now + ping_period(&self.link);
-            client.outbound.reply(&Packet::PingReq);
-        }
-        // MQTT sends a message again only on a new connection (MQTT-4.4.0-1).
-        if (client.withholds_acks || self.link.is_upstream_full.get())
-            && *self.full_until.get_or_insert(now + FULL_GRACE) <= now
-        {
-            self.full_until = Some(Uptime::MAX);
-            client.close(if client.withholds_acks { FULL_HERE } else { FULL_THERE });
+            worker.clients.own(session.id).outbound.end_pause(&worker.now);
         }
         let was_down = std::mem::replace(&mut self.down, worker.store.down());
-        if !was_down.without(self.down).is_empty()
-            && !matches!(self.startup, Startup::AwaitSubAcks { .. })
-        {
-            worker.publish_unanswered(session.id, &self.link.plan.state_message(true));
+        if !was_down.without(self.down).is_empty() && self.shown == Shown::Up {
+            announce::publish_up_here(&self.link, session.id, worker);
         }
         self.start_up(session, detector, worker, cx);
-        self.show_drops(worker.clients.own(session.id));
+        self.end_stall(session.id, detector, worker);
+        let rate = self.link.pace.borrow().estimate.rate();
+        if std::mem::replace(&mut self.shown_rate, rate) != rate {
+            announce::new_rate(&self.link, rate);
+        }
+        let (client, now) = (worker.clients.own(session.id), worker.now.uptime);
+        self.close_if_full(client, now);
+        self.close_if_ignored(client, now);
+        self.show_drops(client);
     }
 
     /// Takes a packet that is no part of a message's handshake.
-    pub(super) fn on_packet(&mut self, packet: Packet<'_>, now: Uptime) -> Result<(), End> {
+    pub(super) fn on_packet(&mut self, packet: Packet<'_>) -> Result<(), End> {
         match packet {
             Packet::PingResp => {
-                if let Startup::AwaitSubAcks { deadline } = &mut self.startup {
-                    deadline.get_or_insert(now + self.link.plan.answer_timeout());
-                }
+                self.watchdog.pings.on_answer();
+                self.link.note_taken(|taken| taken.ping = true);
             }
-            Packet::UnsubAck(ack) => _ = self.unanswered.remove(&ack.id),
-            Packet::SubAck(ack) => self.on_suback(&ack),
+            Packet::UnsubAck(ack) => self.subscribing.on_unsuback(ack.id),
+            Packet::SubAck(ack) => self.subscribing.on_suback(&ack, &self.link),
             Packet::Disconnect(it) => {
                 self.disconnect_reason = Some(it.reason);
                 let why = quote(it.reason, it.reason_string);
@@ -156,45 +183,90 @@ impl ClientTasks {
         Ok(())
     }
 
-    /// There is nothing to read. Closes the link if a SUBACK is overdue, and returns whether it is.
-    pub(super) fn on_silence(&mut self, client: &mut Client, now: Uptime) -> bool {
-        let is_overdue =
-            matches!(self.startup, Startup::AwaitSubAcks { deadline: Some(at) } if at <= now);
-        if is_overdue {
-            client.close(UNANSWERED);
-            self.startup = Startup::Done;
-        }
-        is_overdue
+    /// Returns whether the PUBCOMP answers a trial, and no message.
+    pub(super) fn take_pubcomp(&mut self, id: PacketId) -> bool {
+        let Startup::TryingQos2(trial) = &mut self.startup else { return false };
+        trial.on_pubcomp(id, &self.link)
     }
 
     pub(super) fn deadline(&self) -> Option<Uptime> {
         let startup = match &self.startup {
-            Startup::AwaitSubAcks { deadline } => *deadline,
+            Startup::TryingQos2(trial) | Startup::TryingRetain(trial) => trial.deadline(),
             Startup::Probing(probing) => probing.deadline(),
-            Startup::Done => None,
+            Startup::AwaitSubAcks | Startup::Done => None,
         };
-        earliest([startup, Some(self.next_ping), self.full_until, self.link.paused_until.get()])
+        let idle_at = if let Shown::Stalled { idle_at } = self.shown { idle_at } else { None };
+        let (watchdog, pause) = (self.watchdog.deadline(), self.link.paused_until.get());
+        earliest([startup, idle_at, watchdog, self.full_until, pause])
     }
 
     /// Whether the upstream has confirmed all the subscriptions of the plan, and no others.
     pub(super) fn is_subscribed(&self) -> bool {
-        self.unanswered.is_empty() && !self.lacks_subscription
+        self.subscribing.is_done() && !self.subscribing.is_refused
     }
 
-    /// Whether a message that was sent may be why the upstream has ended the link.
-    pub(super) fn may_be_caused_by_message(&self, end: &End) -> bool {
+    /// Whether the link has been shown as up.
+    pub(super) fn is_up(&self) -> bool {
+        self.shown == Shown::Up
+    }
+
+    /// `None` if it has sent nothing to `remote_state_topic`.
+    pub(super) fn is_state_taken(&self) -> Option<bool> {
+        self.state_ping.map(|ping| self.watchdog.pings.is_answered(ping))
+    }
+
+    pub(super) fn unanswered(&self, outbound: &Outbound) -> Option<Unanswered> {
+        let first = match &self.startup {
+            Startup::TryingQos2(trial) | Startup::TryingRetain(trial) => trial.unanswered(),
+            Startup::AwaitSubAcks => self.subscribing.unanswered(),
+            Startup::Probing(_) | Startup::Done => None,
+        };
+        first.or_else(|| outbound.oldest_unanswered())
+    }
+
+    pub(super) fn ending(&self, end: &End) -> Ending {
         use Reason::*;
+        let of_load = [QuotaExceeded, ReceiveMaximumExceeded, MessageRateTooHigh, ServerBusy];
         let is_closed = matches!(end, End::Lost(error) if error.kind() != io::ErrorKind::TimedOut);
-        let unrelated = [
-            ServerShuttingDown,
-            SessionTakenOver,
-            KeepAliveTimeout,
-            QuotaExceeded,
-            ReceiveMaximumExceeded,
-            MessageRateTooHigh,
-            ServerBusy,
-        ];
-        is_closed && self.disconnect_reason.is_none_or(|reason| !unrelated.contains(&reason))
+        match self.disconnect_reason.or(self.link.refusal.get()) {
+            Some(reason) if of_load.contains(&reason) => Ending::Refusal(reason),
+            Some(reason @ RetainNotSupported) if self.link.agreement.takes_retained => {
+                Ending::Refusal(reason)
+            }
+            Some(reason @ QoSNotSupported) if self.link.agreement.has_qos2() => {
+                Ending::Refusal(reason)
+            }
+            Some(ServerShuttingDown | SessionTakenOver | KeepAliveTimeout) => Ending::Other,
+            _ if self.is_ignored => Ending::Silence,
+            _ if is_closed => Ending::HangUp,
+            _ => Ending::Other,
+        }
+    }
+
+    /// MQTT sends a message again only on a new connection (MQTT-4.4.0-1).
+    fn close_if_full(&mut self, client: &mut Client, now: Uptime) {
+        let why = match self.link.refusal.get() {
+            _ if client.withholds_acks => FULL_HERE,
+            Some(Reason::RetainNotSupported | Reason::QoSNotSupported) => UNSUPPORTED,
+            Some(_) => FULL_THERE,
+            None => return,
+        };
+        if *self.full_until.get_or_insert(now + FULL_GRACE) <= now {
+            self.full_until = Some(Uptime::MAX);
+            client.close(why);
+        }
+    }
+
+    fn close_if_ignored(&mut self, client: &mut Client, now: Uptime) {
+        let oldest = self.unanswered(&client.outbound).filter(|_| self.full_until.is_none());
+        if self.watchdog.poll(oldest, &self.link, &mut client.outbound, now) && !self.is_ignored {
+            self.is_ignored = true;
+            client.close(match oldest {
+                Some(Unanswered::Filters { .. }) => NO_SUBACK,
+                Some(Unanswered::TrialPubRel) => NO_PUBCOMP,
+                _ => NO_ACK,
+            });
+        }
     }
 
     fn start_up(
@@ -204,70 +276,100 @@ impl ClientTasks {
         worker: &mut Worker,
         cx: &mut Context<'_>,
     ) {
-        if let Startup::AwaitSubAcks { .. } = self.startup {
-            if !self.unanswered.is_empty() {
-                return;
-            }
-            self.report_link(session.id, detector, worker);
-            worker.clients.own(session.id).outbound.release_out_of_turn();
-            let Treatment::Try(suspect) = self.link.treatment else {
-                self.startup = Startup::Done;
-                return self.open(session.id, u16::MAX, worker);
-            };
-            self.startup =
-                Startup::Probing(Probing::begin(suspect, &self.link, session, detector, worker));
-        }
-        while let Startup::Probing(probing) = &mut self.startup {
-            match probing.poll(&self.link, session, detector, worker, cx) {
-                Progress::Waiting => return,
-                Progress::SendSuspect => self.open(session.id, 1, worker),
-                Progress::Widen(window) => {
-                    self.clear_problem();
-                    self.open(session.id, window, worker);
-                    if window == u16::MAX {
-                        self.startup = Startup::Done;
-                    }
+        loop {
+            let (outbound, link) = (&mut worker.clients.own(session.id).outbound, &*self.link);
+            let (pings, now) = (&mut self.watchdog.pings, &worker.now);
+            self.startup = match &mut self.startup {
+                Startup::TryingQos2(trial) => {
+                    let true = trial.poll(link, pings, outbound, now) else { return };
+                    self.subscribing.send(link, outbound);
+                    Startup::AwaitSubAcks
                 }
+                Startup::AwaitSubAcks if !self.subscribing.is_done() => return,
+                Startup::AwaitSubAcks => self.begin_queue(session, detector, worker),
+                Startup::TryingRetain(trial) => {
+                    let true = trial.poll(link, pings, outbound, now) else { return };
+                    self.widen(session.id, u16::MAX, worker);
+                    Startup::Done
+                }
+                Startup::Probing(probing) => {
+                    match probing.poll(link, session, detector, worker, cx) {
+                        Progress::Waiting => return,
+                        Progress::SendSuspect => self.open(session.id, 1, worker),
+                        Progress::Widen(window) => self.widen(session.id, window, worker),
+                    }
+                    continue;
+                }
+                Startup::Done => return,
+            };
+        }
+    }
+
+    fn begin_queue(
+        &mut self,
+        session: &Session,
+        detector: &PoisonDetector,
+        worker: &mut Worker,
+    ) -> Startup {
+        self.link.status.report().connects += 1;
+        announce::adaptations(&self.link);
+        if self.shown == (Shown::Nothing { follows_stall: true }) {
+            self.shown = Shown::Stalled { idle_at: Some(worker.now.uptime + IDLE_TIME) };
+            announce::stalled(&self.link, worker);
+        } else {
+            self.show_up(session.id, detector, worker);
+        }
+        worker.clients.own(session.id).outbound.release_out_of_turn();
+        match (self.retain_suspect, self.link.treatment) {
+            (Some(suspect), _) => {
+                Startup::TryingRetain(Trial::of_retain(suspect, worker.now.uptime))
+            }
+            (None, Treatment::Try(suspect)) => {
+                Startup::Probing(Probing::begin(suspect, &self.link, session, detector, worker))
+            }
+            (None, _) => {
+                self.open(session.id, u16::MAX, worker);
+                Startup::Done
             }
         }
     }
 
-    fn on_suback(&mut self, ack: &SubAck<'_>) {
-        let filter = self.unanswered.remove(&ack.id);
-        let Some((filter, &reason)) = filter.as_deref().zip(ack.reasons.first()) else { return };
-        let Link { plan, status, .. } = &*self.link;
-        if reason.is_error() {
-            self.lacks_subscription = true;
-            let why = quote(reason, ack.reason_string);
-            let problem = format!("the upstream refuses {filter:?}: {why}");
-            status.set_problem("the link lacks a subscription", problem);
-        } else if plan.incoming.filters().get(filter).is_some_and(|qos| reason.code() < *qos as u8)
-        {
-            let (bridge, qos) = (&*plan.name, reason.code());
-            tracing::warn!(bridge, filter, qos, "the upstream grants a lower QoS");
+    fn end_stall(&mut self, id: ConnectionId, detector: &PoisonDetector, worker: &mut Worker) {
+        let Shown::Stalled { idle_at } = &mut self.shown else { return };
+        idle_at.take_if(|at| *at <= worker.now.uptime);
+        let is_idle = idle_at.is_none() && worker.clients.own(id).outbound.window.is_empty();
+        if self.link.taken.get().any || is_idle {
+            self.show_up(id, detector, worker);
+        }
+        if is_idle {
+            self.clear_problem();
         }
     }
 
-    /// Says that the link is up: in the status, in the log, and on the state topics of both sides.
-    fn report_link(&self, id: ConnectionId, detector: &PoisonDetector, worker: &mut Worker) {
-        let Link { plan, status, agreement, treatment, .. } = &*self.link;
-        let state = link::State::Connected(agreement.dialect.version());
-        status.enter(state, &plan.urls[agreement.url], worker.now.uptime);
-        status.report().connects += 1;
+    fn show_up(&mut self, id: ConnectionId, detector: &PoisonDetector, worker: &mut Worker) {
+        self.shown = Shown::Up;
         // While the upstream keeps hanging up, a new link is no news and solves no problem.
-        if detector.failures() == 0 || matches!(treatment, Treatment::DeadLetter(_)) {
+        if detector.failures() == 0 || matches!(self.link.treatment, Treatment::DeadLetter(_)) {
             self.clear_problem();
-            log_link(&self.link);
+            announce::log(&self.link);
         }
-        worker.publish_unanswered(id, &plan.state_message(true));
-        if let Some(topic) = &self.state_topic {
-            let state = Publish { topic, payload: b"1", retain: true, ..Publish::default() };
-            worker.clients.own(id).outbound.reply(&Packet::Publish(state));
+        announce::up(&self.link, id, worker);
+        if self.link.remote_state_topic.is_some() {
+            self.state_ping = Some(self.watchdog.pings.send(&mut worker.clients.own(id).outbound));
         }
     }
 
     fn clear_problem(&self) {
-        self.link.status.report().problem.take_if(|_| !self.lacks_subscription);
+        self.link.status.report().problem.take_if(|_| !self.subscribing.is_refused);
+    }
+
+    /// The upstream has taken all that it was sent so far. A `window` of `u16::MAX` ends the startup.
+    fn widen(&mut self, id: ConnectionId, window: u16, worker: &mut Worker) {
+        self.clear_problem();
+        self.open(id, window, worker);
+        if window == u16::MAX {
+            self.startup = Startup::Done;
+        }
     }
 
     /// Sends the queue, with up to `window` messages unacknowledged.
@@ -275,7 +377,7 @@ impl ClientTasks {
         self.opened_at.get_or_insert(worker.now.uptime);
         let client = worker.clients.own(id);
         client.outbound.window.set_limit(window.min(self.link.agreement.window));
-        if client.close_reason.is_none() && !self.link.is_upstream_full.get() {
+        if client.close_reason.is_none() && self.link.refusal.get().is_none() {
             client.outbound.open(&worker.now);
         }
     }
@@ -287,52 +389,5 @@ impl ClientTasks {
             drops.add_all(&self.earlier_drops);
             self.link.status.report().drops = drops;
         }
-    }
-}
-
-fn ping_period(link: &Link) -> Duration {
-    Duration::from_secs(link.agreement.keep_alive_secs.into())
-}
-
-/// Sends one filter in each packet, since some brokers take only a few. Returns them by packet id.
-fn subscribe(
-    link: &Link,
-    filters: RemoteFilters,
-    client: &mut Client,
-) -> HashMap<PacketId, String> {
-    let (mut sent, mut unused) = (HashMap::default(), client.outbound.window.end());
-    let mut id_for = |filter: &str| {
-        unused = unused.next();
-        sent.insert(unused.packet_id(), filter.into());
-        unused.packet_id()
-    };
-    for filter in &filters.obsolete {
-        let (id, filters) = (id_for(filter), vec![&**filter]);
-        client.outbound.reply(&Packet::Unsubscribe(Unsubscribe { id, filters }));
-    }
-    if let Some(retain_handling) = filters.retain_handling {
-        for (filter, qos) in link.plan.incoming.filters() {
-            let options = SubscriptionOptions { retain_handling, ..bridge_options(qos) };
-            let (id, filters) = (id_for(filter), vec![(filter, options)]);
-            client.outbound.reply(&Packet::Subscribe(Subscribe {
-                id,
-                subscription_id: None,
-                filters,
-            }));
-        }
-    }
-    sent
-}
-
-fn log_link(Link { plan, agreement, .. }: &Link) {
-    let (bridge, version) = (&*plan.name, agreement.dialect.version());
-    let (url, window) = (&*plan.urls[agreement.url], agreement.window);
-    tracing::info!(bridge, url, %version, window, "the link is up");
-    if plan.outgoing.filters().values().any(|qos| *qos > agreement.max_qos) {
-        let qos = agreement.max_qos as u8;
-        tracing::warn!(bridge, qos, "the upstream takes only a lower QoS");
-    }
-    if agreement.dialect == Dialect::V311 && !plan.incoming.filters().is_empty() {
-        tracing::warn!(bridge, "the upstream knows no bridges, and may echo what it is sent");
     }
 }

@@ -1,23 +1,32 @@
-//! From dialling an upstream to its CONNACK. Each URL is tried once, in each dialect, the best first.
+//! From dialling an upstream to its CONNACK. Each URL is tried in turn.
 
 use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
-use keelmq_protocol::{Connect, MAX_PACKET_SIZE, Packet, QoS, Reason, Will};
+use keelmq_protocol::{Connect, MAX_PACKET_SIZE, Packet, Reason, Will};
 
+use super::negotiation::{Failure, Negotiation};
 use super::run::{Command, Run};
 use crate::end::End;
-use crate::link::{Agreement, Dialect, quote};
+use crate::link::{Agreement, Dialect, Offer, quote};
 use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer, next_frame};
 use crate::worker::Worker;
 
 const MAX_CONNACK_BYTES: usize = 1 << 20;
 
+/// The least time from one CONNECT to the next. AWS IoT Core allows a client one in a second.
+const CONNECT_GAP: Duration = Duration::from_secs(1);
+
 pub(super) struct Connector {
     identity: RemoteIdentity,
+    /// Those that may be made, the best first.
+    offers: Vec<Offer>,
+    /// The index of the URL that is being tried.
+    url: usize,
     negotiation: Negotiation,
     /// What went wrong with each of the earlier URLs.
     problems: Vec<String>,
@@ -32,7 +41,7 @@ pub(super) struct RemoteIdentity {
     pub(super) client_id: String,
     pub(super) broker_id: Option<Arc<str>>,
     /// Where it tells the upstream whether the link is up.
-    pub(super) state_topic: Option<String>,
+    state_topic: Option<String>,
 }
 
 pub(super) struct Accepted {
@@ -40,18 +49,9 @@ pub(super) struct Accepted {
     pub(super) agreement: Agreement,
 }
 
-/// The attempts at one URL.
-#[derive(Default)]
-struct Negotiation {
-    url: usize,
-    /// An index into the dialects that the plan allows.
-    dialect: usize,
-    /// How the upstream has hung up on a better dialect, if it has.
-    hang_up: Option<String>,
-    is_second_round: bool,
-}
-
 enum State {
+    /// Until the deadline, so that it does not connect too often.
+    AwaitTurn,
     AwaitStream,
     AwaitConnAck(Attempt),
     AwaitClose,
@@ -70,24 +70,22 @@ struct Attempt {
     was_dialect_in_doubt: bool,
 }
 
-enum Failure {
-    /// The upstream says that it does not speak the dialect.
-    Unsupported,
-    /// It may mean the same by hanging up, or the network may have failed.
-    HungUp(String),
-    Other(String),
-}
-
 impl Connector {
-    pub(super) fn begin(run: &mut Run, worker: &Worker, client_id: String) -> Self {
+    /// `has_session` if the upstream has kept one under this `client_id` before.
+    pub(super) fn begin(
+        run: &mut Run,
+        worker: &Worker,
+        client_id: String,
+        has_session: bool,
+    ) -> Self {
         let state_topic = run.plan.remote_state_topic(&client_id);
+        let offers = Offer::all(&run.plan, state_topic.is_some(), has_session);
+        let broker_id = worker.shared.service.broker_id();
         let mut connector = Self {
-            identity: RemoteIdentity {
-                client_id,
-                broker_id: worker.shared.service.broker_id(),
-                state_topic,
-            },
-            negotiation: Negotiation::default(),
+            identity: RemoteIdentity { client_id, broker_id, state_topic },
+            negotiation: Negotiation::new(&offers, run.memory.habits(0).offer.take()),
+            offers,
+            url: 0,
             problems: Vec::new(),
             deadline: Uptime::ZERO,
             state: State::AwaitStream,
@@ -105,8 +103,6 @@ impl Connector {
         loop {
             let failure = match self.poll_attempt(run, worker) {
                 Poll::Pending => return Poll::Pending,
-                // The hang-up on a better dialect may have been the network's fault. MQTT 3.1.1
-                // loses properties, so the bridge settles for it only in a second round.
                 Poll::Ready(Ok(agreement)) if self.negotiation.is_in_doubt() => {
                     let mut encoder = Encoder::new(agreement.dialect.version(), MAX_PACKET_SIZE, 0);
                     encoder.packet(&Packet::Disconnect(Default::default()));
@@ -115,6 +111,7 @@ impl Connector {
                     continue;
                 }
                 Poll::Ready(Ok(agreement)) => {
+                    run.memory.habits(self.url).offer = Some(self.negotiation.offer());
                     return Poll::Ready(Ok(Accepted {
                         identity: self.identity.clone(),
                         agreement,
@@ -122,14 +119,15 @@ impl Connector {
                 }
                 Poll::Ready(Err(failure)) => failure,
             };
-            if let Some(problem) = self.negotiation.on_failure(failure, run) {
-                let url = self.negotiation.url;
-                self.problems.push(format!("{}: {problem}", run.plan.urls[url]));
-                self.negotiation = Negotiation { url: url + 1, ..Negotiation::default() };
-                if url + 1 == run.plan.urls.len() {
+            if let Some(problem) = self.negotiation.on_failure(failure) {
+                self.problems.push(format!("{}: {problem}", run.plan.urls[self.url]));
+                self.url += 1;
+                if self.url == run.plan.urls.len() {
                     run.command(Command::Abort);
                     return Poll::Ready(Err(self.problems.join("; ")));
                 }
+                let known = run.memory.habits(self.url).offer.take();
+                self.negotiation = Negotiation::new(&self.offers, known);
             }
             self.dial(run, worker);
         }
@@ -172,8 +170,17 @@ impl Connector {
         (!matches!(self.state, State::AwaitClose)).then_some(self.deadline)
     }
 
+    /// A shorter `min_retry_delay` shortens the gap, except in the round that decides what the
+    /// bridge does without.
     fn dial(&mut self, run: &mut Run, worker: &Worker) {
-        run.command(Command::Dial(self.negotiation.url));
+        let is_decisive = self.negotiation.is_second_round;
+        let gap = if is_decisive { CONNECT_GAP } else { CONNECT_GAP.min(run.plan.min_retry_delay) };
+        let turn = run.memory.answered_at.map(|at| at + gap);
+        if let Some(turn) = turn.filter(|turn| worker.now.uptime < *turn) {
+            (self.state, self.deadline) = (State::AwaitTurn, turn);
+            return run.command(Command::Abort);
+        }
+        run.command(Command::Dial(self.url));
         self.deadline = worker.now.uptime + run.plan.answer_timeout();
         self.state = State::AwaitStream;
     }
@@ -184,20 +191,22 @@ impl Connector {
                 return Poll::Ready(Err(Failure::Other(problem)));
             }
             (State::AwaitStream, Some(Ok(()))) => self.state = self.send_connect(run, worker),
+            (State::AwaitTurn, _) if self.deadline <= worker.now.uptime => self.dial(run, worker),
             (State::AwaitClose, Some(_)) => {
-                let url = self.negotiation.url;
-                self.negotiation = Negotiation { url, is_second_round: true, ..Default::default() };
+                self.negotiation.begin_second_round();
                 self.dial(run, worker);
             }
             (State::AwaitConnAck(attempt), _) => {
                 if let Some(answer) = attempt.answer.take() {
-                    return Poll::Ready(attempt.conclude(answer, &self.negotiation, run, worker));
+                    run.memory.answered_at = Some(worker.now.uptime);
+                    let offer = self.negotiation.offer();
+                    return Poll::Ready(attempt.conclude(answer, self.url, offer, run, worker));
                 }
                 if !attempt.is_overdue {
                     return Poll::Pending;
                 }
             }
-            (State::AwaitStream | State::AwaitClose, None) => {}
+            (State::AwaitStream | State::AwaitClose, None) | (State::AwaitTurn, _) => {}
         }
         if self.deadline().is_none_or(|deadline| worker.now.uptime < deadline) {
             return Poll::Pending;
@@ -207,9 +216,12 @@ impl Connector {
     }
 
     fn send_connect(&self, run: &mut Run, worker: &Worker) -> State {
-        let dialect = self.negotiation.dialect(run);
+        let mut offer @ Offer { dialect, .. } = self.negotiation.offer();
+        let habits = run.memory.habits(self.url);
+        offer.will.take_if(|_| !habits.takes_state());
+        offer.will.iter_mut().for_each(|will| will.retain &= habits.retains_state());
         let mut encoder = Encoder::new(dialect.version(), MAX_PACKET_SIZE, 0);
-        encoder.packet(&Packet::Connect(Box::new(self.connect_packet(dialect, run, worker))));
+        encoder.packet(&Packet::Connect(Box::new(self.connect_packet(offer, run, worker))));
         let remote = &mut run.memory.remote;
         let was_dialect_in_doubt = remote.unanswered.contains(&dialect);
         remote.unanswered.extend((!was_dialect_in_doubt).then_some(dialect));
@@ -225,53 +237,35 @@ impl Connector {
 
     fn connect_packet<'a>(
         &'a self,
-        dialect: Dialect,
+        Offer { dialect, has_broker_id, will, is_clean }: Offer,
         run: &'a Run,
         worker: &Worker,
     ) -> Connect<'a> {
         let (plan, limits) = (&run.plan, &worker.settings);
-        let (payload, qos) = (b"0", QoS::AtLeastOnce);
-        let will = |topic| Will { topic, payload, qos, retain: true, ..Will::default() };
+        let will = self.identity.state_topic.as_deref().zip(will).map(|(topic, flags)| Will {
+            topic,
+            payload: b"0",
+            qos: flags.qos,
+            retain: flags.retain,
+            ..Will::default()
+        });
         Connect {
             version: dialect.version(),
             bridge: dialect == Dialect::V311Bridge,
-            clean_start: false,
+            clean_start: is_clean,
             keep_alive_secs: plan.keep_alive_secs,
             client_id: &self.identity.client_id,
-            will: self.identity.state_topic.as_deref().map(will),
+            will,
             username: plan.username.as_deref(),
             password: plan.password.as_deref().map(str::as_bytes),
-            session_expiry_secs: Some(u32::MAX),
+            session_expiry_secs: (!is_clean).then_some(u32::MAX),
             receive_maximum: Some(limits.receive_maximum),
             // Otherwise an upstream could have this broker hold packets of up to 256 MiB.
             maximum_packet_size: Some(limits.max_packet_size),
             topic_alias_maximum: Some(limits.max_topic_aliases).filter(|&max| max > 0),
-            broker_id: self.identity.broker_id.as_deref(),
+            broker_id: self.identity.broker_id.as_deref().filter(|_| has_broker_id),
             ..Connect::default()
         }
-    }
-}
-
-impl Negotiation {
-    fn dialect(&self, run: &Run) -> Dialect {
-        Dialect::allowed_by(run.plan.protocol_version)[self.dialect]
-    }
-
-    fn is_in_doubt(&self) -> bool {
-        self.hang_up.is_some() && !self.is_second_round
-    }
-
-    /// Moves on to the next dialect, or else returns what is wrong with this URL.
-    fn on_failure(&mut self, failure: Failure, run: &Run) -> Option<String> {
-        match failure {
-            Failure::Unsupported => {}
-            Failure::HungUp(problem) => _ = self.hang_up.get_or_insert(problem),
-            Failure::Other(problem) => return Some(problem),
-        }
-        self.dialect += 1;
-        let refused = || "it refuses the version (protocol_version)".into();
-        (self.dialect == Dialect::allowed_by(run.plan.protocol_version).len())
-            .then(|| self.hang_up.take().unwrap_or_else(refused))
     }
 }
 
@@ -279,7 +273,8 @@ impl Attempt {
     fn conclude(
         &self,
         answer: Result<Vec<u8>, End>,
-        negotiation: &Negotiation,
+        url: usize,
+        offer: Offer,
         run: &mut Run,
         worker: &Worker,
     ) -> Result<Agreement, Failure> {
@@ -290,8 +285,7 @@ impl Attempt {
             End::Lost(_) => Failure::HungUp("it has closed the connection".into()),
             _ => Failure::HungUp("its answer is not MQTT".into()),
         })?;
-        let dialect = negotiation.dialect(run);
-        let Ok(Packet::ConnAck(connack)) = Packet::decode(&frame, dialect.version()) else {
+        let Ok(Packet::ConnAck(connack)) = Packet::decode(&frame, offer.dialect.version()) else {
             return Err(Failure::HungUp("its answer is not a valid CONNACK".into()));
         };
         let (remote, is_new) =
@@ -300,14 +294,16 @@ impl Attempt {
         remote.was_lost |= is_new;
         remote.subscribed_at = self.subscribed_at.filter(|_| !is_new);
         let round_trip = worker.now.uptime.saturating_sub(self.sent_at);
-        match connack.reason {
+        let problem = match connack.reason {
             Reason::Success => {
-                Ok(Agreement::new(&run.plan, negotiation.url, dialect, &connack, round_trip))
+                let habits = run.memory.habits(url);
+                return Ok(Agreement::new(&run.plan, url, offer, habits, &connack, round_trip));
             }
-            Reason::UnsupportedProtocolVersion => Err(Failure::Unsupported),
-            reason => {
-                Err(Failure::Other(format!("refused: {}", quote(reason, connack.reason_string))))
+            Reason::UnsupportedProtocolVersion => {
+                "it refuses the version (protocol_version)".into()
             }
-        }
+            reason => format!("refused: {}", quote(reason, connack.reason_string)),
+        };
+        Err(Failure::Refused(connack.reason, problem))
     }
 }

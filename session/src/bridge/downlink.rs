@@ -43,9 +43,10 @@ pub(super) fn on_frame(
         }
         (Packet::PubAck(ack), _) => outbound.on_puback(ack, now)?,
         (Packet::PubRec(ack), _) => outbound.on_upstream_pubrec(ack, now)?,
+        (Packet::PubComp(ack), _) if tasks.take_pubcomp(ack.id) => {}
         (Packet::PubComp(ack), _) => outbound.on_pubcomp(ack.id, now)?,
         (Packet::PubRel(ack), _) => worker.release(session.id, ack.id, session.stored()),
-        (other, _) => tasks.on_packet(other, now.uptime)?,
+        (other, _) => tasks.on_packet(other)?,
     }
     Ok(connection.backpressure(worker))
 }

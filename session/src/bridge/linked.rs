@@ -12,11 +12,11 @@ use keelmq_storage::ids::ConnectionId;
 
 use super::client_tasks::ClientTasks;
 use super::downlink;
-use super::run::{Command, Run};
+use super::run::{Command, Memory, Run};
 use crate::connection::{Connection, HANDOVER_TIMEOUT};
 use crate::drive::Step;
 use crate::end::End;
-use crate::link::{self, Evidence};
+use crate::link::{self, Dialect, Ending, Evidence, Habits, PoisonDetector, Unanswered};
 use crate::signal::Watch;
 use crate::time::{Uptime, earliest};
 use crate::wire::SendBuffer;
@@ -37,6 +37,7 @@ pub(super) struct Linked {
     connection: Connection,
     tasks: ClientTasks,
     /// The session on the upstream, as it is once the upstream has answered all SUBSCRIBEs.
+    /// `None` if it ends with the link.
     upstream: Option<Upstream>,
     retained_request: Watch,
     /// Whether the last write has left bytes in the buffer.
@@ -58,12 +59,16 @@ enum State {
 }
 
 impl Linked {
-    pub(super) fn new(connection: Connection, tasks: ClientTasks, upstream: Upstream) -> Self {
+    pub(super) fn new(
+        connection: Connection,
+        tasks: ClientTasks,
+        upstream: Option<Upstream>,
+    ) -> Self {
         tasks.link.status.report().connection = Some(connection.session.id);
         Self {
             connection,
             tasks,
-            upstream: Some(upstream),
+            upstream,
             retained_request: Watch::default(),
             is_blocked: false,
             failure: None,
@@ -129,11 +134,8 @@ impl Linked {
     }
 
     pub(super) fn handle_silence(&mut self, worker: &mut Worker) -> bool {
-        let (client, now) = (worker.clients.own(self.id()), worker.now.uptime);
-        match self.state {
-            State::AwaitStore(_) => return false,
-            State::Serving if self.tasks.on_silence(client, now) => return true,
-            State::Serving | State::AwaitAcks { .. } => {}
+        if let State::AwaitStore(_) = self.state {
+            return false;
         }
         self.connection.on_silence(worker).unwrap_or_else(|end| {
             self.fail(end);
@@ -176,7 +178,6 @@ impl Linked {
         cx: &mut Context,
     ) -> Result<Step<Command>, End> {
         if let Some(end) = self.failure.take() {
-            self.tasks.show_drops(worker.clients.own(self.id()));
             return Err(end);
         }
         self.tasks.poll(&self.connection.session, &run.memory.detector, worker, cx);
@@ -191,11 +192,18 @@ impl Linked {
 
     /// Returns `end` if the link ends at once, and `None` if it first waits for acknowledgements.
     fn on_end(&mut self, end: End, run: &mut Run, worker: &mut Worker) -> Option<End> {
-        let may_be_poison = self.tasks.may_be_caused_by_message(&end);
-        self.learn(may_be_poison, run, worker);
+        let (ending, client) = (self.tasks.ending(&end), worker.clients.own(self.id()));
+        client.outbound.drop_paused();
+        self.tasks.show_drops(client);
+        self.learn(ending, run, worker);
         run.status.report().connection = None;
         run.show(link::State::Connecting, worker);
-        log_end(run, &end, may_be_poison && run.memory.detector.failures() > 0);
+        if let Some(topic) =
+            self.tasks.link.local_state_topic.as_ref().filter(|_| worker.is_leased())
+        {
+            worker.publish_unanswered(self.id(), &run.plan.state_message_on(topic, false));
+        }
+        log_end(run, &end, ending == Ending::HangUp && run.memory.detector.failures() > 0);
         if !end.is_orderly() {
             return Some(end);
         }
@@ -208,10 +216,47 @@ impl Linked {
     }
 
     /// Keeps what the next link needs to know of this one.
-    fn learn(&mut self, may_be_poison: bool, Run { memory, .. }: &mut Run, worker: &mut Worker) {
+    fn learn(&mut self, ending: Ending, Run { memory, .. }: &mut Run, worker: &mut Worker) {
+        let unanswered = self.tasks.unanswered(&worker.clients.own(self.id()).outbound);
+        let (url, earlier_failures) = (self.tasks.link.agreement.url, memory.detector.failures());
+        self.weigh_head(ending, memory, worker);
+        let failures = memory.detector.failures();
+        if self.learn_habits(ending, unanswered, memory.habits(url)) {
+            memory.detector = PoisonDetector::default();
+            memory.backoff.reset();
+        } else if ending == Ending::HangUp && failures > earlier_failures {
+            memory.habits(url).on_suspect_failed(unanswered, failures);
+        }
+        let is_subscribed = self.tasks.is_subscribed();
+        memory.remote.subscribed_at = is_subscribed.then_some(url);
+        memory.needs_retained &= !is_subscribed;
+        memory.upstream = self.upstream.take().filter(|_| is_subscribed);
+    }
+
+    /// Returns whether the next link sends its messages with another QoS or retain flag.
+    fn learn_habits(&self, ending: Ending, it: Option<Unanswered>, habits: &mut Habits) -> bool {
+        let (link, before) = (&self.tasks.link, (habits.lacks_qos2(), habits.refuses_retain));
+        (habits.rate, habits.lateness) =
+            (link.pace.borrow().estimate, self.tasks.watchdog.lateness);
+        habits.is_stalled &= !self.tasks.is_up();
+        habits.learn(ending, it, link.taken.get());
+        habits.learn_state(ending, self.tasks.is_state_taken(), link.taken.get());
+        if link.agreement.dialect != Dialect::V5 {
+            habits.learn_qos2(ending, it, link.taken.get());
+        }
+        if !link.agreement.is_keelmq() {
+            habits.learn_rate(ending, it);
+        }
+        before != (habits.lacks_qos2(), habits.refuses_retain)
+    }
+
+    /// Tells the search for a poison message how the link has ended.
+    fn weigh_head(&self, ending: Ending, memory: &mut Memory, worker: &mut Worker) {
         let (link, now) = (&self.tasks.link, worker.now.uptime);
         let open_time = self.tasks.opened_at.map(|at| now.saturating_sub(at));
-        let probe = link.probe.take();
+        // A KeelMQ says so if it refuses a message.
+        let is_ignored = ending == Ending::Silence && !link.agreement.is_keelmq();
+        let (may_be_poison, probe) = (is_ignored || ending == Ending::HangUp, link.probe.take());
         let probe_time = probe.as_ref().map(|probe| now.saturating_sub(probe.sent_at));
         let window = &worker.clients.own(self.connection.session.id).outbound.window;
         let evidence = Evidence {
@@ -224,10 +269,6 @@ impl Linked {
         if memory.detector.weigh(evidence) || open_time > Some(STABLE_TIME) {
             memory.backoff.reset();
         }
-        let is_subscribed = self.tasks.is_subscribed();
-        memory.remote.subscribed_at = is_subscribed.then_some(link.agreement.url);
-        memory.needs_retained &= !is_subscribed;
-        memory.upstream = self.upstream.take().filter(|_| is_subscribed);
     }
 }
 

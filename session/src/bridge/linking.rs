@@ -10,10 +10,11 @@ use keelmq_storage::bridge::Upstream;
 use keelmq_storage::session::{Change, Subscription, Will};
 
 use super::claim::{Claim, Held, LinkTerms};
-use super::client_tasks::{ClientTasks, RemoteFilters};
+use super::client_tasks::ClientTasks;
 use super::connect::{Accepted, RemoteIdentity};
 use super::linked::Linked;
 use super::run::Run;
+use super::subscribing::RemoteFilters;
 use crate::connection::{Commit, Connection, Peer, Publisher};
 use crate::link::{Agreement, Dialect, Link};
 use crate::worker::Worker;
@@ -46,13 +47,16 @@ impl Linking {
             (&*run.plan.name, std::mem::take(&mut run.memory.remote.was_lost));
         let mut rescan = None;
         match (&offline.upstream, starts_over) {
+            // That every link has a new session says nothing of the upstream's retained messages.
+            _ if agreement.is_clean => {}
             (Some(_), true) => {
                 let resent = worker.clients.own(offline.session.id).outbound.window.len();
                 tracing::warn!(bridge, resent, "the upstream has lost the bridge's session");
                 let retained = Some(Box::default());
                 let anew =
                     |it: &Subscription| Subscription { retained: retained.clone(), ..it.clone() };
-                rescan = Some(Change::Subscribe(offline.subscriptions.iter().map(anew).collect()));
+                let all = || Change::Subscribe(offline.subscriptions.iter().map(anew).collect());
+                rescan = agreement.takes_retained.then(all);
             }
             (None, false) => {
                 let client_id = &identity.client_id;
@@ -66,8 +70,11 @@ impl Linking {
         }
         let (plan, status, treatment) =
             (run.plan.clone(), run.status.clone(), run.memory.detector.treatment());
+        let (habits, RemoteIdentity { client_id, broker_id, .. }) =
+            (run.memory.habits(agreement.url), &identity);
+        let own_id = broker_id.clone();
         let link =
-            Rc::new(Link::new(plan, status, agreement, treatment, identity.broker_id.clone()));
+            Rc::new(Link::new(plan, status, agreement, treatment, habits, client_id, own_id));
         Self { offline, identity, link, starts_over, state: State::AwaitScans(Commit::new(rescan)) }
     }
 
@@ -100,7 +107,7 @@ impl Linking {
         let (agreement, filters) = (&self.link.agreement, self.remote_filters(run));
         // Until the upstream has answered the UNSUBSCRIBEs, it may still have the obsolete filters.
         let mut upstream = self.upstream(run);
-        upstream.filters.extend(filters.obsolete.iter().cloned());
+        upstream.iter_mut().for_each(|it| it.filters.extend(filters.obsolete.iter().cloned()));
         let will =
             Will { message: run.plan.state_message(false), delay_secs: 0, expiry_secs: None };
         let terms =
@@ -110,20 +117,20 @@ impl Linking {
             max_aliases: agreement.max_aliases,
             ..Peer::unlimited(agreement.dialect.version())
         };
-        State::AwaitClaim(
-            Claim::begin(worker, &run.plan, peer, Some(upstream), terms),
-            Some(filters),
-        )
+        State::AwaitClaim(Claim::begin(worker, &run.plan, peer, upstream, terms), Some(filters))
     }
 
     /// The session on the upstream, as it will be once its subscriptions are those of the plan.
-    fn upstream(&self, run: &Run) -> Upstream {
+    /// `None` if it ends with the link.
+    fn upstream(&self, run: &Run) -> Option<Upstream> {
         let filters = run.plan.incoming.filters().into_keys().map(String::from).collect();
-        Upstream { client_id: self.identity.client_id.clone(), filters }
+        let client_id = self.identity.client_id.clone();
+        (!self.link.agreement.is_clean).then_some(Upstream { client_id, filters })
     }
 
     fn remote_filters(&self, run: &mut Run) -> RemoteFilters {
         let (known, agreement) = (self.offline.upstream.as_deref(), &self.link.agreement);
+        let known = known.filter(|_| !agreement.is_clean);
         let is_certain = run.memory.remote.subscribed_at == Some(agreement.url);
         run.memory.needs_retained |= run.status.take_retained_request();
         let retain_handling = match known.filter(|_| !run.memory.needs_retained) {
@@ -156,8 +163,8 @@ impl Linking {
         let released = released.map(|(at, _, (message, _))| (at, message.topic()));
         link.unconfirmed.replace(unconfirmed(released, &link.agreement, run));
 
-        let tasks =
-            ClientTasks::new(link, session.id, filters, self.identity.state_topic.clone(), worker);
+        let habits = run.memory.habits(link.agreement.url);
+        let tasks = ClientTasks::new(link, session.id, filters, habits, worker);
         let publisher = Publisher::new(worker.settings.max_topic_aliases, true);
         let (secs, now) = (self.link.agreement.keep_alive_secs, worker.now.uptime);
         // It takes a packet of any size, and makes a dead letter of one that is too large. Hanging
@@ -178,7 +185,7 @@ fn unconfirmed<'a>(
     run: &mut Run,
 ) -> HashMap<Position, String> {
     let unanswered = std::mem::take(&mut run.memory.remote.unanswered);
-    let is_in_doubt = unanswered.contains(&agreement.dialect) && agreement.broker_id.is_none();
+    let is_in_doubt = unanswered.contains(&agreement.dialect) && !agreement.is_keelmq();
     let earlier = std::mem::take(&mut run.memory.unconfirmed);
     let unconfirmed = released.filter(|(at, _)| is_in_doubt || earlier.contains_key(at));
     unconfirmed.map(|(at, topic)| (at, topic.into())).collect()

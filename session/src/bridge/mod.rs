@@ -12,6 +12,7 @@
 //!    +----------+--------------------------+
 //! ```
 
+mod announce;
 mod backoff;
 mod claim;
 mod client_tasks;
@@ -20,10 +21,14 @@ mod downlink;
 mod filters;
 mod linked;
 mod linking;
+mod negotiation;
 mod offline;
 mod probing;
 mod run;
 mod standby;
+mod subscribing;
+mod trial;
+mod watchdog;
 
 use std::io;
 use std::ops::ControlFlow;

@@ -141,8 +141,12 @@ impl State {
                 Self::AwaitRetry(_) => Self::AwaitLease(Watch::default()),
                 Self::AwaitLease(watch) => {
                     ready!(worker.shared.service.poll_until(watch, cx, |it| it.is_leased(now)));
-                    let client_id = remote_client_id(held, run, worker);
-                    Self::AwaitUpstream(Box::new(Connector::begin(run, worker, client_id)))
+                    let (client_id, known) = (remote_client_id(held, run, worker), &held.upstream);
+                    let is_same = known.as_ref().map(|it| it.client_id == client_id);
+                    run.memory.remote.was_lost |= is_same == Some(false);
+                    let has_session = is_same == Some(true);
+                    let connector = Connector::begin(run, worker, client_id, has_session);
+                    Self::AwaitUpstream(Box::new(connector))
                 }
                 Self::AwaitUpstream(connector) => match ready!(connector.poll(run, worker)) {
                     Ok(accepted) => return Poll::Ready(Some(accepted)),
@@ -166,6 +170,10 @@ fn start(held: &mut Held, run: &mut Run, worker: &mut Worker) -> State {
     if std::mem::replace(&mut run.memory.has_resent_renamed, true) {
         return State::AwaitFilters(FilterUpdate::begin(held, worker, &run.plan));
     }
+    // The session has room for one will. If the last holder has crashed, this topic still says `1`.
+    if let Some(topic) = run.plan.local_state_topic(&remote_client_id(held, run, worker)) {
+        worker.publish_unanswered(held.session.id, &run.plan.state_message_on(&topic, false));
+    }
     // An operator who corrects a mistake in `topics` then has nothing else to do. The dead letters
     // go behind what is queued, but ahead of the retained values of a new subscription.
     run.command(Command::ResendRenamed);
@@ -173,10 +181,8 @@ fn start(held: &mut Held, run: &mut Run, worker: &mut Worker) -> State {
 }
 
 /// The id in the config, or else the one that the upstream already knows, or else a new one.
-fn remote_client_id(held: &Held, run: &mut Run, worker: &Worker) -> String {
+fn remote_client_id(held: &Held, run: &Run, worker: &Worker) -> String {
     let stored = held.upstream.as_ref().map(|upstream| &upstream.client_id);
-    let client_id = (run.plan.client_id.as_ref().or(stored).cloned())
-        .unwrap_or_else(|| format!("{}.{}", worker.shared.name, run.plan.name));
-    run.memory.remote.was_lost |= stored.is_some_and(|stored| *stored != client_id);
-    client_id
+    (run.plan.client_id.as_ref().or(stored).cloned())
+        .unwrap_or_else(|| format!("{}.{}", worker.shared.name, run.plan.name))
 }

@@ -10,8 +10,9 @@ use keelmq_storage::bridge::Upstream;
 
 use super::backoff::Backoff;
 use crate::end::DRAINING;
-use crate::link::{Dialect, Plan, PoisonDetector, State, Status};
+use crate::link::{Dialect, Habits, Plan, PoisonDetector, State, Status};
 use crate::signal::Watch;
+use crate::time::Uptime;
 use crate::wire::SendBuffer;
 use crate::worker::Worker;
 
@@ -54,6 +55,10 @@ pub(super) struct Memory {
     pub(super) backoff: Backoff,
     pub(super) detector: PoisonDetector,
     pub(super) remote: RemoteSession,
+    /// By the index of the URL.
+    habits: HashMap<usize, Habits>,
+    /// When the last CONNECT had its answer, or failed.
+    pub(super) answered_at: Option<Uptime>,
     /// What the last link has made of the session on the upstream, and is not stored yet.
     pub(super) upstream: Option<Upstream>,
     /// The messages that the last link has left unconfirmed, with their topics.
@@ -73,6 +78,12 @@ pub(super) struct RemoteSession {
     /// The dialects in which a CONNECT has had no answer since the last link. Such a CONNECT may
     /// have made a new session, which the next CONNACK then calls present.
     pub(super) unanswered: Vec<Dialect>,
+}
+
+impl Memory {
+    pub(super) fn habits(&mut self, url: usize) -> &mut Habits {
+        self.habits.entry(url).or_default()
+    }
 }
 
 impl Run {

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use keelmq_protocol::{ConnAck, MAX_PACKET_SIZE, QoS, Reason, Version};
+use keelmq_protocol::{ConnAck, MAX_PACKET_SIZE, QoS, Reason};
 
+use super::habits::Habits;
+use super::offer::{Dialect, Offer};
 use super::plan::Plan;
 
 /// An MQTT 3 broker cannot say how many open publishes it takes. This many suit QoS 1.
@@ -21,6 +23,11 @@ pub(crate) struct Agreement {
     pub(crate) max_aliases: u16,
     pub(crate) max_qos: QoS,
     pub(crate) takes_retained: bool,
+    /// Whether `remote_state_topic` is in use, and is retained.
+    pub(crate) has_will: bool,
+    pub(crate) retains_state: bool,
+    /// Whether the session on the upstream ends with the link.
+    pub(crate) is_clean: bool,
     pub(crate) keep_alive_secs: u16,
     /// Only a KeelMQ has one.
     pub(crate) broker_id: Option<String>,
@@ -28,19 +35,12 @@ pub(crate) struct Agreement {
     pub(crate) round_trip: Duration,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Dialect {
-    V5,
-    /// With the bit by which Mosquitto's bridges ask for No Local and Retain As Published.
-    V311Bridge,
-    V311,
-}
-
 impl Agreement {
     pub(crate) fn new(
         plan: &Plan,
         url: usize,
-        dialect: Dialect,
+        Offer { dialect, will, is_clean, .. }: Offer,
+        habits: &Habits,
         connack: &ConnAck<'_>,
         round_trip: Duration,
     ) -> Self {
@@ -49,6 +49,11 @@ impl Agreement {
         let sizes = connack.maximum_packet_size.into_iter().chain(plan.max_packet_size);
         // MQTT-3.1.2-21
         let imposed_secs = connack.server_keep_alive_secs.filter(|&secs| secs > 0);
+        let known_qos = if habits.lacks_qos2() { QoS::AtLeastOnce } else { QoS::ExactlyOnce };
+        let refuses_retain = habits.refuses_retain
+            || connack.retain_available == Some(false)
+            || will.is_some_and(|will| !will.retain);
+        let takes_retained = plan.forward_retain && !refuses_retain;
         Self {
             url,
             dialect,
@@ -56,27 +61,23 @@ impl Agreement {
             releases_each: dialect != Dialect::V5 && window.is_none(),
             max_packet_size: sizes.fold(MAX_PACKET_SIZE as u32, u32::min),
             max_aliases: connack.topic_alias_maximum.unwrap_or(0),
-            max_qos: connack.maximum_qos.unwrap_or(QoS::ExactlyOnce),
-            takes_retained: connack.retain_available.unwrap_or(true),
+            max_qos: connack.maximum_qos.unwrap_or(known_qos),
+            takes_retained,
+            has_will: will.is_some() && habits.takes_state(),
+            retains_state: takes_retained && habits.retains_state(),
+            is_clean: is_clean || connack.session_expiry_secs == Some(0),
             keep_alive_secs: imposed_secs.unwrap_or(plan.keep_alive_secs),
             broker_id: connack.broker_id.map(String::from),
             round_trip,
         }
     }
-}
 
-impl Dialect {
-    /// Those to try, the best first. `None` allows any version.
-    pub(crate) fn allowed_by(version: Option<Version>) -> &'static [Self] {
-        match version {
-            None => &[Self::V5, Self::V311Bridge, Self::V311],
-            Some(Version::V5) => &[Self::V5],
-            Some(Version::V31 | Version::V311) => &[Self::V311Bridge, Self::V311],
-        }
+    pub(crate) fn is_keelmq(&self) -> bool {
+        self.broker_id.is_some()
     }
 
-    pub(crate) fn version(self) -> Version {
-        if self == Self::V5 { Version::V5 } else { Version::V311 }
+    pub(crate) fn has_qos2(&self) -> bool {
+        self.max_qos == QoS::ExactlyOnce
     }
 }
 

@@ -4,13 +4,15 @@ use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Position, Properties, Reason};
+use keelmq_protocol::{Position, Properties, QoS, Reason};
 use keelmq_storage::bridge::{Rejection, RejectionReason};
 use keelmq_storage::drops::{DropCause, Drops};
 
 use super::agreement::{Agreement, quote};
+use super::habits::{Habits, Published, Taken};
 use super::marks::{self, Loop, MAX_MARKS, Place};
-use super::plan::Plan;
+use super::pace::Pace;
+use super::plan::{Plan, session_id};
 use super::poison_message::{Probe, Treatment};
 use super::status::Status;
 use crate::rate::Bucket;
@@ -26,10 +28,17 @@ pub(crate) struct Link {
     pub(crate) probe: RefCell<Option<Probe>>,
     /// The topics of the released messages that the upstream may have lost with its session.
     pub(crate) unconfirmed: RefCell<HashMap<Position, String>>,
-    /// The upstream has had no room for a message.
-    pub(crate) is_upstream_full: Cell<bool>,
-    /// Until when the link is over `max_byte_rate`.
+    pub(crate) local_state_topic: Option<String>,
+    /// `None` also if the upstream has refused the will.
+    pub(crate) remote_state_topic: Option<String>,
+    /// Why the upstream has refused a message that it may take on the next link.
+    pub(crate) refusal: Cell<Option<Reason>>,
+    pub(crate) taken: Cell<Taken>,
+    /// As agreed, except for a message on trial.
+    pub(crate) forwards_retain: Cell<bool>,
+    /// Until when the link is over its rate of messages or of bytes.
     pub(crate) paused_until: Cell<Option<Uptime>>,
+    pub(crate) pace: RefCell<Pace>,
     bytes: Cell<Bucket>,
     /// Those that the bridge had before a reload, the newest first.
     earlier_plans: Vec<Arc<Plan>>,
@@ -55,17 +64,24 @@ impl Link {
         status: Arc<Status>,
         agreement: Agreement,
         treatment: Treatment,
+        habits: &Habits,
+        client_id: &str,
         own_id: Option<Arc<str>>,
     ) -> Self {
         Self {
             earlier_plans: status.on_link(&plan),
+            local_state_topic: plan.local_state_topic(client_id),
+            remote_state_topic: plan.remote_state_topic(client_id).filter(|_| agreement.has_will),
+            forwards_retain: agreement.takes_retained.into(),
+            pace: Pace::new(plan.max_message_rate, habits.rate).into(),
             plan,
             status,
             agreement,
             treatment,
             probe: RefCell::default(),
             unconfirmed: RefCell::default(),
-            is_upstream_full: Cell::default(),
+            refusal: Cell::default(),
+            taken: Cell::default(),
             paused_until: Cell::default(),
             bytes: Cell::default(),
             own_id,
@@ -94,6 +110,10 @@ impl Link {
     pub(crate) fn incoming<'a>(&self, topic: &str, properties: Properties<'a>) -> Crossing<'a> {
         self.status.report().received += 1;
         let local = self.plan.incoming.translate(topic).ok_or_else(Obstacle::not_covered)?;
+        // The upstream's copy of the state may be out of date, and must not replace the one here.
+        if self.remote_state_topic.as_deref() == Some(topic) && self.is_local_state(&local) {
+            return Err(Obstacle::Looped);
+        }
         let (here, there) = (self.own_id.as_deref(), self.agreement.broker_id.as_deref());
         let properties = self.mark(properties, (there, topic), (here, &local))?;
         Ok((local, properties))
@@ -102,31 +122,44 @@ impl Link {
     /// A PUBLISH of this length has been sent.
     pub(crate) fn on_sent(&self, len: usize, now: &Now) {
         self.status.report().sent += 1;
-        if let Some(rate) = self.plan.max_byte_rate {
-            let mut bucket = self.bytes.get();
-            self.paused_until.set(bucket.charge(len, rate, now.uptime));
-            self.bytes.set(bucket);
-        }
+        let mut bucket = self.bytes.get();
+        let for_bytes = self.plan.max_byte_rate.and_then(|it| bucket.charge(len, it, now.uptime));
+        self.bytes.set(bucket);
+        self.paused_until.set(for_bytes.max(self.pace.borrow_mut().charge(now.uptime)));
+    }
+
+    pub(crate) fn note_taken(&self, note: impl FnOnce(&mut Taken)) {
+        let mut taken = self.taken.get();
+        note(&mut taken);
+        self.taken.set(taken);
     }
 
     /// The upstream has acknowledged a PUBLISH of this link.
-    pub(crate) fn on_delivered(&self, at: Position) {
+    pub(crate) fn on_delivered(&self, at: Position, published: Published) {
+        self.note_taken(|it| (it.any, it.retained) = (true, it.retained || published.retain));
         if let Some(probe) = self.probe.borrow_mut().as_mut().filter(|it| it.position == at) {
             probe.is_delivered = true;
         }
     }
 
-    /// `None` if the message stays queued because the upstream is full. Such an upstream would
-    /// otherwise turn a whole backlog into dead letters.
+    /// `None` if the message stays queued because the upstream is full, or lacks something that the
+    /// next link can do without. It would otherwise turn a whole backlog into dead letters.
     pub(crate) fn on_refused(
         &self,
         topic: &str,
+        published: Published,
         reason: Reason,
         detail: Option<&str>,
     ) -> Option<Rejection> {
         use Reason::*;
-        if let QuotaExceeded | ReceiveMaximumExceeded | MessageRateTooHigh | ServerBusy = reason {
-            self.is_upstream_full.set(true);
+        let is_for_now = match reason {
+            QuotaExceeded | ReceiveMaximumExceeded | MessageRateTooHigh | ServerBusy => true,
+            RetainNotSupported => published.retain,
+            QoSNotSupported => published.qos == QoS::ExactlyOnce,
+            _ => false,
+        };
+        if is_for_now {
+            self.refusal.set(Some(reason));
             return None;
         }
         let detail = format!("the upstream has refused it: {}", quote(reason, detail));
@@ -165,6 +198,15 @@ impl Link {
                 self.status.warn("dropped a message at QoS 0", topic, &why, now.uptime);
             }
         }
+    }
+
+    /// Whether the bridge itself has published this, to say here that its link is up or down.
+    pub(crate) fn is_own_state(&self, topic: &str, publisher: &[u8]) -> bool {
+        self.is_local_state(topic) && publisher == session_id(&self.plan.name).as_bytes()
+    }
+
+    fn is_local_state(&self, topic: &str) -> bool {
+        self.local_state_topic.as_deref() == Some(topic)
     }
 
     fn mark<'a>(

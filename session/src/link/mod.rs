@@ -4,15 +4,21 @@
 
 mod agreement;
 mod crossing;
+mod habits;
 mod marks;
+mod offer;
+mod pace;
 mod plan;
 mod poison_message;
 mod status;
 mod topics;
 
-pub(crate) use self::agreement::{Agreement, Dialect, quote};
+pub(crate) use self::agreement::{Agreement, quote};
 pub(crate) use self::crossing::{Crossing, Link, Obstacle};
+pub(crate) use self::habits::{Ending, Habits, Published, Unanswered};
 pub use self::marks::{fingerprint, hash};
+pub(crate) use self::offer::{Dialect, Offer};
+pub(crate) use self::pace::MIN_RATE;
 pub(crate) use self::plan::bridge_options;
 pub use self::plan::{Plan, SESSION_PREFIX, session_id, state_topic};
 pub(crate) use self::poison_message::{Evidence, PoisonDetector, Treatment, quiet_time};

@@ -27,14 +27,18 @@ pub struct Plan {
     pub username: Option<String>,
     pub password: Option<String>,
     pub protocol_version: Option<Version>,
+    pub clean_session: Option<bool>,
+    pub forward_retain: bool,
     pub keep_alive_secs: u16,
     pub min_retry_delay: Duration,
     pub max_retry_delay: Duration,
     pub max_inflight: Option<u16>,
     pub max_packet_size: Option<u32>,
+    pub max_message_rate: Option<u64>,
     pub max_byte_rate: Option<u64>,
     pub queue_qos0: bool,
     pub mark_origin: bool,
+    pub local_state_topic: Option<String>,
     pub remote_state_topic: Option<String>,
     /// The limits of its queue.
     pub quota: Quota,
@@ -70,24 +74,33 @@ impl Plan {
 
     /// The retained message that says on this broker whether the link is up.
     pub(crate) fn state_message(&self, is_up: bool) -> Message {
+        self.state_message_on(&state_topic(&self.name), is_up)
+    }
+
+    pub(crate) fn state_message_on(&self, topic: &str, is_up: bool) -> Message {
         Message::new(Parts {
             qos: QoS::AtLeastOnce,
             retain: true,
             expires_at: None,
-            topic: state_topic(&self.name).as_bytes(),
+            topic: topic.as_bytes(),
             publisher: session_id(&self.name).as_bytes(),
             properties: &[],
             payload: if is_up { b"1" } else { b"0" },
         })
     }
 
-    /// The topic that says the same on the upstream, for the bridge's client id there.
-    pub(crate) fn remote_state_topic(&self, client_id: &str) -> Option<String> {
-        let topic = self.remote_state_topic.as_ref()?.replace("%c", client_id);
-        validate_topic(&topic).is_ok().then_some(topic)
+    /// A second topic that says the same here, for the bridge's client id on the upstream.
+    pub(crate) fn local_state_topic(&self, client_id: &str) -> Option<String> {
+        expand(self.local_state_topic.as_ref()?, client_id)
+            .filter(|it| *it != state_topic(&self.name))
     }
 
-    /// How long the upstream may take to answer a CONNECT or a SUBSCRIBE.
+    /// The topic that says it on the upstream.
+    pub(crate) fn remote_state_topic(&self, client_id: &str) -> Option<String> {
+        expand(self.remote_state_topic.as_ref()?, client_id)
+    }
+
+    /// How long the upstream may take to answer a CONNECT.
     pub(crate) fn answer_timeout(&self) -> Duration {
         Duration::from_secs(2 * u64::from(self.keep_alive_secs)).min(MAX_ANSWER_TIMEOUT)
     }
@@ -99,6 +112,10 @@ pub fn session_id(name: &str) -> String {
 
 pub fn state_topic(name: &str) -> String {
     format!("$SYS/broker/connection/{name}/state")
+}
+
+fn expand(topic: &str, client_id: &str) -> Option<String> {
+    Some(topic.replace("%c", client_id)).filter(|topic| validate_topic(topic).is_ok())
 }
 
 /// On either side, a bridge does not get its own messages back, and passes the retain flag on.

@@ -1,4 +1,4 @@
-//! Finds a poison message: one over which the upstream hangs up.
+//! Finds a poison message: one over which the upstream hangs up, or which it ignores.
 //!
 //! MQTT 3.1.1 has no other way to refuse a message, and the bridge would send it again for ever. But
 //! a bad network ends connections too, and a full upstream hangs up on every message. So:
@@ -66,7 +66,7 @@ pub(crate) struct Probe {
 pub(crate) struct Evidence {
     /// `None` if the queue was empty.
     pub(crate) head: Option<Position>,
-    /// If the upstream has hung up: how long after the head was sent, or else the probe.
+    /// If the upstream has hung up or ignored it: how long after the head was sent, or else the probe.
     pub(crate) hung_up_after: Option<Duration>,
     pub(crate) was_head_sent: bool,
     pub(crate) probe: Option<Probe>,

@@ -39,6 +39,8 @@ pub struct Report {
     pub connection: Option<ConnectionId>,
     /// Why the last attempt failed or the last link ended, or what the link lacks.
     pub problem: Option<String>,
+    /// How the last link has differed from the config, to suit the upstream.
+    pub adapted: Vec<String>,
     pub connects: u64,
     /// PUBLISH packets, in each direction.
     pub sent: u64,
@@ -58,6 +60,8 @@ pub enum State {
     /// This node does not run it.
     Standby,
     Connecting,
+    /// The last link has ended for lack of an acknowledgement, and this one has had none either.
+    Stalled(Version),
     Connected(Version),
 }
 
@@ -69,6 +73,7 @@ impl Status {
             url: plan.urls[0].clone(),
             connection: None,
             problem: None,
+            adapted: Vec::new(),
             connects: 0,
             sent: 0,
             received: 0,

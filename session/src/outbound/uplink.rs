@@ -1,6 +1,7 @@
 //! A bridge's deliveries to its upstream. They are renamed and paced, and one that the upstream
 //! will not take becomes a dead letter.
 
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use foldhash::HashMap;
@@ -12,7 +13,7 @@ use keelmq_storage::drops::DropCause;
 use keelmq_storage::message::{Message, Parts};
 
 use super::Outbound;
-use crate::link::{Link, Obstacle, Treatment};
+use crate::link::{Link, Obstacle, Published, Treatment, Unanswered};
 use crate::publication::Publication;
 use crate::time::Now;
 use crate::wire::Attempt;
@@ -24,12 +25,23 @@ pub(super) struct Uplink {
     unreleased: Option<Position>,
     /// The deliveries that have ended, and that the store has yet to move to the dead letters.
     dead_letters: Vec<(Position, Rejection)>,
+    paused: Paused,
 }
 
 /// A PUBLISH that the upstream has not answered, kept in case the answer is a refusal.
 struct Sent {
     message: Message,
     dup: bool,
+    published: Published,
+}
+
+/// The messages at QoS 0 that wait for their turn under a rate of messages: up to a second's worth.
+#[derive(Default)]
+struct Paused {
+    messages: VecDeque<(Message, Grant)>,
+    bytes: usize,
+    /// They take turns with the queue, so that neither starves.
+    is_first: bool,
 }
 
 impl Uplink {
@@ -39,13 +51,14 @@ impl Uplink {
     }
 
     pub(super) fn on_released(&mut self, at: Position) {
+        self.link.note_taken(|taken| taken.qos2 = true);
         self.unreleased.take_if(|it| *it == at);
     }
 
     pub(super) fn on_ended(&mut self, at: Position, now: &Now) {
-        self.on_released(at);
-        if self.in_flight.remove(&at).is_some() {
-            self.link.on_delivered(at);
+        self.unreleased.take_if(|it| *it == at);
+        if let Some(sent) = self.in_flight.remove(&at) {
+            self.link.on_delivered(at, sent.published);
         }
         self.dead_letters.extend(self.link.take_unconfirmed(at, now).map(|why| (at, why)));
     }
@@ -54,21 +67,62 @@ impl Uplink {
 impl Outbound {
     pub(crate) fn set_uplink(&mut self, link: Rc<Link>) {
         self.window.cap_qos(link.agreement.max_qos);
-        let (in_flight, unreleased, dead_letters) = Default::default();
-        self.uplink = Some(Box::new(Uplink { link, in_flight, unreleased, dead_letters }));
+        let (in_flight, unreleased, dead_letters, paused) = Default::default();
+        self.uplink = Some(Box::new(Uplink { link, in_flight, unreleased, dead_letters, paused }));
     }
 
     /// Sends a message that no queue holds.
     pub(super) fn send_upstream(&mut self, message: &Publication<'_>, grant: &Grant, now: &Now) {
-        let Some(link) = self.link() else { return };
-        let outcome = match link.paused_until.get() {
-            Some(_) => Err(Obstacle::Dropped(DropCause::SlowConsumer)),
-            None => self.encode_upstream(&link, message, grant, None, now),
-        };
-        if let Err(why) = outcome {
-            let topic = str::from_utf8(message.parts.topic).unwrap_or_default();
-            link.on_dropped(topic, why, &mut self.drops, now);
+        let Some(Uplink { link, paused, .. }) = self.uplink.as_deref_mut() else { return };
+        if link.paused_until.get().is_none() {
+            return self.send_unqueued(message, grant, now);
         }
+        let room = link.pace.borrow().rate().unwrap_or(0);
+        if paused.messages.len() as u64 >= room || paused.bytes >= self.max_bytes {
+            return self.drops.add(DropCause::SlowConsumer, 1);
+        }
+        paused.bytes += message.weight();
+        paused.messages.push_back((message.message().clone(), grant.clone()));
+    }
+
+    /// The link is within its rates again.
+    pub(crate) fn end_pause(&mut self, now: &Now) {
+        let Some(Uplink { paused, .. }) = self.uplink.as_deref_mut() else { return };
+        paused.is_first = !paused.is_first;
+        if !paused.is_first {
+            self.transmit(now);
+        }
+        while let Some(Uplink { link, paused, .. }) = self.uplink.as_deref_mut()
+            && link.paused_until.get().is_none()
+            && let Some((message, grant)) = paused.messages.pop_front()
+        {
+            let publication = Publication::of(&message);
+            paused.bytes -= publication.weight();
+            self.send_unqueued(&publication, &grant, now);
+        }
+        self.transmit(now);
+    }
+
+    /// The link is ending.
+    pub(crate) fn drop_paused(&mut self) {
+        let paused = self.uplink.as_mut().map(|it| std::mem::take(&mut it.paused));
+        self.drops.add(DropCause::SlowConsumer, paused.map_or(0, |it| it.messages.len() as u64));
+    }
+
+    /// Sends a message once more, retained and at QoS 0.
+    pub(crate) fn send_retained_copy(&mut self, message: &Message, now: &Now) {
+        let (qos, subscription_ids) = (QoS::AtMostOnce, Default::default());
+        let grant = Grant { qos, retain: true, subscription_ids, is_from_backlog: false };
+        self.send_unqueued(&Publication::of(message), &grant, now);
+    }
+
+    /// `None` also while the oldest delivery waits for this node's store.
+    pub(crate) fn oldest_unanswered(&self) -> Option<Unanswered> {
+        let in_flight = &self.uplink.as_ref()?.in_flight;
+        let in_turn = (self.window.in_flight() > 0).then(|| self.window.start());
+        let at = in_turn.or_else(|| in_flight.keys().next().copied())?;
+        let (.., stage) = self.window.find(at.packet_id()).filter(|it| it.2 != Stage::Received)?;
+        Some(Unanswered::Delivery(at, stage, in_flight.get(&at).map(|sent| sent.published)))
     }
 
     /// Sends a delivery that the window counts as sent.
@@ -84,7 +138,7 @@ impl Outbound {
         let (id, qos) = (at.packet_id(), grant.qos.min(link.agreement.max_qos));
         let attempt = (qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
         let mut outcome = if link.treatment == Treatment::DeadLetter(at) {
-            let detail = "the upstream hangs up on it, and takes later messages";
+            let detail = "the upstream hangs up on it or ignores it, and takes later messages";
             Err(Obstacle::Rejected(link.reject(message.topic(), RejectionReason::HangUps, detail)))
         } else {
             let grant = Grant { qos, ..grant.clone() };
@@ -97,7 +151,10 @@ impl Outbound {
         }
         match (outcome, &mut self.uplink) {
             (Ok(()), Some(uplink)) if attempt.is_some() => {
-                uplink.in_flight.insert(at, Sent { message: message.clone(), dup });
+                let retain = grant.retain && link.forwards_retain.get();
+                let published =
+                    Published { qos, retain, preceded_by: link.pace.borrow().before_last() };
+                uplink.in_flight.insert(at, Sent { message: message.clone(), dup, published });
                 if qos == QoS::ExactlyOnce && link.agreement.releases_each {
                     uplink.unreleased = Some(at);
                 }
@@ -145,8 +202,9 @@ impl Outbound {
     pub(super) fn on_refused_by_upstream(&mut self, at: Position, ack: Ack<'_>, now: &Now) {
         let Some(Uplink { link, in_flight, .. }) = self.uplink.as_deref() else { return };
         // An answer to a PUBLISH that this link has not sent means nothing.
-        let Some(message) = in_flight.get(&at).map(|sent| sent.message.clone()) else { return };
-        match link.on_refused(message.topic(), ack.reason, ack.reason_string) {
+        let Some(sent) = in_flight.get(&at) else { return };
+        let message = sent.message.clone();
+        match link.on_refused(message.topic(), sent.published, ack.reason, ack.reason_string) {
             Some(why) => self.dead_letter(at, message.topic(), why, now),
             None => self.close(),
         }
@@ -154,6 +212,14 @@ impl Outbound {
 
     pub(crate) fn take_dead_letters(&mut self) -> Vec<(Position, Rejection)> {
         self.uplink.as_mut().map(|it| std::mem::take(&mut it.dead_letters)).unwrap_or_default()
+    }
+
+    fn send_unqueued(&mut self, message: &Publication<'_>, grant: &Grant, now: &Now) {
+        let Some(link) = self.link() else { return };
+        if let Err(why) = self.encode_upstream(&link, message, grant, None, now) {
+            let topic = str::from_utf8(message.parts.topic).unwrap_or_default();
+            link.on_dropped(topic, why, &mut self.drops, now);
+        }
     }
 
     fn encode_upstream(
@@ -166,11 +232,14 @@ impl Outbound {
     ) -> Result<(), Obstacle> {
         let parts = publication.parts;
         let local = str::from_utf8(parts.topic).unwrap_or_default();
+        if link.is_own_state(local, parts.publisher) {
+            return Err(Obstacle::Looped);
+        }
         let properties = Properties::from_bytes(parts.properties).unwrap_or_default();
         let must_finish = grant.qos == QoS::ExactlyOnce && attempt.is_some_and(|it| it.dup);
         let (topic, properties) = link.outgoing(local, properties, must_finish)?;
         let parts = Parts { topic: topic.as_bytes(), properties: properties.as_bytes(), ..parts };
-        let retain = grant.retain && link.agreement.takes_retained;
+        let retain = grant.retain && link.forwards_retain.get();
         let (grant, before) = (Grant { retain, ..grant.clone() }, self.encoder.buffer.len());
         match self.encoder.publish(&publication.with_parts(parts), &grant, attempt, now) {
             Ok(()) => link.on_sent(self.encoder.buffer.len() - before, now),

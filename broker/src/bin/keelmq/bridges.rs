@@ -23,6 +23,7 @@ const BRIDGES: &[Column<Bridge>] = &[
     ("SENT", |it| plain(&it.link.sent)),
     ("RECEIVED", |it| plain(&it.link.received)),
     ("DROPPED", |it| plain(&it.link.dropped.dropped_by_cause)),
+    ("ADAPTED", |it| plain(&Some(it.link.adapted.join(", ")).filter(|it| !it.is_empty()))),
     ("PROBLEM", |it| plain(&it.link.problem)),
 ];
 
@@ -104,6 +105,7 @@ fn state(state: BridgeState) -> &'static str {
         BridgeState::Removed => "removed",
         BridgeState::Standby => "standby",
         BridgeState::Connecting => "connecting",
+        BridgeState::Stalled => "stalled",
         BridgeState::Connected => "connected",
     }
 }
