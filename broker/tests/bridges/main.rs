@@ -5,6 +5,7 @@ pub mod harness;
 
 mod adapting;
 mod admin;
+mod certificates;
 mod cluster;
 mod dead_letters;
 mod exactly_once;

@@ -1,5 +1,7 @@
 //! The client's side of TLS, for bridges, the login service and the `keelmq` command.
 
+mod server_certificate;
+
 use std::error::Error;
 use std::io;
 use std::path::Path;
@@ -11,16 +13,16 @@ use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::client::danger::{
     HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier,
 };
-use tokio_rustls::rustls::client::{Resumption, WantsClientCert, verify_server_name};
+use tokio_rustls::rustls::client::{Resumption, WantsClientCert};
 use tokio_rustls::rustls::crypto::{self, WebPkiSupportedAlgorithms};
 use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName, UnixTime};
-use tokio_rustls::rustls::server::ParsedCertificate;
 use tokio_rustls::rustls::sign::SingleCertAndKey;
 use tokio_rustls::rustls::{
     self, CertificateError, ClientConfig, ConfigBuilder, DigitallySignedStruct, SignatureScheme,
 };
 
 use super::fault::Fault;
+use super::restated::Leaf;
 use super::revoked::Revoked;
 use super::trust::Trust;
 use super::trusted::Role;
@@ -128,8 +130,9 @@ impl ServerCertVerifier for ServerVerifier {
         match &self.expected {
             Expected::TrustedBy { trust, verify_host } => {
                 trust.verify((leaf, intermediates), Role::Server, &Revoked::default(), now)?;
+                server_certificate::check_usage(leaf)?;
                 if *verify_host {
-                    verify_server_name(&ParsedCertificate::try_from(leaf)?, host)?;
+                    server_certificate::check_host(host, (leaf, intermediates), trust)?;
                 }
             }
             Expected::Only(known) if known == leaf => {}
@@ -146,7 +149,7 @@ impl ServerCertVerifier for ServerVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls12_signature(message, leaf, signature, &self.algorithms)
+        crypto::verify_tls12_signature(message, &Leaf::new(leaf).der, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -155,7 +158,7 @@ impl ServerCertVerifier for ServerVerifier {
         leaf: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        crypto::verify_tls13_signature(message, leaf, signature, &self.algorithms)
+        crypto::verify_tls13_signature(message, &Leaf::new(leaf).der, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
