@@ -11,6 +11,7 @@ mod dead_letters;
 mod exactly_once;
 mod field;
 mod hang_ups;
+mod import;
 mod link;
 mod rates;
 mod recipes;
