@@ -88,6 +88,45 @@ fn a_refusal_that_passes_costs_no_feature() {
 }
 
 #[test]
+fn an_upstream_that_is_full_or_unavailable_is_asked_for_no_less() {
+    each([("", 0x88), ("", 0x97), (V311, 3)], async |(version, code)| {
+        let hub = StandIn::start(refusing_sessions(Code(code)));
+        let more = format!("{OUT}\n{STATE_THERE}\n{version}");
+        let _edge = Broker::start(&bridge(hub.address, &more)).await;
+        hub.until("many rounds", |it| it.attempts.len() > 12).await;
+        let state = hub.state();
+        assert!(state.attempts.iter().all(|it| *it == state.attempts[0]));
+    });
+}
+
+#[tokio::test]
+async fn the_second_round_asks_for_no_less_than_the_first_has_got() {
+    let mut verdicts = [Some(HangUp), None, Some(HangUp), Some(HangUp)].into_iter();
+    let hub = StandIn::start(Rules::judging(move |packet| {
+        connects(packet, |_| true).then(|| verdicts.next())??
+    }));
+    let edge = Broker::start(&bridge(hub.address, OUT)).await;
+    edge.until_state("1").await;
+    let state = hub.state();
+    assert_eq!((state.attempts.len(), state.links.last()), (5, state.attempts.first()));
+}
+
+#[test]
+fn a_fallback_is_tried_before_the_session_or_the_will_is_given_up() {
+    each([true, false], async |has_working_fallback| {
+        let first = StandIn::start(refusing_sessions(HangUp));
+        let judge = move |_: &_| (!has_working_fallback).then_some(HangUp);
+        let second = StandIn::start(Rules::judging(judge));
+        let more = format!("{OUT}\n{STATE_THERE}\nfallback_urls = ['mqtt://{}']", second.address);
+        let edge = Broker::start(&bridge(first.address, &more)).await;
+        edge.until_state("1").await;
+        let state = first.state();
+        assert_eq!(state.attempts.len() == 4, has_working_fallback);
+        assert_eq!(state.links.is_empty(), has_working_fallback);
+    });
+}
+
+#[test]
 fn an_upstream_that_refuses_user_properties_still_gets_mqtt_5_at_one_connect_a_second() {
     each([Code(0x83), Code(0x82), HangUp], async |verdict| {
         let judge =
@@ -98,7 +137,8 @@ fn an_upstream_that_refuses_user_properties_still_gets_mqtt_5_at_one_connect_a_s
         let attempts = hub.state().attempts.len();
         hub.cut();
         edge.publish([message("t/a", 1, 0)]).await;
-        edge.bridge_where("hub", |it| it["connects"] == 2 && it["queued"] == 0).await;
+        let report = edge.bridge_where("hub", |it| it["connects"] == 2 && it["queued"] == 0).await;
+        assert_eq!(report["adapted"], json!(["no broker id"]));
         let state = hub.state();
         assert!(state.links.iter().all(|it| it.version == Version::V5 && !it.clean_start));
         assert_eq!((attempts, state.attempts.len()), (4, 5), "the next link needs one attempt");
@@ -112,8 +152,6 @@ fn an_upstream_without_retained_messages_gets_everything() {
         ("remote_state_topic = 'state'\nprotocol_version = '3.1.1'", HangUp, HangUp),
         ("", Ignore, Disconnect(0x9A)),
         ("", Ignore, Code(0x9A)),
-        (V311, Ignore, HangUp),
-        ("protocol_version = '3.1.1'\nclean_session = true", Ignore, HangUp),
     ];
     each(cases, async |(more, of_will, of_publish)| {
         let hub = StandIn::start(Rules::judging(move |packet| {
@@ -132,20 +170,44 @@ fn an_upstream_without_retained_messages_gets_everything() {
     });
 }
 
+/// Over MQTT 3.1.1 that is also how a full upstream answers.
 #[tokio::test]
-async fn an_upstream_that_has_room_again_just_when_the_flag_is_left_out_keeps_its_retained_values()
-{
-    let mut has_room = false;
+async fn hang_ups_on_a_retained_message_name_the_setting_and_cost_no_flag() {
+    let hub = StandIn::start(Rules::judging(|packet| is_retained(packet).then_some(HangUp)));
+    let edge = Broker::start(&bridge(hub.address, &format!("{OUT}\n{V311}"))).await;
+    edge.publish([message("t/a", 1, 0).retain()]).await;
+    edge.logged(&["set forward_retain = false"]).await;
+    let links = hub.state().links.len();
+    hub.until("further links", |it| it.links.len() > links + 2).await;
+    hub.state().rules = Rules::default();
+    assert_eq!(Vec::from_iter(hub.numbers("t/a", 1).await.iter().map(|it| it.retain)), [true]);
+}
+
+#[tokio::test]
+async fn a_retained_will_that_is_refused_without_a_cause_costs_no_message_its_flag() {
+    let hub = StandIn::start(Rules::judging(|packet| {
+        connects(packet, |it| it.will.iter().any(|will| will.retain)).then_some(Code(0x87))
+    }));
+    let edge = Broker::start(&bridge(hub.address, &format!("{OUT}\n{STATE_THERE}"))).await;
+    edge.publish([message("t/a", 1, 0).retain()]).await;
+    assert!(hub.numbers("t/a", 1).await[0].retain);
+    let report = edge.bridge_where("hub", |it| it["queued"] == 0).await;
+    assert_eq!(report["adapted"], json!(["state not retained"]));
+}
+
+#[tokio::test]
+async fn qos_2_comes_back_if_the_upstream_was_only_stalled() {
+    let mut is_stalled = true;
     let hub = StandIn::start(Rules::judging(move |packet| {
-        let Packet::Publish(message) = packet else { return None };
-        has_room |= !message.retain;
-        (!has_room).then_some(HangUp)
+        is_stalled &= !matches!(packet, Packet::Publish(it) if it.qos == 1);
+        (is_stalled && needs_qos2(packet)).then_some(Ignore)
     }));
     let edge = Broker::start(&bridge(hub.address, &format!("{OUT}\n{V311}"))).await;
-    edge.publish(messages("t/a", 1, 0..2).map(|it| it.retain())).await;
-    let arrived =
-        Vec::from_iter(hub.numbers("t/a", 2).await.iter().map(|it| (number(it), it.retain)));
-    assert_eq!(arrived, [(0, false), (0, true), (1, true)]);
+    edge.publish([message("t/a", 2, 0)]).await;
+    hub.numbers("t/a", 1).await;
+    edge.bridge_where("hub", |it| it["queued"] == 0 && it["adapted"] == json!([])).await;
+    edge.publish([message("t/a", 2, 1)]).await;
+    assert_eq!(hub.numbers("t/a", 2).await.last().unwrap().qos, 2);
 }
 
 #[test]

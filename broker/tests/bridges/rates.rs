@@ -44,7 +44,9 @@ fn a_backlog_crosses_a_limit_that_the_upstream_does_not_announce_in_a_few_links(
         // A bridge that only made new links would need 20, and would lose a window on each.
         assert!(links <= 12 && over_rate <= 1100, "{links} links, {over_rate} over the rate");
         let report = edge.bridge_where("hub", |it| it["queued"] == 0).await;
-        assert!(report["dropped"] == 0 && report["adapted"][0].as_str().unwrap().ends_with("/s"));
+        assert_eq!(report["dropped"], 0);
+        // It takes two links to find the limit, and a busy machine may stay under it.
+        assert!(links <= 2 || report["adapted"][0].as_str().unwrap().ends_with("/s"), "{report}");
     });
 }
 

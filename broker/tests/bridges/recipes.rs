@@ -1,4 +1,5 @@
-//! The recipes of `docs/upstreams.md`, against stand-ins with the limits that the page lists.
+//! The recipes of `docs/upstreams.md`, against stand-ins with the limits on connecting, QoS, retain
+//! and rates that the page lists. Size limits are only announced.
 
 use std::fs;
 use std::sync::Arc;

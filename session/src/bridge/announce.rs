@@ -48,12 +48,20 @@ pub(super) fn adaptations(link: &Link) {
     let is_clean = agreement.is_clean && plan.clean_session != Some(true);
     let clears_retain = plan.forward_retain && !agreement.takes_retained;
     let lacks_will = plan.remote_state_topic.is_some() && link.remote_state_topic.is_none();
+    let clears_state_retain =
+        link.remote_state_topic.is_some() && agreement.takes_retained && !agreement.retains_state;
     let (qos, rate) = (agreement.max_qos as u8, link.pace.borrow().estimate.rate());
     let all = [
         (lowers_qos, format!("QoS {qos}"), "takes only a lower QoS"),
         (is_clean, "clean session".into(), "keeps no session, so it queues nothing for the bridge"),
         (clears_retain, "no retain".into(), "takes no retained messages, so the flag is cleared"),
         (lacks_will, "no will".into(), "refuses a will or its topic; remote_state_topic is unused"),
+        (clears_state_retain, "state not retained".into(), "takes no retained remote_state_topic"),
+        (
+            agreement.refuses_broker_id,
+            "no broker id".into(),
+            "refuses a CONNECT with user properties, so it is not asked whether it is a KeelMQ",
+        ),
         (
             rate.is_some(),
             format!("{}{PER_SECOND}", rate.unwrap_or(0)),

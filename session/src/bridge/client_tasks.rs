@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::task::Context;
 use std::time::Duration;
 
-use keelmq_protocol::{Packet, PacketId, Position, Reason, Violation};
+use keelmq_protocol::{Packet, PacketId, Reason, Violation};
 use keelmq_storage::drops::Drops;
 use keelmq_storage::ids::{ConnectionId, ShardSet};
 
@@ -42,6 +42,10 @@ const UNSUPPORTED: Violation = Violation::new(
     Reason::UnspecifiedError,
     "the upstream has refused a message's QoS or retain flag; the next link does without",
 );
+const HAS_QOS2: Violation = Violation::new(
+    Reason::ServerShuttingDown,
+    "the upstream has QoS 2 after all, so a new link uses it",
+);
 const FULL_HERE: Violation = Violation::new(
     Reason::QuotaExceeded,
     "the disk or a queue here has no room; incoming messages stay with the upstream",
@@ -58,8 +62,8 @@ pub(super) struct ClientTasks {
     /// Behind the message to `remote_state_topic`, which has no acknowledgement of its own.
     state_ping: Option<Ping>,
     subscribing: Subscribing,
-    /// See [`Habits::retain_suspect`].
-    retain_suspect: Option<Position>,
+    /// See [`Habits::may_have_misjudged_qos2`].
+    retrial: Option<Trial>,
     /// The shards that were down at the last look. One of them may have missed the state message.
     down: ShardSet,
     /// When the link ends because one side has had no room.
@@ -77,7 +81,6 @@ enum Startup {
     TryingQos2(Trial),
     /// The queue waits for the SUBACKs, so that no reply to one of its messages can be missed.
     AwaitSubAcks,
-    TryingRetain(Trial),
     Probing(Probing),
     Done,
 }
@@ -101,7 +104,7 @@ impl ClientTasks {
         link: Rc<Link>,
         id: ConnectionId,
         filters: RemoteFilters,
-        habits: &mut Habits,
+        habits: &Habits,
         worker: &mut Worker,
     ) -> Self {
         let (earlier_drops, now) = (link.status.report().drops.clone(), worker.now.uptime);
@@ -109,7 +112,7 @@ impl ClientTasks {
         let mut subscribing = Subscribing::new(filters);
         let outbound = &mut worker.clients.own(id).outbound;
         let startup = if habits.doubts_qos2() && link.agreement.dialect != Dialect::V5 {
-            Startup::TryingQos2(Trial::of_qos2(&mut watchdog.pings, outbound))
+            Startup::TryingQos2(Trial::AwaitPing(watchdog.pings.send(outbound)))
         } else {
             subscribing.send(&link, outbound);
             Startup::AwaitSubAcks
@@ -122,7 +125,7 @@ impl ClientTasks {
             shown_rate: habits.rate.rate(),
             state_ping: None,
             subscribing,
-            retain_suspect: habits.retain_suspect.take(),
+            retrial: habits.may_have_misjudged_qos2().then_some(Trial::AwaitAck),
             down: ShardSet::default(),
             full_until: None,
             disconnect_reason: None,
@@ -158,6 +161,10 @@ impl ClientTasks {
         let (client, now) = (worker.clients.own(session.id), worker.now.uptime);
         self.close_if_full(client, now);
         self.close_if_ignored(client, now);
+        let (link, pings) = (&self.link, &self.watchdog.pings);
+        if self.retrial.take_if(|trial| trial.poll(link, pings, &mut client.outbound)).is_some() {
+            client.close(HAS_QOS2);
+        }
         self.show_drops(client);
     }
 
@@ -185,15 +192,16 @@ impl ClientTasks {
 
     /// Returns whether the PUBCOMP answers a trial, and no message.
     pub(super) fn take_pubcomp(&mut self, id: PacketId) -> bool {
-        let Startup::TryingQos2(trial) = &mut self.startup else { return false };
-        trial.on_pubcomp(id, &self.link)
+        match (&mut self.startup, &mut self.retrial) {
+            (Startup::TryingQos2(trial), _) | (_, Some(trial)) => trial.on_pubcomp(id, &self.link),
+            _ => false,
+        }
     }
 
     pub(super) fn deadline(&self) -> Option<Uptime> {
         let startup = match &self.startup {
-            Startup::TryingQos2(trial) | Startup::TryingRetain(trial) => trial.deadline(),
             Startup::Probing(probing) => probing.deadline(),
-            Startup::AwaitSubAcks | Startup::Done => None,
+            Startup::TryingQos2(_) | Startup::AwaitSubAcks | Startup::Done => None,
         };
         let idle_at = if let Shown::Stalled { idle_at } = self.shown { idle_at } else { None };
         let (watchdog, pause) = (self.watchdog.deadline(), self.link.paused_until.get());
@@ -217,9 +225,9 @@ impl ClientTasks {
 
     pub(super) fn unanswered(&self, outbound: &Outbound) -> Option<Unanswered> {
         let first = match &self.startup {
-            Startup::TryingQos2(trial) | Startup::TryingRetain(trial) => trial.unanswered(),
+            Startup::TryingQos2(Trial::AwaitPubComp(_)) => Some(Unanswered::TrialPubRel),
             Startup::AwaitSubAcks => self.subscribing.unanswered(),
-            Startup::Probing(_) | Startup::Done => None,
+            Startup::TryingQos2(_) | Startup::Probing(_) | Startup::Done => None,
         };
         first.or_else(|| outbound.oldest_unanswered())
     }
@@ -278,20 +286,14 @@ impl ClientTasks {
     ) {
         loop {
             let (outbound, link) = (&mut worker.clients.own(session.id).outbound, &*self.link);
-            let (pings, now) = (&mut self.watchdog.pings, &worker.now);
             self.startup = match &mut self.startup {
                 Startup::TryingQos2(trial) => {
-                    let true = trial.poll(link, pings, outbound, now) else { return };
+                    let true = trial.poll(link, &self.watchdog.pings, outbound) else { return };
                     self.subscribing.send(link, outbound);
                     Startup::AwaitSubAcks
                 }
                 Startup::AwaitSubAcks if !self.subscribing.is_done() => return,
                 Startup::AwaitSubAcks => self.begin_queue(session, detector, worker),
-                Startup::TryingRetain(trial) => {
-                    let true = trial.poll(link, pings, outbound, now) else { return };
-                    self.widen(session.id, u16::MAX, worker);
-                    Startup::Done
-                }
                 Startup::Probing(probing) => {
                     match probing.poll(link, session, detector, worker, cx) {
                         Progress::Waiting => return,
@@ -320,18 +322,13 @@ impl ClientTasks {
             self.show_up(session.id, detector, worker);
         }
         worker.clients.own(session.id).outbound.release_out_of_turn();
-        match (self.retain_suspect, self.link.treatment) {
-            (Some(suspect), _) => {
-                Startup::TryingRetain(Trial::of_retain(suspect, worker.now.uptime))
-            }
-            (None, Treatment::Try(suspect)) => {
-                Startup::Probing(Probing::begin(suspect, &self.link, session, detector, worker))
-            }
-            (None, _) => {
-                self.open(session.id, u16::MAX, worker);
-                Startup::Done
-            }
+        if let Treatment::Try(suspect) = self.link.treatment {
+            return Startup::Probing(Probing::begin(
+                suspect, &self.link, session, detector, worker,
+            ));
         }
+        self.open(session.id, u16::MAX, worker);
+        Startup::Done
     }
 
     fn end_stall(&mut self, id: ConnectionId, detector: &PoisonDetector, worker: &mut Worker) {

@@ -1,5 +1,9 @@
 //! From dialling an upstream to its CONNACK. Each URL is tried in turn.
+//!
+//! The bridge gives up its session or its will only when no URL has accepted them. So a dead upstream
+//! behind a proxy, which hangs up on every offer, does not keep the bridge from its fallback for long.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -28,7 +32,9 @@ pub(super) struct Connector {
     /// The index of the URL that is being tried.
     url: usize,
     negotiation: Negotiation,
-    /// What went wrong with each of the earlier URLs.
+    /// The URLs that may accept a poorer offer than they have been made.
+    revisits: VecDeque<usize>,
+    /// What went wrong with each URL the first time.
     problems: Vec<String>,
     /// For the attempt that is under way.
     deadline: Uptime,
@@ -83,7 +89,8 @@ impl Connector {
         let broker_id = worker.shared.service.broker_id();
         let mut connector = Self {
             identity: RemoteIdentity { client_id, broker_id, state_topic },
-            negotiation: Negotiation::new(&offers, run.memory.habits(0).offer.take()),
+            negotiation: Negotiation::new(first_offers(&offers, 0, run, worker)),
+            revisits: VecDeque::new(),
             offers,
             url: 0,
             problems: Vec::new(),
@@ -111,7 +118,8 @@ impl Connector {
                     continue;
                 }
                 Poll::Ready(Ok(agreement)) => {
-                    run.memory.habits(self.url).offer = Some(self.negotiation.offer());
+                    let offer = self.negotiation.offer();
+                    run.memory.habits(self.url).on_accepted(offer, worker.now.uptime);
                     return Poll::Ready(Ok(Accepted {
                         identity: self.identity.clone(),
                         agreement,
@@ -119,18 +127,37 @@ impl Connector {
                 }
                 Poll::Ready(Err(failure)) => failure,
             };
-            if let Some(problem) = self.negotiation.on_failure(failure) {
-                self.problems.push(format!("{}: {problem}", run.plan.urls[self.url]));
-                self.url += 1;
-                if self.url == run.plan.urls.len() {
-                    run.command(Command::Abort);
-                    return Poll::Ready(Err(self.problems.join("; ")));
-                }
-                let known = run.memory.habits(self.url).offer.take();
-                self.negotiation = Negotiation::new(&self.offers, known);
+            if let Some(problem) = self.negotiation.on_failure(failure)
+                && !self.move_on(&problem, run, worker)
+            {
+                run.command(Command::Abort);
+                return Poll::Ready(Err(self.problems.join("; ")));
             }
             self.dial(run, worker);
         }
+    }
+
+    /// Gives the current URL up. Returns whether there is another to try.
+    fn move_on(&mut self, problem: &str, run: &mut Run, worker: &Worker) -> bool {
+        run.memory.habits(self.url).forget_offer();
+        let urls = &run.plan.urls;
+        if self.problems.len() < urls.len() {
+            self.problems.push(format!("{}: {problem}", urls[self.url]));
+            let has_poorer = self.offers.iter().any(|it| !it.has_terms_of(self.offers[0]));
+            if urls.len() > 1 && has_poorer && self.negotiation.is_exhausted() {
+                self.revisits.push_back(self.url);
+            }
+        }
+        let offers = if self.problems.len() < urls.len() {
+            self.url += 1;
+            first_offers(&self.offers, self.url, run, worker)
+        } else {
+            let Some(url) = self.revisits.pop_front() else { return false };
+            self.url = url;
+            self.offers.clone()
+        };
+        self.negotiation = Negotiation::new(offers);
+        true
     }
 
     pub(super) fn wants_input(&self) -> bool {
@@ -199,8 +226,14 @@ impl Connector {
             (State::AwaitConnAck(attempt), _) => {
                 if let Some(answer) = attempt.answer.take() {
                     run.memory.answered_at = Some(worker.now.uptime);
-                    let offer = self.negotiation.offer();
-                    return Poll::Ready(attempt.conclude(answer, self.url, offer, run, worker));
+                    let negotiation = &self.negotiation;
+                    return Poll::Ready(attempt.conclude(
+                        answer,
+                        self.url,
+                        negotiation,
+                        run,
+                        worker,
+                    ));
                 }
                 if !attempt.is_overdue {
                     return Poll::Pending;
@@ -269,15 +302,24 @@ impl Connector {
     }
 }
 
+/// Those of `all` that a URL is made before the next URL is tried.
+fn first_offers(all: &[Offer], url: usize, run: &mut Run, worker: &Worker) -> Vec<Offer> {
+    if let Some(known) = run.memory.habits(url).known_offer(worker.now.uptime) {
+        return vec![known];
+    }
+    all.iter().copied().filter(|it| run.plan.urls.len() == 1 || it.has_terms_of(all[0])).collect()
+}
+
 impl Attempt {
     fn conclude(
         &self,
         answer: Result<Vec<u8>, End>,
         url: usize,
-        offer: Offer,
+        negotiation: &Negotiation,
         run: &mut Run,
         worker: &Worker,
     ) -> Result<Agreement, Failure> {
+        let offer = negotiation.offer();
         let frame = answer.map_err(|end| match end {
             End::Lost(error) if error.kind() == ErrorKind::InvalidData => {
                 Failure::Other(error.to_string())
@@ -297,6 +339,7 @@ impl Attempt {
         let problem = match connack.reason {
             Reason::Success => {
                 let habits = run.memory.habits(url);
+                habits.refuses_retain |= negotiation.refuses_retain;
                 return Ok(Agreement::new(&run.plan, url, offer, habits, &connack, round_trip));
             }
             Reason::UnsupportedProtocolVersion => {

@@ -33,6 +33,9 @@ const NEEDS_RETAINED: Violation = Violation::new(
 const HANGS_UP: &str = "the upstream hangs up on the first queued message; it may be full, or it \
     may refuse that message, which becomes a dead letter if it takes a later one";
 
+const HANGS_UP_ON_RETAINED: &str = "the upstream hangs up on the first queued message; it may be \
+    full, or refuse that message, or take no retained messages: in that case, set forward_retain = false";
+
 pub(super) struct Linked {
     connection: Connection,
     tasks: ClientTasks,
@@ -195,7 +198,7 @@ impl Linked {
         let (ending, client) = (self.tasks.ending(&end), worker.clients.own(self.id()));
         client.outbound.drop_paused();
         self.tasks.show_drops(client);
-        self.learn(ending, run, worker);
+        let diagnosis = self.learn(ending, run, worker);
         run.status.report().connection = None;
         run.show(link::State::Connecting, worker);
         if let Some(topic) =
@@ -203,7 +206,7 @@ impl Linked {
         {
             worker.publish_unanswered(self.id(), &run.plan.state_message_on(topic, false));
         }
-        log_end(run, &end, ending == Ending::HangUp && run.memory.detector.failures() > 0);
+        log_end(run, &end, diagnosis);
         if !end.is_orderly() {
             return Some(end);
         }
@@ -215,27 +218,37 @@ impl Linked {
         None
     }
 
-    /// Keeps what the next link needs to know of this one.
-    fn learn(&mut self, ending: Ending, Run { memory, .. }: &mut Run, worker: &mut Worker) {
+    /// Keeps what the next link needs to know of this one. Returns what to tell the operator, if
+    /// the upstream keeps hanging up.
+    fn learn(
+        &mut self,
+        ending: Ending,
+        Run { memory, .. }: &mut Run,
+        worker: &mut Worker,
+    ) -> Option<&'static str> {
         let unanswered = self.tasks.unanswered(&worker.clients.own(self.id()).outbound);
         let (url, earlier_failures) = (self.tasks.link.agreement.url, memory.detector.failures());
         self.weigh_head(ending, memory, worker);
-        let failures = memory.detector.failures();
-        if self.learn_habits(ending, unanswered, memory.habits(url)) {
+        let has_failed = ending == Ending::HangUp && memory.detector.failures() > earlier_failures;
+        let habits = memory.habits(url);
+        let before = (habits.lacks_qos2(), habits.refuses_retain);
+        self.learn_habits(ending, unanswered, habits);
+        let may_be_retain = has_failed && habits.on_suspect_failed(unanswered);
+        // With another QoS or retain flag, the suspect may well get through.
+        if before != (habits.lacks_qos2(), habits.refuses_retain) {
             memory.detector = PoisonDetector::default();
             memory.backoff.reset();
-        } else if ending == Ending::HangUp && failures > earlier_failures {
-            memory.habits(url).on_suspect_failed(unanswered, failures);
         }
         let is_subscribed = self.tasks.is_subscribed();
         memory.remote.subscribed_at = is_subscribed.then_some(url);
         memory.needs_retained &= !is_subscribed;
         memory.upstream = self.upstream.take().filter(|_| is_subscribed);
+        let keeps_hanging_up = ending == Ending::HangUp && memory.detector.failures() > 0;
+        keeps_hanging_up.then_some(if may_be_retain { HANGS_UP_ON_RETAINED } else { HANGS_UP })
     }
 
-    /// Returns whether the next link sends its messages with another QoS or retain flag.
-    fn learn_habits(&self, ending: Ending, it: Option<Unanswered>, habits: &mut Habits) -> bool {
-        let (link, before) = (&self.tasks.link, (habits.lacks_qos2(), habits.refuses_retain));
+    fn learn_habits(&self, ending: Ending, it: Option<Unanswered>, habits: &mut Habits) {
+        let link = &self.tasks.link;
         (habits.rate, habits.lateness) =
             (link.pace.borrow().estimate, self.tasks.watchdog.lateness);
         habits.is_stalled &= !self.tasks.is_up();
@@ -247,7 +260,6 @@ impl Linked {
         if !link.agreement.is_keelmq() {
             habits.learn_rate(ending, it);
         }
-        before != (habits.lacks_qos2(), habits.refuses_retain)
     }
 
     /// Tells the search for a poison message how the link has ended.
@@ -272,14 +284,14 @@ impl Linked {
     }
 }
 
-fn log_end(run: &Run, end: &End, keeps_hanging_up: bool) {
-    let problem = match end {
-        End::Closed(_, cause) if end.is_orderly() => {
+fn log_end(run: &Run, end: &End, diagnosis: Option<&str>) {
+    let problem = match (end, diagnosis) {
+        (End::Closed(_, cause), _) if end.is_orderly() => {
             return tracing::info!(bridge = run.plan.name, cause = &**cause, "closing the link");
         }
-        _ if keeps_hanging_up => HANGS_UP.into(),
-        End::Closed(_, detail) => detail.to_string(),
-        End::Lost(error) if error.kind() != ErrorKind::UnexpectedEof => error.to_string(),
+        (_, Some(diagnosis)) => diagnosis.into(),
+        (End::Closed(_, detail), _) => detail.to_string(),
+        (End::Lost(error), _) if error.kind() != ErrorKind::UnexpectedEof => error.to_string(),
         _ => "the upstream has closed the connection".into(),
     };
     run.status.set_problem("the link is down", problem);

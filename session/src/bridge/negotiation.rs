@@ -15,9 +15,11 @@ pub(super) struct Negotiation {
     all: Vec<Offer>,
     /// Those that this round has yet to try. It is never empty.
     left: VecDeque<Offer>,
-    /// How the first offer has failed of which the upstream did not say what is wrong with it.
+    /// The first failure whose cause the upstream has not named.
     unexplained: Option<String>,
     pub(super) is_second_round: bool,
+    /// Whether the upstream has said in this round that it takes no retained messages.
+    pub(super) refuses_retain: bool,
 }
 
 pub(super) enum Failure {
@@ -30,10 +32,9 @@ pub(super) enum Failure {
 }
 
 impl Negotiation {
-    /// The offer that the last link had, if it is `known`, is the only one to be tried.
-    pub(super) fn new(all: &[Offer], known: Option<Offer>) -> Self {
-        let all = known.map_or_else(|| all.to_vec(), |known| vec![known]);
-        Self { left: all.clone().into(), all, unexplained: None, is_second_round: false }
+    pub(super) fn new(all: Vec<Offer>) -> Self {
+        let left = all.clone().into();
+        Self { all, left, unexplained: None, is_second_round: false, refuses_retain: false }
     }
 
     pub(super) fn offer(&self) -> Offer {
@@ -45,8 +46,19 @@ impl Negotiation {
         self.unexplained.is_some() && !self.is_second_round
     }
 
+    /// That round asks for no less than the upstream has just accepted.
     pub(super) fn begin_second_round(&mut self) {
-        *self = Self { is_second_round: true, ..Self::new(&self.all, None) };
+        let accepted = self.offer();
+        let is_accepted = |it: &Offer| {
+            Offer { will: accepted.will, ..*it } == accepted && it.has_terms_of(accepted)
+        };
+        let all = self.all.split_inclusive(is_accepted).next().unwrap_or_default().to_vec();
+        *self = Self { is_second_round: true, ..Self::new(all) };
+    }
+
+    /// Whether it has failed for want of further offers.
+    pub(super) fn is_exhausted(&self) -> bool {
+        self.left.is_empty()
     }
 
     /// Moves on to the next offer, or else returns what is wrong with this URL.
@@ -80,6 +92,7 @@ impl Negotiation {
             (Reason::TopicNameInvalid, Some(_)) => left.retain(|it| it.will.is_none()),
             (Reason::RetainNotSupported, Some(will)) if will.retain => {
                 left.retain(|it| it.will.is_none_or(|will| !will.retain));
+                self.refuses_retain = true;
             }
             (Reason::QoSNotSupported, Some(will)) if will.qos > QoS::AtMostOnce => {
                 let wills = left.iter_mut().filter_map(|it| it.will.as_mut());
@@ -96,5 +109,7 @@ fn is_final(reason: Reason) -> bool {
     use Reason::*;
     let of_login = [BadUserNameOrPassword, BadAuthenticationMethod, Banned];
     let of_server = [ServerBusy, ConnectionRateExceeded, UseAnotherServer, ServerMoved];
-    of_login.contains(&reason) || of_server.contains(&reason)
+    // A full upstream may well take a clean session, but the bridge would then keep to that.
+    let of_room = [ServerUnavailable, QuotaExceeded];
+    of_login.contains(&reason) || of_server.contains(&reason) || of_room.contains(&reason)
 }

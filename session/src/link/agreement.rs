@@ -29,6 +29,8 @@ pub(crate) struct Agreement {
     /// Whether the session on the upstream ends with the link.
     pub(crate) is_clean: bool,
     pub(crate) keep_alive_secs: u16,
+    /// Whether the CONNECT had to do without the user property that asks for the upstream's id.
+    pub(crate) refuses_broker_id: bool,
     /// Only a KeelMQ has one.
     pub(crate) broker_id: Option<String>,
     /// From the CONNECT to the CONNACK.
@@ -39,7 +41,7 @@ impl Agreement {
     pub(crate) fn new(
         plan: &Plan,
         url: usize,
-        Offer { dialect, will, is_clean, .. }: Offer,
+        Offer { dialect, has_broker_id, will, is_clean }: Offer,
         habits: &Habits,
         connack: &ConnAck<'_>,
         round_trip: Duration,
@@ -50,9 +52,7 @@ impl Agreement {
         // MQTT-3.1.2-21
         let imposed_secs = connack.server_keep_alive_secs.filter(|&secs| secs > 0);
         let known_qos = if habits.lacks_qos2() { QoS::AtLeastOnce } else { QoS::ExactlyOnce };
-        let refuses_retain = habits.refuses_retain
-            || connack.retain_available == Some(false)
-            || will.is_some_and(|will| !will.retain);
+        let refuses_retain = habits.refuses_retain || connack.retain_available == Some(false);
         let takes_retained = plan.forward_retain && !refuses_retain;
         Self {
             url,
@@ -64,9 +64,12 @@ impl Agreement {
             max_qos: connack.maximum_qos.unwrap_or(known_qos),
             takes_retained,
             has_will: will.is_some() && habits.takes_state(),
-            retains_state: takes_retained && habits.retains_state(),
+            retains_state: takes_retained
+                && habits.retains_state()
+                && will.is_some_and(|will| will.retain),
             is_clean: is_clean || connack.session_expiry_secs == Some(0),
             keep_alive_secs: imposed_secs.unwrap_or(plan.keep_alive_secs),
+            refuses_broker_id: dialect == Dialect::V5 && !has_broker_id,
             broker_id: connack.broker_id.map(String::from),
             round_trip,
         }

@@ -34,8 +34,6 @@ pub(crate) struct Link {
     /// Why the upstream has refused a message that it may take on the next link.
     pub(crate) refusal: Cell<Option<Reason>>,
     pub(crate) taken: Cell<Taken>,
-    /// As agreed, except for a message on trial.
-    pub(crate) forwards_retain: Cell<bool>,
     /// Until when the link is over its rate of messages or of bytes.
     pub(crate) paused_until: Cell<Option<Uptime>>,
     pub(crate) pace: RefCell<Pace>,
@@ -72,7 +70,6 @@ impl Link {
             earlier_plans: status.on_link(&plan),
             local_state_topic: plan.local_state_topic(client_id),
             remote_state_topic: plan.remote_state_topic(client_id).filter(|_| agreement.has_will),
-            forwards_retain: agreement.takes_retained.into(),
             pace: Pace::new(plan.max_message_rate, habits.rate).into(),
             plan,
             status,

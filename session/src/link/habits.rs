@@ -9,6 +9,10 @@ use keelmq_protocol::{Position, QoS, Reason, Stage};
 
 use super::offer::Offer;
 use super::pace::RateEstimate;
+use crate::time::Uptime;
+
+/// How long a bridge goes on making the offer that it has settled on, without trying better ones.
+const OFFER_LIFETIME: Duration = Duration::from_secs(600);
 
 /// After this many hang-ups in a row on the state message, it is no longer retained. After as many
 /// again, it is left out.
@@ -16,13 +20,11 @@ const HANG_UPS_ON_STATE: u32 = 3;
 
 #[derive(Default)]
 pub(crate) struct Habits {
-    /// What it has accepted in the last attempt.
-    pub(crate) offer: Option<Offer>,
+    /// The offer that the upstream has last accepted, and when the bridge settled on it.
+    offer: Option<(Offer, Uptime)>,
     pub(crate) rate: RateEstimate,
     pub(crate) refuses_retain: bool,
     has_taken_retained: bool,
-    /// The next link finds out whether it hangs up on this message because of its retain flag.
-    pub(crate) retain_suspect: Option<Position>,
     qos2: Qos2,
     hang_ups_on_state: u32,
     /// A link has ended for lack of an acknowledgement, and none has come since.
@@ -34,6 +36,9 @@ pub(crate) struct Habits {
 }
 
 /// Whether an MQTT 3.1.1 upstream has QoS 2. It cannot say so.
+///
+/// `has_failed` means that one more failure gives QoS 2 up. Silence sets it at once, and a hang-up,
+/// which is more often the network's fault, only the second time.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Qos2 {
     #[default]
@@ -47,7 +52,9 @@ enum Qos2 {
         has_failed: bool,
     },
     /// It has failed twice, but has yet to take anything at QoS 1 either.
-    PresumedLacking,
+    PresumedLacking {
+        has_ignored_pubrel: bool,
+    },
     Lacking,
     Works,
 }
@@ -74,8 +81,6 @@ pub(crate) enum Unanswered {
     },
     /// The PUBREL that tests for QoS 2.
     TrialPubRel,
-    /// The ping behind a retained copy of a message that it has just taken without the flag.
-    TrialCopy,
     Delivery(Position, Stage, Option<Published>),
 }
 
@@ -100,12 +105,33 @@ pub(crate) enum Ending {
 }
 
 impl Habits {
+    /// The only offer to make, unless that has just failed or was settled on long ago.
+    pub(crate) fn known_offer(&self, now: Uptime) -> Option<Offer> {
+        self.offer.filter(|(_, since)| now < *since + OFFER_LIFETIME).map(|(offer, _)| offer)
+    }
+
+    pub(crate) fn on_accepted(&mut self, offer: Offer, now: Uptime) {
+        if self.known_offer(now) != Some(offer) {
+            self.offer = Some((offer, now));
+        }
+    }
+
+    pub(crate) fn forget_offer(&mut self) {
+        self.offer = None;
+    }
+
     pub(crate) fn lacks_qos2(&self) -> bool {
-        matches!(self.qos2, Qos2::PresumedLacking | Qos2::Lacking)
+        matches!(self.qos2, Qos2::PresumedLacking { .. } | Qos2::Lacking)
     }
 
     pub(crate) fn doubts_qos2(&self) -> bool {
         matches!(self.qos2, Qos2::Doubted { .. })
+    }
+
+    /// The upstream may have been answering nothing but pings. So the next link repeats the trial
+    /// once a message has been acknowledged.
+    pub(crate) fn may_have_misjudged_qos2(&self) -> bool {
+        self.qos2 == Qos2::PresumedLacking { has_ignored_pubrel: true }
     }
 
     pub(crate) fn takes_state(&self) -> bool {
@@ -120,6 +146,7 @@ impl Habits {
     pub(crate) fn learn_state(&mut self, ending: Ending, is_answered: Option<bool>, taken: Taken) {
         let count = &mut self.hang_ups_on_state;
         match (is_answered, ending) {
+            // The hang-ups are no longer in a row, but what they have led to stays.
             (Some(true), _) => *count -= *count % HANG_UPS_ON_STATE,
             (Some(false), Ending::HangUp) => *count += 1,
             // It hangs up without that message too.
@@ -132,8 +159,7 @@ impl Habits {
     pub(crate) fn learn(&mut self, ending: Ending, unanswered: Option<Unanswered>, taken: Taken) {
         let is_silent = ending == Ending::Silence;
         self.has_taken_retained |= taken.retained;
-        self.refuses_retain |= ending == Ending::Refusal(Reason::RetainNotSupported)
-            || (ending, unanswered) == (Ending::HangUp, Some(Unanswered::TrialCopy));
+        self.refuses_retain |= ending == Ending::Refusal(Reason::RetainNotSupported);
         self.is_stalled |= is_silent && matches!(unanswered, Some(Unanswered::Delivery(..)));
         self.silent_links = if taken.any { 0 } else { self.silent_links + u32::from(is_silent) };
         if ending == Ending::Refusal(Reason::QoSNotSupported) {
@@ -146,24 +172,28 @@ impl Habits {
         use Qos2::*;
         let is_silent = ending == Ending::Silence;
         let is_failure = (is_silent || ending == Ending::HangUp) && it.is_some_and(is_qos2);
-        if let (Doubted { has_failed }, true) = (self.qos2, taken.trial_pubrel) {
-            self.qos2 = Plausible { has_failed };
+        match self.qos2 {
+            Doubted { has_failed } if taken.trial_pubrel => self.qos2 = Plausible { has_failed },
+            PresumedLacking { .. } if taken.trial_pubrel => {
+                self.qos2 = Plausible { has_failed: true }
+            }
+            _ => {}
         }
         self.qos2 = match self.qos2 {
             _ if taken.qos2 => Works,
-            PresumedLacking if taken.any => Lacking,
-            PresumedLacking if is_silent => Untried,
+            PresumedLacking { .. } if taken.any => Lacking,
+            PresumedLacking { .. } if is_silent => Untried,
             known if !is_failure => known,
             Untried => Doubted { has_failed: is_silent },
             Doubted { has_failed: false } => Doubted { has_failed: true },
             Plausible { has_failed: false } => Plausible { has_failed: is_silent },
-            Doubted { .. } => PresumedLacking,
-            Plausible { .. } if is_silent => PresumedLacking,
+            Doubted { .. } => PresumedLacking { has_ignored_pubrel: is_silent },
+            Plausible { .. } if is_silent => PresumedLacking { has_ignored_pubrel: false },
             known => known,
         };
     }
 
-    /// For an upstream that is no KeelMQ. That one holds a fast sender back, and discards nothing.
+    /// Not for a KeelMQ upstream, which slows a fast sender down and discards nothing.
     pub(crate) fn learn_rate(&mut self, ending: Ending, unanswered: Option<Unanswered>) {
         let is_certain = ending == Ending::Refusal(Reason::MessageRateTooHigh);
         let may_be_rate =
@@ -176,17 +206,17 @@ impl Habits {
         }
     }
 
-    /// The upstream has hung up on a message that was sent alone, for the nth time.
+    /// The upstream has hung up on a message that was sent alone. Returns whether its retain flag
+    /// may be the cause.
     ///
-    /// Few links try it without its retain flag. An upstream that was merely full, and has room again
-    /// on just that link, gets the message twice.
-    pub(crate) fn on_suspect_failed(&mut self, unanswered: Option<Unanswered>, nth: u32) {
-        if let Some(Unanswered::Delivery(at, _, Some(Published { retain: true, .. }))) = unanswered
-            && nth % 16 == 1
-            && !self.has_taken_retained
-        {
-            self.retain_suspect = Some(at);
-        }
+    /// A full upstream hangs up too, and would lose retained values if the flag were cleared. So it
+    /// is cleared only if the upstream has also refused a retained will.
+    pub(crate) fn on_suspect_failed(&mut self, unanswered: Option<Unanswered>) -> bool {
+        let is_retained = unanswered.and_then(Unanswered::published).is_some_and(|it| it.retain);
+        let may_be_flag = is_retained && !self.has_taken_retained;
+        let will = self.offer.and_then(|(offer, _)| offer.will);
+        self.refuses_retain |= may_be_flag && will.is_some_and(|will| !will.retain);
+        may_be_flag
     }
 }
 
@@ -205,7 +235,21 @@ fn is_qos2(unanswered: Unanswered) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::link::Dialect;
     use Ending::{HangUp, Other, Silence};
+
+    #[test]
+    fn better_offers_are_tried_again_however_often_a_poor_one_is_accepted() {
+        let offer =
+            Offer { dialect: Dialect::V5, has_broker_id: false, will: None, is_clean: true };
+        let mut habits = Habits::default();
+        let is_known = [0, 300, 599, 600, 601].map(Duration::from_secs).map(|now| {
+            let is_known = habits.known_offer(now).is_some();
+            habits.on_accepted(offer, now);
+            is_known
+        });
+        assert_eq!(is_known, [false, true, true, false, true]);
+    }
 
     #[test]
     fn qos_2_is_given_up_only_after_failures_that_no_bad_network_explains() {
@@ -225,6 +269,8 @@ mod tests {
             (ignored.to_vec(), true),
             (vec![(Silence, two, none), (Silence, two, passed)], true),
             ([&ignored[..], &[(Silence, one, none)]].concat(), false),
+            ([&ignored[..], &[(Other, None, Taken { any: true, ..none })]].concat(), true),
+            ([&ignored[..], &[(Other, None, Taken { any: true, ..passed })]].concat(), false),
             ([&[(HangUp, None, works)], &ignored[..]].concat(), false),
         ]
         .into_iter()

@@ -19,8 +19,9 @@ pub(crate) use self::habits::{Ending, Habits, Published, Unanswered};
 pub use self::marks::{fingerprint, hash};
 pub(crate) use self::offer::{Dialect, Offer};
 pub(crate) use self::pace::MIN_RATE;
-pub(crate) use self::plan::bridge_options;
-pub use self::plan::{Plan, SESSION_PREFIX, session_id, state_topic};
+pub use self::plan::{
+    Plan, SESSION_PREFIX, bridge_options, session_id, state_message, state_topic,
+};
 pub(crate) use self::poison_message::{Evidence, PoisonDetector, Treatment, quiet_time};
 pub use self::status::{Report, State, Status};
 pub use self::topics::{TopicMap, TopicRule};

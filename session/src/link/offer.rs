@@ -55,6 +55,12 @@ impl Offer {
         }
         all
     }
+
+    /// Whether the two ask for the same session and will, apart from the will's QoS.
+    pub(crate) fn has_terms_of(self, other: Self) -> bool {
+        let terms = |it: Self| (it.is_clean, it.will.map(|will| will.retain));
+        terms(self) == terms(other)
+    }
 }
 
 impl Dialect {

@@ -23,7 +23,7 @@ const MAX_RATE: u64 = 1_000_000;
 const HOLD_SECS: u64 = 30;
 const MAX_DOUBLINGS: u32 = 6;
 
-/// That of one link.
+/// When one link may send its next message.
 pub(crate) struct Pace {
     stated: Option<u64>,
     pub(crate) estimate: RateEstimate,
@@ -40,6 +40,8 @@ pub(crate) struct RateEstimate {
     limit: Option<Limit>,
     /// What the last link got through before the upstream stopped. Once may be any other fault.
     suspected: Option<u64>,
+    /// If this many more messages go without a stop, the next one is no repetition.
+    messages_until_acquittal: u64,
     setbacks: u32,
 }
 
@@ -94,7 +96,10 @@ impl RateEstimate {
             (Some(rate), _) => (rate * 4 / 5).min(taken),
             (None, Some(earlier)) => earlier.min(taken),
             (None, None) if is_certain => taken,
-            (None, None) => return self.suspected = Some(taken),
+            (None, None) => {
+                (self.suspected, self.messages_until_acquittal) = (Some(taken), taken * HOLD_SECS);
+                return;
+            }
         };
         let messages_until_raise = (rate * HOLD_SECS) << self.setbacks.min(MAX_DOUBLINGS);
         self.limit = Some(Limit { rate, base: rate, messages_until_raise });
@@ -109,6 +114,8 @@ impl RateEstimate {
     /// The limit may have been misjudged or lifted. So the rate rises: with care at first, and
     /// quickly once it is twice what had seemed to be the limit.
     fn on_sent(&mut self) {
+        self.messages_until_acquittal = self.messages_until_acquittal.saturating_sub(1);
+        self.suspected.take_if(|_| self.messages_until_acquittal == 0);
         let Some(Limit { rate, base, messages_until_raise }) = &mut self.limit else { return };
         *messages_until_raise -= 1;
         if *messages_until_raise == 0 {
@@ -166,6 +173,16 @@ mod tests {
             (&[100, 100, 5], Some(100)),
         ] {
             assert_eq!(after(overruns).rate(), rate, "{overruns:?}");
+        }
+    }
+
+    #[test]
+    fn two_stalls_that_are_far_apart_set_no_limit() {
+        for (between, rate) in [(149, Some(5)), (150, None)] {
+            let mut estimate = after(&[5]);
+            (0..between).for_each(|_| estimate.on_sent());
+            estimate.on_overrun(5, false);
+            assert_eq!(estimate.rate(), rate);
         }
     }
 

@@ -78,15 +78,7 @@ impl Plan {
     }
 
     pub(crate) fn state_message_on(&self, topic: &str, is_up: bool) -> Message {
-        Message::new(Parts {
-            qos: QoS::AtLeastOnce,
-            retain: true,
-            expires_at: None,
-            topic: topic.as_bytes(),
-            publisher: session_id(&self.name).as_bytes(),
-            properties: &[],
-            payload: if is_up { b"1" } else { b"0" },
-        })
+        state_message(&self.name, topic, is_up)
     }
 
     /// A second topic that says the same here, for the bridge's client id on the upstream.
@@ -114,11 +106,24 @@ pub fn state_topic(name: &str) -> String {
     format!("$SYS/broker/connection/{name}/state")
 }
 
+/// The retained message in which the bridge `name` says whether its link is up.
+pub fn state_message(name: &str, topic: &str, is_up: bool) -> Message {
+    Message::new(Parts {
+        qos: QoS::AtLeastOnce,
+        retain: true,
+        expires_at: None,
+        topic: topic.as_bytes(),
+        publisher: session_id(name).as_bytes(),
+        properties: &[],
+        payload: if is_up { b"1" } else { b"0" },
+    })
+}
+
 fn expand(topic: &str, client_id: &str) -> Option<String> {
     Some(topic.replace("%c", client_id)).filter(|topic| validate_topic(topic).is_ok())
 }
 
 /// On either side, a bridge does not get its own messages back, and passes the retain flag on.
-pub(crate) fn bridge_options(qos: QoS) -> SubscriptionOptions {
+pub fn bridge_options(qos: QoS) -> SubscriptionOptions {
     SubscriptionOptions { qos, no_local: true, retain_as_published: true, ..Default::default() }
 }

@@ -109,13 +109,6 @@ impl Outbound {
         self.drops.add(DropCause::SlowConsumer, paused.map_or(0, |it| it.messages.len() as u64));
     }
 
-    /// Sends a message once more, retained and at QoS 0.
-    pub(crate) fn send_retained_copy(&mut self, message: &Message, now: &Now) {
-        let (qos, subscription_ids) = (QoS::AtMostOnce, Default::default());
-        let grant = Grant { qos, retain: true, subscription_ids, is_from_backlog: false };
-        self.send_unqueued(&Publication::of(message), &grant, now);
-    }
-
     /// `None` also while the oldest delivery waits for this node's store.
     pub(crate) fn oldest_unanswered(&self) -> Option<Unanswered> {
         let in_flight = &self.uplink.as_ref()?.in_flight;
@@ -151,7 +144,7 @@ impl Outbound {
         }
         match (outcome, &mut self.uplink) {
             (Ok(()), Some(uplink)) if attempt.is_some() => {
-                let retain = grant.retain && link.forwards_retain.get();
+                let retain = grant.retain && link.agreement.takes_retained;
                 let published =
                     Published { qos, retain, preceded_by: link.pace.borrow().before_last() };
                 uplink.in_flight.insert(at, Sent { message: message.clone(), dup, published });
@@ -239,7 +232,7 @@ impl Outbound {
         let must_finish = grant.qos == QoS::ExactlyOnce && attempt.is_some_and(|it| it.dup);
         let (topic, properties) = link.outgoing(local, properties, must_finish)?;
         let parts = Parts { topic: topic.as_bytes(), properties: properties.as_bytes(), ..parts };
-        let retain = grant.retain && link.forwards_retain.get();
+        let retain = grant.retain && link.agreement.takes_retained;
         let (grant, before) = (Grant { retain, ..grant.clone() }, self.encoder.buffer.len());
         match self.encoder.publish(&publication.with_parts(parts), &grant, attempt, now) {
             Ok(()) => link.on_sent(self.encoder.buffer.len() - before, now),
