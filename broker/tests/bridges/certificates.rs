@@ -1,9 +1,10 @@
 //! Home-made certificates: a bridge takes those that Mosquitto's bridge takes, and no others.
 
+use std::fs;
 use std::path::PathBuf;
 
 use crate::harness::{
-    Authority, Broker, Issued as Pair, Key, LOOPBACK_NAMES, Mosquitto, each, eventually,
+    Authority, Broker, Issued as Pair, Key, LOOPBACK_NAMES, Mosquitto, Setup, each, eventually,
     reserve_port,
 };
 use crate::report::Report;
@@ -78,6 +79,34 @@ fn what_mosquitto_s_bridge_refuses_is_refused_with_the_cause() {
     cases
         .chunks(4)
         .for_each(|some| each(some, async |(case, why)| compare(*case, Some(why)).await));
+}
+
+/// Mosquitto 2.0 takes such a certificate, and 2.1 does not.
+#[tokio::test]
+async fn an_address_as_the_common_name_does_not_count_beside_other_addresses() {
+    let (_folders, ca, Pair { cert, key }) =
+        make(Issued, BY_ADDRESS, &["subjectAltName=IP:192.0.2.1"]);
+    let listener = format!("[[listeners]]\ntls.cert = {cert:?}\ntls.key = {key:?}");
+    let hub = Broker::start(&listener).await;
+    let edge =
+        Broker::start(&bridge_at(&hub.setup.url(0), &format!("{OUT}\ntls.ca_file = {ca:?}"))).await;
+    edge.logged(&["not valid for name"]).await;
+}
+
+#[tokio::test]
+async fn a_file_that_is_set_aside_in_ca_dir_vouches_for_nothing() {
+    let (authority, other) = (Authority::new("site"), Authority::new("other"));
+    let Pair { cert, key } = authority.server();
+    let hub =
+        Broker::start(&format!("[[listeners]]\ntls.cert = {cert:?}\ntls.key = {key:?}")).await;
+    let edge = Setup::new(&bridge_at(&hub.setup.url(0), &format!("{OUT}\ntls.ca_dir = 'ca'")));
+    fs::create_dir(edge.path("ca")).unwrap();
+    fs::copy(other.cert(), edge.path("ca/other.pem")).unwrap();
+    fs::copy(authority.cert(), edge.path("ca/site.pem.disabled")).unwrap();
+    let edge = edge.start().await;
+    edge.logged(&["issuer is not trusted"]).await;
+    fs::copy(authority.cert(), edge.setup.path("ca/site.pem")).unwrap();
+    edge.until_state("1").await;
 }
 
 /// Has a Mosquitto, a bridge and `keelmq pub` connect to a Mosquitto that has the certificate.

@@ -101,11 +101,8 @@ pub fn server_trust(settings: &ClientTls) -> Result<Trust, FileError> {
         found.extend(File("ca_file", file).trusted()?);
     }
     if let Some(folder) = &settings.ca_dir {
-        let certs = rustls_native_certs::load_certs_from_paths(None, Some(folder)).certs;
-        if certs.is_empty() {
-            return Err(File("ca_dir", folder).error("it holds no certificate"));
-        }
-        found.extend(certs.into_iter().filter_map(Trusted::parse));
+        let entries = File("ca_dir", folder).authorities()?;
+        found.extend(entries.into_iter().filter_map(|entry| Trusted::parse(entry.der)));
     }
     if settings.system_roots || (settings.ca_file.is_none() && settings.ca_dir.is_none()) {
         let certs = rustls_native_certs::load_native_certs().certs;

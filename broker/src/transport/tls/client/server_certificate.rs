@@ -37,8 +37,8 @@ pub fn check_usage(leaf: &CertificateDer<'_>) -> Result<(), Fault> {
     Ok(())
 }
 
-/// Beyond what webpki takes, the host may be the common name of a certificate that has no DNS names,
-/// or an IP address that is written as a DNS name.
+/// Beyond what webpki takes, the host may be the common name of a certificate that has no DNS names.
+/// In one that has no IP addresses, an address may be written as a DNS name.
 pub fn check_host(
     host: &ServerName<'_>,
     (leaf, intermediates): (&CertificateDer<'_>, &[CertificateDer<'_>]),
@@ -50,7 +50,13 @@ pub fn check_host(
         return Ok(());
     };
     let fields = parse(leaf).map_err(damaged)?;
-    let mut names = dns_names(&fields).map_err(damaged)?;
+    let alternatives = fields.get_extension::<SubjectAltName>().map_err(damaged)?;
+    let alternatives = alternatives.map(|(_, names)| names.0).unwrap_or_default();
+    let has_addresses = alternatives.iter().any(|it| matches!(it, GeneralName::IpAddress(_)));
+    if has_addresses && matches!(host, ServerName::IpAddress(_)) {
+        return Err(error);
+    }
+    let mut names = Vec::from_iter(alternatives.into_iter().filter_map(dns_name));
     if names.is_empty() {
         names.extend(fields.subject().common_name().ok().flatten().map(|it| it.value().into()));
         if let rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext {
@@ -72,24 +78,20 @@ pub fn check_host(
     Ok(())
 }
 
-/// A wildcard stands for one whole label of a host name.
+/// A wildcard stands for one whole label of a host name, in front of at least two others.
 fn covers(name: &str, host: &ServerName<'_>) -> bool {
     let text = host.to_str();
     match (name.strip_prefix("*."), host) {
-        (Some(domain), ServerName::DnsName(_)) => {
+        (Some(domain), ServerName::DnsName(_)) if domain.contains('.') => {
             text.split_once('.').is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(domain))
         }
         _ => name.eq_ignore_ascii_case(&text),
     }
 }
 
-fn dns_names(fields: &Fields) -> der::Result<Vec<String>> {
-    let all = fields.get_extension::<SubjectAltName>()?.into_iter().flat_map(|(_, names)| names.0);
-    let dns_name = |name| match name {
-        GeneralName::DnsName(name) => Some(name.to_string()),
-        _ => None,
-    };
-    Ok(all.filter_map(dns_name).collect())
+fn dns_name(name: GeneralName) -> Option<String> {
+    let GeneralName::DnsName(name) = name else { return None };
+    Some(name.to_string())
 }
 
 /// On any path that webpki may have taken.
@@ -124,10 +126,11 @@ mod tests {
     #[test]
     fn a_wildcard_covers_one_label_and_no_address() {
         for (name, host, is_covered) in [
-            ("*.lan", "Hub.LAN", true),
-            ("*.lan", "a.hub.lan", false),
-            ("*.lan", "lan", false),
-            ("h*.lan", "hub.lan", false),
+            ("*.site.lan", "Hub.site.LAN", true),
+            ("*.site.lan", "a.hub.site.lan", false),
+            ("*.site.lan", "site.lan", false),
+            ("*.com", "example.com", false),
+            ("h*.site.lan", "hub.site.lan", false),
             ("*", "hub", false),
             ("*.0.0.1", "127.0.0.1", false),
             ("hub\0.other.lan", "hub", false),
