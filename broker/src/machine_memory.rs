@@ -1,4 +1,4 @@
-//! The memory that the broker may use, from which several limits take their defaults.
+//! The memory that the broker uses and may use. Several limits take their defaults from the latter.
 
 use std::sync::LazyLock;
 
@@ -39,6 +39,13 @@ impl Limits {
 pub fn machine_memory_bytes() -> usize {
     static BYTES: LazyLock<Option<usize>> = LazyLock::new(|| read()?.try_into().ok());
     BYTES.unwrap_or(usize::MAX)
+}
+
+pub fn resident_bytes() -> Option<u64> {
+    let (mut system, pid) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
+    Some(system.process(pid)?.memory())
 }
 
 fn read() -> Option<u64> {

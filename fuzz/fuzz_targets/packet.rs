@@ -28,9 +28,12 @@ fn framed(data: &[u8]) -> Vec<u8> {
 
 fn check(frame: &[u8], version: Version) {
     let announced = Connect::version_of(frame);
-    let packet = match Packet::decode(frame, version) {
+    let packet = match Packet::decode_in_detail(frame, version) {
         Ok(packet) => packet,
-        Err(violation) => return assert!(violation.reason.is_error()),
+        Err(fault) => {
+            assert!(!fault.to_string().contains(char::is_control));
+            return assert!(fault.violation.reason.is_error());
+        }
     };
     let mut again = Vec::new();
     packet.encode(version, &mut again);

@@ -5,7 +5,7 @@
 //!
 //! | Subject | Start at |
 //! |---|---|
-//! | Packets, and why one is refused | [`Packet`], [`Violation`] |
+//! | Packets, and why one is refused | [`Packet`], [`Violation`], [`Fault`] |
 //! | Which filters match a topic | [`Filter`], [`TopicTree`] |
 //! | The QoS and flags that a subscriber gets a message with | [`Grant`] |
 //! | The QoS 1 and 2 handshakes | [`SendWindow`], [`ReceiveWindow`] |
@@ -23,6 +23,7 @@
 //! # Ok::<(), keelmq_protocol::Violation>(())
 //! ```
 
+mod fault;
 mod field;
 mod frame;
 mod grant;
@@ -37,6 +38,7 @@ mod topic;
 mod window;
 mod wire;
 
+pub use fault::Fault;
 pub use field::{PacketId, QoS, Version};
 pub use frame::frame_len;
 pub use grant::{Grant, Lift, Terms};

@@ -5,7 +5,7 @@ use std::{fmt, iter};
 
 use crate::topic::has_wildcard;
 use crate::wire::{MAX_FIELD_LEN, Put, Reader};
-use crate::{Reason, Violation, is_safe_in_property};
+use crate::{Fault, Reason, Violation, is_safe_in_property};
 
 pub(crate) mod id {
     pub const PAYLOAD_FORMAT: u8 = 0x01;
@@ -83,7 +83,7 @@ impl<'a> Properties<'a> {
 
     /// Validates and borrows what [`as_bytes`](Self::as_bytes) returned.
     pub fn from_bytes(bytes: &'a [u8]) -> Result<Self, Violation> {
-        Self::decode(Reader(bytes), |_, _| Err(MISPLACED))
+        Self::decode(Reader(bytes), |_, _| Err(MISPLACED)).map_err(|fault| fault.violation)
     }
 
     /// The properties as they are on the wire, without a length before them.
@@ -118,16 +118,18 @@ impl<'a> Properties<'a> {
     pub(crate) fn decode(
         mut block: Reader<'a>,
         mut read_other: impl FnMut(u8, &mut Reader<'a>) -> Result<(), Violation>,
-    ) -> Result<Self, Violation> {
+    ) -> Result<Self, Fault<'a>> {
         let all = block.0;
         let mut seen = Seen::default();
         // Adjacent properties that travel form a run. Nothing is copied if there is only one run.
         let (mut earlier_runs, mut run) = (Vec::new(), 0..0);
         while !block.is_empty() {
             let start = all.len() - block.0.len();
-            let id = seen.admit(block.u8()?)?;
-            if Property::decode(id, &mut block)?.is_none() {
-                read_other(id, &mut block)?;
+            let id = block.u8()?;
+            let in_property = |why: Violation| why.in_byte("property", id);
+            seen.admit(id).map_err(in_property)?;
+            if Property::decode(id, &mut block).map_err(in_property)?.is_none() {
+                read_other(id, &mut block).map_err(in_property)?;
                 continue;
             }
             if start != run.end {
@@ -229,23 +231,23 @@ impl<'a> Property<'a> {
 struct Seen(u64);
 
 impl Seen {
-    fn admit(&mut self, id: u8) -> Result<u8, Violation> {
+    fn admit(&mut self, id: u8) -> Result<(), Violation> {
         const REPEATABLE: u64 = 1 << id::USER_PROPERTY | 1 << id::SUBSCRIPTION_ID;
         let bit = 1u64.checked_shl(id.into()).ok_or(MISPLACED)?;
         if self.0 & bit & !REPEATABLE != 0 {
             return Err(REPEATED);
         }
         self.0 |= bit;
-        Ok(id)
+        Ok(())
     }
 }
 
 impl<'a> Reader<'a> {
     /// Splits off the properties, which follow their length.
     #[inline]
-    pub fn property_block(&mut self) -> Result<Self, Violation> {
-        let len = self.varint()?;
-        self.take(len as usize).map(Reader)
+    pub fn property_block(&mut self) -> Result<Self, Fault<'a>> {
+        let len = self.varint().map_err(|why| why.in_field("property length"))? as usize;
+        self.take(len).map(Reader).map_err(|why| why.in_number("property length", len))
     }
 
     /// Reads the properties of a packet that carries no message, leaving each value to `read`.
@@ -253,7 +255,7 @@ impl<'a> Reader<'a> {
     pub fn properties(
         &mut self,
         read: impl FnMut(u8, &mut Self) -> Result<(), Violation>,
-    ) -> Result<(), Violation> {
+    ) -> Result<(), Fault<'a>> {
         self.properties_and_broker_id(read).map(drop)
     }
 
@@ -261,24 +263,28 @@ impl<'a> Reader<'a> {
     pub fn properties_and_broker_id(
         &mut self,
         mut read: impl FnMut(u8, &mut Self) -> Result<(), Violation>,
-    ) -> Result<Option<&'a str>, Violation> {
+    ) -> Result<Option<&'a str>, Fault<'a>> {
         let mut block = self.property_block()?;
         let (mut seen, mut broker_id) = (Seen::default(), None);
-        while !block.is_empty() {
-            match seen.admit(block.u8()?)? {
-                id::USER_PROPERTY => {
-                    if let (BROKER_ID, value) = (block.string()?, block.string()?) {
-                        broker_id = Some(value);
-                    }
-                }
-                id => read(id, &mut block)?,
+        let mut read_one = |id: u8, block: &mut Self| {
+            seen.admit(id)?;
+            if id != id::USER_PROPERTY {
+                return read(id, block);
             }
+            if let (BROKER_ID, value) = (block.string()?, block.string()?) {
+                broker_id = Some(value);
+            }
+            Ok(())
+        };
+        while !block.is_empty() {
+            let id = block.u8()?;
+            read_one(id, &mut block).map_err(|why| why.in_byte("property", id))?;
         }
         Ok(broker_id)
     }
 
     /// Reads the properties of an acknowledgement, where only a reason string has a meaning.
-    pub fn reason_string(&mut self) -> Result<Option<&'a str>, Violation> {
+    pub fn reason_string(&mut self) -> Result<Option<&'a str>, Fault<'a>> {
         let mut text = None;
         self.properties(|id, value| {
             if id != id::REASON_STRING {

@@ -264,8 +264,9 @@ impl Position {
         later.0 - self.0 < Self::PACKET_IDS
     }
 
+    /// The first position from this one on that has the packet id `id`.
     #[inline]
-    fn first_using(self, id: PacketId) -> Self {
+    pub fn first_using(self, id: PacketId) -> Self {
         let ahead = u64::from(id.get()) + Self::PACKET_IDS - u64::from(self.packet_id().get());
         Self(self.0 + ahead % Self::PACKET_IDS)
     }

@@ -1,6 +1,6 @@
 //! MQTT's data types as bytes: integers, strings and binary data.
 
-use crate::{PacketId, Reason, Violation};
+use crate::{Fault, PacketId, Reason, Violation};
 
 /// The largest packet size to announce or accept. It is the largest Remaining Length: the
 /// standard allows five bytes more in all, but widely used clients refuse a larger figure.
@@ -14,6 +14,8 @@ pub(crate) const MAX_FIELD_LEN: usize = u16::MAX as usize;
 const MAX_LIST_LEN: u32 = 65_535;
 
 pub(crate) const CONTAINS_NUL: Violation = Violation::malformed("a string contains U+0000");
+pub(crate) const PADDED_VARINT: Violation =
+    Violation::malformed("a variable byte integer is not in its shortest form"); // [MQTT-1.5.5-1]
 const TRUNCATED: Violation = Violation::malformed("the packet ends in the middle of a field");
 
 /// The part of a packet that has not been read yet.
@@ -61,8 +63,8 @@ impl<'a> Reader<'a> {
     #[inline]
     pub fn varint(&mut self) -> Result<u32, Violation> {
         let (value, rest) = split_varint(self.0)?.ok_or(TRUNCATED)?;
-        self.0 = rest;
-        Ok(value)
+        let len = std::mem::replace(&mut self.0, rest).len() - rest.len();
+        if len > varint_len(value as usize) { Err(PADDED_VARINT) } else { Ok(value) }
     }
 
     pub fn bool(&mut self) -> Result<bool, Violation> {
@@ -86,35 +88,57 @@ impl<'a> Reader<'a> {
     }
 
     pub fn string(&mut self) -> Result<&'a str, Violation> {
-        let bytes = self.binary()?;
-        if bytes.contains(&0) {
-            return Err(CONTAINS_NUL); // [MQTT-1.5.4-2]
-        }
-        utf8(bytes)
+        string(self.binary()?)
     }
 
-    /// Reads one or more items up to the end of the packet. An item can be eight times the size of
+    /// Like [`Self::string`], and an error names the `field`.
+    ///
+    /// If its length is wrong, the field takes in the next one, which may be a password. So an error
+    /// quotes it only up to the first control character, as which the next field's length begins.
+    pub fn string_in(&mut self, field: &'static str) -> Result<&'a str, Fault<'a>> {
+        let bytes = self.binary().map_err(|why| why.in_field(field))?;
+        let quoted = || bytes.split_inclusive(u8::is_ascii_control).next().unwrap_or_default();
+        string(bytes).map_err(|why| why.in_text(field, quoted()))
+    }
+
+    /// Reads the reason code of a packet of this `kind`.
+    #[inline]
+    pub fn reason(&mut self, kind: u8) -> Result<Reason, Fault<'a>> {
+        let code = self.u8()?;
+        Reason::decode(code, kind).map_err(|why| why.in_byte("reason code", code))
+    }
+
+    /// Reads items up to the end of the packet. An item can be eight times the size of
     /// its bytes, so they are checked and counted first, and no more than that is allocated.
+    /// `if_empty` is the error for no items, unless that is allowed.
     pub fn list<T>(
         &mut self,
-        if_empty: &'static str,
-        read: impl Fn(&mut Self) -> Result<T, Violation>,
-    ) -> Result<Vec<T>, Violation> {
+        if_empty: Option<&'static str>,
+        read: impl Fn(&mut Self) -> Result<T, Fault<'a>>,
+    ) -> Result<Vec<T>, Fault<'a>> {
         let (mut ahead, mut count) = (*self, 0u32);
         while !ahead.is_empty() {
             read(&mut ahead)?;
             count += 1;
             if count > MAX_LIST_LEN {
                 let detail = "the packet has more than 65,535 topic filters";
-                return Err(Violation::new(Reason::QuotaExceeded, detail));
+                return Err(Violation::new(Reason::QuotaExceeded, detail).into());
             }
         }
-        let mut items = Vec::with_capacity(nonzero(count, if_empty)? as usize);
+        if_empty.map_or(Ok(count), |detail| nonzero(count, detail))?;
+        let mut items = Vec::with_capacity(count as usize);
         while !self.is_empty() {
             items.push(read(self)?);
         }
         Ok(items)
     }
+}
+
+fn string(bytes: &[u8]) -> Result<&str, Violation> {
+    if bytes.contains(&0) {
+        return Err(CONTAINS_NUL); // [MQTT-1.5.4-2]
+    }
+    utf8(bytes)
 }
 
 /// Refuses surrogates and overlong forms [MQTT-1.5.4-1], and keeps a byte order mark [MQTT-1.5.4-3].
@@ -135,12 +159,6 @@ pub(crate) fn split_varint(bytes: &[u8]) -> Result<Option<(u32, &[u8])>, Violati
     for index in 0..4 {
         let Some(&byte) = bytes.get(index) else { return Ok(None) };
         value |= u32::from(byte & 0x7F) << (7 * index);
-        if byte == 0 && index > 0 {
-            // [MQTT-1.5.5-1]
-            return Err(Violation::malformed(
-                "a variable byte integer is not in its shortest form",
-            ));
-        }
         if byte < 0x80 {
             return Ok(Some((value, &bytes[index + 1..])));
         }

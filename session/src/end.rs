@@ -5,7 +5,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use futures_channel::oneshot::Canceled;
-use keelmq_protocol::{Reason, Violation};
+use keelmq_protocol::{Fault, Reason, Violation};
 
 pub(crate) const TAKEN_OVER: Violation =
     Violation::new(Reason::SessionTakenOver, "another connection has this client id now");
@@ -55,12 +55,13 @@ impl End {
     }
 
     /// Writes the connection's one log line. `client` is `None` until it has sent a valid CONNECT.
-    pub(crate) fn log(&self, client: Option<&str>, peer: SocketAddr) {
+    /// Until it is logged in, `user` is only what it has claimed.
+    pub(crate) fn log(&self, client: Option<&str>, user: Option<&str>, peer: SocketAddr) {
         if let Self::Lost(error) = self
             && error.kind() == io::ErrorKind::InvalidData
         {
             let detail = error.to_string();
-            return tracing::warn!(client, %peer, detail, "closed: the transport failed");
+            return tracing::warn!(client, user, %peer, detail, "closed: the transport failed");
         }
         let Self::Closed(reason, detail) = self else {
             let cause = if let Self::Lost(error) = self { Some(error.to_string()) } else { None };
@@ -72,7 +73,7 @@ impl End {
             Reason::SessionTakenOver | Reason::KeepAliveTimeout | Reason::UseAnotherServer => {
                 tracing::info!(client, %peer, %code, "closed: {reason}");
             }
-            _ => tracing::warn!(client, %peer, %code, detail, "closed: {reason}"),
+            _ => tracing::warn!(client, user, %peer, %code, detail, "closed: {reason}"),
         }
     }
 }
@@ -81,6 +82,13 @@ impl From<Violation> for End {
     #[cold]
     fn from(violation: Violation) -> Self {
         Self::closed(violation.reason, violation.detail)
+    }
+}
+
+impl From<Fault<'_>> for End {
+    #[cold]
+    fn from(fault: Fault<'_>) -> Self {
+        Self::closed(fault.violation.reason, fault.to_string())
     }
 }
 

@@ -23,8 +23,12 @@ pub const NO_SUCH_METHOD: Violation = Violation::new(
 /// Finds out who is behind one new connection. It remembers the check that has passed, for
 /// [`Self::admit`].
 pub trait Verifier: ScramServer {
-    /// The client id in the client's certificate, if its listener takes the id from there.
-    fn certified_client_id(&self) -> Result<Option<&str>, Violation>;
+    /// Takes note of a CONNECT, and returns the client id that it is checked under: its own, or the
+    /// one in its certificate. That is empty if the broker has to assign one.
+    fn client_id<'a>(&'a mut self, connect: &Connect<'a>) -> Result<&'a str, End>;
+
+    /// The user name that the client has given, in any way and whether or not it is true.
+    fn claimed_user(&self) -> Option<&str>;
 
     /// Takes the user name from the client's certificate. Returns `false` if its listener does not
     /// log clients in that way.
@@ -38,7 +42,8 @@ pub trait Verifier: ScramServer {
     /// client is still there.
     fn poll_password_check(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Violation>>;
 
-    /// Lets the client in, unless a reload since the check has withdrawn its login.
+    /// Lets the client in, unless a reload since the check has withdrawn its login. The principal
+    /// has another client id if the listener takes that from the user name.
     fn admit(&mut self, client_id: Arc<str>) -> Result<Admission, End>;
 }
 

@@ -26,6 +26,7 @@ pub struct Settings {
     pub max_subscriptions: usize,
     /// `max_sessions`, `max_total_subscriptions`, `max_retained_topics` and `max_delayed_messages`.
     pub caps: Tally,
+    pub queue_qos0: bool,
     pub max_inflight: u16,
     pub receive_maximum: u16,
     pub max_send_buffer: usize,

@@ -1,5 +1,6 @@
 //! Who owns a session. The store keeps this and compares users. The host decides what it permits.
 
+use std::path::{self, Path};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,22 @@ pub enum Scope {
     AclFile(String),
     /// The valid patterns that its token has granted.
     Topics { publish: Vec<String>, subscribe: Vec<String> },
+    /// The session is imported, and its owner is unknown. It belongs to whoever resumes it first,
+    /// and that client's ACL decides which of its messages are delivered.
+    Unclaimed,
+}
+
+impl Identity {
+    pub fn is_unclaimed(&self) -> bool {
+        self.scope.as_deref() == Some(&Scope::Unclaimed)
+    }
+}
+
+impl Scope {
+    pub fn acl_file(path: &Path) -> Self {
+        let path = path::absolute(path).unwrap_or_else(|_| path.into());
+        Self::AclFile(path.to_string_lossy().into())
+    }
 }
 
 /// Someone who publishes or receives.

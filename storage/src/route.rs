@@ -161,7 +161,7 @@ pub enum RouteChange<'a> {
 /// The sessions of one shard that queue the messages of a pattern.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queues {
-    /// They take QoS 1 and 2, and what this lifts to it.
+    /// They take QoS 1 and 2, and what this lifts into their queues.
     pub lift: Lift,
     /// Of their number. A route thus changes only when that has doubled or halved.
     log2: u8,

@@ -60,7 +60,7 @@ pub(crate) fn session_weight(client_id: &str, identity: &Identity) -> u64 {
         Some(Scope::Topics { publish, subscribe }) => {
             publish.iter().chain(subscribe).map(String::len).sum()
         }
-        Some(Scope::AclFile(_)) | None => 0,
+        Some(Scope::AclFile(_) | Scope::Unclaimed) | None => 0,
     };
     let bytes = client_id.len() + identity.user.as_deref().map_or(0, str::len) + scope_bytes;
     (1 + bytes / SESSION_BYTES) as u64

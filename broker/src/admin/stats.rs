@@ -107,7 +107,7 @@ impl Rpc for ReadStats {
     type Answer = NodeStats;
 
     async fn answer(self, node: &Node) -> NodeStats {
-        let Statistics { totals, traffic, latency } = node.worker_statistics().await;
+        let Statistics { totals, traffic, latency, .. } = node.worker_statistics().await;
         let volume = checkpoint::volume(&node.data_dir).ok().filter(|it| it.total_bytes < u64::MAX);
         NodeStats {
             node: node.name.clone(),

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroU32;
 
-use argon2::{Argon2, Params, PasswordHash, PasswordHasher, PasswordVerifier};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use argon2::{Algorithm, Argon2, MIN_SALT_LEN, Params, PasswordHasher, Version};
+use base64::prelude::{BASE64_STANDARD, BASE64_STANDARD_NO_PAD, Engine};
 use ring::{digest, pbkdf2};
 use subtle::ConstantTimeEq;
 
@@ -11,6 +11,9 @@ use super::scram_credential::ScramCredential;
 
 /// Bounds the memory of a login, as Argon2 takes what its hash asks for.
 const MAX_ARGON2_KIB: u32 = 256 << 10;
+
+/// A shorter hash has been cut short.
+const MIN_ARGON2_BYTES: usize = 10;
 
 #[derive(PartialEq)]
 pub enum Hash {
@@ -24,7 +27,11 @@ pub enum Hash {
         salt: Vec<u8>,
         hash: Vec<u8>,
     },
-    Argon2id(Box<str>),
+    Argon2id {
+        params: Box<Params>,
+        salt: Vec<u8>,
+        hash: Vec<u8>,
+    },
     Scram(Box<ScramCredential>),
 }
 
@@ -40,16 +47,18 @@ impl Hash {
             ["", "7", iterations, salt, hash] => (iterations.parse().ok())
                 .zip(decode(salt).zip(sha512(hash)))
                 .map(|(iterations, (salt, hash))| Self::Pbkdf2 { iterations, salt, hash }),
-            ["", "argon2id", ..] => match argon2_kib(text) {
-                Some(kib) if kib > MAX_ARGON2_KIB => {
-                    return Err("the hash asks for more than 256 MiB of memory");
+            ["", "argon2id", "v=19", costs, salt, hash] => {
+                match parse_argon2id(costs, salt, hash) {
+                    Some(Self::Argon2id { params, .. }) if params.m_cost() > MAX_ARGON2_KIB => {
+                        return Err("the hash asks for more than 256 MiB of memory");
+                    }
+                    hash => hash,
                 }
-                kib => kib.map(|_| Self::Argon2id(text.into())),
-            },
+            }
             ["SCRAM-SHA-256", salting, keys] => ScramCredential::parse(salting, keys)
                 .map(|credential| Self::Scram(credential.into())),
-            ["", "6" | "7", ..] | ["SCRAM-SHA-256", ..] => None,
-            _ => return Err("the password is not a known hash; set it with keelmq passwd"),
+            ["", "6" | "7" | "argon2id", ..] | ["SCRAM-SHA-256", ..] => None,
+            _ => return Err("the password is not a known hash"),
         };
         hash.ok_or("the hash is damaged or cut short")
     }
@@ -59,8 +68,9 @@ impl Hash {
         match self {
             Self::Sha512 { .. } => "sha512".into(),
             Self::Pbkdf2 { iterations, .. } => format!("pbkdf2 {iterations}"),
-            // Without the salt and the hash.
-            Self::Argon2id(text) => text.rsplitn(3, '$').last().unwrap_or_default().into(),
+            Self::Argon2id { params, .. } => {
+                format!("argon2id {} {} {}", params.m_cost(), params.t_cost(), params.p_cost())
+            }
             Self::Scram(it) => format!("scram {} {}", it.iterations, it.salt.len()),
         }
     }
@@ -78,7 +88,13 @@ impl Hash {
                 pbkdf2::verify(pbkdf2::PBKDF2_HMAC_SHA512, *iterations, salt, password, hash)
                     .is_ok()
             }
-            Self::Argon2id(text) => Argon2::default().verify_password(password, &**text).is_ok(),
+            Self::Argon2id { params, salt, hash } => {
+                let argon2 =
+                    Argon2::new(Algorithm::Argon2id, Version::V0x13, Params::clone(params));
+                let mut found = vec![0; hash.len()];
+                argon2.hash_password_into(password, salt, &mut found).is_ok()
+                    && found.ct_eq(hash).into()
+            }
             Self::Scram(credential) => credential.verify(password),
         }
     }
@@ -90,8 +106,11 @@ pub fn argon2id(password: &[u8]) -> std::io::Result<String> {
     Ok(hash.to_string())
 }
 
-fn argon2_kib(text: &str) -> Option<u32> {
-    let parsed =
-        PasswordHash::new(text).ok().filter(|it| it.salt.is_some() && it.hash.is_some())?;
-    Params::try_from(&parsed).ok().map(|params| params.m_cost())
+/// The library's own parser takes no salt over 48 bytes, and Mosquitto's have 64.
+fn parse_argon2id(costs: &str, salt: &str, hash: &str) -> Option<Hash> {
+    let decode = |text: &str| BASE64_STANDARD_NO_PAD.decode(text).ok();
+    let (salt, hash) = (decode(salt).filter(|it| it.len() >= MIN_SALT_LEN)?, decode(hash)?);
+    let cost = |name: &str| costs.split(',').find_map(|it| it.strip_prefix(name)?.parse().ok());
+    let params = Params::new(cost("m=")?, cost("t=")?, cost("p=")?, Some(hash.len())).ok()?;
+    (hash.len() >= MIN_ARGON2_BYTES).then(|| Hash::Argon2id { params: params.into(), salt, hash })
 }

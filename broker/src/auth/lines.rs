@@ -1,5 +1,7 @@
 //! The lines of a password or ACL file, whichever editor has saved it.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::error::{Cause, Error};
@@ -10,11 +12,18 @@ pub fn load<T>(
     path: &Path,
     parse: impl FnOnce(&[u8]) -> Result<T, BadLine>,
 ) -> Result<T, Error> {
-    let bytes = std::fs::read(path).map_err(|cause| Error::file(key, path, cause))?;
+    let bytes = read(path).map_err(|cause| Error::file(key, path, cause))?;
     if split(&bytes).all(|line| content(line) == Ok(None)) {
         tracing::warn!(file = ?path, "{key} has no entries, so it allows nothing");
     }
     parse(&bytes).map_err(|bad| bad.in_file(path))
+}
+
+/// Waits while `keelmq passwd` changes the file. A file system without locks is no reason to fail.
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    _ = file.lock_shared();
+    file.read_to_end(&mut bytes).map(|_| bytes)
 }
 
 #[derive(Debug)]

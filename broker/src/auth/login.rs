@@ -159,6 +159,11 @@ impl AuthPolicy {
 
     /// A page from another site must not get in only by running in the right person's browser.
     fn review_origin(&self, login: &Login, listener: &Listener) -> Result<(), Violation> {
+        // Without strict_origins, the origin of a page on loopback or the listener's host is not kept.
+        if listener.strict_origins && !login.listener.strict_origins {
+            let detail = "the listener has strict_origins now; connect again";
+            return Err(Violation::new(Reason::ServerBusy, detail));
+        }
         let Some(origin) = &login.foreign_origin else { return Ok(()) };
         let comes_with_browser = match login.proof {
             Proof::Anonymous => !self.config.is_open_to_anyone(listener),
@@ -166,6 +171,9 @@ impl AuthPolicy {
             _ => false,
         };
         let is_listed = listener.origins.iter().any(|it| it.eq_ignore_ascii_case(origin));
+        if listener.strict_origins && !is_listed {
+            return Err(not_authorized("the page's site has left origins (strict_origins)"));
+        }
         if comes_with_browser && !is_listed { Err(FOREIGN_PAGE) } else { Ok(()) }
     }
 

@@ -5,6 +5,7 @@
 mod acl;
 mod answer;
 mod checks;
+mod client_id;
 mod decoy;
 mod decoy_secret;
 mod failures;

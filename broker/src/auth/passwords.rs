@@ -42,7 +42,12 @@ impl Passwords {
         let Self { mut accounts, mut samples, .. } = Self::default();
         lines::each(bytes, |line| {
             let (user, hash) = split_entry(line).ok_or("a line is USER:HASH")?;
-            let hash = Hash::parse(hash)?;
+            let hash = Hash::parse(hash).map_err(|problem| {
+                format!(
+                    "{problem}. To mend this line, run `keelmq passwd FILE USER` with this file and \
+                     the user {user:?}, and enter that user's password"
+                )
+            })?;
             let known = previous.and_then(|it| it.get(user)).filter(|known| known.hash == hash);
             let new = || Arc::new(Account { user: user.into(), hash, proven: OnceLock::new() });
             let account = known.cloned().unwrap_or_else(new);

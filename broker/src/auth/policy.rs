@@ -61,8 +61,7 @@ impl AuthPolicy {
         }
         let load_acl = |path: &PathBuf| lines::load("auth.acl_file", path, Acl::parse);
         let listener_acls = of_listeners.flat_map(|auth| &auth.acl_file).map(|path| {
-            let name = std::path::absolute(path).unwrap_or_else(|_| path.clone());
-            let scope = Arc::new(Scope::AclFile(name.to_string_lossy().into()));
+            let scope = Arc::new(Scope::acl_file(path));
             Ok(ListenerAcl { path: path.clone(), scope, acl: load_acl(path)? })
         });
         Ok(Self {
@@ -94,8 +93,8 @@ impl AuthPolicy {
         }
     }
 
-    /// A stored session may name an ACL file that is no longer in use. Its queue then takes every
-    /// message, and the ACL of its next connection decides which are delivered.
+    /// A stored session may name an ACL file that is no longer in use, or be unclaimed. Its queue
+    /// then takes every message, and the ACL of its next connection decides which are delivered.
     pub(super) fn acl_of(&self, scope: Option<&Scope>) -> Option<&Acl> {
         let Some(scope) = scope else { return self.acl.as_ref() };
         self.listener_acls.iter().find(|it| *it.scope == *scope).map(|it| &it.acl)

@@ -90,6 +90,6 @@ fn claimed(scope: &Scope, access: Access) -> &[String] {
     match (scope, access) {
         (Scope::Topics { subscribe, .. }, Access::Read) => subscribe,
         (Scope::Topics { publish, .. }, Access::Write) => publish,
-        (Scope::AclFile(_), _) => &[],
+        (Scope::AclFile(_) | Scope::Unclaimed, _) => &[],
     }
 }

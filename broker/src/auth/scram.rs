@@ -77,7 +77,7 @@ impl Challenge {
             return None;
         }
 
-        let user = name.replace("=2C", ",").replace("=3D", "=");
+        let user = unescape(name);
         let account = passwords.get(&user).cloned();
         // Made for every user, so that the time does not tell either.
         let sample = passwords.scram_sample(decoys, &user);
@@ -91,6 +91,15 @@ impl Challenge {
         let expected = format!("c={header},r={theirs}{ours}");
         Some((Self { account, expected, transcript: format!("{bare},{answer}") }, answer))
     }
+}
+
+/// The user that a client's first message names.
+pub fn claimed_user(message: &[u8]) -> Option<String> {
+    text(message)?.split(',').nth(2)?.strip_prefix("n=").map(unescape)
+}
+
+fn unescape(name: &str) -> String {
+    name.replace("=2C", ",").replace("=3D", "=")
 }
 
 fn text(message: &[u8]) -> Option<&str> {

@@ -10,14 +10,15 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use keelmq_protocol::{Connect, Reason, Violation};
 use keelmq_session::end::End;
-use keelmq_session::login::{self, Admission, ScramServer, Verifier};
+use keelmq_session::login::{self, Admission, SCRAM, ScramServer, Verifier};
 use keelmq_storage::identity::Principal;
 
+use super::client_id;
 use super::login::{Authenticated, Login, Proof};
 use super::passwords::Account;
 use super::policy::AuthPolicy;
 use super::refusal::{FOREIGN_PAGE, WRONG_PASSWORD, not_authorized};
-use super::scram::Challenge;
+use super::scram::{self, Challenge};
 use crate::config::{CertificateName, Credentials, Listener};
 use crate::transport::{Certificate, ClientStream};
 
@@ -33,6 +34,7 @@ pub struct ConnectVerifier {
     peer: SocketAddr,
     certificate: Option<Box<Certificate>>,
     foreign_origin: Option<Box<str>>,
+    claimed_user: Option<Box<str>>,
     scram: ScramExchange,
     password_check: Option<LocalBoxFuture<'static, Result<Authenticated, Violation>>>,
     authenticated: Option<Authenticated>,
@@ -72,6 +74,7 @@ impl ConnectVerifier {
             peer: client.peer,
             certificate: client.certificate.take(),
             foreign_origin: client.foreign_origin.take(),
+            claimed_user: None,
             scram: ScramExchange::default(),
             password_check: None,
             authenticated: None,
@@ -96,8 +99,20 @@ impl ConnectVerifier {
 }
 
 impl Verifier for ConnectVerifier {
-    fn certified_client_id(&self) -> Result<Option<&str>, Violation> {
-        self.certified(self.listener.client_id_from())
+    fn client_id<'a>(&'a mut self, connect: &Connect<'a>) -> Result<&'a str, End> {
+        self.claimed_user = match (self.certified(self.listener.user_from())?, connect.auth_method)
+        {
+            (None, Some(SCRAM)) => connect.auth_data.and_then(scram::claimed_user).map(Box::from),
+            (certified, _) => certified.or(connect.username).map(Box::from),
+        };
+        let id = self.certified(self.listener.client_id_from())?.unwrap_or(connect.client_id);
+        let policy = self.policy.get();
+        client_id::check(&policy.config.auth, policy.current(&self.listener)?, id)?;
+        Ok(id)
+    }
+
+    fn claimed_user(&self) -> Option<&str> {
+        self.claimed_user.as_deref()
     }
 
     fn check_certificate(&mut self) -> Result<bool, Violation> {
@@ -137,13 +152,19 @@ impl Verifier for ConnectVerifier {
             certificate: self.certificate.take(),
             foreign_origin: self.foreign_origin.take(),
         };
-        self.policy.get().admit(&mut login).map_err(|why| match &login.foreign_origin {
+        let policy = self.policy.get();
+        policy.admit(&mut login).map_err(|why| match &login.foreign_origin {
             Some(origin) if why == FOREIGN_PAGE => {
                 End::closed(why.reason, format!("{}: {origin:.200}", why.detail))
             }
             _ => why.into(),
         })?;
-        let principal = Principal { client_id, identity: login.identity.clone() };
+        let (auth, listener) = (&policy.config.auth, policy.current(&self.listener)?);
+        let from_user = client_id::from_user(auth, listener, &login.identity, self.claimed_user())?;
+        let principal = Principal {
+            client_id: from_user.unwrap_or(client_id),
+            identity: login.identity.clone(),
+        };
         let (policy, scram) = (self.policy.clone(), ScramExchange::default());
         Ok(Admission { principal, login: Box::new(ActiveLogin { policy, login, scram }), lifetime })
     }

@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 
 use super::authenticator::Authenticator;
 use super::error::Mistakes;
+use super::listener::Listener;
+use super::root::Config;
 use super::value::{DAY, FilePath, HOUR, Period};
 
 /// Who may connect, and what they may do.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Auth {
@@ -29,6 +31,12 @@ pub struct Auth {
     pub check_subscriptions: bool,
     /// Whether a client may take the session of another user by presenting its client id.
     pub allow_takeover_across_users: bool,
+    /// Whether a client's user name replaces its client id. A client without a name is refused.
+    pub client_id_from_user: bool,
+    /// If there are any, a client is refused unless its client id starts with one of them.
+    pub client_id_prefixes: Vec<String>,
+    /// Whether a client may leave its client id empty, and be given one.
+    pub allow_empty_client_id: bool,
     pub jwt: Option<Jwt>,
     pub http: Option<HttpAuth>,
     /// An embedding program's own check. It is asked first, unless a certificate names the user.
@@ -51,6 +59,10 @@ pub struct ListenerAuth {
     pub acl_file: Option<PathBuf>,
     /// The ways to log in that this listener accepts. Default: all that are configured.
     pub methods: Option<Vec<Method>>,
+    /// Whether a client's user name replaces its client id. A client without a name is refused.
+    pub client_id_from_user: Option<bool>,
+    /// Whether a client may leave its client id empty, and be given one.
+    pub allow_empty_client_id: Option<bool>,
 }
 
 /// A way to log in.
@@ -118,10 +130,38 @@ pub struct HttpAuth {
     pub cache_entries: usize,
 }
 
+impl Default for Auth {
+    fn default() -> Self {
+        Self {
+            allow_anonymous: None,
+            password_file: None,
+            acl_file: None,
+            check_subscriptions: false,
+            allow_takeover_across_users: false,
+            client_id_from_user: false,
+            client_id_prefixes: Vec::new(),
+            allow_empty_client_id: true,
+            jwt: None,
+            http: None,
+            authenticator: None,
+        }
+    }
+}
+
+impl Config {
+    /// Whether the user names of this listener's clients are checked. If not, all are anonymous.
+    pub fn checks_user_names(&self, listener: &Listener) -> bool {
+        self.has_login(listener) || listener.user_from().is_some()
+    }
+}
+
 impl Auth {
     pub(super) fn check(&self, mistakes: &mut Mistakes) {
         if let Some(Jwt { secret_file: None, key_file: None, jwks_file: None, .. }) = self.jwt {
             mistakes.add("auth.jwt", "needs secret_file, key_file or jwks_file");
+        }
+        if self.client_id_prefixes.iter().any(String::is_empty) {
+            mistakes.add("auth.client_id_prefixes", "has an empty prefix, which any client id has");
         }
         if let Some(http) = &self.http {
             mistakes.check("auth.http.url", http.uri());

@@ -35,6 +35,8 @@ pub struct Limits {
     #[schemars(range(min = 1, max = 1_000_000_000_000_u64))]
     pub max_queue_messages: Option<u64>,
     pub queue_overflow: QueueOverflow,
+    /// Whether persistent sessions queue their QoS 0 messages too, and so get them after an absence.
+    pub queue_qos0: bool,
     /// Caps the unacknowledged messages on their way to one subscriber.
     #[schemars(range(min = 1, max = 65_535))]
     pub max_inflight: u16,
@@ -131,6 +133,7 @@ impl Default for Limits {
             max_queue_size: u64::MAX,
             max_queue_messages: None,
             queue_overflow: QueueOverflow::DropOldest,
+            queue_qos0: false,
             max_inflight: 1024,
             receive_maximum: 1024,
             max_send_buffer: 16 << 20,
@@ -141,7 +144,7 @@ impl Default for Limits {
             max_sessions: None,
             max_retained_topics: 100_000_000,
             max_delayed_messages: 100_000_000,
-            max_topic_depth: 128,
+            max_topic_depth: 256,
             max_topic_aliases: 64,
             connect_timeout: Duration::from_secs(10),
             max_keep_alive: None,

@@ -63,7 +63,7 @@ impl Default for Config {
 
 impl Config {
     /// Whether a client may connect to this listener without credentials.
-    pub(crate) fn allows_anonymous(&self, listener: &Listener) -> bool {
+    pub fn allows_anonymous(&self, listener: &Listener) -> bool {
         let by_default =
             || !self.has_login(listener) && (listener.is_local() || listener.demands_certificate());
         listener.auth.allow_anonymous.or(self.auth.allow_anonymous).unwrap_or_else(by_default)

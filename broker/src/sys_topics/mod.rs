@@ -11,15 +11,22 @@ use keelmq_storage::message::{Message, Parts};
 use keelmq_storage::request::Request;
 
 use self::load::Load;
+use crate::machine_memory::resident_bytes;
 use crate::node::Node;
 use crate::worker::LocalWorker;
 
-const LOADS: [(&str, Counter); 5] = [
-    ("messages/received", Counter::PacketsReceived),
-    ("messages/sent", Counter::PacketsSent),
-    ("bytes/received", Counter::BytesReceived),
-    ("bytes/sent", Counter::BytesSent),
-    ("connections", Counter::Connections),
+type Count = fn(&Statistics) -> u64;
+
+const LOADS: [(&str, Count); 9] = [
+    ("messages/received", |it| it.traffic[Counter::PacketsReceived]),
+    ("messages/sent", |it| it.traffic[Counter::PacketsSent]),
+    ("bytes/received", |it| it.traffic[Counter::BytesReceived]),
+    ("bytes/sent", |it| it.traffic[Counter::BytesSent]),
+    ("publish/received", |it| it.traffic[Counter::PublishesReceived]),
+    ("publish/sent", |it| it.traffic[Counter::PublishesSent]),
+    ("publish/dropped", |it| it.totals.drops.total()),
+    ("sockets", |it| it.traffic[Counter::Connections]),
+    ("connections", |it| it.traffic[Counter::Connects]),
 ];
 
 /// Has the first worker publish every `interval`, unless that is zero.
@@ -32,6 +39,7 @@ pub fn start(node: &Arc<Node>, interval: Duration) {
 
 async fn publish(node: &Node, worker: &LocalWorker, interval: Duration) {
     let (mut loads, mut sampled) = (LOADS.map(|_| Load::default()), Instant::now());
+    let mut peak_bytes = 0;
     loop {
         let mut statistics = node.worker_statistics().await;
         // A node of a cluster cannot always reach the shards.
@@ -42,8 +50,13 @@ async fn publish(node: &Node, worker: &LocalWorker, interval: Duration) {
         statistics.totals.add(&stored);
         let elapsed = std::mem::replace(&mut sampled, Instant::now()).elapsed();
         let mut values = values(node, &statistics);
-        for ((name, counter), load) in LOADS.into_iter().zip(&mut loads) {
-            load.sample(statistics.traffic[counter], elapsed);
+        if let Some(bytes) = resident_bytes() {
+            peak_bytes = bytes.max(peak_bytes);
+            values.push(entry("heap/current", &bytes.to_string()));
+            values.push(entry("heap/maximum", &peak_bytes.to_string()));
+        }
+        for ((name, count), load) in LOADS.into_iter().zip(&mut loads) {
+            load.sample(count(&statistics), elapsed);
             values.extend(load.averages().map(|(minutes, average)| {
                 entry(&format!("load/{name}/{minutes}min"), &format!("{average:.2}"))
             }));
@@ -55,22 +68,33 @@ async fn publish(node: &Node, worker: &LocalWorker, interval: Duration) {
     }
 }
 
-fn values(node: &Node, Statistics { totals, traffic, .. }: &Statistics) -> Vec<Message> {
+fn values(node: &Node, statistics: &Statistics) -> Vec<Message> {
+    let Statistics { totals, traffic, unsent_bytes, .. } = statistics;
+    let connected = node.shared.registry.connections() as u64;
     let counts = [
         ("clients/total", totals.sessions),
         ("clients/maximum", node.shared.registry.peak() as u64),
-        ("clients/connected", node.shared.registry.connections() as u64),
+        ("clients/connected", connected),
+        ("clients/active", connected),
         ("clients/disconnected", totals.sessions_away),
+        ("clients/inactive", totals.sessions_away),
         ("clients/expired", totals.expired),
         ("messages/received", traffic[Counter::PacketsReceived]),
         ("messages/sent", traffic[Counter::PacketsSent]),
         ("messages/stored", totals.queued + totals.retained),
+        ("store/messages/count", totals.queued + totals.retained),
+        ("store/messages/bytes", totals.queued_bytes),
+        ("packet/out/bytes", *unsent_bytes),
+        ("connections/socket/count", traffic[Counter::Connections]),
+        ("publish/bytes/received", traffic[Counter::PayloadBytesReceived]),
+        ("publish/bytes/sent", traffic[Counter::PayloadBytesSent]),
         ("bytes/received", traffic[Counter::BytesReceived]),
         ("bytes/sent", traffic[Counter::BytesSent]),
         ("publish/messages/received", traffic[Counter::PublishesReceived]),
         ("publish/messages/sent", traffic[Counter::PublishesSent]),
         ("publish/messages/dropped", totals.drops.total()),
         ("subscriptions/count", totals.subscriptions),
+        ("shared_subscriptions/count", totals.group_members),
         ("retained messages/count", totals.retained),
     ];
     let mut values = vec![

@@ -22,6 +22,7 @@ fn settings(Config { limits, auth, streams, cluster, .. }: &Config) -> Settings 
         max_topic_aliases: limits.max_topic_aliases,
         max_subscriptions: limits.max_subscriptions,
         caps: limits.caps(),
+        queue_qos0: limits.queue_qos0,
         max_inflight: limits.max_inflight,
         receive_maximum: limits.receive_maximum,
         max_send_buffer: limits.max_send_buffer,

@@ -91,6 +91,43 @@ fn passwd_replaces_nothing_but_a_regular_file() {
     assert!(!setup.path("passwd").is_file());
 }
 
+#[test]
+fn passwd_changes_a_file_that_is_mounted_from_inside_and_outside() {
+    let setup = Setup::new("");
+    assert!(setup.passwd(&["ann"], "any\n").status.success());
+    setup.write("mounted", "");
+    // The last command sees the file as a container that is running would.
+    let script = "mount --bind passwd mounted && echo any | \"$0\" passwd mounted bob && \
+                  echo any | \"$0\" passwd passwd cyd && cut -d: -f1 mounted";
+    let mut unshare = crate::harness::command("unshare");
+    unshare.args(["--map-root-user", "--mount", "sh", "-c", script, env!("CARGO_BIN_EXE_keelmq")]);
+    let output = unshare.current_dir(setup.path("")).output().unwrap();
+    assert_eq!(output.stdout, b"ann\nbob\ncyd\n", "{output:?}");
+}
+
+#[tokio::test]
+async fn an_argon2id_hash_with_a_salt_of_64_bytes_logs_its_user_in() {
+    let setup = Setup::new(USERS);
+    // From the reference implementation, with Mosquitto's costs and lengths.
+    setup.write("passwd", "ann:$argon2id$v=19$m=47104,t=1,p=1$c2FsdHNhbHRzYWx0c2FsdHNhbHRzYWx0c2FsdHNhbHRzYWx0c2FsdHNhbHRzYWx0c2FsdHNhbHRzYWx0c2FsdA$UCwdDW/Mws3EXBmdpiqSLksEuM8mRJdKD4iWoVINqN8/nQMlGBlfdxWhD/1WQmsicoZTJRHEtMVH+z9Fq0V1mw");
+    let broker = setup.start().await;
+    assert_eq!(code(&broker, anonymous("").login("ann", "other")).await, WRONG_PASSWORD);
+    assert_eq!(code(&broker, anonymous("").login("ann", "secret")).await, 0);
+}
+
+#[tokio::test]
+async fn a_wrong_login_is_logged_with_its_user_name_and_without_its_password() {
+    let broker = setup(USERS, "").start().await;
+    for name in ["ann", "nobody"] {
+        assert_eq!(code(&broker, anonymous("pump").login(name, "hunter2")).await, WRONG_PASSWORD);
+        let line = broker.logged(&[&format!("\"user\":\"{name}\"")]).await;
+        assert!(
+            line.has_all(&["pump", "password is wrong"]) && !line.text.contains("hunter2"),
+            "{line:?}"
+        );
+    }
+}
+
 #[tokio::test]
 async fn untidy_files_read_as_clean_ones() {
     for ending in ["\r\n", "\r", " \t\n\n\t"] {
@@ -117,7 +154,11 @@ async fn a_bad_line_is_named_and_no_password_is_quoted() {
     let greedy =
         "$argon2id$v=19$m=4000000,t=2,p=1$c29tZXNhbHQ$nf65EOgLrQMR/uIPnA4rEsF5h7TKyQwu9U1bMCHGi/4";
     for (file, text, complaint) in [
-        ("passwd", "ann:hunter2", "passwd:3: the password is not a known hash"),
+        (
+            "passwd",
+            "ann:hunter2",
+            "passwd:3: the password is not a known hash. To mend this line, run `keelmq passwd FILE USER` with this file and the user \"ann\"",
+        ),
         ("passwd", "hunter2", "passwd:3: a line is USER:HASH"),
         ("passwd", "ann:$7$101$AAAA$AAAA", "passwd:3: the hash is damaged"),
         ("passwd", &format!("ann:{greedy}"), "passwd:3: the hash asks for more than 256 MiB"),

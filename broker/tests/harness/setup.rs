@@ -85,7 +85,8 @@ impl Setup {
 
     /// The address of the listener at `index` in the config.
     pub fn address(&self, index: usize) -> SocketAddr {
-        self.config["listeners"][index]["bind"].as_str().unwrap().parse().unwrap()
+        let bind = self.config["listeners"][index]["bind"].as_str().unwrap();
+        bind.replace("localhost", "127.0.0.1").parse().unwrap()
     }
 
     /// The URL of the listener at `index`: `mqtt://`, `mqtts://`, `ws://` or `wss://`.

@@ -1,11 +1,11 @@
 //! `$SYS/broker/...`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Connect, Packet, Publish, Subscribe, Version};
 
-use crate::harness::{Broker, Setup, Stop, eventually, files};
+use crate::harness::{Broker, Mosquitto, Setup, Stop, eventually, files};
 
 const QUICK: &str = "node.sys_interval = '20ms'\nnode.workers = 3";
 
@@ -37,11 +37,16 @@ async fn a_new_subscriber_gets_every_topic_as_retained() {
     let mut names: Vec<String> = "version,uptime,clients/total,clients/maximum,clients/connected,\
         clients/disconnected,clients/expired,messages/received,messages/sent,messages/stored,\
         bytes/received,bytes/sent,publish/messages/received,publish/messages/sent,\
-        publish/messages/dropped,subscriptions/count,retained messages/count"
+        publish/messages/dropped,subscriptions/count,retained messages/count,clients/active,\
+        clients/inactive,store/messages/count,store/messages/bytes,publish/bytes/received,\
+        publish/bytes/sent,shared_subscriptions/count,heap/current,heap/maximum,packet/out/bytes,\
+        connections/socket/count"
         .split(',')
         .map(String::from)
         .collect();
-    for load in "messages/received messages/sent bytes/received bytes/sent connections".split(' ') {
+    let loads = "messages/received messages/sent bytes/received bytes/sent publish/received \
+        publish/sent publish/dropped sockets connections";
+    for load in loads.split(' ') {
         names.extend([1, 5, 15].map(|minutes| format!("load/{load}/{minutes}min")));
     }
     let mut watcher = broker.connect(Connect::new(Version::V311, "watcher").persistent(60)).await;
@@ -59,6 +64,33 @@ async fn a_new_subscriber_gets_every_topic_as_retained() {
 }
 
 #[tokio::test]
+async fn every_topic_of_a_real_mosquitto_is_there() {
+    let (mosquitto, broker) =
+        (Mosquitto::start("sys_interval 1").await, Broker::start(QUICK).await);
+    let watcher = || Connect::new(Version::V5, "watcher");
+    let (mut theirs, mut wanted) = (mosquitto.connect(watcher()).await, BTreeSet::new());
+    theirs.subscribe("$SYS/#", 0).await.unwrap();
+    // It publishes a topic only once that has a value.
+    let mut updates = 0;
+    while updates < 3 {
+        let topic = theirs.receive().await.unwrap().topic;
+        updates += usize::from(topic == "$SYS/broker/uptime");
+        wanted.insert(topic);
+    }
+    assert!(wanted.len() > 40, "{wanted:?}");
+    // KeelMQ's send buffers hold bytes, and do not count packets.
+    wanted.remove("$SYS/broker/packet/out/count");
+    let mut ours = broker.subscriber(watcher(), "$SYS/#", 0).await;
+    eventually("every topic", async || {
+        for message in ours.receive_many(10).await.unwrap() {
+            wanted.remove(&message.topic);
+        }
+        wanted.is_empty().then_some(()).ok_or(wanted.clone())
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn the_counts_follow_clients_sessions_and_messages() {
     let broker = Broker::start(&format!("{QUICK}\nlimits.max_queue_messages = 2")).await;
     let mut source = connect(&broker, "source").await;
@@ -66,6 +98,7 @@ async fn the_counts_follow_clients_sessions_and_messages() {
     let brief = broker.connect(Connect::new(Version::V5, "brief").persistent(1)).await;
     let mut watcher = connect(&broker, "watcher").await;
     away.subscribe("t", 1).await.unwrap();
+    source.subscribe("$share/g/jobs", 0).await.unwrap();
     away.disconnect().await.unwrap();
     brief.disconnect().await.unwrap();
     broker.session_where("away", |session| !session.connected).await;
@@ -81,8 +114,15 @@ async fn the_counts_follow_clients_sessions_and_messages() {
         ("publish/messages/received", 6),
         ("publish/messages/dropped", 3),
         ("retained messages/count", 1),
+        ("clients/active", 2),
+        ("clients/inactive", 1),
+        ("store/messages/count", 3),
+        ("store/messages/bytes", 4),
+        ("publish/bytes/received", 6),
+        ("shared_subscriptions/count", 1),
+        ("connections/socket/count", 4),
         // Those of the watcher count too.
-        ("subscriptions/count", 11),
+        ("subscriptions/count", 19),
     ];
     expect(&mut watcher, &wanted).await;
 }

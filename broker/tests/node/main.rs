@@ -22,6 +22,7 @@ mod logs;
 mod malformed;
 mod oddities;
 mod process;
+mod queued_qos0;
 mod quotas;
 mod repair;
 mod retained;

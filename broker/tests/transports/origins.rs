@@ -6,7 +6,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use crate::harness::{Authority, Broker, PATIENCE, Setup};
-use crate::site::{enter, mutual};
+use crate::site::{enter, mutual, reload};
 use crate::websocket::{BINARY, frame};
 
 const NOT_AUTHORIZED: u8 = 5;
@@ -111,6 +111,24 @@ async fn strict_origins_refuse_the_upgrade_of_any_page_that_is_not_listed() {
     }
     // It sends no origin.
     enter(&broker, &options).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_reload_disconnects_the_pages_that_strict_origins_no_longer_admit() {
+    let config = |keys| format!("auth.allow_anonymous = true\n[[listeners]]\n{keys}");
+    let (strict, other) = ("transport = 'websocket'\nstrict_origins = true", "http://localhost");
+    for (before, cause) in [
+        (LISTENER.to_owned(), "has strict_origins now"),
+        (format!("{strict}\norigins = ['{other}']"), "has left origins"),
+    ] {
+        let mut broker = Broker::start(&config(before)).await;
+        let (mut page, _) = upgrade(&broker, &Options::default(), other).await;
+        assert_eq!(log_in(&mut page, anonymous()).await, 0);
+        broker.setup.configure(&config(strict.to_owned()));
+        reload(&mut broker).await;
+        _ = timeout(PATIENCE, page.read_to_end(&mut Vec::new())).await.unwrap();
+        broker.logged(&["WARN", cause]).await;
+    }
 }
 
 #[tokio::test]

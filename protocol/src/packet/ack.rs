@@ -1,6 +1,6 @@
 use crate::property::put_reason_string;
 use crate::wire::{Put, Reader, put_packet, put_sized};
-use crate::{PacketId, Reason, Version, Violation};
+use crate::{Fault, PacketId, Reason, Version};
 
 /// The body of a PUBACK, PUBREC, PUBREL or PUBCOMP. MQTT 3 has only the id, and so cannot refuse.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +23,10 @@ impl<'a> Ack<'a> {
         reader: &mut Reader<'a>,
         version: Version,
         codes_of: u8,
-    ) -> Result<Self, Violation> {
+    ) -> Result<Self, Fault<'a>> {
         let mut ack = Self::new(reader.packet_id()?);
         if version == Version::V5 && !reader.is_empty() {
-            ack.reason = Reason::decode(reader.u8()?, codes_of)?;
+            ack.reason = reader.reason(codes_of)?;
             if !reader.is_empty() {
                 ack.reason_string = reader.reason_string()?;
             }

@@ -1,6 +1,6 @@
 use crate::property::{MISPLACED, id, put_property, put_reason_string};
 use crate::wire::{Reader, put_packet, put_sized};
-use crate::{Reason, Violation, kind};
+use crate::{Fault, Reason, Violation, kind};
 
 /// A step of MQTT 5's extended authentication.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,12 +13,12 @@ pub struct Auth<'a> {
 }
 
 impl<'a> Auth<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>) -> Result<Self, Fault<'a>> {
         let mut auth = Self::default();
         if reader.is_empty() {
             return Ok(auth);
         }
-        auth.reason = Reason::decode(reader.u8()?, kind::AUTH)?;
+        auth.reason = reader.reason(kind::AUTH)?;
         reader.properties(|id, value| {
             match id {
                 id::AUTH_METHOD => auth.method = Some(value.string()?),
@@ -29,7 +29,7 @@ impl<'a> Auth<'a> {
             Ok(())
         })?;
         if auth.method.is_none() && auth != Self::default() {
-            return Err(Violation::protocol("AUTH names no authentication method"));
+            return Err(Violation::protocol("AUTH names no authentication method").into());
         }
         Ok(auth)
     }

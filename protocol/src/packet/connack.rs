@@ -1,7 +1,7 @@
 use super::connect::{ZERO_PACKET_SIZE, ZERO_RECEIVE_MAXIMUM};
 use crate::property::{MISPLACED, id, put_broker_id, put_property, put_reason_string};
 use crate::wire::{Reader, nonzero, put_packet, put_sized};
-use crate::{QoS, Reason, Version, Violation, kind};
+use crate::{Fault, QoS, Reason, Version, Violation, kind};
 
 /// The server's answer to a CONNECT. An absent property has the standard's default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -32,20 +32,20 @@ pub struct ConnAck<'a> {
 }
 
 impl<'a> ConnAck<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Fault<'a>> {
         // A server that knows only MQTT 3 refuses version 5 in its own words.
         let version = if reader.0 == [0, 1] { Version::V311 } else { version };
         let session_present = match (version, reader.u8()?) {
             (Version::V31, _) | (_, 0) => false,
             (_, 1) => true,
-            _ => return Err(Violation::malformed("reserved CONNACK flags are set")), // [MQTT-3.2.2-1]
+            _ => return Err(Violation::malformed("reserved CONNACK flags are set").into()), // [MQTT-3.2.2-1]
         };
         let reason = match version {
-            Version::V5 => Reason::decode(reader.u8()?, kind::CONNACK)?,
+            Version::V5 => reader.reason(kind::CONNACK)?,
             _ => Reason::from_v3_connack(reader.u8()?)?,
         };
         if session_present && reason.is_error() {
-            return Err(Violation::protocol("a refusal says that a session is present")); // [MQTT-3.2.2-6]
+            return Err(Violation::protocol("a refusal says that a session is present").into()); // [MQTT-3.2.2-6]
         }
         let mut connack = Self { session_present, reason, ..Self::default() };
         if version == Version::V5 {

@@ -1,7 +1,7 @@
-use crate::frame::QOS_3;
+use crate::frame::{QOS_3, TYPE_BITS};
 use crate::property::{MISPLACED, id, put_broker_id, put_property};
 use crate::wire::{Put, Reader, nonzero, put_packet, put_sized, split_varint};
-use crate::{Properties, QoS, Reason, Version, Violation, kind, validate_topic};
+use crate::{Fault, Properties, QoS, Reason, Version, Violation, kind, validate_topic};
 
 /// The first packet of a connection. An absent property has the standard's default.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -54,35 +54,39 @@ pub(super) const ZERO_RECEIVE_MAXIMUM: &str = "Receive Maximum is 0";
 pub(super) const ZERO_PACKET_SIZE: &str = "Maximum Packet Size is 0";
 
 impl<'a> Connect<'a> {
-    /// The version that a CONNECT asks for, even if the rest of it is malformed or has not arrived.
+    /// The version in which to answer a CONNECT, even if the rest of it is malformed or has not
+    /// arrived. A client from a later version than 5 is most likely to understand MQTT 5.
     pub fn version_of(frame: &[u8]) -> Option<Version> {
-        let (_, body) = split_varint(frame.strip_prefix(&[kind::CONNECT])?).ok()??;
-        read_protocol(&mut Reader(body)).ok().map(|(version, _)| version)
+        let (_, rest) =
+            frame.split_first().filter(|(first, _)| *first & TYPE_BITS == kind::CONNECT)?;
+        let mut body = Reader(split_varint(rest).ok()??.1);
+        let (name, level) = (body.binary().ok()?, body.u8().ok()?);
+        let is_later = name == b"MQTT" && level & !BRIDGE >= Version::V5 as u8;
+        protocol(name, level).ok().or(is_later.then_some(Version::V5))
     }
 
-    pub(super) fn decode(reader: &mut Reader<'a>) -> Result<Self, Violation> {
-        let (version, bridge) = read_protocol(reader)?;
+    pub(super) fn decode(reader: &mut Reader<'a>) -> Result<Self, Fault<'a>> {
+        let name = reader.binary().map_err(|why| why.in_field("protocol name"))?;
+        let level = reader.u8()?;
+        let (version, bridge) = (protocol(name, level)?, level & BRIDGE != 0);
         let flags = reader.u8()?;
-        check_flags(flags, version)?;
+        check_flags(flags, version).map_err(|why| why.in_byte("connect flags", flags))?;
         let (clean_start, keep_alive_secs) = (flags & CLEAN_START != 0, reader.u16()?);
         let mut connect = Self { version, bridge, clean_start, keep_alive_secs, ..Self::default() };
         if version == Version::V5 {
             connect.broker_id =
                 reader.properties_and_broker_id(|id, value| connect.read_property(id, value))?;
         }
-        connect.client_id = reader.string()?;
+        connect.client_id = reader.string_in("client id")?;
         if flags & WILL != 0 {
             connect.will = Some(Will::decode(reader, flags, version)?);
         }
-        // In MQTT 3.1 the packet's length overrides these two flags.
-        let follows = |flag, reader: &Reader| {
-            flags & flag != 0 && !(version == Version::V31 && reader.is_empty())
-        };
-        if follows(USERNAME, reader) {
-            connect.username = Some(reader.string()?);
+        if flags & USERNAME != 0 {
+            connect.username = credential(reader.string_in("user name"), version)?;
         }
-        if follows(PASSWORD, reader) {
-            connect.password = Some(reader.binary()?);
+        if flags & PASSWORD != 0 && (version == Version::V5 || connect.username.is_some()) {
+            let password = reader.binary().map_err(|why| why.in_field("password"));
+            connect.password = credential(password, version)?;
         }
         connect.check()?;
         Ok(connect)
@@ -107,9 +111,9 @@ impl<'a> Connect<'a> {
         Ok(())
     }
 
-    fn check(&self) -> Result<(), Violation> {
+    fn check(&self) -> Result<(), Fault<'a>> {
         if self.auth_data.is_some() && self.auth_method.is_none() {
-            return Err(Violation::protocol("authentication data comes without a method"));
+            return Err(Violation::protocol("authentication data comes without a method").into());
         }
         let detail = match (self.version, self.client_id, self.clean_start) {
             (Version::V31, "", _) => "MQTT 3.1 needs a client id",
@@ -117,7 +121,7 @@ impl<'a> Connect<'a> {
             (Version::V311, "", false) => "a persistent MQTT 3.1.1 session needs a client id",
             _ => return Ok(()),
         };
-        Err(Violation::new(Reason::ClientIdentifierNotValid, detail))
+        Err(Violation::new(Reason::ClientIdentifierNotValid, detail).in_text("client id", ""))
     }
 
     pub(super) fn encode(&self, out: &mut Vec<u8>) {
@@ -189,8 +193,9 @@ impl Default for Connect<'_> {
 }
 
 impl<'a> Will<'a> {
-    fn decode(reader: &mut Reader<'a>, flags: u8, version: Version) -> Result<Self, Violation> {
-        let qos = QoS::from_u8((flags & WILL_QOS) >> 3).ok_or(QOS_3)?; // [MQTT-3.1.2-12]
+    fn decode(reader: &mut Reader<'a>, flags: u8, version: Version) -> Result<Self, Fault<'a>> {
+        let qos = QoS::from_u8((flags & WILL_QOS) >> 3); // [MQTT-3.1.2-12]
+        let qos = qos.ok_or_else(|| QOS_3.in_byte("connect flags", flags))?;
         let mut will = Self { qos, retain: flags & WILL_RETAIN != 0, ..Self::default() };
         if version == Version::V5 {
             will.properties = Properties::decode(reader.property_block()?, |id, value| {
@@ -202,9 +207,9 @@ impl<'a> Will<'a> {
                 Ok(())
             })?;
         }
-        will.topic = reader.string()?;
-        validate_topic(will.topic)?;
-        will.payload = reader.binary()?;
+        will.topic = reader.string_in("will topic")?;
+        validate_topic(will.topic).map_err(|why| why.in_text("will topic", will.topic))?;
+        will.payload = reader.binary().map_err(|why| why.in_field("will payload"))?;
         Ok(will)
     }
 
@@ -221,17 +226,29 @@ impl<'a> Will<'a> {
     }
 }
 
-/// Reads the protocol name and level: the version, and whether the client is a bridge.
-fn read_protocol(reader: &mut Reader) -> Result<(Version, bool), Violation> {
-    let (name, level) = (reader.binary()?, reader.u8()?);
-    let detail = match (name, level) {
-        (b"MQIsdp", 0x03 | 0x83) => return Ok((Version::V31, level & BRIDGE != 0)),
-        (b"MQTT", 0x04 | 0x84) => return Ok((Version::V311, level & BRIDGE != 0)),
-        (b"MQTT", 0x05) => return Ok((Version::V5, false)),
-        (b"MQIsdp" | b"MQTT", _) => "the protocol level is not that of MQTT 3.1, 3.1.1 or 5", // [MQTT-3.1.2-2]
-        _ => "the protocol name is neither MQTT nor MQIsdp", // [MQTT-3.1.2-1]
-    };
-    Err(Violation::new(Reason::UnsupportedProtocolVersion, detail))
+fn protocol(name: &[u8], level: u8) -> Result<Version, Fault<'_>> {
+    let unsupported = |detail| Violation::new(Reason::UnsupportedProtocolVersion, detail);
+    match (name, level) {
+        (b"MQIsdp", 0x03 | 0x83) => Ok(Version::V31),
+        (b"MQTT", 0x04 | 0x84) => Ok(Version::V311),
+        (b"MQTT", 0x05) => Ok(Version::V5),
+        // [MQTT-3.1.2-2]
+        (b"MQIsdp" | b"MQTT", _) => {
+            let detail = "the protocol level is not 3 for MQIsdp, or 4 or 5 for MQTT";
+            Err(unsupported(detail).in_number("protocol level", level))
+        }
+        // [MQTT-3.1.2-1]. If its length is wrong, a name may run on into the password.
+        _ => {
+            let why = unsupported("the protocol name is neither MQTT nor MQIsdp");
+            Err(why.in_text("protocol name", &name[..name.len().min(8)]))
+        }
+    }
+}
+
+/// In MQTT 3.1 the packet's length overrides the flags for a user name and a password. As in
+/// Mosquitto, one that cannot be read counts as absent there.
+fn credential<T>(read: Result<T, Fault<'_>>, version: Version) -> Result<Option<T>, Fault<'_>> {
+    if version == Version::V31 { Ok(read.ok()) } else { read.map(Some) }
 }
 
 fn check_flags(flags: u8, version: Version) -> Result<(), Violation> {

@@ -1,6 +1,6 @@
 use crate::property::{MISPLACED, id, put_property, put_reason_string};
 use crate::wire::{Reader, put_packet, put_sized};
-use crate::{Reason, Version, Violation, kind};
+use crate::{Fault, Reason, Version, kind};
 
 /// The last packet of a connection. In MQTT 3 it is empty, and only a client may send it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -13,12 +13,12 @@ pub struct Disconnect<'a> {
 }
 
 impl<'a> Disconnect<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Fault<'a>> {
         let mut disconnect = Self::default();
         if version != Version::V5 || reader.is_empty() {
             return Ok(disconnect);
         }
-        disconnect.reason = Reason::decode(reader.u8()?, kind::DISCONNECT)?;
+        disconnect.reason = reader.reason(kind::DISCONNECT)?;
         if reader.is_empty() {
             return Ok(disconnect);
         }

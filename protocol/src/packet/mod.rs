@@ -19,9 +19,9 @@ pub use publish::{Publish, PublishHead, SubscriptionIds};
 pub use subscribe::{RetainHandling, SubAck, Subscribe, SubscriptionOptions};
 pub use unsubscribe::{UnsubAck, Unsubscribe};
 
-use crate::frame::{self, DUP, RESERVED_FLAGS, TYPE_BITS};
+use crate::frame::{self, TYPE_BITS};
 use crate::wire::Reader;
-use crate::{Version, Violation, kind};
+use crate::{Fault, Version, Violation, kind};
 
 /// A control packet that borrows from the frame it was read from.
 ///
@@ -51,7 +51,13 @@ impl<'a> Packet<'a> {
     /// own version and ignores `version`. Whether this peer may send it now is the caller's to judge.
     #[inline(always)]
     pub fn decode(frame: &'a [u8], version: Version) -> Result<Self, Violation> {
-        let (first, body) = frame::split(frame)?;
+        Self::decode_in_detail(frame, version).map_err(|fault| fault.violation)
+    }
+
+    /// The same, with an error that names the field and the value at fault.
+    #[inline(always)]
+    pub fn decode_in_detail(frame: &'a [u8], version: Version) -> Result<Self, Fault<'a>> {
+        let (first, body) = frame::split(frame, version)?;
         match (first, body) {
             _ if first & TYPE_BITS == kind::PUBLISH => {
                 Publish::decode(first, Reader(body), version)
@@ -60,15 +66,19 @@ impl<'a> Packet<'a> {
             (kind::PUBREC, [_, _]) => Ok(Self::PubRec(Ack::new(Reader(body).packet_id()?))),
             (kind::PUBREL, [_, _]) => Ok(Self::PubRel(Ack::new(Reader(body).packet_id()?))),
             (kind::PUBCOMP, [_, _]) => Ok(Self::PubComp(Ack::new(Reader(body).packet_id()?))),
-            _ => Self::decode_other(first, Reader(body), version),
+            _ => Self::decode_other(frame, Reader(body), version)
+                .map_err(|it| it.or_in_packet(first)),
         }
     }
 
     /// Kept out of line, so that what callers inline is only a message and its usual answers.
-    fn decode_other(first: u8, mut body: Reader<'a>, version: Version) -> Result<Self, Violation> {
-        let first = if version == Version::V31 { first & !DUP } else { first };
+    fn decode_other(
+        frame: &'a [u8],
+        mut body: Reader<'a>,
+        version: Version,
+    ) -> Result<Self, Fault<'a>> {
         let reader = &mut body;
-        let packet = match first {
+        let packet = match frame::kind_of(frame, version)? {
             kind::CONNECT => Self::Connect(Box::new(Connect::decode(reader)?)),
             kind::CONNACK => Self::ConnAck(Box::new(ConnAck::decode(reader, version)?)),
             kind::PUBACK => Self::PubAck(Ack::decode(reader, version, kind::PUBACK)?),
@@ -83,13 +93,13 @@ impl<'a> Packet<'a> {
             kind::PINGRESP => Self::PingResp,
             kind::DISCONNECT => Self::Disconnect(Disconnect::decode(reader, version)?),
             kind::AUTH if version == Version::V5 => Self::Auth(Auth::decode(reader)?),
-            kind::AUTH => {
-                return Err(Violation::malformed("packet type 15 is reserved before MQTT 5"));
+            _ => {
+                return Err(Violation::malformed("packet type 15 is reserved before MQTT 5").into());
             }
-            _ => return Err(RESERVED_FLAGS), // [MQTT-3.6.1-1], [MQTT-3.8.1-1], [MQTT-3.10.1-1]
         };
         if !body.is_empty() {
-            return Err(Violation::malformed("bytes follow the packet's last field"));
+            let why = Violation::malformed("bytes follow the packet's last field");
+            return Err(why.in_number("bytes left over", body.0.len()));
         }
         Ok(packet)
     }

@@ -5,7 +5,7 @@ use crate::frame::{DUP, QOS_3};
 use crate::property::{MISPLACED, id, put_property};
 use crate::topic::decode_topic;
 use crate::wire::{Put, Reader, Varint, varint_len};
-use crate::{Packet, PacketId, Properties, QoS, Reason, Version, Violation, kind};
+use crate::{Fault, Packet, PacketId, Properties, QoS, Reason, Version, Violation, kind};
 
 /// The identifiers of the subscriptions that a message matched.
 pub type SubscriptionIds = SmallVec<[u32; 2]>;
@@ -54,14 +54,15 @@ impl<'a> Publish<'a> {
         first: u8,
         mut reader: Reader<'a>,
         version: Version,
-    ) -> Result<Packet<'a>, Violation> {
-        let (dup, retain) = (first & DUP != 0, first & RETAIN != 0);
+    ) -> Result<Packet<'a>, Fault<'a>> {
+        let (mut dup, retain) = (first & DUP != 0, first & RETAIN != 0);
         let qos = QoS::from_u8(first >> 1 & 0b11).ok_or(QOS_3)?;
-        let topic = decode_topic(reader.binary()?)?;
+        let topic = reader.binary().map_err(|why| why.in_field("topic"))?;
+        let topic = decode_topic(topic).map_err(|why| why.in_text("topic", topic))?;
         let id = match qos {
-            // [MQTT-3.3.1-2]
-            QoS::AtMostOnce if dup => {
-                return Err(Violation::malformed("DUP is set on a QoS 0 message"));
+            // [MQTT-3.3.1-2], which MQTT 3.1 lacks
+            QoS::AtMostOnce if std::mem::take(&mut dup) && version != Version::V31 => {
+                return Err(Violation::malformed("DUP is set on a QoS 0 message").into());
             }
             QoS::AtMostOnce => None,
             _ => Some(reader.packet_id()?),
@@ -75,7 +76,7 @@ impl<'a> Publish<'a> {
         plain().with_properties(block).map(Packet::Publish)
     }
 
-    fn with_properties(mut self, block: Reader<'a>) -> Result<Self, Violation> {
+    fn with_properties(mut self, block: Reader<'a>) -> Result<Self, Fault<'a>> {
         self.properties = Properties::decode(block, |id, value| {
             match id {
                 id::MESSAGE_EXPIRY => self.expiry_secs = Some(value.u32()?),
@@ -86,8 +87,10 @@ impl<'a> Publish<'a> {
             Ok(())
         })?;
         match (self.topic, self.alias) {
-            (_, Some(0)) => Err(Violation::new(Reason::TopicAliasInvalid, "the topic alias is 0")), // [MQTT-3.3.2-8]
-            ("", None) => Err(Violation::protocol("the topic is empty and has no alias")), // [MQTT-4.7.3-1]
+            (_, Some(0)) => {
+                Err(Violation::new(Reason::TopicAliasInvalid, "the topic alias is 0").into())
+            } // [MQTT-3.3.2-8]
+            ("", None) => Err(Violation::protocol("the topic is empty and has no alias").into()), // [MQTT-4.7.3-1]
             _ => Ok(self),
         }
     }

@@ -5,13 +5,13 @@
 
 use crate::frame::{self, DUP, TYPE_BITS};
 use crate::wire::Reader;
-use crate::{Ack, Packet, Publish, QoS, Reason, kind};
+use crate::{Ack, Packet, Publish, QoS, Reason, Version, kind};
 
 impl<'a> Packet<'a> {
     /// For a frame that [`decode`](Self::decode) has refused. Of a PUBLISH it reads enough to
     /// acknowledge it, and a topic that is good only for a log. A PUBACK or PUBREC may have any error.
     pub fn salvage(frame: &'a [u8]) -> Option<Self> {
-        let (first, body) = frame::split(frame).ok()?;
+        let (first, body) = frame::split(frame, Version::V311).ok()?;
         match first & TYPE_BITS {
             kind::PUBLISH => envelope(first, Reader(body)).map(Self::Publish),
             kind::PUBACK => refusal(Reader(body)).map(Self::PubAck),

@@ -4,7 +4,7 @@ use crate::frame::QOS_3;
 use crate::property::{MISPLACED, REPEATED, id, put_property, put_reason_string};
 use crate::topic::SHARE_PREFIX;
 use crate::wire::{Put, Reader, Varint, nonzero, put_packet, put_sized};
-use crate::{PacketId, QoS, Reason, Version, Violation, kind};
+use crate::{Fault, PacketId, QoS, Reason, Version, Violation, kind};
 
 /// A request for one or more subscriptions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,7 +44,7 @@ pub struct SubAck<'a> {
 }
 
 impl<'a> Subscribe<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Fault<'a>> {
         let id = reader.packet_id()?;
         let mut subscription_id = None;
         if version == Version::V5 {
@@ -56,12 +56,16 @@ impl<'a> Subscribe<'a> {
                 _ => Err(MISPLACED),
             })?;
         }
-        // [MQTT-3.8.3-2]
-        let filters = reader.list("SUBSCRIBE has no topic filter", |reader| {
-            let (filter, options) =
-                (reader.string()?, SubscriptionOptions::decode(reader.u8()?, version)?);
+        // [MQTT-3.8.3-2], which MQTT 3.1 lacks
+        let if_empty = (version != Version::V31).then_some("SUBSCRIBE has no topic filter");
+        let filters = reader.list(if_empty, |reader| {
+            let (filter, field) = (reader.string_in("topic filter")?, "subscription options");
+            let byte = reader.u8().map_err(|why| why.in_field(field))?;
+            let options = SubscriptionOptions::decode(byte, version)
+                .map_err(|why| why.in_byte(field, byte))?;
             if options.no_local && filter.starts_with(SHARE_PREFIX) {
-                return Err(Violation::protocol("No Local is set on a shared subscription")); // [MQTT-3.8.3-4]
+                let why = Violation::protocol("No Local is set on a shared subscription"); // [MQTT-3.8.3-4]
+                return Err(why.in_text("topic filter", filter));
             }
             Ok((filter, options))
         })?;
@@ -88,7 +92,10 @@ pub(super) fn read_subscription_id(value: &mut Reader) -> Result<u32, Violation>
 }
 
 impl SubscriptionOptions {
-    fn decode(byte: u8, version: Version) -> Result<Self, Violation> {
+    /// Reads the byte that follows a filter in a SUBSCRIBE.
+    pub fn decode(byte: u8, version: Version) -> Result<Self, Violation> {
+        // MQTT 3.1 gives no value to the bits that it does not use.
+        let byte = if version == Version::V31 { byte & 0b11 } else { byte };
         let reserved = if version == Version::V5 { 0b1100_0000 } else { 0b1111_1100 };
         if byte & reserved != 0 {
             return Err(Violation::malformed("reserved subscription options are set")); // [MQTT-3.8.3-5]
@@ -126,15 +133,16 @@ impl SubscriptionOptions {
 }
 
 impl<'a> SubAck<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Fault<'a>> {
         let id = reader.packet_id()?;
         let reason_string = if version == Version::V5 { reader.reason_string()? } else { None };
-        let reasons = reader.list("SUBACK has no reason code", |reader| match reader.u8()? {
+        let if_empty = (version != Version::V31).then_some("SUBACK has no reason code");
+        let reasons = reader.list(if_empty, |reader| match reader.u8()? {
             // [MQTT 3.1.1, MQTT-3.9.3-2]
             0x81.. if version != Version::V5 => {
-                Err(Violation::protocol("the SUBACK return code is reserved"))
+                Err(Violation::protocol("the SUBACK return code is reserved").into())
             }
-            code => Reason::decode(code, kind::SUBACK),
+            code => Ok(Reason::decode(code, kind::SUBACK)?),
         })?;
         Ok(Self { id, reasons, reason_string })
     }

@@ -1,6 +1,6 @@
 use crate::property::{MISPLACED, put_reason_string};
 use crate::wire::{Put, Reader, put_packet, put_sized};
-use crate::{PacketId, Reason, Version, Violation, kind};
+use crate::{Fault, PacketId, Reason, Version, kind};
 
 /// A request to end one or more subscriptions.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,12 +20,14 @@ pub struct UnsubAck<'a> {
 }
 
 impl<'a> Unsubscribe<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Fault<'a>> {
         let id = reader.packet_id()?;
         if version == Version::V5 {
             reader.properties(|_, _| Err(MISPLACED))?;
         }
-        let filters = reader.list("UNSUBSCRIBE has no topic filter", Reader::string)?; // [MQTT-3.10.3-2]
+        // [MQTT-3.10.3-2], which MQTT 3.1 lacks
+        let if_empty = (version != Version::V31).then_some("UNSUBSCRIBE has no topic filter");
+        let filters = reader.list(if_empty, |reader| reader.string_in("topic filter"))?;
         Ok(Self { id, filters })
     }
 
@@ -41,15 +43,14 @@ impl<'a> Unsubscribe<'a> {
 }
 
 impl<'a> UnsubAck<'a> {
-    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Violation> {
+    pub(super) fn decode(reader: &mut Reader<'a>, version: Version) -> Result<Self, Fault<'a>> {
         let id = reader.packet_id()?;
         if version != Version::V5 {
             return Ok(Self { id, reasons: Vec::new(), reason_string: None });
         }
         let reason_string = reader.reason_string()?;
-        let reasons = reader.list("UNSUBACK has no reason code", |reader| {
-            Reason::decode(reader.u8()?, kind::UNSUBACK)
-        })?;
+        let reasons =
+            reader.list(Some("UNSUBACK has no reason code"), |it| it.reason(kind::UNSUBACK))?;
         Ok(Self { id, reasons, reason_string })
     }
 

@@ -49,7 +49,8 @@ fn connect_names_its_own_version() {
         assert_eq!(Connect::version_of(&wire(words)), Some(version));
     }
     assert_eq!(Connect::version_of(&wire("10 7f 'MQTT 05 ff")), Some(Version::V5));
-    for words in ["", "10", "10 [ 'MQTT ]", "10 [ 'MQTT 06 ]", "30 [ 'MQTT 05 ]"] {
+    assert_eq!(Connect::version_of(&wire("10 [ 'MQTT 06 ]")), Some(Version::V5));
+    for words in ["", "10", "10 [ 'MQTT ]", "10 [ 'MQTT 02 ]", "30 [ 'MQTT 05 ]"] {
         assert_eq!(Connect::version_of(&wire(words)), None, "{words}");
     }
 }

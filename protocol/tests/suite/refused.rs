@@ -19,19 +19,66 @@ fn refuses(rows: &[(&[Version], &str, u8, &str)]) {
 
 #[test]
 fn a_bad_fixed_header_is_refused_before_its_body_arrives() {
-    let valid = wire(
-        "10 20 30 31 32 33 34 35 38 39 3a 3b 3c 3d 40 50 62 6a 70 82 8a 90 a2 aa b0 c0 d0 e0 f0",
-    );
+    let invalid = wire("00 01 02 03 04 05 06 07 08 09 0a 0b 0c 0d 0e 0f 36 37 3e 3f");
     for first in 0..=u8::MAX {
-        let expected = if valid.contains(&first) { Ok(None) } else { Err(0x81) };
+        let expected = if invalid.contains(&first) { Err(0x81) } else { Ok(None) };
         assert_eq!(
             frame_len(&[first]).map_err(|violation| violation.reason.code()),
             expected,
             "{first:#04x}"
         );
     }
-    for words in ["30 8000", "30 ff8000", "30 80808000", "30 ffffffff"] {
-        assert_eq!(frame_len(&wire(words)).unwrap_err().reason.code(), 0x81, "{words}");
+    assert_eq!(frame_len(&wire("30 ffffffff")).unwrap_err().reason.code(), 0x81);
+}
+
+#[test]
+fn reserved_flags_are_checked_from_mqtt_3_1_1_on() {
+    for (valid, body) in [
+        (0x40, "0001"),
+        (0x50, "0001"),
+        (0x62, "0001"),
+        (0x70, "0001"),
+        (0x82, "0001 'a 00"),
+        (0xA2, "0001 'a"),
+        (0xC0, ""),
+        (0xE0, ""),
+    ] {
+        let frame = |first: u8| format!("{first:02x} [ {body} ]");
+        for first in (0..16).map(|flags| valid & 0xF0 | flags).filter(|first| *first != valid) {
+            refuses(&[(SINCE_311, &frame(first), 0x81, "flags")]);
+            let [odd, usual] = [first, valid].map(|first| wire(&frame(first)));
+            assert_eq!(
+                Packet::decode(&odd, Version::V31),
+                Ok(Packet::decode(&usual, Version::V31).unwrap())
+            );
+        }
+    }
+    refuses(&[(ALL, "12 [ 'MQTT 04 02 0000 'c ]", 0x81, "flags")]);
+    refuses(&[(ALL, "12 [ 'MQTT 05 02 0000 [ ] 'c ]", 0x81, "flags")]);
+}
+
+#[test]
+fn a_fault_names_its_field_and_its_value_but_no_password() {
+    for (words, ending) in [
+        ("10 [ 'MQTT 06 02 0000 'c ]", "(protocol level: 6)"),
+        ("10 [ 'HTTP 04 02 0000 'c ]", "(protocol name: \"HTTP\")"),
+        ("12 [ 'MQTT 04 02 0000 'c ]", "(first byte: 0x12)"),
+        ("10 [ 'MQTT 04 03 0000 'c ]", "(connect flags: 0x03)"),
+        ("10 [ 'MQTT 04 02 0000 0002 61ff ]", "(client id: \"a\\xff\")"),
+        ("10 [ 'MQTT 04 06 0000 'c 'w/# 'p ]", "(will topic: \"w/#\")"),
+        ("10 [ 'MQTT 04 c2 0000 'c 0063 'u 'secret ]", "(user name)"),
+        ("10 [ 'MQTT 04 c2 0000 'c 'u 0063 'secret ]", "(password)"),
+        ("10 [ 'MQTT 04 82 0000 'c 'u 'secret ]", "(bytes left over: 8)"),
+        ("10 [ 'MQTT 05 02 0000 [ 21 0000 ] 'c ]", "(property: 0x21)"),
+        ("30 [ 'a/+ 00 ]", "(topic: \"a/+\")"),
+        ("30 [ 'a [ 11 00000001 ] ]", "(property: 0x11)"),
+        ("30 [ 'a 05 01 00 ]", "(property length: 5)"),
+        ("40 [ 0001 92 ]", "(reason code: 0x92)"),
+        ("82 [ 0001 [ ] 'a 43 ]", "(subscription options: 0x43)"),
+        ("a2 [ 0001 [ ] 0002 6100 ]", "(topic filter: \"a\\0\")"),
+    ] {
+        let fault = Packet::decode_in_detail(&wire(words), Version::V5).unwrap_err().to_string();
+        assert!(fault.ends_with(ending), "{words}: {fault}");
     }
 }
 
@@ -44,10 +91,9 @@ fn bad_frames() {
         (ALL, "c0 [ 00 ]", 0x81, "bytes follow"),
         (ALL, "00 00", 0x81, "type 0"),
         (V3, "f0 00", 0x81, "type 15"),
-        (ALL, "60 [ 0001 ]", 0x81, "flags"),
-        (SINCE_311, "6a [ 0001 ]", 0x81, "flags"),
-        (SINCE_311, "8a [ 0001 'a 00 ]", 0x81, "flags"),
-        (SINCE_311, "aa [ 0001 'a ]", 0x81, "flags"),
+        (V5, "c0 8000", 0x81, "shortest"),
+        (V5, "30 84808000 'a 00", 0x81, "shortest"),
+        (ALL, "10 8e00 'MQTT 05 02 0000 00 'c", 0x81, "shortest"),
     ]);
 }
 
@@ -85,7 +131,7 @@ fn bad_connects() {
 fn bad_publishes() {
     refuses(&[
         (ALL, "36 [ 'a 0001 00 ]", 0x81, "QoS is 3"),
-        (ALL, "38 [ 'a 00 ]", 0x81, "DUP"),
+        (SINCE_311, "38 [ 'a 00 ]", 0x81, "DUP"),
         (ALL, "32 [ 'a 0000 00 ]", 0x82, "identifier is 0"),
         (ALL, "32 [ 'a 00 ]", 0x81, "ends"),
         (ALL, "30 [ 0005 61 ]", 0x81, "ends"),
@@ -108,15 +154,15 @@ fn bad_publishes() {
 #[test]
 fn bad_subscribes_and_unsubscribes() {
     refuses(&[
-        (V3, "82 [ 0001 ]", 0x82, "no topic filter"),
+        (V311, "82 [ 0001 ]", 0x82, "no topic filter"),
         (V5, "82 [ 0001 [ ] ]", 0x82, "no topic filter"),
-        (V3, "a2 [ 0001 ]", 0x82, "no topic filter"),
+        (V311, "a2 [ 0001 ]", 0x82, "no topic filter"),
         (V5, "a2 [ 0001 [ ] ]", 0x82, "no topic filter"),
         (ALL, "82 [ 0000 ]", 0x82, "identifier is 0"),
         (ALL, "a2 [ 0000 ]", 0x82, "identifier is 0"),
         (V3, "82 [ 0001 'a ]", 0x81, "ends"),
         (V3, "82 [ 0001 'a 03 ]", 0x81, "QoS is 3"),
-        (V3, "82 [ 0001 'a 04 ]", 0x81, "reserved"),
+        (V311, "82 [ 0001 'a 04 ]", 0x81, "reserved"),
         (V5, "82 [ 0001 [ ] 'a 03 ]", 0x82, "QoS 3"),
         (V5, "82 [ 0001 [ ] 'a 30 ]", 0x82, "Retain Handling"),
         (V5, "82 [ 0001 [ ] 'a 40 ]", 0x81, "reserved"),

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use keelmq_protocol::{
-    ConnAck, Connect, DELAY_PREFIX, MAX_PACKET_SIZE, Packet, Reason, Version, Violation,
+    ConnAck, Connect, DELAY_PREFIX, Fault, MAX_PACKET_SIZE, Packet, Reason, Version, Violation,
 };
 use keelmq_storage::message::{Message, Parts};
 use keelmq_storage::session::Will;
@@ -38,13 +38,16 @@ pub(super) struct ConnectRequest {
 }
 
 impl ConnectRequest {
-    pub(super) fn new(
-        connect: &Connect<'_>,
+    pub(super) fn new<'a>(
+        connect: &Connect<'a>,
         address: SocketAddr,
         client_id: Arc<str>,
         settings: &Settings,
-    ) -> Result<Self, Violation> {
-        let will = connect.will.as_ref().map(|will| checked_will(will, &client_id, settings));
+    ) -> Result<Self, Fault<'a>> {
+        let will = connect.will.as_ref().map(|will| {
+            checked_will(will, &client_id, settings)
+                .map_err(|it| it.in_text("will topic", will.topic))
+        });
         let will = will.transpose()?;
         let will_bytes = will.as_ref().map_or(0, |will| will.message.as_stored().len());
         let name_bytes = client_id.len() + connect.username.map_or(0, str::len);
@@ -59,7 +62,7 @@ impl ConnectRequest {
                 Version::V31 | Version::V311 => u32::MAX,
             },
             will,
-            bytes: will_bytes + 2 * (name_bytes + password_bytes),
+            bytes: will_bytes + 3 * name_bytes + 2 * password_bytes,
             wants_reason_strings: connect.request_problem_information != Some(false),
             is_bridge: connect.bridge,
             final_auth_data: None,
@@ -68,6 +71,16 @@ impl ConnectRequest {
             wants_broker_id: connect.broker_id.is_some(),
             client_id,
         })
+    }
+
+    /// Takes the client id that the login has given it.
+    pub(super) fn set_client_id(&mut self, client_id: &Arc<str>) {
+        if let Some(Will { message, .. }) =
+            self.will.as_mut().filter(|_| self.client_id != *client_id)
+        {
+            *message = Message::new(Parts { publisher: client_id.as_bytes(), ..message.parts() });
+        }
+        self.client_id = client_id.clone();
     }
 
     /// The keepalive that the client has to keep to.

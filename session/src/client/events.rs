@@ -22,7 +22,8 @@ pub(super) fn connected(worker: &mut Worker, session: &Session) {
 
 pub(super) fn disconnected(worker: &mut Worker, session: &Session, end: &End) {
     let Kind::Remote { peer, .. } = worker.clients.own(session.id).kind else { return };
-    end.log(Some(&session.client_id), peer);
+    let user = worker.clients.own(session.id).principal.identity.user.as_deref();
+    end.log(Some(&session.client_id), user, peer);
     publish(worker, session, peer, DISCONNECTED, |event| {
         let (reason, code, detail) = match end {
             End::Disconnected { .. } => ("client_disconnect".into(), None, None),

@@ -45,7 +45,7 @@ impl ClientPackets {
     ) -> Result<Option<Pause>, End> {
         let Connection { session, publisher, .. } = connection;
         let now = &worker.now;
-        match Packet::decode(frame, session.version) {
+        match Packet::decode_in_detail(frame, session.version) {
             Ok(Packet::Publish(ref publish)) => {
                 let waiting = publisher.publish(session, worker, publish)?;
                 return Ok(match (waiting, self.charge(worker, frame.len())) {

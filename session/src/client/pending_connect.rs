@@ -18,6 +18,7 @@ use crate::link::SESSION_PREFIX;
 use crate::login::{Admission, NO_SUCH_METHOD, SCRAM, Verifier};
 use crate::rate::TOO_OFTEN;
 use crate::signal::Watch;
+use crate::statistics::Counter;
 use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer, next_frame};
 use crate::worker::Worker;
@@ -33,6 +34,12 @@ const VERSION_BYTES: usize = 16;
 const MAX_AUTH_BYTES: usize = 64 << 10;
 
 const NOT_CONNECT: Violation = Violation::protocol("the first packet is not a CONNECT");
+
+/// A TLS handshake starts with the same byte as an MQTT 3.1 CONNECT with some flags would.
+const TLS_HANDSHAKE: &[u8] = &[0x16, 0x03];
+
+const UNEXPECTED_TLS: Violation =
+    Violation::protocol("the client has begun a TLS handshake, and this listener has no TLS");
 
 const RESERVED_ID: Violation = Violation::new(
     Reason::ClientIdentifierNotValid,
@@ -105,8 +112,10 @@ impl PendingConnect {
                     check_service(worker)?;
                     let service = &worker.shared.service;
                     ready!(service.poll_until(watch, cx, |it| it.have_bridges_started()));
-                    let request = self.request.take().ok_or(NOT_CONNECT)?;
+                    let mut request = self.request.take().ok_or(NOT_CONNECT)?;
                     let admission = self.verifier.admit(request.client_id.clone())?;
+                    check_not_reserved(&admission.principal.client_id)?;
+                    request.set_client_id(&admission.principal.client_id);
                     return Poll::Ready(Ok((request, admission)));
                 }
                 State::Failed(end) => return Poll::Ready(Err(end.take().ok_or(NOT_CONNECT)?)),
@@ -202,7 +211,7 @@ impl PendingConnect {
 
     /// Logs the refusal, and returns what the client is told.
     pub(super) fn refuse(&self, end: &End) -> SendBuffer {
-        end.log(self.client_id.as_deref(), self.address);
+        end.log(self.client_id.as_deref(), self.verifier.claimed_user(), self.address);
         connect::refusal(self.peer, end)
     }
 
@@ -212,8 +221,12 @@ impl PendingConnect {
         worker: &mut Worker,
         input: &mut &[u8],
     ) -> Result<Option<State>, End> {
-        if input.first().is_some_and(|first| first >> 4 != 1) {
-            return Err(NOT_CONNECT.into());
+        match **input {
+            [first, ..] if first >> 4 != 1 => {
+                return Err(NOT_CONNECT.in_byte("first byte", first).into());
+            }
+            _ if input.starts_with(TLS_HANDSHAKE) => return Err(UNEXPECTED_TLS.into()),
+            _ => {}
         }
         let version = Connect::version_of(input);
         self.peer.version = version.unwrap_or(Version::V311);
@@ -228,7 +241,8 @@ impl PendingConnect {
             _ => {}
         }
         let Some(frame) = next_frame(input, max_size)? else { return Ok(None) };
-        let Packet::Connect(connect) = Packet::decode(frame, Version::V5)? else {
+        Counter::Connects.add(1);
+        let Packet::Connect(connect) = Packet::decode_in_detail(frame, self.peer.version)? else {
             return Err(NOT_CONNECT.into());
         };
         let mut state = self.on_connect(worker, &connect)?;
@@ -240,7 +254,7 @@ impl PendingConnect {
 
     fn on_connect(&mut self, worker: &mut Worker, connect: &Connect<'_>) -> Result<State, End> {
         self.peer = connect::limits_of(connect);
-        let client_id = match self.verifier.certified_client_id()?.unwrap_or(connect.client_id) {
+        let client_id = match self.verifier.client_id(connect)? {
             "" => assign_client_id(worker)?,
             id => id.into(),
         };
@@ -248,9 +262,7 @@ impl PendingConnect {
         if !self.is_within_rate {
             return Err(TOO_OFTEN.into());
         }
-        if client_id.starts_with(SESSION_PREFIX) {
-            return Err(RESERVED_ID.into());
-        }
+        check_not_reserved(&client_id)?;
         let settings = &worker.settings;
         self.request =
             Some(ConnectRequest::new(connect, self.address, client_id.clone(), settings)?);
@@ -268,13 +280,16 @@ impl PendingConnect {
                 let deadline = worker.now.uptime + settings.connect_timeout;
                 Ok(State::AwaitAuth { challenge: encoder.buffer, deadline })
             }
-            (_, Some(_)) => Err(NO_SUCH_METHOD.into()), // MQTT-4.12.0-1
+            // MQTT-4.12.0-1
+            (_, Some(method)) => {
+                Err(NO_SUCH_METHOD.in_text("authentication method", method).into())
+            }
         }
     }
 
     fn read_auth(&mut self, input: &mut &[u8]) -> Result<Option<State>, End> {
         let Some(frame) = next_frame(input, MAX_AUTH_BYTES)? else { return Ok(None) };
-        let data = match Packet::decode(frame, Version::V5)? {
+        let data = match Packet::decode_in_detail(frame, Version::V5)? {
             Packet::Auth(auth) => scram::data_of(&auth, Reason::ContinueAuthentication)?,
             Packet::Disconnect(_) => {
                 return Err(End::Disconnected { discard_will: true, expiry_secs: None });
@@ -286,6 +301,10 @@ impl PendingConnect {
         self.request.as_mut().ok_or(NOT_CONNECT)?.final_auth_data = Some(signature);
         Ok(Some(State::Authenticated))
     }
+}
+
+fn check_not_reserved(client_id: &str) -> Result<(), Violation> {
+    if client_id.starts_with(SESSION_PREFIX) { Err(RESERVED_ID) } else { Ok(()) }
 }
 
 fn check_service(worker: &Worker) -> Result<(), Violation> {

@@ -9,14 +9,14 @@ use keelmq_storage::admin::SessionReport;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::Request;
-use keelmq_storage::session::{Connect, Connected, OtherUser, Subscription, Will};
+use keelmq_storage::session::{Change, Connect, Connected, OtherUser, Subscription, Will};
 
 use super::connect::{self, ConnectRequest};
 use super::packets::ClientPackets;
 use super::serving::{Expiry, Serving};
 use crate::budget::{Pool, Usage};
 use crate::connection::{
-    Connection, Patience, Publisher, Session, Slices, TopicLookup, yield_turn,
+    Commit, Connection, Patience, Publisher, Session, Slices, TopicLookup, yield_turn,
 };
 use crate::drive::Step;
 use crate::end::{EVICTED, End};
@@ -64,6 +64,8 @@ enum State {
         answer: Pending<Result<Connected, OtherUser>>,
         _task: Task,
     },
+    /// For the store to have the resumed subscriptions as `limits.queue_qos0` now wants them.
+    AwaitTerms(Commit, Vec<Subscription>),
     /// The resumed subscriptions that have no routes yet.
     Activating(Slices<Subscription>),
     /// For every node to have the routes of the resumed subscriptions.
@@ -128,14 +130,17 @@ impl SessionClaim {
 
     /// It counts among the logins until its CONNECT has gone to the store.
     pub(super) fn pool(&self) -> Pool {
-        let has_asked = self.has_session() || matches!(self.state, State::AwaitSession { .. });
+        let has_asked = self.has_session()
+            || matches!(self.state, State::AwaitSession { .. } | State::AwaitTerms(..));
         if has_asked { Pool::Clients } else { Pool::Logins }
     }
 
     pub(super) fn usage(&self) -> Usage {
         match self.state {
             State::AwaitSession { .. } => Usage::storing(self.request.bytes),
-            State::Activating(_) | State::AwaitRoutes(_) => Usage::default(),
+            State::AwaitTerms(..) | State::Activating(_) | State::AwaitRoutes(_) => {
+                Usage::default()
+            }
             _ => Usage::holding(self.request.bytes),
         }
     }
@@ -179,7 +184,12 @@ impl SessionClaim {
                     if connected.subscriptions.is_empty() {
                         return Poll::Ready(Ok(()));
                     }
-                    State::Activating(Slices::new(connected.subscriptions))
+                    let commit = update_terms(&mut connected.subscriptions, &self.session, worker);
+                    State::AwaitTerms(commit, connected.subscriptions)
+                }
+                State::AwaitTerms(commit, subscriptions) => {
+                    ready!(commit.poll(&mut self.session, worker, cx))?;
+                    State::Activating(Slices::new(take(subscriptions)))
                 }
                 State::Activating(subscriptions) => {
                     self.session.activate(worker, subscriptions.next_slice());
@@ -208,8 +218,9 @@ impl SessionClaim {
 
     /// Logs the refusal, and returns what the client is told.
     pub(super) fn refuse(&self, worker: &mut Worker, end: &End) -> SendBuffer {
+        let user = worker.clients.own(self.session.id).principal.identity.user.as_deref();
+        end.log(Some(&self.request.client_id), user, self.request.address);
         self.session.release(worker, end);
-        end.log(Some(&self.request.client_id), self.request.address);
         connect::refusal(self.request.peer, end)
     }
 
@@ -238,7 +249,7 @@ impl SessionClaim {
             return self.may_be_new(worker).then_some(()).ok_or(TOO_MANY_SESSIONS);
         };
         let user = &worker.clients.own(self.session.id).principal.identity.user;
-        let is_owner = stored.user.as_deref() == user.as_deref();
+        let is_owner = stored.is_unclaimed || stored.user.as_deref() == user.as_deref();
         (is_owner || !guards_owners(worker)).then_some(()).ok_or(OTHER_USER)
     }
 
@@ -326,6 +337,20 @@ impl SessionClaim {
             client.outbound.open(&worker.now);
         }
     }
+}
+
+/// Brings resumed subscriptions into line with the settings, and returns the commit of any change.
+fn update_terms(subscriptions: &mut [Subscription], session: &Session, worker: &Worker) -> Commit {
+    let mut changed = Vec::new();
+    for subscription in subscriptions {
+        let lift = session.lift(&subscription.filter, &worker.settings);
+        if std::mem::replace(&mut subscription.terms.lift, lift) != lift {
+            changed.push(subscription.clone());
+        }
+    }
+    let mut changed = Slices::new(changed);
+    let next = || (!changed.is_empty()).then(|| Change::Subscribe(changed.next_slice()));
+    Commit::new(std::iter::from_fn(next))
 }
 
 /// Whether a session may be taken up only by the user that it belongs to.

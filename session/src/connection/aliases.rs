@@ -1,7 +1,7 @@
 //! The topics that the peer has given aliases to (MQTT 5, section 3.3.2.3.4).
 
 use foldhash::HashMap;
-use keelmq_protocol::{Publish, Reason, Violation};
+use keelmq_protocol::{Fault, Publish, Reason, Violation};
 
 use crate::wire::alias_weight;
 
@@ -34,11 +34,15 @@ impl Aliases {
 
     /// The topic of `publish`. If that defines an alias, it is remembered.
     #[inline]
-    pub(crate) fn resolve<'a>(&'a mut self, publish: &Publish<'a>) -> Result<&'a str, Violation> {
+    pub(crate) fn resolve<'a>(
+        &'a mut self,
+        publish: &Publish<'a>,
+    ) -> Result<&'a str, Fault<'static>> {
         let Some(alias) = publish.alias else { return Ok(publish.topic) };
         if alias > self.max {
             let detail = "the topic alias is above limits.max_topic_aliases";
-            return Err(Violation::new(Reason::TopicAliasInvalid, detail)); // MQTT-3.3.2-9
+            let why = Violation::new(Reason::TopicAliasInvalid, detail); // MQTT-3.3.2-9
+            return Err(why.in_number("topic alias", alias));
         }
         let Topics { by_alias, bytes } = &mut **self.topics.get_or_insert_default();
         if !publish.topic.is_empty() {
@@ -46,6 +50,7 @@ impl Aliases {
             *bytes = *bytes + alias_weight(publish.topic.as_bytes()) - alias_weight(old.as_bytes());
         }
         let topic = by_alias.get(&alias).map(|topic| &**topic);
-        topic.ok_or(Violation::protocol("the topic alias has not been given a topic"))
+        let why = Violation::protocol("the topic alias has not been given a topic");
+        topic.ok_or_else(|| why.in_number("topic alias", alias))
     }
 }

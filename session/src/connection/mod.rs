@@ -6,6 +6,7 @@
 
 mod aliases;
 mod commit;
+mod foreign_filter;
 mod keep_alive;
 mod patience;
 mod publish;

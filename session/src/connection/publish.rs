@@ -59,6 +59,7 @@ impl Publisher {
     ) -> Result<Option<Box<WaitingPublish>>, End> {
         Counter::PublishesReceived.add(1);
         let Publish { qos, retain, payload, .. } = *publish;
+        Counter::PayloadBytesReceived.add(payload.len());
         let from = session.id;
         if !publish.subscription_ids.is_empty() {
             // MQTT-3.3.4-6
@@ -83,7 +84,10 @@ impl Publisher {
             |worker: &mut _, why| refuse(session, worker, answer, why, survives).map(|()| None);
         let (delay_secs, topic) = match split_delay(topic) {
             Ok(split) => split,
-            Err(why) => return refuse(worker, why),
+            Err(why) => {
+                warn_once(&mut self.has_warned_invalid, session, topic, &why);
+                return refuse(worker, why);
+            }
         };
         if !worker.clients.own(from).may_publish(topic) {
             deny(session, worker, topic, answer, &mut self.has_warned_unauthorized);

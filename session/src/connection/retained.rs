@@ -4,7 +4,7 @@ use std::sync::PoisonError;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use keelmq_protocol::{Packet, Position, QoS, SubAck};
+use keelmq_protocol::{Packet, Position, SubAck};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ShardSet;
 use keelmq_storage::message::Message;
@@ -192,7 +192,7 @@ fn send_page(
             continue;
         }
         let grant = terms.grant_retained(message.parts().qos);
-        if can_queue && grant.qos > QoS::AtMostOnce {
+        if can_queue && terms.queues(&grant) {
             queued.push((message, grant));
         } else {
             let outbound = &mut worker.clients.own(session.id).outbound;

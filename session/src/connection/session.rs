@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::{Filter, MAX_PACKET_SIZE, REPLAY_PREFIX, Terms, Version};
+use keelmq_protocol::{Filter, Lift, MAX_PACKET_SIZE, REPLAY_PREFIX, Terms, Version};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::{ConnectionId, SessionHandle};
 use keelmq_storage::request::Request;
@@ -93,6 +93,15 @@ impl Session {
     #[inline]
     pub(crate) fn stored(&self) -> Option<SessionHandle> {
         self.handle.filter(|_| self.is_persistent)
+    }
+
+    /// What a client's subscription to `filter` queues of the messages at QoS 0.
+    pub(crate) fn lift(&self, filter: &str, settings: &Settings) -> Lift {
+        if settings.queue_qos0 && self.is_persistent {
+            Lift::queueing_qos0(filter)
+        } else {
+            Lift::Never
+        }
     }
 
     /// Puts subscriptions that are new or resumed into effect.

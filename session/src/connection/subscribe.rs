@@ -5,13 +5,14 @@ use std::num::NonZero;
 use std::task::{Context, Poll, ready};
 
 use keelmq_protocol::{
-    Filter, Packet, PacketId, QoS, Reason, RetainHandling, SubAck, Subscribe, SubscriptionOptions,
+    Filter, Packet, PacketId, Reason, RetainHandling, SubAck, Subscribe, SubscriptionOptions,
     Terms, UnsubAck, Unsubscribe, Violation, depth, is_safe_in_property,
 };
 use keelmq_storage::session::{Change, Replay, RetainedCursor, Subscription};
 use keelmq_storage::tally::subscription_weight;
 
 use super::commit::Commit;
+use super::foreign_filter::{self, translate};
 use super::publish::TOO_DEEP;
 use super::replay::{parse_replay, takes_from_backlog};
 use super::retained::{Flush, PageRead};
@@ -68,15 +69,16 @@ enum UnsubscribeState {
 
 impl Subscribing {
     /// A Mosquitto bridge cannot state subscription options in MQTT 3, so it gets those of a bridge.
-    pub(crate) fn new(packet: Subscribe<'_>, is_from_bridge: bool) -> Result<Self, Violation> {
+    pub(crate) fn new(packet: Subscribe<'_>, is_from_bridge: bool) -> Result<Self, End> {
         let id = packet.subscription_id.and_then(NonZero::new);
         let check = |(filter, mut options): (&str, SubscriptionOptions)| {
-            let is_shared = Filter::parse(filter)?.group.is_some();
-            options.no_local |= is_from_bridge && !is_shared;
+            let filter = translate(filter);
+            let is_shared = parse(&filter)?.group.is_some();
+            options.no_local = (options.no_local || is_from_bridge) && !is_shared;
             options.retain_as_published |= is_from_bridge;
-            Ok((filter.into(), Terms { options, id, ..Terms::default() }))
+            Ok((filter, Terms { options, id, ..Terms::default() }))
         };
-        let filters = packet.filters.into_iter().map(check).collect::<Result<_, Violation>>()?;
+        let filters = packet.filters.into_iter().map(check).collect::<Result<_, End>>()?;
         let filters = Slices::new(filters);
         let task = (!filters.is_short()).then(Task::default);
         let suback = SubAck { id: packet.id, reasons: Vec::new(), reason_string: None };
@@ -136,15 +138,16 @@ impl Subscribing {
         let (mut granted, mut stored, mut replays) = (Vec::new(), Vec::new(), Vec::new());
         let mut uncommitted = 0;
         for (filter, terms) in self.filters.next_slice() {
-            let (subscription, replay) =
-                match grant(session, worker, filter, terms, &mut uncommitted) {
-                    Ok(grant) => grant,
-                    Err(Violation { reason, detail }) => {
-                        self.suback.reasons.push(reason);
-                        self.suback.reason_string = Some(detail);
-                        continue;
-                    }
-                };
+            let terms = Terms { lift: session.lift(&filter, &worker.settings), ..terms };
+            let (retained, replay) = match grant(session, worker, &filter, terms, &mut uncommitted)
+            {
+                Ok(grant) => grant,
+                Err(why) => {
+                    self.refuse(session, &filter, why);
+                    continue;
+                }
+            };
+            let subscription = Subscription { filter, terms, retained: retained.map(Box::new) };
             self.suback.reasons.push(Reason::granted(terms.options.qos));
             if let Some(replay) = replay {
                 replays.push(Change::Replay(subscription.clone().into(), replay.into()));
@@ -153,19 +156,23 @@ impl Subscribing {
             }
             granted.push(subscription);
         }
-        if let Some(detail) = self.suback.reason_string
-            && !std::mem::replace(&mut session.has_warned_of_subscription, true)
-        {
-            tracing::warn!(client = &*session.client_id, detail, "refused a subscription");
-        }
         let subscribe = (!stored.is_empty()).then_some(Change::Subscribe(stored));
         SubscribeState::AwaitCommit(Commit::new(subscribe.into_iter().chain(replays)), granted)
+    }
+
+    fn refuse(&mut self, session: &mut Session, filter: &str, why: Violation) {
+        self.suback.reasons.push(why.reason);
+        self.suback.reason_string = Some(why.detail);
+        if !std::mem::replace(&mut session.has_warned_of_subscription, true) {
+            let (client, detail) = (&*session.client_id, why.detail);
+            tracing::warn!(client, filter, detail, "refused a subscription");
+        }
     }
 }
 
 impl Unsubscribing {
-    pub(crate) fn new(packet: Unsubscribe<'_>) -> Result<Self, Violation> {
-        let check = |filter: &str| Filter::parse(filter).map(|_| filter.into());
+    pub(crate) fn new(packet: Unsubscribe<'_>) -> Result<Self, End> {
+        let check = |filter: &str| parse(filter).map(|_| filter.into());
         let filters = Slices::new(packet.filters.into_iter().map(check).collect::<Result<_, _>>()?);
         let (task, state) =
             ((!filters.is_short()).then(Task::default), UnsubscribeState::AwaitTurn);
@@ -218,37 +225,45 @@ impl Unsubscribing {
 
     /// Ends the next slice of subscriptions on this node, and returns those that existed.
     fn remove_slice(&mut self, session: &mut Session, worker: &mut Worker) -> Vec<Box<str>> {
-        let mut filters = self.filters.next_slice();
-        let subscriptions = &mut worker.clients.own(session.id).subscriptions;
-        filters.retain(|filter| {
-            let existed = subscriptions.remove(filter);
+        let (subscriptions, mut filters) =
+            (&mut worker.clients.own(session.id).subscriptions, Vec::new());
+        for filter in self.filters.next_slice() {
+            // A session that was imported may have a foreign filter as it is.
+            let before = filters.len();
+            let spellings = [translate(&filter), filter];
+            filters.extend(spellings.into_iter().filter(|it| subscriptions.remove(it)));
+            let existed = filters.len() > before;
             self.reasons.push(if existed {
                 Reason::Success
             } else {
                 Reason::NoSubscriptionExisted
             });
-            existed
-        });
+        }
         session.retained.keep_only(|filter| subscriptions.get(filter).is_some());
         session.route(worker, filters.iter().map(|filter| (&**filter, None)));
         filters
     }
 }
 
+fn parse(filter: &str) -> Result<Filter<'_>, End> {
+    Filter::parse(filter).map_err(|why| why.in_text("topic filter", filter).into())
+}
+
 fn poll_turn(task: &mut Option<Task>, worker: &mut Worker, cx: &Context<'_>) -> Poll<()> {
     task.as_mut().map_or(Poll::Ready(()), |task| task.poll(SLICE_WORK, SLICE_WORK, worker, cx))
 }
 
-/// Checks one filter and counts it against the limits. Decides whether it gets retained messages.
-/// `uncommitted` is the weight of the new subscriptions of this slice that a shard will count.
+/// Checks one filter and counts it against the limits. Returns where its retained messages start,
+/// if it gets any. `uncommitted` is the weight of the new subscriptions of this slice that a shard will count.
 fn grant(
     session: &Session,
     worker: &mut Worker,
-    filter: Box<str>,
+    filter: &str,
     terms: Terms,
     uncommitted: &mut u64,
-) -> Result<(Subscription, Option<Replay>), Violation> {
-    let parsed = Filter::parse(&filter)?;
+) -> Result<(Option<RetainedCursor>, Option<Replay>), Violation> {
+    let parsed = Filter::parse(filter)?;
+    foreign_filter::check(filter)?;
     // A group's dead letters carry its name to other clients, in a property.
     if parsed.group.is_some_and(|name| !is_safe_in_property(name)) {
         let detail =
@@ -258,22 +273,22 @@ fn grant(
     let replay = parse_replay(parsed, worker)?;
     let pattern = replay.as_ref().map_or(parsed.pattern, |replay| &replay.pattern);
     let client = worker.clients.own(session.id);
-    check_limits(&client.subscriptions, &filter, pattern, &worker.settings)?;
+    check_limits(&client.subscriptions, filter, pattern, &worker.settings)?;
     if worker.settings.check_subscriptions
         && client.outbound.rights.as_ref().is_some_and(|rights| !rights.allow_some_of(pattern))
     {
         let detail = "the client may read no topic that the filter matches";
         return Err(Violation::new(Reason::NotAuthorized, detail));
     }
-    if client.subscriptions.get(&filter).is_none() {
-        worker.check_room_for_subscription(&filter, *uncommitted)?;
-        *uncommitted += if session.is_persistent { subscription_weight(&filter) } else { 0 };
+    if client.subscriptions.get(filter).is_none() {
+        worker.check_room_for_subscription(filter, *uncommitted)?;
+        *uncommitted += if session.is_persistent { subscription_weight(filter) } else { 0 };
     }
-    let old = worker.clients.own(session.id).subscriptions.insert(filter.clone(), terms);
+    let old = worker.clients.own(session.id).subscriptions.insert(filter.into(), terms);
     // At QoS 0 the store stops queueing for this filter. The direct route must take over before
     // that is committed, since the flow may not be interrupted (MQTT-3.8.4-4).
-    if old.is_some() && terms.options.qos == QoS::AtMostOnce {
-        session.route(worker, [(&*filter, Some(terms))].into_iter());
+    if old.is_some() && !terms.can_queue() {
+        session.route(worker, [(filter, Some(terms))].into_iter());
     }
     // MQTT-3.3.1-9 to MQTT-3.3.1-11
     let wants_retained = match terms.options.retain_handling {
@@ -281,11 +296,11 @@ fn grant(
         RetainHandling::IfNew => old.is_none(),
         RetainHandling::Never => false,
     };
-    let retained = match wants_retained && !takes_from_backlog(&filter) {
+    let retained = match wants_retained && !takes_from_backlog(filter) {
         true => Some(RetainedCursor::default()),
-        false => session.retained.cursor(&filter),
+        false => session.retained.cursor(filter),
     };
-    Ok((Subscription { filter, terms, retained: retained.map(Box::new) }, replay))
+    Ok((retained, replay))
 }
 
 fn check_limits(
@@ -312,9 +327,9 @@ fn check_limits(
     Ok(())
 }
 
-/// A scan of retained messages at QoS 0 ends with the connection, so its cursor is not stored.
+/// A scan of retained messages that queues none ends with the connection, so its cursor is not stored.
 fn to_store(subscription: &Subscription) -> Subscription {
     let mut stored = subscription.clone();
-    stored.retained.take_if(|_| stored.terms.options.qos == QoS::AtMostOnce);
+    stored.retained.take_if(|_| !stored.terms.can_queue());
     stored
 }

@@ -99,5 +99,6 @@ pub fn statistics(worker: &mut Worker) -> Statistics {
         totals.subscriptions += client.subscriptions.len() as u64;
     }
     let latency = worker.requests.stopwatch.latency;
-    Statistics { totals, traffic: Traffic::of_this_thread(), latency }
+    let unsent_bytes = worker.clients.iter_mut().map(|it| it.outbound.backlog_bytes() as u64).sum();
+    Statistics { totals, traffic: Traffic::of_this_thread(), latency, unsent_bytes }
 }

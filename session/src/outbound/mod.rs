@@ -240,6 +240,10 @@ impl Outbound {
             }
             return self.end(at, Some(DropCause::NotAuthorized), now);
         }
+        // A queued message at QoS 0 is sent at most once, and an earlier connection may have done so.
+        if dup && grant.qos == QoS::AtMostOnce && !grant.is_from_backlog {
+            return self.end(at, None, now);
+        }
         // A stored delivery at QoS 0 ends with its PUBLISH.
         let attempt = (grant.qos > QoS::AtMostOnce).then_some(Attempt { id, dup });
         let sent = self.encoder.publish(publication, grant, attempt, now);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::{Filter, Lift, QoS, Terms};
+use keelmq_protocol::{Filter, Lift, Terms};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::{Incarnation, ShardId};
 use keelmq_storage::route::{Queues, RouteChange};
@@ -119,9 +119,7 @@ impl Others {
     fn apply(&mut self, edit: &Edit) {
         match *edit {
             Edit::Connection(key @ (_, is_persistent), terms) => {
-                let takes_all = |terms: Terms| {
-                    u32::from(!is_persistent || terms.options.qos == QoS::AtMostOnce)
-                };
+                let takes_all = |terms: Terms| u32::from(!is_persistent || !terms.can_queue());
                 self.taking_all += terms.map_or(0, takes_all);
                 self.taking_all -= self.connected.set(key, terms).map_or(0, takes_all);
             }

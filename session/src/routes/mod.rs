@@ -1,7 +1,8 @@
 //! Who gets a message: the connections and nodes to send it to, and the shards to store it in.
 //!
-//! A message is stored for a persistent session if it is granted QoS 1 or 2, and for the backlogs
-//! of groups and streams. In every other case it goes straight to the subscriber's connection.
+//! A message is stored for a persistent session if its subscription [queues](Terms::queues) it, and
+//! for the backlogs of groups and streams. In every other case it goes straight to the subscriber's
+//! connection.
 
 mod change;
 mod group;
@@ -130,7 +131,7 @@ impl Routes {
             match lift {
                 Lift::Never => {}
                 Lift::Retained => targets.shards.extend(route.lifting[0]),
-                Lift::All => targets.shards.extend(route.lifting[1]),
+                Lift::All | Lift::AllAtQos0 => targets.shards.extend(route.lifting[1]),
             }
             if !route.connected.is_empty() {
                 lists.push(&route.connected);
@@ -214,15 +215,17 @@ impl Recipients {
         let is_wanted = |((connection, _), terms): &(Key, Terms)| {
             !(terms.options.no_local && Some(*connection) == sender)
         };
-        let mut add = |((connection, persistent), grant): (Key, Grant)| {
-            if !persistent || grant.qos == QoS::AtMostOnce {
+        let mut add = |((connection, persistent), grant, is_queued): (Key, Grant, bool)| {
+            if !(persistent && is_queued) {
                 list.push((connection, grant));
             }
         };
         if let [only] = lists[..] {
             only.for_each(|entry @ (key, terms)| {
                 if is_wanted(entry) {
-                    add((*key, terms.grant(qos, retain)));
+                    let grant = terms.grant(qos, retain);
+                    let is_queued = terms.queues(&grant);
+                    add((*key, grant, is_queued));
                 }
             });
         } else {

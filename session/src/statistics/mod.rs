@@ -15,6 +15,8 @@ pub struct Statistics {
     pub totals: Totals,
     pub traffic: Traffic,
     pub latency: Latency,
+    /// What waits in memory to be sent to connections.
+    pub unsent_bytes: u64,
 }
 
 impl Statistics {
@@ -22,5 +24,6 @@ impl Statistics {
         self.totals.add(&other.totals);
         self.traffic.add_all(&other.traffic);
         self.latency.add_all(&other.latency);
+        self.unsent_bytes += other.unsent_bytes;
     }
 }

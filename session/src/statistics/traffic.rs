@@ -7,10 +7,13 @@ use std::ops::Index;
 #[derive(Clone, Copy)]
 pub enum Counter {
     Connections,
+    Connects,
     BytesReceived,
     BytesSent,
     PacketsReceived,
     PacketsSent,
+    PayloadBytesReceived,
+    PayloadBytesSent,
     PublishesReceived,
     PublishesSent,
 }

@@ -87,6 +87,7 @@ impl Encoder {
         }
         let out = self.buffer.next_packet();
         Counter::PublishesSent.add(1);
+        Counter::PayloadBytesSent.add(parts.payload.len());
         head.encode(self.version, out);
         if publication.is_payload_shared() {
             self.buffer.share_payload(publication.message().clone());

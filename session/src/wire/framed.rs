@@ -19,8 +19,8 @@ pub(crate) const READ_BYTES: usize = 64 << 10;
 /// What a TLS stream keeps at most of the bytes that it has taken and cannot send.
 const UNFLUSHED_BYTES: usize = 64 << 10;
 
-/// The first byte of that packet.
-const DISCONNECT: u8 = 0xE0;
+/// The type of that packet.
+const DISCONNECT: u8 = 14;
 
 /// The bytes of MQTT packets, without any TLS or WebSocket around them.
 pub trait Stream {
@@ -185,7 +185,7 @@ impl<S: Stream> Framed<S> {
     pub(crate) fn unread_disconnect(&self) -> Option<&[u8]> {
         let mut rest = &self.unused[..];
         let next = || rest.split_off(..frame_len(rest).ok()??);
-        std::iter::from_fn(next).find(|frame| frame[0] == DISCONNECT)
+        std::iter::from_fn(next).find(|frame| frame[0] >> 4 == DISCONNECT)
     }
 
     pub(crate) fn has_unread(&self) -> bool {

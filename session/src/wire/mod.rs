@@ -19,7 +19,7 @@ pub(crate) fn next_frame<'a>(
     input: &mut &'a [u8],
     max_size: usize,
 ) -> Result<Option<&'a [u8]>, End> {
-    match frame_len(input)? {
+    match frame_len(input).map_err(|why| why.in_byte("first byte", input[0]))? {
         Some(len) if len > max_size => Err(End::too_large(len, max_size)),
         Some(len) => Ok(input.split_off(..len).inspect(|_| Counter::PacketsReceived.add(1))),
         None => Ok(None),

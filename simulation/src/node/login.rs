@@ -50,8 +50,12 @@ impl PasswordCheck {
 }
 
 impl Verifier for PasswordCheck {
-    fn certified_client_id(&self) -> Result<Option<&str>, Violation> {
-        Ok(None)
+    fn client_id<'a>(&'a mut self, connect: &Connect<'a>) -> Result<&'a str, End> {
+        Ok(connect.client_id)
+    }
+
+    fn claimed_user(&self) -> Option<&str> {
+        self.outcome.as_ref().ok()?.as_deref()
     }
 
     fn check_certificate(&mut self) -> Result<bool, Violation> {

@@ -81,6 +81,7 @@ impl Setup {
                 delayed: 100_000,
             },
             // More than a run has, so that a clean session's messages never wait behind a PINGRESP.
+            queue_qos0: false,
             max_inflight: 4096,
             receive_maximum: 64,
             max_send_buffer: 256 << 20,

@@ -13,6 +13,8 @@ use crate::ids::QueueKey;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SessionReport {
     pub user: Option<String>,
+    /// Whether any user may resume it.
+    pub is_unclaimed: bool,
     pub connected: bool,
     pub subscriptions: usize,
     /// The messages in the session's queue, those in flight included.
@@ -32,6 +34,8 @@ pub struct Totals {
     /// Sessions that have expired since the broker started.
     pub expired: u64,
     pub subscriptions: u64,
+    /// The members of all groups, whether or not their sessions are persistent.
+    pub group_members: u64,
     pub queued: u64,
     pub queued_bytes: u64,
     pub retained: u64,
@@ -46,6 +50,7 @@ impl Totals {
         self.sessions_away += other.sessions_away;
         self.expired += other.expired;
         self.subscriptions += other.subscriptions;
+        self.group_members += other.group_members;
         self.queued += other.queued;
         self.queued_bytes += other.queued_bytes;
         self.retained += other.retained;

@@ -24,7 +24,8 @@ pub(crate) fn connect(
         return Ok(());
     }
     if let Some((id, session)) = shard.sessions.find(&connect.client_id) {
-        let is_other_user = session.record.identity.user != connect.identity.user;
+        let owner = &session.record.identity;
+        let is_other_user = owner.user != connect.identity.user && !owner.is_unclaimed();
         let runs_elsewhere = session.record.bridge.is_some()
             && session.record.holder().is_some_and(|old| old.incarnation != holder.incarnation);
         if (is_other_user && !connect.may_replace_user) || runs_elsewhere {

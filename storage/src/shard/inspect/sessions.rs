@@ -7,6 +7,7 @@ use crate::admin::{
     BridgeReport, Listing, ListingSlice, Order, Rank, SessionReport, StoredSession, Totals,
 };
 use crate::error::StoreError;
+use crate::shard::backlog::{Backlog, Role};
 use crate::shard::session::Presence;
 use crate::shard::state::Shard;
 use crate::time::Timestamp;
@@ -23,11 +24,16 @@ const MAX_REPORTED: usize = 2048;
 /// The totals of a shard, without its large queues, which only its leader knows.
 pub(crate) fn report_totals(shard: &Shard) -> Totals {
     let counts = &shard.sessions.counts;
+    let members = |backlog: &Backlog| match backlog.role() {
+        Some(Role::Group(group)) => group.member_count() as u64,
+        _ => 0,
+    };
     Totals {
         sessions: counts.persistent,
         sessions_away: counts.away,
         expired: counts.expired,
         subscriptions: shard.subscriptions.len,
+        group_members: shard.backlogs.iter().map(members).sum(),
         queued: counts.queued,
         queued_bytes: counts.queued_bytes,
         retained: shard.retained.len,
@@ -48,6 +54,7 @@ pub(crate) fn report_session(
     let oldest = queue.first(queue.head, &shard.context.tables)?;
     Ok(Some(SessionReport {
         user: session.record.identity.user.as_deref().map(String::from),
+        is_unclaimed: session.record.identity.is_unclaimed(),
         connected: matches!(session.record.presence, Presence::Connected { .. }),
         subscriptions: session.subscriptions.len(),
         queued: queue.all.len,

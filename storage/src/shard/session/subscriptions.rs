@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keelmq_protocol::{Filter, Grant, Lift, QoS, REPLAY_PREFIX, SortedList, Terms, TopicTree};
+use keelmq_protocol::{Filter, Grant, Lift, REPLAY_PREFIX, SortedList, Terms, TopicTree};
 
 use super::filters::Filters;
 use super::state::Session;
@@ -39,7 +39,7 @@ impl Subscriptions {
         Self { ended: ended.into_iter().map(|id| (id, Vec::new())).collect(), ..Self::default() }
     }
 
-    /// The sessions that get `message` at QoS 1 or 2. At QoS 0 it does not pass through a queue.
+    /// The sessions that get `message` through their queues.
     pub(crate) fn recipients<'m>(
         &self,
         sessions: &Sessions,
@@ -63,7 +63,7 @@ impl Subscriptions {
             matches.retain(|(id, _)| !self.ended.contains_key(id));
         }
         Grant::merge(matches, parts.qos, parts.retain)
-            .filter(|(_, grant)| grant.qos > QoS::AtMostOnce)
+            .filter_map(|(id, grant, is_queued)| is_queued.then_some((id, grant)))
     }
 
     /// Takes a subscription into memory, in place of any with the same filter (MQTT-3.8.4-3).
@@ -220,7 +220,7 @@ impl Subscriptions {
 #[derive(Debug, Default)]
 struct Subscribers {
     list: SortedList<QueueId, Terms>,
-    /// How many of them are at QoS 1 or 2. The others only add their subscription ids.
+    /// How many of them can queue. The others only add their subscription ids.
     storing: u32,
     /// How many lift retained messages only, and how many lift all.
     lifting_retained: u32,
@@ -239,7 +239,7 @@ impl Subscribers {
         };
         add(&mut self.storing, terms.can_queue());
         add(&mut self.lifting_retained, terms.lift == Lift::Retained);
-        add(&mut self.lifting_all, terms.lift == Lift::All);
+        add(&mut self.lifting_all, terms.lift >= Lift::All);
     }
 
     fn wanted(&self) -> Option<Queues> {

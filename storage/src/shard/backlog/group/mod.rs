@@ -65,6 +65,10 @@ impl Group {
         self.policy.as_ref().map(|policy| policy.dispatch).unwrap_or_default()
     }
 
+    pub(crate) fn member_count(&self) -> usize {
+        self.members.len()
+    }
+
     /// Whether its messages pass through the queue. Clean members alone take turns without one.
     pub(crate) fn stores(&self) -> bool {
         let is_wanted =
