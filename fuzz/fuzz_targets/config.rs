@@ -28,6 +28,8 @@ mod listener;
 mod login;
 #[path = "../../broker/src/bin/keelmq/import/restrictions.rs"]
 mod restrictions;
+#[path = "../../broker/src/bin/keelmq/import/tls.rs"]
+mod tls;
 
 use std::fs;
 use std::sync::LazyLock;

@@ -60,7 +60,11 @@ fn the_state_is_where_mosquitto_had_it_on_both_sides() {
         let mut there = subscribed(hub.connect(watcher()).await, topic).await;
         there.subscribe("end", 1).await.unwrap();
         assert_eq!(texts(&mut here, 1).await, ["0"]);
-        for (weather, state) in [(Weather::Up, "1"), (Weather::Down, "0"), (Weather::Up, "1")] {
+        // A subscription that meets that publish may get it both retained and live.
+        wan.set(Weather::Up);
+        while here.receive().await.unwrap().text() != "1" {}
+        assert!(!is_there_too || texts(&mut there, 1).await == ["1"]);
+        for (weather, state) in [(Weather::Down, "0"), (Weather::Up, "1")] {
             wan.set(weather);
             assert_eq!(texts(&mut here, 1).await, [state]);
             assert!(!is_there_too || texts(&mut there, 1).await == [state]);
@@ -94,7 +98,7 @@ fn values_are_read_as_mosquitto_reads_them() {
 fn each_line_that_makes_a_difference_is_named_and_no_other() {
     let same = "cleansession true\nlocal_cleansession false\nbridge_session_expiry_interval 0\n\
         round_robin true\nstart_type automatic\nidle_timeout 5\nthreshold 5\ntry_private true\n\
-        bridge_attempt_unsubscribe true\nbridge_reload_type immediate\nlocal_clientid x\n\
+        bridge_attempt_unsubscribe true\nbridge_reload_type immediate\n\
         bridge_require_ocsp false\nbridge_tls_use_os_certs false\nbridge_tls_version tlsv1.2\n\
         bridge_outgoing_retain true\nbridge_max_packet_size 1000\nnotification_topic n";
     assert_eq!(import("hub", &format!("topic a\n{same}")).1, [""; 0]);
@@ -104,7 +108,7 @@ fn each_line_that_makes_a_difference_is_named_and_no_other() {
         start_type lazy,start_type once,try_private false,bridge_attempt_unsubscribe false,\
         bridge_reload_type lazy,bridge_bind_address ::1,bridge_ciphers x,bridge_ciphers_tls1.3 x,\
         bridge_max_topic_alias 5,bridge_receive_maximum 5,bridge_tcp_keepalive 1 2 3,\
-        bridge_tcp_user_timeout 5,local_username u,local_password p,restart_timeout 1 2 3,\
+        bridge_tcp_user_timeout 5,local_clientid x,local_username u,local_password p,restart_timeout 1 2 3,\
         bridge_tls_version tlsv1.1,bridge_protocol_version mqttv31,topic $share/g/a in";
     for line in different.split(',') {
         let (toml, notes) = import("hub", &format!("topic a\n{line}"));

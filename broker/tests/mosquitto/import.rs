@@ -36,7 +36,7 @@ pub fn try_import(setup: &Setup, conf: impl AsRef<[u8]>) -> Result<Imported, Str
     Ok(Imported { config, toml, notes })
 }
 
-fn import(conf: &str) -> Imported {
+pub fn import(conf: &str) -> Imported {
     try_import(&Setup::new(""), conf).unwrap()
 }
 
@@ -56,7 +56,7 @@ impl Imported {
     }
 
     /// The directives that the notes name.
-    fn named(&self) -> Vec<&str> {
+    pub fn named(&self) -> Vec<&str> {
         self.notes
             .lines()
             .filter(|note| note.contains(".conf:"))
@@ -108,6 +108,16 @@ async fn a_whole_site_moves_in_with_its_files() {
     }
 }
 
+#[test]
+fn the_admin_api_gives_way_to_a_listener() {
+    let imported = import("allow_anonymous true\nlistener 9883\nlistener 9884 ::1");
+    assert_eq!(imported.config.admin.bind.to_string(), "127.0.0.1:9885");
+    assert_eq!(
+        imported.notes,
+        "A listener has port 9883, so the admin API is at 127.0.0.1:9885.\n"
+    );
+}
+
 #[tokio::test]
 async fn a_bridge_works_as_it_was_written() {
     let (mut setup, authority) = (Setup::new(""), Authority::new("site"));
@@ -136,7 +146,7 @@ async fn a_bridge_works_as_it_was_written() {
         setup.address(0).port()
     );
     let imported = try_import(&setup, conf).unwrap();
-    assert_eq!(imported.notes, "");
+    assert_eq!(imported.named(), ["addresses"]);
     setup.configure(&imported.toml);
     let edge = setup.start().await;
     assert_eq!(central.receive().await.unwrap().text(), "1");
@@ -154,7 +164,7 @@ fn a_bridge_names_what_it_leaves_out_and_is_commented_out_without_its_key() {
     let (first, second) = (bridge("a"), bridge("b"));
     let imported =
         import(&format!("{first}start_type lazy\nnotifications false\n{second}bridge_psk 00"));
-    assert_eq!(imported.named(), ["start_type", "bridge_psk"]);
+    assert_eq!(imported.named(), ["address", "start_type", "address", "bridge_psk"]);
     let [only] = &imported.config.bridges[..] else { panic!("{}", imported.toml) };
     let urls = [&only.url, &only.fallback_urls[0]].map(ToString::to_string);
     assert_eq!(urls, ["mqtt://[::1]:1884", "mqtt://hub:1883"]);
@@ -164,9 +174,15 @@ fn a_bridge_names_what_it_leaves_out_and_is_commented_out_without_its_key() {
 #[test]
 fn listeners_keep_their_addresses_and_their_defaults() {
     let cases = [
-        ("", "mqtt://127.0.0.1:1883", true),
-        ("allow_anonymous false", "mqtt://127.0.0.1:1883", false),
-        ("listener 1884", "mqtt://0.0.0.0:1884 mqtt://[::]:1884", false),
+        ("", "mqtt://localhost:1883", true),
+        ("allow_anonymous false", "mqtt://localhost:1883", false),
+        ("listener 1884", "mqtt://*:1884", false),
+        (
+            "listener 1884 mqtt.test\nlistener 2 localhost",
+            "mqtt://mqtt.test:1884 mqtt://localhost:2",
+            false,
+        ),
+        ("listener 1884\nsocket_domain ipv4", "mqtt://0.0.0.0:1884", false),
         ("listener 1884\nsocket_domain ipv6\nallow_anonymous true", "mqtt://[::]:1884", true),
         (
             "port 1885\nbind_address ::1\nlistener 9 10.0.0.1",
@@ -174,7 +190,11 @@ fn listeners_keep_their_addresses_and_their_defaults() {
             false,
         ),
         ("listener 1884 localhost\nsocket_domain ipv6", "mqtt://[::1]:1884", false),
-        ("listener 0 /run/m.sock\nlistener 80 ::\nprotocol websockets", "ws://[::]:80", false),
+        (
+            "listener 0 /run/m.sock\nlistener 80 ::\nprotocol websockets",
+            "mqtt://unix:/run/m.sock ws://[::]:80",
+            false,
+        ),
     ];
     for (conf, urls, allows_anonymous) in cases {
         let imported = import(conf);
@@ -210,7 +230,7 @@ fn limits_keep_their_meaning() {
          max_inflight_messages 0\npersistent_client_expiration 2m\nsys_interval 0\n\
          log_type warning\nlog_type error",
     );
-    assert_eq!(imported.named(), ["message_size_limit"]);
+    assert_eq!(imported.named(), ["message_size_limit", "max_keepalive"]);
     let Config { limits, node, log, .. } = imported.config;
     assert_eq!((limits.max_connections, limits.max_topic_aliases), (Some(50), 0));
     assert_eq!((limits.max_packet_size, limits.max_inflight), (5096, 65_535));
@@ -232,7 +252,7 @@ fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
         "psk_file /keys",
         "auth_opt_dbPassword hunter2",
     ];
-    let imported = import(&format!("{}\nlistener 1", lines.join("\n")));
+    let imported = import(&format!("{}\nlistener 1\nallow_anonymous true", lines.join("\n")));
     assert_eq!(imported.notes.lines().count(), lines.len());
     for (number, (note, line)) in (1..).zip(imported.notes.lines().zip(lines)) {
         let name = line.split(' ').next().unwrap();
@@ -243,23 +263,19 @@ fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
         assert!(imported.toml.contains(note));
     }
     assert!(!imported.toml.contains("hunter2"));
-    assert_eq!(imported.urls().len(), 2);
+    assert_eq!(imported.urls().len(), 1);
 }
 
 #[test]
 fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
     let guards = [
-        "bind_interface eth1",
         "mount_point tenant/",
         "psk_hint site",
         "plugin /lib/auth.so",
-        "use_username_as_clientid true",
         "use_subject_as_username true",
         "max_qos 1",
         "max_qos 2\nmaximum_qos 0",
-        "allow_zero_length_clientid false",
         "accept_protocol_versions 4, 5",
-        "certfile /c\nkeyfile /k\ntls_version tlsv1.3",
         "require_certificate true",
         "certfile /c\nkeyfile /k\ncapath /ca\nrequire_certificate true",
     ];
@@ -272,12 +288,6 @@ fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
         let (_, held) = imported.toml.split_once("\n# Held back by m.conf:").expect(guard);
         assert!(held.contains("\n#bind = \"[::]:2\""), "{guard}");
     }
-}
-
-#[test]
-fn the_note_on_websockets_origin_names_the_key_for_it() {
-    let imported = import("listener 1 ::1\nprotocol websockets\nwebsockets_origin https://a.test");
-    assert!(imported.notes.contains("list the sites in origins"), "{}", imported.notes);
 }
 
 #[test]
@@ -294,7 +304,8 @@ fn a_guard_that_is_turned_off_holds_nothing_back() {
     let imported = import(
         "retain_available true\nallow_zero_length_clientid true\ncheck_retain_source true\n\
          listener 1 ::1\nmax_qos 1\nmax_qos 2\naccept_protocol_versions 3,4, 5\n\
-         require_certificate true\nrequire_certificate false\nmax_connections -1",
+         require_certificate true\nrequire_certificate false\nmax_connections -1\n\
+         allow_anonymous false",
     );
     assert_eq!((imported.urls(), &*imported.notes), (vec!["mqtt://[::1]:1".into()], ""));
 }
@@ -304,9 +315,8 @@ fn a_guard_of_the_whole_broker_or_an_unknown_directive_holds_every_listener_back
     let guards = [
         "plugin /p.so",
         "global_plugin /p.so",
-        "clientid_prefixes site-",
+        "plugin /usr/lib/mosquitto_password_file.so",
         "retain_available false",
-        "allow_zero_length_clientid false",
         "pasword_file /p",
         "plugin_of_tomorrow on",
         "per_listener_settings true\nper_listener_settings false",
@@ -320,7 +330,7 @@ fn a_guard_of_the_whole_broker_or_an_unknown_directive_holds_every_listener_back
 
 #[tokio::test]
 async fn with_no_listener_left_the_default_one_does_not_open() {
-    for listener in ["plugin /p.so", "listener 1\nplugin /p.so", "listener 0 /run/m.sock"] {
+    for listener in ["plugin /p.so", "listener 1\nplugin /p.so"] {
         let setup = Setup::new("");
         let conf = format!("allow_anonymous true\npassword_file /p\n{listener}");
         let Imported { toml, notes, config } = try_import(&setup, conf).unwrap();
@@ -420,7 +430,7 @@ fn the_lowest_of_several_limits_holds() {
 
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
-    let (setup, clean) = (Setup::new(""), "listener 1 ::1\npassword_file /p\nmax_keepalive 9\n");
+    let (setup, clean) = (Setup::new(""), "listener 1 ::1\npassword_file /p\nsys_interval 9\n");
     let expected = try_import(&setup, clean).unwrap().toml;
     let variants = [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")).into_bytes(),

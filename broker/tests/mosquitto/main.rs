@@ -5,5 +5,6 @@ pub mod harness;
 
 mod access;
 mod bridge;
+mod habits;
 mod import;
 mod sys;

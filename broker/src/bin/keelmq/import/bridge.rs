@@ -92,6 +92,13 @@ impl<'a> Bridge<'a> {
                 }
             }
         }
+        if let Some(line) = self.last("local_clientid") {
+            let flag = format!("{}={}", self.name(), line.text()?);
+            notes.left_out(
+                line,
+                &format!("to keep its queue, give `import --data` --bridge {flag:?}"),
+            );
+        }
         if self.name() != self.connection.word() && self.last("remote_clientid clientid").is_none()
         {
             let how = "the name has other characters here, and so has the default client id; set \

@@ -1,5 +1,8 @@
 //! Puts the new config together, and converts the directives of the whole broker.
 
+use std::path::Path;
+
+use keelmq::config::Admin;
 use toml::Value;
 
 use super::directive::{self, Directive};
@@ -17,6 +20,19 @@ const LOG_LEVELS: [&str; 4] = ["error", "warn", "info", "debug"];
 const NO_SUCH_SETTING: &str = "auto_id_prefix enable_control_api log_timestamp_format \
     max_inflight_bytes memory_limit packet_buffer_size retain_expiry_interval retry_interval \
     store_clean_interval websockets_headers_size websockets_log_level";
+
+/// The directives whose paths go into the new config.
+const PATHS: &str = "acl_file bridge_cafile bridge_capath bridge_certfile bridge_keyfile cafile \
+    certfile crlfile keyfile password_file persistence_location";
+
+/// KeelMQ needs a folder of its own, and Mosquitto's has its store in it.
+const DATA_FOLDER: &str = "keelmq";
+
+const LOCAL_ONLY: &str = "With no listener line, only this machine can connect, as in Mosquitto 2. \
+    For Mosquitto 1's default, set bind = \"*:1883\".";
+
+const NOBODY_ADMITTED: &str = "A listener has no way to log in, so it admits nobody, as in \
+    Mosquitto 2. For Mosquitto 1's default, set auth.allow_anonymous = true.";
 
 pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
     let mut draft = Draft::default();
@@ -48,36 +64,61 @@ pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
     for line in shared {
         disabled_by.extend(convert_shared(line, &mut draft)?);
     }
-    convert_listeners(listeners, login, &disabled_by, &mut draft)?;
+    limits::set_defaults(&mut draft);
+    let admits_nobody = convert_listeners(listeners, login, &disabled_by, &mut draft)?;
+    move_admin_aside(&mut draft);
+    for line in lines.iter().filter(|line| line.has_windows_path() && line.is_among(PATHS)) {
+        draft.notes.differs(line, "this is a path on Windows; replace it with one on this machine");
+    }
+    if is_local_only {
+        draft.notes.remark(LOCAL_ONLY);
+    } else if admits_nobody && !lines.iter().any(|line| line.name.ends_with("allow_anonymous")) {
+        draft.notes.remark(NOBODY_ADMITTED);
+    }
     Ok(draft)
 }
 
-/// `shared` and `disabled_by` apply to every listener.
+/// `shared` and `disabled_by` apply to every listener. Returns whether an enabled one admits nobody.
 fn convert_listeners<'a>(
     listeners: Vec<Listener<'a>>,
     shared: Login<'a>,
     disabled_by: &[DisableReason],
     draft: &mut Draft,
-) -> Result<(), Error> {
+) -> Result<bool, Error> {
     let mut logins = Vec::new();
     for mut listener in listeners {
-        let login = Login::take(&mut listener.directives)?;
-        for keys in listener.convert(&mut draft.notes)? {
-            draft
-                .listeners
-                .push(Section { keys, disabled_by: [disabled_by, &listener.disabled_by].concat() });
-            logins.push(login);
-        }
+        logins.push(Login::take(&mut listener.directives)?);
+        let keys = listener.convert(&mut draft.notes)?;
+        let disabled_by = [disabled_by, &listener.disabled_by].concat();
+        draft.listeners.push(Section { keys, disabled_by });
     }
     // If every listener is disabled, the logins are commented out with them. A listener that the
     // operator adds, or the default one, then admits nobody until it is configured to.
     let is_any_enabled = draft.has_enabled_listener();
     if is_any_enabled { shared } else { Login::NOBODY }.write_shared(&mut draft.auth)?;
-    for (Section { keys, .. }, own) in draft.listeners.iter_mut().zip(logins) {
+    let mut admits_nobody = false;
+    for (Section { keys, disabled_by }, own) in draft.listeners.iter_mut().zip(logins) {
         if is_any_enabled { own } else { own.or(shared) }.write_own(keys)?;
         own.or(shared).refuse_unchecked_names(keys, &mut draft.notes);
+        admits_nobody |= disabled_by.is_empty() && own.or(shared).admits_nobody(keys);
     }
-    Ok(())
+    Ok(admits_nobody)
+}
+
+/// Devices know their listener's port, so the admin API gives way if it would have the same.
+fn move_admin_aside(draft: &mut Draft) {
+    let binds = draft.listeners.iter().filter_map(|listener| listener.keys.get("bind")?.as_str());
+    let ports =
+        Vec::from_iter(binds.filter_map(|bind| bind.rsplit_once(':')?.1.parse::<u16>().ok()));
+    let mut bind = Admin::default().bind;
+    let usual = bind.port();
+    if let Some(port) = (usual..=u16::MAX).find(|port| !ports.contains(port))
+        && port != usual
+    {
+        bind.set_port(port);
+        draft.admin.set("bind", bind.to_string());
+        draft.notes.remark(&format!("A listener has port {usual}, so the admin API is at {bind}."));
+    }
 }
 
 /// Returns a reason to disable every listener, if none is safe without this line.
@@ -87,6 +128,11 @@ fn convert_shared(line: &Directive, draft: &mut Draft) -> Result<Option<DisableR
     }
     match &*line.name {
         "sys_interval" => draft.node.set("sys_interval", format!("{}s", line.number::<u16>()?)),
+        "persistence_location" => {
+            let folder = Path::new(&line.path()?).join(DATA_FOLDER);
+            draft.node.set("data_dir", &*folder.to_string_lossy());
+        }
+        "clientid_prefixes" => draft.auth.set("client_id_prefixes", vec![line.text()?]),
         "log_type" => log_type(line, draft),
         _ if limits::convert(line, draft)? => {}
         _ => return leave_out(line, draft),
@@ -104,19 +150,19 @@ fn leave_out(line: &Directive, draft: &mut Draft) -> Result<Option<DisableReason
                 false => "this is always on",
             }
         }
-        "queue_qos0_messages" if line.flag()? => "only a bridge queues QoS 0",
-        "allow_duplicate_messages" | "queue_qos0_messages" | "upgrade_outgoing_qos" => {
-            match line.flag()? {
-                true => "this is always off",
-                false => return Ok(None),
-            }
+        "allow_duplicate_messages" | "connection_messages" | "upgrade_outgoing_qos"
+            if !line.flag()? =>
+        {
+            return Ok(None);
+        }
+        "allow_duplicate_messages" => "a client gets one copy, however many of its filters match",
+        "upgrade_outgoing_qos" => {
+            "a message is never sent at a higher QoS than it was published at"
         }
         "log_dest" if line.word() == "stderr" => return Ok(None),
         "log_dest" | "log_facility" => "logs go to standard error",
         "connection_messages" => "log.level = \"debug\" shows each connection",
-        "persistence_location" | "persistence_file" => {
-            "set node.data_dir; Mosquitto's stored sessions and messages are not read"
-        }
+        "persistence_file" => "pass that file to `keelmq import --data`",
         "autosave_interval" | "autosave_on_changes" => "all is stored before it is acknowledged",
         "pid_file" | "user" => "leave this to the service manager",
         "include_dir" => "only the main file may include others",

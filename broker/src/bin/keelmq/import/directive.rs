@@ -47,6 +47,15 @@ pub fn take<'a>(lines: &mut Vec<&'a Directive>, names: &str) -> Option<&'a Direc
     lines.extract_if(.., |line| line.is_among(names)).last()
 }
 
+/// The same, but returns the line only if it turns its setting on.
+pub fn take_if_true<'a>(
+    lines: &mut Vec<&'a Directive>,
+    name: &str,
+) -> Result<Option<&'a Directive>, Error> {
+    let Some(line) = take(lines, name) else { return Ok(None) };
+    Ok(line.flag()?.then_some(line))
+}
+
 fn read_one(file: &Path, file_number: usize) -> Result<Vec<Directive>, Error> {
     let bytes = fs::read(file).map_err(|cause| Error::File { path: file.into(), cause })?;
     // Comments may be in any encoding.
@@ -141,12 +150,21 @@ impl Directive {
         self.word().parse().map_err(|_| self.error("must be a whole number within its range"))
     }
 
-    /// Absolute, since the new config file may be anywhere.
     pub fn path(&self) -> Result<String, Error> {
-        if self.value.contains(char::REPLACEMENT_CHARACTER) {
+        self.absolute(&self.value)
+    }
+
+    /// Whether the value starts with a drive, such as `C:\`.
+    pub fn has_windows_path(&self) -> bool {
+        matches!(self.value.as_bytes(), [b'A'..=b'Z' | b'a'..=b'z', b':', b'\\' | b'/', ..])
+    }
+
+    /// For a path on this line, since the new config file may be anywhere.
+    pub fn absolute(&self, path: &str) -> Result<String, Error> {
+        if path.contains(char::REPLACEMENT_CHARACTER) {
             return Err(self.error("the path is not UTF-8"));
         }
-        let path = path::absolute(&self.value).map_err(|_| self.error("must be a path"))?;
+        let path = path::absolute(path).map_err(|_| self.error("must be a path"))?;
         path.into_os_string().into_string().map_err(|_| self.error("the path is not UTF-8"))
     }
 

@@ -13,6 +13,7 @@ pub struct Draft {
     pub listeners: Vec<Section>,
     pub auth: Keys,
     pub limits: Keys,
+    pub admin: Keys,
     pub log: Keys,
     pub bridges: Vec<Section>,
     pub notes: Notes,
@@ -57,6 +58,7 @@ impl Draft {
         text.extend(self.listeners.iter().map(|listener| listener.table("[[listeners]]")));
         text += &self.auth.table("[auth]");
         text += &self.limits.table("[limits]");
+        text += &self.admin.table("[admin]");
         text += &self.log.table("[log]");
         text.extend(self.bridges.iter().map(|bridge| bridge.table("[[bridges]]")));
         text
@@ -124,6 +126,14 @@ impl Notes {
     pub fn disable(&mut self, directive: &Directive, why: &str) -> DisableReason {
         self.left_out(directive, &format!("{why}; what relies on it is commented out"));
         DisableReason(format!("{}: {}: {why}", directive.location, directive.name.escape_debug()))
+    }
+
+    /// For what no one line has caused.
+    pub fn remark(&mut self, text: &str) {
+        let note = (usize::MAX, text.into());
+        if !self.0.contains(&note) {
+            self.0.push(note);
+        }
     }
 
     /// In the order of the input.

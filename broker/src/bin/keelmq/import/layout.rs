@@ -8,6 +8,7 @@ use super::directive::Directive;
 use super::draft::{DisableReason, Notes};
 use super::error::Error;
 use super::listener::{self, Listener};
+use super::restrictions::is_plugin;
 
 /// These belong to the current listener under `per_listener_settings`, and otherwise to all.
 const SECURITY: &str = "acl_file allow_anonymous allow_zero_length_clientid auth_plugin \
@@ -78,6 +79,12 @@ impl<'a> Layout<'a> {
             "connection" => {
                 self.current(line).bridge = Some(self.bridges.len());
                 self.bridges.push(Bridge::new(line));
+            }
+            _ if is_plugin(line, "mosquitto_persist_sqlite") => {
+                notes.left_out(
+                    line,
+                    "all is stored anyway; pass its file to `keelmq import --data`",
+                );
             }
             _ if line.is_among(listener::DIRECTIVES) => self.add_to_listener(line, notes),
             _ if line.is_among(SECURITY) && self.is_per_listener => {

@@ -13,6 +13,16 @@ const MAX_PACKET_BYTES: i64 = 256 << 20;
 /// What a packet may have besides its payload, when a limit on one becomes a limit on the other.
 const ENVELOPE_BYTES: i64 = 4 << 10;
 
+/// Sets Mosquitto's defaults where they differ from KeelMQ's, and lose nothing. Only from 2.1 on does
+/// it limit packets by default.
+pub fn set_defaults(draft: &mut Draft) {
+    for (key, default) in [("max_packet_size", MAX_PACKET_BYTES), ("max_inflight", 20)] {
+        if draft.limits.get(key).is_none() {
+            draft.limits.set(key, default);
+        }
+    }
+}
+
 /// Returns whether the line is a limit.
 pub fn convert(line: &Directive, draft: &mut Draft) -> Result<bool, Error> {
     // Where Mosquitto has 0 or -1 for no limit.
@@ -28,8 +38,11 @@ pub fn convert(line: &Directive, draft: &mut Draft) -> Result<bool, Error> {
         "message_size_limit" => {
             let payload = limit()?.unwrap_or(MAX_PACKET_BYTES);
             limit_packets(draft, line, payload.saturating_add(ENVELOPE_BYTES));
-            let how = "limits.max_packet_size counts whole packets, so it is 4 KiB more";
-            draft.notes.differs(line, how);
+            if payload < MAX_PACKET_BYTES - ENVELOPE_BYTES {
+                let how = "limits.max_packet_size counts whole packets, so it is 4 KiB more; a client \
+                           that sends a larger one is disconnected, where Mosquitto dropped the message";
+                draft.notes.differs(line, how);
+            }
         }
         "max_queued_messages" => limit_queue(draft, line, "max_queue_messages", limit()?),
         "max_queued_bytes" => limit_queue(draft, line, "max_queue_size", limit()?),
@@ -46,7 +59,13 @@ pub fn convert(line: &Directive, draft: &mut Draft) -> Result<bool, Error> {
             }
         }
         "max_topic_alias" => set(draft, line, "max_topic_aliases", Some(line.number::<i64>()?)),
-        "max_keepalive" => set(draft, line, "max_keep_alive", limit()?),
+        "max_keepalive" => {
+            set(draft, line, "max_keep_alive", limit()?);
+            if limit()?.is_some_and(|secs| secs < u16::MAX.into()) {
+                draft.notes.differs(line, "an MQTT 3 client with a longer keepalive is let in");
+            }
+        }
+        "queue_qos0_messages" => set(draft, line, "queue_qos0", line.flag()?.then_some(true)),
         "persistent_client_expiration" => {
             set(draft, line, "max_session_expiry", Some(expiration(line)?));
         }

@@ -1,11 +1,11 @@
 //! One Mosquitto listener: the directives that follow a `listener` line.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use super::directive::{self, Directive};
 use super::draft::{DisableReason, Keys, Notes};
 use super::error::Error;
-use super::restrictions;
+use super::{restrictions, tls};
 
 pub const DIRECTIVES: &str = "accept_protocol_versions bind_interface cafile capath certfile \
     ciphers ciphers_tls1.3 crlfile dhparamfile disable_client_cert_date_checks \
@@ -14,6 +14,9 @@ pub const DIRECTIVES: &str = "accept_protocol_versions bind_interface cafile cap
     proxy_protocol_v2_require_tls psk_hint require_certificate socket_domain tls_engine \
     tls_engine_kpass_sha1 tls_keyform tls_version use_identity_as_username \
     use_subject_as_username use_username_as_clientid websockets_origin";
+
+/// The highest that the config takes.
+const MAX_CONNECTIONS: i64 = 100_000_000;
 
 #[derive(Default)]
 pub struct Listener<'a> {
@@ -36,102 +39,102 @@ impl<'a> Listener<'a> {
         directive::take(&mut self.directives, name)
     }
 
-    /// Returns the keys for each of its addresses. Its login must have been taken out before.
-    pub fn convert(&mut self, notes: &mut Notes) -> Result<Vec<Keys>, Error> {
+    /// Its login must have been taken out before.
+    pub fn convert(&mut self, notes: &mut Notes) -> Result<Keys, Error> {
         directive::drop_replaced(&mut self.directives);
-        let addresses = self.addresses(notes)?;
         let mut keys = Keys::default();
-        keys.set("bind", "");
-        if let Some(protocol) = self.take("protocol") {
-            match protocol.word() {
-                "mqtt" => {}
-                "websockets" => keys.set("transport", "websocket"),
-                _ => self.disable(notes, protocol, "a listener serves MQTT; HTTP is under [admin]"),
-            }
+        self.address(&mut keys, notes)?;
+        if let Some(line) = self.take("max_connections")
+            && let limit @ 1.. = line.number::<i64>()?
+        {
+            keys.set("max_connections", limit.min(MAX_CONNECTIONS));
         }
         if let Some(proxy) = self.take("enable_proxy_protocol") {
             keys.set("proxies", vec!["0.0.0.0/0", "::/0"]);
             notes.differs(proxy, "both versions are taken; narrow proxies to your own addresses");
         }
-        self.tls(&mut keys, notes)?;
+        self.disabled_by.extend(tls::convert(&mut self.directives, &mut keys, notes)?);
+        self.transport(&mut keys, notes)?;
+        if directive::take_if_true(&mut self.directives, "use_username_as_clientid")?.is_some() {
+            keys.set("auth.client_id_from_user", true);
+        }
         for line in std::mem::take(&mut self.directives) {
             match restrictions::unsupported(line)? {
                 Some(why) => self.disable(notes, line, why),
                 None => leave_out(line, notes)?,
             }
         }
-        let bound = |address: SocketAddr| {
-            keys.set("bind", address.to_string());
-            keys.clone()
-        };
-        Ok(addresses.into_iter().map(bound).collect())
+        Ok(keys)
     }
 
-    fn addresses(&mut self, notes: &mut Notes) -> Result<Vec<SocketAddr>, Error> {
-        let port = self.port.map_or(Ok(1883), Directive::number)?;
+    fn address(&mut self, keys: &mut Keys, notes: &mut Notes) -> Result<(), Error> {
+        let port: u16 = self.port.map_or(Ok(1883), Directive::number)?;
+        let (domain, interface) = (self.take("socket_domain"), self.take("bind_interface"));
         if let Some(line) = self.port.filter(|_| port == 0) {
-            notes.left_out(line, "there are no Unix sockets");
-            return Ok(Vec::new());
-        }
-        let domain = self.take("socket_domain");
-        let only_ipv6 = domain.map(|line| match line.word() {
-            "ipv4" => Ok(false),
-            "ipv6" => Ok(true),
-            _ => Err(line.error("must be ipv4 or ipv6")),
-        });
-        let only_ipv6 = only_ipv6.transpose()?;
-        let loopback: IpAddr = match only_ipv6 {
-            Some(true) => Ipv6Addr::LOCALHOST.into(),
-            _ => Ipv4Addr::LOCALHOST.into(),
-        };
-        let mut ips: Vec<IpAddr> = match self.host {
-            None if self.port.is_some() => {
-                vec![Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]
-            }
-            None | Some((_, "localhost")) => vec![loopback],
-            Some((line, host)) => vec![host.parse().unwrap_or_else(|_| {
-                self.disable(notes, line, "bind takes no name; put the host's IP address there");
-                loopback
-            })],
-        };
-        ips.retain(|ip| only_ipv6.is_none_or(|only_ipv6| ip.is_ipv6() == only_ipv6));
-        if let Some(line) = domain.filter(|_| ips.is_empty()) {
-            return Err(line.error("the listener's address is of the other IP version"));
-        }
-        Ok(ips.into_iter().map(|ip| (ip, port).into()).collect())
-    }
-
-    fn tls(&mut self, keys: &mut Keys, notes: &mut Notes) -> Result<(), Error> {
-        let (cert, key) = match (self.take("certfile"), self.take("keyfile")) {
-            (Some(cert), Some(key)) => (cert, key),
-            (Some(half), None) | (None, Some(half)) => {
-                return Err(half.error("certfile and keyfile must both be given"));
-            }
-            (None, None) => return Ok(()),
-        };
-        keys.set("tls.cert", cert.path()?);
-        keys.set("tls.key", key.path()?);
-        let Some(required) = self.take_if_true("require_certificate")? else { return Ok(()) };
-        let Some(ca) = self.take("cafile") else {
-            self.disable(notes, required, "put the authorities in one file, as tls.client_ca");
+            let (_, path) =
+                self.host.ok_or_else(|| line.error("port 0 needs the path of a socket"))?;
+            keys.set("bind", format!("unix:{}", line.absolute(path)?));
             return Ok(());
-        };
-        keys.set("tls.client_ca", ca.path()?);
-        if let Some(crl) = self.take("crlfile") {
-            keys.set("tls.crl", crl.path()?);
         }
-        if self.take_if_true("use_identity_as_username")?.is_some() {
-            keys.set("tls.user_from", "cn");
-            if self.take_if_true("use_username_as_clientid")?.is_some() {
-                keys.set("tls.client_id_from", "cn");
-            }
+        let any = if self.port.is_some() { "*" } else { "localhost" };
+        let host = self.host.map_or(any, |(_, host)| host);
+        let (host, zone) = host.split_once('%').map_or((host, None), |(ip, zone)| (ip, Some(zone)));
+        let host = domain.map_or(Ok(host), |line| self.in_domain(host, line, notes))?;
+        let with_ip = host.parse().map(|ip: IpAddr| SocketAddr::from((ip, port)).to_string());
+        keys.set("bind", with_ip.unwrap_or_else(|_| format!("{host}:{port}")));
+        if let Some(name) = interface.map(Directive::text).transpose()?.or(zone) {
+            keys.set("interface", name);
         }
         Ok(())
     }
 
-    fn take_if_true(&mut self, name: &str) -> Result<Option<&'a Directive>, Error> {
-        let Some(line) = self.take(name) else { return Ok(None) };
-        Ok(line.flag()?.then_some(line))
+    /// Narrows `host` to the IP version that a `socket_domain` line names.
+    fn in_domain(
+        &mut self,
+        host: &'a str,
+        line: &Directive,
+        notes: &mut Notes,
+    ) -> Result<&'a str, Error> {
+        let (any, loopback) = match line.word() {
+            "ipv4" => ("0.0.0.0", "127.0.0.1"),
+            "ipv6" => ("::", "::1"),
+            _ => return Err(line.error("must be ipv4 or ipv6")),
+        };
+        match (host, host.parse::<IpAddr>()) {
+            ("*", _) => return Ok(any),
+            ("localhost", _) => return Ok(loopback),
+            (_, Ok(ip)) if ip.is_ipv6() == (line.word() == "ipv6") => {}
+            (_, Ok(_)) => {
+                return Err(line.error("the listener's address is of the other IP version"));
+            }
+            (_, Err(_)) => {
+                self.disable(notes, line, "a name means all its addresses; put one in bind")
+            }
+        }
+        Ok(host)
+    }
+
+    /// The keys for TLS must be set.
+    fn transport(&mut self, keys: &mut Keys, notes: &mut Notes) -> Result<(), Error> {
+        let origins = self.directives.extract_if(.., |line| line.name == "websockets_origin");
+        let origins = origins.map(Directive::text).collect::<Result<Vec<_>, _>>()?;
+        let Some(line) = self.take("protocol").filter(|line| line.word() != "mqtt") else {
+            return Ok(());
+        };
+        if line.word() != "websockets" {
+            self.disable(notes, line, "a listener serves MQTT; HTTP is under [admin]");
+            return Ok(());
+        }
+        keys.set("transport", "websocket");
+        if !origins.is_empty() {
+            keys.set("origins", origins);
+            keys.set("strict_origins", true);
+        } else if keys.get("tls.client_ca").is_some() {
+            let how = "a certificate alone does not let in a web page from another site; list such \
+                       sites in origins";
+            notes.differs(line, how);
+        }
+        Ok(())
     }
 
     fn disable(&mut self, notes: &mut Notes, line: &Directive, why: &str) {
@@ -142,17 +145,15 @@ impl<'a> Listener<'a> {
 /// Notes that a directive which restricts nothing is left out, unless KeelMQ behaves so anyway.
 fn leave_out(line: &Directive, notes: &mut Notes) -> Result<(), Error> {
     let why = match &*line.name {
-        "tls_version" if line.word() == "tlsv1.2" => return Ok(()),
-        "max_connections" if line.number::<i64>()? <= 0 => return Ok(()),
         "disable_client_cert_date_checks" if !line.flag()? => return Ok(()),
-        "cafile" | "crlfile" => {
-            "no client certificate is required here; any intermediates belong in tls.cert"
+        "disable_client_cert_date_checks" => "a certificate that has expired is refused",
+        "cafile" | "capath" | "crlfile" | "tls_version" => "it has no effect on this listener",
+        "ciphers" | "ciphers_tls1.3" | "dhparamfile" => {
+            "the ciphers are fixed: ECDHE with GCM or ChaCha20; docs/transports.md shows a proxy \
+             for devices that have none of those"
         }
-        "capath" => "add its authorities to tls.client_ca",
-        "ciphers" | "ciphers_tls1.3" | "dhparamfile" | "tls_version" => {
-            "TLS 1.2 and 1.3 are always offered, with ECDHE and GCM or ChaCha20"
-        }
-        "max_connections" | "max_topic_alias" => "[limits] has this for all listeners together",
+        "http_dir" => "a listener serves no files",
+        "max_topic_alias" => "[limits] has this for all listeners together",
         _ if line.is_among(restrictions::SETTINGS) => return Ok(()),
         _ => "there is no such setting",
     };

@@ -11,17 +11,24 @@ const NO_USERS: &str = "/dev/null";
 #[derive(Clone, Copy)]
 pub struct Login<'a> {
     pub allows_anonymous: Option<bool>,
+    allows_empty_id: Option<bool>,
     password_file: Option<&'a Directive>,
     acl_file: Option<&'a Directive>,
 }
 
 impl<'a> Login<'a> {
-    pub const NOBODY: Self =
-        Self { allows_anonymous: Some(false), password_file: None, acl_file: None };
+    pub const NOBODY: Self = Self {
+        allows_anonymous: Some(false),
+        allows_empty_id: None,
+        password_file: None,
+        acl_file: None,
+    };
 
     pub fn take(lines: &mut Vec<&'a Directive>) -> Result<Self, Error> {
         let anonymous = directive::take(lines, "allow_anonymous listener_allow_anonymous");
+        let empty_id = directive::take(lines, "allow_zero_length_clientid");
         Ok(Self {
+            allows_empty_id: empty_id.map(Directive::flag).transpose()?,
             allows_anonymous: anonymous.map(Directive::flag).transpose()?,
             password_file: directive::take(lines, "password_file"),
             acl_file: directive::take(lines, "acl_file"),
@@ -32,25 +39,33 @@ impl<'a> Login<'a> {
     pub fn or(self, shared: Self) -> Self {
         Self {
             allows_anonymous: self.allows_anonymous.or(shared.allows_anonymous),
+            allows_empty_id: self.allows_empty_id.or(shared.allows_empty_id),
             password_file: self.password_file.or(shared.password_file),
             acl_file: self.acl_file.or(shared.acl_file),
         }
     }
 
     pub fn write_shared(self, auth: &mut Keys) -> Result<(), Error> {
-        self.write(auth, ["allow_anonymous", "password_file", "acl_file"])
+        self.write(auth, ["allow_anonymous", "allow_empty_client_id", "password_file", "acl_file"])
     }
 
     pub fn write_own(self, listener: &mut Keys) -> Result<(), Error> {
-        self.write(listener, ["auth.allow_anonymous", "auth.password_file", "auth.acl_file"])
+        self.write(
+            listener,
+            [
+                "auth.allow_anonymous",
+                "auth.allow_empty_client_id",
+                "auth.password_file",
+                "auth.acl_file",
+            ],
+        )
     }
 
     /// Without passwords, Mosquitto gives a client the ACL of the name that it states, and not that
     /// of anonymous clients. KeelMQ would treat it as anonymous, which may be more.
     pub fn refuse_unchecked_names(self, listener: &mut Keys, notes: &mut Notes) {
-        let checks_names = self.password_file.is_some() || listener.get("tls.user_from").is_some();
         if let (Some(acl_file), Some(true), false) =
-            (self.acl_file, self.allows_anonymous, checks_names)
+            (self.acl_file, self.allows_anonymous, self.checks_names(listener))
         {
             listener.set("auth.password_file", NO_USERS);
             let how = format!(
@@ -62,10 +77,18 @@ impl<'a> Login<'a> {
         }
     }
 
-    fn write(self, keys: &mut Keys, names: [&'static str; 3]) -> Result<(), Error> {
-        let [anonymous, password_file, acl_file] = names;
-        if let Some(is_allowed) = self.allows_anonymous {
-            keys.set(anonymous, is_allowed);
+    pub fn admits_nobody(self, listener: &Keys) -> bool {
+        self.allows_anonymous != Some(true) && !self.checks_names(listener)
+    }
+
+    fn checks_names(self, listener: &Keys) -> bool {
+        self.password_file.is_some() || listener.get("tls.user_from").is_some()
+    }
+
+    fn write(self, keys: &mut Keys, names: [&'static str; 4]) -> Result<(), Error> {
+        let [anonymous, empty_id, password_file, acl_file] = names;
+        for (key, flag) in [(anonymous, self.allows_anonymous), (empty_id, self.allows_empty_id)] {
+            flag.into_iter().for_each(|is_allowed| keys.set(key, is_allowed));
         }
         for (key, line) in [(password_file, self.password_file), (acl_file, self.acl_file)] {
             if let Some(line) = line {

@@ -13,6 +13,7 @@ mod limits;
 mod listener;
 mod login;
 mod restrictions;
+mod tls;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
