@@ -25,6 +25,7 @@ pub mod store;
 // What is done to a store as a whole.
 pub mod backup;
 pub mod folder;
+pub mod import;
 pub mod repair;
 
 // The values that pass between the broker, the proposers and the shards.

@@ -12,7 +12,7 @@ use super::manifest::{MANIFEST, Manifest};
 use crate::format::FORMAT;
 use crate::ids::DEFAULT_SHARDS;
 
-const PID: &str = "pid";
+pub(super) const PID: &str = "pid";
 pub(crate) const RESERVE: &str = "reserve";
 pub(crate) const DATABASE: &str = "db";
 /// Made before the manifest and renamed to [`DATABASE`] once complete, which tells a first start
@@ -23,7 +23,7 @@ pub(crate) const SALVAGED_DATABASE: &str = "db.salvaged";
 pub(super) const JOURNAL: &str = "journal";
 /// An empty file, made before the manifest and removed once [`JOURNAL`] is complete.
 pub(super) const UNFINISHED_JOURNAL: &str = "journal.new";
-/// Where a restore makes its data. It is removed last.
+/// Where a restore or an import makes its data. It is removed last.
 pub(super) const STAGING: &str = "restoring";
 
 /// A data folder that this process has to itself until the value is dropped.
@@ -273,14 +273,14 @@ pub enum DataDirError {
     )]
     NoRoomToUpgrade { path: PathBuf, missing_bytes: u64 },
     #[error(
-        "the data folder {} is not empty: it holds `{name}`. Move it aside, or set `data_dir` to \
+        "the data folder {} is not empty: it holds `{name}`. Move the folder aside, or set `data_dir` to \
          another folder",
         .path.display()
     )]
     NotEmpty { path: PathBuf, name: String },
     #[error(
-        "a restore into {} was cut short. Run `keelmq restore` again, or empty the folder to start \
-         with no data",
+        "a restore or an import into {} was cut short. Run `keelmq restore` or `keelmq import \
+         --data` again, or empty the folder to start with no data",
         .path.display()
     )]
     HalfRestored { path: PathBuf },

@@ -5,7 +5,7 @@
 //! |---|---|
 //! | Who holds it, and what it holds | `data_dir`, `manifest` |
 //! | The journal's place in it | `journal_dir` |
-//! | Filling it from a backup | `staging` |
+//! | Filling it from a backup or an import | `staging` |
 //! | Upgrading it from format 1 | `format_1` |
 //! | Emptying it when it is damaged | `set_aside` |
 

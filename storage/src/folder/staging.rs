@@ -9,8 +9,8 @@ use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
 use super::data_dir::{
-    DATABASE, DataDirError, JOURNAL, Lock, STAGING, create_folder, failed_at, rename, sync_parent,
-    unless_missing,
+    DATABASE, DataDirError, JOURNAL, Lock, PID, STAGING, UNFINISHED_DATABASE, UNFINISHED_JOURNAL,
+    create_folder, failed_at, rename, sync_parent, unless_missing,
 };
 use super::manifest::MANIFEST;
 
@@ -30,10 +30,14 @@ impl Staging {
         create_folder(&path).map_err(failed_at(&path))?;
         let lock = Lock::take(&path)?;
         let was_cut_short = path.join(STAGING).exists();
+        // A first start that failed, as it does while another broker has the port, has stored nothing.
+        let is_unused = path.join(UNFINISHED_DATABASE).exists();
         for entry in fs::read_dir(&path).map_err(failed_at(&path))? {
             let name = entry.map_err(failed_at(&path))?.file_name().to_string_lossy().into_owned();
-            let is_left_over =
-                was_cut_short && [STAGING, DATABASE, JOURNAL, MANIFEST].contains(&&*name);
+            let is_left_over = (was_cut_short
+                && [STAGING, DATABASE, JOURNAL, MANIFEST].contains(&&*name))
+                || (is_unused
+                    && [UNFINISHED_DATABASE, UNFINISHED_JOURNAL, MANIFEST, PID].contains(&&*name));
             if !is_left_over && name != "lost+found" {
                 return Err(DataDirError::NotEmpty { path, name });
             }
@@ -70,8 +74,10 @@ impl Staging {
 
     /// [`STAGING`] goes last, since it is what marks the others as unfinished.
     fn clear(&self) -> io::Result<()> {
-        unless_missing(fs::remove_file(self.path.join(MANIFEST)))?;
-        for name in [DATABASE, JOURNAL, STAGING] {
+        for name in [MANIFEST, PID, UNFINISHED_JOURNAL] {
+            unless_missing(fs::remove_file(self.path.join(name)))?;
+        }
+        for name in [UNFINISHED_DATABASE, DATABASE, JOURNAL, STAGING] {
             unless_missing(fs::remove_dir_all(self.path.join(name)))?;
         }
         Ok(())

@@ -35,7 +35,7 @@ mod timers;
 
 pub(crate) use self::apply::{
     apply_command, begin_entry, check_read_access, due_limits, end_entry, end_session_at_once,
-    finish_entry, forget_incarnations, forget_received, forget_relays, rejoin_backlogs,
+    finish_entry, forget_incarnations, forget_received, forget_relays, import, rejoin_backlogs,
     start_from_backup,
 };
 pub(crate) use self::backlog::Part;

@@ -162,6 +162,12 @@ impl Outbox {
         self.drafts.entry(to).or_default().push(message);
     }
 
+    /// Takes back the shard messages that have not been posted.
+    pub(super) fn take_drafts(&mut self) -> BTreeMap<ShardHash, Vec<ShardMessage>> {
+        self.drafted_bytes = 0;
+        std::mem::take(&mut self.drafts)
+    }
+
     pub(super) fn assign(&mut self, batch: AssignmentBatch) {
         let (to, message) = (batch.member_id.session.shard.into(), ShardMessage::Assign(batch));
         self.drafted_bytes += message.weight();

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::{admin, answer, backup, client, import, repair};
+use crate::{admin, answer, backup, client, import, import_data, repair};
 
 /// The status of `mosquitto_sub` when its `-W` runs out.
 const TIMED_OUT: u8 = 27;
@@ -19,6 +19,8 @@ pub enum Error {
     Client(#[from] client::Error),
     #[error(transparent)]
     Import(#[from] import::Error),
+    #[error(transparent)]
+    ImportData(#[from] import_data::Error),
     #[error(transparent)]
     Repair(#[from] repair::Error),
     #[error(transparent)]

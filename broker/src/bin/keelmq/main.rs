@@ -10,6 +10,7 @@ mod cluster;
 mod default_command;
 mod error;
 mod import;
+mod import_data;
 mod logging;
 mod memory;
 mod output;
@@ -22,6 +23,7 @@ mod run;
 mod runtime;
 mod scrub;
 mod sessions;
+mod signals;
 mod status;
 mod subscribe;
 mod systemd;
@@ -63,7 +65,7 @@ enum Command {
     Restore { dir: PathBuf },
     /// Add a user to a password file, change its password, or remove it
     Passwd(passwd::Options),
-    /// Print the equivalent of a mosquitto.conf, and name what does not carry over
+    /// Move in from Mosquitto: convert its config, or take over its sessions and messages
     Import(import::Options),
     /// Show the nodes, and the totals of a running broker
     Status(Output),
@@ -105,7 +107,12 @@ impl Cli {
             Command::Backup { dir } => backup::backup(&admin()?, &dir)?,
             Command::Restore { dir } => backup::restore(&config, &dir)?,
             Command::Passwd(options) => passwd::passwd(options)?,
-            Command::Import(options) => output::write(import::import(options)?.as_bytes())?,
+            Command::Import(import::Options { file: Some(file), .. }) => {
+                output::write(import::import(&file)?.as_bytes())?
+            }
+            Command::Import(options) => {
+                import_data::import(&config, self.config.is_some(), options.data)?
+            }
             Command::Status(output) => block_on(status::status(admin()?, output))?,
             Command::Sessions(options) => block_on(sessions::sessions(admin()?, options))?,
             Command::Queues(options) => block_on(queues::queues(admin()?, options))?,

@@ -170,7 +170,7 @@ fn apply_to_session(
     }
 }
 
-fn receive_message(
+pub(super) fn receive_message(
     shard: &mut Shard,
     message: ShardMessage,
     effects: &mut impl Effects,

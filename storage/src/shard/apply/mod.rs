@@ -6,6 +6,7 @@ mod bridge;
 mod chores;
 mod dispatch;
 mod expiry;
+pub(crate) mod import;
 mod intervention;
 mod lifecycle;
 mod membership;

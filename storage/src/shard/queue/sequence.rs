@@ -71,6 +71,20 @@ impl Queue {
         self.unspilled.get_or_insert_default().push(entry);
     }
 
+    /// Moves the tail ahead, so that the next entry gets the packet id of the position `at`. Returns
+    /// the memory that the holes take.
+    pub(crate) fn skip_to(&mut self, at: Position) -> usize {
+        let holes = self.unspilled.as_mut().map_or(0, |unspilled| unspilled.skip_to(at));
+        self.tail = at;
+        self.close_up();
+        holes * size_of::<Entry>()
+    }
+
+    /// Counts all entries as handed out.
+    pub(crate) fn pass_all(&mut self) {
+        (self.mark, self.handed_out) = (self.tail, self.all);
+    }
+
     pub(crate) fn has_waiting(&self) -> bool {
         self.all.len > self.handed_out.len
     }

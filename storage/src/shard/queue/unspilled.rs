@@ -28,6 +28,13 @@ impl Unspilled {
         self.len += 1;
     }
 
+    /// Leaves holes, so that the next entry may be `at` that position. Returns their number.
+    pub(super) fn skip_to(&mut self, at: Position) -> usize {
+        let before = self.slots.len();
+        self.slots.resize(self.index(at).unwrap_or(0), None);
+        self.slots.len().saturating_sub(before)
+    }
+
     #[inline]
     pub(crate) fn get(&self, at: Position) -> Option<&Entry> {
         self.slots.get(self.index(at)?)?.as_ref()

@@ -6,48 +6,18 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::{Bytes, Incoming};
-use tokio::runtime::Runtime;
-use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::partial_file::PartialFile;
+use crate::signals::Signals;
 
 /// Longer than the broker waits for a shard.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-
-pub struct Signals {
-    runtime: Runtime,
-    interrupt: Signal,
-    terminate: Signal,
-}
-
-impl Signals {
-    pub fn catch() -> io::Result<Self> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let catch = |kind| runtime.block_on(async { signal(kind) });
-        let (interrupt, terminate) =
-            (catch(SignalKind::interrupt())?, catch(SignalKind::terminate())?);
-        Ok(Self { runtime, interrupt, terminate })
-    }
-
-    /// Waits for `work`, unless a signal comes first.
-    pub fn race<T>(&mut self, work: impl Future<Output = T>) -> io::Result<T> {
-        self.runtime.block_on(async {
-            tokio::select! {
-                biased;
-                _ = self.interrupt.recv() => Err(io::Error::other("it was interrupted")),
-                _ = self.terminate.recv() => Err(io::Error::other("it was terminated")),
-                done = work => Ok(done),
-            }
-        })
-    }
-}
 
 pub struct Interruptible(pub Signals, pub File);
 
 impl Read for Interruptible {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        // The runtime learns of a signal only when it has a turn.
-        self.0.race(tokio::task::yield_now())?;
+        self.0.check()?;
         self.1.read(buffer)
     }
 }

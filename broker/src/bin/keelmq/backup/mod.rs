@@ -16,9 +16,10 @@ use keelmq::Config;
 use keelmq_storage::backup::{self, Contents, Reader};
 use keelmq_storage::ids::DEFAULT_SHARDS;
 
-use self::input::{Download, Interruptible, Signals};
+use self::input::{Download, Interruptible};
 use self::partial_file::{ARCHIVE, PartialFile};
 use crate::admin::{self, AdminClient};
+use crate::signals::Signals;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

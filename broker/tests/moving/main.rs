@@ -1,0 +1,13 @@
+//! `keelmq import --data`, on files that a real Mosquitto has written.
+
+#[path = "../harness/mod.rs"]
+pub mod harness;
+
+mod bridges;
+mod checklist;
+mod damage;
+mod owners;
+mod recorded;
+mod scene;
+mod size;
+mod source;
