@@ -22,13 +22,17 @@ fn what_a_bridge_had_queued_crosses_after_the_move() {
         [("", None), ("remote_clientid site7", None), ("local_clientid own", Some("to-hub=own"))];
     each(cases, async |(more, flag)| {
         let mut hub = Mosquitto::start("").await;
-        hub.kill().await;
+        // While Mosquitto tries to connect, it puts new messages ahead of those that it has queued.
         let bridge = format!(
-            "connection to/hub\naddress {}\ntopic up/# out 1 \"\" site7/\n{more}",
+            "connection to/hub\naddress {}\ntopic up/# out 1 \"\" site7/\nrestart_timeout 600\n{more}",
             hub.address
         );
         let mut edge = Source::start(&format!("{STORING}\n{bridge}")).await;
         let mut sensor = edge.connect(Connect::new(Version::V5, "sensor")).await;
+        sensor.subscribe("$SYS/broker/connection/#", 0).await.unwrap();
+        while sensor.receive().await.unwrap().text() != "1" {}
+        hub.kill().await;
+        while sensor.receive().await.unwrap().text() != "0" {}
         sensor.publish_all(messages("up/t", 1, 0..50)).await.unwrap();
         let file = edge.stop().await;
 
@@ -76,9 +80,12 @@ fn a_bridge_gets_what_awaits_its_pubrel_and_the_retained_values_however_little_i
         let mut central = hub.connect(persistent(Version::V5, "central")).await;
         central.subscribe("up/#", 1).await.unwrap();
         edge.resume().await;
-        let arrived = central.receive_many(2).await.unwrap();
-        let topics = BTreeSet::from_iter(arrived.iter().map(|it| &*it.topic));
-        assert_eq!(topics, ["up/event", "up/value"].into());
+        // A hub that has lost the bridge's session is sent the retained values once more.
+        let mut topics = BTreeSet::new();
+        while topics.len() < 2 {
+            topics.insert(central.receive().await.unwrap().topic);
+        }
+        assert_eq!(Vec::from_iter(topics), ["up/event", "up/value"]);
     });
 }
 
