@@ -7,6 +7,7 @@
 //! |---|---|
 //! | Packets, and why one is refused | [`Packet`], [`Violation`], [`Fault`] |
 //! | Which filters match a topic | [`Filter`], [`TopicTree`] |
+//! | The names of a tenant's topics | [`Namespace`] |
 //! | The QoS and flags that a subscriber gets a message with | [`Grant`] |
 //! | The QoS 1 and 2 handshakes | [`SendWindow`], [`ReceiveWindow`] |
 //!
@@ -52,8 +53,9 @@ pub use receive::{Answer, AnswerKind, ReceiveWindow, Ticket};
 pub use sorted_list::SortedList;
 pub use text::{has_disallowed_character, is_safe_in_property};
 pub use topic::{
-    Access, DELAY_PREFIX, Filter, REPLAY_PREFIX, TopicTree, check_topic_text, depth, intersection,
-    matches, validate_topic,
+    Access, DELAY_PREFIX, Filter, Namespace, REPLAY_PREFIX, TENANT_GROUP_PREFIX, TENANT_PREFIX,
+    TopicTree, check_topic_text, depth, intersection, matches, split_tenant, split_tenant_group,
+    validate_topic,
 };
 pub use window::{Position, SendWindow, Stage, Transmit};
 pub use wire::MAX_PACKET_SIZE;

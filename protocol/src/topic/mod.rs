@@ -1,9 +1,11 @@
 //! Topic names, topic filters, and which match which.
 
+mod tenant;
 mod tree;
 
 use std::fmt;
 
+pub use tenant::{Namespace, TENANT_GROUP_PREFIX, TENANT_PREFIX, split_tenant, split_tenant_group};
 pub use tree::TopicTree;
 
 use crate::wire::{CONTAINS_NUL, MAX_FIELD_LEN, utf8};
@@ -82,13 +84,11 @@ impl fmt::Display for Filter<'_> {
 
 /// Whether a valid [`Filter::pattern`] matches a topic name.
 pub fn matches(pattern: &str, topic: &str) -> bool {
-    if topic.starts_with('$') && pattern.starts_with(['+', '#']) {
-        return false; // [MQTT-4.7.2-1]
-    }
     // A wildcard is always a whole level, so there is no need to split either into levels.
     let (pattern, mut rest) = (pattern.as_bytes(), topic.as_bytes());
     for (at, &byte) in pattern.iter().enumerate() {
         rest = match (byte, rest) {
+            (b'#' | b'+', _) if is_hidden(topic.as_bytes(), rest) => return false,
             (b'#', _) => return true,
             (b'+', _) => &rest[rest.iter().position(|&it| it == b'/').unwrap_or(rest.len())..],
             (_, [first, rest @ ..]) if *first == byte => rest,
@@ -98,10 +98,22 @@ pub fn matches(pattern: &str, topic: &str) -> bool {
     rest.is_empty()
 }
 
+/// Whether no wildcard stands for the first of these last `levels` of a topic. That goes for a first
+/// level that starts with `$` [MQTT-4.7.2-1], and so for a tenant's first level too.
+#[inline]
+fn is_hidden(topic: &[u8], levels: &[u8]) -> bool {
+    levels.starts_with(b"$") && {
+        let above = &topic[..topic.len() - levels.len()];
+        above.is_empty() || tenant::is_namespace(above)
+    }
+}
+
 /// The pattern for the topics that both patterns match, if there are any.
 pub fn intersection(a: &str, b: &str) -> Option<String> {
     let hides = |a: &str, b: &str| a.starts_with(['+', '#']) && b.starts_with('$');
-    if hides(a, b) || hides(b, a) {
+    let local = |pattern| Some(split_tenant(pattern)).and_then(|(tenant, it)| tenant.and(Some(it)));
+    let locals = local(a).zip(local(b));
+    if [(a, b)].into_iter().chain(locals).any(|(a, b)| hides(a, b) || hides(b, a)) {
         return None; // MQTT-4.7.2-1
     }
     let (mut a, mut b, mut levels) = (a.split('/'), b.split('/'), Vec::new());

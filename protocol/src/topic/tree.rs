@@ -10,7 +10,7 @@ use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 
-use super::levels;
+use super::{is_hidden, levels};
 
 /// A map from patterns to values that finds all the patterns matching a topic.
 ///
@@ -116,14 +116,13 @@ impl<T> TopicTree<T> {
         // A place in the walk is a node and the levels left to match below it.
         let (mut id, mut node, mut levels) = (ROOT, &self.nodes[ROOT], Some(topic));
         let mut untried = SmallVec::<[_; 16]>::new();
-        let mut wildcards = !topic.starts_with(b"$"); // [MQTT-4.7.2-1]
         loop {
+            let wildcards = !levels.is_some_and(|levels| is_hidden(topic, levels));
             let [exact, any_suffix] = node.values;
             if wildcards && let Some(value) = any_suffix {
                 visit(&self.values[value]);
             }
             let any_level = node.any_level.filter(|_| wildcards);
-            wildcards = true;
             if let Some((name, rest)) = levels.map(split_level) {
                 if let Some(any) = any_level {
                     untried.push((any, rest));
