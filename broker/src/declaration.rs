@@ -10,7 +10,7 @@ use keelmq_storage::policy::{
 use crate::config::{self, Config, Limits, QueueOverflow};
 
 pub fn of(config: &Config) -> Arc<Declaration> {
-    let filter = |queue: &config::Queue| Some((queue.group.clone(), queue.filter.clone()?));
+    let filter = |queue: &config::Queue| Some((queue.qualified_group(), queue.qualified_filter()?));
     Arc::new(Declaration {
         quota: quota(&config.limits),
         policies: Policies {
@@ -35,7 +35,7 @@ pub fn quota(limits: &Limits) -> Quota {
 
 fn queue(queue: &config::Queue, limits: &Limits) -> QueuePolicy {
     QueuePolicy {
-        group: queue.group.clone(),
+        group: queue.qualified_group(),
         dispatch: match queue.dispatch {
             config::Dispatch::Spread => Dispatch::Spread,
             config::Dispatch::Sticky => Dispatch::Sticky,
@@ -54,7 +54,7 @@ fn queue(queue: &config::Queue, limits: &Limits) -> QueuePolicy {
 fn stream(stream: &config::Stream) -> StreamPolicy {
     StreamPolicy {
         name: stream.name.clone(),
-        pattern: stream.filter.clone(),
+        pattern: stream.qualified_filter(),
         retention: Retention { max_age: stream.max_age, max_bytes: size_limit(stream.max_size) },
     }
 }

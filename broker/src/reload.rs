@@ -98,7 +98,9 @@ impl Reloadable {
             return;
         }
         let shared = &self.node.shared;
-        for stream in config.streams.iter().filter(|it| !shared.has_stream(&it.name, &it.filter)) {
+        for stream in
+            config.streams.iter().filter(|it| !shared.has_stream(&it.name, &it.qualified_filter()))
+        {
             tracing::warn!(
                 stream = stream.name,
                 "a stream keeps another node's filter until every member has the new one, those \

@@ -27,7 +27,7 @@ mod passwords;
 mod recent;
 #[path = "../../broker/src/auth/refusal.rs"]
 mod refusal;
-#[path = "../../broker/src/auth/rule.rs"]
+#[path = "../../session/src/access/rule.rs"]
 mod rule;
 #[path = "../../broker/src/auth/scram.rs"]
 mod scram;

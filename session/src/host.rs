@@ -3,21 +3,30 @@
 use std::sync::Arc;
 
 use keelmq_protocol::Access;
-use keelmq_storage::cluster::{Demand, LeaseStatus, NodeHost, Route, RouteUpdate};
+use keelmq_storage::cluster::{
+    Demand, LeaseStatus, Loads, NodeHost, Route, RouteUpdate, TenantLoad,
+};
+use keelmq_storage::directory::{Catalog, CatalogUpdate, Name};
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::host::{Host, ReadAccess};
-use keelmq_storage::identity::{Identity, Principal};
+use keelmq_storage::identity::{Identity, Principal, Scope};
 use keelmq_storage::ids::Incarnation;
 use keelmq_storage::message::Message;
 use keelmq_storage::route::{Relay, RouteChange, Targets};
 use keelmq_storage::store::ProposerMail;
 
-use crate::access::AccessControl;
+use crate::access::{AccessControl, standing};
 use crate::publication::Publication;
 use crate::routes::{Headers, Recipients, Width};
 use crate::shared::{Mail, MailSender, Mailbox, Shared};
+use crate::time::Uptime;
 
-struct Readers(Arc<dyn AccessControl>);
+struct Readers {
+    rules: Arc<dyn AccessControl>,
+    /// A node may lead a shard before it has the catalog. It then keeps no stored user's message out
+    /// of a queue, since it may not know the role that grants it.
+    knows_roles: bool,
+}
 
 impl Host for Shared {
     fn post(&self, mail: Vec<(usize, ProposerMail)>) {
@@ -28,6 +37,17 @@ impl Host for Shared {
 
     fn route(&self, change: RouteChange<'_>) {
         self.routes.write().apply(change);
+    }
+
+    fn update_catalog(&self, update: CatalogUpdate) {
+        let review = Arc::new(self.catalog.update(update));
+        for tenant in &review.tenants {
+            let quotas = self.catalog.read().tenants().get(tenant).map(|it| it.quotas);
+            self.tenants.set_max_message_rate(tenant, quotas.and_then(|it| it.max_message_rate));
+        }
+        let mut sender = MailSender::new(self.mailboxes.clone());
+        (0..self.workers()).for_each(|it| sender.add_for(it, Mail::Review(review.clone()), 0));
+        sender.post();
     }
 
     fn route_will(&self, will: &Message, here: Incarnation) -> Targets {
@@ -46,7 +66,9 @@ impl Host for Shared {
 
     fn allows_will(&self, author: &Principal, topic: &str) -> bool {
         let Principal { client_id, identity } = author;
-        let is_allowed = self.access.rules().allows(client_id, identity, Access::Write, topic);
+        let is_banned = standing::check_names(&self.catalog.read(), author, None).is_err();
+        let is_allowed =
+            !is_banned && self.access.rules().allows(client_id, identity, Access::Write, topic);
         if !is_allowed {
             let client = &**client_id;
             tracing::warn!(client, topic, "dropped a will or a delayed message: not authorized");
@@ -73,7 +95,10 @@ impl Host for Shared {
     }
 
     fn read_access(&self) -> Option<Arc<dyn ReadAccess>> {
-        self.access.restricts_topics().then(|| Arc::new(Readers(self.access.rules())) as _)
+        self.access.restricts_topics().then(|| {
+            let (rules, knows_roles) = (self.access.rules(), self.service.is_up_to_date());
+            Arc::new(Readers { rules, knows_roles }) as _
+        })
     }
 }
 
@@ -84,6 +109,22 @@ impl NodeHost for Shared {
 
     fn take_route_updates(&self) -> Vec<RouteUpdate> {
         self.routes.write().take_updates()
+    }
+
+    fn catalog(&self) -> Catalog {
+        Catalog::clone(&self.catalog.read())
+    }
+
+    fn tenant_loads(&self, which: Loads) -> Vec<(Name, TenantLoad)> {
+        self.tenants.loads(which)
+    }
+
+    fn set_tenant_loads(&self, node: Incarnation, loads: Vec<(Name, TenantLoad)>, now: Uptime) {
+        self.tenants.set_loads(node, loads, now);
+    }
+
+    fn forget_tenant_loads(&self, node: Incarnation) {
+        self.tenants.forget(node);
     }
 
     fn is_congested(&self) -> bool {
@@ -109,6 +150,8 @@ impl NodeHost for Shared {
 
 impl ReadAccess for Readers {
     fn may_read(&self, client_id: &str, identity: &Identity, topic: &str) -> bool {
-        self.0.allows(client_id, identity, Access::Read, topic)
+        let has_roles = || matches!(identity.scope.as_deref(), Some(Scope::Roles { .. }));
+        (!self.knows_roles && has_roles())
+            || self.rules.allows(client_id, identity, Access::Read, topic)
     }
 }

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use keelmq_protocol::{Connect, Reason, Violation};
+use keelmq_storage::directory::{Lookup, PasswordId};
 use keelmq_storage::identity::Principal;
 
 use crate::end::End;
@@ -34,6 +35,12 @@ pub trait Verifier: ScramServer {
     /// log clients in that way.
     fn check_certificate(&mut self) -> Result<bool, Violation>;
 
+    /// The name to look up in the directory, if the client may be a stored user.
+    fn user_to_look_up(&self, connect: &Connect<'_>) -> Option<&str>;
+
+    /// Comes before the password check is polled, and before a SCRAM challenge.
+    fn set_lookup(&mut self, lookup: &Lookup);
+
     /// Starts to check the name and the password or token in `connect`. Dropping the verifier
     /// cancels the check, so a password that is still waiting is not hashed.
     fn begin_password_check(&mut self, client_id: &str, connect: &Connect<'_>);
@@ -58,6 +65,7 @@ pub trait ScramServer {
 
 /// A client that has been let in.
 pub struct Admission {
+    /// With its local client id. A stored user gets its roles later.
     pub principal: Principal,
     pub login: Box<dyn Login>,
     /// How long until its token or its certificate expires, and what to tell it then.
@@ -68,4 +76,26 @@ pub struct Admission {
 pub trait Login: ScramServer {
     /// Whether the current config still accepts that proof. If not, what to tell the client.
     fn review(&self) -> Result<(), Violation>;
+
+    fn evidence(&self) -> Evidence<'_>;
+}
+
+/// What the directory judges a login by, beside its principal and its address.
+#[derive(Default)]
+pub struct Evidence<'a> {
+    /// `Some` if the client is the stored user that has been looked up.
+    pub stored: Option<StoredProof>,
+    /// That of its listener, its token or the login service. A stored user may have its own.
+    pub tenant: Option<&'a str>,
+    /// The name that it has given, if nothing has verified one.
+    pub claimed_user: Option<&'a str>,
+    pub token_id: Option<&'a str>,
+    /// The SHA-256 of its certificate.
+    pub certificate: Option<&'a [u8; 32]>,
+}
+
+#[derive(Clone, Copy)]
+pub enum StoredProof {
+    Password(PasswordId),
+    Certificate,
 }

@@ -1,5 +1,6 @@
 //! Rate limits. Each allows a burst of one second's worth.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use keelmq_protocol::{Reason, Violation};
@@ -19,6 +20,10 @@ pub const BURST: Duration = Duration::from_secs(1);
 pub struct Bucket {
     empty_at: Uptime,
 }
+
+/// A [`Bucket`] that any thread may charge. It holds when it is empty, in nanoseconds of uptime.
+#[derive(Default)]
+pub(crate) struct SharedBucket(AtomicU64);
 
 /// What one connection has published.
 #[derive(Default)]
@@ -47,6 +52,23 @@ impl Bucket {
 
     pub fn is_empty(&self, now: Uptime) -> bool {
         self.empty_at <= now
+    }
+}
+
+impl SharedBucket {
+    /// As [`Bucket::charge`].
+    pub(crate) fn charge(&self, amount: u64, per_second: u64, now: Uptime) -> Option<Uptime> {
+        let mut until = None;
+        self.0.update(Ordering::Relaxed, Ordering::Relaxed, |nanos| {
+            let mut bucket = Bucket { empty_at: Duration::from_nanos(nanos) };
+            until = bucket.charge(amount as usize, per_second, now);
+            bucket.empty_at.as_nanos() as u64
+        });
+        until
+    }
+
+    pub(crate) fn empty(&self) {
+        self.0.store(0, Ordering::Relaxed);
     }
 }
 

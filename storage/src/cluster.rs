@@ -7,6 +7,7 @@ use std::time::Duration;
 use keelmq_protocol::Terms;
 use serde::{Deserialize, Serialize};
 
+use crate::directory::{Catalog, Name};
 use crate::encoding::Encoded;
 use crate::host::Host;
 use crate::identity::Principal;
@@ -21,6 +22,18 @@ pub trait NodeHost: Host {
 
     /// How the routes to this node's own connections have changed since the last call.
     fn take_route_updates(&self) -> Vec<RouteUpdate>;
+
+    /// A copy of what [`Host::update_catalog`] has built.
+    fn catalog(&self) -> Catalog;
+
+    /// The loads of this node's tenants: all, or those that have changed since the last such call.
+    fn tenant_loads(&self, which: Loads) -> Vec<(Name, TenantLoad)>;
+
+    /// Takes the latest loads that another node has told.
+    fn set_tenant_loads(&self, node: Incarnation, loads: Vec<(Name, TenantLoad)>, uptime: Duration);
+
+    /// That node's clients are gone, or this node has lost its lease.
+    fn forget_tenant_loads(&self, node: Incarnation);
 
     /// Whether a worker is far behind with what it has been sent.
     fn is_congested(&self) -> bool;
@@ -51,6 +64,20 @@ pub enum PeerRequest {
     Announce(Completion),
     /// Has all other nodes [flush](crate::store::Store::flush_retained) their proposers.
     FlushRetained(FlushScope, Completion),
+}
+
+/// What a tenant's clients do on one node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TenantLoad {
+    pub connections: u64,
+    /// Their publishes since the node started.
+    pub messages: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Loads {
+    All,
+    Changed,
 }
 
 /// What the broker may do for clients.

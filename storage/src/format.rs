@@ -19,10 +19,11 @@
 //! | `outbox` | number | an outbox entry, or shard messages |
 //! | `timers` | time, what expires then | |
 //! | `delayed` | time, number | a message, and its author |
+//! | `directory` | see `shard/directory/keys.rs` | users, roles, tenants, bans and the audit trail |
 //!
 //! A backlog is stored under the same keys as a session, with its name in place of a client id.
 //!
-//! Format 2 differs from format 1 by new commands, and by the last fields of a shard's header and of
+//! Format 2 differs from format 1 by new commands, by `directory`, and by the last fields of a shard's header and of
 //! a backlog. So format 1 is read in place: see [`with_added_fields`]. Its wills, and the members and
 //! jobs of its backlogs, get their own keys at the first checkpoint. Its logs and the node's own keys
 //! move to the journal (`folder/format_1.rs`).

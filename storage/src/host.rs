@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::directory::CatalogUpdate;
 use crate::identity::{Identity, Principal};
 use crate::ids::Incarnation;
 use crate::message::Message;
@@ -14,6 +15,9 @@ pub trait Host: Send + Sync {
     fn post(&self, mail: Vec<(usize, ProposerMail)>);
 
     fn route(&self, change: RouteChange<'_>);
+
+    /// Comes in order with the changes of route.
+    fn update_catalog(&self, _update: CatalogUpdate) {}
 
     /// Returns where a will must go. Delayed messages and dead letters are published as wills are.
     ///

@@ -23,6 +23,10 @@ pub enum Scope {
     /// The session is imported, and its owner is unknown. It belongs to whoever resumes it first,
     /// and that client's ACL decides which of its messages are delivered.
     Unclaimed,
+    /// The valid patterns that the login service has named. A denial goes before the others.
+    Rules { publish: Vec<String>, subscribe: Vec<String>, deny: Vec<String> },
+    /// The roles that a stored user had at this version of the [catalog](crate::directory::Catalog).
+    Roles { as_of: u64, roles: Arc<[Arc<str>]> },
 }
 
 impl Identity {

@@ -33,6 +33,7 @@ pub mod admin;
 pub mod bodies;
 pub mod bridge;
 pub mod cluster;
+pub mod directory;
 pub mod drops;
 pub mod encoding;
 pub mod host;

@@ -6,11 +6,12 @@
 use keelmq_protocol::Position;
 use serde::{Deserialize, Serialize};
 
+use crate::directory::{CatalogChange, Name};
 use crate::ids::{ConnectionId, Cut, ProposerId, SessionHandle, ShardSet};
 use crate::query::{Answer, QueryId};
 use crate::route::{QueueSource, RouteChange};
 use crate::session::{Connected, Delivery, OtherUser};
-use crate::tally::Tally;
+use crate::tally::{Tally, TenantTally};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Notice {
@@ -45,15 +46,26 @@ pub enum Notice {
     Refuse(Vec<QueueSource>),
     /// About how much the shard holds.
     Tally(Tally),
+    /// The same for some tenants.
+    TenantTallies(TenantTallies),
 }
 
-/// Sends a leader's notices to the proposers, and its route changes to the host.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TenantTallies {
+    /// Whether all other tenants have nothing in the shard.
+    pub is_complete: bool,
+    pub tallies: Vec<(Name, TenantTally)>,
+}
+
+/// Sends a leader's notices to the proposers, and its changes of routes and catalog to the host.
 pub trait NoticeSink {
     fn send(&mut self, to: ProposerId, notice: Notice);
 
     fn broadcast(&mut self, notice: impl Fn() -> Notice);
 
     fn route(&mut self, change: RouteChange<'_>);
+
+    fn catalog(&mut self, change: &CatalogChange);
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,8 +6,10 @@ use keelmq_protocol::{PacketId, Position};
 
 use crate::admin::{Finding, Inspection, Intervention, SessionReport, Totals};
 use crate::bridge::{RejectedIncoming, Rejection};
+use crate::directory::Order;
 use crate::ids::{ConnectionId, Cut, DelayedId, QueueKey, SessionHandle, ShardId, ShardSet};
 use crate::message::Message;
+use crate::notice::TenantTallies;
 use crate::route::{QueueSource, Targets};
 use crate::session::{Change, Connect, Connected, Delivery, OtherUser, Progress, RetainedCursor};
 use crate::snapshot::{SnapshotCursor, SnapshotPage};
@@ -40,6 +42,8 @@ pub enum Request {
     ReadTotals(Reply<Totals>),
     Inspect(ShardId, Box<Inspection>, Reply<Finding>),
     Intervene(QueueKey, Intervention, Reply<()>),
+    /// Answered once it is applied. [`administer`](crate::directory::administer) does the rest.
+    Administer(Box<Order>, Reply<()>),
     /// Makes each shard's leader keep a snapshot. Answered with the number of shards.
     Cut(Reply<(Cut, u8)>),
     ReadSnapshot(ShardId, Cut, SnapshotCursor, Reply<Result<SnapshotPage, String>>),
@@ -163,12 +167,16 @@ pub struct Events {
     /// From now on, the worker must refuse publishes that match these sources of each shard.
     pub refusals: Vec<(ShardId, Vec<QueueSource>)>,
     pub tallies: Vec<(ShardId, Tally)>,
+    pub tenant_tallies: Vec<(ShardId, TenantTallies)>,
 }
 
 impl Events {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.of_connections.is_empty() && self.refusals.is_empty() && self.tallies.is_empty()
+        self.of_connections.is_empty()
+            && self.refusals.is_empty()
+            && self.tallies.is_empty()
+            && self.tenant_tallies.is_empty()
     }
 
     #[inline]

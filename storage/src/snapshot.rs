@@ -10,7 +10,8 @@ use crate::ids::ShardId;
 const CHUNK_BYTES: usize = 512 << 10;
 
 /// All that a checkpoint writes, except the header.
-const FAMILIES: [Family; 8] = [
+const FAMILIES: [Family; 9] = [
+    Family::Directory,
     Family::Sessions,
     Family::Inflight,
     Family::Outbox,

@@ -31,6 +31,33 @@ pub struct Tally {
     pub delayed: u64,
 }
 
+/// What a tenant has stored, which its quotas bound.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TenantTally {
+    /// The persistent ones.
+    pub sessions: u64,
+    /// Of the messages that are queued for its sessions and groups, dead letters, retained or delayed.
+    pub stored_bytes: u64,
+}
+
+impl TenantTally {
+    /// Queues that are being read shrink and grow all the time, so only new heights count.
+    #[inline]
+    pub(crate) fn has_drifted_from(self, told: Self) -> bool {
+        self.sessions.abs_diff(told.sessions) > told.sessions / DRIFT_FRACTION
+            || self.stored_bytes > told.stored_bytes + told.stored_bytes / DRIFT_FRACTION
+    }
+}
+
+impl Sum for TenantTally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        tallies.fold(Self::default(), |sum, it| Self {
+            sessions: sum.sessions + it.sessions,
+            stored_bytes: sum.stored_bytes + it.stored_bytes,
+        })
+    }
+}
+
 impl Tally {
     #[inline]
     pub(crate) fn has_drifted_from(self, told: Self) -> bool {
@@ -60,6 +87,10 @@ pub(crate) fn session_weight(client_id: &str, identity: &Identity) -> u64 {
         Some(Scope::Topics { publish, subscribe }) => {
             publish.iter().chain(subscribe).map(String::len).sum()
         }
+        Some(Scope::Rules { publish, subscribe, deny }) => {
+            publish.iter().chain(subscribe).chain(deny).map(String::len).sum()
+        }
+        Some(Scope::Roles { roles, .. }) => roles.iter().map(|role| role.len()).sum(),
         Some(Scope::AclFile(_) | Scope::Unclaimed) | None => 0,
     };
     let bytes = client_id.len() + identity.user.as_deref().map_or(0, str::len) + scope_bytes;

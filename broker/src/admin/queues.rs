@@ -128,7 +128,8 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     let backlogs = tokio::time::timeout(SCRAPE_TIMEOUT, shards::all_backlogs(node)).await;
     let (Ok(Ok(backlogs)), config) = (backlogs, node.config()) else { return };
     let elsewhere = backlogs.groups.iter().filter(|it| it.is_declared).map(|it| &*it.group);
-    let declared = BTreeSet::from_iter(config.queues.iter().map(|it| &*it.group).chain(elsewhere));
+    let own = Vec::from_iter(config.queues.iter().map(|it| it.qualified_group()));
+    let declared = BTreeSet::from_iter(own.iter().map(String::as_str).chain(elsewhere));
     let mut queues = by_group(&backlogs, |group| if declared.contains(group) { group } else { "" });
     for group in declared.into_iter().chain([""]) {
         let queue = queues.remove(group).unwrap_or_default();

@@ -19,31 +19,31 @@ const NOT_CHECKED: Violation =
 /// The places that are taken, in all lines of the process.
 static PLACES: AtomicU64 = AtomicU64::new(0);
 
-pub struct Checks<W> {
+pub struct Checks<W, T> {
     max_runners: u32,
-    state: Mutex<State<W>>,
+    state: Mutex<State<W, T>>,
 }
 
-struct State<W> {
-    line: Line<W>,
+struct State<W, T> {
+    line: Line<W, T>,
     runners: u32,
 }
 
 /// Leaves the line when it is dropped.
-struct Place<'a, W> {
-    checks: &'a Checks<W>,
+struct Place<'a, W, T: Clone> {
+    checks: &'a Checks<W, T>,
     credentials: Fingerprint,
     ticket: Ticket,
 }
 
-impl<W> Checks<W> {
+impl<W, T: Clone> Checks<W, T> {
     pub fn new(max_runners: u32) -> Self {
         Self { max_runners, state: Mutex::new(State { line: Line::new(), runners: 0 }) }
     }
 
     /// Waits in line. `start_runner` returns whether it has started one, which then has to call
     /// [`Self::next_turn`] until that returns `None`.
-    pub async fn ask(&self, check: Check<W>, start_runner: impl FnOnce() -> bool) -> Outcome {
+    pub async fn ask(&self, check: Check<W>, start_runner: impl FnOnce() -> bool) -> Outcome<T> {
         let credentials = check.credentials;
         let (ticket, outcome, needs_runner) = {
             let mut state = self.state();
@@ -63,7 +63,7 @@ impl<W> Checks<W> {
     }
 
     /// Refuses a password that is known to be wrong.
-    pub fn refuse_again(&self, source: &Source) -> Outcome {
+    pub fn refuse_again(&self, source: &Source) -> Outcome<T> {
         let not_before = self.state().line.failures.count(source, Instant::now());
         Outcome { verdict: Err(WRONG_PASSWORD), not_before: Some(not_before) }
     }
@@ -75,17 +75,17 @@ impl<W> Checks<W> {
         turn
     }
 
-    pub fn finish(&self, turn: Turn<W>, verdict: Result<(), Violation>, took: Duration) {
+    pub fn finish(&self, turn: Turn<W>, verdict: Result<T, Violation>, took: Duration) {
         self.state().line.finish(turn, verdict, took / self.max_runners, Instant::now());
     }
 
-    fn state(&self) -> MutexGuard<'_, State<W>> {
+    fn state(&self) -> MutexGuard<'_, State<W, T>> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Outcome {
-    pub async fn when_due(self) -> Result<(), Violation> {
+impl<T> Outcome<T> {
+    pub async fn when_due(self) -> Result<T, Violation> {
         if let Some(due) = self.not_before.filter(|due| *due > Instant::now()) {
             tokio::time::sleep_until(due.into()).await;
         }
@@ -93,7 +93,7 @@ impl Outcome {
     }
 }
 
-impl<W> Drop for Place<'_, W> {
+impl<W, T: Clone> Drop for Place<'_, W, T> {
     fn drop(&mut self) {
         self.checks.state().line.leave(self.credentials, self.ticket);
         PLACES.fetch_sub(1, Ordering::Relaxed);

@@ -24,9 +24,9 @@ pub static HASHERS: LazyLock<Hashers> = LazyLock::new(|| {
 });
 
 pub struct Hashers {
-    checks: Checks<Guess>,
-    /// Whether credentials were right. A client that has given up finds its result here.
-    results: Mutex<Recent<bool>>,
+    checks: Checks<Guess, usize>,
+    /// Which of an account's hashes credentials have matched, if any. A client that has given up finds its result here.
+    results: Mutex<Recent<Option<u8>>>,
     hashes: AtomicU64,
 }
 
@@ -38,10 +38,11 @@ pub struct Guess {
 }
 
 impl Hashers {
-    pub async fn check(&'static self, check: Check<Guess>) -> Result<(), Violation> {
+    /// Returns the place of the hash that the password matches, as [`Account::verify`] does.
+    pub async fn check(&'static self, check: Check<Guess>) -> Result<usize, Violation> {
         let outcome = match self.recall(check.credentials) {
-            Some(true) => return Ok(()),
-            Some(false) => self.checks.refuse_again(&check.source),
+            Some(Some(place)) => return Ok(place.into()),
+            Some(None) => self.checks.refuse_again(&check.source),
             None => {
                 unless_gone().await;
                 self.checks.ask(check, || self.start_thread()).await
@@ -64,26 +65,26 @@ impl Hashers {
         while let Some(turn) = self.checks.next_turn() {
             let (Check { credentials, work, .. }, started) = (&turn.check, Instant::now());
             // The same credentials may have been finished just before this attempt joined.
-            let is_right = self.recall(*credentials).unwrap_or_else(|| {
+            let place = self.recall(*credentials).unwrap_or_else(|| {
                 self.hashes.fetch_add(1, Ordering::Relaxed);
                 let Guess { account, password, is_decoy } = work;
-                let is_right = account.hash.verify(password) && !is_decoy;
-                if is_right {
+                let place = account.verify(password).filter(|_| !is_decoy).map(|it| it as u8);
+                if place == Some(0) {
                     account.remember(password);
                 }
                 let mut results = self.results.lock().unwrap_or_else(PoisonError::into_inner);
-                results.set(*credentials, is_right, Instant::now());
-                is_right
+                results.set(*credentials, place, Instant::now());
+                place
             });
-            let verdict = is_right.then_some(()).ok_or(WRONG_PASSWORD);
+            let verdict = place.map(usize::from).ok_or(WRONG_PASSWORD);
             self.checks.finish(turn, verdict, started.elapsed());
         }
     }
 
     /// A result that is in use stays.
-    fn recall(&self, credentials: Fingerprint) -> Option<bool> {
+    fn recall(&self, credentials: Fingerprint) -> Option<Option<u8>> {
         let mut results = self.results.lock().unwrap_or_else(PoisonError::into_inner);
         let now = Instant::now();
-        results.get(&credentials, now).inspect(|is_right| results.set(credentials, *is_right, now))
+        results.get(&credentials, now).inspect(|place| results.set(credentials, *place, now))
     }
 }

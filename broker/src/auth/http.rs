@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use foldhash::HashSet;
+use foldhash::HashMap;
 use http_body_util::{BodyExt, Limited};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use hyper::{Request, StatusCode, Uri};
@@ -19,7 +19,7 @@ use keelmq_protocol::{Reason, Violation};
 use serde_json::json;
 use tokio::time::timeout;
 
-use super::answer::Answer;
+use super::answer::{Answer, Terms};
 use super::checks::{Checks, unless_gone};
 use super::failures::Source;
 use super::fingerprint::{Fingerprint, fingerprint};
@@ -48,14 +48,14 @@ pub struct LoginService {
     headers: HeaderMap,
     client: Client<HttpsConnector<HttpConnector>, String>,
     /// The work of each is the body of its request.
-    checks: Checks<String>,
+    checks: Checks<String, Terms>,
     cache: Mutex<Cache>,
 }
 
 /// The requests that were accepted. All live equally long, so the oldest is the first to go.
 #[derive(Default)]
 struct Cache {
-    accepted: HashSet<Fingerprint>,
+    accepted: HashMap<Fingerprint, Terms>,
     by_age: VecDeque<(Instant, Fingerprint)>,
 }
 
@@ -84,11 +84,11 @@ impl LoginService {
         self: &Arc<Self>,
         source: Source,
         credentials: &Credentials,
-    ) -> Result<(), Violation> {
+    ) -> Result<Terms, Violation> {
         let body = describe(credentials);
         let key = fingerprint(&[body.as_bytes()]);
-        if self.cache().accepted.contains(&key) {
-            return Ok(());
+        if let Some(terms) = self.cache().accepted.get(&key) {
+            return Ok(terms.clone());
         }
         unless_gone().await;
         let outcome = self.checks.ask(Check { credentials: key, source, work: body }, || {
@@ -108,11 +108,11 @@ impl LoginService {
         }
     }
 
-    async fn ask(&self, key: Fingerprint, body: String) -> Result<(), Violation> {
+    async fn ask(&self, key: Fingerprint, body: String) -> Result<Terms, Violation> {
         let cause = match timeout(self.settings.timeout, self.post(body)).await {
-            Ok(Ok(Answer::Yes)) => {
-                self.remember(key);
-                return Ok(());
+            Ok(Ok(Answer::Yes(terms))) => {
+                self.remember(key, terms.clone());
+                return Ok(terms);
             }
             Ok(Ok(Answer::No)) => return Err(WRONG_PASSWORD),
             Ok(Ok(Answer::Unclear(why))) => why,
@@ -138,15 +138,15 @@ impl LoginService {
         let body = Limited::new(body, MAX_BODY_BYTES).collect().await;
         Ok(match head.status {
             StatusCode::OK => Answer::read(&body?.to_bytes()),
-            StatusCode::NO_CONTENT => Answer::Yes,
+            StatusCode::NO_CONTENT => Answer::Yes(Terms::default()),
             StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Answer::No,
             status => Answer::Unclear(format!("it answered {status}")),
         })
     }
 
-    fn remember(&self, key: Fingerprint) {
+    fn remember(&self, key: Fingerprint, terms: Terms) {
         let mut cache = self.cache();
-        if cache.accepted.insert(key) {
+        if cache.accepted.insert(key, terms).is_none() {
             cache.by_age.push_back((Instant::now(), key));
         }
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use jsonwebtoken::crypto::{CryptoProvider, rust_crypto};
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::{Algorithm, Header, Validation};
-use keelmq_protocol::{Filter, Reason, Violation};
+use keelmq_protocol::{Filter, Namespace, Reason, Violation};
 use keelmq_storage::identity::{Identity, Scope};
 use serde_json::{Map, Value};
 
@@ -30,6 +30,9 @@ pub struct Token {
     pub identity: Identity,
     pub signed_by: Arc<Fingerprint>,
     pub lifetime: Duration,
+    pub tenant: Option<Arc<str>>,
+    /// Its `jti`.
+    pub id: Option<Box<str>>,
 }
 
 impl Tokens {
@@ -109,7 +112,8 @@ impl Tokens {
     }
 
     fn read_claims(&self, claims: &Map<String, Value>, key: &Key) -> Result<Token, Violation> {
-        let Jwt { user_claim, publish_claim, subscribe_claim, leeway, .. } = &self.settings;
+        let Jwt { user_claim, publish_claim, subscribe_claim, tenant_claim, leeway, .. } =
+            &self.settings;
         let user = claims.get(user_claim).and_then(Value::as_str).filter(|user| !user.is_empty());
         let user = user.ok_or(refusal("the token names no user (auth.jwt.user_claim)"))?;
         let scope = match (claims.get(publish_claim), claims.get(subscribe_claim)) {
@@ -125,7 +129,22 @@ impl Tokens {
             return Err(refusal("the token has expired"));
         }
         let identity = Identity { user: Some(user.into()), scope: scope.map(Arc::new) };
-        Ok(Token { identity, signed_by: key.fingerprint.clone(), lifetime })
+        let tenant =
+            claims.get(tenant_claim).filter(|it| !it.is_null() && !tenant_claim.is_empty());
+        let tenant =
+            tenant.map(|name| Namespace::new(name.as_str().unwrap_or_default())).transpose();
+        let tenant = tenant
+            .or(Err(refusal("the token's tenant is no valid name (auth.jwt.tenant_claim)")))?;
+        // Some issuers number their tokens.
+        let id =
+            claims.get("jti").map(|id| id.as_str().map_or_else(|| id.to_string(), String::from));
+        Ok(Token {
+            identity,
+            signed_by: key.fingerprint.clone(),
+            lifetime,
+            tenant: tenant.map(|it| it.tenant().into()),
+            id: id.map(Box::from),
+        })
     }
 }
 

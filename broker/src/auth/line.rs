@@ -18,14 +18,15 @@ use super::refusal::WRONG_PASSWORD;
 /// One turn in this many goes to the attempt that has waited longest, so none is locked out.
 const OLDEST_EVERY: u64 = 8;
 
-/// `W` is what a check needs. All that the line holds for an attempt goes when its client goes.
-pub struct Line<W> {
+/// `W` is what a check needs, and `T` what it finds if it passes. All that the line holds for an
+/// attempt goes when its client goes.
+pub struct Line<W, T> {
     pub failures: Failures,
     /// The attempts that wait for a turn, oldest first.
     waiting: BTreeMap<Ticket, (Rank, Check<W>)>,
     by_rank: BTreeSet<(Rank, Reverse<Ticket>)>,
     /// Every attempt that awaits an answer, by its credentials.
-    listeners: BTreeMap<(Fingerprint, Ticket), (Source, oneshot::Sender<Outcome>)>,
+    listeners: BTreeMap<(Fingerprint, Ticket), (Source, oneshot::Sender<Outcome<T>>)>,
     /// The credentials that are being checked.
     running: HashSet<Fingerprint>,
     tickets: u64,
@@ -47,13 +48,13 @@ pub struct Turn<W> {
     pub check: Check<W>,
 }
 
-pub struct Outcome {
-    pub verdict: Result<(), Violation>,
+pub struct Outcome<T> {
+    pub verdict: Result<T, Violation>,
     /// When the client may be told, if not at once.
     pub not_before: Option<Instant>,
 }
 
-impl<W> Line<W> {
+impl<W, T: Clone> Line<W, T> {
     pub fn new() -> Self {
         Self {
             failures: Failures::default(),
@@ -66,7 +67,11 @@ impl<W> Line<W> {
         }
     }
 
-    pub fn join(&mut self, check: Check<W>, now: Instant) -> (Ticket, oneshot::Receiver<Outcome>) {
+    pub fn join(
+        &mut self,
+        check: Check<W>,
+        now: Instant,
+    ) -> (Ticket, oneshot::Receiver<Outcome<T>>) {
         self.tickets += 1;
         let (ticket, (sender, receiver)) = (self.tickets, oneshot::channel());
         self.listeners.insert((check.credentials, ticket), (check.source, sender));
@@ -103,12 +108,12 @@ impl<W> Line<W> {
     pub fn finish(
         &mut self,
         turn: Turn<W>,
-        verdict: Result<(), Violation>,
+        verdict: Result<T, Violation>,
         cost: Duration,
         now: Instant,
     ) {
         let (Check { credentials, source, .. }, has_failed) =
-            (turn.check, verdict == Err(WRONG_PASSWORD));
+            (turn.check, verdict.as_ref().err() == Some(&WRONG_PASSWORD));
         self.running.remove(&credentials);
         // It counts even if its client has gone.
         let of_turn = has_failed.then(|| self.failures.count_costly(&source, cost, now));
@@ -120,7 +125,7 @@ impl<W> Line<W> {
                 true => of_turn,
                 false => has_failed.then(|| self.failures.count(&source, now)),
             };
-            _ = sender.send(Outcome { verdict, not_before });
+            _ = sender.send(Outcome { verdict: verdict.clone(), not_before });
         }
     }
 
@@ -151,12 +156,12 @@ mod tests {
         Check { credentials, source, work: text.into() }
     }
 
-    fn join(line: &mut Line<String>, text: &str) -> (Ticket, oneshot::Receiver<Outcome>) {
+    fn join(line: &mut Line<String, ()>, text: &str) -> (Ticket, oneshot::Receiver<Outcome<()>>) {
         line.join(check(text), Instant::now())
     }
 
     /// Runs the next check. Only the password `right` passes.
-    fn serve(line: &mut Line<String>) -> Option<String> {
+    fn serve(line: &mut Line<String, ()>) -> Option<String> {
         let turn = line.next_turn(Instant::now())?;
         let text = turn.check.work.clone();
         let verdict = text.ends_with("right").then_some(()).ok_or(WRONG_PASSWORD);

@@ -3,19 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::{Reason, Violation};
-use keelmq_session::login::NO_SUCH_METHOD;
-use keelmq_storage::identity::{Identity, Scope};
+use keelmq_protocol::{Connect, Reason, Violation};
+use keelmq_session::login::{NO_SUCH_METHOD, StoredProof};
+use keelmq_storage::identity::Identity;
 
+use super::answer::Terms;
 use super::checks::unless_gone;
 use super::failures::Source;
 use super::fingerprint::Fingerprint;
 use super::jwt::{Token, Tokens};
-use super::passwords::Account;
+use super::passwords::{Account, Passwords};
 use super::policy::AuthPolicy;
 use super::refusal::{FOREIGN_PAGE, NOT_ANONYMOUS, WRONG_PASSWORD, not_authorized};
+use super::rights::has_claims;
 use super::rule::Rule;
-use super::scram::Challenge;
+use super::scram::{self, Challenge};
+use super::stored::StoredUser;
 use crate::config::{Credentials, Listener, Method, Verdict};
 use crate::transport::Certificate;
 
@@ -24,6 +27,10 @@ pub struct Login {
     /// A user name that nothing has verified is not kept.
     pub identity: Identity,
     pub proof: Proof,
+    /// `Some` if it is a stored user. The directory then judges its password and its rights.
+    pub stored: Option<StoredProof>,
+    /// That of its token, the login service or its listener.
+    pub tenant: Option<Arc<str>>,
     pub listener: Arc<Listener>,
     pub certificate: Option<Box<Certificate>>,
     /// The site of a web page that is neither on loopback nor on the listener's own host.
@@ -31,11 +38,12 @@ pub struct Login {
 }
 
 pub enum Proof {
-    Anonymous,
-    Password(Arc<Account>),
+    /// With the name that it has claimed, for bans.
+    Anonymous(Option<Box<str>>),
+    /// A stored user's has no account.
+    Password(Option<Arc<Account>>),
     Scram(Arc<Account>),
-    /// With the key that has signed it.
-    Token(Arc<Fingerprint>),
+    Token(Box<TokenProof>),
     Http,
     /// A name in the certificate that TLS has verified.
     Certificate,
@@ -43,10 +51,18 @@ pub enum Proof {
     Program,
 }
 
+pub struct TokenProof {
+    signed_by: Arc<Fingerprint>,
+    pub id: Option<Box<str>>,
+}
+
 /// The outcome of a check that has passed.
 pub struct Authenticated {
     pub identity: Identity,
     pub proof: Proof,
+    pub stored: Option<StoredProof>,
+    /// What its token or the login service has said.
+    pub terms: Terms,
     /// How long the connection may last.
     pub lifetime: Option<Duration>,
 }
@@ -57,6 +73,7 @@ impl AuthPolicy {
         &self,
         listener: &Listener,
         credentials: Credentials,
+        stored: Option<StoredUser>,
     ) -> Result<Authenticated, Violation> {
         let listener = self.current(listener)?;
         if let Some(authenticator) = &self.config.auth.authenticator {
@@ -79,18 +96,57 @@ impl AuthPolicy {
             && let Some(header) = Tokens::header_of(password)
         {
             unless_gone().await;
-            let Token { identity, signed_by, lifetime } = tokens.verify(&header, password)?;
-            let proof = Proof::Token(signed_by);
-            return Ok(Authenticated { identity, proof, lifetime: Some(lifetime) });
+            let Token { identity, signed_by, lifetime, tenant, id } =
+                tokens.verify(&header, password)?;
+            let (proof, terms) = (
+                Proof::Token(Box::new(TokenProof { signed_by, id })),
+                Terms { tenant, rules: None },
+            );
+            return Ok(Authenticated {
+                identity,
+                proof,
+                stored: None,
+                terms,
+                lifetime: Some(lifetime),
+            });
         }
         let checks_names = self.config.has_method(listener);
         match credentials.username.as_deref().filter(|user| checks_names && !user.is_empty()) {
-            Some(user) => self.check_password(listener, user, &credentials).await,
+            Some(user) => self.check_password(listener, user, &credentials, stored).await,
             None => {
-                let (identity, proof) = (Identity::default(), Proof::Anonymous);
-                Ok(Authenticated { identity, proof, lifetime: None })
+                let proof = Proof::Anonymous(credentials.username.map(Box::from));
+                Ok(Authenticated {
+                    identity: Identity::default(),
+                    ..Authenticated::of("".into(), proof)
+                })
             }
         }
+    }
+
+    /// Whether the directory has to be asked for a client that gives the name `user`. A token and the
+    /// password file go first, so their clients get in even while the directory is unavailable.
+    pub(super) fn may_be_stored(
+        &self,
+        listener: &Listener,
+        user: &str,
+        connect: &Connect<'_>,
+    ) -> bool {
+        let Ok(listener) = self.current(listener) else { return false };
+        if listener.user_from().is_some() {
+            return listener.certifies_stored_users();
+        }
+        let method = if connect.auth_method.is_some() { Method::Scram } else { Method::Password };
+        let is_token = || {
+            self.config.offers(listener, Method::Jwt)
+                && connect.password.and_then(Tokens::header_of).is_some()
+        };
+        self.takes_stored(listener, method)
+            && self.passwords(listener, method).is_none_or(|file| file.get(user).is_none())
+            && !is_token()
+    }
+
+    fn takes_stored(&self, listener: &Listener, method: Method) -> bool {
+        self.config.takes_stored_users(listener) && self.config.offers(listener, method)
     }
 
     /// Answers the first message of a SCRAM exchange.
@@ -98,16 +154,27 @@ impl AuthPolicy {
         &self,
         listener: &Listener,
         message: &[u8],
+        stored: Option<&StoredUser>,
     ) -> Result<(Challenge, String), Violation> {
-        let passwords = self.passwords(self.current(listener)?, Method::Scram);
+        let (listener, none) = (self.current(listener)?, Passwords::default());
+        let file = self.passwords(listener, Method::Scram);
+        let name = scram::claimed_user(message).unwrap_or_default();
+        let passwords = stored.map(|it| it.or_decoy(file, self.decoys(), &name)).or(file);
+        let passwords =
+            passwords.or(Some(&none).filter(|_| self.takes_stored(listener, Method::Scram)));
         Challenge::begin(passwords.ok_or(NO_SUCH_METHOD)?, self.decoys(), message)
     }
 
-    /// Gives a login its listener's ACL file, and reviews it. This policy may be newer than the one
+    /// Gives a login its listener's ACL file and tenant, and reviews it. This policy may be newer than the one
     /// that has checked the credentials.
     pub(super) fn admit(&self, login: &mut Login) -> Result<(), Violation> {
-        let scope = self.scope(self.current(&login.listener)?);
-        login.identity.scope = login.identity.scope.take().or(scope.cloned());
+        let listener = self.current(&login.listener)?;
+        login.identity.scope = login.identity.scope.take().or(self.scope(listener).cloned());
+        if let Some(own) = login.listener.tenant.as_deref()
+            && **login.tenant.get_or_insert_with(|| own.into()) != *own
+        {
+            return Err(not_authorized("the login is for another tenant than this listener"));
+        }
         self.review(login)
     }
 
@@ -125,6 +192,21 @@ impl AuthPolicy {
             let detail = "the listener takes other names from a certificate now; connect again";
             return Err(Violation::new(Reason::ServerBusy, detail));
         }
+        if listener.tenant != login.listener.tenant {
+            let detail = "the listener has another tenant now; connect again";
+            return Err(Violation::new(Reason::ServerBusy, detail));
+        }
+        self.review_proof(login, listener)?;
+        // The stored identity names the file, and only a CONNECT can change that.
+        let has_own_rights = login.stored.is_some() || scope.as_deref().is_some_and(has_claims);
+        if !has_own_rights && scope.as_ref() != self.scope(listener) {
+            let detail = "the listener has another ACL file now; connect again";
+            return Err(Violation::new(Reason::ServerBusy, detail));
+        }
+        self.review_origin(login, listener).and_then(|()| self.review_name(login))
+    }
+
+    fn review_proof(&self, login: &Login, listener: &Listener) -> Result<(), Violation> {
         let withdrawn = not_authorized("this listener no longer takes that way of logging in");
         let check_account = |account: &Account, method| match self
             .passwords(listener, method)
@@ -137,24 +219,27 @@ impl AuthPolicy {
             }
             Some(_) => Ok(()),
         };
+        let check_stored =
+            |method| self.takes_stored(listener, method).then_some(()).ok_or(withdrawn);
         match &login.proof {
-            Proof::Anonymous if !self.config.allows_anonymous(listener) => Err(NOT_ANONYMOUS),
-            Proof::Password(account) => check_account(account, Method::Password),
+            Proof::Certificate if login.stored.is_some() != listener.certifies_stored_users() => {
+                let detail = "the listener's tls.stored_users has changed; connect again";
+                Err(Violation::new(Reason::ServerBusy, detail))
+            }
+            Proof::Anonymous(_) if !self.config.allows_anonymous(listener) => Err(NOT_ANONYMOUS),
+            Proof::Password(Some(account)) => check_account(account, Method::Password),
+            Proof::Password(None) => check_stored(Method::Password),
+            Proof::Scram(_) if login.stored.is_some() => check_stored(Method::Scram),
             Proof::Scram(account) => check_account(account, Method::Scram),
             Proof::Token(_) if !self.config.offers(listener, Method::Jwt) => Err(withdrawn),
-            Proof::Token(key) if !self.tokens.as_ref().is_some_and(|it| it.trusts(key)) => {
+            Proof::Token(token)
+                if !self.tokens.as_ref().is_some_and(|it| it.trusts(&token.signed_by)) =>
+            {
                 Err(not_authorized("the token's key, audience or issuer is no longer trusted"))
             }
             Proof::Http if !self.config.offers(listener, Method::Http) => Err(withdrawn),
             _ => Ok(()),
-        }?;
-        // The stored identity names the file, and only a CONNECT can change that.
-        let has_claims = matches!(scope.as_deref(), Some(Scope::Topics { .. }));
-        if !has_claims && scope.as_ref() != self.scope(listener) {
-            let detail = "the listener has another ACL file now; connect again";
-            return Err(Violation::new(Reason::ServerBusy, detail));
         }
-        self.review_origin(login, listener).and_then(|()| self.review_name(login))
     }
 
     /// A page from another site must not get in only by running in the right person's browser.
@@ -166,7 +251,7 @@ impl AuthPolicy {
         }
         let Some(origin) = &login.foreign_origin else { return Ok(()) };
         let comes_with_browser = match login.proof {
-            Proof::Anonymous => !self.config.is_open_to_anyone(listener),
+            Proof::Anonymous(_) => !self.config.is_open_to_anyone(listener),
             Proof::Certificate => true,
             _ => false,
         };
@@ -198,25 +283,38 @@ impl AuthPolicy {
         listener: &Listener,
         user: &str,
         credentials: &Credentials,
+        stored: Option<StoredUser>,
     ) -> Result<Authenticated, Violation> {
         let passwords = self.passwords(listener, Method::Password);
         let source = Source::new(credentials.peer.ip(), user, &credentials.client_id);
         if let Some(service) = &self.login_service
             && self.config.offers(listener, Method::Http)
             && passwords.is_none_or(|passwords| passwords.get(user).is_none())
+            && stored.as_ref().is_none_or(|stored| !stored.exists)
         {
-            service.check(source, credentials).await?;
-            return Ok(Authenticated::of(user.into(), Proof::Http));
+            let terms = service.check(source, credentials).await?;
+            return Ok(Authenticated { terms, ..Authenticated::of(user.into(), Proof::Http) });
+        }
+        if let Some(stored) = stored {
+            let password = credentials.password.as_deref().ok_or(WRONG_PASSWORD)?;
+            let passwords = stored.or_decoy(passwords, self.decoys(), user);
+            let id = stored.check(passwords, self.decoys(), source, (user, password)).await?;
+            let stored = Some(StoredProof::Password(id));
+            return Ok(Authenticated {
+                stored,
+                ..Authenticated::of(user.into(), Proof::Password(None))
+            });
         }
         let (passwords, password) =
             passwords.zip(credentials.password.as_ref()).ok_or(WRONG_PASSWORD)?;
-        let account = passwords.check(self.decoys(), source, user, password).await?;
-        Ok(Authenticated::of(account.user.clone(), Proof::Password(account.clone())))
+        let (account, _) = passwords.check(self.decoys(), source, user, password).await?;
+        Ok(Authenticated::of(account.user.clone(), Proof::Password(Some(account.clone()))))
     }
 }
 
 impl Authenticated {
     pub fn of(user: Arc<str>, proof: Proof) -> Self {
-        Self { identity: Identity { user: Some(user), scope: None }, proof, lifetime: None }
+        let identity = Identity { user: Some(user), scope: None };
+        Self { identity, proof, stored: None, terms: Terms::default(), lifetime: None }
     }
 }

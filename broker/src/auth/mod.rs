@@ -24,10 +24,12 @@ mod policy;
 mod recent;
 mod refusal;
 mod rights;
-mod rule;
 mod scram;
 mod scram_credential;
+mod stored;
 mod verifier;
+
+use keelmq_session::access::rule;
 
 pub use self::checks::logins_waiting;
 pub use self::hashers::HASHERS;

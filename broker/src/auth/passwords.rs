@@ -32,6 +32,8 @@ pub struct Passwords {
 pub struct Account {
     pub user: Arc<str>,
     pub hash: Hash,
+    /// A stored user's old password, while that still counts.
+    previous: Option<Box<Hash>>,
     /// Of the password that has passed once, so that a fleet reconnects without hashing.
     proven: OnceLock<Fingerprint>,
 }
@@ -49,7 +51,7 @@ impl Passwords {
                 )
             })?;
             let known = previous.and_then(|it| it.get(user)).filter(|known| known.hash == hash);
-            let new = || Arc::new(Account { user: user.into(), hash, proven: OnceLock::new() });
+            let new = || Account::new(user, hash, None);
             let account = known.cloned().unwrap_or_else(new);
             if samples.len() < MAX_SAMPLES {
                 samples.entry(account.hash.style()).or_insert_with(|| account.clone());
@@ -62,30 +64,45 @@ impl Passwords {
         Ok(Self { accounts, samples, version: fingerprint(&[bytes]) })
     }
 
+    /// For one login of a stored user. Unless `exists`, the account is only a sample. `version`
+    /// differs whenever its hashes do.
+    pub fn of_one(account: Arc<Account>, exists: bool, version: &str) -> Self {
+        Self {
+            accounts: exists.then(|| (account.user.clone(), account.clone())).into_iter().collect(),
+            samples: [(account.hash.style(), account)].into_iter().collect(),
+            version: fingerprint(&[b"stored", version.as_bytes()]),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.samples.is_empty()
+    }
+
     pub fn get(&self, user: &str) -> Option<&Arc<Account>> {
         self.accounts.get(user)
     }
 
     /// A user who does not exist takes the same steps as a wrong password does, so that neither
-    /// the time nor the order of refusals tells which users exist.
+    /// the time nor the order of refusals tells which users exist. Also returns the place of the hash
+    /// that has matched.
     pub async fn check(
         &self,
         decoys: &Decoys,
         source: Source,
         user: &str,
         password: &[u8],
-    ) -> Result<&Arc<Account>, Violation> {
+    ) -> Result<(&Arc<Account>, usize), Violation> {
         let (own, presented) = (self.get(user), proof(user, password));
         if let Some(account) = own.filter(|account| account.is_proven_by(&presented)) {
-            return Ok(account);
+            return Ok((account, 0));
         }
         let samples = self.samples.iter().map(|(style, account)| (&**style, account));
         let sample = decoys.choose(user, samples);
         let account = own.or(sample).ok_or(WRONG_PASSWORD)?.clone();
         let work = Guess { account, password: password.into(), is_decoy: own.is_none() };
         let credentials = fingerprint(&[&self.version, &presented]);
-        HASHERS.check(Check { credentials, source, work }).await?;
-        own.ok_or(WRONG_PASSWORD)
+        let place = HASHERS.check(Check { credentials, source, work }).await?;
+        Ok((own.ok_or(WRONG_PASSWORD)?, place))
     }
 
     /// The entry that `user` is made to look like in SCRAM, if it has none of its own.
@@ -99,6 +116,25 @@ impl Passwords {
 }
 
 impl Account {
+    pub fn new(user: &str, hash: Hash, previous: Option<Hash>) -> Arc<Self> {
+        let (previous, proven) = (previous.map(Box::new), OnceLock::new());
+        Arc::new(Self { user: user.into(), hash, previous, proven })
+    }
+
+    /// Returns 0 for its password, and 1 for the previous one. Slow on purpose.
+    pub fn verify(&self, password: &[u8]) -> Option<usize> {
+        self.hashes().position(|hash| hash.verify(password))
+    }
+
+    /// The same for those hashes that take only a microsecond.
+    pub fn verify_quickly(&self, password: &[u8]) -> Option<usize> {
+        self.hashes().position(|hash| matches!(hash, Hash::Sha512 { .. }) && hash.verify(password))
+    }
+
+    fn hashes(&self) -> impl Iterator<Item = &Hash> {
+        [&self.hash].into_iter().chain(self.previous.as_deref())
+    }
+
     /// `password` has passed.
     pub fn remember(&self, password: &[u8]) {
         _ = self.proven.set(proof(&self.user, password));

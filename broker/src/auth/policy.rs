@@ -13,7 +13,7 @@ use super::decoy::Decoys;
 use super::http::LoginService;
 use super::jwt::Tokens;
 use super::passwords::Passwords;
-use super::rights::{AclRules, ClaimedTopics, Rules, claims_allow};
+use super::rights::{AclRules, ClaimedTopics, Rules, claims_allow, has_claims};
 use super::rule::Names;
 use super::{decoy_secret, lines};
 use crate::config::{Config, Listener, Method, Tls};
@@ -79,7 +79,7 @@ impl AuthPolicy {
     /// Makes the decoys now, so that the first login does not wait for them. This may write to the
     /// data folder, which must be open.
     pub fn prepare_decoys(&self) {
-        if !self.password_files.is_empty() {
+        if !self.password_files.is_empty() || self.config.has_stored_users() {
             self.decoys();
         }
     }
@@ -144,12 +144,16 @@ impl AccessControl for AuthPolicy {
     }
 
     fn restricts_topics(&self) -> bool {
-        self.acl.is_some() || !self.listener_acls.is_empty() || self.tokens.is_some()
+        let has_claims = self.tokens.is_some() || self.login_service.is_some();
+        self.acl.is_some()
+            || !self.listener_acls.is_empty()
+            || has_claims
+            || self.config.has_stored_users()
     }
 
     fn rules(&self, principal: &Principal) -> Option<Box<dyn TopicRules>> {
         let Identity { user, scope } = &principal.identity;
-        if let Some(scope) = scope.as_ref().filter(|it| matches!(***it, Scope::Topics { .. })) {
+        if let Some(scope) = scope.as_ref().filter(|it| has_claims(it)) {
             return Some(Box::new(ClaimedTopics(scope.clone())));
         }
         let acl = self.acl_of(scope.as_deref())?;
@@ -159,7 +163,7 @@ impl AccessControl for AuthPolicy {
 
     fn allows(&self, client_id: &str, identity: &Identity, access: Access, topic: &str) -> bool {
         let (user, scope) = (identity.user.as_deref(), identity.scope.as_deref());
-        if let Some(scope @ Scope::Topics { .. }) = scope {
+        if let Some(scope) = scope.filter(|it| has_claims(it)) {
             return claims_allow(scope, access, topic);
         }
         self.acl_of(scope).is_none_or(|acl| {

@@ -6,9 +6,9 @@ use keelmq_protocol::{Access, intersection, matches};
 use keelmq_session::access::TopicRules;
 use keelmq_storage::identity::{Principal, Scope};
 
-use super::rule::{Names, Permission, Rule};
+use super::rule::{Names, Permission, Rule, allow_some_of};
 
-/// The rights of a connection whose token lists its topics.
+/// The rights of a connection whose token, or the login service, lists its topics.
 pub struct ClaimedTopics(pub Arc<Scope>);
 
 /// The rights of a connection under an ACL file.
@@ -31,7 +31,11 @@ impl TopicRules for ClaimedTopics {
     }
 
     fn allow_some_of(&self, pattern: &str) -> bool {
-        claimed(&self.0, Access::Read).iter().any(|it| intersection(it, pattern).is_some())
+        let mut parts =
+            claimed(&self.0, Access::Read).iter().filter_map(|it| intersection(it, pattern));
+        parts.any(|part| {
+            !denied(&self.0).iter().any(|it| intersection(it, &part).as_ref() == Some(&part))
+        })
     }
 }
 
@@ -54,42 +58,57 @@ impl AclRules {
     }
 }
 
-impl Rules<'_> {
-    /// The first line that covers the topic decides.
+impl<'a> Rules<'a> {
     #[inline]
     pub fn allow(&self, access: Access, topic: &str) -> bool {
+        self.decide(access, topic).is_some_and(|rule| rule.permission != Permission::Deny)
+    }
+
+    /// The first line that covers the topic decides.
+    #[inline]
+    pub fn decide(&self, access: Access, topic: &str) -> Option<&'a Rule> {
         let decides = |rule: &&Rule| rule.concerns(access) && rule.covers(topic, self.names);
         let pattern = || self.patterns.iter().find(decides).filter(|_| self.names.fit_patterns());
-        let rule = self.own.iter().find(decides).or_else(pattern);
-        rule.is_some_and(|rule| rule.permission != Permission::Deny)
+        self.own.iter().find(decides).or_else(pattern)
     }
 
     fn allow_some_of(&self, pattern: &str) -> bool {
         let patterns = if self.names.fit_patterns() { self.patterns } else { &[] };
-        let mut denied: Vec<String> = Vec::new();
-        for rule in self.own.iter().chain(patterns).filter(|rule| rule.concerns(Access::Read)) {
-            let Some(part) = rule.filter(self.names).and_then(|it| intersection(&it, pattern))
-            else {
-                continue;
-            };
-            if rule.permission == Permission::Deny {
-                denied.push(part);
-            } else if !denied.iter().any(|it| intersection(it, &part).as_ref() == Some(&part)) {
-                return true;
-            }
-        }
-        false
+        allow_some_of(self.own.iter().chain(patterns), self.names, pattern)
     }
 }
 
 pub fn claims_allow(scope: &Scope, access: Access, topic: &str) -> bool {
-    claimed(scope, access).iter().any(|pattern| matches(pattern, topic))
+    let covers = |pattern: &String| matches(pattern, topic);
+    claimed(scope, access).iter().any(covers) && !denied(scope).iter().any(covers)
+}
+
+/// Whether it lists topics itself, so that no ACL file applies.
+pub fn has_claims(scope: &Scope) -> bool {
+    matches!(scope, Scope::Topics { .. } | Scope::Rules { .. })
+}
+
+/// The login service's rules, with the client's names filled in.
+pub fn scope_of(rules: &[Rule], names: Names<'_>) -> Scope {
+    let filters = |permission| {
+        let is_wanted = |rule: &&Rule| {
+            rule.permission == permission && (permission == Permission::Deny || rule.suits(names))
+        };
+        Vec::from_iter(rules.iter().filter(is_wanted).filter_map(|rule| rule.filter(names)))
+    };
+    let [publish, subscribe, deny] =
+        [Permission::Write, Permission::Read, Permission::Deny].map(filters);
+    Scope::Rules { publish, subscribe, deny }
 }
 
 fn claimed(scope: &Scope, access: Access) -> &[String] {
-    match (scope, access) {
-        (Scope::Topics { subscribe, .. }, Access::Read) => subscribe,
-        (Scope::Topics { publish, .. }, Access::Write) => publish,
-        (Scope::AclFile(_) | Scope::Unclaimed, _) => &[],
-    }
+    let (Scope::Topics { publish, subscribe } | Scope::Rules { publish, subscribe, .. }) = scope
+    else {
+        return &[];
+    };
+    if access == Access::Read { subscribe } else { publish }
+}
+
+fn denied(scope: &Scope) -> &[String] {
+    if let Scope::Rules { deny, .. } = scope { deny } else { &[] }
 }

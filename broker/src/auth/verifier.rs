@@ -10,15 +10,18 @@ use std::time::Duration;
 use futures_util::future::LocalBoxFuture;
 use keelmq_protocol::{Connect, Reason, Violation};
 use keelmq_session::end::End;
-use keelmq_session::login::{self, Admission, SCRAM, ScramServer, Verifier};
+use keelmq_session::login::{self, Admission, Evidence, SCRAM, ScramServer, StoredProof, Verifier};
+use keelmq_storage::directory::Lookup;
 use keelmq_storage::identity::Principal;
 
-use super::client_id;
 use super::login::{Authenticated, Login, Proof};
-use super::passwords::Account;
+use super::passwords::{Account, Passwords};
 use super::policy::AuthPolicy;
 use super::refusal::{FOREIGN_PAGE, WRONG_PASSWORD, not_authorized};
+use super::rule::Names;
 use super::scram::{self, Challenge};
+use super::stored::StoredUser;
+use super::{client_id, rights};
 use crate::config::{CertificateName, Credentials, Listener};
 use crate::transport::{Certificate, ClientStream};
 
@@ -35,7 +38,11 @@ pub struct ConnectVerifier {
     certificate: Option<Box<Certificate>>,
     foreign_origin: Option<Box<str>>,
     claimed_user: Option<Box<str>>,
+    /// What the directory has said of that name.
+    stored: Option<StoredUser>,
     scram: ScramExchange,
+    /// Until the check begins, which may have to wait for the directory.
+    credentials: Option<Credentials>,
     password_check: Option<LocalBoxFuture<'static, Result<Authenticated, Violation>>>,
     authenticated: Option<Authenticated>,
 }
@@ -75,7 +82,9 @@ impl ConnectVerifier {
             certificate: client.certificate.take(),
             foreign_origin: client.foreign_origin.take(),
             claimed_user: None,
+            stored: None,
             scram: ScramExchange::default(),
+            credentials: None,
             password_check: None,
             authenticated: None,
         }
@@ -121,20 +130,37 @@ impl Verifier for ConnectVerifier {
         Ok(self.authenticated.is_some())
     }
 
+    fn user_to_look_up(&self, connect: &Connect<'_>) -> Option<&str> {
+        let may_be_stored =
+            |user: &&str| self.policy.get().may_be_stored(&self.listener, user, connect);
+        self.claimed_user().filter(|user| !user.is_empty()).filter(may_be_stored)
+    }
+
+    fn set_lookup(&mut self, lookup: &Lookup) {
+        let stored = StoredUser::new(self.claimed_user().unwrap_or_default(), lookup);
+        if let Some(certified) = &mut self.authenticated {
+            certified.stored = Some(StoredProof::Certificate);
+        }
+        self.stored = Some(stored);
+    }
+
     fn begin_password_check(&mut self, client_id: &str, connect: &Connect<'_>) {
-        let credentials = Credentials {
+        self.credentials = Some(Credentials {
             client_id: client_id.into(),
             username: connect.username.map(Into::into),
             password: connect.password.map(Into::into),
             peer: self.peer,
             listener: self.listener.address(),
-        };
-        let (policy, listener) = (self.policy.get(), self.listener.clone());
-        let check = async move { policy.authenticate(&listener, credentials).await };
-        self.password_check = Some(Box::pin(check));
+        });
     }
 
     fn poll_password_check(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Violation>> {
+        if let Some(credentials) = self.credentials.take() {
+            let (policy, listener, stored) =
+                (self.policy.get(), self.listener.clone(), self.stored.take());
+            let check = async move { policy.authenticate(&listener, credentials, stored).await };
+            self.password_check = Some(Box::pin(check));
+        }
         let outcome = ready!(self.password_check.as_mut().ok_or(WRONG_PASSWORD)?.as_mut().poll(cx));
         self.password_check = None;
         self.authenticated = Some(outcome?);
@@ -142,27 +168,41 @@ impl Verifier for ConnectVerifier {
     }
 
     fn admit(&mut self, client_id: Arc<str>) -> Result<Admission, End> {
-        let Authenticated { identity, proof, lifetime } =
+        let Authenticated { mut identity, proof, stored, terms, lifetime } =
             self.authenticated.take().ok_or(WRONG_PASSWORD)?;
+        if matches!(proof, Proof::Certificate) && self.stored.as_ref().is_some_and(|it| !it.exists)
+        {
+            return Err(
+                not_authorized("the certificate names no stored user (tls.stored_users)").into()
+            );
+        }
+        let policy = self.policy.get();
+        let (auth, listener) = (&policy.config.auth, policy.current(&self.listener)?);
+        let from_user = client_id::from_user(auth, listener, &identity, self.claimed_user());
+        if let Some(rules) = terms.rules {
+            let client_id =
+                from_user.as_ref().ok().and_then(Option::as_deref).unwrap_or(&client_id);
+            let names = Names { client_id, user: identity.user.as_deref() };
+            identity.scope = Some(Arc::new(rights::scope_of(&rules, names)));
+        }
         let lifetime = self.lifetime(lifetime);
         let mut login = Login {
             identity,
             proof,
+            stored,
+            tenant: terms.tenant,
             listener: self.listener.clone(),
             certificate: self.certificate.take(),
             foreign_origin: self.foreign_origin.take(),
         };
-        let policy = self.policy.get();
         policy.admit(&mut login).map_err(|why| match &login.foreign_origin {
             Some(origin) if why == FOREIGN_PAGE => {
                 End::closed(why.reason, format!("{}: {origin:.200}", why.detail))
             }
             _ => why.into(),
         })?;
-        let (auth, listener) = (&policy.config.auth, policy.current(&self.listener)?);
-        let from_user = client_id::from_user(auth, listener, &login.identity, self.claimed_user())?;
         let principal = Principal {
-            client_id: from_user.unwrap_or(client_id),
+            client_id: from_user?.unwrap_or(client_id),
             identity: login.identity.clone(),
         };
         let (policy, scram) = (self.policy.clone(), ScramExchange::default());
@@ -172,13 +212,20 @@ impl Verifier for ConnectVerifier {
 
 impl ScramServer for ConnectVerifier {
     fn challenge(&mut self, message: &[u8]) -> Result<String, Violation> {
-        self.scram.begin(&self.policy.get(), &self.listener, message)
+        let challenge =
+            self.policy.get().challenge(&self.listener, message, self.stored.as_ref())?;
+        Ok(self.scram.begin(challenge))
     }
 
     fn verify(&mut self, message: &[u8]) -> Result<(Arc<str>, String), Violation> {
         let (account, signature) = self.scram.finish(message)?;
         let user = account.user.clone();
-        self.authenticated = Some(Authenticated::of(user.clone(), Proof::Scram(account)));
+        let stored =
+            self.stored.as_ref().and_then(|it| it.newest_of(&account)).map(StoredProof::Password);
+        self.authenticated = Some(Authenticated {
+            stored,
+            ..Authenticated::of(user.clone(), Proof::Scram(account))
+        });
         Ok((user, signature))
     }
 }
@@ -187,11 +234,32 @@ impl login::Login for ActiveLogin {
     fn review(&self) -> Result<(), Violation> {
         self.policy.get().review(&self.login)
     }
+
+    fn evidence(&self) -> Evidence<'_> {
+        let Login { proof, stored, tenant, certificate, .. } = &self.login;
+        Evidence {
+            stored: *stored,
+            tenant: tenant.as_deref(),
+            claimed_user: if let Proof::Anonymous(name) = proof { name.as_deref() } else { None },
+            token_id: if let Proof::Token(token) = proof { token.id.as_deref() } else { None },
+            certificate: certificate.as_ref().map(|it| &it.sha256),
+        }
+    }
 }
 
 impl ScramServer for ActiveLogin {
     fn challenge(&mut self, message: &[u8]) -> Result<String, Violation> {
-        self.scram.begin(&self.policy.get(), &self.login.listener, message)
+        let policy = self.policy.get();
+        // A stored user proves the same password again. The connection ends when that stops counting.
+        let challenge = match &self.login.proof {
+            Proof::Scram(account) if self.login.stored.is_some() => Challenge::begin(
+                &Passwords::of_one(account.clone(), true, ""),
+                policy.decoys(),
+                message,
+            )?,
+            _ => policy.challenge(&self.login.listener, message, None)?,
+        };
+        Ok(self.scram.begin(challenge))
     }
 
     fn verify(&mut self, message: &[u8]) -> Result<(Arc<str>, String), Violation> {
@@ -200,15 +268,9 @@ impl ScramServer for ActiveLogin {
 }
 
 impl ScramExchange {
-    fn begin(
-        &mut self,
-        policy: &AuthPolicy,
-        listener: &Listener,
-        message: &[u8],
-    ) -> Result<String, Violation> {
-        let (challenge, answer) = policy.challenge(listener, message)?;
+    fn begin(&mut self, (challenge, answer): (Challenge, String)) -> String {
         self.0 = Some(Box::new(challenge));
-        Ok(answer)
+        answer
     }
 
     fn finish(&mut self, message: &[u8]) -> Result<(Arc<Account>, String), Violation> {

@@ -21,6 +21,8 @@ pub struct Auth {
     /// Whether clients may connect without logging in. Default: only on a listener that has no way
     /// to log in, and either is on loopback without proxies or requires client certificates.
     pub allow_anonymous: Option<bool>,
+    /// Whether the users that are stored in the broker may log in.
+    pub users: bool,
     /// Users and their password hashes, in Mosquitto's format.
     #[serde(with = "FilePath")]
     pub password_file: Option<PathBuf>,
@@ -51,6 +53,8 @@ pub struct Auth {
 pub struct ListenerAuth {
     /// Whether clients may connect without logging in.
     pub allow_anonymous: Option<bool>,
+    /// Whether the users that are stored in the broker may log in.
+    pub users: Option<bool>,
     /// Users and their password hashes, in Mosquitto's format.
     #[serde(with = "FilePath")]
     pub password_file: Option<PathBuf>,
@@ -100,6 +104,8 @@ pub struct Jwt {
     pub publish_claim: String,
     /// The claim that lists the filters that the client may read.
     pub subscribe_claim: String,
+    /// The claim that names the client's tenant. An empty name turns that off.
+    pub tenant_claim: String,
     /// How far the issuer's clock may differ from the broker's.
     #[serde(with = "Period::<0, HOUR>")]
     pub leeway: Duration,
@@ -134,6 +140,7 @@ impl Default for Auth {
     fn default() -> Self {
         Self {
             allow_anonymous: None,
+            users: false,
             password_file: None,
             acl_file: None,
             check_subscriptions: false,
@@ -184,6 +191,7 @@ impl Default for Jwt {
             user_claim: "sub".into(),
             publish_claim: "publish".into(),
             subscribe_claim: "subscribe".into(),
+            tenant_claim: "tenant".into(),
             leeway: Duration::from_secs(5),
         }
     }

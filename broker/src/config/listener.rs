@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::auth::ListenerAuth;
 use super::bind::{Bind, BindText};
 use super::error::Mistakes;
+use super::queues::check_tenant;
 use super::value::{FilePath, Size};
 
 /// From the smallest record that a TLS client may ask for to the largest that TLS allows.
@@ -40,6 +41,8 @@ pub struct Listener {
     pub origins: Vec<String>,
     /// Refuses a page from any site that is not in `origins`, however it logs in.
     pub strict_origins: bool,
+    /// Puts all its clients into this tenant. A login for another tenant is refused.
+    pub tenant: Option<String>,
     pub auth: ListenerAuth,
 }
 
@@ -75,6 +78,8 @@ pub struct Tls {
     pub crl: Option<PathBuf>,
     /// Takes the user name from the client's certificate. The client then needs no password.
     pub user_from: Option<CertificateName>,
+    /// That name must be a stored user, who then gives the client its roles and its tenant.
+    pub stored_users: bool,
     /// Takes the client id from the client's certificate, whichever id the client asks for.
     pub client_id_from: Option<CertificateName>,
     /// The largest TLS record to send, with its header and authentication tag.
@@ -124,6 +129,7 @@ impl Listener {
             proxies: Vec::new(),
             origins: Vec::new(),
             strict_origins: false,
+            tenant: None,
             auth: ListenerAuth::default(),
         }
     }
@@ -148,6 +154,7 @@ impl Listener {
         for origin in &self.origins {
             mistakes.check(&key("origins"), check_origin(origin));
         }
+        mistakes.check(&key("tenant"), check_tenant(self.tenant.as_deref()));
         if self.strict_origins && self.transport != Transport::WebSocket {
             mistakes.add(key("strict_origins"), "needs transport = \"websocket\"");
         }
@@ -162,6 +169,9 @@ impl Listener {
             }
         }
         let Some(tls) = &self.tls else { return };
+        if tls.stored_users && tls.user_from.is_none() {
+            mistakes.add(key("tls.stored_users"), "needs user_from, which names the user");
+        }
         let about_clients = [
             ("tls.crl", tls.crl.is_some()),
             ("tls.user_from", tls.user_from.is_some()),
@@ -180,6 +190,10 @@ impl Listener {
 
     pub(crate) fn user_from(&self) -> Option<CertificateName> {
         self.tls.as_ref()?.user_from
+    }
+
+    pub(crate) fn certifies_stored_users(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.stored_users)
     }
 
     pub(crate) fn client_id_from(&self) -> Option<CertificateName> {
@@ -212,6 +226,7 @@ impl Tls {
             client_ca: None,
             crl: None,
             user_from: None,
+            stored_users: false,
             client_id_from: None,
             max_record_size: None,
             min_version: None,

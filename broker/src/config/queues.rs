@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use bytesize::PIB;
-use keelmq_protocol::{DELAY_PREFIX, Filter, REPLAY_PREFIX, intersection, validate_topic};
+use keelmq_protocol::{
+    DELAY_PREFIX, Filter, Namespace, REPLAY_PREFIX, TENANT_GROUP_PREFIX, intersection,
+    validate_topic,
+};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +22,8 @@ use super::value::{CENTURY, DAY, Period, SECOND, Size, is_unlimited};
 pub struct Queue {
     /// The `GROUP` of `$share/GROUP/FILTER`.
     pub group: String,
+    /// The tenant whose group it is. Its filter and its dead letters are in that tenant too.
+    pub tenant: Option<String>,
     /// Makes `$share/GROUP/FILTER` collect messages before it has had a member.
     pub filter: Option<String>,
     pub dispatch: Dispatch,
@@ -60,6 +65,8 @@ pub struct Stream {
     pub name: String,
     /// The topics to keep. No topic may match two streams.
     pub filter: String,
+    /// The tenant whose topics those are.
+    pub tenant: Option<String>,
     /// Older messages are removed. Default: no limit.
     #[serde(with = "Period::<SECOND, CENTURY>")]
     pub max_age: Option<Duration>,
@@ -73,6 +80,7 @@ impl Queue {
     pub fn new(group: impl Into<String>) -> Self {
         Self {
             group: group.into(),
+            tenant: None,
             filter: None,
             dispatch: Dispatch::Spread,
             max_deliveries: None,
@@ -80,6 +88,16 @@ impl Queue {
             dead_letter: None,
             dead_letter_max_age: Duration::MAX,
         }
+    }
+
+    /// The group's name outside its tenant.
+    pub fn qualified_group(&self) -> String {
+        namespace(&self.tenant).map_or(self.group.clone(), |it| it.qualify_group(&self.group))
+    }
+
+    /// The same for its filter.
+    pub fn qualified_filter(&self) -> Option<String> {
+        self.filter.as_deref().map(|filter| qualify(&self.tenant, filter))
     }
 
     /// The defaults for serde. The required keys get placeholders, which a file has to replace.
@@ -90,13 +108,32 @@ impl Queue {
 
 impl Stream {
     pub fn new(name: impl Into<String>, filter: impl Into<String>) -> Self {
-        Self { name: name.into(), filter: filter.into(), max_age: None, max_size: u64::MAX }
+        Self {
+            name: name.into(),
+            filter: filter.into(),
+            tenant: None,
+            max_age: None,
+            max_size: u64::MAX,
+        }
+    }
+
+    /// Its filter outside its tenant.
+    pub fn qualified_filter(&self) -> String {
+        qualify(&self.tenant, &self.filter)
     }
 
     /// The defaults for serde. The required keys get placeholders, which a file has to replace.
     fn blank() -> Self {
         Self::new("", "")
     }
+}
+
+fn namespace(tenant: &Option<String>) -> Option<Namespace> {
+    Namespace::new(tenant.as_deref()?).ok()
+}
+
+fn qualify(tenant: &Option<String>, filter: &str) -> String {
+    namespace(tenant).map_or(filter.into(), |it| it.qualify(filter))
 }
 
 fn is_forever(age: &Duration) -> bool {
@@ -107,8 +144,17 @@ pub(super) fn check_queues(queues: &[Queue], mistakes: &mut Mistakes) {
     for (index, queue) in queues.iter().enumerate() {
         let mut check =
             |key: &str, result| mistakes.check(&format!("queues[{index}].{key}"), result);
-        let twin = queues[..index].iter().position(|other| other.group == queue.group);
+        let twin = queues[..index]
+            .iter()
+            .position(|other| other.qualified_group() == queue.qualified_group());
         check("group", check_name(&queue.group, twin.map(|at| format!("queues[{at}]"))));
+        if queue.group.starts_with(TENANT_GROUP_PREFIX) {
+            check(
+                "group",
+                Err(format!("must not start with {TENANT_GROUP_PREFIX}; set tenant instead")),
+            );
+        }
+        check("tenant", check_tenant(queue.tenant.as_deref()));
         check("filter", queue.filter.as_deref().map_or(Ok(()), check_filter));
         check("dead_letter", queue.dead_letter.as_deref().map_or(Ok(()), check_prefix));
     }
@@ -120,9 +166,15 @@ pub(super) fn check_streams(streams: &[Stream], mistakes: &mut Mistakes) {
             |key: &str, result| mistakes.check(&format!("streams[{index}].{key}"), result);
         let twin = streams[..index].iter().position(|other| other.name == stream.name);
         check("name", check_name(&stream.name, twin.map(|at| format!("streams[{at}]"))));
-        let overlap = || check_overlap(&stream.filter, &streams[..index]);
+        let overlap = || check_overlap(&stream.qualified_filter(), &streams[..index]);
+        check("tenant", check_tenant(stream.tenant.as_deref()));
         check("filter", check_filter(&stream.filter).and_then(|()| overlap()));
     }
+}
+
+pub(super) fn check_tenant(name: Option<&str>) -> Result<(), String> {
+    let Some(name) = name else { return Ok(()) };
+    Namespace::new(name).map(drop).map_err(|why| format!("cannot be {name:?}: {}", why.detail))
 }
 
 /// `twin` is an earlier entry with the same name.
@@ -148,7 +200,9 @@ fn check_filter(filter: &str) -> Result<(), String> {
 }
 
 fn check_overlap(filter: &str, earlier: &[Stream]) -> Result<(), String> {
-    let overlap = earlier.iter().find_map(|it| Some((&it.name, intersection(&it.filter, filter)?)));
+    let overlap = earlier
+        .iter()
+        .find_map(|it| Some((&it.name, intersection(&it.qualified_filter(), filter)?)));
     overlap.map_or(Ok(()), |(name, both)| {
         Err(format!("shares {both:?} with the stream {name:?}, but a topic can be in only one"))
     })

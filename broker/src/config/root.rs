@@ -78,11 +78,22 @@ impl Config {
     /// Whether `method` is configured, and this listener takes it.
     pub(crate) fn offers(&self, listener: &Listener, method: Method) -> bool {
         let is_configured = match method {
-            Method::Password | Method::Scram => self.password_file(listener).is_some(),
+            Method::Password | Method::Scram => {
+                self.password_file(listener).is_some() || self.takes_stored_users(listener)
+            }
             Method::Jwt => self.auth.jwt.is_some(),
             Method::Http => self.auth.http.is_some(),
         };
         is_configured && listener.auth.methods.as_ref().is_none_or(|list| list.contains(&method))
+    }
+
+    pub(crate) fn takes_stored_users(&self, listener: &Listener) -> bool {
+        listener.auth.users.unwrap_or(self.auth.users)
+    }
+
+    /// Whether any listener takes them.
+    pub fn has_stored_users(&self) -> bool {
+        self.listeners.iter().any(|listener| self.takes_stored_users(listener))
     }
 
     pub(crate) fn has_login(&self, listener: &Listener) -> bool {
@@ -173,20 +184,23 @@ impl Config {
         for method in Method::ALL {
             if chosen.contains(&method) && !self.offers(listener, method) {
                 let message = match method {
-                    Method::Password => "\"password\" needs a password_file",
-                    Method::Scram => "\"scram\" needs a password_file",
+                    Method::Password => "\"password\" needs a password_file or auth.users",
+                    Method::Scram => "\"scram\" needs a password_file or auth.users",
                     Method::Jwt => "\"jwt\" needs [auth.jwt]",
                     Method::Http => "\"http\" needs [auth.http]",
                 };
                 mistakes.add(format!("listeners[{index}].auth.methods"), message);
             }
         }
+        if listener.certifies_stored_users() && !self.takes_stored_users(listener) {
+            mistakes.add(format!("listeners[{index}].tls.stored_users"), "needs auth.users = true");
+        }
         let is_decided = listener.auth.allow_anonymous.or(self.auth.allow_anonymous).is_some();
         if !is_decided && !self.allows_anonymous(listener) && !self.has_login(listener) {
             let local = if listener.proxies.is_empty() { "" } else { " with no proxies" };
             let advice = format!(
-                "set auth.allow_anonymous = true to let anyone in, set auth.password_file, or \
-                 bind to 127.0.0.1{local}"
+                "set auth.allow_anonymous = true to let anyone in, set auth.password_file or \
+                 auth.users, or bind to 127.0.0.1{local}"
             );
             let message =
                 format!("{} is open to the network without a login; {advice}", listener.bind);

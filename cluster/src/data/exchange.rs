@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 
 use keelmq_storage::cluster::{Demand, PeerRequest, Peers, Route};
+use keelmq_storage::directory::CatalogUpdate;
 use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId, ShardSet};
 use keelmq_storage::store::Inbox;
 
@@ -52,6 +53,8 @@ pub(super) enum LeasedInput {
     /// All the routes of a shard that a lane has begun to lead, with their version. The previous
     /// leader's last changes may have reached nobody.
     ShardRoutes(ShardId, u64, Vec<(Route, Demand)>),
+    /// The same for the catalog.
+    Catalog(u64, CatalogUpdate),
     /// A shard's log holds a newer list than the hub has published.
     Learn(LiveIncarnations),
     /// With the lane's index. It follows the routes that the lane has sent.

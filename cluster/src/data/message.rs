@@ -3,7 +3,8 @@
 //! Variants and fields are encoded by position, so a change needs a new version in
 //! `runtime/net/tls.rs`.
 
-use keelmq_storage::cluster::{Demand, Route, RouteUpdate};
+use keelmq_storage::cluster::{Demand, Route, RouteUpdate, TenantLoad};
+use keelmq_storage::directory::{CatalogUpdate, Name};
 use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::{Incarnation, LiveIncarnations, ShardId};
 use keelmq_storage::notice::DeliveryCursor;
@@ -57,6 +58,8 @@ pub(super) enum PeerMessage {
     /// The digest before this covers every route that a SUBACK had promised at this version of the
     /// live incarnations.
     HasAllRoutes(u64),
+    /// What the clients of some tenants do on the sender.
+    TenantLoads(Vec<(Name, TenantLoad)>),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -109,6 +112,8 @@ pub(super) enum CompareStep {
 pub(super) enum RouteSource {
     Shard(ShardId),
     Node(Incarnation),
+    /// The directory's catalog is no route, but every node needs it in just the same way.
+    Catalog,
 }
 
 pub(super) type Digest = Vec<(RouteSource, u64)>;
@@ -118,6 +123,8 @@ pub(super) enum RouteMessage {
     /// The updates that follow this version.
     Updates(RouteSource, u64, Vec<RouteUpdate>),
     Full(RouteSource, u64, Vec<(Route, Demand)>),
+    /// The changes that follow this version, or the whole catalog at it.
+    Catalog(u64, CatalogUpdate),
     Digest(Digest),
     /// Asks for what follows this version.
     Pull(RouteSource, u64),

@@ -1,7 +1,20 @@
-//! Which topics a client may publish to and read. The rules themselves come from the broker.
+//! Who may stay connected, and which topics a client may publish to and read.
+//!
+//! The broker supplies the rules of its config, as an [`AccessControl`]. The `authority` adds the
+//! directory's roles and keeps tenants apart, and `standing` applies bans and changes to users.
 
-use keelmq_protocol::{Access, matches};
+mod authority;
+mod node_catalog;
+pub mod roles;
+pub mod rule;
+pub(crate) mod standing;
+
+use keelmq_protocol::{Access, TENANT_PREFIX, matches, split_tenant};
 use keelmq_storage::identity::{Identity, Principal};
+
+pub(crate) use self::authority::Authority;
+pub(crate) use self::node_catalog::Review;
+pub use self::node_catalog::{CatalogView, NodeCatalog};
 
 /// A longer topic is not remembered, which bounds what a connection holds.
 const MAX_REMEMBERED_BYTES: usize = 256;
@@ -14,7 +27,7 @@ pub trait AccessControl: Send + Sync {
     /// Whether any client can lack the right to a topic.
     fn restricts_topics(&self) -> bool;
 
-    /// The rules for one connection, or `None` if it may use every topic.
+    /// The rules for one connection, or `None` if it may use every topic outside the tenants.
     fn rules(&self, principal: &Principal) -> Option<Box<dyn TopicRules>>;
 
     /// Judges a session by its stored identity, as its [`Self::rules`] would.
@@ -36,8 +49,15 @@ pub(crate) struct Rights {
     last: [Vec<u8>; 2],
 }
 
+/// The rules of the admin API.
+struct Everything;
+
 impl Rights {
-    /// `None` if the client may use every topic.
+    pub(crate) fn unlimited() -> Box<Self> {
+        Box::new(Self { rules: Box::new(Everything), last: Default::default() })
+    }
+
+    /// `None` if the client may use every topic outside the tenants.
     pub(crate) fn of(principal: &Principal, access: &dyn AccessControl) -> Option<Box<Self>> {
         access.rules(principal).map(|rules| Box::new(Self { rules, last: Default::default() }))
     }
@@ -54,7 +74,9 @@ impl Rights {
 
     #[inline(never)]
     fn judge(&mut self, access: Access, bytes: &[u8]) -> bool {
-        let is_allowed = str::from_utf8(bytes).is_ok_and(|topic| self.rules.allow(access, topic));
+        let is_allowed = str::from_utf8(bytes).is_ok_and(|topic| {
+            (access == Access::Read || !is_reserved(topic)) && self.rules.allow(access, topic)
+        });
         if is_allowed && bytes.len() <= MAX_REMEMBERED_BYTES {
             bytes.clone_into(&mut self.last[access as usize]);
         }
@@ -62,11 +84,33 @@ impl Rights {
     }
 }
 
-/// Only the broker publishes under `$SYS`. The exception is the topic on which a Mosquitto bridge
-/// reports its state.
+impl TopicRules for Everything {
+    fn allow(&self, _: Access, _: &str) -> bool {
+        true
+    }
+
+    fn allow_some_of(&self, _: &str) -> bool {
+        true
+    }
+}
+
+/// Whether a client without rules may use `topic`. Only a rule can grant those of a tenant.
+#[inline]
+pub(crate) fn needs_no_rule(access: Access, topic: &[u8]) -> bool {
+    let is_open = |topic: &str| {
+        !topic.starts_with(TENANT_PREFIX) && (access == Access::Read || !is_reserved(topic))
+    };
+    !topic.starts_with(b"$") || str::from_utf8(topic).is_ok_and(is_open)
+}
+
+/// Only the broker publishes under `$SYS`, in a tenant too. The exception is the topic on which a
+/// Mosquitto bridge reports its state. Nobody publishes to a tenant without naming a topic in it.
 #[inline]
 pub fn is_reserved(topic: &str) -> bool {
-    topic.starts_with("$SYS")
-        && matches("$SYS/#", topic)
-        && !matches("$SYS/broker/connection/+/state", topic)
+    let (_, local) = split_tenant(topic);
+    local.is_empty()
+        || local.starts_with(TENANT_PREFIX)
+        || (local.starts_with("$SYS")
+            && matches("$SYS/#", local)
+            && !matches("$SYS/broker/connection/+/state", local))
 }

@@ -1,8 +1,11 @@
-//! One line of an ACL, and which topics it covers.
+//! One line of an ACL or a role, and which topics it covers.
 
 use std::cell::RefCell;
+use std::fmt;
 
-use keelmq_protocol::{Access, Filter, Violation, matches};
+use keelmq_protocol::{
+    Access, Filter, TENANT_PREFIX, Violation, intersection, matches, split_tenant,
+};
 
 thread_local! {
     static EXPANSION: RefCell<String> = const { RefCell::new(String::new()) };
@@ -16,6 +19,7 @@ pub enum Permission {
     Deny,
 }
 
+#[derive(Clone)]
 pub struct Rule {
     pub permission: Permission,
     /// The levels before the first wildcard or placeholder. Comparing them rules out most topics.
@@ -26,6 +30,8 @@ pub struct Rule {
     has_client_id: bool,
     /// A name could make the first level that of a `$` topic.
     starts_with_name: bool,
+    /// The same for the first level within a tenant.
+    starts_with_name_in_tenant: bool,
 }
 
 /// What `%c` and `%u` stand for.
@@ -45,7 +51,8 @@ impl Rule {
         let varies = |c| matches!(c, '+' | '#') || (c == '%' && has_placeholder);
         let end =
             filter.find(varies).map_or(filter.len(), |at| filter[..at].rfind('/').unwrap_or(0));
-        let (head, tail) = filter.split_at(end);
+        // Whether a wildcard stands for a `$` level depends on all the levels above it.
+        let (head, tail) = filter.split_at(if filter.starts_with(TENANT_PREFIX) { 0 } else { end });
         Ok(Self {
             permission,
             head: head.into(),
@@ -53,12 +60,20 @@ impl Rule {
             has_placeholder,
             has_client_id: is_template && filter.contains("%c"),
             starts_with_name: filter.split('/').next().is_some_and(has_name),
+            starts_with_name_in_tenant: filter.starts_with(TENANT_PREFIX)
+                && filter.split('/').nth(2).is_some_and(has_name),
         })
     }
 
     /// Whether it gives a right to topics that have the user's name in them.
     pub fn grants_by_user(&self) -> bool {
         self.has_placeholder && self.permission != Permission::Deny && self.tail.contains("%u")
+    }
+
+    /// Whether it can take these names without being widened by them.
+    #[inline]
+    pub fn suits(&self, names: Names<'_>) -> bool {
+        !self.has_placeholder || names.fit_patterns()
     }
 
     /// Whether it has a say on this access, as a denial has on both.
@@ -107,9 +122,38 @@ impl Rule {
         }
         out.push_str(rest);
         let is_widened = (self.has_client_id && names.client_id.contains('/'))
-            || (self.starts_with_name && out.starts_with('$'));
+            || (self.starts_with_name && out.starts_with('$'))
+            || (self.starts_with_name_in_tenant && split_tenant(out).1.starts_with('$'));
         (!is_widened || self.permission == Permission::Deny).then_some(())
     }
+}
+
+/// Its filter, as it was written.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.head, self.tail)
+    }
+}
+
+/// Whether a subscription to `pattern` could receive anything, if the first of `rules` that covers a
+/// topic decides.
+pub fn allow_some_of<'a>(
+    rules: impl Iterator<Item = &'a Rule>,
+    names: Names<'_>,
+    pattern: &str,
+) -> bool {
+    let mut denied: Vec<String> = Vec::new();
+    for rule in rules.filter(|rule| rule.concerns(Access::Read)) {
+        let Some(part) = rule.filter(names).and_then(|it| intersection(&it, pattern)) else {
+            continue;
+        };
+        if rule.permission == Permission::Deny {
+            denied.push(part);
+        } else if !denied.iter().any(|it| intersection(it, &part).as_ref() == Some(&part)) {
+            return true;
+        }
+    }
+    false
 }
 
 impl Names<'_> {
@@ -122,8 +166,6 @@ impl Names<'_> {
 
 #[cfg(test)]
 mod tests {
-    use keelmq_protocol::intersection;
-
     use super::*;
 
     /// Every sequence of up to three of `levels`.
@@ -156,7 +198,8 @@ mod tests {
 
     #[test]
     fn an_intersection_matches_what_both_patterns_match() {
-        let (patterns, topics) = (paths(&["a", "$b", "+", "#"]), paths(&["a", "$b", "c"]));
+        let (patterns, topics) =
+            (paths(&["a", "$tenant", "+", "#"]), paths(&["a", "$tenant", "c"]));
         for (a, b) in patterns.iter().flat_map(|a| patterns.iter().map(move |b| (a, b))) {
             let both = intersection(a, b);
             for topic in &topics {

@@ -88,7 +88,7 @@ impl Claim {
 }
 
 impl Held {
-    pub(super) fn release(&self, worker: &mut Worker) {
+    pub(super) fn release(&mut self, worker: &mut Worker) {
         self.session.release(worker, &End::Disconnected { discard_will: false, expiry_secs: None });
     }
 }

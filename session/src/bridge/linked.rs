@@ -106,7 +106,7 @@ impl Linked {
             }
             State::AwaitStore(end) => {
                 run.memory.unconfirmed = self.tasks.link.unconfirmed.take();
-                return Step::Output(release(&self.connection, worker, end));
+                return Step::Output(release(&mut self.connection, worker, end));
             }
         };
         self.connection.cancel_wait();
@@ -298,7 +298,7 @@ fn log_end(run: &Run, end: &End, diagnosis: Option<&str>) {
 }
 
 /// The upstream keeps its session, with what it holds for this broker.
-fn release(connection: &Connection, worker: &mut Worker, end: &End) -> Command {
+fn release(connection: &mut Connection, worker: &mut Worker, end: &End) -> Command {
     let mut encoder = connection.session.release(worker, end);
     if let End::Lost(_) | End::Closed(Reason::KeepAliveTimeout, _) = end {
         return Command::Abort;

@@ -4,12 +4,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use keelmq_protocol::{
-    ConnAck, Connect, DELAY_PREFIX, Fault, MAX_PACKET_SIZE, Packet, Reason, Version, Violation,
+    ConnAck, Connect, DELAY_PREFIX, Fault, MAX_PACKET_SIZE, Namespace, Packet, Reason, Version,
+    Violation, split_tenant,
 };
 use keelmq_storage::message::{Message, Parts};
 use keelmq_storage::session::Will;
 
-use crate::connection::{Peer, check_depth};
+use crate::connection::{Peer, check_depth, check_qualified_len};
 use crate::end::End;
 use crate::login::SCRAM;
 use crate::settings::Settings;
@@ -73,14 +74,19 @@ impl ConnectRequest {
         })
     }
 
-    /// Takes the client id that the login has given it.
-    pub(super) fn set_client_id(&mut self, client_id: &Arc<str>) {
+    /// Takes the client id that the login has given it, and puts the will into that one's tenant.
+    pub(super) fn set_client_id(&mut self, client_id: &Arc<str>) -> Result<(), Violation> {
         if let Some(Will { message, .. }) =
             self.will.as_mut().filter(|_| self.client_id != *client_id)
         {
-            *message = Message::new(Parts { publisher: client_id.as_bytes(), ..message.parts() });
+            let qualified = Namespace::of(client_id).map(|it| it.qualify(message.topic()));
+            let topic = qualified.as_deref().unwrap_or(message.topic());
+            check_qualified_len(topic)?;
+            let (topic, publisher) = (topic.as_bytes(), client_id.as_bytes());
+            *message = Message::new(Parts { topic, publisher, ..message.parts() });
         }
         self.client_id = client_id.clone();
+        Ok(())
     }
 
     /// The keepalive that the client has to keep to.
@@ -102,7 +108,7 @@ impl ConnectRequest {
             server_keep_alive_secs: self.imposed_keep_alive(settings),
             receive_maximum: Some(settings.receive_maximum),
             maximum_packet_size: Some(max_packet_size(settings) as u32),
-            assigned_client_id: self.needs_client_id.then_some(&self.client_id),
+            assigned_client_id: self.needs_client_id.then_some(split_tenant(&self.client_id).1),
             topic_alias_maximum: Some(settings.max_topic_aliases).filter(|&max| max > 0),
             auth_method: self.final_auth_data.as_ref().map(|_| SCRAM), // MQTT-4.12.0-5
             auth_data: self.final_auth_data.as_deref().map(str::as_bytes),

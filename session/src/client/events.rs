@@ -1,9 +1,9 @@
 //! Reports who has connected and who has gone: in the log, and on `$SYS/events/...`. Those messages
-//! are at QoS 0, and are made only while someone subscribes.
+//! are at QoS 0, and are made only while someone subscribes. Those of a tenant's clients stay in it.
 
 use std::net::SocketAddr;
 
-use keelmq_protocol::QoS;
+use keelmq_protocol::{QoS, split_tenant};
 use keelmq_storage::message::{Message, Parts};
 use serde_json::{Value, json};
 
@@ -45,13 +45,15 @@ fn publish(
     topic: &str,
     add_details: impl FnOnce(&mut Value),
 ) {
+    let qualified = session.tenant.as_ref().map(|seat| seat.namespace().qualify(topic));
+    let topic = qualified.as_deref().unwrap_or(topic);
     if !worker.shared.routes.read().is_wanted(topic) {
         return;
     }
     let mut event = json!({
         "time": humantime::format_rfc3339_millis(worker.shell.date()).to_string(),
         "node": worker.shared.name,
-        "client_id": session.client_id,
+        "client_id": split_tenant(&session.client_id).1,
         "user": worker.clients.own(session.id).principal.identity.user,
         "address": peer,
         "protocol": session.version.to_string(),

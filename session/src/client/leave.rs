@@ -161,11 +161,11 @@ impl Leaving {
 
     fn release(
         &self,
-        connection: &Connection,
+        connection: &mut Connection,
         worker: &mut Worker,
         is_overdue: bool,
     ) -> Step<SendBuffer> {
-        let session = &connection.session;
+        let session = &mut connection.session;
         let is_storing = worker.clients.own(session.id).storing_bytes > 0;
         if !is_overdue && (!session.is_settled(worker) || (self.will_may_overtake && is_storing)) {
             return Step::Wait;

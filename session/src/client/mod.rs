@@ -6,6 +6,7 @@
 //!                    CONNACK                    release
 //! ```
 
+mod admission;
 mod connect;
 mod events;
 mod leave;
@@ -15,6 +16,7 @@ mod pending_connect;
 mod scram;
 mod serving;
 mod session_claim;
+mod tenant_entry;
 
 use std::io;
 use std::net::SocketAddr;

@@ -4,7 +4,7 @@ use keelmq_protocol::{Disconnect, Packet, Reason, Violation};
 
 use super::connect::ConnectRequest;
 use super::scram::Reauthentication;
-use crate::connection::{Connection, Pause, Subscribing, Unsubscribing, Wait};
+use crate::connection::{Connection, Pause, Session, Subscribing, Unsubscribing, Wait};
 use crate::end::End;
 use crate::rate::Throttle;
 use crate::time::Uptime;
@@ -48,7 +48,7 @@ impl ClientPackets {
         match Packet::decode_in_detail(frame, session.version) {
             Ok(Packet::Publish(ref publish)) => {
                 let waiting = publisher.publish(session, worker, publish)?;
-                return Ok(match (waiting, self.charge(worker, frame.len())) {
+                return Ok(match (waiting, self.charge(session, worker, frame.len())) {
                     (None, None) => connection.backpressure(worker),
                     (None, Some(until)) => Some(Wait::RateLimit(until).into()),
                     (Some(mut waiting), until) => {
@@ -78,10 +78,13 @@ impl ClientPackets {
 
     /// Counts a publish against the rate limits. Returns until when the client is past them.
     #[inline]
-    fn charge(&mut self, worker: &Worker, len: usize) -> Option<Uptime> {
-        let limits = &worker.settings;
-        limits.max_message_rate.or(limits.max_byte_rate)?;
-        self.throttle.get_or_insert_default().charge(len, limits, worker.now.uptime)
+    fn charge(&mut self, session: &Session, worker: &Worker, len: usize) -> Option<Uptime> {
+        let (limits, now) = (&worker.settings, worker.now.uptime);
+        let of_tenant = session.tenant.as_ref().and_then(|seat| seat.charge(now));
+        if limits.max_message_rate.or(limits.max_byte_rate).is_none() {
+            return of_tenant;
+        }
+        self.throttle.get_or_insert_default().charge(len, limits, now).max(of_tenant)
     }
 
     fn on_other(

@@ -24,12 +24,14 @@ const TOO_BUSY: Violation = Violation::new(
     "the login was not checked within six times limits.connect_timeout",
 );
 
+#[derive(Clone, Copy)]
 pub(super) struct PasswordWait {
     deadline: Uptime,
     behind: Behind,
 }
 
 /// What the client has sent after its CONNECT.
+#[derive(Clone, Copy)]
 enum Behind {
     Nothing,
     /// A message that counts until then, even if the client has gone.

@@ -6,22 +6,25 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use keelmq_protocol::{Connect, Packet, Reason, Version, Violation, frame_len};
+use keelmq_storage::admin::Finding;
+use keelmq_storage::directory::{Answer, Lookup, Question};
 
+use super::admission::{self, check_not_reserved};
 use super::connect::{self, ConnectRequest};
 use super::password_wait::PasswordWait;
 use super::scram;
+use crate::access::standing;
 use crate::budget::Usage;
 use crate::connection::Peer;
 use crate::drive::Step;
 use crate::end::{DRAINING, EVICTED, End, SHUTTING_DOWN};
-use crate::link::SESSION_PREFIX;
 use crate::login::{Admission, NO_SUCH_METHOD, SCRAM, Verifier};
 use crate::rate::TOO_OFTEN;
 use crate::signal::Watch;
 use crate::statistics::Counter;
 use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer, next_frame};
-use crate::worker::Worker;
+use crate::worker::{Pending, Worker};
 
 /// A client that has not logged in may make the broker hold this much. Five fields of the largest
 /// size fit easily.
@@ -41,9 +44,9 @@ const TLS_HANDSHAKE: &[u8] = &[0x16, 0x03];
 const UNEXPECTED_TLS: Violation =
     Violation::protocol("the client has begun a TLS handshake, and this listener has no TLS");
 
-const RESERVED_ID: Violation = Violation::new(
-    Reason::ClientIdentifierNotValid,
-    "client ids that start with $bridge/ are those of the broker's own bridges",
+const NO_DIRECTORY: Violation = Violation::new(
+    Reason::ServerUnavailable,
+    "the shard that holds the users is unavailable; `keelmq cluster status` names it",
 );
 
 pub(super) struct PendingConnect {
@@ -55,13 +58,26 @@ pub(super) struct PendingConnect {
     client_id: Option<Arc<str>>,
     /// `None` in `AwaitConnect`.
     request: Option<ConnectRequest>,
+    /// What the directory has said of its user name, if it has been asked.
+    lookup: Option<Lookup>,
     state: State,
+}
+
+/// How a client is to prove who it is.
+enum Check {
+    /// TLS has done so.
+    Certificate,
+    Password,
+    /// With the client's first message.
+    Scram(Box<[u8]>),
 }
 
 enum State {
     AwaitConnect {
         deadline: Uptime,
     },
+    /// For the directory to say whether it has the client's user.
+    AwaitUser(PasswordWait, Pending<Finding>, Check),
     AwaitPasswordCheck(PasswordWait),
     AwaitAuth {
         challenge: SendBuffer,
@@ -84,7 +100,16 @@ impl PendingConnect {
         deadline: Uptime,
     ) -> Self {
         let (peer, state) = (Peer::unlimited(Version::V311), State::AwaitConnect { deadline });
-        Self { address, verifier, is_within_rate, peer, client_id: None, request: None, state }
+        Self {
+            address,
+            verifier,
+            is_within_rate,
+            peer,
+            client_id: None,
+            request: None,
+            lookup: None,
+            state,
+        }
     }
 
     /// Ready once the client is let in or refused.
@@ -96,6 +121,21 @@ impl PendingConnect {
         loop {
             self.state = match &mut self.state {
                 State::AwaitConnect { .. } | State::AwaitAuth { .. } => return Poll::Pending,
+                State::AwaitUser(wait, finding, check) => {
+                    let Poll::Ready(finding) = finding.poll(cx) else {
+                        wait.advance(worker.now.uptime)?;
+                        return Poll::Pending;
+                    };
+                    let Ok(Finding::Directory(Answer::User(lookup))) = finding else {
+                        return Poll::Ready(Err(check_service(worker)
+                            .err()
+                            .unwrap_or(NO_DIRECTORY)
+                            .into()));
+                    };
+                    self.verifier.set_lookup(self.lookup.insert(lookup));
+                    let (check, wait) = (std::mem::replace(check, Check::Password), *wait);
+                    self.begin(check, wait, worker)?
+                }
                 State::AwaitPasswordCheck(wait) => {
                     let Poll::Ready(verdict) = self.verifier.poll_password_check(cx) else {
                         wait.advance(worker.now.uptime)?;
@@ -113,9 +153,10 @@ impl PendingConnect {
                     let service = &worker.shared.service;
                     ready!(service.poll_until(watch, cx, |it| it.have_bridges_started()));
                     let mut request = self.request.take().ok_or(NOT_CONNECT)?;
-                    let admission = self.verifier.admit(request.client_id.clone())?;
-                    check_not_reserved(&admission.principal.client_id)?;
-                    request.set_client_id(&admission.principal.client_id);
+                    let mut admission = self.verifier.admit(request.client_id.clone())?;
+                    let (address, catalog) = (self.address.ip(), worker.shared.catalog.read());
+                    admission::admit(&mut admission, address, self.lookup.as_ref(), &catalog)?;
+                    request.set_client_id(&admission.principal.client_id)?;
                     return Poll::Ready(Ok((request, admission)));
                 }
                 State::Failed(end) => return Poll::Ready(Err(end.take().ok_or(NOT_CONNECT)?)),
@@ -126,7 +167,7 @@ impl PendingConnect {
     pub(super) fn next_step<T>(&self) -> Step<T> {
         match &self.state {
             State::AwaitConnect { .. } | State::AwaitAuth { .. } => Step::Read,
-            State::AwaitPasswordCheck(wait) => wait.step(),
+            State::AwaitUser(wait, ..) | State::AwaitPasswordCheck(wait) => wait.step(),
             State::Authenticated | State::AwaitBridges { .. } | State::Failed(_) => Step::Wait,
         }
     }
@@ -139,7 +180,7 @@ impl PendingConnect {
         let next = match self.state {
             State::AwaitConnect { .. } => self.read_connect(worker, input),
             State::AwaitAuth { .. } => self.read_auth(input),
-            State::AwaitPasswordCheck(ref mut wait) => {
+            State::AwaitUser(ref mut wait, ..) | State::AwaitPasswordCheck(ref mut wait) => {
                 wait.notice(input, worker.now.uptime);
                 return ControlFlow::Break(());
             }
@@ -168,7 +209,7 @@ impl PendingConnect {
                 (Reason::NotAuthorized, "no AUTH has arrived within limits.connect_timeout")
             }
             // The next poll acts on it.
-            State::AwaitPasswordCheck(_) => return true,
+            State::AwaitUser(..) | State::AwaitPasswordCheck(_) => return true,
             _ => (Reason::ServerUnavailable, "the queues of the bridges are still being made"),
         };
         self.fail(End::closed(reason, detail));
@@ -204,7 +245,9 @@ impl PendingConnect {
             State::AwaitConnect { deadline }
             | State::AwaitAuth { deadline, .. }
             | State::AwaitBridges { deadline, .. } => Some(deadline),
-            State::AwaitPasswordCheck(ref wait) => Some(wait.deadline()),
+            State::AwaitUser(ref wait, ..) | State::AwaitPasswordCheck(ref wait) => {
+                Some(wait.deadline())
+            }
             State::Authenticated | State::Failed(_) => None,
         }
     }
@@ -246,7 +289,7 @@ impl PendingConnect {
             return Err(NOT_CONNECT.into());
         };
         let mut state = self.on_connect(worker, &connect)?;
-        if let State::AwaitPasswordCheck(wait) = &mut state {
+        if let State::AwaitUser(wait, ..) | State::AwaitPasswordCheck(wait) = &mut state {
             wait.notice(input, worker.now.uptime);
         }
         Ok(Some(state))
@@ -262,29 +305,46 @@ impl PendingConnect {
         if !self.is_within_rate {
             return Err(TOO_OFTEN.into());
         }
+        // The other bans wait for the login, so that they tell a stranger nothing.
+        standing::check_address(&worker.shared.catalog.read(), self.address.ip())
+            .or_else(|ban| check_service(worker).and(Err(ban)))?;
         check_not_reserved(&client_id)?;
         let settings = &worker.settings;
         self.request =
             Some(ConnectRequest::new(connect, self.address, client_id.clone(), settings)?);
         // With a certificate, any name and password in the CONNECT are ignored.
-        match (self.verifier.check_certificate()?, connect.auth_method) {
-            (true, None) => Ok(State::Authenticated),
+        let check = match (self.verifier.check_certificate()?, connect.auth_method) {
+            (true, None) => Check::Certificate,
             (false, None) => {
                 self.verifier.begin_password_check(&client_id, connect);
-                Ok(State::AwaitPasswordCheck(PasswordWait::new(settings, worker.now.uptime)))
+                Check::Password
             }
-            (false, Some(SCRAM)) => {
-                let data = self.verifier.challenge(connect.auth_data.unwrap_or_default())?;
-                let mut encoder = Encoder::new(Version::V5, self.peer.max_packet_size, 0);
-                encoder.packet(&scram::packet(Reason::ContinueAuthentication, &data));
-                let deadline = worker.now.uptime + settings.connect_timeout;
-                Ok(State::AwaitAuth { challenge: encoder.buffer, deadline })
-            }
+            (false, Some(SCRAM)) => Check::Scram(connect.auth_data.unwrap_or_default().into()),
             // MQTT-4.12.0-1
             (_, Some(method)) => {
-                Err(NO_SUCH_METHOD.in_text("authentication method", method).into())
+                return Err(NO_SUCH_METHOD.in_text("authentication method", method).into());
             }
-        }
+        };
+        let wait = PasswordWait::new(settings, worker.now.uptime);
+        let Some(user) = self.verifier.user_to_look_up(connect) else {
+            return self.begin(check, wait, worker);
+        };
+        let question = Question::User(user.into());
+        Ok(State::AwaitUser(wait, worker.requests.ask(|reply| question.into_request(reply)), check))
+    }
+
+    fn begin(&mut self, check: Check, wait: PasswordWait, worker: &Worker) -> Result<State, End> {
+        Ok(match check {
+            Check::Certificate => State::Authenticated,
+            Check::Password => State::AwaitPasswordCheck(wait),
+            Check::Scram(message) => {
+                let data = self.verifier.challenge(&message)?;
+                let mut encoder = Encoder::new(Version::V5, self.peer.max_packet_size, 0);
+                encoder.packet(&scram::packet(Reason::ContinueAuthentication, &data));
+                let deadline = worker.now.uptime + worker.settings.connect_timeout;
+                State::AwaitAuth { challenge: encoder.buffer, deadline }
+            }
+        })
     }
 
     fn read_auth(&mut self, input: &mut &[u8]) -> Result<Option<State>, End> {
@@ -301,10 +361,6 @@ impl PendingConnect {
         self.request.as_mut().ok_or(NOT_CONNECT)?.final_auth_data = Some(signature);
         Ok(Some(State::Authenticated))
     }
-}
-
-fn check_not_reserved(client_id: &str) -> Result<(), Violation> {
-    if client_id.starts_with(SESSION_PREFIX) { Err(RESERVED_ID) } else { Ok(()) }
 }
 
 fn check_service(worker: &Worker) -> Result<(), Violation> {

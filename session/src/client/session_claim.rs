@@ -14,6 +14,7 @@ use keelmq_storage::session::{Change, Connect, Connected, OtherUser, Subscriptio
 use super::connect::{self, ConnectRequest};
 use super::packets::ClientPackets;
 use super::serving::{Expiry, Serving};
+use super::tenant_entry::TenantEntry;
 use crate::budget::{Pool, Usage};
 use crate::connection::{
     Commit, Connection, Patience, Publisher, Session, Slices, TopicLookup, yield_turn,
@@ -24,9 +25,7 @@ use crate::login::Admission;
 use crate::shared::{Holder, Mail, Refusal};
 use crate::time::Uptime;
 use crate::wire::{Encoder, SendBuffer};
-use crate::worker::{
-    Announcement, Kind, Pending, TOO_MANY_RETAINED, TOO_MANY_SESSIONS, Task, Worker,
-};
+use crate::worker::{Announcement, Kind, Pending, TOO_MANY_RETAINED, Task, Worker};
 
 const OTHER_USER: Violation = Violation::new(
     Reason::NotAuthorized,
@@ -50,7 +49,7 @@ pub(super) struct SessionClaim {
 }
 
 enum State {
-    Start,
+    AwaitTenant(TenantEntry),
     /// To learn whether its will would only replace a retained message.
     AwaitWillTopic(TopicLookup),
     /// To learn whether a session is stored, and for which user. The store refuses another user anyway,
@@ -89,7 +88,7 @@ impl SessionClaim {
             expiry: lifetime.map(|(time, why)| Expiry { at: now.saturating_add(time), why }.into()),
             will_may_overtake: worker.shared.is_clustered && will_qos == Some(QoS::AtMostOnce),
             has_stale_ids: false,
-            state: State::Start,
+            state: State::AwaitTenant(TenantEntry::default()),
             patience: Patience::new(now),
             failure: None,
         }
@@ -153,7 +152,10 @@ impl SessionClaim {
     fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
         loop {
             self.state = match &mut self.state {
-                State::Start => self.look_up_will_topic(worker)?,
+                State::AwaitTenant(entry) => {
+                    ready!(entry.poll(&mut self.session, worker, cx))?;
+                    self.look_up_will_topic(worker)?
+                }
                 State::AwaitWillTopic(lookup) => {
                     ready!(lookup.poll(cx))?.then_some(()).ok_or(TOO_MANY_RETAINED)?;
                     self.look_up_session(worker)?
@@ -217,7 +219,7 @@ impl SessionClaim {
     }
 
     /// Logs the refusal, and returns what the client is told.
-    pub(super) fn refuse(&self, worker: &mut Worker, end: &End) -> SendBuffer {
+    pub(super) fn refuse(&mut self, worker: &mut Worker, end: &End) -> SendBuffer {
         let user = worker.clients.own(self.session.id).principal.identity.user.as_deref();
         end.log(Some(&self.request.client_id), user, self.request.address);
         self.session.release(worker, end);
@@ -233,7 +235,7 @@ impl SessionClaim {
     }
 
     fn look_up_session(&mut self, worker: &mut Worker) -> Result<State, End> {
-        if !guards_owners(worker) && self.may_be_new(worker) {
+        if !guards_owners(worker) && self.check_may_be_new(worker).is_ok() {
             return self.claim_client_id(worker);
         }
         let client_id = self.session.client_id.to_string();
@@ -246,7 +248,7 @@ impl SessionClaim {
         worker: &mut Worker,
     ) -> Result<(), Violation> {
         let Some(stored) = stored else {
-            return self.may_be_new(worker).then_some(()).ok_or(TOO_MANY_SESSIONS);
+            return self.check_may_be_new(worker);
         };
         let user = &worker.clients.own(self.session.id).principal.identity.user;
         let is_owner = stored.is_unclaimed || stored.user.as_deref() == user.as_deref();
@@ -254,8 +256,11 @@ impl SessionClaim {
     }
 
     /// Whether the session is welcome even if none is stored yet.
-    fn may_be_new(&self, worker: &Worker) -> bool {
-        self.request.expiry_secs == 0 || worker.has_room_for_session()
+    fn check_may_be_new(&self, worker: &Worker) -> Result<(), Violation> {
+        match self.request.expiry_secs {
+            0 => Ok(()),
+            _ => worker.check_room_for_session(&self.session.client_id),
+        }
     }
 
     fn claim_client_id(&mut self, worker: &mut Worker) -> Result<State, End> {

@@ -29,7 +29,7 @@ use keelmq_protocol::Reason;
 pub(crate) use self::commit::Commit;
 use self::keep_alive::KeepAlive;
 pub(crate) use self::patience::Patience;
-pub(crate) use self::publish::{Publisher, check_depth, split_delay};
+pub(crate) use self::publish::{Publisher, check_depth, check_qualified_len, split_delay};
 pub(crate) use self::retained::PageRead;
 pub(crate) use self::session::{Peer, Session};
 pub(crate) use self::slices::{Slices, yield_turn};
@@ -89,7 +89,9 @@ impl Connection {
         worker: &mut Worker,
         cx: &mut Context,
     ) -> Result<Step<T>, End> {
-        if let Some(step) = self.step_wait(worker, cx)? {
+        if !worker.clients.own(self.session.id).outbound.is_revoked()
+            && let Some(step) = self.step_wait(worker, cx)?
+        {
             return Ok(step);
         }
         let client = worker.clients.own(self.session.id);

@@ -82,11 +82,21 @@ impl Publisher {
         let survives = self.survives_refusal;
         let refuse =
             |worker: &mut _, why| refuse(session, worker, answer, why, survives).map(|()| None);
-        let (delay_secs, topic) = match split_delay(topic) {
+        let (delay_secs, local) = match split_delay(topic) {
             Ok(split) => split,
             Err(why) => {
                 warn_once(&mut self.has_warned_invalid, session, topic, &why);
                 return refuse(worker, why);
+            }
+        };
+        let mut qualified = None;
+        let topic = match &session.tenant {
+            None => local,
+            Some(seat) => {
+                let buffer = qualified.insert(std::mem::take(&mut worker.topic_buffer));
+                buffer.clear();
+                buffer.extend([seat.namespace().prefix(), local]);
+                buffer
             }
         };
         if !worker.clients.own(from).may_publish(topic) {
@@ -103,8 +113,9 @@ impl Publisher {
             payload,
         });
         let incoming = Incoming { from, topic, publication, answer, claim };
-        let outcome = check_depth(topic, worker.settings.max_topic_depth)
-            .and_then(|()| check_topic_text(topic))
+        let outcome = check_depth(local, worker.settings.max_topic_depth)
+            .and_then(|()| check_qualified_len(topic))
+            .and_then(|()| check_topic_text(local))
             .and_then(|()| publish.properties.check(payload))
             .inspect_err(|why| warn_once(&mut self.has_warned_invalid, session, topic, why))
             .and_then(|()| {
@@ -116,6 +127,9 @@ impl Publisher {
                 waiting_publish::begin(worker, &incoming, delay)
             })
             .map(|gate| gate.map(|gate| WaitingPublish::new(gate, &incoming, survives)));
+        if let Some(buffer) = qualified {
+            worker.topic_buffer = buffer;
+        }
         outcome.or_else(|why| refuse(worker, why))
     }
 }
@@ -179,6 +193,12 @@ pub(crate) fn split_delay(topic: &str) -> Result<(Option<u32>, &str), Violation>
     split
         .filter(|(_, topic)| !topic.is_empty() && !topic.starts_with(DELAY_PREFIX))
         .ok_or(MALFORMED_DELAY)
+}
+
+#[inline]
+pub(crate) fn check_qualified_len(topic: &str) -> Result<(), Violation> {
+    let detail = "the topic and its tenant's name exceed 65,535 bytes";
+    u16::try_from(topic.len()).map(drop).or(Err(Violation::new(Reason::TopicNameInvalid, detail)))
 }
 
 #[inline]

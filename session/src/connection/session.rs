@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::{Filter, Lift, MAX_PACKET_SIZE, REPLAY_PREFIX, Terms, Version};
+use keelmq_protocol::{
+    Filter, Lift, MAX_PACKET_SIZE, Namespace, REPLAY_PREFIX, Terms, Version, split_tenant,
+};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::{ConnectionId, SessionHandle};
 use keelmq_storage::request::Request;
@@ -15,6 +17,7 @@ use crate::end::End;
 use crate::outbound::Outbound;
 use crate::routes::Subscriber;
 use crate::settings::Settings;
+use crate::shared::Seat;
 use crate::wire::Encoder;
 use crate::worker::{Kind, Worker};
 
@@ -22,6 +25,7 @@ use crate::worker::{Kind, Worker};
 pub(crate) struct Session {
     pub(crate) id: ConnectionId,
     pub(crate) client_id: Arc<str>,
+    pub(crate) tenant: Option<Box<Seat>>,
     pub(crate) version: Version,
     /// `None` if the store knows nothing of this connection.
     pub(crate) handle: Option<SessionHandle>,
@@ -63,11 +67,14 @@ impl Session {
     pub(crate) fn enter(worker: &mut Worker, principal: Principal, kind: Kind, peer: Peer) -> Self {
         let settings = &worker.settings;
         let aliases = peer.max_aliases.min(settings.max_topic_aliases);
-        let encoder = Encoder::new(peer.version, peer.max_packet_size, aliases);
+        let mut encoder = Encoder::new(peer.version, peer.max_packet_size, aliases);
+        let namespace = Namespace::of(&principal.client_id);
+        encoder.namespace_len = namespace.as_ref().map_or(0, |it| it.prefix().len() as u8);
         let mut outbound = Outbound::new(encoder, peer.window(settings), settings.max_send_buffer);
         outbound.rights = Rights::of(&principal, &*worker.access);
         Self {
             client_id: principal.client_id.clone(),
+            tenant: namespace.map(|it| Box::new(worker.shared.tenants.seat(it, worker.index))),
             id: worker.clients.insert(principal, kind, outbound, &worker.now),
             version: peer.version,
             handle: None,
@@ -95,10 +102,18 @@ impl Session {
         self.handle.filter(|_| self.is_persistent)
     }
 
+    /// The filter as the routes and the store know it.
+    pub(super) fn qualify(&self, filter: Box<str>) -> Box<str> {
+        self.tenant
+            .as_ref()
+            .map(|it| it.namespace().qualify_filter(&filter).into())
+            .unwrap_or(filter)
+    }
+
     /// What a client's subscription to `filter` queues of the messages at QoS 0.
     pub(crate) fn lift(&self, filter: &str, settings: &Settings) -> Lift {
         if settings.queue_qos0 && self.is_persistent {
-            Lift::queueing_qos0(filter)
+            Lift::queueing_qos0(split_tenant(filter).1)
         } else {
             Lift::Never
         }
@@ -182,21 +197,35 @@ impl Session {
 
     /// The last step: hands the session back to the store, ahead of anything that the next
     /// connection asks. Returns what has yet to be written.
-    pub(crate) fn release(&self, worker: &mut Worker, end: &End) -> Encoder {
+    pub(crate) fn release(&mut self, worker: &mut Worker, end: &End) -> Encoder {
         self.report_progress(worker);
         if let Some(handle) = self.handle {
-            let unsent_from = worker.clients.own(self.id).outbound.unsent_from();
+            let client = worker.clients.own(self.id);
+            let (unsent_from, drops_will) = (client.outbound.unsent_from(), client.drops_will);
             let disconnect = match *end {
-                End::Disconnected { discard_will, expiry_secs } => {
-                    Disconnect { expiry_secs, discard_will, unsent_from }
-                }
-                _ => Disconnect { unsent_from, ..Disconnect::default() },
+                End::Disconnected { discard_will, expiry_secs } => Disconnect {
+                    expiry_secs,
+                    discard_will: discard_will || drops_will,
+                    unsent_from,
+                },
+                _ => Disconnect { discard_will: drops_will, unsent_from, ..Disconnect::default() },
             };
             let change = Change::Disconnect(disconnect);
             worker.requests.ask(|reply| Request::Change(handle, change, reply));
         }
+        self.leave_tenant(worker);
         worker.submit_requests();
         worker.shared.registry.release(&self.client_id, self.id);
         worker.clients.remove(self.id).encoder
+    }
+
+    /// If another connection may be waiting for the place, the other nodes are told at once.
+    fn leave_tenant(&mut self, worker: &mut Worker) {
+        let Some(seat) = self.tenant.take() else { return };
+        let has_quota = worker.tenant_quotas(seat.namespace().tenant()).max_connections.is_some();
+        drop(seat);
+        if has_quota {
+            worker.announce_routes();
+        }
     }
 }

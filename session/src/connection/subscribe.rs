@@ -5,8 +5,9 @@ use std::num::NonZero;
 use std::task::{Context, Poll, ready};
 
 use keelmq_protocol::{
-    Filter, Packet, PacketId, Reason, RetainHandling, SubAck, Subscribe, SubscriptionOptions,
-    Terms, UnsubAck, Unsubscribe, Violation, depth, is_safe_in_property,
+    Filter, Packet, PacketId, REPLAY_PREFIX, Reason, RetainHandling, SubAck, Subscribe,
+    SubscriptionOptions, TENANT_GROUP_PREFIX, TENANT_PREFIX, Terms, UnsubAck, Unsubscribe,
+    Violation, depth, is_safe_in_property, split_tenant,
 };
 use keelmq_storage::session::{Change, Replay, RetainedCursor, Subscription};
 use keelmq_storage::tally::subscription_weight;
@@ -138,9 +139,11 @@ impl Subscribing {
         let (mut granted, mut stored, mut replays) = (Vec::new(), Vec::new(), Vec::new());
         let mut uncommitted = 0;
         for (filter, terms) in self.filters.next_slice() {
+            let (checked, filter) = (check_local(&filter), session.qualify(filter));
             let terms = Terms { lift: session.lift(&filter, &worker.settings), ..terms };
-            let (retained, replay) = match grant(session, worker, &filter, terms, &mut uncommitted)
-            {
+            let grant =
+                checked.and_then(|()| grant(session, worker, &filter, terms, &mut uncommitted));
+            let (retained, replay) = match grant {
                 Ok(grant) => grant,
                 Err(why) => {
                     self.refuse(session, &filter, why);
@@ -230,7 +233,7 @@ impl Unsubscribing {
         for filter in self.filters.next_slice() {
             // A session that was imported may have a foreign filter as it is.
             let before = filters.len();
-            let spellings = [translate(&filter), filter];
+            let spellings = [translate(&filter), filter].map(|it| session.qualify(it));
             filters.extend(spellings.into_iter().filter(|it| subscriptions.remove(it)));
             let existed = filters.len() > before;
             self.reasons.push(if existed {
@@ -253,6 +256,38 @@ fn poll_turn(task: &mut Option<Task>, worker: &mut Worker, cx: &Context<'_>) -> 
     task.as_mut().map_or(Poll::Ready(()), |task| task.poll(SLICE_WORK, SLICE_WORK, worker, cx))
 }
 
+/// Checks a filter as the client has written it.
+fn check_local(filter: &str) -> Result<(), Violation> {
+    foreign_filter::check(filter)?;
+    let detail = match Filter::parse(filter)?.group {
+        // A group's dead letters carry its name to other clients, in a property.
+        Some(name) if !is_safe_in_property(name) => {
+            "the group's name contains a control character, a Unicode non-character or U+FEFF"
+        }
+        Some(name) if name.starts_with(TENANT_GROUP_PREFIX) => {
+            "groups that start with $tenant: are those of tenants, as others see them"
+        }
+        _ => return Ok(()),
+    };
+    Err(Violation::new(Reason::TopicFilterInvalid, detail))
+}
+
+/// Only a rule can grant a filter that names a tenant, and none does so within a tenant. This comes
+/// before all other checks, whose refusals could tell of that tenant's streams.
+fn check_tenants(session: &Session, worker: &mut Worker, pattern: &str) -> Result<(), Violation> {
+    let replayed = pattern.strip_prefix(REPLAY_PREFIX).and_then(|rest| rest.split_once('/'));
+    let pattern = replayed.map_or(pattern, |(_, pattern)| pattern);
+    let local = if session.tenant.is_some() { split_tenant(pattern).1 } else { pattern };
+    let rights = &worker.clients.own(session.id).outbound.rights;
+    if local.starts_with(TENANT_PREFIX)
+        && !rights.as_ref().is_some_and(|it| it.allow_some_of(pattern))
+    {
+        let detail = "no rule lets the client read these topics of a tenant";
+        return Err(Violation::new(Reason::NotAuthorized, detail));
+    }
+    Ok(())
+}
+
 /// Checks one filter and counts it against the limits. Returns where its retained messages start,
 /// if it gets any. `uncommitted` is the weight of the new subscriptions of this slice that a shard will count.
 fn grant(
@@ -263,13 +298,7 @@ fn grant(
     uncommitted: &mut u64,
 ) -> Result<(Option<RetainedCursor>, Option<Replay>), Violation> {
     let parsed = Filter::parse(filter)?;
-    foreign_filter::check(filter)?;
-    // A group's dead letters carry its name to other clients, in a property.
-    if parsed.group.is_some_and(|name| !is_safe_in_property(name)) {
-        let detail =
-            "the group's name contains a control character, a Unicode non-character or U+FEFF";
-        return Err(Violation::new(Reason::TopicFilterInvalid, detail));
-    }
+    check_tenants(session, worker, parsed.pattern)?;
     let replay = parse_replay(parsed, worker)?;
     let pattern = replay.as_ref().map_or(parsed.pattern, |replay| &replay.pattern);
     let client = worker.clients.own(session.id);
@@ -309,7 +338,7 @@ fn check_limits(
     pattern: &str,
     limits: &Settings,
 ) -> Result<(), Violation> {
-    if depth(pattern) > limits.max_topic_depth {
+    if depth(split_tenant(pattern).1) > limits.max_topic_depth {
         return Err(Violation::new(Reason::TopicFilterInvalid, TOO_DEEP));
     }
     if known.get(filter).is_some() {

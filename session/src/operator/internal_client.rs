@@ -12,6 +12,7 @@ use keelmq_storage::identity::{Identity, Principal};
 use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::message::Message;
 
+use crate::access::Rights;
 use crate::outbound::Outbound;
 use crate::routes::Subscriber;
 use crate::statistics::Counter;
@@ -53,7 +54,8 @@ impl InternalClient {
     pub fn new(worker: &mut Worker) -> Self {
         // Its outbound is never opened, so it is neither counted nor listed as a session.
         let encoder = Encoder::new(Version::V5, MAX_PACKET_SIZE, 0);
-        let outbound = Outbound::new(encoder, 1, MAX_BUFFER_BYTES);
+        let mut outbound = Outbound::new(encoder, 1, MAX_BUFFER_BYTES);
+        outbound.rights = Some(Rights::unlimited());
         let principal = Principal { client_id: "".into(), identity: Identity::default() };
         let id = worker.clients.insert(principal, Kind::Internal, outbound, &worker.now);
         Self { id, pattern: None, announcement: None, refusal: None }

@@ -20,7 +20,7 @@ use keelmq_storage::session::{Delivery, Progress};
 use self::progress::Tracking;
 pub(crate) use self::retained_updates::RetainedUpdates;
 use self::uplink::Uplink;
-use crate::access::Rights;
+use crate::access::{Rights, needs_no_rule};
 use crate::budget::{LargeMessages, Usage};
 use crate::publication::Publication;
 use crate::time::Now;
@@ -34,7 +34,7 @@ pub(crate) struct Outbound {
     pub(crate) window: SendWindow<(Message, Grant)>,
     /// Drops that the store does not hear of.
     pub(crate) drops: Drops,
-    /// `None` if the client may use every topic.
+    /// `None` if the client may use every topic outside the tenants.
     pub(crate) rights: Option<Box<Rights>>,
     /// `Some` while a page of retained messages is being read.
     pub(crate) retained_updates: Option<Box<RetainedUpdates>>,
@@ -44,6 +44,8 @@ pub(crate) struct Outbound {
     unread_reply_bytes: usize,
     /// Deliveries may arrive before the CONNACK. They wait until this is set.
     is_open: bool,
+    /// The client's login no longer holds.
+    is_revoked: bool,
     tracking: Tracking,
     /// Only for a bridge.
     uplink: Option<Box<Uplink>>,
@@ -64,6 +66,7 @@ impl Outbound {
             unsent_bytes: 0,
             unread_reply_bytes: 0,
             is_open: false,
+            is_revoked: false,
             tracking: Tracking::Unstored,
             uplink: None,
         }
@@ -95,6 +98,16 @@ impl Outbound {
     /// Begins no further delivery.
     pub(crate) fn close(&mut self) {
         self.is_open = false;
+    }
+
+    /// Sends no further message. What is queued stays, for the session's next connection.
+    pub(crate) fn revoke(&mut self) {
+        (self.is_open, self.is_revoked) = (false, true);
+    }
+
+    #[inline]
+    pub(crate) fn is_revoked(&self) -> bool {
+        self.is_revoked
     }
 
     /// Frees what waits to be sent. That may cut a packet short, so nothing is sent after it.
@@ -133,7 +146,7 @@ impl Outbound {
     /// Whether the client may read a message. If not, the message counts as dropped.
     #[inline]
     pub(crate) fn passes_acl(&mut self, publication: &Publication<'_>) -> bool {
-        let passes = self.may_read(publication);
+        let passes = !self.is_revoked && self.may_read(publication);
         if !passes {
             self.drops.add(DropCause::NotAuthorized, 1);
         }
@@ -387,7 +400,15 @@ impl Outbound {
 
     #[inline]
     fn may_read(&mut self, publication: &Publication<'_>) -> bool {
-        self.rights.as_mut().is_none_or(|it| it.allow(Access::Read, publication.parts.topic))
+        self.allows(Access::Read, publication.parts.topic)
+    }
+
+    #[inline]
+    pub(crate) fn allows(&mut self, access: Access, topic: &[u8]) -> bool {
+        match &mut self.rights {
+            Some(rights) => rights.allow(access, topic),
+            None => needs_no_rule(access, topic),
+        }
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 
+use crate::access::Review;
 use keelmq_protocol::Grant;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ConnectionId;
@@ -27,6 +28,8 @@ pub(crate) enum Mail {
         _done: Reply<()>,
     },
     CountDrop(DropCause),
+    /// The node's catalog has changed.
+    Review(Arc<Review>),
     /// The node has lost its lease, and all its connections with it.
     LeaseLost,
 }

@@ -6,6 +6,7 @@ mod mail;
 mod registry;
 mod service;
 mod sys_topics;
+mod tenants;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -18,7 +19,9 @@ pub use self::registry::Registry;
 pub(crate) use self::registry::{Holder, Refusal};
 pub use self::service::Service;
 pub use self::sys_topics::SysTopics;
-use crate::access::AccessControl;
+pub(crate) use self::tenants::Seat;
+pub use self::tenants::{TenantActivity, Tenants};
+use crate::access::{AccessControl, Authority, NodeCatalog};
 use crate::budget::Budgets;
 use crate::routes::SharedRoutes;
 use crate::time::Uptime;
@@ -30,6 +33,8 @@ pub struct Shared {
     pub registry: Registry,
     pub service: Service,
     pub sys_topics: SysTopics,
+    pub catalog: Arc<NodeCatalog>,
+    pub tenants: Tenants,
     pub(crate) routes: SharedRoutes,
     pub(crate) is_clustered: bool,
     /// One for each worker.
@@ -62,7 +67,9 @@ pub(crate) struct CurrentAccess {
 impl Shared {
     pub fn new(layout: Layout, access: Arc<dyn AccessControl>) -> Arc<Self> {
         let Layout { name, workers, is_clustered, has_bridges } = layout;
-        let routes = SharedRoutes::default();
+        let (routes, catalog) = (SharedRoutes::default(), Arc::<NodeCatalog>::default());
+        let access: Arc<dyn AccessControl> =
+            Arc::new(Authority { config: access, catalog: catalog.clone() });
         routes.write().set_access(&access);
         if is_clustered {
             routes.write().record_updates();
@@ -73,6 +80,8 @@ impl Shared {
             registry: Registry::default(),
             service: Service::new(is_clustered, has_bridges),
             sys_topics: SysTopics::default(),
+            catalog,
+            tenants: Tenants::new(workers),
             routes,
             is_clustered,
             mailboxes: (0..workers).map(|_| Mailbox::default()).collect(),
@@ -93,9 +102,15 @@ impl Shared {
     /// Has the store and the routes judge by new rules. Call this before the workers get them: the
     /// store must refuse the wills of the clients that the workers then close.
     pub fn set_access(&self, access: &Arc<dyn AccessControl>) {
+        let access = &self.authority(access.clone());
         *self.access.rules.lock().unwrap_or_else(PoisonError::into_inner) = access.clone();
         self.access.restricts_topics.store(access.restricts_topics(), Ordering::Release);
         self.routes.write().set_access(access);
+    }
+
+    /// Adds the directory and the tenants to the rules of a config.
+    pub(crate) fn authority(&self, config: Arc<dyn AccessControl>) -> Arc<dyn AccessControl> {
+        Arc::new(Authority { config, catalog: self.catalog.clone() })
     }
 
     /// Whether a stream of this name records this filter.

@@ -35,6 +35,11 @@ impl Service {
         (now.as_micros() as u64) < self.lease_end.load(Ordering::Acquire)
     }
 
+    /// Whether the node holds the cluster's routes and its catalog. Its lease may be late.
+    pub(crate) fn is_up_to_date(&self) -> bool {
+        self.lease_end.load(Ordering::Acquire) > 0
+    }
+
     pub fn is_draining(&self) -> bool {
         self.is_draining.load(Ordering::Acquire)
     }

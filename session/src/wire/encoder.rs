@@ -22,6 +22,8 @@ pub(crate) struct Encoder {
     pub(crate) version: Version,
     max_packet_size: usize,
     max_aliases: u16,
+    /// For a tenant's client, the length of what makes a topic qualified.
+    pub(crate) namespace_len: u8,
     /// The first topics that are sent keep their aliases for the whole connection.
     aliases: HashMap<Box<[u8]>, u16>,
     /// What those topics count against the budget.
@@ -38,7 +40,15 @@ pub(crate) struct Attempt {
 impl Encoder {
     pub(crate) fn new(version: Version, max_packet_size: usize, max_aliases: u16) -> Self {
         let (buffer, aliases) = Default::default();
-        Self { buffer, version, max_packet_size, max_aliases, aliases, alias_bytes: 0 }
+        Self {
+            buffer,
+            version,
+            max_packet_size,
+            max_aliases,
+            namespace_len: 0,
+            aliases,
+            alias_bytes: 0,
+        }
     }
 
     /// Returns the packet's length, which is 0 if it is too large for the client (MQTT-3.1.2-24).
@@ -64,7 +74,7 @@ impl Encoder {
             qos: grant.qos,
             retain: grant.retain,
             id: attempt.map(|attempt| attempt.id),
-            topic: parts.topic,
+            topic: parts.topic.get(self.namespace_len.into()..).ok_or(DropCause::NotAuthorized)?,
             alias: None,
             expiry_secs: None,
             subscription_ids: &grant.subscription_ids,

@@ -13,7 +13,7 @@ use keelmq_storage::tally::{Tally, subscription_weight};
 
 use super::Worker;
 
-pub(crate) const TOO_MANY_SESSIONS: Violation = Violation::new(
+const TOO_MANY_SESSIONS: Violation = Violation::new(
     Reason::QuotaExceeded,
     "the broker stores as many sessions as limits.max_sessions allows",
 );
@@ -58,8 +58,10 @@ impl Worker {
     }
 
     /// If not, a client may only take up a session that is stored already.
-    pub(crate) fn has_room_for_session(&self) -> bool {
-        self.tallies.total.sessions < self.settings.caps.sessions
+    pub(crate) fn check_room_for_session(&self, client_id: &str) -> Result<(), Violation> {
+        let fits = self.tallies.total.sessions < self.settings.caps.sessions;
+        fits.then_some(()).ok_or(TOO_MANY_SESSIONS)?;
+        self.check_room_in_tenant(client_id)
     }
 
     /// If not, a message may only replace the retained message that its topic has.

@@ -1,10 +1,12 @@
 //! The part of each connection that the others on its worker, and the worker's mail, can reach.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::ops::Range;
 use std::task::Waker;
 
 use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Ticket, Version, Violation};
+use keelmq_storage::directory::Name;
 use keelmq_storage::drops::{DropCause, Drops};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::ConnectionId;
@@ -16,7 +18,7 @@ use thin_vec::ThinVec;
 
 use super::copies::{Copies, Postponed};
 use super::subscriptions::Subscriptions;
-use crate::access::is_reserved;
+use crate::access::standing::{Dismissal, stored_user};
 use crate::end::TAKEN_OVER;
 use crate::login::Login;
 use crate::outbound::Outbound;
@@ -42,6 +44,8 @@ pub(crate) struct Clients {
     worker: usize,
     /// Boxed, so that growing leaves no large block behind.
     slots: Slab<Box<Client>>,
+    /// The slots of the stored users' connections, so that a change to one user need not look at all.
+    by_user: BTreeSet<(Name, u32)>,
     generation: u32,
     /// The drops that belong to no open connection.
     drops: Drops,
@@ -65,6 +69,7 @@ pub(crate) struct Client {
     /// may still be waiting behind earlier ones.
     pub(crate) has_found_no_room: bool,
     pub(crate) wants_reason_strings: bool,
+    pub(crate) drops_will: bool,
     /// Why the connection has to end.
     pub(crate) close_reason: Option<Violation>,
     /// Dropped with the client, which lets the next connection with this client id go on.
@@ -100,6 +105,7 @@ impl Clients {
         Self {
             worker,
             slots: Slab::new(),
+            by_user: BTreeSet::new(),
             generation: 0,
             drops: Drops::default(),
             copies: Copies::new(),
@@ -117,6 +123,8 @@ impl Clients {
         self.generation = self.generation.wrapping_add(1);
         let is_internal = matches!(kind, Kind::Internal);
         let id = connection_id(self.worker, self.slots.vacant_key(), self.generation, is_internal);
+        self.by_user
+            .extend(stored_user(&principal).map(|(user, _)| (user.clone(), id.slot() as u32)));
         self.slots.insert(Box::new(Client {
             id,
             principal,
@@ -129,6 +137,7 @@ impl Clients {
             withholds_acks: false,
             has_found_no_room: false,
             wants_reason_strings: true,
+            drops_will: false,
             close_reason: None,
             successor: None,
             waker: None,
@@ -142,7 +151,10 @@ impl Clients {
 
     /// Also lets a connection that is taking over go on.
     pub(crate) fn remove(&mut self, id: ConnectionId) -> Outbound {
-        let outbound = self.slots.remove(id.slot()).outbound;
+        let Client { outbound, principal, .. } = *self.slots.remove(id.slot());
+        if let Some((user, _)) = stored_user(&principal) {
+            self.by_user.remove(&(user.clone(), id.slot() as u32));
+        }
         // The admin API was promised nothing, so its drops are not the broker's.
         if !id.is_internal() {
             self.drops.add_all(&outbound.drops);
@@ -165,6 +177,12 @@ impl Clients {
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut Client> {
         self.slots.iter_mut().map(|(_, client)| &mut **client)
+    }
+
+    /// The connections of a stored user.
+    pub(super) fn of_user(&self, user: &Name) -> Vec<ConnectionId> {
+        let slots = self.by_user.range((user.clone(), 0)..=(user.clone(), u32::MAX));
+        slots.map(|(_, slot)| self.slots[*slot as usize].id).collect()
     }
 
     /// `None` past the last slot.
@@ -250,8 +268,7 @@ impl Client {
 
     #[inline]
     pub(crate) fn may_publish(&mut self, topic: &str) -> bool {
-        let rights = self.outbound.rights.as_mut();
-        !is_reserved(topic) && rights.is_none_or(|it| it.allow(Access::Write, topic.as_bytes()))
+        self.outbound.allows(Access::Write, topic.as_bytes())
     }
 
     /// Turns the acknowledgement with this ticket into an error.
@@ -264,6 +281,14 @@ impl Client {
     /// Tells the connection to end. The first reason counts.
     pub(crate) fn close(&mut self, why: Violation) {
         self.close_reason.get_or_insert(why);
+        self.wake();
+    }
+
+    /// Tells the connection to end, and takes nothing from it and gives it nothing until it has.
+    pub(super) fn dismiss(&mut self, Dismissal { why, drops_will }: Dismissal) {
+        (self.withholds_acks, self.close_reason) = (true, Some(why));
+        self.drops_will |= drops_will;
+        self.outbound.revoke();
         self.wake();
     }
 

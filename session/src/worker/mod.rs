@@ -12,8 +12,10 @@ mod line;
 mod pacer;
 mod publish;
 mod requests;
+mod review;
 mod shell;
 mod subscriptions;
+mod tenant_caps;
 mod turn;
 
 use std::sync::Arc;
@@ -25,8 +27,8 @@ use keelmq_storage::ids::ConnectionId;
 use keelmq_storage::request::{Event, Events, Request};
 use keelmq_storage::store::StoreClient;
 
+pub(crate) use self::caps::TOO_MANY_RETAINED;
 use self::caps::Tallies;
-pub(crate) use self::caps::{TOO_MANY_RETAINED, TOO_MANY_SESSIONS};
 pub(crate) use self::clients::{Client, Clients, Kind};
 use self::fan_out::FanOut;
 use self::pacer::Pacer;
@@ -36,7 +38,8 @@ use self::requests::Requests;
 pub(crate) use self::requests::{Announcement, Pending};
 pub use self::shell::Shell;
 pub(crate) use self::subscriptions::Subscriptions;
-use crate::access::{AccessControl, Rights};
+use self::tenant_caps::TenantCaps;
+use crate::access::AccessControl;
 use crate::end::{SHUTTING_DOWN, TAKEN_OVER};
 use crate::publication::Publication;
 use crate::settings::{Policy, Settings};
@@ -72,7 +75,10 @@ pub struct Worker {
     come_back_at: Option<Uptime>,
     large_queues: LargeQueues,
     tallies: Tallies,
-    index: usize,
+    tenant_caps: TenantCaps,
+    pub(crate) index: usize,
+    /// Holds the qualified topic of a tenant's publish.
+    pub(crate) topic_buffer: String,
     /// Kept only for their capacity.
     mails: Vec<Mail>,
     events: Events,
@@ -88,7 +94,7 @@ impl Worker {
     ) -> Self {
         let mut worker = Self {
             settings: policy.settings,
-            access: policy.access,
+            access: shared.authority(policy.access),
             shell,
             now: Now::default(),
             clients: Clients::new(index),
@@ -101,6 +107,8 @@ impl Worker {
             come_back_at: None,
             large_queues: LargeQueues::default(),
             tallies: Tallies::default(),
+            tenant_caps: TenantCaps::default(),
+            topic_buffer: String::new(),
             store,
             events: Events::default(),
             index,
@@ -179,7 +187,7 @@ impl Worker {
 
     /// Takes up a new config, and closes the clients that it no longer admits.
     pub fn set_policy(&mut self, policy: Policy) {
-        (self.settings, self.access) = (policy.settings, policy.access);
+        (self.settings, self.access) = (policy.settings, self.shared.authority(policy.access));
         self.apply_settings();
         self.review_logins();
     }
@@ -188,21 +196,6 @@ impl Worker {
         self.store.set_rejects_when_full(self.settings.rejects_when_full);
         self.shared.budgets.set_limit(self.settings.max_client_memory);
         self.clients.copies.fit_into(self.settings.max_client_memory, self.shared.workers());
-    }
-
-    /// Closes the clients whose login no longer holds, and gives the others their current rights.
-    pub fn review_logins(&mut self) {
-        for client in self.clients.iter_mut() {
-            let review = match &client.kind {
-                Kind::Remote { login, .. } => login.review(),
-                Kind::Bridge => Ok(()),
-                Kind::Internal => continue,
-            };
-            match review {
-                Ok(()) => client.outbound.rights = Rights::of(&client.principal, &*self.access),
-                Err(why) => client.close(why),
-            }
-        }
     }
 
     /// Tells all connections to end, and accepts no new one.
@@ -267,6 +260,7 @@ impl Worker {
                 Mail::TakeOver(old, released) => self.clients.take_over(old, released),
                 Mail::CatchUp { .. } => {}
                 Mail::CountDrop(cause) => self.clients.count_drops(cause, 1),
+                Mail::Review(review) => self.on_review(&review),
                 Mail::LeaseLost => self.clients.iter_mut().for_each(Client::on_lease_lost),
             }
         }
@@ -285,6 +279,9 @@ impl Worker {
         self.store.take_events(&mut events);
         events.refusals.drain(..).for_each(|(shard, queues)| self.large_queues.set(shard, queues));
         self.tallies.update(&mut events.tallies);
+        for (shard, news) in events.tenant_tallies.drain(..) {
+            self.tenant_caps.update(shard, news, &self.shared.catalog.read());
+        }
         events.of_connections.iter().for_each(|(to, event)| self.on_event(*to, event));
         events.of_connections.clear();
         self.events = events;

@@ -152,11 +152,11 @@ impl Worker {
         let Incoming { from, topic, ref publication, answer, claim } = *incoming;
         let takes_space =
             targets.queues() || (targets.retain && !publication.parts.payload.is_empty());
-        if takes_space && self.lacks_room(incoming, &targets) {
-            self.clients.count_drops(DropCause::DiskFull, 1);
+        if takes_space && let Err((why, cause)) = self.check_room(incoming, &targets) {
+            self.clients.count_drops(cause, 1);
             // A publisher at QoS 0 cannot be told, so connected subscribers still get the message.
             if answer.is_some() || targets.relays.is_empty() {
-                return answer.map_or(Ok(()), |_| Err(DISK_FULL));
+                return answer.map_or(Ok(()), |_| Err(why));
             }
             targets = Targets { relays: targets.relays, ..Targets::default() };
         }
@@ -181,6 +181,22 @@ impl Worker {
         let message = publication.message().clone();
         self.requests.push(Request::Publish(Publish { message, targets, claim, receipt }));
         Ok(())
+    }
+
+    #[inline]
+    fn check_room(
+        &self,
+        incoming: &Incoming<'_>,
+        targets: &Targets,
+    ) -> Result<(), (Violation, DropCause)> {
+        let in_tenant =
+            self.tenant_caps.check_room(incoming.topic, incoming.publication.parts.size());
+        in_tenant.map_err(|why| (why, DropCause::TooMany))?;
+        if self.lacks_room(incoming, targets) {
+            Err((DISK_FULL, DropCause::DiskFull))
+        } else {
+            Ok(())
+        }
     }
 
     /// Whether this node, or one that would store the message, has no room for it.

@@ -2,9 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use keelmq_session::shared::Shared;
-use keelmq_storage::cluster::{Demand, LeaseStatus, NodeHost, Route, RouteUpdate};
+use keelmq_storage::cluster::{
+    Demand, LeaseStatus, Loads, NodeHost, Route, RouteUpdate, TenantLoad,
+};
+use keelmq_storage::directory::{Catalog, CatalogUpdate, Name};
 use keelmq_storage::host::{Host, ReadAccess};
 use keelmq_storage::identity::Principal;
 use keelmq_storage::ids::Incarnation;
@@ -54,6 +58,10 @@ impl Host for Recording {
         self.host.route(change);
     }
 
+    fn update_catalog(&self, update: CatalogUpdate) {
+        self.host.update_catalog(update);
+    }
+
     fn route_will(&self, will: &Message, here: Incarnation) -> Targets {
         self.host.route_will(will, here)
     }
@@ -82,6 +90,22 @@ impl NodeHost for Recording {
 
     fn take_route_updates(&self) -> Vec<RouteUpdate> {
         self.host.take_route_updates()
+    }
+
+    fn catalog(&self) -> Catalog {
+        self.host.catalog()
+    }
+
+    fn tenant_loads(&self, which: Loads) -> Vec<(Name, TenantLoad)> {
+        self.host.tenant_loads(which)
+    }
+
+    fn set_tenant_loads(&self, node: Incarnation, loads: Vec<(Name, TenantLoad)>, now: Duration) {
+        self.host.set_tenant_loads(node, loads, now);
+    }
+
+    fn forget_tenant_loads(&self, node: Incarnation) {
+        self.host.forget_tenant_loads(node);
     }
 
     fn is_congested(&self) -> bool {

@@ -6,7 +6,8 @@ use std::task::{Context, Poll};
 use keelmq_protocol::{Access, Connect, Reason, Violation};
 use keelmq_session::access::{AccessControl, TopicRules};
 use keelmq_session::end::End;
-use keelmq_session::login::{Admission, Login, NO_SUCH_METHOD, ScramServer, Verifier};
+use keelmq_session::login::{Admission, Evidence, Login, NO_SUCH_METHOD, ScramServer, Verifier};
+use keelmq_storage::directory::Lookup;
 use keelmq_storage::identity::{Identity, Principal};
 
 use crate::client::PASSWORD;
@@ -62,6 +63,12 @@ impl Verifier for PasswordCheck {
         Ok(false)
     }
 
+    fn user_to_look_up(&self, _: &Connect<'_>) -> Option<&str> {
+        None
+    }
+
+    fn set_lookup(&mut self, _: &Lookup) {}
+
     fn begin_password_check(&mut self, _: &str, connect: &Connect<'_>) {
         if self.has_users {
             let user = connect.username.map(Arc::from);
@@ -89,6 +96,10 @@ impl Verifier for PasswordCheck {
 impl Login for PasswordCheck {
     fn review(&self) -> Result<(), Violation> {
         Ok(())
+    }
+
+    fn evidence(&self) -> Evidence<'_> {
+        Evidence::default()
     }
 }
 

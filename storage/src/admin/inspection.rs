@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::directory::{Answer, Name, Question};
+use crate::tally::TenantTally;
 use keelmq_protocol::Terms;
 use serde::{Deserialize, Serialize};
 
@@ -31,6 +33,12 @@ pub enum Inspection {
     Bridges(String),
     /// A bridge's dead letters.
     BridgeDeadLetters(Peek),
+    /// Only for [its shard](crate::directory::SHARD).
+    Directory(Question),
+    /// What each tenant has in the shard.
+    Tenants,
+    /// Whether the shard has recorded a connection with this client id. In a cluster it records all.
+    IsConnected(Arc<str>),
 }
 
 /// The answer to the [`Inspection`] of the same name.
@@ -48,4 +56,7 @@ pub enum Finding {
     Delayed(Vec<DelayedReport>, Option<DelayedId>),
     Bridges(Vec<BridgeReport>),
     BridgeDeadLetters(Option<BridgeDeadLetters>),
+    Directory(Answer),
+    Tenants(Vec<(Name, TenantTally)>),
+    IsConnected(bool),
 }

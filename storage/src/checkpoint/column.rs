@@ -16,18 +16,20 @@ pub(super) enum Column {
 impl Column {
     pub(super) const COUNT: usize = Family::ALL.len() + 2;
 
-    /// In the order of their ids, by which a write-ahead log names them. Format 1 has only those
-    /// of the families, so any others must come after.
+    /// In the order of their ids, by which a write-ahead log names them. A database of format 1
+    /// gets those that it lacks, so they must come after its own.
     pub(super) fn all() -> impl Iterator<Item = Self> {
-        Family::ALL.into_iter().map(Self::Of).chain([Self::Bodies, Self::Holders])
+        let added = [Self::Bodies, Self::Holders, Self::Of(Family::Directory)];
+        Family::FORMAT_1.iter().copied().map(Self::Of).chain(added)
     }
 
     /// Its place in [`Self::all`].
     pub(super) fn index(self) -> usize {
         match self {
+            Self::Bodies => Family::FORMAT_1.len(),
+            Self::Holders => Family::FORMAT_1.len() + 1,
+            Self::Of(Family::Directory) => Family::FORMAT_1.len() + 2,
             Self::Of(family) => family as usize,
-            Self::Bodies => Family::ALL.len(),
-            Self::Holders => Family::ALL.len() + 1,
         }
     }
 

@@ -12,7 +12,7 @@ use rocksdb::{
 use super::column::{Change, Column};
 use super::errors::{damaged, io_failure, rocks_failure, stalled};
 use super::options::{self, Sizes};
-use crate::disk::{DiskError, Durability, Scan};
+use crate::disk::{DiskError, Durability, Family, Scan};
 use crate::message::LARGE_BYTES;
 
 const STALL_POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -52,10 +52,10 @@ impl Database {
         let no_logs = path.join("no-logs");
         std::fs::create_dir_all(&no_logs).map_err(io_failure(path))?;
         options.set_wal_dir(no_logs);
-        // Format 1 has only the families. If the list is unreadable, opening says why.
+        // Format 1 has fewer columns. If the list is unreadable, opening says why.
         let listed = DB::list_cf(&options, path).unwrap_or_default();
         let columns = Column::all().filter(|it| {
-            matches!(it, Column::Of(_)) || listed.iter().any(|name| name == it.name())
+            it.index() < Family::FORMAT_1.len() || listed.iter().any(|name| name == it.name())
         });
         let columns = options::columns(sizes, columns);
         let opened = DB::open_cf_descriptors_read_only(&options, path, columns, false);

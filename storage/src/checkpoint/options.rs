@@ -125,7 +125,9 @@ fn tables(column: Column, cache: &Cache) -> BlockBasedOptions {
     tables.set_cache_index_and_filter_blocks(true);
     tables.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
     // Each put to these looks its key up first, and the key is mostly new.
-    if let Column::Of(Family::Messages | Family::Retained) | Column::Holders = column {
+    if let Column::Of(Family::Messages | Family::Retained | Family::Directory) | Column::Holders =
+        column
+    {
         tables.set_bloom_filter(10.0, false);
         tables.set_partition_filters(true);
     }

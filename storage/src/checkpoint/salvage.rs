@@ -60,7 +60,7 @@ fn copy_database(old: &Path, new: &Path, sizes: Sizes) -> Result<Vec<String>, Di
     let mut gaps = Vec::new();
     let tables = match open_tables(old, sizes, first_sequence(&logs)?) {
         Ok(tables) => {
-            for family in Family::ALL {
+            for family in Family::ALL.into_iter().filter(|it| tables.has_column(Column::Of(*it))) {
                 gaps.extend(copy.copy_around_damage(&tables, family)?);
             }
             findings.extend(gaps.iter().map(Gap::describe));
@@ -242,6 +242,9 @@ impl Salvage {
     }
 
     fn fill(&mut self, source: &Database, gap: &Gap) -> Result<(), DiskError> {
+        if !source.has_column(Column::Of(gap.family)) {
+            return Ok(());
+        }
         let mut cursor = source.bulk_cursor(gap.family);
         cursor.seek(&gap.from);
         let is_in_gap = |key: &[u8]| gap.until.as_deref().is_none_or(|until| key < until);

@@ -113,10 +113,11 @@ pub enum Family {
     Outbox,
     Timers,
     Delayed,
+    Directory,
 }
 
 impl Family {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Log,
         Self::Meta,
         Self::Sessions,
@@ -127,7 +128,11 @@ impl Family {
         Self::Outbox,
         Self::Timers,
         Self::Delayed,
+        Self::Directory,
     ];
+
+    /// The first of them, which format 1 has too.
+    pub const FORMAT_1: &[Self] = Self::ALL.split_at(Self::Directory as usize).0;
 
     pub fn name(self) -> &'static str {
         match self {
@@ -141,6 +146,7 @@ impl Family {
             Self::Outbox => "outbox",
             Self::Timers => "timers",
             Self::Delayed => "delayed",
+            Self::Directory => "directory",
         }
     }
 }

@@ -15,6 +15,7 @@ use super::outgoing::Outgoing;
 use super::replication::Replication;
 use super::turn::{Lane, settle};
 use crate::cluster::RouteUpdate;
+use crate::directory::{CatalogChange, CatalogUpdate};
 use crate::error::StoreError;
 use crate::format::CLUSTER_KEY;
 use crate::host::{Host, ReadAccess};
@@ -46,6 +47,7 @@ struct Turn {
     /// Whether anyone waits for its records.
     is_urgent: bool,
     routes: Vec<(ShardId, RouteUpdate)>,
+    catalog: Vec<CatalogChange>,
 }
 
 struct Sink<'a> {
@@ -93,6 +95,7 @@ impl Solo {
             replica.replay(None)?;
             replica.forget_relays();
             replica.routes(|change| store.host().route(change));
+            replica.catalog().into_iter().for_each(|whole| store.host().update_catalog(whole));
             replica.start_leading();
 
             let declaration = lane.declaration.of_shard(shard, store.settings().shards.into());
@@ -175,7 +178,7 @@ impl Replication for Solo {
     }
 
     fn end_turn(&mut self, lane: &mut LaneContext) -> Duration {
-        let Turn { bytes, is_urgent, routes } = take(&mut self.turn);
+        let Turn { bytes, is_urgent, routes, catalog } = take(&mut self.turn);
         let (notices, unposted) = (lane.outgoing.take_for_workers(), lane.client.collect());
         let (relays, completed) = (take(&mut unposted.local_relays), take(&mut unposted.completed));
         let (store, storage) = (lane.store.clone(), lane.store.storage());
@@ -186,6 +189,9 @@ impl Replication for Solo {
             storage.journal.commit(is_urgent, lane.time, move || {
                 for (shard, (route, demand)) in routes {
                     store.host().route(route.change_of(shard, demand.as_ref()));
+                }
+                if !catalog.is_empty() {
+                    store.host().update_catalog(CatalogUpdate::Changes(catalog));
                 }
                 if !relays.is_empty() {
                     store.host().deliver(relays);
@@ -247,5 +253,10 @@ impl NoticeSink for Sink<'_> {
     fn route(&mut self, change: RouteChange<'_>) {
         self.turn.is_urgent = true;
         self.turn.routes.push((self.shard, change.into()));
+    }
+
+    fn catalog(&mut self, change: &CatalogChange) {
+        self.turn.is_urgent = true;
+        self.turn.catalog.push(change.clone());
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::Filter;
+use keelmq_protocol::{Filter, split_tenant_group};
 use serde::{Deserialize, Serialize};
 
 use crate::ids::ShardHash;
@@ -77,6 +77,13 @@ impl BacklogName {
         | BacklogKind::Stream(name)
         | BacklogKind::BridgeDeadLetters(name)) = self.kind();
         ShardHash::of(name.as_bytes())
+    }
+
+    /// The tenant of a group, or of its dead letters. Streams are the operator's.
+    #[inline]
+    pub(crate) fn tenant(&self) -> Option<&str> {
+        let (kind, group) = self.0.get(PREFIX.len()..)?.split_at_checked(1)?;
+        split_tenant_group(group).0.filter(|_| matches!(kind, "g" | "d"))
     }
 
     pub(crate) fn route_group(&self) -> &str {

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::shard_message::{DownShards, ShardMessage};
 use crate::admin::Intervention;
 use crate::bridge::{RejectedIncoming, Rejection};
+use crate::directory::Order;
 use crate::format;
 use crate::identity::Principal;
 use crate::ids::{
@@ -65,6 +66,8 @@ pub(crate) enum Command {
     SetDown(Option<DownShards>),
     /// This client's connection has ended before its CONNECT was answered.
     AbandonConnect(Box<str>, ConnectionId),
+    /// Changes the directory.
+    Administer(Box<Order>),
 }
 
 impl Command {
@@ -96,6 +99,7 @@ impl Command {
             Self::ShardMessages(_, messages) => {
                 messages.iter().map(|it| it.weight() + size_of::<ShardMessage>()).sum()
             }
+            Self::Administer(order) => order.change.weight(),
             Self::Confirm(numbers) => 4 * numbers.len(),
             _ => 0,
         };

@@ -35,6 +35,7 @@ pub(crate) use self::waiter::LeaderTask;
 pub use self::waiter::WaitId;
 pub(crate) use self::waiter::Waiter;
 use self::waiter::{Read, is_literal};
+use crate::directory;
 use crate::ids::{
     ConnectionId, LiveIncarnations, ProposerId, QueueKey, SessionHandle, ShardId, ShardSet,
 };
@@ -133,6 +134,10 @@ impl Proposer {
                 let command = Command::Intervene(key.id, how);
                 return pipeline.propose_then(key.shard, command, Waiter::Done(reply));
             }
+            Request::Administer(order, reply) => {
+                let command = Command::Administer(order);
+                return pipeline.propose_then(directory::SHARD, command, Waiter::Done(reply));
+            }
             Request::DeleteBacklog(key, reply) => {
                 let command = Command::DeleteBacklog(key.id);
                 return pipeline.propose_then(key.shard, command, Waiter::Done(reply));
@@ -207,6 +212,7 @@ impl Proposer {
             Notice::Cut(cut) => self.cuts.pass_on(&mut self.pipeline, cut),
             Notice::Refuse(sources) => self.events.refusals.push((shard, sources)),
             Notice::Tally(tally) => self.events.tallies.push((shard, tally)),
+            Notice::TenantTallies(tallies) => self.events.tenant_tallies.push((shard, tallies)),
         }
     }
 
@@ -353,6 +359,7 @@ impl Proposer {
             Request::ReadTotals(_) | Request::Cut(_) => {
                 return self.pipeline.batcher.shard_ids().collect();
             }
+            Request::Administer(..) => return [directory::SHARD].into_iter().collect(),
             Request::CancelDelayed(id, _) => return [id.shard].into_iter().collect(),
             Request::Inspect(shard, ..)
             | Request::Intervene(QueueKey { shard, .. }, ..)

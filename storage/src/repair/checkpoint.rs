@@ -6,6 +6,7 @@ use std::sync::Arc;
 use keelmq_protocol::{Filter, Terms};
 
 use super::backlogs::repair_backlogs;
+use super::directory::repair_directory;
 use super::draft::{CheckpointDraft, decoded, split};
 use super::queues::repair_queues;
 use super::report::RepairReport;
@@ -46,6 +47,7 @@ pub(super) fn repair_checkpoint(
     repair_outbox(&mut draft, &stored)?;
     repair_delayed(&mut draft, &stored)?;
     remove_stray_timers(&mut draft, &stored)?;
+    repair_directory(&mut draft, &stored)?;
 
     draft.report.sessions_lost = draft.lost.len() as u64;
     let messages = draft.report.messages_lost + draft.report.retained_lost;

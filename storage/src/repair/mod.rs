@@ -6,6 +6,7 @@
 
 mod backlogs;
 mod checkpoint;
+mod directory;
 mod draft;
 mod queues;
 mod report;

@@ -10,6 +10,10 @@ pub struct RepairReport {
     pub messages_lost: u64,
     /// These are counted as damaged too.
     pub retained_lost: u64,
+    /// Users, roles, tenants and bans.
+    pub directory_lost: u64,
+    /// Whether the shard that holds those was repaired, so that a change to them may be undone.
+    pub is_directory_in_doubt: bool,
     /// The shards that miss a part of their log, with an unknown number of changes in it.
     pub logs_with_gaps: u64,
     /// They could not be decoded, or belonged to something that is gone.
@@ -30,6 +34,8 @@ impl RepairReport {
         self.sessions_lost += other.sessions_lost;
         self.messages_lost += other.messages_lost;
         self.retained_lost += other.retained_lost;
+        self.directory_lost += other.directory_lost;
+        self.is_directory_in_doubt |= other.is_directory_in_doubt;
         self.logs_with_gaps += other.logs_with_gaps;
         self.records_removed += other.records_removed;
         self.records_corrected += other.records_corrected;
@@ -47,6 +53,7 @@ impl fmt::Display for RepairReport {
             ("sessions lost", self.sessions_lost),
             ("queued messages lost", self.messages_lost),
             ("retained messages lost", self.retained_lost),
+            ("users, roles and bans lost", self.directory_lost),
             ("shards with gaps in their log", self.logs_with_gaps),
             ("unusable records removed", self.records_removed),
             ("counts and indexes corrected", self.records_corrected),
@@ -56,6 +63,9 @@ impl fmt::Display for RepairReport {
         }
         if self.logs_with_gaps > 0 || self.journal_has_lost_writes {
             writeln!(f, "Further messages and changes may be lost, which cannot be counted.")?;
+        }
+        if self.is_directory_in_doubt {
+            writeln!(f, "A ban or a change to a user may be undone. Check those of late.")?;
         }
         f.write_str("Some messages may be delivered again, even at QoS 2.")
     }

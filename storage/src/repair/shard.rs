@@ -69,6 +69,8 @@ impl RepairedShard {
     pub(crate) fn finish(mut self, batch: &mut Vec<Write>) -> Result<RepairReport, StoreError> {
         if !self.report.is_clean() {
             forget_received(&mut self.shard);
+            let Shard { directory, context, .. } = &mut self.shard;
+            self.report.is_directory_in_doubt = directory.doubt_changes(&mut context.tables);
         }
         if self.must_rejoin {
             rejoin_backlogs(&mut self.shard)?;

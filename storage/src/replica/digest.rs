@@ -15,7 +15,8 @@ use crate::format::{self, decode, encode, with_added_fields};
 use crate::ids::{QueueId, ShardId};
 use crate::shard::{Body, Entry, Layers, Record, Shard, StoredInflight, WILL};
 
-const FAMILIES: [Family; 6] = [
+const FAMILIES: [Family; 7] = [
+    Family::Directory,
     Family::Sessions,
     Family::Inflight,
     Family::Queues,

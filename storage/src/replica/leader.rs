@@ -10,9 +10,10 @@ use super::forwarder::Forwarder;
 use super::overflow_log::OverflowLog;
 use super::pressure::Pressure;
 use super::ticker::Ticker;
+use crate::directory::CatalogChange;
 use crate::error::StoreError;
 use crate::ids::{ConnectionKey, Cut, ProposerId, QueueId};
-use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink};
+use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink, TenantTallies};
 use crate::route::RouteChange;
 use crate::session::Delivery;
 use crate::shard::{Effects, Shard, queue_name};
@@ -37,6 +38,7 @@ pub(crate) struct LeaderState {
     overflowed: Option<(u64, QueueId)>,
     /// As the proposers have been told.
     tally: Option<Tally>,
+    has_told_of_tenants: bool,
 }
 
 impl LeaderState {
@@ -52,6 +54,8 @@ impl LeaderState {
         sink.send(proposer, Notice::Resumed(applied));
         sink.send(proposer, Notice::Refuse(self.pressure.refusing.clone()));
         sink.send(proposer, Notice::Tally(shard.tally()));
+        let tallies = shard.context.tenants.told();
+        sink.send(proposer, Notice::TenantTallies(TenantTallies { is_complete: true, tallies }));
         for DeliveryCursor { handle, next } in cursors {
             let Some(session) = shard.sessions.held_by(handle) else {
                 sink.send(proposer, Notice::TakenOver(handle.connection));
@@ -84,6 +88,27 @@ impl LeaderState {
         if self.tally.is_none_or(is_due) {
             self.tally = Some(tally);
             sink.broadcast(|| Notice::Tally(tally));
+        }
+    }
+
+    #[inline]
+    pub(super) fn tell_tenant_tallies(
+        &mut self,
+        shard: &mut Shard,
+        is_housekeeping: bool,
+        sink: &mut impl NoticeSink,
+    ) {
+        let tenants = &mut shard.context.tenants;
+        let is_complete = !std::mem::replace(&mut self.has_told_of_tenants, true);
+        let tallies = if is_complete {
+            tenants.mark_told();
+            tenants.told()
+        } else {
+            tenants.take_news(is_housekeeping)
+        };
+        if is_complete || !tallies.is_empty() {
+            let news = TenantTallies { is_complete, tallies };
+            sink.broadcast(|| Notice::TenantTallies(news.clone()));
         }
     }
 
@@ -173,5 +198,9 @@ impl<A: NoticeSink> Effects for LeaderEffects<'_, A> {
 
     fn route(&mut self, change: RouteChange<'_>) {
         self.sink.route(change);
+    }
+
+    fn catalog(&mut self, change: &CatalogChange) {
+        self.sink.catalog(change);
     }
 }

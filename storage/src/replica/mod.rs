@@ -24,6 +24,7 @@ use self::transfer::SnapshotTransfer;
 pub use self::transfer::{Chunk, TransferError, wipe};
 pub(crate) use self::will_pacer::WillPacer;
 use crate::admin::Totals;
+use crate::directory::{self, CatalogUpdate};
 use crate::disk::Family;
 use crate::error::StoreError;
 use crate::host::{Host, ReadAccess};
@@ -260,6 +261,17 @@ impl Replica {
         self.shard.context.route_version
     }
 
+    /// All of the catalog, if this is the directory's shard.
+    pub fn catalog(&self) -> Option<CatalogUpdate> {
+        let whole = || CatalogUpdate::Whole(Box::new(self.shard.directory.catalog().clone()));
+        (self.id() == directory::SHARD).then(whole)
+    }
+
+    /// It is 0 in all other shards.
+    pub fn catalog_version(&self) -> u64 {
+        self.shard.directory.catalog().version()
+    }
+
     pub fn id(&self) -> ShardId {
         self.shard.id()
     }
@@ -269,7 +281,7 @@ impl Replica {
         self.shard.applied()
     }
 
-    /// Whether it holds no session and no message.
+    /// Whether it holds no session, no message, and nothing of the directory but an audit trail.
     pub fn is_empty(&self) -> bool {
         self.shard.is_empty()
     }
@@ -373,6 +385,7 @@ impl Replica {
     pub(crate) fn tell_of_growth(&mut self, is_housekeeping: bool, sink: &mut impl NoticeSink) {
         if let Some(leader) = &mut self.leader {
             leader.pressure.watch(&self.shard, &self.storage.replica_space, is_housekeeping, sink);
+            leader.tell_tenant_tallies(&mut self.shard, is_housekeeping, sink);
             leader.tell_tally(self.shard.tally(), is_housekeeping, sink);
         }
     }

@@ -4,6 +4,7 @@ use super::outbox::Outbox;
 use super::queue::QueueRegistry;
 use super::slice::Slice;
 use super::tables::Tables;
+use super::tenants::TenantTallies;
 use super::timers::Timers;
 use crate::drops::Drops;
 use crate::identity::Principal;
@@ -32,6 +33,7 @@ pub(crate) struct ShardContext {
     pub(crate) outbox: Outbox,
     pub(crate) timers: Timers,
     pub(crate) queues: QueueRegistry,
+    pub(crate) tenants: TenantTallies,
 }
 
 impl ShardContext {

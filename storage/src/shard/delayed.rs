@@ -32,6 +32,7 @@ impl Delayed {
         *first = first.iter().copied().chain([(delay.due, *last)]).min();
         let key = context.tables.key(&[delay.due.0, *last], &[]);
         context.tables.put(Family::Delayed, key, encode(&(delay, message)));
+        context.tenants.count_unqueued(message, 1, &mut context.tables);
     }
 
     /// When the next may be due. They stay on disk while the outbox is not getting through.
@@ -61,7 +62,7 @@ impl Delayed {
         })?;
         self.first = next.map(|id| (id.due, id.number));
         for (id, (Delay { expiry_secs, author, .. }, message)) in ready {
-            self.remove(context, id);
+            self.remove(context, id, &message);
             context.publish_will(Will { message, delay_secs: 0, expiry_secs }, author);
         }
         Ok(())
@@ -73,8 +74,10 @@ impl Delayed {
         id: DelayedId,
     ) -> Result<(), StoreError> {
         let key = context.tables.key(&[id.due.0, id.number], &[]);
-        if context.tables.get(Family::Delayed, &key)?.is_some() {
-            self.remove(context, id);
+        if let Some((_, message)) =
+            context.tables.load::<(Delay, Message)>(Family::Delayed, &key)?
+        {
+            self.remove(context, id, &message);
         }
         Ok(())
     }
@@ -125,7 +128,8 @@ impl Delayed {
         Ok(next)
     }
 
-    fn remove(&mut self, context: &mut ShardContext, id: DelayedId) {
+    fn remove(&mut self, context: &mut ShardContext, id: DelayedId, message: &Message) {
+        context.tenants.count_unqueued(message, -1, &mut context.tables);
         self.len = self.len.saturating_sub(1);
         context.tables.delete(Family::Delayed, context.tables.key(&[id.due.0, id.number], &[]));
     }

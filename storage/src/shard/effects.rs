@@ -1,5 +1,6 @@
 //! What applying a command asks of the world outside the shard.
 
+use crate::directory::CatalogChange;
 use crate::ids::{ConnectionKey, Cut, ProposerId, QueueId};
 use crate::notice::ConnectAnswer;
 use crate::route::RouteChange;
@@ -39,6 +40,8 @@ pub(crate) trait Effects {
     fn overflowed(&mut self, _queue: QueueId, _count: u64) {}
 
     fn route(&mut self, _change: RouteChange<'_>) {}
+
+    fn catalog(&mut self, _change: &CatalogChange) {}
 }
 
 pub(crate) struct NoEffects;

@@ -5,7 +5,7 @@
 //! depends on what is in memory and what is on disk.
 //!
 //! A [`Shard`] is made of parts that each own their state: sessions, subscriptions, backlogs,
-//! retained and delayed messages. They share a `ShardContext`. `apply` dispatches commands to
+//! retained and delayed messages, and the directory. They share a `ShardContext`. `apply` dispatches commands to
 //! them and holds the steps that span several, and `inspect` answers questions.
 //!
 //! No command takes long. A job whose size a client chooses is done a `slice` at a time, and the
@@ -18,6 +18,7 @@ mod backlog;
 mod context;
 mod declarations;
 mod delayed;
+mod directory;
 mod effects;
 mod incarnations;
 mod inspect;
@@ -29,6 +30,7 @@ mod slice;
 mod state;
 mod stored;
 mod tables;
+mod tenants;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -40,6 +42,7 @@ pub(crate) use self::apply::{
 };
 pub(crate) use self::backlog::Part;
 pub(crate) use self::delayed::split_delayed_key;
+pub(crate) use self::directory::{DirectoryHeader, keys as directory_keys};
 pub(crate) use self::effects::{Effects, NoEffects};
 pub(crate) use self::inspect::{
     bytes_to_cap, full_queues, inspect, largest_queues, queue_name, queue_sources, report_session,

@@ -4,6 +4,8 @@ use std::cmp::Ordering;
 
 use super::context::ShardContext;
 use super::tables::Tables;
+use keelmq_protocol::TENANT_PREFIX;
+
 use crate::disk::{Family, Scan};
 use crate::error::StoreError;
 use crate::format;
@@ -36,6 +38,7 @@ impl Retained {
             return Ok(());
         }
         self.len += 1;
+        context.tenants.count_unqueued(message, 1, &mut context.tables);
         context.tables.put(
             Family::Retained,
             retained_key(context.tables.shard, topic),
@@ -48,7 +51,8 @@ impl Retained {
         Ok(())
     }
 
-    /// Removes the message of `topic` that expires `at` that time. It may be large, and is not read.
+    /// Removes the message of `topic` that expires `at` that time. It may be large, so it is read only
+    /// if a tenant has to be credited with its size.
     pub(super) fn expire(
         &mut self,
         context: &mut ShardContext,
@@ -57,10 +61,15 @@ impl Retained {
     ) -> Result<(), StoreError> {
         let tables = &mut context.tables;
         let key = retained_key(tables.shard, &topic);
-        let timer = Timer { at, subject: Subject::Retained(topic) }.key(tables.shard);
+        let timer = Timer { at, subject: Subject::Retained(topic.clone()) }.key(tables.shard);
         // If the topic has been given a new message since the timer was read, the timer is gone.
         if at < context.now && tables.get(Family::Timers, &timer)?.is_some() {
             self.len -= 1;
+            if topic.starts_with(TENANT_PREFIX)
+                && let Some(old) = read_retained(tables, &topic)?
+            {
+                context.tenants.count_unqueued(&old, -1, tables);
+            }
             tables.delete(Family::Retained, key);
             tables.delete(Family::Timers, timer);
         }
@@ -114,6 +123,7 @@ impl Retained {
 
     fn clear(&mut self, context: &mut ShardContext, old: &Message) {
         self.len -= 1;
+        context.tenants.count_unqueued(old, -1, &mut context.tables);
         context.tables.delete(Family::Retained, retained_key(context.tables.shard, old.topic()));
         if let Some(timer) = timer_of(old) {
             context.tables.delete(Family::Timers, timer.key(context.tables.shard));
@@ -144,10 +154,6 @@ pub(crate) fn timer_of(message: &Message) -> Option<Timer> {
 
 /// `None` if `key` matches `pattern`, and otherwise where the next match can be.
 fn skip(pattern: &str, key: &[u8]) -> Option<Scan> {
-    // MQTT-4.7.2-1
-    if pattern.starts_with(['+', '#']) && key.get(1) == Some(&b'$') {
-        return Some(Scan::Seek(vec![key[0], b'$' + 1]));
-    }
     let mut levels = key[1..].split(|byte| *byte == SEPARATOR);
     let mut start = 1;
     // Past a mismatch, the next candidate is the next sibling of what the last `+` matched.
@@ -155,7 +161,15 @@ fn skip(pattern: &str, key: &[u8]) -> Option<Scan> {
     let next_sibling = |end: Option<usize>| {
         Some(end.map_or(Scan::Stop, |end| Scan::Seek([&key[..end], &[SEPARATOR + 1]].concat())))
     };
-    for wanted in pattern.split('/').map(str::as_bytes) {
+    let first_levels = if pattern.starts_with(TENANT_PREFIX) { [0, 2] } else { [0, 0] };
+    for (depth, wanted) in pattern.split('/').map(str::as_bytes).enumerate() {
+        // MQTT-4.7.2-1, for a tenant's own first level too.
+        if matches!(wanted, b"+" | b"#")
+            && first_levels.contains(&depth)
+            && key.get(start) == Some(&b'$')
+        {
+            return Some(Scan::Seek([&key[..start], &[b'$' + 1]].concat()));
+        }
         if wanted == b"#" {
             return None;
         }

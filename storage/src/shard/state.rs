@@ -6,6 +6,7 @@ use super::backlog::Backlogs;
 use super::context::ShardContext;
 use super::declarations::BacklogSettings;
 use super::delayed::Delayed;
+use super::directory::Directory;
 use super::effects::{Effects, NoEffects};
 use super::incarnations::Incarnations;
 use super::outbox::Outbox;
@@ -14,6 +15,7 @@ use super::retained::Retained;
 use super::session::{Record, RecordedWill, Session, SessionContext, Sessions, Subscriptions};
 use super::stored::{Header, InflightReader, QueueOwner, StoredInflight};
 use super::tables::Tables;
+use super::tenants::TenantTallies;
 use super::timers::Timers;
 use crate::disk::{Disk, Family, Write};
 use crate::error::StoreError;
@@ -32,6 +34,7 @@ pub(crate) struct Shard {
     pub(crate) backlogs: Backlogs,
     pub(crate) retained: Retained,
     pub(crate) delayed: Delayed,
+    pub(crate) directory: Directory,
 }
 
 impl Shard {
@@ -54,6 +57,8 @@ impl Shard {
         header.outbox.load(&stored)?;
         let route_version = header.route_version;
         let mut shard = Self::from_header(header, Tables::new(stored.shard, stored.disk.clone()));
+        (shard.directory, shard.context.tenants) =
+            (Directory::load(&stored)?, TenantTallies::load(&stored)?);
         let (mut inflight, mut inline_wills) = (InflightReader::new(&stored), Vec::new());
         stored.scan_all(Family::Sessions, |key, value| {
             let (id, filter) = format::split_key(Family::Sessions, key)?;
@@ -136,13 +141,14 @@ impl Shard {
         of_session.or_else(|| Some(&self.backlogs.get(&id)?.queue))
     }
 
-    /// When it next needs a `Tick`: for a will, a session's expiry, a delayed message, or at once
+    /// When it next needs a `Tick`: for a will, a session's expiry, a delayed message, a ban, or at once
     /// for another slice of some work.
     pub(crate) fn deadline(&self) -> Option<Timestamp> {
         if self.has_unfinished_work() {
             return Some(Timestamp::default());
         }
-        self.first_deadline().into_iter().chain(self.delayed.next_due(&self.context)).min()
+        let delayed = self.delayed.next_due(&self.context);
+        [self.first_deadline(), delayed, self.directory.deadline()].into_iter().flatten().min()
     }
 
     /// Whether a `Tick` would get further with something, even if no time had passed.
@@ -167,12 +173,13 @@ impl Shard {
         }
     }
 
-    /// Whether it holds no session and no message.
+    /// Whether it holds no session, no message, and nothing of the directory but an audit trail.
     pub(crate) fn is_empty(&self) -> bool {
         self.sessions.is_empty()
             && self.backlogs.iter().all(|it| it.queue.all.len == 0)
             && self.retained.len + self.delayed.len == 0
             && self.outbox().is_empty()
+            && self.directory.is_empty()
     }
 
     fn from_header(header: Header, tables: Tables) -> Self {
@@ -197,6 +204,7 @@ impl Shard {
                 outbox: header.outbox,
                 timers: Timers::new(),
                 queues,
+                tenants: TenantTallies::default(),
             },
             incarnations: header.incarnations,
             last_cut: header.last_cut,
@@ -205,6 +213,7 @@ impl Shard {
             backlogs: Backlogs::new(settings, header.scheduled, header.stalled),
             retained: Retained { len: header.retained },
             delayed: header.delayed,
+            directory: Directory::default(),
         }
     }
 

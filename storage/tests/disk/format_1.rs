@@ -17,7 +17,9 @@ fn create(folder: &Path) {
     let mut options = Options::default();
     options.create_if_missing(true);
     options.create_missing_column_families(true);
-    let rocks = DB::open_cf(&options, folder.join("db"), Family::ALL.map(Family::name)).unwrap();
+    let rocks =
+        DB::open_cf(&options, folder.join("db"), Family::FORMAT_1.iter().map(|it| it.name()))
+            .unwrap();
     let family = rocks.cf_handle("messages").unwrap();
     rocks.put_cf(family, key(0), value(0, 4096)).unwrap();
     rocks.flush_cf(family).unwrap();

@@ -40,7 +40,8 @@ fn try_open(path: &Path) -> Result<Opened, Error> {
 
 /// Opens the database as the old release does, which fails if it has gained a column.
 fn old_release(path: &Path) -> DB {
-    DB::open_cf(&Options::default(), path.join("db"), Family::ALL.map(Family::name)).unwrap()
+    DB::open_cf(&Options::default(), path.join("db"), Family::FORMAT_1.iter().map(|it| it.name()))
+        .unwrap()
 }
 
 fn stored(path: &Path, family: Family) -> Keys {

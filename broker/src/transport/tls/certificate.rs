@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use foldhash::HashMap;
 use keelmq_protocol::is_safe_in_property;
+use ring::digest::{SHA256, digest};
 use tokio_rustls::rustls::pki_types::{CertificateDer, UnixTime};
 use webpki::EndEntityCert;
 use x509_cert::certificate::{CertificateInner, Raw};
@@ -34,6 +35,8 @@ pub struct Certificate {
     pub(super) vouchers: Box<[TrustedId]>,
     /// The first expiry in its chain.
     not_after: Option<UnixTime>,
+    /// Of its DER encoding, as `openssl x509 -fingerprint -sha256` shows it.
+    pub sha256: [u8; 32],
 }
 
 impl Certificate {
@@ -77,6 +80,7 @@ impl Certificate {
             serials,
             vouchers,
             not_after,
+            sha256: digest(&SHA256, &chain[0]).as_ref().try_into().ok()?,
             ..Self::parse_names(&chain[0]).unwrap_or_default()
         })
     }

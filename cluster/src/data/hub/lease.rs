@@ -3,8 +3,9 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Duration;
 
-use keelmq_storage::cluster::{NodeHost, PeerRequest};
+use keelmq_storage::cluster::{Loads, NodeHost, PeerRequest};
 use keelmq_storage::encoding::Encoded;
 use keelmq_storage::ids::{Incarnation, LiveIncarnations};
 use keelmq_storage::message::Message;
@@ -42,6 +43,8 @@ pub(super) struct NodeState {
     pub(super) exchange: Arc<Exchange>,
     pub(super) host: Arc<dyn NodeHost>,
     pub(super) routes: RouteTable,
+    /// When the hub's step began.
+    pub(super) now: Duration,
     /// By lane: what has yet to be posted to it.
     pub(super) for_lanes: Vec<Vec<PeerInput>>,
 }
@@ -66,7 +69,7 @@ impl LeaseState {
     }
 
     /// Opens and closes channels to match the leases in `metadata`. A new peer is told the live
-    /// incarnations and the versions of the routes.
+    /// incarnations, the tenants' loads and the versions of the routes.
     pub(super) fn on_metadata(&mut self, metadata: &ClusterMetadata, node: &mut NodeState) {
         self.on_incarnations(&metadata.live_incarnations(), node);
         let channels = &mut self.channels;
@@ -75,6 +78,7 @@ impl LeaseState {
             {
                 channels.open(peer, id);
                 channels.send(peer, PeerMessage::Incarnations(self.live.clone()));
+                channels.send(peer, PeerMessage::TenantLoads(node.host.tenant_loads(Loads::All)));
                 self.awaiting_digest.insert(peer);
                 self.vouched_at = 0;
                 let digest = node.routes.digest(channels.incarnation);
@@ -107,6 +111,15 @@ impl LeaseState {
         self.barriers.forget(gone);
         self.awaiting_digest.remove(&gone);
         node.routes.forget(gone);
+        node.host.forget_tenant_loads(gone);
+    }
+
+    /// Tells the peers what has changed of the tenants' connections and publishes.
+    pub(super) fn publish_loads(&mut self, host: &dyn NodeHost) {
+        let loads = host.tenant_loads(Loads::Changed);
+        if !loads.is_empty() {
+            self.channels.send_to_peers(&PeerMessage::TenantLoads(loads));
+        }
     }
 
     /// The proposers must have been told, or they would take what this drops for done.
@@ -152,6 +165,7 @@ impl LeaseState {
             }
             LeasedInput::Request(PeerRequest::Announce(done)) => {
                 node.routes.publish_own(node.host.take_route_updates(), Some(&mut self.channels));
+                self.publish_loads(&*node.host);
                 self.barriers.await_routes(done);
             }
             LeasedInput::Request(PeerRequest::FlushRetained(scope, done)) => {
@@ -161,6 +175,9 @@ impl LeaseState {
             LeasedInput::Broadcast(message) => self.channels.send_to_all(message),
             LeasedInput::ShardRoutes(shard, version, routes) => {
                 node.routes.replace(RouteSource::Shard(shard), version, routes, &*node.host);
+            }
+            LeasedInput::Catalog(version, whole) => {
+                node.routes.update_catalog(version, whole, &*node.host);
             }
             LeasedInput::Learn(live) => self.on_incarnations(&live, node),
             LeasedInput::Progress(lane, progress) => self.progress[lane] = progress,
@@ -216,6 +233,7 @@ impl LeaseState {
             }
             PeerMessage::FlushBarrier(number, scope) => self.flush_for(from, number, scope, node),
             PeerMessage::HasAllRoutes(version) => self.vouched_for = self.vouched_for.max(version),
+            PeerMessage::TenantLoads(loads) => node.host.set_tenant_loads(from, loads, node.now),
             PeerMessage::BarrierDone(number) => self.barriers.on_done(from, number),
         }
     }

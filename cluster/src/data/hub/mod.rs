@@ -79,7 +79,14 @@ impl<N: Network> Hub<N> {
         Self {
             id: witness.id,
             settings,
-            node: NodeState { store, exchange, host, routes: RouteTable::default(), for_lanes },
+            node: NodeState {
+                store,
+                exchange,
+                host,
+                routes: RouteTable::default(),
+                now: Uptime::ZERO,
+                for_lanes,
+            },
             frames: FrameBuffers::new(network, witness.clone()),
             witness,
             sickness: Sickness::default(),
@@ -99,6 +106,7 @@ impl<N: Network> Hub<N> {
     /// Handles `frames` and all that the lanes and the proposers have posted. Returns how long it
     /// can wait if nothing comes.
     pub fn step(&mut self, frames: impl IntoIterator<Item = Encoded>, now: Uptime) -> Duration {
+        self.node.now = now;
         let mut inputs = std::mem::take(&mut self.inputs);
         self.node.exchange.hub.take(&mut inputs);
         inputs.drain(..).for_each(|input| self.on_input(input));
@@ -227,6 +235,7 @@ impl<N: Network> Hub<N> {
 
     fn tick(&mut self) {
         self.ticks += 1;
+        self.lease_state.iter_mut().for_each(|it| it.publish_loads(&*self.node.host));
         let mut channels = self.lease_state.as_mut().map(|it| &mut it.channels);
         self.node.routes.publish_own(self.node.host.take_route_updates(), channels.as_deref_mut());
         let Some(channels) = channels else { return };

@@ -4,11 +4,15 @@
 //! source of a connection's route is its node, so the route ends with the lease. A source pushes
 //! each change at once. Digests reveal what a node has missed, and it pulls that from the digest's
 //! sender.
+//!
+//! The directory's catalog travels the same way, so the same barriers cover it. The host holds it, and
+//! its set here has only the version.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use keelmq_storage::cluster::{Demand, NodeHost, Route, RouteUpdate};
+use keelmq_storage::directory::CatalogUpdate;
 use keelmq_storage::ids::Incarnation;
 
 use super::peers::PeerChannels;
@@ -81,7 +85,19 @@ impl RouteTable {
             RouteMessage::Full(source, version, routes) => {
                 self.replace(source, version, routes, host)
             }
+            RouteMessage::Catalog(version, update) => {
+                let count = if let CatalogUpdate::Changes(it) = &update { it.len() } else { 0 };
+                self.note_version(RouteSource::Catalog, version + count as u64, from);
+                self.update_catalog(version, update, host);
+            }
             RouteMessage::Digest(digest) => self.on_digest(from, &digest),
+            RouteMessage::Pull(RouteSource::Catalog, after) => {
+                let version = self.version(RouteSource::Catalog);
+                if version > after {
+                    let whole = CatalogUpdate::Whole(Box::new(host.catalog()));
+                    channels.send(from, PeerMessage::Routes(RouteMessage::Catalog(version, whole)));
+                }
+            }
             RouteMessage::Pull(source, after) => {
                 let is_own = source == RouteSource::Node(channels.incarnation);
                 let set = if is_own { Some(&self.own) } else { self.sets.get(&source) };
@@ -119,6 +135,31 @@ impl RouteTable {
         (set.version, set.recent, set.asked) = (version, VecDeque::new(), None);
     }
 
+    /// Passes on what is new to the host, unless there would be a gap before it.
+    pub(super) fn update_catalog(
+        &mut self,
+        version: u64,
+        update: CatalogUpdate,
+        host: &dyn NodeHost,
+    ) {
+        let set = self.sets.entry(RouteSource::Catalog).or_default();
+        let (reached, update) = match update {
+            CatalogUpdate::Changes(changes) => {
+                let Some(known) = set.version.checked_sub(version) else { return };
+                let reached = version + changes.len() as u64;
+                (
+                    reached,
+                    CatalogUpdate::Changes(changes.into_iter().skip(known as usize).collect()),
+                )
+            }
+            whole => (version, whole),
+        };
+        if reached > set.version {
+            (set.version, set.asked) = (reached, None);
+            host.update_catalog(update);
+        }
+    }
+
     /// Asks for all that is known to be missing.
     pub(super) fn pull(&mut self, channels: &mut PeerChannels) {
         for (source, set) in &mut self.sets {
@@ -154,11 +195,11 @@ impl RouteTable {
         !self.forgotten.is_empty()
     }
 
-    /// The versions that peers can pull from this node: those of the shards, and its own.
+    /// The versions that peers can pull from this node: those of the shards and the catalog, and its own.
     pub(super) fn digest(&self, incarnation: Incarnation) -> Digest {
-        let shards = self.sets.iter().filter(|(source, _)| matches!(source, RouteSource::Shard(_)));
-        let shards = shards.map(|(source, set)| (*source, set.version));
-        shards.chain([(RouteSource::Node(incarnation), self.own.version)]).collect()
+        let stored = self.sets.iter().filter(|(source, _)| !matches!(source, RouteSource::Node(_)));
+        let stored = stored.map(|(source, set)| (*source, set.version));
+        stored.chain([(RouteSource::Node(incarnation), self.own.version)]).collect()
     }
 
     pub(super) fn holds(&self, digest: &Digest) -> bool {
@@ -217,5 +258,6 @@ fn install(source: RouteSource, route: &Route, demand: Option<&Demand>, host: &d
     match source {
         RouteSource::Node(incarnation) => host.route_to_node(incarnation, route, demand),
         RouteSource::Shard(shard) => host.route(route.change_of(shard, demand)),
+        RouteSource::Catalog => {}
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use keelmq_storage::cluster::RouteUpdate;
+use keelmq_storage::directory::{CatalogChange, CatalogUpdate};
 use keelmq_storage::encoding::{Encoded, Encoder};
 use keelmq_storage::ids::{Incarnation, ProposerId, ShardId};
 use keelmq_storage::lane::{LaneContext, Outgoing};
@@ -41,6 +42,9 @@ pub(super) struct LeaderState {
     /// The changes of route that have not been pushed, and the version before them.
     updates: Vec<RouteUpdate>,
     route_version: u64,
+    /// The same for the catalog.
+    catalog_changes: Vec<CatalogChange>,
+    catalog_version: u64,
     /// The notices for other nodes that have not been sent.
     notices: BTreeMap<Incarnation, Encoder>,
 }
@@ -75,6 +79,8 @@ impl LeaderState {
             confirmed: 0,
             updates: Vec::new(),
             route_version: replica.route_version(),
+            catalog_changes: Vec::new(),
+            catalog_version: replica.catalog_version(),
             notices: BTreeMap::new(),
         }
     }
@@ -88,8 +94,11 @@ impl LeaderState {
     /// From here on `proposer` gets notices. Its node is told which version the routes have.
     pub(super) fn admit(&mut self, proposer: ProposerId, cx: &mut ShardContext<'_>) {
         self.resumed.insert(proposer);
-        let digest =
-            RouteMessage::Digest(vec![(RouteSource::Shard(self.shard), self.route_version)]);
+        let digest = [
+            (RouteSource::Shard(self.shard), self.route_version),
+            (RouteSource::Catalog, self.catalog_version),
+        ];
+        let digest = RouteMessage::Digest(digest.into_iter().filter(|it| it.1 > 0).collect());
         cx.tell_hub(LeasedInput::Send(proposer.incarnation(), PeerMessage::Routes(digest)));
     }
 
@@ -151,6 +160,13 @@ impl LeaderState {
             let message = RouteMessage::Updates(RouteSource::Shard(self.shard), after, updates);
             cx.tell_hub(LeasedInput::Broadcast(PeerMessage::Routes(message)));
         }
+        if !self.catalog_changes.is_empty() {
+            let (changes, after) =
+                (std::mem::take(&mut self.catalog_changes), self.catalog_version);
+            self.catalog_version += changes.len() as u64;
+            let message = RouteMessage::Catalog(after, CatalogUpdate::Changes(changes));
+            cx.tell_hub(LeasedInput::Broadcast(PeerMessage::Routes(message)));
+        }
         while let Some((to, mut notices)) = self.notices.pop_first() {
             cx.send(to, self.shard, ShardTraffic::FromLeader(self.term, notices.finish()));
         }
@@ -185,5 +201,9 @@ impl NoticeSink for Sink<'_> {
         if let Some(leader) = &mut self.leader {
             leader.updates.push(change.into());
         }
+    }
+
+    fn catalog(&mut self, change: &CatalogChange) {
+        self.leader.iter_mut().for_each(|leader| leader.catalog_changes.push(change.clone()));
     }
 }

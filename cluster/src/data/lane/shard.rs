@@ -137,6 +137,9 @@ impl Shard {
             routes.extend(demand.map(|demand| (route, demand)));
         });
         cx.tell_hub(LeasedInput::ShardRoutes(id, replica.route_version(), routes));
+        if let Some(whole) = replica.catalog() {
+            cx.tell_hub(LeasedInput::Catalog(replica.catalog_version(), whole));
+        }
         self.leader = Some(LeaderState::new(replica, incarnation, term, self.last_token));
         cx.view.peers.keys().for_each(|peer| cx.send(*peer, id, ShardTraffic::NewLeader(term)));
         self.client.follow(incarnation, term, &mut cx.lane.outgoing);

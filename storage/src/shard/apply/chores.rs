@@ -196,7 +196,9 @@ pub(super) fn end_session(
     if !return_jobs(shard, id, true, slice, effects)? {
         return Ok(false);
     }
-    let Some(Session { subscriptions, inflight, .. }) = shard.sessions.remove(id) else {
+    let Some(Session { subscriptions, inflight, .. }) =
+        shard.sessions.remove(&mut shard.context, id)
+    else {
         return Ok(true);
     };
     let context = &mut shard.context;

@@ -96,6 +96,7 @@ pub(crate) fn apply_command(
             timers.into_iter().try_for_each(|timer| expire_timer(shard, timer, effects))?;
             run_chores(shard, effects)?;
             shard.delayed.release(&mut shard.context)?;
+            shard.directory.tick(&mut shard.context, effects)?;
         }
         Command::ShardMessages(seq, messages) => {
             if shard.context.outbox.accept(seq) {
@@ -114,6 +115,7 @@ pub(crate) fn apply_command(
             let policies = shard.backlogs.settings.declare(*declarer, *declaration, quota);
             shard.backlogs.set_policies(&mut shard.context, policies)?;
         }
+        Command::Administer(order) => shard.directory.apply(&mut shard.context, *order, effects)?,
         Command::DeleteBacklog(id) => shard.backlogs.delete(&mut shard.context, id)?,
     }
     Ok(())

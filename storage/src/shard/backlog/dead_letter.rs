@@ -1,6 +1,7 @@
 //! The form in which dead letters are listed for the operator, and in which they are published.
 
 use keelmq_protocol::Grant;
+use keelmq_protocol::{TENANT_PREFIX, split_tenant_group};
 use serde::{Deserialize, Serialize};
 
 use super::stream::with_properties;
@@ -44,7 +45,11 @@ pub(super) fn published_dead_letter(
     // If no member may read a message, the readers of the dead letters may not be allowed to
     // either.
     let prefix = prefix.filter(|_| header.cause != DropCause::Blocked)?;
-    let topic = [prefix.as_bytes(), b"/", parts.topic].concat();
+    // A tenant's group has only that tenant's messages, and its dead letters stay there.
+    let (tenant, group) = split_tenant_group(group);
+    let namespace_len = tenant.map_or(0, |tenant| TENANT_PREFIX.len() + tenant.len() + 1);
+    let (namespace, local) = parts.topic.split_at_checked(namespace_len)?;
+    let topic = [namespace, prefix.as_bytes(), b"/", local].concat();
     u16::try_from(topic.len()).ok()?;
     let properties = [
         ("dead-letter-reason", header.cause.name()),

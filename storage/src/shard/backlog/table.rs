@@ -321,6 +321,7 @@ impl Backlogs {
 
     pub(crate) fn insert(&mut self, context: &mut ShardContext, id: QueueId, backlog: Backlog) {
         context.queues.largest.resize(id, 0, backlog.queue.all.bytes);
+        count_for_tenant(context, &backlog.name, 0, backlog.queue.all.bytes);
         self.by_name.insert(backlog.name.clone(), id);
         self.by_id.insert(id, backlog);
     }
@@ -333,6 +334,7 @@ impl Backlogs {
         if let Some(state) = backlog.state {
             state.end(context.key_of(id), |key| context.tables.delete(Family::Inflight, key));
         }
+        count_for_tenant(context, &backlog.name, backlog.queue.all.bytes, 0);
         context.queues.abandon(backlog.queue, &mut context.tables);
     }
 
@@ -348,7 +350,8 @@ impl Backlogs {
         edit: impl FnOnce(&mut Role, &mut BacklogContext<'_>) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
         let (key, mut failures) = (context.key_of(id), Vec::new());
-        let Some(Backlog { state: Some(state), queue, dirty, .. }) = self.by_id.get_mut(&id) else {
+        let Some(Backlog { name, state: Some(state), queue, dirty, .. }) = self.by_id.get_mut(&id)
+        else {
             return Ok(());
         };
         context.queues.mark_dirty(id, dirty);
@@ -366,6 +369,15 @@ impl Backlogs {
         };
         edit(&mut state.role, &mut cx)?;
         context.queues.largest.resize(id, bytes_before, queue.all.bytes);
+        count_for_tenant(context, name, bytes_before, queue.all.bytes);
         failures.into_iter().try_for_each(|failure| self.give_up(context, id, failure))
+    }
+}
+
+#[inline]
+fn count_for_tenant(context: &mut ShardContext, name: &BacklogName, before: u64, after: u64) {
+    if let Some(tenant) = name.tenant().filter(|_| before != after) {
+        let place = context.tenants.place(tenant);
+        context.tenants.resize_queue(place, before, after);
     }
 }

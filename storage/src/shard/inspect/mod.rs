@@ -56,6 +56,14 @@ pub(crate) fn inspect(
             let (found, next) = shard.delayed.report(&shard.context, from, limit, max_payload)?;
             Finding::Delayed(found, next)
         }
+        Inspection::Directory(question) => {
+            Finding::Directory(shard.directory.answer(question, &shard.context.tables)?)
+        }
+        Inspection::IsConnected(client_id) => {
+            let session = shard.sessions.find(&client_id);
+            Finding::IsConnected(session.is_some_and(|(_, it)| it.record.holder().is_some()))
+        }
+        Inspection::Tenants => Finding::Tenants(shard.context.tenants.current()),
         Inspection::Bridges(prefix) => Finding::Bridges(report_bridges(shard, &prefix, now)?),
         Inspection::BridgeDeadLetters(peek) => {
             Finding::BridgeDeadLetters(report_bridge_dead_letters(shard, &peek, now)?)

@@ -21,6 +21,7 @@ use crate::shard::effects::Effects;
 use crate::shard::queue::{Entry, HandOutLimit, Queue};
 use crate::shard::slice::{EVICTION_UNITS, KEY_UNITS, Slice};
 use crate::shard::tables::Tables;
+use crate::shard::tenants::Place;
 use crate::time::Timestamp;
 
 #[derive(Debug)]
@@ -47,6 +48,8 @@ pub(crate) struct Inflight {
     pub(crate) dirty: bool,
     /// Whether it is among [`Chores::cut_off`](super::Chores::cut_off).
     pub(crate) is_cut_off: bool,
+    /// Where it is counted, if it is a tenant's.
+    pub(crate) tenant: Option<Place>,
 }
 
 /// The state of a session that is, or has been, a member of a group or a stream.

@@ -5,7 +5,7 @@ use std::ops::{Bound, Index};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use keelmq_protocol::{PacketId, Position};
+use keelmq_protocol::{PacketId, Position, split_tenant};
 
 use super::chores::Chores;
 use super::context::SessionContext;
@@ -90,6 +90,9 @@ impl Sessions {
         self.counts.count_queue(before, -1);
         self.counts.count_queue(after, 1);
         context.queues.largest.resize(id, before.bytes, after.bytes);
+        if let Some(tenant) = session.inflight.tenant {
+            context.tenants.resize_queue(tenant, before.bytes, after.bytes);
+        }
         Ok(())
     }
 
@@ -100,12 +103,16 @@ impl Sessions {
         id: QueueId,
         edit: impl FnOnce(&mut Record, &mut Tables) -> T,
     ) -> Option<T> {
-        let record = &mut self.by_id.get_mut(&id)?.record;
+        let Session { record, inflight, .. } = &mut **self.by_id.get_mut(&id)?;
+        let was_persistent = record.persistent;
         self.deadlines.remove(id, record);
         self.counts.count_record(record, -1);
         let result = edit(record, &mut context.tables);
         self.counts.count_record(record, 1);
         self.deadlines.insert(id, record);
+        if let Some(tenant) = inflight.tenant.filter(|_| record.persistent != was_persistent) {
+            context.tenants.count_session(tenant, if was_persistent { -1 } else { 1 });
+        }
         record.save(id, &mut context.tables);
         Some(result)
     }
@@ -136,17 +143,26 @@ impl Sessions {
         self.timed.extend(inflight.consumer.is_some().then_some(id));
         self.deadlines.insert(id, &record);
         self.counts.count_record(&record, 1);
+        inflight.tenant = split_tenant(&record.client_id).0.map(|it| context.tenants.place(it));
+        if let Some(tenant) = inflight.tenant {
+            context.tenants.count_session(tenant, record.persistent.into());
+            context.tenants.resize_queue(tenant, 0, inflight.queue.all.bytes);
+        }
         let session = Session { record, subscriptions: Default::default(), inflight };
         self.by_id.insert(id, Box::new(session));
     }
 
-    pub(crate) fn remove(&mut self, id: QueueId) -> Option<Session> {
+    pub(crate) fn remove(&mut self, context: &mut ShardContext, id: QueueId) -> Option<Session> {
         let session = self.by_id.remove(&id)?;
         self.by_client_id.remove(&session.record.client_id);
         self.deadlines.remove(id, &session.record);
         self.chores.remove(id);
         self.counts.count_queue(session.inflight.queue.all, -1);
         self.counts.count_record(&session.record, -1);
+        if let Some(tenant) = session.inflight.tenant {
+            context.tenants.count_session(tenant, -i64::from(session.record.persistent));
+            context.tenants.resize_queue(tenant, session.inflight.queue.all.bytes, 0);
+        }
         Some(*session)
     }
 

@@ -126,11 +126,19 @@ impl Tables {
     pub(crate) fn scan_all(
         &self,
         family: Family,
+        visit: impl FnMut(&[u8], &[u8]) -> Result<(), StoreError>,
+    ) -> Result<(), StoreError> {
+        self.scan_range(family, (self.key(&[], &[]), format::end_of(self.shard)), visit)
+    }
+
+    /// Shows `visit` every key in `from..until`.
+    pub(crate) fn scan_range(
+        &self,
+        family: Family,
+        (from, until): (Vec<u8>, Vec<u8>),
         mut visit: impl FnMut(&[u8], &[u8]) -> Result<(), StoreError>,
     ) -> Result<(), StoreError> {
-        self.scan(family, &self.key(&[], &[]), &format::end_of(self.shard), |key, value| {
-            visit(key, value).map(|()| Scan::Next)
-        })
+        self.scan(family, &from, &until, |key, value| visit(key, value).map(|()| Scan::Next))
     }
 
     /// Moves the changes to `batch`.

@@ -1,0 +1,179 @@
+//! The part of the directory that every node keeps in memory: roles, tenants, bans, and the latest
+//! changes to users.
+//!
+//! A login copies its user's roles, together with the catalog's version. The session stores that copy.
+//! The latest changes then say what has become of it, so no node has to read a user from disk in order
+//! to judge a message.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+use super::{Ban, BanKind, Name, Role, Standing, Tenant};
+
+/// The latest change is kept for this many users.
+const CHANGED_USERS: usize = 32 << 10;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Catalog {
+    pub(crate) marks: Marks,
+    roles: BTreeMap<Name, Arc<Role>>,
+    tenants: BTreeMap<Name, Tenant>,
+    /// By [`BanKind`].
+    bans: [BTreeMap<Name, Ban>; BanKind::ALL.len()],
+    /// The values of the bans of addresses, after the length of their prefix.
+    ranges: BTreeSet<(u8, IpAddr)>,
+    changed_users: BTreeMap<Name, UserChange>,
+    /// The same users, by the version of their change.
+    changed_at: BTreeMap<u64, Name>,
+}
+
+/// Versions of the catalog.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Marks {
+    /// It counts the changes.
+    pub(crate) version: u64,
+    /// The last change to a user that is no longer kept, and the last such change of rights.
+    forgotten: u64,
+    rights_forgotten: u64,
+}
+
+/// The latest change to a user. Making a new one is no change, since it concerns no login.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserChange {
+    pub version: u64,
+    /// The version at which its roles or its tenant last changed, or 0.
+    pub(crate) rights_version: u64,
+    /// `None` if it is deleted.
+    pub standing: Option<Standing>,
+}
+
+/// Each makes the next version. `None` removes.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum CatalogChange {
+    Role(Name, Option<Arc<Role>>),
+    Tenant(Name, Option<Tenant>),
+    Ban(BanKind, Name, Option<Ban>),
+    User(Name, UserChange),
+}
+
+/// What brings a node's catalog up to date.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum CatalogUpdate {
+    /// Those that follow the version which the node has.
+    Changes(Vec<CatalogChange>),
+    Whole(Box<Catalog>),
+}
+
+impl Catalog {
+    pub fn version(&self) -> u64 {
+        self.marks.version
+    }
+
+    pub fn roles(&self) -> &BTreeMap<Name, Arc<Role>> {
+        &self.roles
+    }
+
+    pub fn tenants(&self) -> &BTreeMap<Name, Tenant> {
+        &self.tenants
+    }
+
+    pub fn bans(&self, kind: BanKind) -> &BTreeMap<Name, Ban> {
+        &self.bans[kind as usize]
+    }
+
+    /// Looks once for each length of prefix that a ban has.
+    pub fn bans_address(&self, address: IpAddr) -> bool {
+        let (address, lowest) = (address.to_canonical(), IpAddr::from([0; 4]));
+        let next_length = |from: u8| self.ranges.range((from, lowest)..).next().map(|it| it.0);
+        std::iter::successors(next_length(0), |length| next_length(length + 1)).any(|length| {
+            IpNet::new(address, length)
+                .is_ok_and(|it| self.ranges.contains(&(length, it.network())))
+        })
+    }
+
+    /// The latest change to `user`, if it has come after the version `as_of`.
+    pub fn change_since(&self, user: &str, as_of: u64) -> Option<&UserChange> {
+        self.changed_users.get(user).filter(|change| change.version > as_of)
+    }
+
+    /// The same for all users, in the order of the changes.
+    pub fn changes_since(&self, as_of: u64) -> impl Iterator<Item = (&Name, &UserChange)> {
+        self.changed_at
+            .range(as_of + 1..)
+            .filter_map(|(_, it)| self.changed_users.get_key_value(it))
+    }
+
+    /// Whether [`Self::change_since`] knows of every change after `as_of`.
+    pub fn remembers_since(&self, as_of: u64) -> bool {
+        self.marks.forgotten <= as_of
+    }
+
+    /// The same for the changes of roles and tenants.
+    pub fn remembers_rights_since(&self, as_of: u64) -> bool {
+        self.marks.rights_forgotten <= as_of
+    }
+
+    /// Returns the user whose change has been forgotten to make room.
+    pub fn apply(&mut self, change: CatalogChange) -> Option<Name> {
+        self.marks.version += 1;
+        self.insert(change);
+        if self.changed_users.len() <= CHANGED_USERS {
+            return None;
+        }
+        let (version, user) = self.changed_at.pop_first()?;
+        let rights_version = self.changed_users.remove(&user)?.rights_version;
+        self.marks.forgotten = version;
+        self.marks.rights_forgotten = self.marks.rights_forgotten.max(rights_version);
+        Some(user)
+    }
+
+    /// Takes a stored record back in, without making a version.
+    pub(crate) fn insert(&mut self, change: CatalogChange) {
+        match change {
+            CatalogChange::Role(name, role) => set(&mut self.roles, name, role),
+            CatalogChange::Tenant(name, tenant) => set(&mut self.tenants, name, tenant),
+            CatalogChange::Ban(kind, value, ban) => {
+                if let (BanKind::Address, Ok(range)) = (kind, value.parse::<IpNet>()) {
+                    let range = (range.prefix_len(), range.network());
+                    self.ranges.remove(&range);
+                    self.ranges.extend(ban.is_some().then_some(range));
+                }
+                set(&mut self.bans[kind as usize], value, ban);
+            }
+            CatalogChange::User(name, change) => {
+                self.changed_at.insert(change.version, name.clone());
+                if let Some(earlier) = self.changed_users.insert(name, change) {
+                    self.changed_at.remove(&earlier.version);
+                }
+            }
+        }
+    }
+
+    /// How many roles, tenants and bans it has.
+    pub(crate) fn records(&self) -> u64 {
+        (self.roles.len() + self.tenants.len() + self.ban_count()) as u64
+    }
+
+    pub fn ban_count(&self) -> usize {
+        self.bans.iter().map(BTreeMap::len).sum()
+    }
+
+    /// After a repair, when any change to a user may be missing. Stored sessions may even know of a
+    /// later version than the last that is left, so this makes one that none can have reached.
+    pub(crate) fn forget_all(&mut self) {
+        const LEAP: u64 = 1 << 40;
+        let version = self.marks.version + LEAP;
+        self.marks = Marks { version, forgotten: version, rights_forgotten: version };
+    }
+}
+
+fn set<T>(map: &mut BTreeMap<Name, T>, name: Name, value: Option<T>) {
+    match value {
+        Some(value) => map.insert(name, value),
+        None => map.remove(&name),
+    };
+}

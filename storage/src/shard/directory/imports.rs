@@ -1,0 +1,275 @@
+//! Adds many users and roles, all or none.
+//!
+//! Their rows are checked and staged under keys of their own. One command then commits the import,
+//! and `Tick`s merge the rows into the directory, whatever happens to the caller or the leader.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::orders::Halt;
+use super::records::Records;
+use super::trail::Deed;
+use super::{DirectoryContext, keys, rules};
+use crate::directory::RefusalKind::{Conflict, Invalid};
+use crate::directory::{
+    Actor, CatalogChange, Change, Effect, ImportId, ImportStep, Name, Refusal, Row, User,
+};
+use crate::disk::{Family, Scan, key_after};
+use crate::error::StoreError;
+use crate::format::{decode, encode};
+use crate::shard::tables::Tables;
+use crate::time::Timestamp;
+
+/// An import whose caller has gone is discarded after this.
+const STEP_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// A `Tick` merges this many rows in about 2 ms.
+const ROWS_PER_TICK: usize = 256;
+
+/// How many imports the operator, or one tenant, may have at once. That leaves room for a new
+/// attempt beside one that is waiting to be discarded.
+const IMPORTS_PER_ACTOR: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Imports(pub(super) BTreeMap<ImportId, Import>);
+
+/// The order of fields and variants is part of the stored format.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Import {
+    /// That of the token which has begun it.
+    tenant: Option<Name>,
+    replaces: bool,
+    /// The rows that are staged.
+    users: Staged,
+    roles: Staged,
+    phase: Phase,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+struct Staged {
+    all: u64,
+    new: u64,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+enum Phase {
+    /// Until when the next step may come.
+    Staging(Timestamp),
+    /// With the first key that has not been read. A scan from the start would have to pass over all
+    /// that it has deleted.
+    Merging(Vec<u8>),
+    Discarding(Vec<u8>),
+}
+
+impl Imports {
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Timestamp> {
+        let deadline = |import: &Import| match import.phase {
+            Phase::Staging(deadline) => deadline,
+            Phase::Merging(_) | Phase::Discarding(_) => Timestamp::default(),
+        };
+        self.0.values().map(deadline).min()
+    }
+
+    /// Only a commit is a deed.
+    pub(super) fn take_step(
+        &mut self,
+        id: ImportId,
+        step: ImportStep,
+        actor: &Actor,
+        records: &Records,
+        cx: &mut DirectoryContext<'_>,
+    ) -> Result<Option<Deed>, Halt> {
+        let (phase, first_key) =
+            (Phase::Staging(cx.now.after(STEP_TIMEOUT)), keys::staged_range(id).0);
+        if let (ImportStep::Begin { replaces }, None) = (&step, self.0.get(&id)) {
+            let running = self.0.values().filter(|it| it.tenant == actor.tenant).count();
+            rules::check_room(running, IMPORTS_PER_ACTOR, "imports at once")?;
+            let (tenant, users, roles) =
+                (actor.tenant.clone(), Staged::default(), Staged::default());
+            self.0.insert(id, Import { tenant, replaces: *replaces, users, roles, phase });
+            return Ok(None);
+        }
+        let is_open =
+            |it: &&mut Import| matches!(it.phase, Phase::Staging(_)) && it.tenant == actor.tenant;
+        let gone = || Conflict.because("the import has been given up, after a minute without rows");
+        let import = self.0.get_mut(&id).filter(is_open).ok_or_else(gone)?;
+        import.phase = Phase::Discarding(first_key.clone());
+        match step {
+            ImportStep::Begin { .. } | ImportStep::Abort => Ok(None),
+            ImportStep::Stage(rows) => {
+                for (number, row) in rows {
+                    import.stage(id, row, actor, records, cx.tables).map_err(
+                        |halt| match halt {
+                            Halt::Refused(it) => Refusal { row: Some(number), ..it }.into(),
+                            failed => failed,
+                        },
+                    )?;
+                }
+                import.phase = phase;
+                Ok(None)
+            }
+            ImportStep::Commit(rows) if rows != import.users.all + import.roles.all => {
+                Err(Conflict.because("some rows of the import have not been stored").into())
+            }
+            ImportStep::Commit(_) => {
+                import.phase = Phase::Merging(first_key);
+                Ok(Some(import.deed()))
+            }
+        }
+    }
+
+    /// Does the next slice of the first import that has one.
+    pub(super) fn advance(
+        &mut self,
+        records: &mut Records,
+        cx: &mut DirectoryContext<'_>,
+    ) -> Result<(), StoreError> {
+        for (id, import) in &mut self.0 {
+            if matches!(import.phase, Phase::Staging(deadline) if deadline <= cx.now) {
+                import.phase = Phase::Discarding(keys::staged_range(*id).0);
+            }
+        }
+        let next = self.0.iter_mut().find_map(|(id, import)| match &mut import.phase {
+            Phase::Staging(_) => None,
+            Phase::Merging(from) => Some((*id, from, true)),
+            Phase::Discarding(from) => Some((*id, from, false)),
+        });
+        let Some((id, from, is_merging)) = next else { return Ok(()) };
+        let mut rows = Vec::new();
+        cx.tables.scan(Family::Directory, from, &keys::staged_range(id).1, |key, value| {
+            rows.push((key.to_vec(), decode::<Row>(Family::Directory, value)?));
+            Ok(if rows.len() < ROWS_PER_TICK { Scan::Next } else { Scan::Stop })
+        })?;
+        match rows.get(ROWS_PER_TICK - 1) {
+            Some((last, _)) => *from = key_after(last),
+            None => _ = self.0.remove(&id),
+        }
+        for (key, row) in rows {
+            cx.tables.delete(Family::Directory, key);
+            if is_merging {
+                merge(row, records, cx)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// An order comes after the imports that are committed, so the row that it concerns is merged
+    /// first. Otherwise a user that has been deleted could come back.
+    pub(super) fn merge_ahead(
+        &self,
+        change: &Change,
+        records: &mut Records,
+        cx: &mut DirectoryContext<'_>,
+    ) -> Result<(), StoreError> {
+        for (id, _) in self.0.iter().filter(|(_, it)| matches!(it.phase, Phase::Merging(_))) {
+            let key = match change {
+                Change::PutUser(name, ..) | Change::DeleteUser(name) => {
+                    keys::staged_user(*id, name)
+                }
+                Change::PutRole(name, _) | Change::DeleteRole(name) => keys::staged_role(*id, name),
+                _ => continue,
+            };
+            if let Some(row) = cx.tables.load(Family::Directory, &key)? {
+                cx.tables.delete(Family::Directory, key);
+                merge(row, records, cx)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Import {
+    fn stage(
+        &mut self,
+        id: ImportId,
+        mut row: Row,
+        actor: &Actor,
+        records: &Records,
+        tables: &mut Tables,
+    ) -> Result<(), Halt> {
+        let key = keys::staged_row(id, &row);
+        let (what, name, exists, staged) = match &mut row {
+            Row::Role(name, role) => {
+                rules::check_role(records, actor, (name, role), self.roles.new as usize)?;
+                ("role", &*name, records.catalog.roles().contains_key(name), &mut self.roles)
+            }
+            Row::User(name, user) => {
+                let exists = self.check_user(id, (name, user), actor, records, tables)?;
+                ("user", &*name, exists, &mut self.users)
+            }
+        };
+        if tables.get(Family::Directory, &key)?.is_some() {
+            return Err(Invalid.because(format!("the {what} {name:?} is there twice")).into());
+        }
+        if exists && !self.replaces {
+            return Err(Conflict.because(format!("the {what} {name:?} exists already")).into());
+        }
+        *staged = Staged { all: staged.all + 1, new: staged.new + u64::from(!exists) };
+        tables.put(Family::Directory, key, encode(&row));
+        Ok(())
+    }
+
+    /// Returns whether the user exists.
+    fn check_user(
+        &self,
+        id: ImportId,
+        (name, user): (&str, &mut User),
+        actor: &Actor,
+        records: &Records,
+        tables: &Tables,
+    ) -> Result<bool, Halt> {
+        let old = Records::user(name, tables)?;
+        rules::check_name(actor, name, old.as_ref().map(|it| it.tenant.as_ref()))?;
+        user.tenant = user.tenant.take().or_else(|| old.as_ref()?.tenant.clone());
+        (user.roles, user.previous_password) = (rules::distinct(&user.roles), None);
+        rules::confine(actor, &mut user.tenant)?;
+        for given in rules::given_roles(old.as_ref(), user) {
+            let staged = match self.roles.all {
+                0 => None,
+                _ => tables.load(Family::Directory, &keys::staged_role(id, given))?,
+            };
+            let role = match &staged {
+                Some(Row::Role(_, role)) => Some(role),
+                _ => records.catalog.roles().get(given).map(|it| &**it),
+            };
+            rules::check_given(actor, user, (given, role))?;
+        }
+        if old.is_none() {
+            rules::check_user_quota(records, actor, self.users.new)?;
+        }
+        Ok(old.is_some())
+    }
+
+    fn deed(&self) -> Deed {
+        let count = |Staged { all, new }| format!("{new} new, {} replaced", all - new);
+        Deed {
+            effect: Effect::Created,
+            tenant: self.tenant.clone(),
+            action: "user.import".into(),
+            target: format!("{} users", self.users.all),
+            detail: format!("users: {}; roles: {}", count(self.users), count(self.roles)),
+        }
+    }
+}
+
+fn merge(row: Row, records: &mut Records, cx: &mut DirectoryContext<'_>) -> Result<(), StoreError> {
+    match row {
+        Row::Role(name, role) => {
+            records.change(CatalogChange::Role(name, Some(Arc::new(role))), cx)
+        }
+        Row::User(name, mut user) => {
+            let old = Records::user(&name, cx.tables)?;
+            let is_kept = |old: &&User| user.password.is_none() || user.password == old.password;
+            if let Some(old) = old.as_ref().filter(is_kept) {
+                user.password.clone_from(&old.password);
+                user.previous_password.clone_from(&old.previous_password);
+            }
+            records.set_user(&name, (old.as_ref(), Some(&user)), cx);
+        }
+    }
+    Ok(())
+}

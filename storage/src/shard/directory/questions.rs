@@ -1,0 +1,94 @@
+//! Answers questions about the directory.
+
+use super::Directory;
+use super::keys::{self, HEAD_LEN};
+use super::records::Records;
+use crate::directory::{
+    Answer, AuditEntry, Lookup, Name, Question, SHARD, User, UserPage, UserQuery,
+};
+use crate::disk::{Family, Scan, key_after};
+use crate::error::StoreError;
+use crate::format::decode;
+use crate::shard::tables::Tables;
+
+/// How many users or audit entries one question looks at.
+const KEYS_PER_QUESTION: usize = 4096;
+
+impl Directory {
+    pub(crate) fn answer(&self, question: Question, tables: &Tables) -> Result<Answer, StoreError> {
+        Ok(match question {
+            Question::User(name) => {
+                let user = Records::user(&name, tables)?;
+                let sample = if user.is_none() { sample(&name, tables)? } else { None };
+                Answer::User(Lookup { user, as_of: self.catalog().version(), sample })
+            }
+            Question::Users(query) => Answer::Users(find_users(&query, tables)?),
+            Question::Counts => Answer::Counts(self.records.counts.clone()),
+            Question::Audit { before, tenant, limit } => {
+                find_entries(before, tenant, limit, tables)?
+            }
+            Question::Outcome(id) => {
+                let found = self.outcomes.iter().rfind(|(known, _)| *known == id);
+                Answer::Outcome(found.map(|(_, outcome)| outcome.clone()))
+            }
+            Question::IsImporting(id) => Answer::IsImporting(self.imports.0.contains_key(&id)),
+        })
+    }
+}
+
+/// The hash of the user after `name`, or else of the first.
+fn sample(name: &str, tables: &Tables) -> Result<Option<Box<str>>, StoreError> {
+    let ((first, until), mut found) = (keys::range(SHARD, keys::USER), None::<User>);
+    for from in [keys::user(name), first] {
+        tables.scan(Family::Directory, &from, &until, |_, value| {
+            found = Some(decode(Family::Directory, value)?);
+            Ok(Scan::Stop)
+        })?;
+        if found.is_some() {
+            break;
+        }
+    }
+    Ok(found.and_then(|user| user.password))
+}
+
+fn find_users(query: &UserQuery, tables: &Tables) -> Result<UserPage, StoreError> {
+    let (first, mut page, mut seen) = (keys::user(&query.prefix), UserPage::default(), 0);
+    // No UTF-8 text has this byte.
+    let until = [&first[..], &[0xff]].concat();
+    let after = query.after.as_deref().map(|name| key_after(&keys::user(name)));
+    let from = after.unwrap_or_default().clamp(first, until.clone());
+    tables.scan(Family::Directory, &from, &until, |key, value| {
+        let name = Name::from(String::from_utf8_lossy(&key[HEAD_LEN..]));
+        let user: User = decode(Family::Directory, value)?;
+        if (query.tenant.is_none() || query.tenant == user.tenant)
+            && query.role.as_ref().is_none_or(|role| user.roles.contains(role))
+        {
+            page.users.push((name.clone(), user));
+        }
+        seen += 1;
+        page.rest = (page.users.len() >= query.limit || seen == KEYS_PER_QUESTION).then_some(name);
+        Ok(if page.rest.is_some() { Scan::Stop } else { Scan::Next })
+    })?;
+    Ok(page)
+}
+
+fn find_entries(
+    before: u64,
+    tenant: Option<Name>,
+    limit: usize,
+    tables: &Tables,
+) -> Result<Answer, StoreError> {
+    let (from, until) = (key_after(&keys::audit(before)), keys::range(SHARD, keys::AUDIT).1);
+    let (mut entries, mut rest, mut seen) = (Vec::new(), None, 0);
+    tables.scan(Family::Directory, &from, &until, |_, value| {
+        let entry: AuditEntry = decode(Family::Directory, value)?;
+        let number = entry.number;
+        if tenant.is_none() || tenant == entry.tenant {
+            entries.push(entry);
+        }
+        seen += 1;
+        rest = (entries.len() >= limit || seen == KEYS_PER_QUESTION).then_some(number);
+        Ok(if rest.is_some() { Scan::Stop } else { Scan::Next })
+    })?;
+    Ok(Answer::Audit(entries, rest))
+}
