@@ -34,6 +34,8 @@ mod socket_file;
 mod socket_limit;
 mod sys_topics;
 mod transport;
+#[doc(hidden)]
+pub mod user_list;
 mod worker;
 
 pub use auth::{PasswordFile, PasswordScheme};

@@ -32,6 +32,7 @@ mod verifier;
 use keelmq_session::access::rule;
 
 pub use self::checks::logins_waiting;
+pub use self::hash::Hash;
 pub use self::hashers::HASHERS;
 pub use self::password_file::{PasswordFile, PasswordScheme};
 pub use self::policy::AuthPolicy;

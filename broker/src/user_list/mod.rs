@@ -1,0 +1,3 @@
+//! Files that list users, as rows for the directory.
+
+pub mod dynamic_security;
