@@ -14,6 +14,7 @@
 mod addresses;
 mod admin;
 pub mod api;
+mod audit;
 mod auth;
 mod bridge;
 mod broker;
@@ -21,6 +22,7 @@ mod check;
 mod cluster;
 pub mod config;
 mod declaration;
+mod directory_limits;
 mod error;
 mod listener;
 mod machine_memory;

@@ -4,12 +4,14 @@ use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use futures_channel::oneshot;
+use keelmq_storage::directory::Actor;
 use keelmq_storage::request::Request;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::admin::Tokens;
+use crate::audit;
 use crate::auth::AuthPolicy;
 use crate::bridge::{BridgeSupervisor, LoadedBridge};
 use crate::cluster::ConfigComparison;
@@ -66,6 +68,9 @@ impl Reloadable {
         *accepting = dispatcher.listen(sockets, &config.limits);
         ports.announce(known);
         *known = ports;
+        let actor = Actor { node: self.node.name.clone(), ..Actor::default() };
+        let deed = ["config.reload".into(), self.node.name.clone(), String::new()];
+        audit::record(self.node.clone(), actor, deed);
         Ok(Reloaded { needs_restart })
     }
 

@@ -116,7 +116,10 @@ impl NodeHost for Shared {
     }
 
     fn tenant_loads(&self, which: Loads) -> Vec<(Name, TenantLoad)> {
-        self.tenants.loads(which)
+        match which {
+            Loads::All => self.tenants.here(),
+            Loads::Changed => self.tenants.take_changed(),
+        }
     }
 
     fn set_tenant_loads(&self, node: Incarnation, loads: Vec<(Name, TenantLoad)>, now: Uptime) {

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
+use axum::Json;
 use axum::extract::State;
-use axum::{Extension, Json};
 use utoipa_axum::routes;
 
+use super::caller::{Bearer, Caller};
 use super::openapi::Routes;
-use super::token::Role;
 use crate::api::About;
 use crate::node::Node;
 
@@ -18,11 +18,13 @@ pub fn routes() -> Routes {
 /// The node that answers, and what the token may do
 #[utoipa::path(get, path = "/about", tag = "status",
     responses((status = OK, description = "The node", body = About)))]
-async fn get_about(State(node): State<Arc<Node>>, Extension(role): Extension<Role>) -> Json<About> {
+async fn get_about(State(node): State<Arc<Node>>, caller: Caller) -> Json<About> {
     Json(About {
         node: node.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
-        read_only: role == Role::ReadOnly,
+        read_only: caller.bearer == Bearer::ReadOnly,
         clustered: node.cluster.is_some(),
+        tenant: caller.tenant().map(|tenant| tenant.to_string()),
+        stored_users: node.config().has_stored_users(),
     })
 }

@@ -2,18 +2,20 @@
 //!
 //! Each resource has a file with its handlers and a `routes` function, and its bodies are in
 //! [`crate::api`]. The OpenAPI document is derived from both. A GET changes nothing, and is all
-//! that the read-only token may do.
+//! that the read-only token may do. A tenant's token reaches only the routes that `router` gives it.
 
 mod about;
 mod backlog;
 mod backup;
 mod bridge_dead_letters;
 mod bridges;
+mod caller;
 mod cluster;
 mod connections;
 mod dashboard;
 mod dead_letters;
 mod delayed;
+mod directory;
 mod drops;
 mod error;
 mod health;

@@ -43,7 +43,8 @@ fn add_failures(item: &mut PathItem) {
     let body = Content::new(Some(Ref::from_schema_name("Error")));
     let failure = ResponseBuilder::new().description("A failure").content("application/json", body);
     let failure = failure.build();
-    let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.delete];
+    let operations =
+        [&mut item.get, &mut item.post, &mut item.put, &mut item.patch, &mut item.delete];
     for operation in operations.into_iter().flatten() {
         operation.responses.responses.insert("default".into(), failure.clone().into());
     }

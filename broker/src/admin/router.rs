@@ -2,28 +2,28 @@
 
 use axum::extract::State;
 use axum::http::header;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Router, middleware};
 use prometheus_client::encoding::prometheus_text;
-use tokio::sync::watch;
 
 use super::error::{self, ApiError};
 use super::metrics::Metrics;
 use super::openapi::{self, Routes};
 use super::state::AdminState;
-use super::token::{self, Tokens};
+use super::token::{self, Gate};
 use super::{
-    about, backlog, backup, bridge_dead_letters, bridges, cluster, connections, dashboard,
-    dead_letters, delayed, health, publish, queues, reload, retained, scrub, sessions, stats,
-    status, streams, tail,
+    about, backlog, backup, bridge_dead_letters, bridges, caller, cluster, connections, dashboard,
+    dead_letters, delayed, directory, health, publish, queues, reload, retained, scrub, sessions,
+    stats, status, streams, tail,
 };
 
-pub fn build(admin: AdminState, tokens: watch::Receiver<Tokens>) -> Router {
+pub fn build(admin: AdminState, gate: Gate) -> Router {
     let guarded = Router::new()
-        .nest("/api/v1", openapi::describe(resources()).fallback(error::no_route))
-        .route("/metrics", get(scrape))
-        .layer(middleware::from_fn_with_state(tokens, token::authorize));
+        .nest("/api/v1", openapi::describe(resources(&admin)).fallback(error::no_route))
+        .route("/metrics", get(scrape).route_layer(from_fn(caller::refuse_tenants)))
+        .layer(from_fn_with_state(gate, token::authorize));
     health::routes()
         .merge(dashboard::routes())
         .merge(guarded)
@@ -32,9 +32,23 @@ pub fn build(admin: AdminState, tokens: watch::Receiver<Tokens>) -> Router {
         .with_state(admin)
 }
 
-fn resources() -> Routes {
+/// A publish is a message and no administrative change, so the audit trail leaves it out.
+fn resources(admin: &AdminState) -> Routes {
+    for_operator()
+        .route_layer(from_fn(caller::refuse_tenants))
+        .merge(for_tenants_too())
+        .route_layer(from_fn_with_state(admin.clone(), directory::record_change))
+        .merge(directory::routes())
+        .merge(publish::routes().route_layer(from_fn(caller::refuse_tenants)))
+}
+
+/// Each of these handlers confines a tenant's token itself.
+fn for_tenants_too() -> Routes {
+    Routes::new().merge(about::routes())
+}
+
+fn for_operator() -> Routes {
     Routes::new()
-        .merge(about::routes())
         .merge(backlog::routes())
         .merge(backup::routes())
         .merge(bridge_dead_letters::routes())
@@ -43,7 +57,6 @@ fn resources() -> Routes {
         .merge(connections::routes())
         .merge(dead_letters::routes())
         .merge(delayed::routes())
-        .merge(publish::routes())
         .merge(queues::routes())
         .merge(reload::routes())
         .merge(retained::routes())
@@ -63,6 +76,7 @@ async fn scrape(State(admin): State<AdminState>) -> Result<impl IntoResponse, Ap
     backlog::metrics(&admin, &mut metrics).await;
     bridges::metrics(&admin.bridges.statuses, &mut metrics).await;
     queues::metrics(&admin.node, &mut metrics).await;
+    directory::metrics(&admin.node, &mut metrics).await;
     scrub::metrics(&admin.node, &mut metrics);
     cluster::metrics(&admin, &mut metrics).await;
     let text = metrics.into_text().map_err(ApiError::unavailable)?;

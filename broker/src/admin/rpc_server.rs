@@ -2,6 +2,7 @@
 
 use super::bridges::ReadBridges;
 use super::connections::{Disconnect, ListClean, ReadConnections, ReadSubscriptions};
+use super::directory::ReadTenantLoads;
 use super::reload::Reload;
 use super::scrub::AskScrub;
 use super::state::AdminState;
@@ -36,6 +37,7 @@ async fn answer(admin: &AdminState, call: &[u8]) -> Option<Vec<u8>> {
         ReadDigests::NAME => rpc::answer::<ReadDigests>(comparison, json).await,
         ReadStats::NAME => rpc::answer::<ReadStats>(node, json).await,
         ReadSubscriptions::NAME => rpc::answer::<ReadSubscriptions>(node, json).await,
+        ReadTenantLoads::NAME => rpc::answer::<ReadTenantLoads>(node, json).await,
         Reload::NAME => rpc::answer::<Reload>(admin, json).await,
         _ => None,
     }

@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 use super::seats::{Seats, Visitor};
 use super::state::AdminState;
-use super::token::Tokens;
+use super::token::{Gate, Tokens};
 use super::{health, router};
 use crate::config::Config;
 use crate::error::{Cause, Error};
@@ -59,14 +59,15 @@ pub async fn serve(mut socket: TcpListener, state: AdminState, Access { tokens, 
     if let Some(tls) = tls.clone() {
         tokio::spawn(async move { tls.watch_files().await });
     }
-    let router = router::build(state, tokens.subscribe());
+    let gate = Gate { tokens: tokens.subscribe(), node: state.node.clone() };
+    let router = router::build(state, gate.clone());
     let seats = Seats::new(max_admin_guests());
     for number in 0.. {
         let (tcp, peer) = axum::serve::Listener::accept(&mut socket).await;
         let (visitor, closed) = seats.admit(number, peer.ip()).await;
-        let (router, tokens, tls) = (router.clone(), tokens.subscribe(), tls.clone());
+        let (router, gate, tls) = (router.clone(), gate.clone(), tls.clone());
         tokio::spawn(async move {
-            let connection = Connection { peer, visitor, router, tokens };
+            let connection = Connection { peer, visitor, router, gate };
             tokio::select! {
                 // A request that has arrived is answered first.
                 biased;
@@ -85,7 +86,7 @@ struct Connection {
     peer: SocketAddr,
     visitor: Visitor,
     router: Router,
-    tokens: watch::Receiver<Tokens>,
+    gate: Gate,
 }
 
 impl Connection {
@@ -103,7 +104,7 @@ impl Connection {
     }
 
     async fn respond(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
-        let has_token = self.tokens.borrow().role(request.headers()).is_some();
+        let has_token = self.gate.bearer(request.headers()).is_some();
         if has_token && !health::is_check(request.uri().path()) {
             self.visitor.sit().await;
         }

@@ -8,9 +8,11 @@ use keelmq_storage::admin::{
     BacklogsReport, Branches, Browse, DeadLetter, DelayedReport, Extent, Finding, Inspection,
     Intervention, Listing, Peek, Queued, Rank, StoredSession,
 };
+use keelmq_storage::directory::Name;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::{DelayedId, QueueKey, ShardId};
 use keelmq_storage::request::Request;
+use keelmq_storage::tally::TenantTally;
 
 use super::error::{ApiError, await_store};
 use crate::node::Node;
@@ -75,6 +77,10 @@ pub async fn browse(node: &Node, shard: ShardId, browse: Browse) -> Result<Branc
 
 pub async fn backlogs(node: &Node, shard: ShardId) -> Result<BacklogsReport, ApiError> {
     Ok(inspect!(node, shard, Backlogs {} => found).0)
+}
+
+pub async fn tenants(node: &Node, shard: ShardId) -> Result<Vec<(Name, TenantTally)>, ApiError> {
+    Ok(inspect!(node, shard, Tenants {} => found).0)
 }
 
 pub async fn all_backlogs(node: &Node) -> Result<BacklogsReport, ApiError> {

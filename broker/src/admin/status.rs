@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
+use axum::Json;
 use axum::extract::State;
-use axum::{Extension, Json};
 use keelmq_storage::request::Request;
 use utoipa_axum::routes;
 
+use super::caller::{Bearer, Caller};
 use super::error::{ApiError, await_store};
 use super::metrics::Metrics;
 use super::openapi::Routes;
 use super::state::AdminState;
-use super::token::Role;
 use super::{drops, large_queues, stats};
 use crate::api::{Stats, Status};
 use crate::node::Node;
@@ -29,7 +29,7 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "The totals", body = Status)))]
 async fn get_status(
     State(AdminState { node, comparison, .. }): State<AdminState>,
-    Extension(role): Extension<Role>,
+    caller: Caller,
 ) -> Result<Json<Status>, ApiError> {
     let (Stats { total: live, nodes, unanswered }, differences) =
         tokio::join!(stats::gather(&node), comparison.find());
@@ -40,7 +40,7 @@ async fn get_status(
         node: node.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
         uptime_seconds: node.started.elapsed().as_secs(),
-        read_only: role == Role::ReadOnly,
+        read_only: caller.bearer == Bearer::ReadOnly,
         connections: live.connections,
         sessions: stored.sessions + live.clean_sessions,
         subscriptions: stored.subscriptions + live.clean_subscriptions,

@@ -8,6 +8,7 @@
 
 mod bridges;
 mod cluster;
+mod directory;
 mod drops;
 mod error;
 mod messages;
@@ -23,6 +24,10 @@ pub use self::bridges::{
     DeletedBridge, Resent,
 };
 pub use self::cluster::{Accepted, Cluster, Member, Replica, Shard};
+pub use self::directory::{
+    AuditEntry, AuditPage, Ban, BanPage, BanSettings, Decision, Quotas, Role, RolePage,
+    RoleSettings, Tenant, TenantPage, TenantToken, TenantUsage, User, UserPage, UserSettings,
+};
 pub use self::drops::Dropped;
 pub use self::error::ErrorBody;
 pub use self::messages::{

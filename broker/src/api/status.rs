@@ -61,6 +61,11 @@ pub struct About {
     pub read_only: bool,
     /// Whether the node's config has a `[cluster]` section.
     pub clustered: bool,
+    /// The tenant that the token is confined to.
+    pub tenant: Option<String>,
+    /// Whether stored users may log in (`auth.users`).
+    #[serde(default)]
+    pub stored_users: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, ToSchema)]

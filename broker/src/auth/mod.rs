@@ -26,6 +26,7 @@ mod refusal;
 mod rights;
 mod scram;
 mod scram_credential;
+pub mod secrets;
 mod stored;
 mod verifier;
 

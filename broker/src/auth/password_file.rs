@@ -5,9 +5,9 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use super::lines;
 use super::passwords::split_entry;
-use super::scram_credential::ScramCredential;
-use super::{hash, lines};
+use super::secrets::hash_password;
 
 /// A password file to edit. It is made if it is missing.
 ///
@@ -42,10 +42,7 @@ impl PasswordFile {
                         start with #, or start or end with a space";
             return Err(io::Error::new(ErrorKind::InvalidInput, rule));
         }
-        let hash = match scheme {
-            PasswordScheme::Argon2id => hash::argon2id(password)?,
-            PasswordScheme::Scram => ScramCredential::generate(password)?.to_string(),
-        };
+        let hash = hash_password(password, scheme)?;
         self.replace(user, Some(format!("{user}:{hash}")))
     }
 

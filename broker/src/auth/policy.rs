@@ -14,7 +14,7 @@ use super::http::LoginService;
 use super::jwt::Tokens;
 use super::passwords::Passwords;
 use super::rights::{AclRules, ClaimedTopics, Rules, claims_allow, has_claims};
-use super::rule::Names;
+use super::rule::{Names, Rule};
 use super::{decoy_secret, lines};
 use crate::config::{Config, Listener, Method, Tls};
 use crate::error::Error;
@@ -103,6 +103,26 @@ impl AuthPolicy {
     pub(super) fn scope(&self, listener: &Listener) -> Option<&Arc<Scope>> {
         let path = listener.auth.acl_file.as_ref()?;
         self.listener_acls.iter().find(|it| it.path == *path).map(|it| &it.scope)
+    }
+
+    /// Whether the listener's password file has the user, who is then no stored one there.
+    pub fn has_in_file(&self, listener: &Listener, user: &str) -> bool {
+        let files = [Method::Password, Method::Scram].map(|it| self.passwords(listener, it));
+        files.into_iter().flatten().any(|file| file.get(user).is_some())
+    }
+
+    /// Whether a client can get in there with a name that no file and no directory has.
+    pub fn takes_other_names(&self, listener: &Listener) -> bool {
+        [Method::Jwt, Method::Http].into_iter().any(|method| self.config.offers(listener, method))
+            || self.config.auth.authenticator.is_some()
+            || (listener.user_from().is_some() && !listener.certifies_stored_users())
+    }
+
+    /// The lines of the listener's ACL file that apply to a client, in the order in which they decide.
+    pub fn acl_lines(&self, listener: &Listener, names: Names<'_>) -> Option<Vec<Rule>> {
+        let acl = self.acl_of(self.scope(listener).map(|it| &**it))?;
+        let patterns = acl.patterns.iter().filter(|_| names.fit_patterns());
+        Some(acl.block(names.user).iter().chain(patterns).cloned().collect())
     }
 
     /// `None` unless the listener offers `method`.

@@ -58,18 +58,14 @@ impl AclRules {
     }
 }
 
-impl<'a> Rules<'a> {
-    #[inline]
-    pub fn allow(&self, access: Access, topic: &str) -> bool {
-        self.decide(access, topic).is_some_and(|rule| rule.permission != Permission::Deny)
-    }
-
+impl Rules<'_> {
     /// The first line that covers the topic decides.
     #[inline]
-    pub fn decide(&self, access: Access, topic: &str) -> Option<&'a Rule> {
+    pub fn allow(&self, access: Access, topic: &str) -> bool {
         let decides = |rule: &&Rule| rule.concerns(access) && rule.covers(topic, self.names);
         let pattern = || self.patterns.iter().find(decides).filter(|_| self.names.fit_patterns());
-        self.own.iter().find(decides).or_else(pattern)
+        let rule = self.own.iter().find(decides).or_else(pattern);
+        rule.is_some_and(|rule| rule.permission != Permission::Deny)
     }
 
     fn allow_some_of(&self, pattern: &str) -> bool {

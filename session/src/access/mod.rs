@@ -7,7 +7,7 @@ mod authority;
 mod node_catalog;
 pub mod roles;
 pub mod rule;
-pub(crate) mod standing;
+pub mod standing;
 
 use keelmq_protocol::{Access, TENANT_PREFIX, matches, split_tenant};
 use keelmq_storage::identity::{Identity, Principal};

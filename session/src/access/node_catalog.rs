@@ -104,7 +104,7 @@ impl CatalogView {
             Some(Some(it)) => &it.roles,
         };
         let names = Names { client_id, user: Some(user) };
-        roles::allow(self.rules_of(roles, tenant).map(Arc::as_ref), names, (access, topic))
+        roles::allow(self.rules_of(roles, tenant), names, (access, topic))
     }
 
     fn apply(&mut self, change: CatalogChange, review: &mut Review) {

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use keelmq_protocol::Access;
 use keelmq_storage::directory::{Name, Role};
+use smallvec::SmallVec;
 
 use super::TopicRules;
 use super::rule::{Names, Permission, Rule, allow_some_of};
 
 /// A role, ready to judge topics.
 pub struct RoleRules {
-    pub name: Name,
+    name: Name,
     pub(crate) role: Arc<Role>,
     denials: Box<[Rule]>,
     grants: Box<[Rule]>,
@@ -36,32 +37,36 @@ impl RoleRules {
     }
 }
 
-/// The rule that decides on a topic, with its role. If there is none, the topic is refused.
+/// All the rules that apply to a client, each with its role. The first that covers a topic decides.
 #[inline]
-pub fn decide<'a>(
-    roles: impl Iterator<Item = &'a RoleRules>,
-    names: Names<'_>,
-    (access, topic): (Access, &str),
-) -> Option<(&'a RoleRules, &'a Rule)> {
-    let mut granted = None;
-    for role in roles {
-        if let Some(denial) = role.denials.iter().find(|rule| rule.covers(topic, names)) {
-            return Some((role, denial));
-        }
-        let grants =
-            |rule: &&Rule| rule.concerns(access) && rule.covers(topic, names) && rule.suits(names);
-        granted = granted.or_else(|| Some((role, role.grants.iter().find(grants)?)));
-    }
-    granted
+pub fn in_order<'a>(
+    roles: impl Iterator<Item = &'a Arc<RoleRules>>,
+    names: Names<'a>,
+) -> impl Iterator<Item = (&'a Name, &'a Rule)> {
+    let roles = SmallVec::<[_; 4]>::from_iter(roles);
+    let denials =
+        roles.clone().into_iter().flat_map(|it| it.denials.iter().map(|rule| (&it.name, rule)));
+    let grants = roles.into_iter().flat_map(|it| it.grants.iter().map(|rule| (&it.name, rule)));
+    denials.chain(grants.filter(move |(_, rule)| rule.suits(names)))
 }
 
+/// What [`in_order`] comes to, in one pass over the roles.
 #[inline]
-pub(crate) fn allow<'a>(
-    roles: impl Iterator<Item = &'a RoleRules>,
+pub(super) fn allow<'a>(
+    roles: impl Iterator<Item = &'a Arc<RoleRules>>,
     names: Names<'_>,
-    request: (Access, &str),
+    (access, topic): (Access, &str),
 ) -> bool {
-    decide(roles, names, request).is_some_and(|(_, rule)| rule.permission != Permission::Deny)
+    let grants =
+        |rule: &Rule| rule.concerns(access) && rule.covers(topic, names) && rule.suits(names);
+    let mut is_granted = false;
+    for role in roles {
+        if role.denials.iter().any(|rule| rule.covers(topic, names)) {
+            return false;
+        }
+        is_granted = is_granted || role.grants.iter().any(grants);
+    }
+    is_granted
 }
 
 impl UserRules {
@@ -72,16 +77,11 @@ impl UserRules {
 
 impl TopicRules for UserRules {
     fn allow(&self, access: Access, topic: &str) -> bool {
-        allow(self.roles.iter().map(Arc::as_ref), self.names(), (access, topic))
+        allow(self.roles.iter(), self.names(), (access, topic))
     }
 
     fn allow_some_of(&self, pattern: &str) -> bool {
-        let denials = self.roles.iter().flat_map(|role| &role.denials);
-        let grants = self.roles.iter().flat_map(|role| &role.grants);
-        allow_some_of(
-            denials.chain(grants.filter(|it| it.suits(self.names()))),
-            self.names(),
-            pattern,
-        )
+        let rules = in_order(self.roles.iter(), self.names()).map(|(_, rule)| rule);
+        allow_some_of(rules, self.names(), pattern)
     }
 }

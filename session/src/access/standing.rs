@@ -95,7 +95,7 @@ pub(crate) fn check_address(catalog: &Catalog, address: IpAddr) -> Result<(), Vi
 }
 
 /// A name that nothing has verified counts too, since it can only get its own client refused.
-pub(crate) fn check_names(
+pub fn check_names(
     catalog: &Catalog,
     Principal { client_id, identity }: &Principal,
     claimed_user: Option<&str>,

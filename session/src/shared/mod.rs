@@ -20,7 +20,7 @@ pub(crate) use self::registry::{Holder, Refusal};
 pub use self::service::Service;
 pub use self::sys_topics::SysTopics;
 pub(crate) use self::tenants::Seat;
-pub use self::tenants::{TenantActivity, Tenants};
+pub use self::tenants::Tenants;
 use crate::access::{AccessControl, Authority, NodeCatalog};
 use crate::budget::Budgets;
 use crate::routes::SharedRoutes;

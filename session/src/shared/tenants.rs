@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam_utils::CachePadded;
 use keelmq_protocol::Namespace;
-use keelmq_storage::cluster::{Loads, TenantLoad};
+use keelmq_storage::cluster::TenantLoad;
 use keelmq_storage::directory::Name;
 use keelmq_storage::ids::Incarnation;
 
@@ -46,26 +46,14 @@ pub(crate) struct Seat {
     is_taken: bool,
 }
 
-/// What a tenant's clients do in the whole cluster, as far as this node has heard.
-pub struct TenantActivity {
-    pub tenant: Name,
-    pub here: TenantLoad,
-    pub connections_elsewhere: u64,
-}
-
 impl Tenants {
     pub(super) fn new(workers: usize) -> Self {
         Self { by_name: Mutex::default(), changed: Arc::default(), workers }
     }
 
-    /// In the order of their names.
-    pub fn activity(&self) -> Vec<TenantActivity> {
-        let describe = |(name, tenant): (&Name, &Arc<Tenant>)| TenantActivity {
-            tenant: name.clone(),
-            here: tenant.load(),
-            connections_elsewhere: tenant.connections_elsewhere(),
-        };
-        lock(&self.by_name).iter().map(describe).collect()
+    /// What each tenant's clients do on this node, in the order of their names.
+    pub fn here(&self) -> Vec<(Name, TenantLoad)> {
+        lock(&self.by_name).iter().map(|(name, tenant)| (name.clone(), tenant.load())).collect()
     }
 
     pub(crate) fn seat(&self, namespace: Namespace, worker: usize) -> Seat {
@@ -83,11 +71,9 @@ impl Tenants {
         }
     }
 
-    pub(crate) fn loads(&self, which: Loads) -> Vec<(Name, TenantLoad)> {
+    /// The same for those that have changed since the last call.
+    pub(crate) fn take_changed(&self) -> Vec<(Name, TenantLoad)> {
         let by_name = lock(&self.by_name);
-        if which == Loads::All {
-            return by_name.iter().map(|(name, tenant)| (name.clone(), tenant.load())).collect();
-        }
         let changed = std::mem::take(&mut *lock(&self.changed));
         let take = |name: Name| {
             let tenant = by_name.get(&name)?;

@@ -105,6 +105,20 @@ impl User {
     }
 }
 
+impl Quotas {
+    /// Those that are set, by name.
+    pub fn set(self) -> impl Iterator<Item = (&'static str, u64)> {
+        let all = [
+            ("max_connections", self.max_connections),
+            ("max_sessions", self.max_sessions),
+            ("max_stored_bytes", self.max_stored_bytes),
+            ("max_message_rate", self.max_message_rate),
+            ("max_users", self.max_users),
+        ];
+        all.into_iter().filter_map(|(name, max)| Some((name, max?)))
+    }
+}
+
 impl PasswordId {
     pub fn of(hash: &str) -> Self {
         Self(xxh3_64(hash.as_bytes()))

@@ -110,15 +110,7 @@ pub(super) fn describe_role(Role { publish, subscribe, deny, .. }: &Role) -> Str
 }
 
 pub(super) fn describe_quotas(quotas: Quotas) -> String {
-    let all = [
-        ("max_connections", quotas.max_connections),
-        ("max_sessions", quotas.max_sessions),
-        ("max_stored_bytes", quotas.max_stored_bytes),
-        ("max_message_rate", quotas.max_message_rate),
-        ("max_users", quotas.max_users),
-    ];
-    let set =
-        Vec::from_iter(all.iter().filter_map(|(key, max)| Some(format!("{key}: {}", (*max)?))));
+    let set = Vec::from_iter(quotas.set().map(|(name, max)| format!("{name}: {max}")));
     if set.is_empty() { "no quotas".into() } else { set.join("; ") }
 }
 
