@@ -1,5 +1,6 @@
 //! Calls the admin API of the broker that the config describes.
 
+use std::env;
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZero;
@@ -10,12 +11,13 @@ use clap::Args;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{SendRequest, handshake};
-use hyper::{Method, Request, Response, header};
+use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use keelmq::Config;
 use keelmq::api::ErrorBody;
 use keelmq::tls::Connector;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Serialize;
 use serde_json::Value;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -28,6 +30,9 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 const MAX_PAGE_ITEMS: usize = 1000;
+
+/// Names the person behind the token, for the audit trail.
+const ACTOR_HEADER: &str = "keelmq-actor";
 
 /// Each `path` follows `/api/v1/`, and its parameters must be [escaped](escape).
 pub struct AdminClient {
@@ -61,6 +66,10 @@ pub enum Error {
     Answer(#[from] Mismatch),
     #[error("{0}")]
     Refused(String),
+    #[error("{0}")]
+    NotFound(String),
+    #[error("cannot write the request: {0}")]
+    Body(#[from] serde_json::Error),
 }
 
 impl AdminClient {
@@ -89,6 +98,14 @@ impl AdminClient {
         answer.map_err(|elapsed| self.unreachable(elapsed.into()))?
     }
 
+    /// Like [`Self::get`], for something that may not exist.
+    pub async fn find<T>(&self, path: &str) -> Result<Option<Answer<T>>, Error> {
+        match self.get(path).await {
+            Err(Error::NotFound(_)) => Ok(None),
+            answer => answer.map(Some),
+        }
+    }
+
     /// Has no timeout, because a change such as a large purge can take a long time.
     pub async fn post<T>(&self, path: &str) -> Result<Answer<T>, Error> {
         self.call(Method::POST, path).await
@@ -97,6 +114,17 @@ impl AdminClient {
     /// Has no timeout, like [`Self::post`].
     pub async fn delete<T>(&self, path: &str) -> Result<Answer<T>, Error> {
         self.call(Method::DELETE, path).await
+    }
+
+    /// Sends `body` as JSON. Has no timeout, like [`Self::post`].
+    pub async fn send<T>(
+        &self,
+        method: Method,
+        path: &str,
+        body: &impl Serialize,
+    ) -> Result<Answer<T>, Error> {
+        let response = self.open(method, path, serde_json::to_string(body)?).await?;
+        self.json(response).await.map(Answer::new)
     }
 
     /// Reads as many pages of a list as `paging` asks for, and joins them into one. `path` ends in
@@ -116,23 +144,28 @@ impl AdminClient {
 
     /// Returns the body unread, for a response that is too large to hold in memory.
     pub async fn stream(&self, method: Method, path: &str) -> Result<Incoming, Error> {
-        let opened = timeout(READ_TIMEOUT, self.open(method, path)).await;
+        let opened = timeout(READ_TIMEOUT, self.open(method, path, String::new())).await;
         opened.map_err(|elapsed| self.unreachable(elapsed.into()))?
     }
 
     async fn call<T>(&self, method: Method, path: &str) -> Result<Answer<T>, Error> {
-        self.json(self.open(method, path).await?).await.map(Answer::new)
+        self.json(self.open(method, path, String::new()).await?).await.map(Answer::new)
     }
 
     /// Sends a request, and returns the body of the response if its status is a success.
-    async fn open(&self, method: Method, path: &str) -> Result<Incoming, Error> {
-        let response = self.request(method, path).await.map_err(|it| self.unreachable(it))?;
+    async fn open(&self, method: Method, path: &str, json: String) -> Result<Incoming, Error> {
+        let response = self.request(method, path, json).await.map_err(|it| self.unreachable(it))?;
         let (status, body) = (response.status(), response.into_body());
         if status.is_success() {
             return Ok(body);
         }
         let body = serde_json::from_value::<ErrorBody>(self.json(body).await?);
-        Err(Error::Refused(body.map_or_else(|_| status.as_str().into(), |body| body.error)))
+        let why = body.map_or_else(|_| status.as_str().into(), |body| body.error);
+        Err(if status == StatusCode::NOT_FOUND {
+            Error::NotFound(why)
+        } else {
+            Error::Refused(why)
+        })
     }
 
     async fn json(&self, body: Incoming) -> Result<Value, Error> {
@@ -147,14 +180,24 @@ impl AdminClient {
         Error::Unreachable { address: self.address, cause }
     }
 
-    async fn request(&self, method: Method, path: &str) -> io::Result<Response<Incoming>> {
-        let request = Request::builder()
+    async fn request(
+        &self,
+        method: Method,
+        path: &str,
+        json: String,
+    ) -> io::Result<Response<Incoming>> {
+        let mut request = Request::builder()
             .method(method)
             .uri(format!("/api/v1/{path}"))
             .header(header::HOST, self.address.to_string())
-            .header(header::AUTHORIZATION, format!("Bearer {}", self.token))
-            .body(String::new())
-            .map_err(io::Error::other)?;
+            .header(header::AUTHORIZATION, format!("Bearer {}", self.token));
+        if let Some(name) = os_user() {
+            request = request.header(ACTOR_HEADER, escape(&name));
+        }
+        if !json.is_empty() {
+            request = request.header(header::CONTENT_TYPE, "application/json");
+        }
+        let request = request.body(json).map_err(io::Error::other)?;
         let mut sender = timeout(CONNECT_TIMEOUT, self.connect()).await??;
         sender.send_request(request).await.map_err(io::Error::other)
     }
@@ -176,6 +219,23 @@ async fn http_handshake(
     let (sender, connection) = handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
     tokio::spawn(connection);
     Ok(sender)
+}
+
+/// Under `sudo`, `USER` is root whoever has typed the command.
+fn os_user() -> Option<String> {
+    let name = ["SUDO_USER", "USER"].into_iter().filter_map(env::var_os).find(|it| !it.is_empty());
+    name.map(|it| it.to_string_lossy().into())
+}
+
+/// The parameters that have a value, each followed by `&`.
+pub fn query<const N: usize>(parameters: [(&str, Option<String>); N]) -> String {
+    let pair = |(name, value): (_, Option<String>)| Some(format!("{name}={}&", escape(&value?)));
+    parameters.into_iter().filter_map(pair).collect()
+}
+
+/// The API takes whole seconds. Rounding down could turn a short time into none.
+pub fn whole_seconds(time: Duration) -> u64 {
+    time.as_secs().saturating_add(u64::from(time.subsec_nanos() > 0))
 }
 
 /// Percent-encodes `text` for use in a path or a query.

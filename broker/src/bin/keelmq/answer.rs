@@ -7,9 +7,10 @@ use std::marker::PhantomData;
 use std::mem;
 
 use keelmq::api::{
-    BacklogPage, BridgeDeadLetter, BridgeDeadLetterPage, DeadLetter, DeadLetterPage,
-    DelayedMessage, DelayedPage, Queue, QueuePage, QueuedMessage, RetainedPage, Session,
-    SessionPage, StoredMessage,
+    AuditEntry, AuditPage, BacklogPage, Ban, BanPage, BridgeDeadLetter, BridgeDeadLetterPage,
+    DeadLetter, DeadLetterPage, DelayedMessage, DelayedPage, Queue, QueuePage, QueuedMessage,
+    RetainedPage, Role, RolePage, Session, SessionPage, StoredMessage, Tenant, TenantPage, User,
+    UserPage,
 };
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -140,13 +141,18 @@ macro_rules! paged {
 }
 
 paged! {
+    AuditPage.entries: AuditEntry,
     BacklogPage.messages: QueuedMessage,
+    BanPage.bans: Ban,
     BridgeDeadLetterPage.messages: BridgeDeadLetter,
     DeadLetterPage.messages: DeadLetter,
     DelayedPage.messages: DelayedMessage,
     QueuePage.queues: Queue,
     RetainedPage.messages: StoredMessage,
+    RolePage.roles: Role,
     SessionPage.sessions: Session,
+    TenantPage.tenants: Tenant,
+    UserPage.users: User,
 }
 
 #[cfg(test)]

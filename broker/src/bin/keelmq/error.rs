@@ -33,6 +33,9 @@ pub enum Error {
     Cluster(#[from] keelmq_cluster::ClusterError),
     #[error("nothing has been changed. If the other nodes are gone for good, add --yes")]
     Unconfirmed,
+    /// The command has not sent the change, and says what it needs.
+    #[error("nothing has been changed: {0}")]
+    Declined(String),
     #[error("the options of a list go after `list`, or with no command")]
     MisplacedOptions,
     #[error("not every node has answered")]

@@ -2,7 +2,9 @@
 
 mod admin;
 mod answer;
+mod audit;
 mod backup;
+mod bans;
 mod bridges;
 mod check;
 mod client;
@@ -19,6 +21,7 @@ mod publish;
 mod queues;
 mod repair;
 mod retained;
+mod roles;
 mod run;
 mod runtime;
 mod scrub;
@@ -28,6 +31,8 @@ mod status;
 mod subscribe;
 mod systemd;
 mod table;
+mod tenants;
+mod users;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -77,6 +82,16 @@ enum Command {
     Retained(retained::Options),
     /// Show the bridges and their dead letters, or act on them
     Bridges(bridges::Options),
+    /// List, add, change or revoke the users that the broker stores
+    Users(users::Options),
+    /// Show or set the roles, which say what stored users may do
+    Roles(roles::Options),
+    /// Show the tenants and their usage, or set their quotas and tokens
+    Tenants(tenants::Options),
+    /// Keep out a user, a client id, an address, a token or a certificate
+    Bans(bans::Options),
+    /// Show who has changed what, the newest first
+    Audit(audit::Options),
     /// Check all that a running broker or cluster stores for damage
     Scrub(scrub::Options),
     /// Have every node read its config again
@@ -118,6 +133,11 @@ impl Cli {
             Command::Queues(options) => block_on(queues::queues(admin()?, options))?,
             Command::Retained(options) => block_on(retained::retained(admin()?, options))?,
             Command::Bridges(options) => block_on(bridges::bridges(admin()?, options))?,
+            Command::Users(options) => block_on(users::users(admin()?, options))?,
+            Command::Roles(options) => block_on(roles::roles(admin()?, options))?,
+            Command::Tenants(options) => block_on(tenants::tenants(admin()?, options))?,
+            Command::Bans(options) => block_on(bans::bans(admin()?, options))?,
+            Command::Audit(options) => block_on(audit::audit(admin()?, options))?,
             Command::Scrub(options) => block_on(scrub::scrub(admin()?, options))?,
             Command::Reload(output) => block_on(status::reload(admin()?, output))?,
             Command::Completions { shell } => completions(shell)?,

@@ -27,7 +27,7 @@ impl Output {
     ) -> Result<(), Error> {
         let Omissions { unanswered, next } = answer.omissions();
         for node in &unanswered {
-            _ = writeln!(io::stderr(), "warning: {} has not answered", plain(node));
+            warn(format!("{} has not answered", plain(node)));
         }
         if self.json {
             return write_line(answer);
@@ -37,6 +37,10 @@ impl Output {
         }
         write_line(text(&answer.body()?))
     }
+}
+
+pub fn warn(text: impl Display) {
+    _ = writeln!(io::stderr(), "warning: {text}");
 }
 
 pub fn write_line(text: impl Display) -> Result<(), Error> {

@@ -35,7 +35,7 @@ pub fn passwd(Options { file: path, user, delete, scram }: Options) -> Result<()
 }
 
 /// Asks twice on a terminal, and otherwise takes the first line of standard input.
-fn read_password() -> io::Result<String> {
+pub fn read_password() -> io::Result<String> {
     let password = if io::stdin().is_terminal() {
         let password = rpassword::prompt_password("Password: ")?;
         if rpassword::prompt_password("Again: ")? != password {

@@ -67,6 +67,11 @@ pub fn seconds(seconds: impl Into<Option<f64>>) -> String {
     Vec::from_iter(text.split(' ').take(2)).join(" ")
 }
 
+/// Rounded up, so that an hour which has just begun is shown as `1h`.
+pub fn time_left(left: impl Into<Option<f64>>) -> String {
+    seconds(left.into().map(f64::ceil))
+}
+
 /// The start of a message's payload, if that is text.
 pub fn payload(message: &StoredMessage) -> String {
     let text = &message.content.payload;
