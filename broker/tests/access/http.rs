@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Json, Router};
+use keelmq_conformance::wire::Publish;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, copy_bidirectional};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -264,4 +265,37 @@ async fn a_name_that_a_client_has_chosen_cannot_span_the_levels_of_a_pattern() {
         assert_eq!(code(&broker, anonymous("").login("eve", yes)).await, 0);
         assert_eq!(code(&broker, anonymous("").login("ann/safe", yes)).await, expected);
     }
+}
+
+#[tokio::test]
+async fn the_service_may_name_a_tenant_and_rights() {
+    let (address, _) = parrot().await;
+    let broker =
+        Broker::start(&format!("auth.users = true\nauth.http.url = 'http://{address}'")).await;
+    let login = |user: &str, id: &str, mut answer: Value| {
+        answer["result"] = "allow".into();
+        anonymous(id).login(user, format!("HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{answer}"))
+    };
+    let terms =
+        json!({"tenant": "acme", "publish": ["d/%c/#"], "subscribe": "d/#", "deny": ["d/+/no"]});
+    // The second login is answered from the cache.
+    for _ in 0..2 {
+        let mut client = broker.connect(login("ann", "p", terms.clone())).await;
+        assert!(broker.session("$tenant/acme/p").await.is_some());
+        for (topic, is_denied) in [("d/p/yes", false), ("d/p/no", true), ("d/q/yes", true)] {
+            let answer = client.try_publish(Publish::new(topic, "").qos(1)).await.unwrap();
+            assert_eq!(answer == NOT_AUTHORIZED, is_denied, "{topic}");
+        }
+    }
+    for unclear in [
+        json!({"tenant": "a/b"}),
+        json!({"tenant": 7}),
+        json!({"publish": ["#/a"]}),
+        json!({"deny": true}),
+    ] {
+        assert_eq!(code(&broker, login("ann", "p", unclear)).await, UNAVAILABLE);
+    }
+    // The service has no say on a stored user.
+    assert_eq!(broker.request("PUT", "users/bob", Some(&json!({}))).await.0, 200);
+    assert_eq!(code(&broker, login("bob", "b", json!({}))).await, WRONG_PASSWORD);
 }

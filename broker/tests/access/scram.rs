@@ -209,3 +209,23 @@ async fn strangers_have_the_salt_lengths_and_iteration_counts_of_real_users() {
     broker.restart(Stop::Term).await;
     assert_eq!(survey(&broker).await, shown);
 }
+
+#[tokio::test]
+async fn a_stored_user_proves_its_password_too() {
+    let broker = Broker::start("auth.users = true").await;
+    let settings = serde_json::json!({"password": "pencil", "scram": true, "tenant": "acme"});
+    assert_eq!(broker.request("PUT", "users/eve", Some(&settings)).await.0, 200);
+    for (name, password) in [("eve", "wrong"), ("nobody", "pencil")] {
+        let (mut client, challenge) = begin(&broker.target(), name).await;
+        assert_eq!(finish(&mut client, prove(name, password, &challenge)).await, WRONG_PASSWORD);
+    }
+    let (mut client, challenge) = begin(&broker.target(), "eve").await;
+    assert_eq!(finish(&mut client, prove("eve", "pencil", &challenge)).await, 0);
+    let denied = client.try_publish(Publish::new("t", "").qos(1)).await;
+    assert_eq!(denied.unwrap(), NOT_AUTHORIZED);
+    client.send(auth(AGAIN, &first("eve"))).await.unwrap();
+    let challenge = client.recv().await.unwrap();
+    assert_eq!(finish(&mut client, prove("eve", "pencil", &challenge)).await, 0);
+    broker.call("DELETE", "users/eve").await;
+    assert_eq!(farewell(&mut client).await.1, "the user has been deleted");
+}

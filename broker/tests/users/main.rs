@@ -3,4 +3,11 @@
 #[path = "../harness/mod.rs"]
 pub mod harness;
 
+mod audit;
+mod bans;
+mod cluster;
+mod logins;
+mod quotas;
+mod roles;
 pub mod site;
+mod tenants;
