@@ -14,6 +14,7 @@ use super::error::ApiError;
 use super::metrics::Metrics;
 use super::openapi::Routes;
 use super::params::{ClientId, Page, PayloadLimit};
+use super::scope::Scope;
 use super::state::{AdminState, OldestMessageSearch};
 use super::{message, sessions, shards};
 use crate::api::{BacklogPage, Purged, QueuedMessage};
@@ -36,6 +37,7 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "A page", body = BacklogPage)))]
 async fn peek(
     State(admin): State<AdminState>,
+    scope: Scope,
     ClientId(client_id): ClientId,
     Query(page): Query<Page>,
     Query(payloads): Query<PayloadLimit>,
@@ -45,7 +47,7 @@ async fn peek(
     let peek = Peek { client_id, from, limit, max_payload: payloads.max_payload() };
     let (queued, has_more) = shards::peek(&admin.node, peek).await?;
     let messages = queued.iter().map(|it| {
-        let mut message = message::stored(&it.excerpt, admin.node.store.clock().now());
+        let mut message = message::stored(&it.excerpt, &scope, admin.node.store.clock().now());
         message.qos = it.qos as u8;
         QueuedMessage { inflight: it.is_handed_out, age_seconds: it.age.as_secs_f64(), message }
     });
@@ -105,9 +107,8 @@ pub async fn metrics(admin: &AdminState, metrics: &mut Metrics) {
 }
 
 async fn find_oldest(node: &Node) -> Result<Option<Timestamp>, ApiError> {
-    let (order, search, mut page) = (Order::OldestMessage, String::new(), Vec::new());
-    let mut listing =
-        Listing { order, search, only_behind: true, limit: 1, after: None, before: None };
+    let mut listing = Listing { only_behind: true, ..Listing::new(Order::OldestMessage, 1) };
+    let mut page = Vec::new();
     shards::rank(node, &mut listing, &mut page).await?;
     Ok(page.first().map(Rank::queued_at))
 }

@@ -12,6 +12,7 @@ use super::dead_letters::DeadLetterId;
 use super::error::{ApiError, await_store};
 use super::openapi::Routes;
 use super::params::{Page, PayloadLimit};
+use super::scope::Scope;
 use super::state::AdminState;
 use super::{bridges, message, shards};
 use crate::api::{BridgeDeadLetter, BridgeDeadLetterPage, Emptied, Resent};
@@ -48,7 +49,7 @@ async fn list_dead_letters(
         reason: it.rejection.reason.name().into(),
         detail: it.rejection.detail,
         age_seconds: it.queued.age.as_secs_f64(),
-        message: message::stored(&it.queued.excerpt, node.store.clock().now()),
+        message: message::stored(&it.queued.excerpt, &Scope::ALL, node.store.clock().now()),
     });
     Ok(Json(BridgeDeadLetterPage { messages: messages.collect(), next }))
 }

@@ -11,6 +11,8 @@ use keelmq_protocol::Namespace;
 use keelmq_storage::directory::{Actor, Name};
 
 use super::error::ApiError;
+use super::scope::Scope;
+use crate::node::Node;
 
 /// Names the person behind a token, for the audit trail. Its value is percent-encoded.
 const ACTOR_HEADER: &str = "keelmq-actor";
@@ -22,7 +24,8 @@ const MAX_ACTOR_CHARS: usize = 64;
 pub enum Bearer {
     Operator,
     ReadOnly,
-    Tenant(Namespace),
+    /// With the digest of its token.
+    Tenant(Namespace, [u8; 32]),
 }
 
 /// Any handler behind the tokens can take it as an argument.
@@ -38,7 +41,8 @@ impl Caller {
             let name = percent_encoding::percent_decode(it.as_bytes()).decode_utf8_lossy();
             name.chars().filter(|it| !it.is_control()).take(MAX_ACTOR_CHARS).collect()
         });
-        let tenant = if let Bearer::Tenant(it) = &bearer { Some(it.tenant().into()) } else { None };
+        let tenant =
+            if let Bearer::Tenant(it, _) = &bearer { Some(it.tenant().into()) } else { None };
         let address = Some(peer.ip().to_canonical().to_string());
         Self { bearer, actor: Actor { tenant, name, address, node: node.into() } }
     }
@@ -46,6 +50,20 @@ impl Caller {
     /// The tenant that it is confined to.
     pub fn tenant(&self) -> Option<&Name> {
         self.actor.tenant.as_ref()
+    }
+
+    pub fn scope(&self) -> Scope {
+        match &self.bearer {
+            Bearer::Tenant(namespace, _) => Scope::of(namespace.clone()),
+            Bearer::Operator | Bearer::ReadOnly => Scope::ALL,
+        }
+    }
+
+    /// Whether it is a tenant whose token has been revoked or replaced since the request came.
+    pub fn is_revoked(&self, node: &Node) -> bool {
+        let Bearer::Tenant(namespace, digest) = &self.bearer else { return false };
+        let catalog = node.shared.catalog.read();
+        catalog.tenants().get(namespace.tenant()).and_then(|it| it.token) != Some(*digest)
     }
 
     /// Whether it may know of something that is in `tenant`, or in none.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Query, State};
 use keelmq_protocol::Position;
 use keelmq_storage::admin::{Extent, Intervention, Peek};
 use serde::Deserialize;
@@ -12,7 +12,8 @@ use utoipa_axum::routes;
 
 use super::error::ApiError;
 use super::openapi::Routes;
-use super::params::{Page, PayloadLimit};
+use super::params::{Group, Page, PayloadLimit};
+use super::scope::Scope;
 use super::{message, queues, shards};
 use crate::api::{DeadLetter, DeadLetterPage, Emptied, Retried};
 use crate::node::Node;
@@ -40,7 +41,8 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "A page", body = DeadLetterPage)))]
 async fn list_dead_letters(
     State(node): State<Arc<Node>>,
-    Path(group): Path<String>,
+    Group(group): Group,
+    scope: Scope,
     Query(page): Query<Page>,
     Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<DeadLetterPage>, ApiError> {
@@ -53,7 +55,7 @@ async fn list_dead_letters(
         reason: it.cause.name().into(),
         count: it.deliveries,
         age_seconds: it.queued.age.as_secs_f64(),
-        message: message::stored(&it.queued.excerpt, node.store.clock().now()),
+        message: message::stored(&it.queued.excerpt, &scope, node.store.clock().now()),
     });
     let next =
         dead_letters.last().filter(|_| has_more).map(|it| Page::next(&it.queued.position.next()));
@@ -66,7 +68,7 @@ async fn list_dead_letters(
     responses((status = OK, description = "They are back, on disk", body = Retried)))]
 async fn retry_dead_letters(
     State(node): State<Arc<Node>>,
-    Path(group): Path<String>,
+    Group(group): Group,
     Query(DeadLetterId { id }): Query<DeadLetterId>,
 ) -> Result<Json<Retried>, ApiError> {
     let (mut retried, mut left) = (0, 0);
@@ -96,7 +98,7 @@ async fn retry_dead_letters(
     responses((status = OK, description = "They are gone, on disk", body = Emptied)))]
 async fn discard_dead_letters(
     State(node): State<Arc<Node>>,
-    Path(group): Path<String>,
+    Group(group): Group,
     Query(DeadLetterId { id }): Query<DeadLetterId>,
 ) -> Result<Json<Emptied>, ApiError> {
     let purged = match (find_list(&node, &group).await?, id) {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::{Path, Query, State};
+use keelmq_storage::admin::DelayedReport;
 use keelmq_storage::ids::{DelayedId, ShardId};
 use keelmq_storage::request::Request;
 use keelmq_storage::time::Timestamp;
@@ -12,7 +13,8 @@ use utoipa_axum::routes;
 use super::error::{ApiError, await_store};
 use super::openapi::Routes;
 use super::params::{Page, PayloadLimit};
-use super::{message, shards};
+use super::scope::Scope;
+use super::{delayed_of_tenant, message, shards};
 use crate::api::{Cancelled, DelayedMessage, DelayedPage};
 use crate::node::Node;
 
@@ -25,31 +27,45 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "A page", body = DelayedPage)))]
 async fn list_delayed(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Query(page): Query<Page>,
     Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<DelayedPage>, ApiError> {
     let (from, limit) = (page.cursor()?.unwrap_or_default(), page.limit_with(payloads)?);
-    let (mut found, mut next) = (Vec::new(), None::<DelayedId>);
-    for shard in ShardId::all(node.store.shards()) {
-        let (more, rest) =
-            shards::delayed(&node, shard, from, (limit, payloads.max_payload())).await?;
-        found.extend(more);
-        found.sort_by_key(|it| it.id);
-        // Past the end of any one shard's part, some may be missing.
-        next = [next, rest, found.get(limit).map(|it| it.id)].into_iter().flatten().min();
-        found.retain(|it| next.is_none_or(|next| it.id < next));
-    }
-    let (pending, now) = (shards::all_backlogs(&node).await?.delayed, node.store.clock().now());
+    let bounds = (limit, payloads.max_payload());
+    let (found, next, pending) = match scope.namespace() {
+        Some(tenant) => delayed_of_tenant::page(&node, tenant, from, bounds).await?,
+        None => page_of_all(&node, from, bounds).await?,
+    };
+    let now = node.store.clock().now();
     let messages = found.iter().map(|it| DelayedMessage {
         id: format!("{}-{}-{}", it.id.due.0, it.id.shard.0, it.id.number),
         due_in_seconds: it.id.due.since(now).as_secs_f64(),
-        message: message::stored(&it.excerpt, now),
+        message: message::stored(&it.excerpt, &scope, now),
     });
     Ok(Json(DelayedPage {
         pending,
         messages: messages.collect(),
         next: next.as_ref().map(Page::next),
     }))
+}
+
+/// Returns the messages from `from` on, the id of the next, and how many there are in all.
+async fn page_of_all(
+    node: &Node,
+    from: DelayedId,
+    (limit, max_payload): (usize, usize),
+) -> Result<(Vec<DelayedReport>, Option<DelayedId>, u64), ApiError> {
+    let (mut found, mut next) = (Vec::new(), None::<DelayedId>);
+    for shard in ShardId::all(node.store.shards()) {
+        let (more, rest) = shards::delayed(node, shard, from, (limit, max_payload)).await?;
+        found.extend(more);
+        found.sort_by_key(|it| it.id);
+        // Past the end of any one shard's part, some may be missing.
+        next = [next, rest, found.get(limit).map(|it| it.id)].into_iter().flatten().min();
+        found.retain(|it| next.is_none_or(|next| it.id < next));
+    }
+    Ok((found, next, shards::all_backlogs(node).await?.delayed))
 }
 
 /// Cancel a delayed message
@@ -59,13 +75,16 @@ async fn list_delayed(
     responses((status = OK, description = "It is gone, on disk", body = Cancelled)))]
 async fn cancel_delayed(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Path(text): Path<String>,
 ) -> Result<Json<Cancelled>, ApiError> {
     let id = parse_id(&text).filter(|id| id.shard.0 < node.store.shards());
     let id = id.ok_or_else(|| ApiError::invalid("id must be that of a listed message"))?;
-    if shards::delayed(&node, id.shard, id, (0, 0)).await?.1 != Some(id) {
-        return Err(ApiError::not_found("no delayed message has this id"));
-    }
+    let found = match scope.namespace() {
+        Some(tenant) => delayed_of_tenant::find(&node, tenant, id).await?,
+        None => shards::delayed(&node, id.shard, id, (0, 0)).await?.1.filter(|first| *first == id),
+    };
+    let id = found.ok_or_else(|| ApiError::not_found("no delayed message has this id"))?;
     await_store(node.store.call(|reply| Request::CancelDelayed(id, reply))).await?;
     if id.due <= node.store.clock().now() {
         return Err(ApiError::conflict("its time has come, so it may have been published"));

@@ -42,6 +42,10 @@ impl ApiError {
     pub fn unavailable(cause: impl ToString) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, cause)
     }
+
+    pub fn is_not_found(&self) -> bool {
+        self.status == StatusCode::NOT_FOUND
+    }
 }
 
 impl From<StoreError> for ApiError {

@@ -7,6 +7,7 @@ use keelmq_storage::admin::Excerpt;
 use keelmq_storage::time::Timestamp;
 
 use super::error::ApiError;
+use super::scope::Scope;
 use crate::api::{Content, Encoding, MessageProperties, StoredMessage};
 
 /// `start` is the start of a payload of `size` bytes.
@@ -27,13 +28,19 @@ pub fn content(start: &[u8], size: usize, retain: bool, properties: &[u8]) -> Co
     Content { payload, encoding, size, truncated, retain, properties }
 }
 
-pub fn stored(Excerpt { message, payload_len }: &Excerpt, now: Timestamp) -> StoredMessage {
+/// A publisher from outside the scope is left out.
+pub fn stored(
+    Excerpt { message, payload_len }: &Excerpt,
+    scope: &Scope,
+    now: Timestamp,
+) -> StoredMessage {
     let parts = message.parts();
     StoredMessage {
-        topic: message.topic().into(),
+        topic: scope.localize_own(message.topic()),
         qos: parts.qos as u8,
         content: content(parts.payload, *payload_len, parts.retain, parts.properties),
-        publisher: Some(String::from_utf8_lossy(parts.publisher).into_owned())
+        publisher: scope
+            .localize(&String::from_utf8_lossy(parts.publisher))
             .filter(|it| !it.is_empty() && !it.starts_with("\0\0")),
         expires_in_seconds: parts.expires_at.map(|at| at.since(now).as_secs_f64()),
     }

@@ -1,4 +1,4 @@
-//! What several resources take from a request: a client id, a topic filter, a page's bounds.
+//! What several resources take from a request: a client id, a group, a filter, a page's bounds.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::IntoParams;
 
 use super::error::ApiError;
+use super::scope::Scope;
 
 const DEFAULT_LIMIT: usize = 100;
 const MAX_LIMIT: usize = 1000;
@@ -28,7 +29,7 @@ const MAX_CURSOR_BYTES: usize = 4096;
 const MAX_LONG_CURSORS: usize = 32;
 static LONG_CURSORS: Mutex<VecDeque<(String, String)>> = Mutex::new(VecDeque::new());
 
-/// It ends the path, so that it may hold slashes.
+/// It ends the path, so that it may hold slashes. The handler gets it qualified.
 #[derive(IntoParams)]
 #[into_params(names("client_id"), parameter_in = Path)]
 pub struct ClientId(
@@ -37,6 +38,9 @@ pub struct ClientId(
     #[param(value_type = String)]
     pub Arc<str>,
 );
+
+/// The group in a path, qualified.
+pub struct Group(pub String);
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -72,7 +76,17 @@ impl<S: Send + Sync> FromRequestParts<S> for ClientId {
         if id.contains('\0') {
             return Err(ApiError::invalid("a client id holds no NUL"));
         }
-        Ok(Self(id.into()))
+        Ok(Self(Scope::from_request_parts(parts, state).await?.qualify(&id).into()))
+    }
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Group {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, ApiError> {
+        let Path(group): Path<String> =
+            Path::from_request_parts(parts, state).await.map_err(ApiError::invalid)?;
+        Ok(Self(Scope::from_request_parts(parts, state).await?.qualify_group(&group)))
     }
 }
 

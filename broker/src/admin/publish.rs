@@ -4,10 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{DefaultBodyLimit, State};
+use axum::http::StatusCode;
 use axum::{Json, middleware};
-use keelmq_protocol::{DELAY_PREFIX, PacketId, PublishHead, QoS, Version, depth, validate_topic};
+use keelmq_protocol::{
+    DELAY_PREFIX, PacketId, PublishHead, QoS, TENANT_PREFIX, Version, depth, split_tenant,
+    validate_topic,
+};
 use keelmq_session::access::is_reserved;
-use keelmq_session::operator::PublishError;
+use keelmq_session::operator::{self, PublishError};
 use keelmq_storage::message::{Message, Parts};
 use utoipa_axum::routes;
 
@@ -15,6 +19,7 @@ use super::error::ApiError;
 use super::internal_client::ApiClient;
 use super::message;
 use super::openapi::Routes;
+use super::scope::Scope;
 use super::uploads::{self, Budget, MAX_BODY_BYTES};
 use crate::api::{Publish, Published};
 use crate::config::Limits;
@@ -31,16 +36,21 @@ pub fn routes() -> Routes {
 
 /// Publish a message
 ///
-/// After a 409 it has reached nobody. After a 503 that is unknown.
+/// After a 409, or a 429 for a tenant that is past its `max_message_rate`, it has reached nobody.
+/// After a 503 that is unknown.
 #[utoipa::path(post, path = "/publish", tag = "messages", request_body = Publish,
     responses((status = OK, description = "Every queue that takes it has stored it", body = Published)))]
 async fn publish(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Json(request): Json<Publish>,
 ) -> Result<Json<Published>, ApiError> {
-    let message = to_message(&request, &node, &node.config().limits)?;
+    let limits = &node.config().limits;
+    let topic = qualified_topic(&request.topic, &scope, limits)?;
+    let message = to_message(&request, &topic, &node, limits)?;
+    check_rate(&node, &scope).await?;
     send(&node, vec![message]).await?;
-    tracing::info!(topic = request.topic, retain = request.retain, "published for an operator");
+    tracing::info!(topic, retain = request.retain, "published for an operator");
     Ok(Json(Published {}))
 }
 
@@ -61,17 +71,44 @@ pub fn stopping() -> ApiError {
     ApiError::unavailable("the broker is shutting down")
 }
 
-fn to_message(request: &Publish, node: &Node, limits: &Limits) -> Result<Message, ApiError> {
-    validate_topic(&request.topic).map_err(|why| ApiError::invalid(why.detail))?;
-    if is_reserved(&request.topic) {
+/// A tenant is refused rather than delayed, since a request that waits keeps others from the listener.
+async fn check_rate(node: &Node, scope: &Scope) -> Result<(), ApiError> {
+    let Some(tenant) = scope.namespace().cloned() else { return Ok(()) };
+    let is_within = node.workers[0].call(|it| operator::try_charge_tenant(it, tenant));
+    let cause = "the tenant publishes faster than its max_message_rate allows";
+    let refusal = || ApiError::new(StatusCode::TOO_MANY_REQUESTS, cause);
+    is_within.await.ok_or_else(stopping)?.then_some(()).ok_or_else(refusal)
+}
+
+/// The rules for a topic in a tenant hold for its local name, whoever publishes.
+fn qualified_topic(given: &str, scope: &Scope, limits: &Limits) -> Result<String, ApiError> {
+    let topic = scope.qualify(given);
+    let validated = validate_topic(given).and_then(|()| validate_topic(&topic));
+    validated.map_err(|why| ApiError::invalid(why.detail))?;
+    let (_, local) = split_tenant(&topic);
+    if local.is_empty() || local.starts_with(TENANT_PREFIX) {
+        return Err(ApiError::invalid(
+            "only the operator publishes under $tenant, as $tenant/NAME/TOPIC",
+        ));
+    }
+    if is_reserved(&topic) {
         return Err(ApiError::invalid("only the broker publishes under $SYS"));
     }
-    if request.topic.starts_with(DELAY_PREFIX) {
+    if local.starts_with(DELAY_PREFIX) {
         return Err(ApiError::invalid("only an MQTT client can publish under $delayed"));
     }
-    if depth(&request.topic) > limits.max_topic_depth {
+    if depth(local) > limits.max_topic_depth {
         return Err(ApiError::invalid("the topic has more levels than limits.max_topic_depth"));
     }
+    Ok(topic)
+}
+
+fn to_message(
+    request: &Publish,
+    topic: &str,
+    node: &Node,
+    limits: &Limits,
+) -> Result<Message, ApiError> {
     let qos = QoS::from_u8(request.qos.unwrap_or(1));
     let qos = qos.ok_or_else(|| ApiError::invalid("qos must be 0, 1 or 2"))?;
     let (payload, built) = (
@@ -80,9 +117,10 @@ fn to_message(request: &Publish, node: &Node, limits: &Limits) -> Result<Message
     );
     built.check(&payload).map_err(|why| ApiError::invalid(why.detail))?;
 
-    let (topic, properties) = (request.topic.as_bytes(), built.as_bytes());
+    let (local, topic, properties) =
+        (split_tenant(topic).1.as_bytes(), topic.as_bytes(), built.as_bytes());
     let (id, payload_len) = ((qos > QoS::AtMostOnce).then_some(PacketId::MIN), payload.len());
-    let head = PublishHead { qos, id, topic, properties, payload_len, ..Default::default() };
+    let head = PublishHead { qos, id, topic: local, properties, payload_len, ..Default::default() };
     if head.packet_len(Version::V5) > limits.max_packet_size as usize {
         return Err(ApiError::invalid("the message exceeds limits.max_packet_size"));
     }

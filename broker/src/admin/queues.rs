@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::{Path, Query, State};
+use axum::extract::{Query, State};
 use keelmq_storage::admin::{BacklogsReport, Extent, GroupReport};
 use keelmq_storage::policy::Dispatch;
 use keelmq_storage::request::Request;
@@ -17,7 +17,8 @@ use utoipa_axum::routes;
 use super::error::{ApiError, await_store};
 use super::metrics::Metrics;
 use super::openapi::Routes;
-use super::params::Page;
+use super::params::{Group, Page};
+use super::scope::Scope;
 use super::{drops, shards, streams};
 use crate::api::{Emptied, Queue, QueueMember, QueuePage};
 use crate::node::Node;
@@ -45,10 +46,11 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "A page", body = QueuePage)))]
 async fn list_queues(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Query(page): Query<Page>,
 ) -> Result<Json<QueuePage>, ApiError> {
     let (limit, after) = (page.limit()?, page.cursor::<String>()?);
-    let mut all = by_group(&shards::all_backlogs(&node).await?, |group| group);
+    let mut all = in_scope(&shards::all_backlogs(&node).await?, &scope);
     let after = after.map_or(Bound::Unbounded, Bound::Excluded);
     let mut rest = all.extract_if((after, Bound::Unbounded), |_, _| true).map(|(_, queue)| queue);
     let queues = Vec::from_iter(rest.by_ref().take(limit));
@@ -61,10 +63,12 @@ async fn list_queues(
     responses((status = OK, description = "The group", body = Queue)))]
 async fn get_queue(
     State(node): State<Arc<Node>>,
-    Path(group): Path<String>,
+    scope: Scope,
+    Group(group): Group,
 ) -> Result<Json<Queue>, ApiError> {
     let backlogs = shards::backlogs(&node, node.shard_of(&group)).await?;
-    by_group(&backlogs, |group| group).remove(&group).map(Json).ok_or_else(no_group)
+    let found = by_group(&backlogs, |group| group).remove(&group);
+    found.and_then(|it| localize(it, &scope)).map(Json).ok_or_else(no_group)
 }
 
 /// Delete a backlog that no member uses any more
@@ -75,9 +79,11 @@ async fn get_queue(
     responses((status = OK, description = "It is gone, on disk", body = Emptied)))]
 async fn delete_queue(
     State(node): State<Arc<Node>>,
-    Path(group): Path<String>,
+    Group(group): Group,
+    scope: Scope,
     Query(Unused { filter }): Query<Unused>,
 ) -> Result<Json<Emptied>, ApiError> {
+    let filter = scope.qualify(&filter);
     let find = async || {
         let all = shards::backlogs(&node, node.shard_of(&group)).await?.groups;
         Ok::<_, ApiError>(all.into_iter().find(|it| it.group == group && it.pattern == filter))
@@ -106,7 +112,7 @@ async fn delete_queue(
     responses((status = OK, description = "They are gone, on disk", body = Emptied)))]
 async fn purge_queue(
     State(node): State<Arc<Node>>,
-    Path(group): Path<String>,
+    Group(group): Group,
 ) -> Result<Json<Emptied>, ApiError> {
     let (shard, mut purged) = (node.shard_of(&group), None);
     for queue in shards::backlogs(&node, shard).await?.groups.iter().filter(|it| it.group == group)
@@ -156,6 +162,23 @@ pub async fn metrics(node: &Arc<Node>, metrics: &mut Metrics) {
     }
     streams::metrics(&backlogs.streams, metrics);
     metrics.gauge("delayed_messages", "Messages that wait for their time.", backlogs.delayed);
+}
+
+/// The groups of a scope, by their local names.
+fn in_scope(backlogs: &BacklogsReport, scope: &Scope) -> BTreeMap<String, Queue> {
+    let own = by_group(backlogs, |group| group).into_values().filter_map(|it| localize(it, scope));
+    own.map(|queue| (queue.group.clone(), queue)).collect()
+}
+
+/// `None` if the group is outside the scope.
+fn localize(mut queue: Queue, scope: &Scope) -> Option<Queue> {
+    queue.group = scope.localize_group(&queue.group)?.into();
+    let of_members =
+        queue.member_list.iter_mut().flat_map(|it| [&mut it.client_id, &mut it.filter]);
+    for name in of_members.chain(&mut queue.filters).chain(&mut queue.unused_filters) {
+        *name = scope.localize_own(name);
+    }
+    Some(queue)
 }
 
 /// Sums the backlogs whose groups have the same `label`.

@@ -16,6 +16,7 @@ use utoipa_axum::routes;
 use super::error::ApiError;
 use super::openapi::Routes;
 use super::params::{MAX_PAGE_BYTES, Page, PayloadLimit, check_filter};
+use super::scope::Scope;
 use super::{message, publish, shards};
 use crate::api::{Cleared, Level, RetainedPage, StoredMessage, TreePage};
 use crate::node::Node;
@@ -55,14 +56,16 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "A page", body = RetainedPage)))]
 async fn list_retained(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Query(AnyTopics { filter }): Query<AnyTopics>,
     Query(page): Query<Page>,
     Query(payloads): Query<PayloadLimit>,
 ) -> Result<Json<RetainedPage>, ApiError> {
     let filter = filter.unwrap_or_else(|| "#".into());
     check_filter(&filter)?;
-    let (branches, next) = read_page(&node, Subset::Matching(filter), &page, payloads).await?;
-    let messages = branches.iter().filter_map(|branch| message_of(branch, &node));
+    let subset = Subset::Matching(scope.qualify(&filter));
+    let (branches, next) = read_page(&node, &scope, subset, &page, payloads).await?;
+    let messages = branches.iter().filter_map(|branch| message_of(branch, &scope, &node));
     Ok(Json(RetainedPage { messages: messages.collect(), next }))
 }
 
@@ -71,6 +74,7 @@ async fn list_retained(
     responses((status = OK, description = "A page", body = TreePage)))]
 async fn browse_retained(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Query(Parent { parent }): Query<Parent>,
     Query(page): Query<Page>,
     Query(payloads): Query<PayloadLimit>,
@@ -78,12 +82,13 @@ async fn browse_retained(
     if parent.as_ref().is_some_and(|it| it.contains(['+', '#', '\0'])) {
         return Err(ApiError::invalid("parent must be a topic, with no wildcard"));
     }
-    let (branches, next) = read_page(&node, Subset::Children(parent), &page, payloads).await?;
+    let subset = Subset::Children(parent.map(|it| scope.qualify(&it)).or(scope.root()));
+    let (branches, next) = read_page(&node, &scope, subset, &page, payloads).await?;
     let levels = branches.into_iter().map(|branch| Level {
         name: branch.topic.rsplit('/').next().unwrap_or_default().into(),
-        message: message_of(&branch, &node),
+        message: message_of(&branch, &scope, &node),
         has_children: branch.has_children,
-        topic: branch.topic,
+        topic: scope.localize_own(&branch.topic),
     });
     Ok(Json(TreePage { levels: levels.collect(), next }))
 }
@@ -95,40 +100,47 @@ async fn browse_retained(
     responses((status = OK, description = "They are cleared, on disk", body = Cleared)))]
 async fn delete_retained(
     State(node): State<Arc<Node>>,
+    scope: Scope,
     Query(Topics { filter }): Query<Topics>,
 ) -> Result<Json<Cleared>, ApiError> {
     check_filter(&filter)?;
-    let (subset, mut deleted) = (Subset::Matching(filter.clone()), 0);
-    for shard in shards_of(&node, &subset) {
-        let (subset, from) = (subset.clone(), Box::default());
-        let mut browse = Browse { subset, after: None, from, limit: CLEAR_STEP, max_payload: 0 };
-        loop {
-            let found = shards::browse(&node, shard, browse.clone()).await?;
-            let clear = found.list.iter().map(|branch| empty_message(&branch.topic));
-            publish::send(&node, clear.collect()).await?;
-            deleted += found.list.len();
-            match found.list.last().filter(|_| found.list.len() == CLEAR_STEP) {
-                Some(last) => browse.after = Some(last.topic.clone()),
-                None => match found.rest {
-                    Some(rest) => browse.from = rest,
-                    None => break,
-                },
-            }
-        }
+    let (filter, mut deleted) = (scope.qualify(&filter), 0);
+    for shard in shards_of(&node, &Subset::Matching(filter.clone())) {
+        deleted += clear(&node, shard, filter.clone()).await?;
     }
     tracing::info!(filter, deleted, "cleared retained messages for an operator");
     Ok(Json(Cleared { deleted }))
 }
 
+/// Clears the messages in one shard that match `pattern`, and returns how many those were.
+pub async fn clear(node: &Node, shard: ShardId, pattern: String) -> Result<usize, ApiError> {
+    let (subset, from, mut deleted) = (Subset::Matching(pattern), Box::default(), 0);
+    let mut browse = Browse { subset, after: None, from, limit: CLEAR_STEP, max_payload: 0 };
+    loop {
+        let found = shards::browse(node, shard, browse.clone()).await?;
+        let clear = found.list.iter().map(|branch| empty_message(&branch.topic));
+        publish::send(node, clear.collect()).await?;
+        deleted += found.list.len();
+        match found.list.last().filter(|_| found.list.len() == CLEAR_STEP) {
+            Some(last) => browse.after = Some(last.topic.clone()),
+            None => match found.rest {
+                Some(rest) => browse.from = rest,
+                None => return Ok(deleted),
+            },
+        }
+    }
+}
+
 /// Merges the shards' branches. One more than the limit is read, to tell whether a page follows.
 async fn read_page(
     node: &Node,
+    scope: &Scope,
     subset: Subset,
     page: &Page,
     payloads: PayloadLimit,
 ) -> Result<(Vec<Branch>, Option<String>), ApiError> {
-    let (mut limit, after, max_payload) =
-        (page.limit()? + 1, page.cursor()?, payloads.max_payload());
+    let (mut limit, max_payload) = (page.limit()? + 1, payloads.max_payload());
+    let after = page.cursor::<String>()?.map(|topic| scope.qualify(&topic));
     let (key, mut merged) = (|it: &Branch| it.topic.replace('/', "\0"), BTreeMap::new());
     let first = Browse { subset, after, from: Box::default(), limit, max_payload };
     for shard in shards_of(node, &first.subset) {
@@ -153,7 +165,10 @@ async fn read_page(
     }
     let has_more = merged.len() == limit;
     let branches = Vec::from_iter(merged.into_values().take(limit - 1));
-    let next = branches.last().filter(|_| has_more).map(|last| Page::next(&last.topic));
+    let next = branches
+        .last()
+        .filter(|_| has_more)
+        .map(|last| Page::next(&scope.localize_own(&last.topic)));
     Ok((branches, next))
 }
 
@@ -176,8 +191,8 @@ fn shards_of(node: &Node, subset: &Subset) -> Vec<ShardId> {
     }
 }
 
-fn message_of(branch: &Branch, node: &Node) -> Option<StoredMessage> {
-    branch.retained.as_ref().map(|it| message::stored(it, node.store.clock().now()))
+fn message_of(branch: &Branch, scope: &Scope, node: &Node) -> Option<StoredMessage> {
+    branch.retained.as_ref().map(|it| message::stored(it, scope, node.store.clock().now()))
 }
 
 pub fn empty_message(topic: &str) -> Message {

@@ -39,33 +39,34 @@ fn resources(admin: &AdminState) -> Routes {
         .merge(for_tenants_too())
         .route_layer(from_fn_with_state(admin.clone(), directory::record_change))
         .merge(directory::routes())
-        .merge(publish::routes().route_layer(from_fn(caller::refuse_tenants)))
+        .merge(publish::routes())
 }
 
-/// Each of these handlers confines a tenant's token itself.
+/// Each of these handlers confines a tenant's token itself, by its [`Scope`](super::scope::Scope).
 fn for_tenants_too() -> Routes {
-    Routes::new().merge(about::routes())
-}
-
-fn for_operator() -> Routes {
     Routes::new()
+        .merge(about::routes())
         .merge(backlog::routes())
-        .merge(backup::routes())
-        .merge(bridge_dead_letters::routes())
-        .merge(bridges::routes())
-        .merge(cluster::routes())
         .merge(connections::routes())
         .merge(dead_letters::routes())
         .merge(delayed::routes())
         .merge(queues::routes())
-        .merge(reload::routes())
         .merge(retained::routes())
-        .merge(scrub::routes())
         .merge(sessions::routes())
+        .merge(tail::routes())
+}
+
+fn for_operator() -> Routes {
+    Routes::new()
+        .merge(backup::routes())
+        .merge(bridge_dead_letters::routes())
+        .merge(bridges::routes())
+        .merge(cluster::routes())
+        .merge(reload::routes())
+        .merge(scrub::routes())
         .merge(stats::routes())
         .merge(status::routes())
         .merge(streams::routes())
-        .merge(tail::routes())
 }
 
 /// `/metrics`. Each scrape gathers the metrics anew, so they cost nothing in between.

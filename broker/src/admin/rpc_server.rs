@@ -7,6 +7,7 @@ use super::reload::Reload;
 use super::scrub::AskScrub;
 use super::state::AdminState;
 use super::stats::ReadStats;
+use super::tenant_data::DismissTenant;
 use crate::bridge::FetchRetained;
 use crate::cluster::ReadDigests;
 use crate::rpc::{self, Rpc};
@@ -30,6 +31,7 @@ async fn answer(admin: &AdminState, call: &[u8]) -> Option<Vec<u8>> {
     match name {
         AskScrub::NAME => rpc::answer::<AskScrub>(node, json).await,
         Disconnect::NAME => rpc::answer::<Disconnect>(admin, json).await,
+        DismissTenant::NAME => rpc::answer::<DismissTenant>(node, json).await,
         FetchRetained::NAME => rpc::answer::<FetchRetained>(&bridges.statuses, json).await,
         ListClean::NAME => rpc::answer::<ListClean>(node, json).await,
         ReadBridges::NAME => rpc::answer::<ReadBridges>(&bridges.statuses, json).await,

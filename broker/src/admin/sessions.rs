@@ -5,10 +5,10 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Query, State};
 use foldhash::HashMap;
-use keelmq_protocol::Terms;
+use keelmq_protocol::{Namespace, Terms};
 use keelmq_session::link::SESSION_PREFIX;
 use keelmq_session::operator::ConnectionReport;
-use keelmq_storage::admin::{Intervention, Listing, Order, SessionReport, StoredSession};
+use keelmq_storage::admin::{Intervention, Listing, Order, Rank, SessionReport, StoredSession};
 use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
@@ -17,6 +17,7 @@ use super::connections::{self, ListClean, ReadConnections, ReadSubscriptions};
 use super::error::ApiError;
 use super::openapi::Routes;
 use super::params::{ClientId, Page};
+use super::scope::Scope;
 use super::state::AdminState;
 use super::{drops, shards};
 use crate::api::{Connection, Deleted, Session, SessionDetail, SessionPage, Subscription};
@@ -38,6 +39,8 @@ struct Selection {
     sort: Option<Sort>,
     /// Only those with queued messages.
     behind: Option<bool>,
+    /// Only those of this tenant. A tenant's token always gets its own.
+    tenant: Option<String>,
 }
 
 /// All but `client_id` put the largest first.
@@ -59,10 +62,11 @@ pub fn routes() -> Routes {
     responses((status = OK, description = "A page", body = SessionPage)))]
 async fn list_sessions(
     State(admin): State<AdminState>,
+    scope: Scope,
     Query(selection): Query<Selection>,
     Query(page): Query<Page>,
 ) -> Result<Json<SessionPage>, ApiError> {
-    let (mut listing, mut ranks) = (selection.into_listing(&page)?, Vec::new());
+    let (mut listing, mut ranks) = (selection.into_listing(&scope, &page)?, Vec::new());
     shards::rank(&admin.node, &mut listing, &mut ranks).await?;
     let clean = rpc::ask_all(&*admin.node, ListClean(listing.clone())).await;
     let mut unanswered = clean.unanswered();
@@ -70,9 +74,12 @@ async fn list_sessions(
 
     let has_more = ranks.len() == listing.limit;
     ranks.truncate(listing.limit - 1);
-    let next = ranks.last().filter(|_| has_more).map(Page::next);
+    let next = ranks.last().filter(|_| has_more).map(|Rank { weight, client_id }| {
+        Page::next(&Rank { weight: *weight, client_id: scope.localize_own(client_id).into() })
+    });
     let ids = Vec::from_iter(ranks.into_iter().map(|rank| rank.client_id));
     let (sessions, answers) = describe(&admin, ids).await?;
+    let sessions = sessions.into_iter().map(|it| localize(it, &scope)).collect();
     unanswered.extend(answers.unanswered());
     unanswered.sort();
     unanswered.dedup();
@@ -84,15 +91,18 @@ async fn list_sessions(
     responses((status = OK, description = "The session", body = SessionDetail)))]
 async fn get_session(
     State(admin): State<AdminState>,
+    scope: Scope,
     ClientId(id): ClientId,
 ) -> Result<Json<SessionDetail>, ApiError> {
-    let session = find(&admin, &id).await?;
-    let mut filters = if session.persistent {
+    let session = localize(find(&admin, &id).await?, &scope);
+    let filters = if session.persistent {
         shards::subscriptions(&admin.node, &id).await?
     } else {
         let answers = rpc::ask_all(&*admin.node, ReadSubscriptions(id)).await;
         answers.given.into_iter().flat_map(|(_, filters)| filters).collect()
     };
+    let local = |(filter, terms): (Box<str>, _)| Some((scope.localize_filter(&filter)?, terms));
+    let mut filters = Vec::from_iter(filters.into_iter().filter_map(local));
     filters.sort_by(|(a, _), (b, _)| a.cmp(b));
     Ok(Json(SessionDetail { session, filters: filters.into_iter().map(subscription).collect() }))
 }
@@ -132,6 +142,10 @@ pub async fn find(admin: &AdminState, id: &Arc<str>) -> Result<Session, ApiError
     found.pop().ok_or_else(missing)
 }
 
+fn localize(session: Session, scope: &Scope) -> Session {
+    Session { client_id: scope.localize_own(&session.client_id), ..session }
+}
+
 fn no_session() -> ApiError {
     ApiError::not_found("no session has this client id")
 }
@@ -155,7 +169,7 @@ async fn describe(
 
 impl Selection {
     /// Asks for one session more than the limit, to learn whether another page follows.
-    fn into_listing(self, page: &Page) -> Result<Listing, ApiError> {
+    fn into_listing(self, scope: &Scope, page: &Page) -> Result<Listing, ApiError> {
         let search = self.search.unwrap_or_default();
         if search.len() > MAX_SEARCH_BYTES {
             return Err(ApiError::invalid(format!("search exceeds {MAX_SEARCH_BYTES} bytes")));
@@ -167,7 +181,15 @@ impl Selection {
             Some(Sort::Dropped) => Order::MostDropped,
         };
         let (only_behind, limit) = (self.behind.unwrap_or(false), page.limit()? + 1);
-        Ok(Listing { order, search, only_behind, limit, after: page.cursor()?, before: None })
+        let prefix = match self.tenant.filter(|_| scope.namespace().is_none()) {
+            Some(name) => {
+                Namespace::new(&name).map_err(|why| ApiError::invalid(why.detail))?.qualify("")
+            }
+            None => scope.prefix().into(),
+        };
+        let qualify = |it: Rank| Rank { client_id: scope.qualify(&it.client_id).into(), ..it };
+        let after = page.cursor()?.map(qualify);
+        Ok(Listing { order, prefix, search, only_behind, limit, after, before: None })
     }
 }
 
@@ -214,9 +236,9 @@ fn join(
     })
 }
 
-fn subscription((filter, Terms { options, id, .. }): (Box<str>, Terms)) -> Subscription {
+fn subscription((filter, Terms { options, id, .. }): (String, Terms)) -> Subscription {
     Subscription {
-        filter: filter.into(),
+        filter,
         qos: options.qos as u8,
         no_local: options.no_local,
         retain_as_published: options.retain_as_published,

@@ -106,6 +106,20 @@ pub async fn delayed(
     Ok(inspect!(node, shard, Delayed(from, limit, max_payload) => found, next))
 }
 
+/// Those of some delayed messages, from `from` on in its shard, whose topics start with `prefix`. Each
+/// comes with a hash of its content. Also returns where to go on.
+pub async fn delayed_under(
+    node: &Node,
+    prefix: &str,
+    from: DelayedId,
+) -> Result<(Vec<(DelayedId, u64)>, Option<DelayedId>), ApiError> {
+    Ok(inspect!(node, from.shard, DelayedUnder(prefix.into(), from) => found, next))
+}
+
+pub async fn stream(node: &Node, peek: Peek) -> Result<Vec<Queued>, ApiError> {
+    Ok(inspect!(node, node.shard_of(&peek.client_id), Stream(peek) => found).0)
+}
+
 /// Returns once the change is committed.
 pub async fn intervene(node: &Node, key: QueueKey, how: Intervention) -> Result<(), ApiError> {
     await_store(node.store.call(|reply| Request::Intervene(key, how, reply))).await

@@ -53,7 +53,7 @@ pub async fn authorize(
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
     };
     // The token may have been revoked since this node last heard of its cluster.
-    if matches!(bearer, Bearer::Tenant(_)) && !gate.node.is_leased() {
+    if matches!(bearer, Bearer::Tenant(..)) && !gate.node.is_leased() {
         return ApiError::unavailable("this node is not in touch with its cluster").into_response();
     }
     let caller = Caller::new(bearer, request.headers(), peer, &gate.node.name);
@@ -65,7 +65,7 @@ pub async fn authorize(
     let change = tokio::spawn(async move {
         let (method, uri) = (request.method().to_string(), request.uri().to_string());
         let response = match caller.bearer {
-            Bearer::Operator | Bearer::Tenant(_) => next.run(request).await,
+            Bearer::Operator | Bearer::Tenant(..) => next.run(request).await,
             Bearer::ReadOnly => {
                 ApiError::new(StatusCode::FORBIDDEN, "this token is read-only").into_response()
             }
@@ -94,13 +94,14 @@ impl Gate {
         let own = self.tokens.borrow();
         let bearer = is(&own.full).then_some(Bearer::Operator);
         let bearer = bearer.or(is(&own.read_only).then_some(Bearer::ReadOnly));
-        bearer.or_else(|| self.tenant_of(str::from_utf8(token).ok()?).map(Bearer::Tenant))
+        bearer.or_else(|| self.tenant_of(str::from_utf8(token).ok()?))
     }
 
-    fn tenant_of(&self, token: &str) -> Option<Namespace> {
+    fn tenant_of(&self, token: &str) -> Option<Bearer> {
         let ((tenant, _), digest) = (token.split_once(TENANT_SEPARATOR)?, digest_of(token));
         let known = self.node.shared.catalog.read().tenants().get(tenant)?.token?;
-        Namespace::new(tenant).ok().filter(|_| known.ct_eq(&digest).into())
+        let namespace = Namespace::new(tenant).ok().filter(|_| known.ct_eq(&digest).into())?;
+        Some(Bearer::Tenant(namespace, digest))
     }
 }
 

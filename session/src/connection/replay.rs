@@ -1,6 +1,6 @@
 //! Reads the filters that take from a backlog: `$share/GROUP/FILTER` and `$replay/FROM/FILTER`.
 
-use keelmq_protocol::{Filter, REPLAY_PREFIX, Reason, Violation};
+use keelmq_protocol::{Filter, Namespace, REPLAY_PREFIX, Reason, Violation};
 use keelmq_storage::session::Replay;
 use keelmq_storage::time::Timestamp;
 
@@ -29,7 +29,14 @@ pub(super) fn takes_from_backlog(filter: &str) -> bool {
 }
 
 /// `None` unless `filter` asks for a replay.
-pub(super) fn parse_replay(filter: Filter, worker: &Worker) -> Result<Option<Replay>, Violation> {
+///
+/// A tenant replays only its own streams. One that several tenants share is not emptied when one of
+/// them is deleted, so the next tenant of that name would read its predecessor's messages.
+pub(super) fn parse_replay(
+    filter: Filter,
+    tenant: Option<&Namespace>,
+    worker: &Worker,
+) -> Result<Option<Replay>, Violation> {
     let Some(rest) = filter.pattern.strip_prefix(REPLAY_PREFIX) else { return Ok(None) };
     let (from, pattern) = rest.split_once('/').filter(|it| !it.1.is_empty()).ok_or(MALFORMED)?;
     if filter.group.is_some() || takes_from_backlog(pattern) {
@@ -37,7 +44,8 @@ pub(super) fn parse_replay(filter: Filter, worker: &Worker) -> Result<Option<Rep
     }
     let from = parse_start(from, worker).ok_or(MALFORMED)?;
     let is_own = |name: &str| worker.settings.streams.iter().any(|it| it == name);
-    let streams = worker.shared.routes.read().streams_of(pattern, is_own);
+    let prefix = tenant.map_or("", Namespace::prefix);
+    let streams = worker.shared.routes.read().streams_of(pattern, prefix, is_own);
     if streams.is_empty() {
         return Err(NO_STREAM);
     }

@@ -299,7 +299,7 @@ fn grant(
 ) -> Result<(Option<RetainedCursor>, Option<Replay>), Violation> {
     let parsed = Filter::parse(filter)?;
     check_tenants(session, worker, parsed.pattern)?;
-    let replay = parse_replay(parsed, worker)?;
+    let replay = parse_replay(parsed, session.tenant.as_ref().map(|it| it.namespace()), worker)?;
     let pattern = replay.as_ref().map_or(parsed.pattern, |replay| &replay.pattern);
     let client = worker.clients.own(session.id);
     check_limits(&client.subscriptions, filter, pattern, &worker.settings)?;

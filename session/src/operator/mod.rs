@@ -7,15 +7,19 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::{Terms, Version, Violation};
+use keelmq_protocol::{Namespace, Reason, Terms, Version, Violation, split_tenant};
 use keelmq_storage::admin::{Listing, Order, Rank, SessionReport, Totals};
 use keelmq_storage::ids::ConnectionId;
 use serde::{Deserialize, Serialize};
 
 pub use self::internal_client::{InternalClient, PublishError, Received};
+use crate::access::standing::Dismissal;
 use crate::end::DRAINING;
 use crate::statistics::{Statistics, Traffic};
 use crate::worker::{Client, Kind, Worker};
+
+const TENANT_DELETED: Violation =
+    Violation::new(Reason::AdministrativeAction, "the tenant has been deleted");
 
 #[derive(Serialize, Deserialize)]
 pub struct ConnectionReport {
@@ -74,12 +78,41 @@ pub fn rank_clean_sessions(
         };
         is_listed.then(|| listing.place(client_id, weight)).flatten()
     };
-    Some(worker.clients.in_slots(slots)?.filter_map(rank).collect())
+    let all = worker.clients.in_slots(slots.clone())?;
+    Some(match split_tenant(&listing.prefix).0 {
+        Some(tenant) => {
+            let own = worker.clients.of_tenant(tenant, slots.start as u32..slots.end as u32);
+            own.filter_map(|(_, client)| rank(client)).collect()
+        }
+        None => all.filter_map(rank).collect(),
+    })
 }
 
 /// Tells a connection to end. Returns `false` once it has released its session.
 pub fn close(worker: &mut Worker, id: ConnectionId, why: Violation) -> bool {
     worker.clients.get(id).map(|client| client.close(why)).is_some()
+}
+
+/// Tells a tenant's connections to end without their wills, and returns them. Its count of publishes
+/// starts over.
+pub fn dismiss_tenant(worker: &mut Worker, tenant: &str) -> Vec<ConnectionId> {
+    let ids = Vec::from_iter(worker.clients.of_tenant(tenant, 0..u32::MAX).map(|(id, _)| id));
+    for id in &ids {
+        worker.clients.own(*id).dismiss(Dismissal { why: TENANT_DELETED, drops_will: true });
+    }
+    worker.shared.tenants.reset_messages(tenant, worker.index);
+    ids
+}
+
+/// Those of the connections that have not released their sessions yet.
+pub fn still_open(worker: &mut Worker, mut ids: Vec<ConnectionId>) -> Vec<ConnectionId> {
+    ids.retain(|id| worker.clients.get(*id).is_some());
+    ids
+}
+
+/// Counts a publish against a tenant's `max_message_rate`, unless the tenant is past that already.
+pub fn try_charge_tenant(worker: &mut Worker, tenant: Namespace) -> bool {
+    worker.shared.tenants.seat(tenant, worker.index).try_charge(worker.now.uptime)
 }
 
 /// Tells up to `limit` clients to use another node, and returns how many that were.

@@ -177,11 +177,17 @@ impl Routes {
 
     /// The names of the streams that keep some of the topics of `pattern`. While the nodes' configs
     /// differ, two streams may keep the same topics. Only one is named then, by preference the one in
-    /// this node's config.
-    pub(crate) fn streams_of(&self, pattern: &str, is_own: impl Fn(&str) -> bool) -> Vec<String> {
+    /// this node's config. A stream counts only if its own pattern starts with `prefix`.
+    pub(crate) fn streams_of(
+        &self,
+        pattern: &str,
+        prefix: &str,
+        is_own: impl Fn(&str) -> bool,
+    ) -> Vec<String> {
         let touched = self
             .streams
             .iter()
+            .filter(|(_, kept)| kept.starts_with(prefix))
             .filter_map(|(name, kept)| Some((name, intersection(kept, pattern)?)));
         let (own, others): (Vec<_>, Vec<_>) = touched.partition(|(name, _)| is_own(name));
         let mut chosen = Vec::<(&String, String)>::new();

@@ -71,6 +71,13 @@ impl Tenants {
         }
     }
 
+    /// Only that worker may call it.
+    pub(crate) fn reset_messages(&self, tenant: &str, worker: usize) {
+        if let Some(tenant) = lock(&self.by_name).get(tenant) {
+            tenant.messages[worker].store(0, Relaxed);
+        }
+    }
+
     /// The same for those that have changed since the last call.
     pub(crate) fn take_changed(&self) -> Vec<(Name, TenantLoad)> {
         let by_name = lock(&self.by_name);
@@ -166,6 +173,15 @@ impl Seat {
     /// Those of the tenant, on all nodes.
     pub(crate) fn connections(&self) -> u64 {
         self.tenant.connections.load(SeqCst) + self.tenant.connections_elsewhere()
+    }
+
+    /// Counts a publish, unless the tenant is past its rate.
+    pub(crate) fn try_charge(&self, now: Uptime) -> bool {
+        let is_within = self.tenant.charge(0, now).is_none();
+        if is_within {
+            self.charge(now);
+        }
+        is_within
     }
 
     /// Counts a publish. If the tenant is past its rate, returns when this connection may go on.

@@ -5,7 +5,9 @@ use std::net::SocketAddr;
 use std::ops::Range;
 use std::task::Waker;
 
-use keelmq_protocol::{Access, Grant, Reason, ReceiveWindow, Ticket, Version, Violation};
+use keelmq_protocol::{
+    Access, Grant, Reason, ReceiveWindow, Ticket, Version, Violation, split_tenant,
+};
 use keelmq_storage::directory::Name;
 use keelmq_storage::drops::{DropCause, Drops};
 use keelmq_storage::identity::Principal;
@@ -46,6 +48,8 @@ pub(crate) struct Clients {
     slots: Slab<Box<Client>>,
     /// The slots of the stored users' connections, so that a change to one user need not look at all.
     by_user: BTreeSet<(Name, u32)>,
+    /// The same for the connections of each tenant.
+    by_tenant: BTreeSet<(Name, u32)>,
     generation: u32,
     /// The drops that belong to no open connection.
     drops: Drops,
@@ -106,6 +110,7 @@ impl Clients {
             worker,
             slots: Slab::new(),
             by_user: BTreeSet::new(),
+            by_tenant: BTreeSet::new(),
             generation: 0,
             drops: Drops::default(),
             copies: Copies::new(),
@@ -125,6 +130,8 @@ impl Clients {
         let id = connection_id(self.worker, self.slots.vacant_key(), self.generation, is_internal);
         self.by_user
             .extend(stored_user(&principal).map(|(user, _)| (user.clone(), id.slot() as u32)));
+        let tenant = split_tenant(&principal.client_id).0;
+        self.by_tenant.extend(tenant.map(|tenant| (tenant.into(), id.slot() as u32)));
         self.slots.insert(Box::new(Client {
             id,
             principal,
@@ -155,6 +162,9 @@ impl Clients {
         if let Some((user, _)) = stored_user(&principal) {
             self.by_user.remove(&(user.clone(), id.slot() as u32));
         }
+        if let (Some(tenant), _) = split_tenant(&principal.client_id) {
+            self.by_tenant.remove(&(tenant.into(), id.slot() as u32));
+        }
         // The admin API was promised nothing, so its drops are not the broker's.
         if !id.is_internal() {
             self.drops.add_all(&outbound.drops);
@@ -183,6 +193,16 @@ impl Clients {
     pub(super) fn of_user(&self, user: &Name) -> Vec<ConnectionId> {
         let slots = self.by_user.range((user.clone(), 0)..=(user.clone(), u32::MAX));
         slots.map(|(_, slot)| self.slots[*slot as usize].id).collect()
+    }
+
+    /// The connections of a tenant, in some of the slots.
+    pub(crate) fn of_tenant(
+        &self,
+        tenant: &str,
+        slots: Range<u32>,
+    ) -> impl Iterator<Item = (ConnectionId, &Client)> {
+        let found = self.by_tenant.range((tenant.into(), slots.start)..(tenant.into(), slots.end));
+        found.map(|(_, slot)| &*self.slots[*slot as usize]).map(|client| (client.id, client))
     }
 
     /// `None` past the last slot.
@@ -285,7 +305,7 @@ impl Client {
     }
 
     /// Tells the connection to end, and takes nothing from it and gives it nothing until it has.
-    pub(super) fn dismiss(&mut self, Dismissal { why, drops_will }: Dismissal) {
+    pub(crate) fn dismiss(&mut self, Dismissal { why, drops_will }: Dismissal) {
         (self.withholds_acks, self.close_reason) = (true, Some(why));
         self.drops_will |= drops_will;
         self.outbound.revoke();

@@ -39,6 +39,10 @@ pub enum Inspection {
     Tenants,
     /// Whether the shard has recorded a connection with this client id. In a cluster it records all.
     IsConnected(Arc<str>),
+    /// The delayed messages whose topics have this prefix, among some from this id on.
+    DelayedUnder(String, DelayedId),
+    /// With the name of a stream in place of a client id.
+    Stream(Peek),
 }
 
 /// The answer to the [`Inspection`] of the same name.
@@ -59,4 +63,7 @@ pub enum Finding {
     Directory(Answer),
     Tenants(Vec<(Name, TenantTally)>),
     IsConnected(bool),
+    /// Each with a hash of its content, and then the id of the first message that was not looked at.
+    DelayedUnder(Vec<(DelayedId, u64)>, Option<DelayedId>),
+    Stream(Vec<Queued>),
 }

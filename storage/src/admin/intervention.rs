@@ -20,6 +20,8 @@ pub enum Intervention {
     Discard(Position),
     /// Tries these dead letters of a bridge again. The caller keeps them few.
     Resend(Vec<Resend>),
+    /// Like [`Self::End`], but the session's will is not published.
+    Erase,
 }
 
 impl Intervention {

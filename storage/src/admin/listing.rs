@@ -14,7 +14,9 @@ use crate::time::Timestamp;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Listing {
     pub order: Order,
-    /// A part of the client id, in any ASCII case.
+    /// What the client ids start with.
+    pub prefix: String,
+    /// A part of the client id after the prefix, in any ASCII case.
     pub search: String,
     /// Leaves out the sessions whose queues are empty.
     pub only_behind: bool,
@@ -56,8 +58,15 @@ impl Rank {
 }
 
 impl Listing {
+    /// The first page of all sessions.
+    pub fn new(order: Order, limit: usize) -> Self {
+        let (prefix, search) = Default::default();
+        Self { order, prefix, search, only_behind: false, limit, after: None, before: None }
+    }
+
     pub fn is_searched(&self, client_id: &str) -> bool {
-        let (text, part) = (client_id.as_bytes(), self.search.as_bytes());
+        let Some(rest) = client_id.strip_prefix(&self.prefix) else { return false };
+        let (text, part) = (rest.as_bytes(), self.search.as_bytes());
         part.is_empty() || text.windows(part.len()).any(|it| it.eq_ignore_ascii_case(part))
     }
 

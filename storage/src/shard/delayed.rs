@@ -8,13 +8,16 @@ use crate::disk::{Family, Scan};
 use crate::error::StoreError;
 use crate::format::{self, decode, encode};
 use crate::ids::DelayedId;
-use crate::message::Message;
+use crate::message::{Message, Parts};
 use crate::route::Delay;
 use crate::session::Will;
 use crate::time::Timestamp;
 
 /// What one command has published in format 1.
 const FORMAT_1_PER_COMMAND: usize = 512;
+
+/// How many messages one search by topic looks at.
+const MESSAGES_PER_SEARCH: usize = 1024;
 
 /// All that is kept of them in memory.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -100,6 +103,31 @@ impl Delayed {
             Ok(has_room)
         })?;
         Ok((found, next))
+    }
+
+    /// Adds those of the next few whose topics start with `prefix`, each with a hash of its content.
+    /// Returns where to go on.
+    pub(crate) fn find_under(
+        &self,
+        context: &ShardContext,
+        prefix: &str,
+        from: DelayedId,
+        found: &mut Vec<(DelayedId, u64)>,
+    ) -> Result<Option<DelayedId>, StoreError> {
+        let (mut seen, mut bytes) = (0, 0);
+        self.scan(context, from, |id, value| {
+            if seen >= MESSAGES_PER_SEARCH || bytes >= MAX_READ_BYTES {
+                return Ok(false);
+            }
+            (seen, bytes) = (seen + 1, bytes + value.len());
+            let (_, message): (Delay, Message) = decode(Family::Delayed, value)?;
+            if message.topic().starts_with(prefix) {
+                // Whoever reads the hash may not know the publisher.
+                let content = Message::new(Parts { publisher: &[], ..message.parts() });
+                found.push((id, xxhash_rust::xxh3::xxh3_64(&content.to_bytes())));
+            }
+            Ok(true)
+        })
     }
 
     /// Shows `take` the messages from `from` on, and returns the first that it does not take.

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
+use super::tenants::DELETION;
 use super::{ask, mismatch};
 use crate::admin::caller::Caller;
 use crate::admin::error::ApiError;
@@ -23,6 +24,9 @@ use crate::node::Node;
 
 /// How long the answer to a change waits for its entry.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// How many entries are read at a time on the way to a cursor.
+const SKIP_STEP: usize = 1000;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -45,15 +49,25 @@ async fn list_entries(
     Query(page): Query<Page>,
 ) -> Result<Json<AuditPage>, ApiError> {
     let tenant = caller.tenant().cloned().or(tenant.map(Name::from));
-    let (mut next, mut limit) = (Some(page.cursor()?.unwrap_or(u64::MAX)), page.limit()?);
-    let mut entries = Vec::new();
-    while let Some(before) = next.filter(|_| limit > 0) {
-        let question = Question::Audit { before, tenant: tenant.clone(), limit };
+    let (cursor, limit) = (page.cursor()?.unwrap_or(u64::MAX), page.limit()?);
+    // What precedes a deletion belongs to an earlier tenant of this name. A tenant's search starts at
+    // the newest entry, so that no cursor gets it past one.
+    let is_tenant = caller.tenant().is_some();
+    let (mut next, mut entries) = (Some(if is_tenant { u64::MAX } else { cursor }), Vec::new());
+    while let Some(before) = next.filter(|_| entries.len() < limit) {
+        let wanted = if before > cursor { SKIP_STEP } else { limit - entries.len() };
+        let question = Question::Audit { before, tenant: tenant.clone(), limit: wanted };
         let Answer::Audit(found, rest) = ask(&node, question).await? else {
             return Err(mismatch());
         };
-        (next, limit) = (rest, limit - found.len());
-        entries.extend(found.into_iter().map(|entry| describe(entry, &caller)));
+        let own = found.iter().take_while(|it| !is_tenant || it.action != DELETION).count();
+        next = rest.filter(|_| own == found.len());
+        let listed = found.into_iter().take(own).filter(|it| it.number < cursor);
+        entries.extend(listed.map(|entry| describe(entry, &caller)));
+    }
+    if entries.len() > limit {
+        entries.truncate(limit);
+        next = entries.last().map(|it| it.number);
     }
     Ok(Json(AuditPage { entries, next: next.as_ref().map(Page::next) }))
 }

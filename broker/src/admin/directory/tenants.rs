@@ -6,6 +6,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
+use keelmq_protocol::Namespace;
 use keelmq_storage::cluster::TenantLoad;
 use keelmq_storage::directory::{self, Change, Name};
 use keelmq_storage::ids::ShardId;
@@ -18,11 +19,14 @@ use crate::admin::error::ApiError;
 use crate::admin::metrics::Metrics;
 use crate::admin::openapi::Routes;
 use crate::admin::params::Page;
-use crate::admin::{shards, token};
+use crate::admin::{shards, tenant_data, token};
 use crate::api::{Deleted, Quotas, Tenant, TenantPage, TenantToken, TenantUsage};
 use crate::directory_limits as limits;
 use crate::node::Node;
 use crate::rpc::{self, Rpc};
+
+/// The action of the audit entry that ends a tenant.
+pub(super) const DELETION: &str = "tenant.delete";
 
 /// Finds what each tenant's clients do on a node.
 #[derive(Serialize, Deserialize)]
@@ -95,7 +99,8 @@ async fn put_tenant(
 
 /// Delete a tenant
 ///
-/// It is refused while the tenant has users.
+/// Its connections are closed, and its roles, sessions, groups and messages are deleted. It is refused
+/// while the tenant has users. After any other failure, send it again to delete the rest.
 #[utoipa::path(delete, path = "/tenants/{name}", tag = "tenants", params(("name" = String, Path)),
     responses((status = OK, description = "It is gone", body = Deleted)))]
 async fn delete_tenant(
@@ -103,7 +108,21 @@ async fn delete_tenant(
     caller: Caller,
     Path(name): Path<String>,
 ) -> Result<Json<Deleted>, ApiError> {
-    change(&node, &caller, Change::DeleteTenant(checked(&name)?)).await.map(|_| Json(Deleted {}))
+    caller.check_operator()?;
+    let name = checked(&name)?;
+    let tenant = Namespace::new(&name).map_err(|why| ApiError::invalid(why.detail))?;
+    tenant_data::check_streams(&node, &tenant).await?;
+    // The record goes first, and with it the token, which could add to what is being deleted.
+    match change(&node, &caller, Change::DeleteTenant(name.clone())).await {
+        Ok(_) => {}
+        Err(error) if error.is_not_found() && tenant_data::exists(&node, &tenant).await? => {
+            let [action, target, detail] = [DELETION, &name, "it had no record"].map(String::from);
+            change(&node, &caller, Change::Record { tenant: Some(name), action, target, detail })
+                .await?;
+        }
+        Err(error) => return Err(error),
+    }
+    tenant_data::delete(&node, &tenant).await.map(|()| Json(Deleted {}))
 }
 
 /// Make an admin token that sees only this tenant

@@ -42,6 +42,10 @@ pub(super) fn intervene(
             }
             Ok(())
         }),
+        Intervention::Erase => {
+            shard.edit_record(id, |record, tables| record.will.set(id, None, tables));
+            intervene(shard, id, Intervention::End, effects)
+        }
         Intervention::End if is_backlog => {
             shard.backlogs.end(&mut shard.context, id);
             Ok(())

@@ -15,6 +15,7 @@ pub(crate) use self::sessions::{report_session, report_totals};
 use super::state::Shard;
 use crate::admin::{Finding, Inspection};
 use crate::error::StoreError;
+use crate::log::BacklogName;
 use crate::time::Timestamp;
 
 pub(crate) fn inspect(
@@ -55,6 +56,15 @@ pub(crate) fn inspect(
         Inspection::Delayed(from, limit, max_payload) => {
             let (found, next) = shard.delayed.report(&shard.context, from, limit, max_payload)?;
             Finding::Delayed(found, next)
+        }
+        Inspection::DelayedUnder(prefix, from) => {
+            let mut found = Vec::new();
+            let next = shard.delayed.find_under(&shard.context, &prefix, from, &mut found)?;
+            Finding::DelayedUnder(found, next)
+        }
+        Inspection::Stream(peek) => {
+            let stream = shard.backlogs.find(&BacklogName::stream(&peek.client_id));
+            Finding::Stream(peek_queue(shard, stream.map(|it| &it.queue), &peek, now)?.0)
         }
         Inspection::Directory(question) => {
             Finding::Directory(shard.directory.answer(question, &shard.context.tables)?)

@@ -97,9 +97,11 @@ pub(super) fn list_sessions(
     let by_id = listing.order == Order::ClientId;
     let id_of = |rank: &Option<Rank>| rank.clone().filter(|_| by_id).map(|it| it.client_id);
     let (from, until) = (from.or(id_of(&listing.after)), id_of(&listing.before));
-    let from = from.as_deref().map_or(Bound::Unbounded, Bound::Excluded);
+    let from = from.as_deref().filter(|it| **it >= *listing.prefix);
+    let from = from.map_or(Bound::Included(&*listing.prefix), Bound::Excluded);
     for (client_id, id) in shard.sessions.client_ids_from(from) {
-        if until.as_ref().is_some_and(|until| client_id >= until)
+        if !client_id.starts_with(&listing.prefix)
+            || until.as_ref().is_some_and(|until| client_id >= until)
             || (by_id && found.len() == listing.limit)
         {
             break;
