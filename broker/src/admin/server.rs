@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use axum::Router;
@@ -37,6 +37,17 @@ pub struct Access {
     /// A reload replaces them.
     pub tokens: watch::Sender<Tokens>,
     tls: Option<Arc<TlsServer>>,
+}
+
+/// Tells a handler whether anybody still waits for its response. A change goes on after a hang-up,
+/// unless it asks.
+#[derive(Clone)]
+pub struct Requester(Weak<()>);
+
+impl Requester {
+    pub fn is_waiting(&self) -> bool {
+        self.0.strong_count() > 0
+    }
 }
 
 impl Access {
@@ -109,6 +120,9 @@ impl Connection {
             self.visitor.sit().await;
         }
         request.extensions_mut().insert(self.peer);
+        // Hyper drops this future when the peer hangs up.
+        let waiting = Arc::new(());
+        request.extensions_mut().insert(Requester(Arc::downgrade(&waiting)));
         let mut response = TowerToHyperService::new(self.router.clone()).call(request).await?;
         if !self.visitor.may_stay() {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

@@ -11,6 +11,7 @@ mod cluster;
 mod directory;
 mod drops;
 mod error;
+mod imports;
 mod messages;
 mod queues;
 mod retained;
@@ -30,6 +31,7 @@ pub use self::directory::{
 };
 pub use self::drops::Dropped;
 pub use self::error::ErrorBody;
+pub use self::imports::{GeneratedPassword, Imported};
 pub use self::messages::{
     Content, Encoding, MessageProperties, Publish, Published, StoredMessage, TailLine,
 };

@@ -35,6 +35,8 @@ use keelmq_session::access::rule;
 pub use self::checks::logins_waiting;
 pub use self::hash::Hash;
 pub use self::hashers::HASHERS;
+pub use self::lines::content as line_content;
 pub use self::password_file::{PasswordFile, PasswordScheme};
+pub use self::passwords::split_entry;
 pub use self::policy::AuthPolicy;
 pub use self::verifier::{ConnectVerifier, CurrentPolicy};

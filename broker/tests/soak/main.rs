@@ -10,6 +10,7 @@ pub mod site;
 mod backlogs;
 mod bridges;
 mod cluster;
+mod fleets;
 mod paging;
 mod scale;
 mod workloads;

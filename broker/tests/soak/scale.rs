@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use keelmq_conformance::client::Client;
-use keelmq_conformance::wire::{Packet, Reason, Subscribe, Version};
+use keelmq_conformance::wire::{Connect, Packet, Reason, Subscribe, Version};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::TcpSocket;
 
@@ -97,13 +97,17 @@ async fn eighteen_thousand_persistent_clients_reconnect_at_once() {
     }
 }
 
-/// From one of many addresses, or the kernel's search for a free port would take most of the time.
 async fn reconnect(broker: &Broker, number: usize) -> Client {
+    connect_from_many_addresses(broker, number, persistent(Version::V5, &device(number))).await
+}
+
+/// From one address, the kernel's search for a free port would take most of the time.
+pub async fn connect_from_many_addresses(broker: &Broker, number: usize, login: Connect) -> Client {
     let socket = TcpSocket::new_v4().unwrap();
     socket.bind(([127, 0, 1, number as u8], 0).into()).unwrap();
     let stream = socket.connect(broker.setup.address(0)).await.unwrap();
     let mut client = Client::over(Box::new(stream), Version::V5);
-    client.handshake(persistent(Version::V5, &device(number))).await.unwrap();
+    client.handshake(login).await.unwrap();
     client
 }
 

@@ -6,6 +6,7 @@ pub mod harness;
 mod audit;
 mod bans;
 mod cluster;
+mod fleets;
 mod logins;
 mod quotas;
 mod roles;

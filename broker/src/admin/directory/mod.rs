@@ -3,6 +3,7 @@
 
 mod audit;
 mod bans;
+mod imports;
 mod rights;
 mod roles;
 mod tenants;
@@ -31,6 +32,7 @@ pub fn routes() -> Routes {
     let all = [
         audit::routes,
         bans::routes,
+        imports::routes,
         rights::routes,
         roles::routes,
         tenants::routes,

@@ -241,7 +241,7 @@ fn edit_of(settings: &UserSettings) -> Result<UserEdit, String> {
 
 /// A password that the user has already keeps its hash. So a program that sends the same settings
 /// again disconnects nobody.
-async fn hash(
+pub(super) async fn hash(
     password: String,
     is_scram: bool,
     known: Option<Box<str>>,

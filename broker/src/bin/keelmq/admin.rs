@@ -1,16 +1,21 @@
 //! Calls the admin API of the broker that the config describes.
 
 use std::env;
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
+use std::iter;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use axum::body::Body;
 use clap::Args;
+use futures_util::stream;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{SendRequest, handshake};
+use hyper::http::request::Builder;
 use hyper::{Method, Request, Response, StatusCode, header};
 use hyper_util::rt::TokioIo;
 use keelmq::Config;
@@ -30,6 +35,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 
 const MAX_PAGE_ITEMS: usize = 1000;
+const UPLOAD_CHUNK_BYTES: u64 = 64 << 10;
 
 /// Names the person behind the token, for the audit trail.
 const ACTOR_HEADER: &str = "keelmq-actor";
@@ -39,6 +45,13 @@ pub struct AdminClient {
     address: SocketAddr,
     token: String,
     tls: Option<Connector>,
+}
+
+/// The body of a request.
+enum Content {
+    None,
+    Json(String),
+    File(File),
 }
 
 #[derive(Args, PartialEq)]
@@ -66,6 +79,9 @@ pub enum Error {
     Answer(#[from] Mismatch),
     #[error("{0}")]
     Refused(String),
+    /// A change may have been made all the same.
+    #[error("{0}")]
+    Unavailable(String),
     #[error("{0}")]
     NotFound(String),
     #[error("cannot write the request: {0}")]
@@ -123,8 +139,13 @@ impl AdminClient {
         path: &str,
         body: &impl Serialize,
     ) -> Result<Answer<T>, Error> {
-        let response = self.open(method, path, serde_json::to_string(body)?).await?;
+        let response = self.open(method, path, Content::Json(serde_json::to_string(body)?)).await?;
         self.json(response).await.map(Answer::new)
+    }
+
+    /// Posts `file`, a part at a time. Has no timeout, like [`Self::post`].
+    pub async fn upload<T>(&self, path: &str, file: File) -> Result<Answer<T>, Error> {
+        self.json(self.open(Method::POST, path, Content::File(file)).await?).await.map(Answer::new)
     }
 
     /// Reads as many pages of a list as `paging` asks for, and joins them into one. `path` ends in
@@ -144,27 +165,28 @@ impl AdminClient {
 
     /// Returns the body unread, for a response that is too large to hold in memory.
     pub async fn stream(&self, method: Method, path: &str) -> Result<Incoming, Error> {
-        let opened = timeout(READ_TIMEOUT, self.open(method, path, String::new())).await;
+        let opened = timeout(READ_TIMEOUT, self.open(method, path, Content::None)).await;
         opened.map_err(|elapsed| self.unreachable(elapsed.into()))?
     }
 
     async fn call<T>(&self, method: Method, path: &str) -> Result<Answer<T>, Error> {
-        self.json(self.open(method, path, String::new()).await?).await.map(Answer::new)
+        self.json(self.open(method, path, Content::None).await?).await.map(Answer::new)
     }
 
     /// Sends a request, and returns the body of the response if its status is a success.
-    async fn open(&self, method: Method, path: &str, json: String) -> Result<Incoming, Error> {
-        let response = self.request(method, path, json).await.map_err(|it| self.unreachable(it))?;
+    async fn open(&self, method: Method, path: &str, content: Content) -> Result<Incoming, Error> {
+        let response =
+            self.request(method, path, content).await.map_err(|it| self.unreachable(it))?;
         let (status, body) = (response.status(), response.into_body());
         if status.is_success() {
             return Ok(body);
         }
         let body = serde_json::from_value::<ErrorBody>(self.json(body).await?);
         let why = body.map_or_else(|_| status.as_str().into(), |body| body.error);
-        Err(if status == StatusCode::NOT_FOUND {
-            Error::NotFound(why)
-        } else {
-            Error::Refused(why)
+        Err(match status {
+            StatusCode::NOT_FOUND => Error::NotFound(why),
+            StatusCode::SERVICE_UNAVAILABLE => Error::Unavailable(why),
+            _ => Error::Refused(why),
         })
     }
 
@@ -184,7 +206,7 @@ impl AdminClient {
         &self,
         method: Method,
         path: &str,
-        json: String,
+        content: Content,
     ) -> io::Result<Response<Incoming>> {
         let mut request = Request::builder()
             .method(method)
@@ -194,15 +216,12 @@ impl AdminClient {
         if let Some(name) = os_user() {
             request = request.header(ACTOR_HEADER, escape(&name));
         }
-        if !json.is_empty() {
-            request = request.header(header::CONTENT_TYPE, "application/json");
-        }
-        let request = request.body(json).map_err(io::Error::other)?;
+        let request = content.complete(request).map_err(io::Error::other)?;
         let mut sender = timeout(CONNECT_TIMEOUT, self.connect()).await??;
         sender.send_request(request).await.map_err(io::Error::other)
     }
 
-    async fn connect(&self) -> io::Result<SendRequest<String>> {
+    async fn connect(&self) -> io::Result<SendRequest<Body>> {
         let tcp = TcpStream::connect(self.address).await?;
         match &self.tls {
             Some(tls) => {
@@ -213,9 +232,32 @@ impl AdminClient {
     }
 }
 
+impl Content {
+    fn complete(self, mut request: Builder) -> hyper::http::Result<Request<Body>> {
+        match self {
+            Self::None => request.body(Body::empty()),
+            Self::Json(text) => {
+                request.header(header::CONTENT_TYPE, "application/json").body(text.into())
+            }
+            Self::File(file) => {
+                // With the length, the broker can refuse a file at once. A pipe has none.
+                if let Some(about) = file.metadata().ok().filter(|it| it.is_file()) {
+                    request = request.header(header::CONTENT_LENGTH, about.len());
+                }
+                let chunks = iter::from_fn(move || {
+                    let mut chunk = Vec::new();
+                    let read = (&file).take(UPLOAD_CHUNK_BYTES).read_to_end(&mut chunk);
+                    read.map(|bytes| (bytes > 0).then_some(chunk)).transpose()
+                });
+                request.body(Body::from_stream(stream::iter(chunks)))
+            }
+        }
+    }
+}
+
 async fn http_handshake(
     stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-) -> io::Result<SendRequest<String>> {
+) -> io::Result<SendRequest<Body>> {
     let (sender, connection) = handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
     tokio::spawn(connection);
     Ok(sender)

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use crate::{admin, answer, backup, client, import, import_data, repair};
+use crate::{admin, answer, backup, client, import, import_data, repair, users_import};
 
 /// The status of `mosquitto_sub` when its `-W` runs out.
 const TIMED_OUT: u8 = 27;
@@ -21,6 +21,8 @@ pub enum Error {
     Import(#[from] import::Error),
     #[error(transparent)]
     ImportData(#[from] import_data::Error),
+    #[error(transparent)]
+    UsersImport(#[from] users_import::ImportError),
     #[error(transparent)]
     Repair(#[from] repair::Error),
     #[error(transparent)]

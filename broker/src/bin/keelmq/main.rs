@@ -33,6 +33,7 @@ mod systemd;
 mod table;
 mod tenants;
 mod users;
+mod users_import;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

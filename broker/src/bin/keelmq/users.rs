@@ -14,6 +14,7 @@ use crate::error::Error;
 use crate::output::{Output, warn};
 use crate::passwd::read_password;
 use crate::table::{Column, Table, plain, time_left};
+use crate::users_import;
 
 const USERS: &[Column<User>] = &[
     ("USER", |it| plain(&it.name)),
@@ -44,6 +45,8 @@ enum Command {
     Show(Named),
     /// Add a user. By default its password is generated, and printed once
     Add(Add),
+    /// Add all the users of a file, or none if a row is bad
+    Import(users_import::Options),
     /// Change a user's roles, tenant or client id. What is not named stays
     Set(Set),
     /// Give a user a new password. By default it is generated, and printed once
@@ -205,6 +208,7 @@ pub async fn users(admin: AdminClient, options: Options) -> Result<(), Error> {
         }
         Command::Show(user) => output.print(&admin.get(&user.path()).await?, detail),
         Command::Add(options) => output.print(&add(&admin, options).await?, detail),
+        Command::Import(options) => users_import::run(&admin, options, output).await,
         Command::Set(options) => output.print(&set(&admin, options).await?, detail),
         Command::Rotate(options) => output.print(&rotate(&admin, options).await?, detail),
         Command::EndOverlap(user) => {
