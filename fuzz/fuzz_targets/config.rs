@@ -26,6 +26,10 @@ mod limits;
 mod listener;
 #[path = "../../broker/src/bin/keelmq/import/login.rs"]
 mod login;
+#[path = "../../broker/src/bin/keelmq/import/mount.rs"]
+mod mount;
+#[path = "../../broker/src/bin/keelmq/import/plugin.rs"]
+mod plugin;
 #[path = "../../broker/src/bin/keelmq/import/restrictions.rs"]
 mod restrictions;
 #[path = "../../broker/src/bin/keelmq/import/tls.rs"]

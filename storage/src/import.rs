@@ -9,6 +9,7 @@ use std::sync::Arc;
 use keelmq_protocol::{Grant, PacketId};
 
 use crate::bridge::Bridge;
+use crate::directory::{self, Actor, Change, Order, OrderId, Row};
 use crate::disk::{Durability, Retry};
 use crate::error::StoreError;
 use crate::folder::{self, DataDir, DataDirError, Staging};
@@ -151,6 +152,27 @@ impl Import {
     pub fn retain(&mut self, message: &Message) -> Result<(), Error> {
         let shard = self.shard_of(message.parts().topic);
         self.change(shard, |shard| shard.retained.update(&mut shard.context, message))
+    }
+
+    /// Stores users and roles, once. The rows are well-formed, no name is there twice, and every role
+    /// of a user is among them. Returns the version of the catalog.
+    pub fn fill_directory(&mut self, rows: Vec<Row>) -> Result<u64, Error> {
+        let (all, users) =
+            (rows.len(), rows.iter().filter(|it| matches!(it, Row::User(..))).count());
+        for row in rows {
+            self.change(directory::SHARD, |shard| {
+                import::add_row(shard, row);
+                Ok(())
+            })?;
+        }
+        let change = Change::Record {
+            tenant: None,
+            action: "user.import".into(),
+            target: format!("{users} users"),
+            detail: format!("into a new data folder, with {} roles", all - users),
+        };
+        let order = Order { id: OrderId(0), actor: Actor::default(), date: self.date, change };
+        self.change(directory::SHARD, |shard| import::record(shard, order))
     }
 
     pub fn finish(mut self) -> Result<(), Error> {

@@ -20,6 +20,7 @@ use self::file::{Client, File, RoleLink};
 use self::rights::{Effort, Rights};
 
 const MAX_NAME_BYTES: usize = 256;
+const MAX_ROLES: usize = 100_000;
 const MAX_ROLES_OF_USER: usize = 64;
 /// For clients without a role, if `defaultACLAccess` allows them anything.
 const DEFAULT_ROLE: &str = "default-access";
@@ -46,6 +47,9 @@ pub fn read(bytes: &[u8]) -> Result<DynamicSecurity, String> {
         users.push(Row::User(client.username.as_str().into(), user));
     }
     let Roles { mut rows, mut notes, .. } = roles;
+    if rows.len() > MAX_ROLES {
+        return Err(format!("it comes to {} roles, and a cluster holds {MAX_ROLES}", rows.len()));
+    }
     rows.append(&mut users);
     notes.extend(general_notes(&file));
     let mut seen = HashSet::new();

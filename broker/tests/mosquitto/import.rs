@@ -269,7 +269,7 @@ fn all_that_is_left_out_is_named_with_its_line_and_without_its_value() {
 #[test]
 fn a_listener_whose_guard_does_not_carry_over_is_commented_out() {
     let guards = [
-        "mount_point tenant/",
+        "mount_point $SYS/",
         "psk_hint site",
         "plugin /lib/auth.so",
         "use_subject_as_username true",

@@ -7,4 +7,5 @@ mod access;
 mod bridge;
 mod habits;
 mod import;
+mod logins;
 mod sys;

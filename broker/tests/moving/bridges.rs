@@ -5,16 +5,8 @@ use std::fs;
 
 use keelmq_conformance::wire::{Connect, Version};
 
-use crate::harness::{
-    Mosquitto, Setup, Stop, command, each, expect_numbers, message, messages, persistent,
-};
+use crate::harness::{Mosquitto, Stop, each, expect_numbers, message, messages, persistent};
 use crate::source::{STORING, Source, import};
-
-fn imported_config(source: &Source) -> Setup {
-    let mut keelmq = command(env!("CARGO_BIN_EXE_keelmq"));
-    let toml = keelmq.arg("import").arg(source.path("mosquitto.conf")).output().unwrap().stdout;
-    Setup::new(str::from_utf8(&toml).unwrap())
-}
 
 #[test]
 fn what_a_bridge_had_queued_crosses_after_the_move() {
@@ -36,7 +28,7 @@ fn what_a_bridge_had_queued_crosses_after_the_move() {
         sensor.publish_all(messages("up/t", 1, 0..50)).await.unwrap();
         let file = edge.stop().await;
 
-        let setup = imported_config(&edge);
+        let setup = edge.imported_config().0;
         if flag.is_some() {
             let said = import(&setup, &file, &[]).await.unwrap();
             assert!(said.warnings[0].contains("--bridge to-hub=ID"), "{said:?}");
@@ -66,7 +58,7 @@ fn a_bridge_gets_what_awaits_its_pubrel_and_the_retained_values_however_little_i
         sensor.publish(message("up/value", 1, 0).retain()).await.unwrap();
         sensor.send(message("up/event", 2, 0).id(7)).await.unwrap();
         sensor.expect_pubrec(7).await.unwrap();
-        let (file, setup) = (edge.stop().await, imported_config(&edge));
+        let (file, setup) = (edge.stop().await, edge.imported_config().0);
         import(&setup, &file, &[]).await.unwrap();
 
         let mut edge = setup.start().await;

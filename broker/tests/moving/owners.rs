@@ -5,9 +5,7 @@ use keelmq_conformance::wire::{Connect, Version};
 
 use crate::harness::{Broker, Setup, each, expect_numbers, message, persistent};
 use crate::recorded::{recorded, setup};
-use crate::source::{STORING, Source, import, write_passwords};
-
-const NOT_AUTHORIZED: u8 = 0x87;
+use crate::source::{NOT_AUTHORIZED, STORING, Source, import, write_passwords};
 
 fn as_user(user: &str, id: &str) -> Connect {
     persistent(Version::V5, id).login(user, user)

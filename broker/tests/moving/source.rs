@@ -11,9 +11,11 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 use tokio::net::{TcpSocket, TcpStream};
 
-use crate::harness::{PATIENCE, Setup, command, eventually, reserve_port};
+use crate::harness::{Broker, PATIENCE, Setup, command, eventually, reserve_port};
 
 pub const STORING: &str = "allow_anonymous true\npersistence true\nmax_queued_messages 1000000";
+
+pub const NOT_AUTHORIZED: u8 = 0x87;
 
 pub struct Source {
     pub address: SocketAddr,
@@ -49,6 +51,22 @@ impl Source {
         self.process =
             Some(mosquitto.stderr(File::create(self.path("log")).unwrap()).spawn().unwrap());
         eventually("Mosquitto to listen", async || TcpStream::connect(self.address).await).await;
+    }
+
+    /// With all of its listeners.
+    pub async fn until_running(&self) {
+        let log = || fs::read_to_string(self.path("log")).unwrap();
+        eventually("Mosquitto to run", async || log().find(" running\n").ok_or_else(log)).await;
+    }
+
+    /// What `keelmq import` makes of its config, and the notes.
+    pub fn imported_config(&self) -> (Setup, String) {
+        let mut keelmq = command(env!("CARGO_BIN_EXE_keelmq"));
+        keelmq.args(["import", "mosquitto.conf"]).current_dir(self.path(""));
+        let output = keelmq.output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        let [toml, notes] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
+        (Setup::new(&toml), notes)
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -126,4 +144,19 @@ pub fn write_passwords(file: &Path) {
         let mut passwd = command("mosquitto_passwd");
         assert!(passwd.arg("-b").arg(file).args([user, user]).output().unwrap().status.success());
     }
+}
+
+pub async fn is_admitted(broker: &Broker, connect: Connect) -> bool {
+    let mut client = Client::open(&broker.target(), connect.version).await.unwrap();
+    client.timeout = PATIENCE;
+    client.handshake(connect).await.unwrap().reason == 0
+}
+
+/// Runs a command that a note has named.
+pub fn shell(line: &str) {
+    let programs = Path::new(env!("CARGO_BIN_EXE_keelmq")).parent().unwrap().display();
+    let mut shell = command("sh");
+    shell.env("PATH", format!("{programs}:{}", std::env::var("PATH").unwrap()));
+    let output = shell.args(["-c", line]).output().unwrap();
+    assert!(output.status.success(), "{line}: {output:?}");
 }

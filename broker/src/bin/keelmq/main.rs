@@ -126,6 +126,9 @@ impl Cli {
             Command::Import(import::Options { file: Some(file), .. }) => {
                 output::write(import::import(&file)?.as_bytes())?
             }
+            Command::Import(import::Options { acl: Some(file), data, .. }) => {
+                output::write(import::import_acl(&file, &data.mount_point)?.as_bytes())?
+            }
             Command::Import(options) => {
                 import_data::import(&config, self.config.is_some(), options.data)?
             }

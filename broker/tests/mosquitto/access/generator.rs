@@ -191,7 +191,7 @@ impl Generator<'_, '_> {
             self.line(extra);
         }
         if owner != Owner::DefaultListener && self.chance(3) {
-            self.line("mount_point home/");
+            self.line("mount_point $home/");
         }
     }
 

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use keelmq_protocol::{Grant, PacketId, Stage};
 
 use super::dispatch::receive_message;
+use crate::directory::{Order, Row};
 use crate::error::StoreError;
 use crate::ids::{Epoch, QueueId, ShardHash};
 use crate::import::NewSession;
@@ -94,4 +95,14 @@ pub(crate) fn set_will(shard: &mut Shard, id: QueueId, will: Will) {
 /// The shard's first leader routes it.
 pub(crate) fn publish(shard: &mut Shard, message: Message) {
     shard.context.outbox.post(OutboxEntry { message, targets: None, author: None });
+}
+
+pub(crate) fn add_row(shard: &mut Shard, row: Row) {
+    shard.directory.add_new(&mut shard.context, row, &mut NoEffects);
+}
+
+/// Adds to the audit trail, and returns the version of the catalog.
+pub(crate) fn record(shard: &mut Shard, order: Order) -> Result<u64, StoreError> {
+    shard.directory.apply(&mut shard.context, order, &mut NoEffects)?;
+    Ok(shard.directory.catalog().version())
 }

@@ -21,7 +21,7 @@ use self::trail::Trail;
 use super::context::ShardContext;
 use super::effects::Effects;
 use super::tables::Tables;
-use crate::directory::{Catalog, ImportId, Marks, Order, OrderId, Outcome};
+use crate::directory::{Catalog, CatalogChange, ImportId, Marks, Order, OrderId, Outcome, Row};
 use crate::disk::Family;
 use crate::error::StoreError;
 use crate::format::encode;
@@ -101,6 +101,22 @@ impl Directory {
         self.outcomes.push_back((id, outcome));
         self.save(cx.tables);
         Ok(())
+    }
+
+    /// For a data folder that is being made. The next order saves the header.
+    pub(super) fn add_new(
+        &mut self,
+        context: &mut ShardContext,
+        row: Row,
+        effects: &mut impl Effects,
+    ) {
+        let cx = &mut DirectoryContext { now: context.now, tables: &mut context.tables, effects };
+        match row {
+            Row::Role(name, role) => {
+                self.records.change(CatalogChange::Role(name, Some(role.into())), cx)
+            }
+            Row::User(name, user) => self.records.set_user(&name, (None, Some(&user)), cx),
+        }
     }
 
     /// Ends the bans and the overlaps that are due, and does the next slice of an import.

@@ -5,6 +5,7 @@ use toml::{Table, Value};
 use super::directive::Directive;
 use super::draft::{DisableReason, Keys, Notes, Section};
 use super::error::Error;
+use super::mount::Mount;
 use super::restrictions;
 
 /// Besides those that start with `bridge_`, `local_` or `remote_`.
@@ -47,14 +48,22 @@ impl<'a> Bridge<'a> {
         Self { connection, directives: Vec::new() }
     }
 
-    pub fn convert(&self, queues_qos0: bool, notes: &mut Notes) -> Result<Section, Error> {
+    pub fn convert(
+        &self,
+        queues_qos0: bool,
+        mounts: &[Mount],
+        notes: &mut Notes,
+    ) -> Result<Section, Error> {
         let mut settings = Settings::default();
         settings.keys.set("name", self.name());
         settings.keys.set("url", "");
         // Left to itself, a new bridge may try a clean session, and wipe the one that Mosquitto had.
         settings.keys.set("clean_session", false);
         for line in &self.directives {
-            settings.take(line, notes)?;
+            match &*line.name {
+                "topic" => settings.take_topic(line, mounts, notes)?,
+                _ => settings.take(line, notes)?,
+            }
         }
         if settings.addresses.is_empty() || settings.topics.is_empty() {
             return Err(self.connection.error("needs an address and a topic"));
@@ -140,7 +149,7 @@ impl Settings {
         let keys = &mut self.keys;
         match &*line.name {
             "address" | "addresses" => self.addresses.extend(line.words().map(address)),
-            "topic" => self.take_topic(line, notes)?,
+
             "remote_clientid" | "clientid" => keys.set("client_id", line.text()?),
             "remote_username" | "username" => keys.set("username", line.text()?),
             "remote_password" | "password" => keys.set("password", line.text()?),
@@ -170,14 +179,20 @@ impl Settings {
         Ok(())
     }
 
-    fn take_topic(&mut self, line: &Directive, notes: &mut Notes) -> Result<(), Error> {
-        let topic = topic(line)?;
+    fn take_topic(
+        &mut self,
+        line: &Directive,
+        mounts: &[Mount],
+        notes: &mut Notes,
+    ) -> Result<(), Error> {
+        let mut topic = topic(line)?;
         let text = |key| topic.get(key).and_then(Value::as_str).unwrap_or_default();
         let is_shared = |prefix| [text(prefix), text("filter")].concat().starts_with("$share/");
         if is_shared("local_prefix") || is_shared("remote_prefix") {
             self.disabled_by
                 .push(notes.disable(line, "a bridge cannot join a shared subscription"));
         }
+        mounts.iter().for_each(|mount| mount.redirect(&mut topic, line, notes));
         self.topics.push(topic.into());
         Ok(())
     }

@@ -11,6 +11,8 @@ use super::error::Error;
 use super::layout::Layout;
 use super::listener::Listener;
 use super::login::Login;
+use super::mount::{Mount, Mounts};
+use super::plugin::DynamicSecurity;
 use super::{limits, restrictions};
 
 /// From the quietest.
@@ -33,6 +35,8 @@ const LOCAL_ONLY: &str = "With no listener line, only this machine can connect, 
 
 const NOBODY_ADMITTED: &str = "A listener has no way to log in, so it admits nobody, as in \
     Mosquitto 2. For Mosquitto 1's default, set auth.allow_anonymous = true.";
+const MOUNTED_ROLES: &str = "the plugin's roles have the mount point in their topics, and a tenant's \
+    client is judged without it; give this listener's users a tenant, and roles without the prefix";
 
 pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
     let mut draft = Draft::default();
@@ -43,12 +47,11 @@ pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
 
     let queues_qos0 = shared.iter().find(|line| line.name == "queue_qos0_messages");
     let queues_qos0 = queues_qos0.map_or(Ok(false), |line| line.flag())?;
-    for bridge in bridges {
-        draft.bridges.push(bridge.convert(queues_qos0, &mut draft.notes)?);
-    }
 
-    let mut login = Login::take(&mut shared)?;
+    let plugin = DynamicSecurity::find(lines);
+    let mut login = Login::take(&mut shared, &plugin)?;
     login.allows_anonymous.get_or_insert(is_local_only);
+    login.leave_to_plugin(Login::NOBODY, &mut draft.notes);
     // This is Mosquitto's default, so stating it must not disable a listener either.
     if let Some(line) = directive::take(&mut shared, "check_retain_source")
         && line.flag()?
@@ -65,7 +68,11 @@ pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
         disabled_by.extend(convert_shared(line, &mut draft)?);
     }
     limits::set_defaults(&mut draft);
-    let admits_nobody = convert_listeners(listeners, login, &disabled_by, &mut draft)?;
+    let Converted { admits_nobody, mounts } =
+        convert_listeners(listeners, (login, &plugin), &disabled_by, &mut draft)?;
+    for bridge in bridges {
+        draft.bridges.push(bridge.convert(queues_qos0, &mounts, &mut draft.notes)?);
+    }
     move_admin_aside(&mut draft);
     for line in lines.iter().filter(|line| line.has_windows_path() && line.is_among(PATHS)) {
         draft.notes.differs(line, "this is a path on Windows; replace it with one on this machine");
@@ -78,31 +85,59 @@ pub fn convert(lines: &[Directive]) -> Result<Draft, Error> {
     Ok(draft)
 }
 
-/// `shared` and `disabled_by` apply to every listener. Returns whether an enabled one admits nobody.
+/// What the enabled listeners come to.
+#[derive(Default)]
+struct Converted {
+    admits_nobody: bool,
+    mounts: Vec<Mount>,
+}
+
+/// `shared` and `disabled_by` apply to every listener.
 fn convert_listeners<'a>(
-    listeners: Vec<Listener<'a>>,
-    shared: Login<'a>,
+    mut listeners: Vec<Listener<'a>>,
+    (shared, plugin): (Login<'a>, &DynamicSecurity<'a>),
     disabled_by: &[DisableReason],
     draft: &mut Draft,
-) -> Result<bool, Error> {
-    let mut logins = Vec::new();
-    for mut listener in listeners {
-        logins.push(Login::take(&mut listener.directives)?);
-        let keys = listener.convert(&mut draft.notes)?;
-        let disabled_by = [disabled_by, &listener.disabled_by].concat();
+) -> Result<Converted, Error> {
+    let mount_lines = Vec::from_iter(listeners.iter_mut().map(|it| it.take("mount_point")));
+    let mounts = Mounts::of(mount_lines.iter().flatten().copied())?;
+    let (mut parts, notes) = (Vec::new(), &mut draft.notes);
+    for (mut listener, line) in listeners.into_iter().zip(mount_lines) {
+        let mut own = Login::take(&mut listener.directives, plugin)?;
+        own.leave_to_plugin(shared, notes);
+        let mut keys = listener.convert(notes)?;
+        let mut disabled_by = [disabled_by, &listener.disabled_by].concat();
+        if let Some(line) = own.or(shared).plugin {
+            disabled_by.extend(plugin.note(line, notes)?);
+        }
+        let mount = line.and_then(|line| Some((mounts.get(line)?, line)));
+        if let Some((mount, line)) = mount {
+            keys.set("tenant", &*mount.tenant);
+            disabled_by.extend(mounts.check(mount, line, notes));
+            disabled_by.extend(own.or(shared).plugin.map(|_| notes.disable(line, MOUNTED_ROLES)));
+        }
         draft.listeners.push(Section { keys, disabled_by });
+        parts.push((own, mount));
     }
     // If every listener is disabled, the logins are commented out with them. A listener that the
     // operator adds, or the default one, then admits nobody until it is configured to.
     let is_any_enabled = draft.has_enabled_listener();
     if is_any_enabled { shared } else { Login::NOBODY }.write_shared(&mut draft.auth)?;
-    let mut admits_nobody = false;
-    for (Section { keys, disabled_by }, own) in draft.listeners.iter_mut().zip(logins) {
-        if is_any_enabled { own } else { own.or(shared) }.write_own(keys)?;
-        own.or(shared).refuse_unchecked_names(keys, &mut draft.notes);
-        admits_nobody |= disabled_by.is_empty() && own.or(shared).admits_nobody(keys);
+    let (mut converted, notes) = (Converted::default(), &mut draft.notes);
+    for (Section { keys, disabled_by }, (own, mount)) in draft.listeners.iter_mut().zip(parts) {
+        let login = own.or(shared);
+        if is_any_enabled { own } else { login }.write_own(keys)?;
+        login.refuse_unchecked_names(keys, notes);
+        login.admit_only_stored_users(keys);
+        converted.admits_nobody |= disabled_by.is_empty() && login.admits_nobody(keys);
+        let Some((mount, line)) = mount else { continue };
+        login.acl_file.map_or(Ok(()), |acl_file| mount.name_acl_file(acl_file, keys, notes))?;
+        if disabled_by.is_empty() {
+            mount.note(line, notes);
+            converted.mounts.push(mount.clone());
+        }
     }
-    Ok(admits_nobody)
+    Ok(converted)
 }
 
 /// Devices know their listener's port, so the admin API gives way if it would have the same.

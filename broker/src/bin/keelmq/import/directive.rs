@@ -154,6 +154,14 @@ impl Directive {
         self.absolute(&self.value)
     }
 
+    /// Whether the value ends in a file of this name, whatever its extension.
+    pub fn names_file(&self, stem: &str) -> bool {
+        // The name of the plugin comes first there.
+        let start = if self.name == "plugin_load" { self.word().len() } else { 0 };
+        let file = self.value[start..].trim_start().rsplit(['/', '\\']).next().unwrap_or_default();
+        file.split('.').next() == Some(stem)
+    }
+
     /// Whether the value starts with a drive, such as `C:\`.
     pub fn has_windows_path(&self) -> bool {
         matches!(self.value.as_bytes(), [b'A'..=b'Z' | b'a'..=b'z', b':', b'\\' | b'/', ..])

@@ -136,6 +136,15 @@ impl Notes {
         }
     }
 
+    /// A part of a command that a note tells the operator to run.
+    pub fn shell_word(text: &str) -> String {
+        if text.chars().all(|c| c.is_ascii_alphanumeric() || "/=._-".contains(c)) {
+            return text.into();
+        }
+        // A control character would end the comment that the note is in.
+        format!("'{}'", text.replace('\'', r"'\''").replace(char::is_control, "?"))
+    }
+
     /// In the order of the input.
     pub fn lines(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(_, line)| line.as_str())

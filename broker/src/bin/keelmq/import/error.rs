@@ -14,6 +14,8 @@ pub enum Error {
     Line(Location, String),
     #[error("the result would not be a valid config:\n{0}")]
     Invalid(#[from] ConfigError),
+    #[error("--acl takes one --mount-point, as each tenant has a file of its own")]
+    SeveralMounts,
 }
 
 #[derive(Clone, Debug)]

@@ -12,6 +12,9 @@ mod layout;
 mod limits;
 mod listener;
 mod login;
+mod mount;
+mod mounted_acl;
+mod plugin;
 mod restrictions;
 mod tls;
 
@@ -22,13 +25,21 @@ use clap::Args;
 use keelmq::Config;
 
 pub use self::error::Error;
+pub use self::mount::Mount;
 
 #[derive(Args)]
 #[group(skip)]
 pub struct Options {
     /// Mosquitto's config file. Relative paths in it start at the working folder, as they do there
-    #[arg(required_unless_present = "data", conflicts_with_all = ["data", "bridge"])]
+    #[arg(
+        required_unless_present_any = ["data", "acl"],
+        conflicts_with_all = ["data", "bridge", "users", "mount_point", "acl"]
+    )]
     pub file: Option<PathBuf>,
+    /// Print this ACL file as the tenant of one --mount-point needs it
+    #[arg(long, value_name = "FILE", requires = "mount_point")]
+    #[arg(conflicts_with_all = ["data", "bridge", "users"])]
+    pub acl: Option<PathBuf>,
     #[command(flatten)]
     pub data: crate::import_data::Options,
 }
@@ -48,4 +59,12 @@ pub fn import(file: &Path) -> Result<String, Error> {
         _ = writeln!(io::stderr(), "No listener is left: KeelMQ will not start until you add one.");
     }
     Ok(draft.file())
+}
+
+/// Returns the text of a tenant's ACL file, and prints the notes to standard error.
+pub fn import_acl(file: &Path, mounts: &[Mount]) -> Result<String, Error> {
+    let [mount] = mounts else { return Err(Error::SeveralMounts) };
+    let (text, notes) = mounted_acl::translate(file, &mount.prefix)?;
+    notes.iter().for_each(|note| _ = writeln!(io::stderr(), "{note}"));
+    Ok(text)
 }

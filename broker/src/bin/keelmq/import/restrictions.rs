@@ -37,7 +37,7 @@ pub fn unsupported(line: &Directive) -> Result<Option<&'static str>, Error> {
         "proxy_protocol_v2_require_tls" if line.flag()? => {
             "the header's TLS fields are not read; have the proxy refuse plain connections"
         }
-        "mount_point" => "topics get no prefix; keep the clients apart with an ACL",
+
         "psk_hint" => "there is no TLS-PSK; use certificates or passwords",
         "tls_keyform" if line.word() == "pem" => return Ok(None),
         "tls_engine" | "tls_keyform" => "there are no engines; put the key in a PEM file",
@@ -47,8 +47,7 @@ pub fn unsupported(line: &Directive) -> Result<Option<&'static str>, Error> {
 
 /// Whether the line loads the plugin of this name, which is one of those that come with Mosquitto.
 pub fn is_plugin(line: &Directive, name: &str) -> bool {
-    let file = line.text().unwrap_or_default().rsplit(['/', '\\']).next().unwrap_or_default();
-    line.is_among("plugin global_plugin") && file.split('.').next() == Some(name)
+    line.is_among("plugin global_plugin") && line.names_file(name)
 }
 
 fn lists_every_version(line: &Directive) -> Result<bool, Error> {

@@ -38,6 +38,12 @@ pub enum Cause {
     DamagedPages(String),
     #[error("--bridge: the config has no bridge called {0:?}")]
     NoSuchBridge(String),
+    #[error("--mount-point: no listener of the config has the tenant {0:?}")]
+    NoSuchTenant(String),
+    #[error("the mount points of the tenants {0} and {1} overlap, and a topic can be in only one")]
+    MountsOverlap(String, String),
+    #[error("--users {}: {}", .0.display(), .1)]
+    Users(PathBuf, String),
     #[error(transparent)]
     Io(#[from] io::Error),
     #[error("SQLite: {0}")]

@@ -15,7 +15,9 @@ mod record;
 mod report;
 mod sqlite;
 mod store;
+mod tenants;
 mod transfer;
+mod users;
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -29,11 +31,15 @@ use self::bridges::{BridgeIds, LocalId};
 use self::db_file::DbFile;
 use self::error::Cause;
 pub use self::error::Error;
+use self::owners::Owners;
 use self::progress::Progress;
 use self::report::Report;
 use self::sqlite::Sqlite;
 use self::store::Store;
-use self::transfer::Transfer;
+use self::tenants::Tenants;
+use self::transfer::{Destinations, Transfer};
+use self::users::Users;
+use crate::import::Mount;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -44,11 +50,27 @@ pub struct Options {
     /// With --data: give the bridge NAME the queue that Mosquitto keeps under this local_clientid
     #[arg(long, value_name = "NAME=ID")]
     bridge: Vec<LocalId>,
+    /// With --data: also store the users and roles of this dynamic-security file
+    #[arg(long, value_name = "FILE")]
+    users: Option<PathBuf>,
+    /// With --data or --acl: the mount_point that a tenant stands for [default with --data: TENANT/]
+    #[arg(long, value_name = "TENANT=PREFIX")]
+    pub mount_point: Vec<Mount>,
 }
 
 pub fn import(config: &Config, has_config_file: bool, options: Options) -> Result<(), Error> {
-    let file = options.data.unwrap_or_default();
-    let mut report = fill(config, &file, options.bridge).map_err(|cause| Error { file, cause })?;
+    let file = options.data.clone().unwrap_or_default();
+    let mut report = fill(config, &file, options).map_err(|cause| Error { file, cause })?;
+    match (config.has_stored_users(), report.users_and_roles) {
+        (true, None) => report.remark(
+            "no users are stored yet, so none can log in. Once the broker has started, load them \
+             with `keelmq users import FILE`",
+        ),
+        (false, Some(_)) => {
+            report.remark("the users cannot log in until you set auth.users = true")
+        }
+        _ => {}
+    }
     if !has_config_file && !config.listeners.iter().any(|it| config.checks_user_names(it)) {
         report.remark(
             "no config was given, so the data is in the default folder, and every session is \
@@ -80,8 +102,9 @@ fn first_bytes(file: &File) -> io::Result<Vec<u8>> {
     Ok(start)
 }
 
-fn fill(config: &Config, path: &Path, local_ids: Vec<LocalId>) -> Result<Report, Cause> {
-    let bridges = BridgeIds::new(&config.bridges, local_ids)?;
+fn fill(config: &Config, path: &Path, options: Options) -> Result<Report, Cause> {
+    let bridges = BridgeIds::new(&config.bridges, options.bridge)?;
+    let mut tenants = Tenants::new(config, &options.mount_point)?;
     if !fs::metadata(path)?.is_file() {
         return Err(Cause::NoFile);
     }
@@ -91,11 +114,16 @@ fn fill(config: &Config, path: &Path, local_ids: Vec<LocalId>) -> Result<Report,
     let (node, date) = (&config.node, time::wall());
     let mut import =
         Import::begin(&node.data_dir, node.name.as_deref(), config.storage.shards, date)?;
+    let mut report = Report::default();
+    let users = options.users.map(|path| Users::import(&path, &mut import, &mut report));
+    let owners = Owners::new(config, users.transpose()?.unwrap_or_default());
     let store: Box<dyn Store> = match start == sqlite::MAGIC {
         true => Box::new(Sqlite::open(path, &mut progress)?),
         false => Box::new(DbFile::open(file, &import.scratch_file(), &mut progress)?),
     };
-    let report = Transfer::new(&*store, &mut import, config, &bridges, date)?.run(&mut progress)?;
+    tenants.place_clients((&*store, config), &bridges, &mut report)?;
+    let to = Destinations { config, bridges: &bridges, tenants: &tenants, owners };
+    let report = Transfer::new(&*store, &mut import, to, date, report)?.run(&mut progress)?;
     drop(store);
     import.finish()?;
     Ok(report)

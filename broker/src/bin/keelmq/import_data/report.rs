@@ -9,6 +9,7 @@ pub struct Report {
     pub subscriptions: u64,
     pub queued: u64,
     pub retained: u64,
+    pub users_and_roles: Option<(u64, u64)>,
     pub expired_sessions: u64,
     pub expired_messages: u64,
     /// For each kind of warning: how often it applies, and to what it did first.
@@ -45,7 +46,13 @@ impl fmt::Display for Report {
             ("queued", queued),
             ("retained", retained),
         ];
-        rows.into_iter().try_for_each(|(name, count)| writeln!(f, "  {name:<14} {count}"))?;
+        let directory = self
+            .users_and_roles
+            .iter()
+            .flat_map(|(users, roles)| [("users", users), ("roles", roles)]);
+        rows.into_iter()
+            .chain(directory)
+            .try_for_each(|(name, count)| writeln!(f, "  {name:<14} {count}"))?;
         match (self.expired_sessions, self.expired_messages) {
             (0, 0) => Ok(()),
             (sessions, messages) => {

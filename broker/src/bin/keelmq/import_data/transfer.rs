@@ -2,31 +2,44 @@
 
 use foldhash::HashSet;
 use keelmq::{Config, config};
-use keelmq_protocol::{Filter, Lift, PacketId, QoS, Terms};
-use keelmq_session::link::{SESSION_PREFIX, state_message, state_topic};
+use keelmq_protocol::{Filter, Lift, PacketId, QoS, TENANT_PREFIX, Terms, matches};
+use keelmq_session::link::{SESSION_PREFIX, session_id, state_message, state_topic};
 use keelmq_storage::ids::QueueKey;
 use keelmq_storage::import::{Import, NewSession};
+use keelmq_storage::message::Message;
 use keelmq_storage::session::{self, Subscription, Will};
 use keelmq_storage::time::Timestamp;
 
 use super::bridges::{self, BridgeIds, LOCAL_PREFIX};
 use super::deliveries::{Begun, InFlight};
 use super::error::{Cause, Place};
-use super::messages::{Messages, timestamp};
+use super::messages::{Messages, Mounted, timestamp};
 use super::owners::Owners;
 use super::progress::Progress;
 use super::record::{self, Client, Delivery, Handshake, MessageId, Record, WillDelay};
 use super::report::Report;
 use super::store::Store;
+use super::tenants::{Tenant, Tenants};
 
 const NO_CLIENT: &str = "a record belongs to a client that is not stored";
+const NOT_MOUNTED: &str = "left out a subscription or a message of a tenant's session, since it is \
+    not under the mount point; if that is not TENANT/, import again with --mount-point TENANT=PREFIX";
 const NO_MESSAGE: &str = "a record refers to a message that is not stored";
+
+/// What decides where a record goes.
+pub struct Destinations<'a> {
+    pub config: &'a Config,
+    pub bridges: &'a BridgeIds<'a>,
+    pub tenants: &'a Tenants,
+    pub owners: Owners,
+}
 
 pub struct Transfer<'a> {
     store: &'a dyn Store,
     import: &'a mut Import,
     config: &'a Config,
     bridges: &'a BridgeIds<'a>,
+    tenants: &'a Tenants,
     messages: Messages<'a>,
     owners: Owners,
     date: Timestamp,
@@ -34,21 +47,22 @@ pub struct Transfer<'a> {
     left_out: HashSet<Box<str>>,
     /// The sessions whose deliveries have been seen, and the last of those.
     filled: HashSet<QueueKey>,
-    queue: Option<OpenQueue>,
+    queue: Option<OpenQueue<'a>>,
     /// The subscriptions that Mosquitto has stored for bridges.
     bridge_filters: HashSet<(QueueKey, Box<str>)>,
     report: Report,
 }
 
 #[derive(Clone, Copy)]
-struct Session {
+struct Session<'a> {
     key: QueueKey,
-    is_bridge: bool,
+    bridge: Option<&'a config::Bridge>,
+    tenant: Option<&'a Tenant>,
 }
 
 /// The queue that is being filled.
-struct OpenQueue {
-    session: Session,
+struct OpenQueue<'a> {
+    session: Session<'a>,
     /// `None` once they are stored.
     in_flight: Option<InFlight>,
 }
@@ -57,17 +71,18 @@ impl<'a> Transfer<'a> {
     pub fn new(
         store: &'a dyn Store,
         import: &'a mut Import,
-        config: &'a Config,
-        bridges: &'a BridgeIds<'a>,
+        Destinations { config, bridges, tenants, owners }: Destinations<'a>,
         date: Timestamp,
+        report: Report,
     ) -> Result<Self, Cause> {
-        let (messages, owners) = (Messages::new(store, bridges)?, Owners::new(config));
-        let (left_out, filled, queue, bridge_filters, report) = Default::default();
+        let messages = Messages::new(store, bridges, tenants)?;
+        let (left_out, filled, queue, bridge_filters) = Default::default();
         Ok(Self {
             store,
             import,
             config,
             bridges,
+            tenants,
             messages,
             owners,
             date,
@@ -138,8 +153,9 @@ impl<'a> Transfer<'a> {
             }
             return Some(session);
         }
-        if id.starts_with(SESSION_PREFIX) {
-            let kind = "left out a session, since client ids that start with $bridge/ are reserved";
+        if id.starts_with(SESSION_PREFIX) || id.starts_with(TENANT_PREFIX) {
+            let kind = "left out a session, since client ids that start with $bridge/ or $tenant/ are \
+                reserved";
             self.report.warn(kind, format_args!("{id:?}"));
             return None;
         }
@@ -150,9 +166,11 @@ impl<'a> Transfer<'a> {
         }
         let expiry_secs = self.time_left(client);
         self.report.expired_sessions += u64::from(expiry_secs == 0);
-        let identity = self.owners.identify(client.login.filter(|_| !client.is_from_before_1_6()));
+        let login = client.login.filter(|_| !client.is_from_before_1_6());
+        let identity =
+            self.owners.identify(login, self.tenants.of_client(id).map(|it| it.namespace.tenant()));
         (expiry_secs > 0).then(|| NewSession {
-            client_id: id.into(),
+            client_id: self.tenants.client_id(id).into(),
             identity,
             expiry_secs,
             bridge: None,
@@ -177,15 +195,23 @@ impl<'a> Transfer<'a> {
     }
 
     /// `None` if it is left out.
-    fn session(&mut self, place: Place, client_id: &str) -> Result<Option<Session>, Cause> {
+    fn session(&mut self, place: Place, client_id: &str) -> Result<Option<Session<'a>>, Cause> {
         if self.left_out.contains(client_id) {
             return Ok(None);
         }
-        let bridge = self.bridges.find(client_id);
-        match self.import.find(bridge.as_ref().map_or(client_id, |it| &it.client_id)) {
-            Some(key) => Ok(Some(Session { key, is_bridge: bridge.is_some() })),
+        match self.find(client_id) {
             None => self.contradict(place, NO_CLIENT).map(|()| None),
+            found => Ok(found),
         }
+    }
+
+    fn find(&self, client_id: &str) -> Option<Session<'a>> {
+        let Some(NewSession { client_id: own, .. }) = self.bridges.find(client_id) else {
+            let key = self.import.find(&self.tenants.client_id(client_id))?;
+            return Some(Session { key, bridge: None, tenant: self.tenants.of_client(client_id) });
+        };
+        let bridge = self.config.bridges.iter().find(|it| *session_id(&it.name) == *own);
+        Some(Session { key: self.import.find(&own)?, bridge, tenant: None })
     }
 
     fn add_delivery(
@@ -197,7 +223,10 @@ impl<'a> Transfer<'a> {
         let Some(session) = self.session(place, client_id)? else {
             self.report.expired_messages += 1;
             // A message that is never read would be reported as one that belongs to no session.
-            return self.messages.read_shared(delivery.message, &mut self.report).map(drop);
+            return self
+                .messages
+                .read_shared(delivery.message, Mounted::Stays, &mut self.report)
+                .map(drop);
         };
         if self.queue.as_ref().is_none_or(|queue| queue.session.key != session.key) {
             self.store_in_flight()?;
@@ -229,16 +258,20 @@ impl<'a> Transfer<'a> {
 
     fn store_delivery(
         &mut self,
-        session: Session,
+        session: Session<'_>,
         place: Place,
         begun: Begun,
         Delivery { message, mut grant, handshake }: Delivery,
     ) -> Result<(), Cause> {
-        let Some(message) = self.messages.read_shared(message, &mut self.report)? else {
+        let Some(message) = self.read_for(session, message)? else {
             return self.contradict(place, NO_MESSAGE);
         };
+        if session.tenant.is_some_and(|it| it.namespace.localize(message.topic()).is_none()) {
+            self.report.warn(NOT_MOUNTED, format_args!("{:?}", message.topic()));
+            return Ok(());
+        }
         // All that a bridge has queued goes at QoS 1 or higher.
-        if session.is_bridge {
+        if session.bridge.is_some() {
             grant.qos = grant.qos.max(QoS::AtLeastOnce);
         }
         match (begun, handshake) {
@@ -260,6 +293,27 @@ impl<'a> Transfer<'a> {
         Ok(())
     }
 
+    /// With the topic by which the session knows it.
+    fn read_for(&mut self, session: Session<'_>, id: MessageId) -> Result<Option<Message>, Cause> {
+        let mut read = |mounted| self.messages.read_shared(id, mounted, &mut self.report);
+        if session.tenant.is_some() {
+            return read(Mounted::MovesToTenant);
+        }
+        let message = read(Mounted::Stays)?;
+        let moved = message
+            .as_ref()
+            .map(Message::topic)
+            .and_then(|topic| self.tenants.of_topic(topic)?.topic(topic));
+        match session.bridge.zip(moved) {
+            Some((bridge, topic))
+                if bridges::subscriptions(bridge).any(|it| matches(&it.filter, &topic)) =>
+            {
+                read(Mounted::MovesToTenant)
+            }
+            _ => Ok(message),
+        }
+    }
+
     /// KeelMQ passes a QoS 2 message on at once, and keeps only its packet id until the PUBREL.
     fn add_unreleased(
         &mut self,
@@ -268,7 +322,7 @@ impl<'a> Transfer<'a> {
         id: PacketId,
         message: MessageId,
     ) -> Result<(), Cause> {
-        let message = self.messages.read(message, &mut self.report)?;
+        let message = self.messages.read_public(message, &mut self.report)?.flatten();
         let Some(session) = self.session(place, client_id)? else { return Ok(()) };
         self.import.add_received(session.key, id, !self.store.is_final());
         // Mosquitto stores no message if its ACL has denied the publish.
@@ -283,9 +337,8 @@ impl<'a> Transfer<'a> {
         terms: Terms,
     ) -> Result<(), Cause> {
         // Mosquitto stores the subscriptions of a bridge with `local_cleansession`, but not its session.
-        let bridge = self.bridges.find(client_id);
-        if self.import.find(bridge.as_ref().map_or(client_id, |it| &it.client_id)).is_none() {
-            if bridge.is_none() && !self.left_out.contains(client_id) {
+        if self.find(client_id).is_none() {
+            if self.bridges.find(client_id).is_none() && !self.left_out.contains(client_id) {
                 let kind = "left out a subscription whose session is not stored";
                 self.report.warn(kind, format_args!("{client_id:?}"));
             }
@@ -295,17 +348,53 @@ impl<'a> Transfer<'a> {
         if let Err(why) = Filter::parse(filter) {
             return self.contradict(place, why.detail);
         }
+        let Some(filter) = &self.filter_for(session, client_id, filter) else { return Ok(()) };
         if is_special(filter) {
             let kind =
                 "a subscription may get nothing, since its prefix has a special meaning here";
             self.report.warn(kind, format_args!("{filter:?} of {client_id:?}"));
         }
-        self.bridge_filters.extend(session.is_bridge.then(|| (session.key, filter.into())));
-        let is_queued = self.config.limits.queue_qos0 && !session.is_bridge;
+        self.bridge_filters.extend(session.bridge.map(|_| (session.key, filter.as_str().into())));
+        let is_queued = self.config.limits.queue_qos0 && session.bridge.is_none();
         let lift = if is_queued { Lift::queueing_qos0(filter) } else { Lift::Never };
         self.report.subscriptions += 1;
-        let (filter, terms) = (filter.into(), Terms { lift, ..terms });
+        let (filter, terms) = (filter.as_str().into(), Terms { lift, ..terms });
         Ok(self.import.subscribe(session.key, Subscription { filter, terms, retained: None })?)
+    }
+
+    /// `None` if the subscription is left out.
+    fn filter_for(
+        &mut self,
+        session: Session<'_>,
+        client_id: &str,
+        filter: &str,
+    ) -> Option<String> {
+        let example = format_args!("{filter:?} of {client_id:?}");
+        if filter.starts_with(TENANT_PREFIX) {
+            self.report.warn("left out a subscription, since $tenant/ is reserved", example);
+            return None;
+        }
+        let moved =
+            session.tenant.or(self.tenants.of_topic(filter)).and_then(|it| it.filter(filter));
+        match (session, moved) {
+            (Session { tenant: Some(_), .. }, None) => {
+                self.report.warn(NOT_MOUNTED, example);
+                return None;
+            }
+            (Session { tenant: Some(_), .. }, moved) => return moved,
+            (Session { bridge: Some(bridge), .. }, Some(moved))
+                if bridges::subscriptions(bridge).any(|it| *it.filter == moved) =>
+            {
+                return Some(moved);
+            }
+            (_, Some(_)) => {
+                let kind = "a subscription from outside a tenant no longer gets that tenant's \
+                    messages, which are under $tenant/NAME/";
+                self.report.warn(kind, example);
+            }
+            (_, None) => {}
+        }
+        Some(filter.into())
     }
 
     /// Adds what Mosquitto has not stored of a bridge. The bridge would do so as it starts, but too
@@ -329,8 +418,11 @@ impl<'a> Transfer<'a> {
     }
 
     fn retain(&mut self, place: Place, id: MessageId) -> Result<(), Cause> {
-        match self.messages.read(id, &mut self.report)? {
-            None => return self.contradict(place, NO_MESSAGE),
+        let Some(message) = self.messages.read_public(id, &mut self.report)? else {
+            return self.contradict(place, NO_MESSAGE);
+        };
+        match message {
+            None => {}
             Some(message) if message.parts().has_expired(self.date) => {
                 self.report.expired_messages += 1
             }
@@ -356,12 +448,14 @@ impl<'a> Transfer<'a> {
         will: &record::Message<'_>,
         delay: WillDelay,
     ) -> Result<(), Cause> {
-        let message = self.messages.convert(place, will, &mut self.report)?;
+        let Some(message) = self.messages.convert_public(place, will, &mut self.report)? else {
+            return Ok(());
+        };
         let delay_secs = match delay {
             WillDelay::Secs(secs) => secs,
             WillDelay::Until(date) => self.secs_until(date),
         };
-        Ok(match self.import.find(will.publisher) {
+        Ok(match self.import.find(&self.tenants.client_id(will.publisher)) {
             Some(key) => self.import.set_will(key, Will { message, delay_secs, expiry_secs: None }),
             None => self.import.publish(message),
         }?)
