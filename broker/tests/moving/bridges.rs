@@ -5,7 +5,7 @@ use std::fs;
 
 use keelmq_conformance::wire::{Connect, Version};
 
-use crate::harness::{Mosquitto, Stop, each, expect_numbers, message, messages, persistent};
+use crate::harness::{Mosquitto, Setup, Stop, each, expect_numbers, message, messages, persistent};
 use crate::source::{STORING, Source, import};
 
 #[test]

@@ -74,6 +74,7 @@ fn the_devices_of_a_mount_point_resume_in_their_tenant() {
         // What was queued outside is still delivered, and nothing new comes from the tenant.
         let mut office = broker.connect(persistent(Version::V5, "office")).await;
         broker.publish([message("news", 1, 9)]).await;
+        assert_eq!(next(&mut office).await, (format!("{prefix}state"), 7));
         for number in 0..3 {
             assert_eq!(next(&mut office).await, (format!("{prefix}cmd/go"), number));
         }

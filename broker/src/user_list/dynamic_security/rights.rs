@@ -109,6 +109,8 @@ fn grants<'a>(
 ) -> Result<Vec<Grant>, String> {
     let (mut grants, mut decided, mut denials) = (Vec::new(), Vec::new(), Vec::new());
     for Entry { filter, allows, .. } in entries {
+        // The two match the same topics, and a denial of one must cancel a grant of the other.
+        let filter = if filter == "+/#" { "#" } else { filter };
         effort.spend(decided.len())?;
         if is_among(filter, &decided) {
             continue;
@@ -116,7 +118,7 @@ fn grants<'a>(
         decided.push(filter);
         match allows {
             true => grants.extend(Grant::new(filter, denials.iter().copied())),
-            false => denials.push(&**filter),
+            false => denials.push(filter),
         }
         effort.spend(KEPT * grants.last().map_or(0, |it: &Grant| it.exceptions.len()))?;
     }

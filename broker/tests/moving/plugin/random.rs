@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use fastrand::Rng;
 use keelmq::user_list::dynamic_security;
 use keelmq_conformance::client::Client;
-use keelmq_conformance::wire::{Connect, Publish, Version};
+use keelmq_conformance::wire::{Connect, Publish, Subscribe, Version};
 use keelmq_storage::directory::Row;
 use ring::pbkdf2;
 use serde_json::{Value, json};
@@ -156,7 +156,7 @@ async fn rights(address: SocketAddr) -> BTreeSet<Right> {
     }
     for (_, client) in &mut readers {
         for filter in TOPICS.into_iter().chain(FILTERS).chain([END]) {
-            client.subscribe(filter, 0).await.unwrap();
+            client.subscribe_with(Subscribe::new(filter, 0)).await.unwrap();
         }
     }
     let mut root = connect("root").await;
