@@ -24,6 +24,11 @@ export function mayChange() {
   return access.login?.about.read_only === false;
 }
 
+/** The tenant that the token is confined to, if any. */
+export function ownTenant() {
+  return access.login?.about.tenant ?? null;
+}
+
 /** Signs in again after a page reload, if this tab has stored a token. */
 export async function resume() {
   const token = load('sessionStorage', 'token');

@@ -41,7 +41,37 @@ export async function get(path, options) {
 }
 
 /**
- * @param {'POST' | 'DELETE'} method
+ * Like `get`, but `null` if there is no such thing.
+ * @param {string} path
+ * @param {Options} options
+ */
+export function find(path, options) {
+  return get(path, options).catch((error) => {
+    if (Failure.of(error).status === 404) return null;
+    throw error;
+  });
+}
+
+/**
+ * For what is added by a PUT, which would replace its namesake without a word.
+ * @param {string} path
+ * @param {string} noun
+ */
+export async function checkUnused(path, noun) {
+  if (await find(path, {})) throw new Failure(409, `There is a ${noun} of this name already.`);
+}
+
+/**
+ * @param {string} collection
+ * @param {string} name
+ */
+export function pathOf(collection, name) {
+  return `${collection}/${encodeURIComponent(name)}`;
+}
+
+/**
+ * It waits for as long as the change takes.
+ * @param {'POST' | 'PUT' | 'PATCH' | 'DELETE'} method
  * @param {string} path
  * @param {Options} [options]
  * @returns {Promise<any>}

@@ -6,7 +6,7 @@ import { queryString } from '../page/route.js';
 /**
  * @typedef {object} Options
  * @property {import('../page/route.js').Query} [query]
- * @property {unknown} [body]
+ * @property {unknown} [body] A file is sent as it is, and anything else as JSON.
  * @property {AbortSignal} [signal]
  * @property {number} [timeoutMs] For the headers of the answer. There is none by default.
  */
@@ -42,10 +42,11 @@ export async function send(token, method, path, { query, body, signal, timeoutMs
   const request = new AbortController();
   signal?.addEventListener('abort', () => request.abort(), { once: true });
   const timer = timeoutMs && setTimeout(() => request.abort(), timeoutMs);
+  const type = body instanceof Blob ? 'application/octet-stream' : 'application/json';
   const response = await fetch(`api/v1/${path}${queryString(query)}`, {
     method,
-    headers: { Authorization: `Bearer ${asBytes(token)}`, 'Content-Type': 'application/json' },
-    body: JSON.stringify(body),
+    headers: { Authorization: `Bearer ${asBytes(token)}`, 'Content-Type': type },
+    body: body instanceof Blob ? body : JSON.stringify(body),
     cache: 'no-store',
     signal: request.signal,
   }).finally(() => clearTimeout(timer));

@@ -52,7 +52,7 @@ export function startMonitor(until) {
  * @param {import('./http.js').Options} options
  * @param {History<unknown>} history
  */
-async function read(path, options, history) {
+export async function read(path, options, history) {
   try {
     return await get(path, options);
   } catch (error) {
@@ -66,7 +66,7 @@ async function read(path, options, history) {
  * @param {History<T>} history
  * @param {T | null} value
  */
-function record(history, value) {
+export function record(history, value) {
   history.push({ time: Date.now(), value });
   if (history.length > HISTORY_SECONDS * (1000 / EVERY_MS)) history.shift();
 }

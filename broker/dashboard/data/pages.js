@@ -9,6 +9,7 @@ import { poll } from './poll.js';
  * @property {import('./poll.js').Poll<T>} page
  * @property {() => number} number From 1.
  * @property {() => boolean} hasNext
+ * @property {() => boolean} isTurning Whether another page is on its way than the one shown.
  * @property {() => void} next
  * @property {() => void} previous
  * @property {() => void} restart For when the query has changed.
@@ -20,15 +21,23 @@ const PAGE_SIZE = 50;
  * @param {string} path
  * @param {() => import('../page/route.js').Query} query
  * @param {AbortSignal} until
+ * @param {string} [items] For a search that the API may cut short: the field that lists what it
+ *   finds. The search then goes on until the page is full.
  * @returns {Pages<any>}
  */
-export function pages(path, query, until) {
+export function pages(path, query, until, items) {
   /** @type {string[]} The cursors that lead to the page that is asked for. */
   let wanted = [];
   const page = poll(async (signal) => {
     const cursors = wanted;
     const asked = { limit: PAGE_SIZE, ...query(), cursor: cursors.at(-1) };
-    return { ...await get(path, { query: asked, signal }), cursors };
+    let found = await get(path, { query: asked, signal });
+    while (items && found.next && found[items].length < asked.limit) {
+      const rest = { ...asked, limit: asked.limit - found[items].length, cursor: found.next };
+      const more = await get(path, { query: rest, signal });
+      found = { ...more, [items]: [...found[items], ...more[items]] };
+    }
+    return { ...found, cursors };
   }, until);
 
   /** @returns {string[]} Those that lead to the page that is shown. */
@@ -44,6 +53,7 @@ export function pages(path, query, until) {
     page,
     number: () => shown().length + 1,
     hasNext: () => Boolean(page.data?.next),
+    isTurning: () => shown() !== wanted,
     next: () => goTo([...shown(), page.data.next]),
     previous: () => goTo(shown().slice(0, -1)),
     restart: () => goTo([]),

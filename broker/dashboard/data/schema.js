@@ -2,7 +2,12 @@
 
 /** @typedef {{ dropped: number, dropped_by_cause: Record<string, number> }} Dropped */
 
-/** @typedef {{ node: string, version: string, read_only: boolean, clustered: boolean }} About */
+/**
+ * @typedef {{
+ *   node: string, version: string, read_only: boolean, clustered: boolean,
+ *   tenant: string | null, stored_users: boolean,
+ * }} About
+ */
 
 /**
  * @typedef {Dropped & {
@@ -142,6 +147,54 @@
  *   node: string, running: boolean, ended_seconds_ago: number | null,
  *   damage: string | null, failure: string | null, differing_shards: number,
  * }} NodeScrub
+ */
+
+/**
+ * @typedef {{
+ *   name: string, tenant: string | null, roles: string[], client_id: string | null,
+ *   disabled: boolean, scheme: string | null, overlap_seconds: number | null,
+ * }} User
+ */
+
+/**
+ * @typedef {{
+ *   name: string, tenant: string | null, users: number,
+ *   publish: string[], subscribe: string[], deny: string[],
+ * }} Role
+ */
+
+/**
+ * @typedef {{ allowed: boolean, reason: string, role: string | null, rule: string | null }
+ * } Decision
+ */
+
+/**
+ * @typedef {{
+ *   users: number, roles: number, notes: string[],
+ *   generated: { name: string, password: string }[],
+ * }} Imported
+ */
+
+/**
+ * @typedef {{
+ *   kind: string, value: string, expires_in_seconds: number | null, reason: string | null,
+ * }} Ban
+ */
+
+/**
+ * @typedef {{
+ *   name: string, has_token: boolean,
+ *   max_connections: number | null, max_sessions: number | null, max_users: number | null,
+ *   max_stored_bytes: number | null, max_message_rate: number | null,
+ *   usage: Record<'connections' | 'sessions' | 'stored_bytes' | 'messages' | 'users', number>,
+ * }} Tenant
+ */
+
+/**
+ * @typedef {{
+ *   number: number, time: string, who: string, actor: string | null, address: string | null,
+ *   node: string | null, tenant: string | null, action: string, target: string, detail: string,
+ * }} AuditEntry
  */
 
 export {};

@@ -7,6 +7,7 @@ export const UNKNOWN = '–';
 const whole = new Intl.NumberFormat('en', { maximumFractionDigits: 0 });
 const rough = new Intl.NumberFormat('en', { maximumSignificantDigits: 3 });
 const time = new Intl.DateTimeFormat('en', { timeStyle: 'medium', hourCycle: 'h23' });
+const day = new Intl.DateTimeFormat('en', { month: 'short', day: 'numeric' });
 
 /** @type {[string, number][]} */
 const TIME_UNITS = [['d', 86_400], ['h', 3600], ['m', 60], ['s', 1]];
@@ -56,6 +57,11 @@ export function duration(seconds) {
 /** @param {number} epochMs */
 export function clock(epochMs) {
   return time.format(epochMs);
+}
+
+/** @param {number} epochMs */
+export function moment(epochMs) {
+  return `${day.format(epochMs)}, ${clock(epochMs)}`;
 }
 
 /**

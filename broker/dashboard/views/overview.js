@@ -29,8 +29,7 @@ export function overview(monitor) {
   return (params, until) => {
     let span = SPANS_SECONDS.find((it) => `${it}` === params.get('span')) ?? SPANS_SECONDS[0];
     const charts = chartsOf(monitor);
-    /** @type {import('../data/poll.js').Poll<{ sessions: Session[] }>} */
-    const behind = poll((signal) => get('sessions', { query: BEHIND, signal }), until);
+    const behind = furthestBehindCard(until);
 
     /** @param {number} seconds */
     function spanButton(seconds) {
@@ -48,11 +47,18 @@ export function overview(monitor) {
       totals(monitor),
       h('div.columns', charts.map((draw) => draw(span))),
       h('div.columns',
-        card('Furthest behind', h('a', { href: link('sessions') }, 'All sessions'),
-          loaded(behind, ({ sessions }) => furthestBehind(ordered(sessions, BEHIND.sort)))),
+        behind(),
         card('Drops by cause', null, loaded(monitor.status, dropsByCause))),
     ];
   };
+}
+
+/** @param {AbortSignal} until */
+export function furthestBehindCard(until) {
+  /** @type {import('../data/poll.js').Poll<{ sessions: Session[] }>} */
+  const behind = poll((signal) => get('sessions', { query: BEHIND, signal }), until);
+  return () => card('Furthest behind', h('a', { href: link('sessions') }, 'All sessions'),
+    loaded(behind, ({ sessions }) => furthestBehind(ordered(sessions, BEHIND.sort))));
 }
 
 /** @param {Monitor} monitor */

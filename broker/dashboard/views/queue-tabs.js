@@ -1,18 +1,13 @@
-// The heading and tabs that the three lists under Queues share.
+// The heading and tabs that the lists under Queues share.
 
-import { h } from '../page/dom.js';
-import { link } from '../page/route.js';
-import { heading } from '../widgets/layout.js';
+import { ownTenant } from '../data/access.js';
+import { heading, tabs } from '../widgets/layout.js';
 
-const TABS = { groups: 'Work queues', delayed: 'Delayed', streams: 'Streams' };
-
-/** @param {keyof typeof TABS} open */
+/** @param {'groups' | 'delayed' | 'streams'} open */
 export function queueTabs(open) {
-  const tabs = Object.entries(TABS).map(([route, label]) => (
-    h('a', { href: link(route), 'aria-current': route === open ? 'page' : null }, label)
-  ));
+  const all = { groups: 'Work queues', delayed: 'Delayed', streams: !ownTenant() && 'Streams' };
   return [
     heading('Queues', 'Work that is shared, delayed or kept for replay'),
-    h('nav.tabs', { 'aria-label': 'Kinds of queues' }, tabs),
+    tabs('Kinds of queues', all, open),
   ];
 }

@@ -5,9 +5,9 @@ import { h } from '../page/dom.js';
 import { bytes, duration } from '../page/format.js';
 import { remember } from '../page/route.js';
 import { redraw } from '../page/screen.js';
-import { icon } from '../widgets/icons.js';
 import { heading, presence, tag } from '../widgets/layout.js';
 import { sessionLink } from '../widgets/message.js';
+import { searchField } from '../widgets/search.js';
 import { empty, loaded } from '../widgets/states.js';
 import { figure, gauge, pager, table } from '../widgets/table.js';
 import { name } from '../widgets/text.js';
@@ -15,9 +15,6 @@ import { name } from '../widgets/text.js';
 /** @typedef {import('../data/schema.js').Session} Session */
 /** @typedef {import('../widgets/table.js').Column<Session>} Column */
 /** @typedef {{ search: string | null, sort: string, behind: true | null }} Selection */
-
-/** A search may walk all sessions, so it waits for a pause in the typing. */
-const TYPING_MS = 250;
 
 /** @type {import('../page/route.js').View} */
 export function sessions(params, until) {
@@ -29,7 +26,8 @@ export function sessions(params, until) {
   };
   /** @type {import('../data/pages.js').Pages<{ sessions: Session[] }>} */
   const list = pages('sessions', () => selection, until);
-  let typing = 0;
+  const search = searchField('Search client ids', selection.search,
+    (text) => select({ search: text }));
 
   /** @param {Partial<Selection>} changes */
   function select(changes) {
@@ -37,12 +35,6 @@ export function sessions(params, until) {
     remember(Object.assign(selection, changes));
     list.restart();
     redraw();
-  }
-
-  /** @param {{ target: HTMLInputElement }} event */
-  function oninput({ target }) {
-    clearTimeout(typing);
-    typing = setTimeout(() => select({ search: target.value || null }), TYPING_MS);
   }
 
   /** @type {(sort: string) => Column['sort']} */
@@ -55,13 +47,7 @@ export function sessions(params, until) {
     heading('Sessions', 'Who is behind, by how much, and for how long'),
     h('section.card',
       h('div.toolbar',
-        h('label.search', icon('search'), h('input', {
-          type: 'search',
-          placeholder: 'Search client ids',
-          'aria-label': 'Search client ids',
-          value: params.get('search'),
-          oninput,
-        })),
+        search,
         h('label.check', h('input', {
           type: 'checkbox',
           checked: params.has('behind'),

@@ -3,6 +3,7 @@
 import { signOut } from '../data/access.js';
 import { UNREACHABLE } from '../data/http.js';
 import { startMonitor } from '../data/monitor.js';
+import { startTenantMonitor } from '../data/tenant-monitor.js';
 import { h } from '../page/dom.js';
 import { bytes, clock } from '../page/format.js';
 import { currentRoute, link } from '../page/route.js';
@@ -13,18 +14,26 @@ import { badge, notice, tag } from '../widgets/layout.js';
 import { sessionLink } from '../widgets/message.js';
 import { empty } from '../widgets/states.js';
 import { name } from '../widgets/text.js';
+import { audit } from './audit.js';
+import { bans } from './bans.js';
 import { bridgeDeadLetters } from './bridge-dead-letters.js';
 import { bridges } from './bridges.js';
 import { delayed } from './delayed.js';
 import { group } from './group.js';
 import { groups } from './groups.js';
+import { importer } from './import.js';
 import { nodes } from './nodes.js';
 import { overview } from './overview.js';
+import { role, roles } from './roles.js';
 import { session } from './session.js';
 import { sessions } from './sessions.js';
 import { streams } from './streams.js';
 import { tail } from './tail.js';
+import { tenantOverview } from './tenant-overview.js';
+import { tenant, tenants } from './tenants.js';
 import { topics } from './topics.js';
+import { user } from './user.js';
+import { users } from './users.js';
 
 /** @typedef {import('../data/monitor.js').Monitor} Monitor */
 /** @typedef {import('../data/schema.js').About} About */
@@ -38,13 +47,23 @@ import { topics } from './topics.js';
  * @property {Record<string, View>} views By their routes. The navigation leads to the first.
  */
 
+/**
+ * What a token gets to see.
+ * @typedef {object} Scope
+ * @property {Section[]} sections
+ * @property {import('../data/poll.js').Poll<{ time: number }>} pulse Fails in an outage.
+ * @property {() => Content[]} problems Those of a node that answers.
+ */
+
 /** @type {View} */
 const missing = () => () => empty('search', 'There is no such page');
 
 /** @param {import('../data/access.js').Login} login */
 export function shell({ about, lifetime }) {
-  const monitor = startMonitor(lifetime.signal);
-  const sections = sectionsOf(monitor, about);
+  const scope = about.tenant
+    ? tenantScope(about.tenant, lifetime.signal)
+    : operatorScope(about, lifetime.signal);
+  const { sections, pulse } = scope;
   let visit = new AbortController();
   let [current, visits] = [enter(), 0];
 
@@ -65,11 +84,11 @@ export function shell({ about, lifetime }) {
   }, { signal: lifetime.signal });
 
   return () => {
-    const problems = problemsOf(monitor);
-    const isCutOff = Boolean(monitor.stats.failure);
+    const problems = pulse.failure ? [cutOff(pulse)] : scope.problems();
+    const isCutOff = Boolean(pulse.failure);
     const health = isCutOff ? badge('bad', 'Disconnected')
       : problems.length > 0 ? badge('warn', 'Degraded')
-      : monitor.stats.data ? badge('good', 'Healthy')
+      : pulse.data ? badge('good', about.tenant ? 'Connected' : 'Healthy')
       : badge('plain', 'Connecting');
     return h('div.shell', { key: 'shell' },
       h('button.skip', { onclick: () => focusOn('main') }, 'Skip to the content'),
@@ -81,12 +100,15 @@ export function shell({ about, lifetime }) {
 }
 
 /**
- * @param {Monitor} monitor
  * @param {About} about
- * @returns {Section[]}
+ * @param {AbortSignal} lifetime
+ * @returns {Scope}
  */
-function sectionsOf(monitor, about) {
-  return [
+function operatorScope(about, lifetime) {
+  const monitor = startMonitor(lifetime);
+  const userViews = { users, user, roles, role, bans, import: importer(lifetime) };
+  /** @type {Section[]} */
+  const sections = [
     { iconName: 'overview', label: 'Overview', views: { overview: overview(monitor) } },
     { iconName: 'sessions', label: 'Sessions', views: { sessions, session } },
     { iconName: 'topics', label: 'Topics', views: { topics } },
@@ -94,7 +116,33 @@ function sectionsOf(monitor, about) {
     { iconName: 'queues', label: 'Queues', views: { groups, group, delayed, streams } },
     { iconName: 'bridges', label: 'Bridges', views: { bridges, bridge: bridgeDeadLetters } },
     { iconName: 'nodes', label: 'Nodes', views: { nodes: nodes(monitor, about) } },
+    { iconName: 'users', label: 'Users', views: userViews },
+    { iconName: 'tenants', label: 'Tenants', views: { tenants, tenant } },
+    { iconName: 'audit', label: 'Audit', views: { audit } },
   ];
+  return { sections, pulse: monitor.stats, problems: () => problemsOf(monitor) };
+}
+
+/**
+ * A tenant's token is refused all that concerns the whole broker, so none of that is asked for.
+ * @param {string} own
+ * @param {AbortSignal} lifetime
+ * @returns {Scope}
+ */
+function tenantScope(own, lifetime) {
+  const monitor = startTenantMonitor(own, lifetime);
+  const userViews = { users, user, roles, role, import: importer(lifetime) };
+  /** @type {Section[]} */
+  const sections = [
+    { iconName: 'overview', label: 'Overview', views: { overview: tenantOverview(monitor) } },
+    { iconName: 'sessions', label: 'Sessions', views: { sessions, session } },
+    { iconName: 'topics', label: 'Topics', views: { topics } },
+    { iconName: 'tail', label: 'Live tail', views: { tail } },
+    { iconName: 'queues', label: 'Queues', views: { groups, group, delayed } },
+    { iconName: 'users', label: 'Users', views: userViews },
+    { iconName: 'audit', label: 'Audit', views: { audit } },
+  ];
+  return { sections, pulse: monitor.tenant, problems: () => [] };
 }
 
 /**
@@ -113,19 +161,22 @@ function sidebar(sections, open, about, health) {
     h('nav', { 'aria-label': 'Views' }, sections.map((it) => h('a',
       { href: link(Object.keys(it.views)[0]), 'aria-current': it === open ? 'page' : null },
       icon(it.iconName), h('span', it.label)))),
-    h('div.health', health, about.read_only && tag('Read-only')),
+    h('div.health', health, about.read_only && tag('Read-only'),
+      about.tenant && tag(name(about.tenant))),
     h('div.about', name(about.node), h('span', `Version ${about.version}`)),
     h('div.tools',
       tool(isDark() ? 'sun' : 'moon', isDark() ? 'Light theme' : 'Dark theme', toggleTheme),
       tool('leave', 'Sign out', () => signOut())));
 }
 
+/** @param {Scope['pulse']} pulse */
+function cutOff({ data, failure }) {
+  const since = data && `What you see is from ${clock(data.time)}. `;
+  return notice('bad', `${failure?.message} `, since, 'Trying again…');
+}
+
 /** @param {Monitor} monitor */
 function problemsOf({ stats, status }) {
-  if (stats.failure) {
-    const since = stats.data && `What you see is from ${clock(stats.data.time)}. `;
-    return [notice('bad', `${stats.failure.message} `, since, 'Trying again…')];
-  }
   if (!stats.data) return [];
   const { nodes: answered, unanswered } = stats.data;
   const isStoreDown = status.failure && status.failure.status !== UNREACHABLE;

@@ -31,5 +31,5 @@ export function signInForm() {
     h('p.faint',
       'The node keeps its tokens in its data folder, unless its config names other files. ',
       h('code', 'admin.token'), ' may do everything, and ', h('code', 'read-only.token'),
-      ' may only look.')));
+      " may only look. A tenant's token comes from the operator.")));
 }

@@ -54,7 +54,7 @@ export function explain(error) {
  * @param {string} text
  * @param {'good' | 'bad'} tone
  */
-function toast(text, tone = 'good') {
+export function toast(text, tone = 'good') {
   const all = /** @type {HTMLElement} */ (document.getElementById('toasts'));
   const element = document.createElement('div');
   const dismiss = () => element.remove();

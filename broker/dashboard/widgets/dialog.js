@@ -9,18 +9,21 @@ import { icon } from './icons.js';
 /**
  * Leaving the view, or being signed out, closes it like the Escape key.
  * @param {string} title
- * @param {(close: (answer?: string) => void) => Content} body
+ * @param {(close: (answer?: string) => void) => Content | HTMLElement} body An element draws
+ *   itself.
  * @returns {Promise<string>} The answer, which is empty unless one was given.
  */
 export function dialog(title, body) {
   const [element, open] = [document.createElement('dialog'), new AbortController()];
   const close = (answer = '') => element.close(answer);
   element.setAttribute('aria-label', title);
+  const content = body(close);
   render(element, [
     h('header', h('h2', title),
       h('button.bare', { 'aria-label': 'Close', onclick: () => close() }, icon('close'))),
-    body(close),
+    !(content instanceof HTMLElement) && content,
   ]);
+  if (content instanceof HTMLElement) element.append(content);
   addEventListener('hashchange', () => close(), { signal: open.signal });
   access.login?.lifetime.signal.addEventListener('abort', () => close(), { signal: open.signal });
   document.body.append(element);

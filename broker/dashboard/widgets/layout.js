@@ -1,6 +1,7 @@
 // The parts that every view is made of.
 
 import { h } from '../page/dom.js';
+import { link } from '../page/route.js';
 import { icon } from './icons.js';
 
 /** @typedef {import('../page/dom.js').Content} Content */
@@ -23,6 +24,17 @@ export function heading(title, summary, actions) {
  */
 export function backLink(label, href) {
   return h('a.back', { href }, icon('left'), label);
+}
+
+/**
+ * @param {string} label
+ * @param {Record<string, string | false>} all The labels by their routes.
+ * @param {string} open
+ */
+export function tabs(label, all, open) {
+  return h('nav.tabs', { 'aria-label': label }, Object.entries(all).map(([route, text]) => (
+    text && h('a', { href: link(route), 'aria-current': route === open ? 'page' : null }, text)
+  )));
 }
 
 /**

@@ -3,13 +3,14 @@
 use std::fs;
 
 use keelmq_conformance::wire::Publish;
+use serde_json::json;
 
 use crate::browser::Browser;
 use crate::harness::{Broker, Stop};
+use crate::site::{add_member, make_token, put};
 use crate::{MARKUP, queues_config, stuck_worker};
 
-const BUTTONS: &str =
-    "[...document.querySelectorAll('main button:not(.link)')].map((it) => it.innerText).join()";
+const BUTTONS: &str = "main button:not(.link)";
 
 #[tokio::test]
 async fn the_read_only_token_looks_and_has_nothing_to_press() {
@@ -26,21 +27,65 @@ async fn the_read_only_token_looks_and_has_nothing_to_press() {
     browser.visit("Queues").await;
     browser.click("tbody a", MARKUP).await;
     browser.see("tr", "poison").await;
-    browser.expect(BUTTONS, "").await;
+    browser.expect_texts(BUTTONS, "").await;
     browser.click("tbody a", "worker").await;
     browser.see(".summary", "Online").await;
-    browser.expect(BUTTONS, "").await;
+    browser.expect_texts(BUTTONS, "").await;
     browser.visit("Nodes").await;
     browser.see("h3", "This node runs alone").await;
-    browser.expect(BUTTONS, "").await;
+    browser.expect_texts(BUTTONS, "").await;
     browser.visit("Live tail").await;
-    browser.expect(BUTTONS, "Start").await;
+    browser.expect_texts(BUTTONS, "Start").await;
 
     browser.reload().await;
     browser.see("h1", "Live tail").await;
     browser.click("[aria-label='Sign out']", "").await;
     browser.reload().await;
     browser.see("h1", "Sign in").await;
+    browser.close().await;
+}
+
+#[tokio::test]
+async fn the_read_only_token_sees_users_and_tenants_and_can_only_check_a_right() {
+    let broker = Broker::start("").await;
+    add_member(&broker, "pump", Some("acme")).await;
+    put(&broker, "users/pump", json!({"roles": ["all"], "password": "b", "overlap_seconds": 9000}))
+        .await;
+    put(&broker, "bans/user/pump", json!({})).await;
+    make_token(&broker, "acme").await;
+    let mut browser = Browser::open(&broker).await;
+    let token = fs::read_to_string(broker.setup.data_dir().join("read-only.token")).unwrap();
+    browser.sign_in(token.trim()).await;
+    // A user's page asks for bans that may not exist.
+    browser.tolerate("status of 404");
+
+    browser.visit("Users").await;
+    browser.see(".notice", "Stored users cannot log in").await;
+    browser.expect_texts(".tabs a", "Users,Roles,Bans").await;
+    for (tab, row) in [("Bans", "User pump For good"), ("Roles", "all #"), ("Users", "pump all")] {
+        browser.open_tab(tab).await;
+        browser.see("tbody tr", row).await;
+        browser.expect_texts(BUTTONS, "").await;
+    }
+    browser.follow("pump").await;
+    browser.see(".summary", "Banned").await;
+    browser.see(".facts", "Old password Counts for another 2h").await;
+    browser.expect_texts(BUTTONS, "Check").await;
+    browser.fill("[name=topic]", "a").await;
+    browser.click("button", "Check").await;
+    browser.see(".facts", "Denied a Why The user is banned").await;
+    browser.follow("all").await;
+    browser.see(".rules", "$SYS/#").await;
+    browser.expect_texts(BUTTONS, "").await;
+
+    browser.visit("Tenants").await;
+    browser.see("tbody tr", "acme token").await;
+    browser.expect_texts(BUTTONS, "").await;
+    browser.follow("acme").await;
+    browser.see("h2", "Admin token In force").await;
+    browser.expect_texts(BUTTONS, "").await;
+    browser.visit("Audit").await;
+    browser.see("tbody tr", "operator ban.create user/pump").await;
     browser.close().await;
 }
 

@@ -1,5 +1,8 @@
 //! What a person does with a page. Each step waits for its element to be shown.
 
+use std::fs;
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use crate::devtools::DevTools;
@@ -44,6 +47,17 @@ impl Browser {
         self.see("h1", label).await;
     }
 
+    pub async fn open_tab(&mut self, label: &str) {
+        self.click(".tabs a", label).await;
+        self.see(".tabs [aria-current]", label).await;
+    }
+
+    /// Follows a link of the view to the page that has its text as its title.
+    pub async fn follow(&mut self, text: &str) {
+        self.click("main a", text).await;
+        self.expect_texts("h1", text).await;
+    }
+
     pub async fn see(&mut self, selector: &str, text: &str) {
         self.act_on(selector, text, "").await;
     }
@@ -63,6 +77,79 @@ impl Browser {
         self.tools.call("Input.insertText", json!({"text": text})).await;
     }
 
+    /// Sets a field without typing: a list to one of its options, or a text to nothing.
+    pub async fn set(&mut self, selector: &str, value: &str) {
+        let change = "it.dispatchEvent(new Event('change', { bubbles: true }))";
+        self.act_on(selector, "", &format!("it.value = {}; {change}", json!(value))).await;
+    }
+
+    /// Presses a button that opens a form, and fills in the fields that have these names.
+    pub async fn open_form(&mut self, label: &str, fields: &[(&str, &str)]) {
+        self.click("main button", label).await;
+        for (name, text) in fields {
+            self.fill(&format!("dialog [name={name}]"), text).await;
+        }
+    }
+
+    /// Sends the form of the dialog, which the broker must accept.
+    pub async fn submit(&mut self) {
+        self.click("dialog form .primary", "").await;
+        self.expect_count("dialog form", 0).await;
+    }
+
+    /// Sends the form of the dialog, and cancels it once it shows this refusal.
+    pub async fn submit_in_vain(&mut self, refusal: &str) {
+        self.click("dialog form .primary", "").await;
+        self.see("dialog .notice", refusal).await;
+        self.click("dialog button", "Cancel").await;
+        self.expect_count("dialog", 0).await;
+    }
+
+    /// Copies the password or token of the dialog, and closes it. The page must keep no trace.
+    pub async fn take_secret(&mut self) -> String {
+        self.click("dialog button", "Copy").await;
+        self.see("dialog button", "Copied").await;
+        let secret = self.evaluate("document.querySelector('.secret').innerText").await.unwrap();
+        self.click("dialog button", "Done").await;
+        let places = "[document.body.outerHTML, location.href, localStorage, sessionStorage]";
+        self.expect(&format!("JSON.stringify({places}).includes({secret})"), false).await;
+        secret.as_str().unwrap().into()
+    }
+
+    pub async fn paste(&mut self, selector: &str) {
+        self.act_on(selector, "", "it.focus(); it.select()").await;
+        let key = json!({"type": "keyDown", "commands": ["paste"]});
+        self.tools.call("Input.dispatchKeyEvent", key).await;
+    }
+
+    pub async fn choose_file(&mut self, path: &Path) {
+        self.see("[type=file]", "").await;
+        let find = json!({"expression": "document.querySelector('[type=file]')"});
+        let field = self.tools.call("Runtime.evaluate", find).await["result"]["objectId"].take();
+        self.tools.call("DOM.setFileInputFiles", json!({"objectId": field, "files": [path]})).await;
+    }
+
+    /// Presses a button, and returns the text of the file that it saves.
+    pub async fn download(&mut self, label: &str, file_name: &str) -> String {
+        let folder = tempfile::tempdir().unwrap();
+        let behavior = json!({"behavior": "allow", "downloadPath": folder.path()});
+        self.tools.call("Browser.setDownloadBehavior", behavior).await;
+        self.click("button", label).await;
+        // The browser may make an empty file first, to reserve the name.
+        let read = || fs::read_to_string(folder.path().join(file_name)).ok();
+        eventually(file_name, async || read().filter(|it| !it.is_empty()).ok_or("no text")).await
+    }
+
+    pub async fn expect_count(&mut self, selector: &str, count: usize) {
+        self.expect(&format!("document.querySelectorAll({}).length", json!(selector)), count).await;
+    }
+
+    /// Waits for the elements of a selector to have these texts, with commas between them.
+    pub async fn expect_texts(&mut self, selector: &str, texts: &str) {
+        let all = format!("[...document.querySelectorAll({})]", json!(selector));
+        self.expect(&format!("{all}.map((it) => it.innerText.trim()).join()"), texts).await;
+    }
+
     /// Waits for a JavaScript expression to have a value.
     pub async fn expect(&mut self, expression: &str, wanted: impl Into<Value>) {
         let wanted = wanted.into();
@@ -74,7 +161,7 @@ impl Browser {
     }
 
     pub async fn evaluate(&mut self, expression: &str) -> Result<Value, Value> {
-        let params = json!({"expression": expression, "returnByValue": true});
+        let params = json!({"expression": expression, "returnByValue": true, "userGesture": true});
         let mut outcome = self.tools.try_call("Runtime.evaluate", params).await?;
         match outcome.get_mut("exceptionDetails") {
             Some(details) => Err(details["exception"].take()),

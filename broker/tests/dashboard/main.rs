@@ -2,11 +2,16 @@
 
 #[path = "../harness/mod.rs"]
 pub mod harness;
+#[path = "../users/site.rs"]
+pub mod site;
 
 mod access;
 mod actions;
 mod browser;
 mod devtools;
+mod imports;
+mod tenants;
+mod users;
 mod views;
 
 use keelmq_conformance::client::Client;

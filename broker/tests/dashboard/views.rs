@@ -46,8 +46,8 @@ async fn every_view_shows_a_cluster_and_keeps_markup_as_text() {
 
     browser.visit("Nodes").await;
     browser.see(".tile", "Nodes serving 3 of 3").await;
-    browser.expect(&count(".map .leader"), 4).await;
-    browser.expect(&count(".map .replica"), 8).await;
+    browser.expect_count(".map .leader", 4).await;
+    browser.expect_count(".map .replica", 8).await;
     browser.confirm("Reload config").await;
     browser.see(".toast", "Every node has reloaded").await;
     browser.click("button", "Scrub now").await;
@@ -59,8 +59,8 @@ async fn every_view_shows_a_cluster_and_keeps_markup_as_text() {
     cluster[2].stop(Stop::Kill).await;
     browser.see("h2", "n2 Down").await;
     browser.see(".health", "Degraded").await;
-    browser.expect(&count(".map .lost"), 4).await;
-    browser.expect(&count(".map .leader"), 4).await;
+    browser.expect_count(".map .lost", 4).await;
+    browser.expect_count(".map .leader", 4).await;
     browser.close().await;
 }
 
@@ -98,7 +98,7 @@ async fn sessions(browser: &mut Browser) {
     browser.visit("Sessions").await;
     browser.see("tbody tr:first-child", "z Offline 25").await;
     browser.fill("[type=search]", "<IMG").await;
-    browser.expect(&count("tbody tr"), 1).await;
+    browser.expect_count("tbody tr", 1).await;
     browser.click("tbody a", MARKUP).await;
     browser.see("h1", MARKUP).await;
     browser.see("[aria-label=Subscriptions]", &format!("site/{MARKUP}")).await;
@@ -140,8 +140,4 @@ async fn queues(browser: &mut Browser) {
     browser.click(".tabs a", "Streams").await;
     browser.see(".tile", "Messages 3").await;
     browser.see("tr", "reader Offline 3").await;
-}
-
-fn count(selector: &str) -> String {
-    format!("document.querySelectorAll('{selector}').length")
 }
