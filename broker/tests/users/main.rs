@@ -11,4 +11,5 @@ mod logins;
 mod quotas;
 mod roles;
 pub mod site;
+mod tenant_tokens;
 mod tenants;
