@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader};
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use futures_util::future::join_all;
 use keelmq_conformance::client::Client;
 use keelmq_conformance::wire::{Ack, Connect, Packet, Property, Publish, Subscribe, Version, Will};
 use serde_json::{Value, json};
@@ -20,19 +21,21 @@ const OWNERS: [&str; 3] = ["acme", "acme2", "outsider"];
 const TOPIC_FILTER_INVALID: u8 = 0x8F;
 const ADMINISTRATIVE_ACTION: u8 = 0x98;
 
-const QUEUES: &str = "queues = [
+const CONFIG: &str = "storage.shards = 4
+queues = [
     { group = 'workers', filter = 'jobs/#', dead_letter = 'dead', tenant = 'acme' },
     { group = 'workers', filter = 'jobs/#', dead_letter = 'dead', tenant = 'acme2' },
     { group = 'workers', filter = 'jobs/#', dead_letter = 'dead' },
 ]\n";
 
 /// The first levels of the routes that take a tenant's token. All others must refuse it.
-const OPEN: [&str; 14] = [
+const OPEN: [&str; 15] = [
     "about",
     "audit",
     "backlog",
     "connections",
     "delayed",
+    "imports",
     "publish",
     "queues",
     "retained",
@@ -107,7 +110,7 @@ fn cursor(position: Value) -> String {
 }
 
 async fn start(toml: &str) -> Broker {
-    Broker::start(&format!("{USERS}{QUEUES}{toml}")).await
+    Broker::start(&format!("{USERS}{CONFIG}{toml}")).await
 }
 
 /// Gives `owner` one of everything, under the same names as the other owners, and some more under
@@ -402,7 +405,7 @@ async fn a_token_publishes_and_tails_in_its_tenant_until_it_is_replaced() {
 
 #[tokio::test]
 async fn a_publish_by_the_api_obeys_the_quotas_of_its_tenant() {
-    let broker = start("").await;
+    let broker = start("streams = [{ name = 'log', filter = '#', tenant = 'acme' }]").await;
     put(&broker, "tenants/acme", json!({"max_stored_bytes": 100})).await;
     let acme = Admin::of(&broker, "acme").await;
     let large = |topic| json!({"topic": topic, "payload": "x".repeat(200), "retain": true});
@@ -419,6 +422,9 @@ async fn a_publish_by_the_api_obeys_the_quotas_of_its_tenant() {
         });
     assert!(refusal.await.to_string().contains("max_message_rate"));
     assert_eq!(broker.request("POST", "publish", Some(&large("$tenant/acme/a"))).await.0, 200);
+
+    put(&broker, "tenants/acme", json!({"max_stored_bytes": 0})).await;
+    assert_eq!(acme.call("DELETE", "retained?filter=a").await["deleted"], 1);
 }
 
 #[tokio::test]
@@ -434,6 +440,8 @@ async fn the_operator_reaches_a_tenant_by_qualified_names() {
 
     for (args, expected) in [
         (&["sessions", "show", "$tenant/acme/pump"][..], "$tenant/acme/cmd/#"),
+        (&["sessions", "--tenant", "acme2", "--limit", "1"], "$tenant/acme2/live"),
+        (&["retained", "$tenant/acme/state/+"], "$tenant/acme/state/of-acme"),
         (&["queues", "dead-letters", "$tenant:acme:workers"], "$tenant/acme/jobs/bad"),
         (&["queues", "show", "$tenant:acme:of-acme"], "$tenant/acme/of-acme"),
     ] {
@@ -501,6 +509,28 @@ async fn a_tenant_without_a_record_is_deleted_too_and_publishes_no_will() {
 }
 
 #[tokio::test]
+async fn a_tenant_with_more_than_one_step_of_everything_is_deleted() {
+    let broker = Broker::start("storage.shards = 1\nlisteners = [{ tenant = 'acme' }]").await;
+    let connect = |number| Connect::new(Version::V5, format!("{number}")).persistent(3600);
+    let mut clients = Vec::new();
+    for first in (0..300).step_by(50) {
+        clients = join_all((first..first + 50).map(|it| broker.connect(connect(it)))).await;
+    }
+    let topics = (0..1100).map(|it| match it % 2 {
+        0 => format!("plain/{it}"),
+        _ => format!("${it}/x"),
+    });
+    let topics = topics.flat_map(|topic| [format!("$delayed/3600/{topic}"), topic]);
+    clients[0].publish_all(topics.map(|it| Publish::new(it, "x").qos(1).retain())).await.unwrap();
+    assert_eq!(broker.status().await.retained, 1100);
+
+    broker.call("DELETE", "tenants/acme").await;
+    let status = broker.status().await;
+    assert_eq!((status.sessions, status.retained), (0, 0));
+    assert_eq!(broker.call("GET", "delayed").await["pending"], 0);
+}
+
+#[tokio::test]
 async fn a_stream_that_has_left_the_config_must_be_purged_before_its_tenant_is_deleted() {
     let mut broker = start("streams = [{ name = 'log', filter = '#', tenant = 'acme' }]").await;
     assert_eq!(Admin::of(&broker, "acme").await.publish(json!({"topic": "a"})).await.0, 200);
@@ -514,7 +544,7 @@ async fn a_stream_that_has_left_the_config_must_be_purged_before_its_tenant_is_d
 
 #[tokio::test]
 async fn in_a_cluster_any_node_confines_a_token_and_deletes_a_tenant() {
-    let cluster = Cluster::start(3, &format!("{USERS}{QUEUES}")).await;
+    let cluster = Cluster::start(3, &format!("{USERS}{CONFIG}")).await;
     let [first, second, third] = &cluster.nodes[..] else { unreachable!() };
     let _connections = populate_all(first).await;
     let acme = Admin { broker: second, token: make_token(third, "acme").await };

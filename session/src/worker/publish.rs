@@ -189,9 +189,15 @@ impl Worker {
         incoming: &Incoming<'_>,
         targets: &Targets,
     ) -> Result<(), (Violation, DropCause)> {
-        let in_tenant =
-            self.tenant_caps.check_room(incoming.topic, incoming.publication.parts.size());
-        in_tenant.map_err(|why| (why, DropCause::TooMany))?;
+        let parts @ Parts { qos, retain, properties, payload, .. } = &incoming.publication.parts;
+        // A full tenant must be able to clear a retained message by the API, even if a stream keeps that.
+        let is_clearing = incoming.from.is_internal()
+            && (*retain && *qos == QoS::AtMostOnce)
+            && (payload.is_empty() && properties.is_empty());
+        if !is_clearing {
+            let in_tenant = self.tenant_caps.check_room(incoming.topic, parts.size());
+            in_tenant.map_err(|why| (why, DropCause::TooMany))?;
+        }
         if self.lacks_room(incoming, targets) {
             Err((DISK_FULL, DropCause::DiskFull))
         } else {

@@ -82,6 +82,10 @@ struct List {
     #[arg(long)]
     behind: bool,
 
+    /// Only those of this tenant
+    #[arg(long)]
+    tenant: Option<String>,
+
     #[command(flatten)]
     paging: Paging,
 }
@@ -90,8 +94,10 @@ pub async fn sessions(admin: AdminClient, options: Options) -> Result<(), Error>
     let Options { command, list, output } = options;
     let path = |resource, client_id: String| format!("{resource}/{}", escape(&client_id));
     match or_list(command, list, Command::List)? {
-        Command::List(List { search, sort, behind, paging }) => {
+        Command::List(List { search, sort, behind, tenant, paging }) => {
             let path = format!("sessions?search={}&sort={sort}&behind={behind}&", escape(&search));
+            let path =
+                path + &tenant.map_or(String::new(), |it| format!("tenant={}&", escape(&it)));
             let page = admin.pages::<SessionPage>(&path, &paging).await?;
             output.print(&page, |it| Table::of(&it.sessions, SESSIONS))
         }
