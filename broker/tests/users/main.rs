@@ -5,6 +5,7 @@ pub mod harness;
 
 mod audit;
 mod bans;
+mod cli;
 mod cluster;
 mod fleets;
 mod logins;

@@ -70,12 +70,14 @@ async fn list_users(
     if tenant.as_ref().is_some_and(|tenant| !caller.sees(Some(tenant))) {
         caller.check_operator()?;
     }
+    let limit = page.limit()?;
     let mut query = UserQuery {
         after: page.cursor()?,
         prefix: prefix.unwrap_or_default(),
         tenant: caller.tenant().cloned().or(tenant),
         role: role.map(Name::from),
-        limit: page.limit()?,
+        // One more tells whether there is a next page.
+        limit: limit + 1,
     };
     let mut users = Vec::new();
     for asked in 1.. {
@@ -90,6 +92,10 @@ async fn list_users(
         if query.limit == 0 || query.after.is_none() || may_rest {
             break;
         }
+    }
+    if users.len() > limit {
+        users.truncate(limit);
+        query.after = users.last().map(|user| user.name.as_str().into());
     }
     let of_tenant = |tenant| counts.by_tenant.get(tenant).copied().unwrap_or(0);
     let total = caller.tenant().map_or(counts.users, of_tenant);

@@ -89,7 +89,7 @@ struct Named {
 
 #[derive(Args)]
 struct Terms {
-    /// A role that it has. Repeat this for each
+    /// Repeat this for each role. It then has these and no others
     #[arg(long = "role", value_name = "ROLE")]
     roles: Vec<String>,
 
