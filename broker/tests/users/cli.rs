@@ -122,6 +122,16 @@ async fn an_added_user_logs_in_with_the_printed_password_and_has_its_role() {
 }
 
 #[tokio::test]
+async fn the_check_says_when_a_listener_takes_no_stored_users() {
+    let broker = Broker::start("[[listeners]]\n[[listeners]]\nauth.users = true").await;
+    add_member(&broker, "pump", None).await;
+    for (flags, is_shut_out) in [("", false), (" --listener 0", true), (" --listener 1", false)] {
+        let out = Shell::at(&broker).ok(&format!("users check pump publish a{flags}")).await.out;
+        assert_eq!(out.contains("cannot log in there"), is_shut_out, "{flags}: {out}");
+    }
+}
+
+#[tokio::test]
 async fn a_chosen_password_is_read_from_standard_input() {
     let broker = Broker::start(USERS).await;
     let shell = Shell::at(&broker);
@@ -326,6 +336,11 @@ async fn with_a_tenants_token_the_commands_see_only_that_tenant() {
         shell.fails(line, "a tenant's token cannot do this").await;
     }
 
+    let renewed = operator.ok("tenants token acme").await;
+    assert!(renewed.err.contains("previous token has stopped working"), "{renewed:?}");
+    shell.fails("users", "token").await;
+    broker.setup.write("acme.token", renewed.out);
+    shell.ok("users").await;
     operator.ok("tenants token acme --revoke").await;
     shell.fails("users", "token").await;
 }

@@ -100,6 +100,9 @@ async fn get_decision(
         Some(_) if !policy.config.has_stored_users() => {
             "; but auth.users is off, so it cannot log in".into()
         }
+        Some(_) if !policy.config.takes_stored_users(listener) => {
+            "; but this listener takes no stored users, so it cannot log in there".into()
+        }
         Some(user) if user.roles.is_empty() => "; the user has no role".into(),
         Some(_) => String::new(),
         None if is_in_file => "; the user is in the password file, so the ACL file applies".into(),
