@@ -296,15 +296,18 @@ async fn a_quota_is_set_and_lifted_without_touching_the_others() {
 async fn a_tenant_is_deleted_only_when_that_is_confirmed() {
     let broker = Broker::start(USERS).await;
     let shell = Shell::at(&broker);
-    add_member(&broker, "pump", Some("acme")).await;
+    let pump = add_member(&broker, "pump", Some("acme")).await;
+    let mut client = broker.connect(pump.login("p")).await;
+    client.publish(message("kept").retain()).await.unwrap();
     shell.ok("roles set own --tenant acme").await;
     shell.fails("tenants delete acme --yes", "still has users").await;
     shell.ok("users delete pump").await;
-    shell.ok("tenants set acme").await;
     shell.fails("tenants delete acme", "add --yes").await;
     shell.ok("roles show own").await;
+    assert_eq!(shell.ok("retained $tenant/acme/#").await.rows().len(), 1);
 
     shell.ok("tenants delete acme --yes").await;
+    assert_eq!(shell.ok("retained $tenant/acme/#").await.rows(), [""; 0]);
     shell.fails("roles show own", "no role").await;
     shell.fails("tenants show acme", "no tenant").await;
 }
