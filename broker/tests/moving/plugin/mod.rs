@@ -105,6 +105,11 @@ async fn nobody_logs_in_until_the_users_are_loaded() {
     let broker = setup.start().await;
     assert!(!is_admitted(&broker, Connect::new(Version::V5, "anonymous")).await);
     assert!(!is_admitted(&broker, as_user("pump", "pump-1")).await);
+    let output = broker.setup.keelmq(&["users", "import", &users]).await;
+    assert!(output.status.success(), "{output:?}");
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(said.contains("$CONTROL/dynamic-security/#"), "{said}");
+    expect_numbers(&mut broker.connect(as_user("pump", "pump-1")).await, 0..1).await;
 }
 
 #[tokio::test]
