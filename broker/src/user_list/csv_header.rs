@@ -123,9 +123,9 @@ pub fn text(line: &[u8]) -> Result<&str, String> {
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches('\x1a'))
 }
 
-/// A spreadsheet saves an empty row as its separators.
+/// A spreadsheet saves an empty row as its separators, and text from a chat keeps its code fence.
 pub fn is_blank(line: &str) -> bool {
-    line.chars().all(|it| it.is_whitespace() || ",;|\"".contains(it))
+    line.starts_with("```") || line.chars().all(|it| it.is_whitespace() || ",;|\"".contains(it))
 }
 
 /// The separator is the one with which the line has a column for names.

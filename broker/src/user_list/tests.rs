@@ -59,6 +59,7 @@ fn a_csv_file_reads_the_same_however_it_is_saved() {
         CLEAN.replace('\n', "\r\r\n"),
         CLEAN.trim_end().into(),
         format!("{CLEAN}\x1a"),
+        format!("```csv\n{CLEAN}```\n"),
         CLEAN.replace(',', "\t"),
         CLEAN.replace(',', "|"),
         CLEAN.replace(',', ", "),

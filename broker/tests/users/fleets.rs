@@ -114,7 +114,10 @@ async fn the_users_of_a_csv_file_log_in_as_its_columns_say() {
          certified;;none;;;;\r\n"
     );
     let said = import(&broker, "users.csv", &file, &[]).await.unwrap();
-    assert!(said.starts_with("Imported 4 users.\n"), "{said}");
+    assert!(
+        said.starts_with("Imported 4 users.\nnote: Tenants that the file names: acme."),
+        "{said}"
+    );
     assert!(said.contains("may do nothing: 1.") && said.contains("Plain passwords: 1."), "{said}");
 
     let mut plain = broker.connect(account("plain", "a;b").login("plain")).await;
@@ -349,4 +352,24 @@ async fn an_import_holds_on_every_node_once_it_is_answered() {
         assert_ne!(code(node, account("dev-990", "secret").login("late")).await, 0);
         farewell(client).await;
     }
+}
+
+#[tokio::test]
+async fn an_import_that_loses_its_leader_says_truly_how_it_has_ended() {
+    let (mut cluster, file) = (Cluster::start(3, USERS).await, password_file(MANY));
+    let leader = cluster.settle(3).await.shards[0].leader.clone().unwrap();
+    let leader: usize = leader[1..].parse().unwrap();
+    let (follower, (head, rest)) = ((leader + 1) % 3, file.split_at(file.len() / 2));
+    let mut stream = begin(&cluster[follower], "format=password_file", file.len()).await;
+    stream.write_all(head.as_bytes()).await.unwrap();
+    until_staged(&cluster[follower]).await;
+    cluster[leader].stop(Stop::Kill).await;
+
+    let mut answer = String::new();
+    stream.write_all(rest.as_bytes()).await.unwrap();
+    stream.read_to_string(&mut answer).await.unwrap();
+    let is_imported = answer.starts_with("HTTP/1.1 200");
+    assert!(is_imported || answer.contains("nothing has been imported"), "{answer}");
+    cluster[follower].until_ready().await;
+    assert_eq!(total(&cluster[follower]).await, if is_imported { MANY as u64 } else { 0 });
 }

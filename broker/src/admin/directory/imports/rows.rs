@@ -1,5 +1,6 @@
 //! Makes the directory's rows from a file's entries, the request's defaults and what is stored.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,6 +21,7 @@ use crate::user_list::{Entry, ListedUser, Password, Record, slow_hash_note};
 const MAX_GENERATED: u64 = 100_000;
 
 const MAX_NOTES: usize = 1000;
+const MAX_NAMED_TENANTS: usize = 20;
 
 pub struct Rows<'a> {
     node: &'a Node,
@@ -31,6 +33,8 @@ pub struct Rows<'a> {
     generated: u64,
     plain_passwords: u64,
     without_role: u64,
+    /// The first that the file names. A tenant needs no record, so a misspelt one is no error.
+    tenants: BTreeSet<Name>,
 }
 
 /// Why an entry has made no row.
@@ -58,6 +62,7 @@ impl<'a> Rows<'a> {
             generated: 0,
             plain_passwords: 0,
             without_role: 0,
+            tenants: BTreeSet::new(),
         })
     }
 
@@ -92,6 +97,11 @@ impl<'a> Rows<'a> {
             let more = notes.split_off(MAX_NOTES).len();
             notes.push(format!("There are {more} more notes on the file."));
         }
+        if !self.tenants.is_empty() {
+            let names = Vec::from_iter(self.tenants.iter().map(|it| &**it)).join(", ");
+            let more = if self.tenants.len() < MAX_NAMED_TENANTS { "" } else { ", and maybe more" };
+            notes.push(format!("Tenants that the file names: {names}{more}."));
+        }
         if self.without_role > 0 {
             notes.push(format!("Users without a role, who may do nothing: {}.", self.without_role));
         }
@@ -115,6 +125,8 @@ impl<'a> Rows<'a> {
             none => self.roles.clone().or(none).unwrap_or(stored.roles),
         };
         self.answer.users += 1;
+        self.tenants
+            .extend(listed.tenant.clone().filter(|_| self.tenants.len() < MAX_NAMED_TENANTS));
         self.without_role += u64::from(roles.is_empty());
         Ok(User {
             tenant: listed.tenant.or(self.tenant.clone()),
