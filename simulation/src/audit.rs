@@ -14,6 +14,7 @@ use keelmq_storage::session::RetainedCursor;
 use keelmq_storage::time::Timestamp;
 
 use crate::client::client_id;
+use crate::fleet;
 use crate::history::{Audit, Received};
 use crate::node::{Answer, BRIDGE, NoHost};
 use crate::time::SECOND;
@@ -66,19 +67,39 @@ pub fn take(world: &mut World) -> Option<Audit> {
     // All at once, so that each shard answers them in one state.
     let ids = (0..world.clients.len()).map(client_id).chain([session_id(BRIDGE)]);
     let reports = Vec::from_iter(ids.map(|id| ask(world, node, |it| Request::ReadSession(id, it))));
+    let ids = Vec::from_iter(fleet::session_ids().filter(|_| world.layout.has_directory));
+    let of_tenants = ids.into_iter().map(|id| ask(world, node, |it| Request::ReadSession(id, it)));
+    let of_tenants = Vec::from_iter(of_tenants);
     let totals = call(world, node, Request::ReadTotals)?;
     let reports = reports.into_iter().map(|it| await_answer(world, it)).collect::<Option<_>>()?;
+    let mut tenant_reports = Vec::new();
+    for answer in of_tenants {
+        tenant_reports.extend(await_answer(world, answer)?);
+    }
 
     call(world, node, |reply| Request::FlushRetained(None, reply))?;
+    let retained = read_retained(world, node, "#")?.iter().map(Received::of_stored).collect();
+    let tenant_retained = match world.layout.has_directory {
+        true => read_retained(world, node, "$tenant/+/#")?.len() as u64,
+        false => 0,
+    };
+    Some(Audit { at, totals, reports, retained, tenant_reports, tenant_retained })
+}
+
+fn read_retained(world: &mut World, node: usize, pattern: &str) -> Option<Vec<Message>> {
     let (mut retained, mut next) = (Vec::new(), Some(RetainedCursor::default()));
     while let Some(cursor) = next {
-        let query =
-            RetainedQuery { pattern: "#".into(), cursor, reader: None, skip: Default::default() };
+        let query = RetainedQuery {
+            pattern: pattern.into(),
+            cursor,
+            reader: None,
+            skip: Default::default(),
+        };
         let page = call(world, node, |reply| Request::ReadRetained(query.into(), reply))?;
-        retained.extend(page.messages.iter().map(Received::of_stored));
+        retained.extend(page.messages);
         next = page.next;
     }
-    Some(Audit { at, totals, reports, retained })
+    Some(retained)
 }
 
 /// The column families in which a lone node has keys, other than the one that always has some.

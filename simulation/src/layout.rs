@@ -27,6 +27,8 @@ pub struct Layout {
     pub policies: Arc<Policies>,
     /// Whether clients log in, each as a user of its own.
     pub has_passwords: bool,
+    /// Whether stored users log in too, and the [tenants](crate::topics::TENANTS) have policies.
+    pub has_directory: bool,
     /// Whether there is a second broker, on a lone node, with a bridge to it.
     pub has_bridge: bool,
     /// Whether bytes reach a broker in random pieces.
@@ -50,6 +52,7 @@ impl Layout {
             quota: Quota::default(),
             policies: Arc::default(),
             has_passwords: false,
+            has_directory: false,
             has_bridge: false,
             splits_packets: false,
         }

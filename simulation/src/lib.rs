@@ -9,6 +9,8 @@
 //! |---|---|
 //! | [`run`] | A random run: its layout, its steps and its end |
 //! | [`workload`], [`faults`] | What the clients do, and what goes wrong meanwhile |
+//! | [`fleet`] | The same for stored users in tenants, and the changes to them |
+//! | [`device`], [`operator`] | A client that logs in as it is told, and orders to the directory |
 //! | [`script`] | Single steps, for tests that set the order of events themselves |
 //! | [`audit`] | Reads what the store holds, as an operator would |
 //! | [`world`] | The event loop |
@@ -22,11 +24,14 @@
 pub mod audit;
 pub mod checkers;
 pub mod client;
+pub mod device;
 pub mod faults;
+pub mod fleet;
 pub mod history;
 pub mod layout;
 pub mod network;
 pub mod node;
+pub mod operator;
 pub mod random;
 pub mod run;
 pub mod script;

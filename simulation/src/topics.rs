@@ -26,6 +26,9 @@ pub const BRIDGED_IN: &str = "b/in";
 /// No filter matches it, so a publish to it needs only the publisher's own shard.
 pub const UNWANTED: &str = "$unwanted";
 
+/// Each has the group and the stream too. One name begins with the other.
+pub const TENANTS: [&str; 2] = ["acme", "acme-2"];
+
 /// The group and each replay have an id of their own. Other subscriptions have none.
 pub fn subscription_id(filter: &str) -> Option<u32> {
     let replay = REPLAYS.iter().position(|it| *it == filter).map(|at| GROUP_ID + 1 + at as u32);

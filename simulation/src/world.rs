@@ -1,15 +1,19 @@
 //! The nodes, the network and the clients, and the one loop that gives each its turn.
 
+use std::collections::BTreeMap;
+
 use fastrand::Rng;
 use keelmq_cluster::{Order, Standing, Status};
 use keelmq_protocol::{QoS, SubscriptionOptions};
 use tracing::Level;
 
 use crate::client::{Client, ConnectOptions};
+use crate::device::DeviceLink;
 use crate::history::{Draft, History};
 use crate::layout::Layout;
 use crate::network::Network;
 use crate::node::{Dial, Disks, Node, Role, Setup};
+use crate::operator::Errand;
 use crate::random::pick;
 use crate::socket::{Cable, Socket};
 use crate::time::{MILLISECOND, SECOND, Time};
@@ -25,6 +29,9 @@ pub struct World {
     pub fingerprint: u64,
     /// That of the bridge's latest link.
     pub bridge_cable: Option<Cable>,
+    /// The devices' open connections, by visit.
+    pub(crate) device_links: BTreeMap<usize, DeviceLink>,
+    pub(crate) errands: Vec<Errand>,
     drafts: usize,
 }
 
@@ -43,6 +50,8 @@ impl World {
             rng: Rng::with_seed(seed),
             fingerprint: 0,
             bridge_cable: None,
+            device_links: BTreeMap::new(),
+            errands: Vec::new(),
             drafts: 0,
             layout,
         };
@@ -103,6 +112,12 @@ impl World {
         self.nodes.iter().filter(is_in).map(|node| node.setup.index)
     }
 
+    /// A random node in service, which may be down.
+    pub fn any_node(&mut self) -> usize {
+        let nodes = Vec::from_iter(self.in_service());
+        nodes[self.rng.usize(..nodes.len())]
+    }
+
     pub fn upstream(&self) -> Option<usize> {
         self.nodes.iter().position(|node| node.setup.role == Role::Upstream)
     }
@@ -149,9 +164,8 @@ impl World {
 
     /// Connects to a random node of the client's broker, which may be down.
     pub fn connect_anywhere(&mut self, client: usize, options: ConnectOptions) {
-        let nodes = Vec::from_iter(self.in_service());
         let upstream = self.upstream().filter(|_| self.clients[client].is_upstream);
-        let node = upstream.unwrap_or_else(|| nodes[self.rng.usize(..nodes.len())]);
+        let node = upstream.unwrap_or_else(|| self.any_node());
         self.connect(client, node, options);
     }
 
@@ -226,6 +240,7 @@ impl World {
             self.nodes[node].process.as_ref().is_some_and(|it| it.threads.is_worker(thread));
         self.nodes[node].run(thread, &mut self.history, &mut self.rng);
         self.network.carry(node, now, &mut self.rng);
+        self.run_errands();
         if is_worker {
             self.connect_bridge(node);
             self.let_clients_read();
@@ -242,7 +257,7 @@ impl World {
     }
 
     /// A node that is down hangs up.
-    fn accept(&mut self, node: usize, socket: Socket, connection: Option<usize>) {
+    pub(crate) fn accept(&mut self, node: usize, socket: Socket, connection: Option<usize>) {
         let uptime = self.nodes[node].uptime(self.now());
         if let Some(process) = &mut self.nodes[node].process {
             process.accept(socket, connection, uptime, &mut self.rng);
@@ -252,6 +267,7 @@ impl World {
     fn let_clients_read(&mut self) {
         let before = self.history.moment();
         self.clients.iter_mut().for_each(|client| client.read(&mut self.history));
+        self.device_links.retain(|visit, link| link.read(*visit, &mut self.history));
         // If the broker answers on a connection whose will has just arrived, that will was early.
         let new_wills = self.history.wills_seen.iter().filter(|(_, seen)| **seen > before);
         for connection in Vec::from_iter(new_wills.map(|(connection, _)| *connection)) {

@@ -13,11 +13,14 @@ mod accounts;
 mod connections;
 mod delay;
 mod deliveries;
+mod directory;
 mod groups;
+mod isolation;
 mod loss;
 mod promises;
 mod replay;
 mod retained;
+mod revocation;
 mod sessions;
 mod wills;
 
@@ -27,7 +30,7 @@ pub type Verdict = Result<(), String>;
 pub type Checker = fn(&History) -> Verdict;
 
 /// Each under its name.
-pub const CHECKERS: [(&str, Checker); 24] = [
+pub const CHECKERS: [(&str, Checker); 30] = [
     ("loss", loss::nothing_acknowledged_is_lost_uncounted),
     ("clean subscribers", loss::a_clean_subscription_gets_what_follows_its_suback),
     ("bridge", loss::what_a_bridge_carries_arrives),
@@ -52,6 +55,12 @@ pub const CHECKERS: [(&str, Checker); 24] = [
     ("replay", replay::a_reader_misses_only_what_it_is_told_of),
     ("totals", accounts::totals_match_the_sessions),
     ("leftovers", accounts::nothing_is_left_behind),
+    ("audit trail", revocation::the_trail_agrees_with_the_answers),
+    ("revocation", revocation::what_is_revoked_is_refused),
+    ("wrongful refusal", revocation::what_is_not_revoked_is_not_refused),
+    ("change of role", revocation::a_move_to_an_equal_role_loses_nothing),
+    ("isolation", isolation::messages_stay_in_their_tenant),
+    ("tenants' client ids", isolation::client_ids_stay_in_their_tenant),
 ];
 
 /// The first violation that each checker finds, under its name.

@@ -3,6 +3,7 @@
 //! Nearly all of it is what a client can see. The exceptions are the store's answers to a CONNECT
 //! and to the end of a connection, which say which session a connection had, and the audits.
 
+mod devices;
 mod message;
 mod records;
 
@@ -11,6 +12,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelmq_protocol::{PacketId, Terms};
 use keelmq_storage::time::Timestamp;
 
+pub use self::devices::{
+    Absence, Credentials, Delivery, DeviceHistory, Ordered, Post, Visit, tenant_of,
+};
 pub use self::message::{Arrival, Draft, Label, Received, SessionKey, Way};
 pub use self::records::{
     Audit, Connection, Grant, Leftovers, Moment, Probe, Published, Release, Update,
@@ -42,6 +46,7 @@ pub struct History {
     /// The last is made when every client has drained its queue.
     pub audits: Vec<Audit>,
     pub leftovers: Option<Leftovers>,
+    pub devices: DeviceHistory,
     /// The broker's time, by any of its nodes. A restart can set it back to the last commit.
     clock: Vec<(Moment, Timestamp)>,
     last_moment: Moment,
@@ -63,6 +68,7 @@ impl History {
             probes: Vec::new(),
             audits: Vec::new(),
             leftovers: None,
+            devices: DeviceHistory::default(),
             clock: Vec::new(),
             last_moment: 0,
         }

@@ -99,6 +99,9 @@ pub struct Audit {
     /// By client, and then the bridge's.
     pub reports: Vec<Option<SessionReport>>,
     pub retained: Vec<Received>,
+    /// What the totals count of the tenants, beside all that.
+    pub tenant_reports: Vec<SessionReport>,
+    pub tenant_retained: u64,
 }
 
 /// What is left at the end of a run that removes everything.

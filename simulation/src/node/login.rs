@@ -1,4 +1,7 @@
-//! Logins with one password for all users, and no ACL.
+//! Stands for the broker's password checks. It has no ACL.
+//!
+//! A name that starts with `device` is that of a stored user, whose hash is its password as it is. All
+//! other users have the one [`PASSWORD`], and `NAME@TENANT` comes through that tenant's listener.
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -6,16 +9,22 @@ use std::task::{Context, Poll};
 use keelmq_protocol::{Access, Connect, Reason, Violation};
 use keelmq_session::access::{AccessControl, TopicRules};
 use keelmq_session::end::End;
-use keelmq_session::login::{Admission, Evidence, Login, NO_SUCH_METHOD, ScramServer, Verifier};
-use keelmq_storage::directory::Lookup;
+use keelmq_session::login::{
+    Admission, Evidence, Login, NO_SUCH_METHOD, ScramServer, StoredProof, Verifier,
+};
+use keelmq_storage::directory::{Lookup, PasswordId};
 use keelmq_storage::identity::{Identity, Principal};
 
 use crate::client::PASSWORD;
+use crate::history::tenant_of;
+
+const STORED_PREFIX: &str = "device";
 
 const WRONG_PASSWORD: Violation = Violation::new(Reason::BadUserNameOrPassword, "a wrong password");
 
 pub(super) struct OpenAccess {
     pub(super) has_users: bool,
+    pub(super) has_roles: bool,
 }
 
 #[derive(Clone)]
@@ -24,6 +33,8 @@ pub(super) struct PasswordCheck {
     /// How many more turns the hash takes.
     turns_left: u8,
     outcome: Result<Option<Arc<str>>, Violation>,
+    /// The name and the password of a client that claims to be a stored user.
+    claim: Option<(Arc<str>, String)>,
 }
 
 impl AccessControl for OpenAccess {
@@ -32,7 +43,7 @@ impl AccessControl for OpenAccess {
     }
 
     fn restricts_topics(&self) -> bool {
-        false
+        self.has_roles
     }
 
     fn rules(&self, _: &Principal) -> Option<Box<dyn TopicRules>> {
@@ -46,7 +57,12 @@ impl AccessControl for OpenAccess {
 
 impl PasswordCheck {
     pub(super) fn new(has_users: bool, turns: u8) -> Self {
-        Self { has_users, turns_left: if has_users { turns } else { 0 }, outcome: Ok(None) }
+        Self {
+            has_users,
+            turns_left: if has_users { turns } else { 0 },
+            outcome: Ok(None),
+            claim: None,
+        }
     }
 }
 
@@ -64,13 +80,22 @@ impl Verifier for PasswordCheck {
     }
 
     fn user_to_look_up(&self, _: &Connect<'_>) -> Option<&str> {
-        None
+        self.claim.as_ref().map(|(user, _)| &**user)
     }
 
-    fn set_lookup(&mut self, _: &Lookup) {}
+    fn set_lookup(&mut self, lookup: &Lookup) {
+        let Some((name, password)) = &self.claim else { return };
+        let is_right =
+            lookup.user.as_ref().is_some_and(|it| it.passwords().contains(&Some(password)));
+        self.outcome = is_right.then(|| Some(name.clone())).ok_or(WRONG_PASSWORD);
+    }
 
     fn begin_password_check(&mut self, _: &str, connect: &Connect<'_>) {
-        if self.has_users {
+        if let Some(name) = connect.username.filter(|it| it.starts_with(STORED_PREFIX)) {
+            let password = String::from_utf8_lossy(connect.password.unwrap_or_default());
+            (self.claim, self.outcome) =
+                (Some((name.into(), password.into())), Err(WRONG_PASSWORD));
+        } else if self.has_users {
             let user = connect.username.map(Arc::from);
             self.outcome =
                 (connect.password == Some(PASSWORD)).then_some(user).ok_or(WRONG_PASSWORD);
@@ -99,7 +124,9 @@ impl Login for PasswordCheck {
     }
 
     fn evidence(&self) -> Evidence<'_> {
-        Evidence::default()
+        let stored = self.claim.as_ref().map(|(_, it)| StoredProof::Password(PasswordId::of(it)));
+        let tenant = self.claimed_user().and_then(tenant_of).filter(|_| stored.is_none());
+        Evidence { stored, tenant, ..Evidence::default() }
     }
 }
 

@@ -3,15 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use keelmq_protocol::QoS;
+use keelmq_protocol::{Namespace, QoS};
 use keelmq_session::link::{Plan, TopicMap, TopicRule};
 use keelmq_session::settings::{Policy, Settings};
-use keelmq_storage::policy::{Declaration, Overflow, Policies, Quota};
+use keelmq_storage::policy::{
+    Declaration, Overflow, Policies, QueuePolicy, Quota, Retention, StreamPolicy,
+};
 use keelmq_storage::tally::Tally;
 
 use super::login::OpenAccess;
 use crate::layout::Layout;
-use crate::topics::{BRIDGED_IN, BRIDGED_OUT};
+use crate::topics::{BRIDGED_IN, BRIDGED_OUT, DEAD, STREAM_FILTER, TENANTS};
 
 /// The name of the one bridge.
 pub const BRIDGE: &str = "hub";
@@ -36,7 +38,11 @@ pub enum Role {
 
 impl Setup {
     pub(super) fn has_users(&self) -> bool {
-        self.layout.has_passwords && self.role != Role::Upstream
+        (self.layout.has_passwords && self.role != Role::Upstream) || self.has_directory()
+    }
+
+    pub(super) fn has_directory(&self) -> bool {
+        self.layout.has_directory && self.role != Role::Upstream
     }
 
     pub(super) fn store(&self) -> keelmq_storage::store::Settings {
@@ -95,7 +101,8 @@ impl Setup {
             streams: self.policies().streams.into_iter().map(|stream| stream.name).collect(),
             failure_timeout: (self.role == Role::Member).then_some(FAILURE_TIMEOUT),
         };
-        Policy { settings, access: Arc::new(OpenAccess { has_users: self.has_users() }) }
+        let access = OpenAccess { has_users: self.has_users(), has_roles: self.has_directory() };
+        Policy { settings, access: Arc::new(access) }
     }
 
     pub(super) fn bridge(&self) -> Option<Plan> {
@@ -131,6 +138,27 @@ impl Setup {
     fn policies(&self) -> Policies {
         let lacks_them =
             self.role == Role::Upstream || (self.index == 1 && self.layout.replicas == 3);
-        if lacks_them { Policies::default() } else { Policies::clone(&self.layout.policies) }
+        if lacks_them {
+            return Policies::default();
+        }
+        let mut policies = Policies::clone(&self.layout.policies);
+        if self.has_directory() {
+            TENANTS.iter().for_each(|tenant| add_policies_of(tenant, &mut policies));
+        }
+        policies
     }
+}
+
+fn add_policies_of(tenant: &str, policies: &mut Policies) {
+    let namespace = Namespace::new(tenant).expect("the name is valid");
+    policies.queues.push(QueuePolicy {
+        group: namespace.qualify_group("g"),
+        dead_letter: Some(DEAD.into()),
+        ..QueuePolicy::default()
+    });
+    policies.streams.push(StreamPolicy {
+        name: tenant.into(),
+        pattern: namespace.qualify(STREAM_FILTER),
+        retention: Retention::default(),
+    });
 }

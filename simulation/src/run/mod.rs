@@ -12,6 +12,7 @@ use keelmq_storage::policy::{Overflow, Quota};
 pub use self::finish::{conclude, finish, remove_everything};
 use crate::audit;
 use crate::faults::Faults;
+use crate::fleet::Fleet;
 use crate::layout::Layout;
 use crate::random::pick;
 use crate::time::MILLISECOND;
@@ -24,6 +25,8 @@ const STEPS: usize = 500;
 pub struct Run {
     pub world: World,
     pub faults: Faults,
+    /// `None` unless the layout has a directory, and its devices are at work.
+    fleet: Option<Fleet>,
     mix: Mix,
     steps_per_fault: u32,
 }
@@ -57,6 +60,8 @@ pub fn random_layout(seed: u64) -> (Layout, Mix) {
     };
     if rng.u32(..3) > u32::from(nodes == 1) {
         (layout.policies, layout.has_bridge) = (Arc::new(random_policies(rng)), rng.u32(..3) == 0);
+        // Under a quota, the drops of the devices would explain the losses of the other clients.
+        layout.has_directory = rng.u32(..4) > 0;
         return (layout, Mix::Queues);
     }
     let overflows = [Overflow::DropOldest, Overflow::DropNewest, Overflow::Reject];
@@ -72,7 +77,7 @@ impl Run {
         let (mut world, mut faults) = (World::new(seed, layout), Faults::default());
         faults.sets_date = mix == Mix::Limits;
         let steps_per_fault = pick(&mut world.rng, [15, 30, 60]);
-        Self { world, faults, mix, steps_per_fault }
+        Self { world, faults, fleet: None, mix, steps_per_fault }
     }
 
     pub fn complete(mut self) -> Self {
@@ -92,7 +97,9 @@ impl Run {
         let steps = pick(&mut self.world.rng, [0, 0, 0, 0, 100]);
         self.go_on(steps, None);
         self.faults.end(&mut self.world);
-        Workload::begin(&mut self.world, self.mix)
+        let workload = Workload::begin(&mut self.world, self.mix);
+        self.fleet = self.world.layout.has_directory.then(|| Fleet::begin(&mut self.world));
+        workload
     }
 
     /// Lets the clients act and faults strike.
@@ -100,6 +107,7 @@ impl Run {
         let world = &mut self.world;
         for _ in 0..steps {
             workload.iter().for_each(|workload| workload.act(world));
+            self.fleet.iter_mut().for_each(|fleet| fleet.act(world));
             if world.rng.u32(..self.steps_per_fault) == 0 {
                 self.faults.strike(world);
             }
@@ -117,6 +125,9 @@ impl Run {
     /// Ends the faults, and lets every client drain its queue.
     pub fn end(&mut self) {
         self.faults.end(&mut self.world);
+        if let Some(fleet) = self.fleet.take() {
+            fleet.end(&mut self.world);
+        }
         finish(&mut self.world);
         if self.mix == Mix::Limits {
             remove_everything(&mut self.world);

@@ -4,14 +4,18 @@ use std::cell::RefCell;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 
-use keelmq_protocol::QoS;
+use keelmq_protocol::{QoS, Reason};
 use keelmq_simulation::audit;
 use keelmq_simulation::client::client_id;
+use keelmq_simulation::device::hello;
+use keelmq_simulation::history::Credentials;
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::network::Trouble;
+use keelmq_simulation::operator::{put_role, put_user};
 use keelmq_simulation::time::{MILLISECOND, SECOND};
 use keelmq_simulation::world::World;
 use keelmq_storage::backup::{self, Backup, Reader};
+use keelmq_storage::directory::{Answer, BanKind, Change, Question};
 use keelmq_storage::request::Request;
 use keelmq_storage::time::Timestamp;
 
@@ -67,6 +71,34 @@ fn a_backup_fails_if_a_leader_dies_and_the_next_one_is_whole() {
     assert_eq!(queued_after_restore(&world, &archive, &subscribers), [1; 3]);
 }
 
+#[test]
+fn a_backup_has_the_users_roles_bans_and_audit_trail() {
+    let mut world = World::formed(0, Layout { has_directory: true, ..Layout::of(3, 3) });
+    let [kept, banned, deleted] =
+        ["device-1@acme", "device-2@acme", "device-3@acme"].map(|it| Credentials::new(it, it));
+    let users = [&kept, &banned, &deleted].map(|it| put_user(it, &["sensor"]));
+    let ban = Change::PutBan(BanKind::User, banned.user.as_str().into(), None, None);
+    let revocations = [ban, Change::DeleteUser(deleted.user.as_str().into())];
+    for change in [put_role("sensor", &["t"], &["t"])].into_iter().chain(users).chain(revocations) {
+        world.insist(change).unwrap();
+    }
+    let visit = world.log_in(1, &kept, hello(true));
+    assert!(world.watch(visit, "t"));
+    world.hang_up(visit);
+    let publisher = world.log_in(2, &Credentials::new("guest@acme", "guest"), hello(false));
+    assert_eq!(world.tell(publisher, "t", "queued"), Some(Reason::Success));
+
+    let archive = back_up(&mut world, |_, _| ()).unwrap();
+    let mut lone = restored(&world, &archive);
+    let visits = [kept, banned, deleted].map(|it| lone.log_in(0, &it, hello(true)));
+    let verdicts = visits.map(|it| lone.visit(it).connack.unwrap().1);
+    assert_eq!(verdicts, [Reason::Success, Reason::Banned, Reason::BadUserNameOrPassword]);
+    assert_eq!(lone.tell(visits[0], "u", "refused"), Some(Reason::NotAuthorized));
+    assert_eq!(lone.visit(visits[0]).payloads(), ["queued"]);
+    let trail = lone.consult(Question::Audit { before: u64::MAX, tenant: None, limit: 100 });
+    assert!(matches!(&trail, Answer::Audit(entries, None) if entries.len() == 6), "{trail:?}");
+}
+
 /// Backs up through node 0. It calls `meanwhile` every millisecond, with the number of requests that
 /// the backup has made.
 fn back_up(
@@ -98,18 +130,23 @@ fn back_up(
 
 /// Opens a store from `archive`, and returns how many messages it has queued for each of `clients`.
 fn queued_after_restore(world: &World, archive: &[u8], clients: &[usize]) -> Vec<u64> {
-    let mut lone = World::new(0, Layout { shards: world.layout.shards, ..Layout::lone() });
-    lone.wipe(0);
-    let storage = lone.nodes[0].disks.open(world.layout.durability, 1, 0).unwrap();
-    backup::restore_onto(&mut Reader::open(archive).unwrap(), storage, Timestamp(0), |_| ())
-        .unwrap();
-    lone.boot(0);
+    let mut lone = restored(world, archive);
     let queued = clients.iter().map(|client| {
         let report =
             audit::call(&mut lone, 0, |reply| Request::ReadSession(client_id(*client), reply));
         report.unwrap().unwrap().queued
     });
     queued.collect()
+}
+
+fn restored(world: &World, archive: &[u8]) -> World {
+    let mut lone = World::new(0, Layout { nodes: 1, replicas: 1, ..world.layout.clone() });
+    lone.wipe(0);
+    let storage = lone.nodes[0].disks.open(world.layout.durability, 1, 0).unwrap();
+    backup::restore_onto(&mut Reader::open(archive).unwrap(), storage, Timestamp(0), |_| ())
+        .unwrap();
+    lone.boot(0);
+    lone
 }
 
 /// A subscriber that is away, for the shards of each node.

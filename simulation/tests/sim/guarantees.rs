@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use keelmq_protocol::PacketId;
+use keelmq_protocol::{PacketId, Reason};
 use keelmq_simulation::checkers::{CHECKERS, violations};
-use keelmq_simulation::history::{History, Moment, Received, Way};
+use keelmq_simulation::history::{History, Moment, Received, Visit, Way};
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::random::seeds;
 use keelmq_simulation::run::{Run, simulate};
@@ -30,6 +30,12 @@ fn the_guarantees_hold_through_crashes_partitions_and_changes_of_members() {
                 ("acknowledged", history.acknowledged().len() as u64),
                 ("delayed", history.delayed_seen.len() as u64),
                 ("probes", history.probes.len() as u64),
+                ("directory changes", history.devices.applied.len() as u64),
+                ("device posts", history.devices.posts.len() as u64),
+                (
+                    "device deliveries",
+                    history.devices.visits.iter().map(|it| it.inbox.len() as u64).sum(),
+                ),
             ];
             let ways = history.received().map(|(.., it)| match it.way() {
                 Way::Ordinary => ("ordinary", 1),
@@ -124,6 +130,26 @@ const FORGERIES: [(&str, Forgery); CHECKERS.len()] = [
     ("totals", |history| history.audits[0].totals.queued_bytes += 1),
     ("leftovers", |history| {
         history.leftovers.iter_mut().for_each(|it| it.when_ended.push(Family::Timers))
+    }),
+    ("audit trail", |history| _ = history.devices.applied.pop()),
+    ("revocation", |history| {
+        let answers = history.devices.posts.iter_mut().filter(|it| it.topic == "t/a");
+        answers.flat_map(|it| &mut it.answer).for_each(|(_, reason)| *reason = Reason::Success);
+    }),
+    ("wrongful refusal", |history| {
+        let connacks = history.devices.visits.iter_mut().flat_map(|it| &mut it.connack);
+        connacks.take(1).for_each(|(_, reason)| *reason = Reason::NotAuthorized);
+    }),
+    ("change of role", |history| history.devices.visits.iter_mut().for_each(|it| it.inbox.clear())),
+    ("isolation", |history| {
+        let visits = &mut history.devices.visits;
+        let last = visits.iter().rev().find_map(|it| it.inbox.first()).cloned();
+        visits.iter_mut().for_each(|it| it.inbox.extend(last.clone()));
+    }),
+    ("tenants' client ids", |history| {
+        let taken_over =
+            |it: &mut Visit| it.dismissed = Some((it.opened, Reason::SessionTakenOver));
+        history.devices.visits.iter_mut().take(1).for_each(taken_over);
     }),
 ];
 
