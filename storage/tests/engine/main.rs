@@ -1,6 +1,7 @@
 //! The engine on a simulated disk and clock, driven by requests in a fixed order.
 
 mod bridges;
+mod directory;
 mod interventions;
 mod node;
 mod queues;

@@ -181,7 +181,7 @@ fn the_entry_that_a_checkpoint_was_made_in_is_missed() {
     assert_eq!(node.drain("a", 2), ["new"]);
 }
 
-fn repaired(node: &Node) -> RepairReport {
+pub fn repaired(node: &Node) -> RepairReport {
     repair(&node.storage().unwrap(), node.settings.shards).unwrap()
 }
 

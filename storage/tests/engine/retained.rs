@@ -34,6 +34,33 @@ fn a_scan_finds_each_match_once_across_pages_and_checkpoints() {
     assert!(page_turns > 0);
 }
 
+#[test]
+fn a_scan_hides_the_dollar_topics_of_a_tenant_as_matching_does() {
+    let names = |levels: &[&str]| {
+        let longer = |names: &Vec<String>| {
+            Some(
+                names
+                    .iter()
+                    .flat_map(|it| levels.iter().map(move |level| format!("{it}/{level}")))
+                    .collect(),
+            )
+        };
+        let firsts = ["$tenant", "t"].map(String::from).to_vec();
+        Vec::from_iter(std::iter::successors(Some(firsts), longer).take(4).flatten())
+    };
+    let (mut node, mut topics) = (Node::new(1, Quota::default()), names(&["!", "$y", "x"]));
+    topics.sort();
+    topics.iter().for_each(|topic| node.publish(retained(topic, "value")));
+    node.settle();
+    for pattern in names(&["+", "$y", "x"]).into_iter().flat_map(|it| [format!("{it}/#"), it]) {
+        let mut found =
+            Vec::from_iter(node.retained(&pattern).iter().map(|it| it.topic().to_owned()));
+        found.sort();
+        let expected = topics.iter().filter(|topic| matches(&pattern, topic)).cloned();
+        assert_eq!(found, Vec::from_iter(expected), "{pattern}");
+    }
+}
+
 /// Between pages topics change. One that did not must be found, and none twice or out of date.
 fn check_scan(pattern: &str, node: &mut Node, model: &mut Model, rng: &mut Rng) -> usize {
     let (mut unchanged, mut found) = (model.clone(), Model::new());

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use keelmq_protocol::{Lift, QoS, matches};
+use keelmq_storage::directory::{Catalog, CatalogUpdate};
 use keelmq_storage::host::Host;
 use keelmq_storage::ids::{ConnectionId, Incarnation, QueueKey, ShardId};
 use keelmq_storage::message::Message;
@@ -21,6 +22,7 @@ struct State {
     shards: BTreeMap<(String, ShardId), Queues>,
     /// With their patterns, and whether they are streams.
     backlogs: BTreeSet<(String, QueueKey, bool)>,
+    catalog: Catalog,
     mail: Vec<ProposerMail>,
     mailboxes: BTreeMap<ConnectionId, VecDeque<Event>>,
 }
@@ -40,6 +42,11 @@ impl Routes {
             retain: parts.retain,
             ..Targets::default()
         }
+    }
+
+    /// As the store has announced it.
+    pub fn catalog(&self) -> Catalog {
+        self.state().catalog.clone()
     }
 
     pub fn next_event(&self, connection: ConnectionId) -> Option<Event> {
@@ -85,6 +92,14 @@ impl Host for Routes {
                 let changed = if wanted { all.insert(route) } else { all.remove(&route) };
                 assert!(changed, "the route of {pattern} to {backlog:?} was announced twice");
             }
+        }
+    }
+
+    fn update_catalog(&self, update: CatalogUpdate) {
+        let catalog = &mut self.state().catalog;
+        match update {
+            CatalogUpdate::Whole(whole) => *catalog = *whole,
+            CatalogUpdate::Changes(all) => all.into_iter().for_each(|it| _ = catalog.apply(it)),
         }
     }
 

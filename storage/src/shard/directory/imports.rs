@@ -96,6 +96,7 @@ impl Imports {
         let is_open =
             |it: &&mut Import| matches!(it.phase, Phase::Staging(_)) && it.tenant == actor.tenant;
         let gone = || Conflict.because("the import has been given up, after a minute without rows");
+        let unmerged = self.unmerged_users(actor);
         let import = self.0.get_mut(&id).filter(is_open).ok_or_else(gone)?;
         import.phase = Phase::Discarding(first_key.clone());
         match step {
@@ -116,10 +117,21 @@ impl Imports {
                 Err(Conflict.because("some rows of the import have not been stored").into())
             }
             ImportStep::Commit(_) => {
+                // Other users may have been added since these were staged.
+                if let Some(before_last) = import.users.new.checked_sub(1) {
+                    rules::check_user_quota(records, actor, unmerged + before_last)?;
+                }
                 import.phase = Phase::Merging(first_key);
                 Ok(Some(import.deed()))
             }
         }
+    }
+
+    /// No fewer than the new users that the committed imports of `actor` have yet to add.
+    fn unmerged_users(&self, actor: &Actor) -> u64 {
+        let is_merging = |it: &&Import| matches!(it.phase, Phase::Merging(_));
+        let own = self.0.values().filter(is_merging).filter(|it| it.tenant == actor.tenant);
+        own.map(|import| import.users.new).sum()
     }
 
     /// Does the next slice of the first import that has one.
@@ -135,10 +147,10 @@ impl Imports {
         }
         let next = self.0.iter_mut().find_map(|(id, import)| match &mut import.phase {
             Phase::Staging(_) => None,
-            Phase::Merging(from) => Some((*id, from, true)),
-            Phase::Discarding(from) => Some((*id, from, false)),
+            Phase::Merging(from) => Some((*id, from, true, import.tenant.clone())),
+            Phase::Discarding(from) => Some((*id, from, false, None)),
         });
-        let Some((id, from, is_merging)) = next else { return Ok(()) };
+        let Some((id, from, is_merging, tenant)) = next else { return Ok(()) };
         let mut rows = Vec::new();
         cx.tables.scan(Family::Directory, from, &keys::staged_range(id).1, |key, value| {
             rows.push((key.to_vec(), decode::<Row>(Family::Directory, value)?));
@@ -151,7 +163,7 @@ impl Imports {
         for (key, row) in rows {
             cx.tables.delete(Family::Directory, key);
             if is_merging {
-                merge(row, records, cx)?;
+                merge(row, tenant.as_ref(), records, cx)?;
             }
         }
         Ok(())
@@ -165,7 +177,7 @@ impl Imports {
         records: &mut Records,
         cx: &mut DirectoryContext<'_>,
     ) -> Result<(), StoreError> {
-        for (id, _) in self.0.iter().filter(|(_, it)| matches!(it.phase, Phase::Merging(_))) {
+        for (id, import) in self.0.iter().filter(|(_, it)| matches!(it.phase, Phase::Merging(_))) {
             let key = match change {
                 Change::PutUser(name, ..) | Change::DeleteUser(name) => {
                     keys::staged_user(*id, name)
@@ -175,7 +187,7 @@ impl Imports {
             };
             if let Some(row) = cx.tables.load(Family::Directory, &key)? {
                 cx.tables.delete(Family::Directory, key);
-                merge(row, records, cx)?;
+                merge(row, import.tenant.as_ref(), records, cx)?;
             }
         }
         Ok(())
@@ -256,13 +268,26 @@ impl Import {
     }
 }
 
-fn merge(row: Row, records: &mut Records, cx: &mut DirectoryContext<'_>) -> Result<(), StoreError> {
+/// `tenant` is that of the importing token. Its row is dropped if the operator has taken the record
+/// out of the tenant since the row was staged.
+fn merge(
+    row: Row,
+    tenant: Option<&Name>,
+    records: &mut Records,
+    cx: &mut DirectoryContext<'_>,
+) -> Result<(), StoreError> {
+    let is_foreign = |owner: &Option<Name>| tenant.is_some() && tenant != owner.as_ref();
     match row {
+        Row::Role(name, _)
+            if records.catalog.roles().get(&name).is_some_and(|it| is_foreign(&it.tenant)) => {}
         Row::Role(name, role) => {
             records.change(CatalogChange::Role(name, Some(Arc::new(role))), cx)
         }
         Row::User(name, mut user) => {
             let old = Records::user(&name, cx.tables)?;
+            if old.as_ref().is_some_and(|it| is_foreign(&it.tenant)) {
+                return Ok(());
+            }
             let is_kept = |old: &&User| user.password.is_none() || user.password == old.password;
             if let Some(old) = old.as_ref().filter(is_kept) {
                 user.password.clone_from(&old.password);
