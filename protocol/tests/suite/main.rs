@@ -6,6 +6,7 @@ mod generate;
 mod memory;
 mod refused;
 mod round_trip;
+mod tenants;
 mod topics;
 
 use keelmq_protocol::{Packet, PacketId, Version};
