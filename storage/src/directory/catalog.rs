@@ -158,6 +158,10 @@ impl Catalog {
         (self.roles.len() + self.tenants.len() + self.ban_count()) as u64
     }
 
+    pub(crate) fn changed_users(&self) -> u64 {
+        self.changed_users.len() as u64
+    }
+
     pub fn ban_count(&self) -> usize {
         self.bans.iter().map(BTreeMap::len).sum()
     }

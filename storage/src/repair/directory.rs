@@ -20,6 +20,7 @@ use crate::time::Timestamp;
 struct Census {
     users: u64,
     others: u64,
+    changed_users: u64,
     unusable: u64,
     last_version: u64,
     last_audit: u64,
@@ -77,6 +78,8 @@ fn repair_header(
         header.users.saturating_sub(census.users) + header.others.saturating_sub(census.others);
     draft.report.directory_lost = missing.max(census.unusable);
     (header.users, header.others) = (census.users, census.others);
+    // This correction may be all that shows a lost change, and so puts the catalog in doubt.
+    header.changed_users = census.changed_users;
     header.last_audit = header.last_audit.max(census.last_audit);
     header.marks.version = header.marks.version.max(census.last_version);
     let first = census.timers.first().map(|(at, _)| *at);
@@ -103,7 +106,8 @@ impl Census {
     fn add_entry(&mut self, key: &[u8], value: &[u8]) -> Option<()> {
         match decoded::<CatalogChange>(value).filter(|entry| keys::catalog(entry) == key)? {
             CatalogChange::User(_, change) => {
-                self.last_version = self.last_version.max(change.version)
+                self.last_version = self.last_version.max(change.version);
+                self.changed_users += 1;
             }
             CatalogChange::Ban(kind, value, Some(Ban { until: Some(until), .. })) => {
                 self.timers.insert((until, keys::timer(until, &Ending::Ban(kind, value))));

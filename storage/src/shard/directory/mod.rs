@@ -46,6 +46,8 @@ pub(crate) struct DirectoryHeader {
     pub(crate) users: u64,
     /// How many roles, tenants and bans there are. Only a repair reads it, to tell what is lost.
     pub(crate) others: u64,
+    /// The same for the latest changes to users.
+    pub(crate) changed_users: u64,
     /// A lower bound on the first timer.
     pub(crate) first_timer: Option<Timestamp>,
     pub(crate) last_audit: u64,
@@ -150,6 +152,7 @@ impl Directory {
             marks: self.catalog().marks,
             users: self.records.counts.users,
             others: self.catalog().records(),
+            changed_users: self.catalog().changed_users(),
             first_timer: self.records.first_timer,
             last_audit: self.trail.last,
             imports: self.imports.0.clone(),

@@ -94,6 +94,7 @@ fn a_dead_letter_counts_until_it_is_too_old() {
     Arc::make_mut(&mut node.settings.declaration).policies.queues.push(QueuePolicy {
         group: "$tenant:acme:g".into(),
         max_deliveries: Some(1),
+        dead_letter: Some("dead".into()),
         keep_dead_letters: Retention { max_age: Some(Duration::from_secs(60)), max_bytes: None },
         ..QueuePolicy::default()
     });
