@@ -11,6 +11,7 @@ use self::changes::Changes;
 use crate::client::client_id;
 use crate::device::{POISON, hello};
 use crate::history::{Absence, Credentials};
+use crate::network::Trouble;
 use crate::random::pick;
 use crate::time::{MILLISECOND, SECOND};
 use crate::topics::{GROUP, REPLAYS, STREAM_FILTER, TENANTS};
@@ -32,7 +33,9 @@ struct Device {
     credentials: Credentials,
     old_password: String,
     is_persistent: bool,
+    /// Its latest connection, and the node of that.
     visit: Option<usize>,
+    node: usize,
 }
 
 impl Fleet {
@@ -90,10 +93,17 @@ impl Fleet {
 
     /// The moment of the answer is the one at which a node is most likely to be behind.
     fn revoke(&mut self, world: &mut World, device: usize) {
+        // Its node then keeps its lease, and hears of the change late.
+        if world.rng.bool() {
+            let (to, until) = (self.devices[device].node, world.now() + SECOND / 4);
+            for from in 0..world.nodes.len() {
+                world.network.trouble(from, to, Trouble::Choked, until);
+            }
+        }
         let (change, node) =
             (self.changes.revocation(world, &mut self.devices[device]), world.any_node());
         let (order, patience) =
-            (world.administer(node, change), pick(&mut world.rng, [0, 300, 300]));
+            (world.administer(node, change), pick(&mut world.rng, [0, 500, 500]));
         if world.await_outcome(order, patience * MILLISECOND).is_some() {
             self.devices.iter().for_each(|device| device.publish(world));
             if world.rng.u32(..3) == 0 {
@@ -105,7 +115,7 @@ impl Fleet {
 
 impl Device {
     fn new(credentials: Credentials, is_persistent: bool) -> Self {
-        Self { old_password: "wrong".into(), credentials, is_persistent, visit: None }
+        Self { old_password: "wrong".into(), credentials, is_persistent, visit: None, node: 0 }
     }
 
     fn act(&mut self, world: &mut World) {
@@ -147,7 +157,7 @@ impl Device {
         let node = world.any_node();
         let visit = world.dial(node, &credentials, Connect { will, ..hello(self.is_persistent) });
         world.send_subscribe(visit, "t/#", QoS::AtLeastOnce);
-        self.visit = Some(visit);
+        (self.visit, self.node) = (Some(visit), node);
     }
 
     fn publish(&self, world: &mut World) {

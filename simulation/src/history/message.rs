@@ -91,7 +91,7 @@ impl Label {
 
     fn of(properties: &Properties<'_>) -> Self {
         let Some(Property::CorrelationData(bytes)) = properties.iter().next() else {
-            panic!("a message has lost its Correlation Data");
+            panic!("a message has lost its Correlation Data, or has come out of a tenant");
         };
         let words = bytes.as_chunks().0;
         let [connection, attempt, message] = [0, 1, 2].map(|at| usize::from_le_bytes(words[at]));

@@ -1,6 +1,6 @@
 //! Changes to the directory that meet a node which is away, or the death of a leader.
 
-use keelmq_protocol::Reason;
+use keelmq_protocol::{Packet, Publish, Reason};
 use keelmq_simulation::device::hello;
 use keelmq_simulation::history::Credentials;
 use keelmq_simulation::layout::Layout;
@@ -38,6 +38,46 @@ fn a_node_that_was_away_refuses_from_its_first_connack_on() {
             [Reason::BadUserNameOrPassword, Reason::Banned, Reason::Success],
             "seed {seed}"
         );
+    }
+}
+
+#[test]
+fn a_revocation_is_not_answered_while_a_node_that_is_cut_off_serves_the_user() {
+    let device = Credentials::new("device@acme", "device");
+    let revocations = [
+        Change::DeleteUser(device.user.as_str().into()),
+        put_user(&Credentials { password: "new".into(), ..device.clone() }, &["role"]),
+        edit_user(&device.user, with_roles(&[])),
+        put_role("role", &["other"], &["other"]),
+        ban(&device),
+    ];
+    for (seed, revocation) in (0..).zip(revocations) {
+        let mut world = formed(seed, Layout::of(3, 3));
+        world.insist(put_role("role", &["t"], &["t"])).unwrap();
+        world.insist(put_user(&device, &["role"])).unwrap();
+        let leader = leader_of(&world, directory::SHARD);
+        // Messages between these two need no other node.
+        let (node, neighbour) = ((leader + 1) % 3, Credentials::new("guest@acme", "guest"));
+        let visits = [&device, &neighbour].map(|it| world.log_in(node, it, hello(false)));
+        visits.into_iter().for_each(|visit| assert!(world.watch(visit, "t")));
+        let chat = |world: &mut World, text: &str| {
+            for (visit, author) in visits.into_iter().zip(["device", "guest"]) {
+                let payload = format!("{author} {text}");
+                let publish =
+                    Publish { topic: "t", payload: payload.as_bytes(), ..Publish::default() };
+                world.send(visit, Packet::Publish(publish));
+            }
+            world.run_for(20 * MILLISECOND);
+        };
+
+        world.isolate(node, Trouble::Cut);
+        let order = world.administer(leader, revocation);
+        chat(&mut world, "before");
+        world.await_outcome(order, 20 * SECOND).expect("the other two answer").unwrap();
+        chat(&mut world, "after");
+        let [own, other] = visits.map(|it| world.visit(it).payloads());
+        assert!(own.contains(&"guest before") && other.contains(&"device before"));
+        assert!(!own.contains(&"guest after") && !other.contains(&"device after"), "seed {seed}");
     }
 }
 
@@ -135,6 +175,7 @@ fn after_more_changes_than_the_catalog_keeps_a_queue_loses_nothing_and_leaks_not
             matches!(world.consult(Question::IsImporting(id)), Answer::IsImporting(false))
         });
     }
+    world.power_cycle(0);
     let catalog = world.nodes[0].process.as_ref().unwrap().shared.catalog.clone();
     assert_eq!(catalog.read().change_since(&moved.user, 0), None);
 
