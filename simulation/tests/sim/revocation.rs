@@ -60,6 +60,8 @@ fn a_revocation_is_not_answered_while_a_node_that_is_cut_off_serves_the_user() {
         let (node, neighbour) = ((leader + 1) % 3, Credentials::new("guest@acme", "guest"));
         let visits = [&device, &neighbour].map(|it| world.log_in(node, it, hello(false)));
         visits.into_iter().for_each(|visit| assert!(world.watch(visit, "t")));
+        // A connection reads on only when it has had its retained messages.
+        world.run_for(SECOND);
         let chat = |world: &mut World, text: &str| {
             for (visit, author) in visits.into_iter().zip(["device", "guest"]) {
                 let payload = format!("{author} {text}");
