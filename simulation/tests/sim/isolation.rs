@@ -10,7 +10,7 @@ use keelmq_protocol::{
 };
 use keelmq_simulation::checkers::CHECKERS;
 use keelmq_simulation::device::{LAST_ID, POISON, hello};
-use keelmq_simulation::history::Credentials;
+use keelmq_simulation::history::{Credentials, Visit};
 use keelmq_simulation::layout::Layout;
 use keelmq_simulation::operator::{put_role, put_user};
 use keelmq_simulation::random::{pick, seeds};
@@ -29,6 +29,9 @@ const SECRET: &str = "observed";
 
 /// The observed use each for the client with that job, and the others try them all.
 const CLIENT_IDS: [&str; 7] = ["live", "away", "worker", "reader", "events", "sender", "late"];
+
+/// The first byte of that packet.
+const SUBACK: u8 = 0x90;
 
 const PACKETS_PER_STEP: usize = 20;
 
@@ -153,7 +156,13 @@ impl Scene {
             }
         };
         let visits = self.visits.iter().map(|it| self.world.visit(*it));
-        visits.map(|it| (it.is_closed, it.frames.iter().map(without_time).collect())).collect()
+        let describe = |visit: &Visit| {
+            let mut frames = visit.frames.clone();
+            // Chance decides whether the first messages of a subscription come before its SUBACK.
+            frames.sort_by_key(|frame| frame[0] == SUBACK);
+            (visit.is_closed, frames.iter().map(without_time).collect())
+        };
+        visits.map(describe).collect()
     }
 
     /// Two runs in which nothing arrived would be equal too.
