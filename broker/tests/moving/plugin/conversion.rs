@@ -110,7 +110,7 @@ fn a_filter_that_could_not_be_subscribed_to_grants_nothing() {
     ];
     for (first, acl) in cases {
         let second = role("s", &[acl]);
-        assert_eq!(roles(&convert(&file("ann", &[second.clone()]))), ["s:  | a/# | "]);
+        assert_eq!(roles(&convert(&file("ann", &[role("s", &[acl])]))), ["s:  | a/# | "]);
         let roles = roles(&convert(&file("ann", &[first, second])));
         assert!(roles.iter().all(|role| role.ends_with(":  |  | ")), "{roles:?}");
     }
