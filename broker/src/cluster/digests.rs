@@ -30,11 +30,17 @@ pub fn of(config: &Config) -> Digests {
             &it.user_claim,
             &it.publish_claim,
             &it.subscribe_claim,
+            &it.tenant_claim,
             it.leeway,
         )
     });
     let logins = (
-        (auth.allow_anonymous, auth.check_subscriptions, auth.allow_takeover_across_users),
+        (
+            auth.users,
+            auth.allow_anonymous,
+            auth.check_subscriptions,
+            auth.allow_takeover_across_users,
+        ),
         Vec::from_iter(claims),
         auth.http.as_ref().map(|it| &it.url),
     );
@@ -55,12 +61,12 @@ pub fn of(config: &Config) -> Digests {
     parts.into_iter().map(|(part, digest)| (part.into(), digest)).collect()
 }
 
-fn listener(Listener { transport, tls, auth, .. }: &Listener) -> impl Debug {
-    let tls = tls
-        .as_ref()
-        .map(|it| (it.client_ca.is_some(), it.crl.is_some(), it.user_from, it.client_id_from));
+fn listener(Listener { transport, tls, auth, tenant, .. }: &Listener) -> impl Debug {
+    let tls = tls.as_ref().map(|it| {
+        (it.client_ca.is_some(), it.crl.is_some(), it.user_from, it.stored_users, it.client_id_from)
+    });
     let files = (auth.password_file.is_some(), auth.acl_file.is_some());
-    (transport, tls, auth.allow_anonymous, &auth.methods, files)
+    (transport, tls, tenant, auth.users, auth.allow_anonymous, &auth.methods, files)
 }
 
 fn bridge(it: &Bridge) -> impl Debug {

@@ -79,6 +79,7 @@ pub struct Tls {
     /// Takes the user name from the client's certificate. The client then needs no password.
     pub user_from: Option<CertificateName>,
     /// That name must be a stored user, who then gives the client its roles and its tenant.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub stored_users: bool,
     /// Takes the client id from the client's certificate, whichever id the client asks for.
     pub client_id_from: Option<CertificateName>,
