@@ -32,6 +32,8 @@ pub enum Kind {
     /// Three KeelMQ nodes with one copy of each shard.
     OneReplica,
     ThreeReplicas,
+    /// KeelMQ with all clients in one tenant.
+    Tenant,
     /// No broker, but the floor that the sockets set.
     Relay,
 }
@@ -42,7 +44,7 @@ impl Kind {
         match self {
             Self::OneReplica => Some(1),
             Self::ThreeReplicas => Some(3),
-            Self::KeelMQ | Self::FlashMQ | Self::Mosquitto | Self::Relay => None,
+            Self::KeelMQ | Self::FlashMQ | Self::Mosquitto | Self::Tenant | Self::Relay => None,
         }
     }
 
@@ -59,7 +61,7 @@ impl Kind {
         });
         match self {
             Self::Relay => String::new(),
-            Self::KeelMQ | Self::OneReplica | Self::ThreeReplicas => format!(
+            Self::KeelMQ | Self::Tenant | Self::OneReplica | Self::ThreeReplicas => format!(
                 "listeners = [{{ bind = \"127.0.0.1:{port}\"{tls} }}]\n\
                  admin.bind = \"127.0.0.1:{admin_port}\"\n\
                  node.data_dir = \"data\"\n"
@@ -103,6 +105,7 @@ impl fmt::Display for Kind {
         match self {
             Self::OneReplica => f.pad("1 replica"),
             Self::ThreeReplicas => f.pad("3 replicas"),
+            Self::Tenant => f.pad("in a tenant"),
             name => f.pad(&format!("{name:?}")),
         }
     }
@@ -142,7 +145,9 @@ impl Broker {
 
     pub fn title(&self) -> String {
         match self.kind {
-            Kind::OneReplica | Kind::ThreeReplicas | Kind::Relay => self.kind.to_string(),
+            Kind::OneReplica | Kind::ThreeReplicas | Kind::Tenant | Kind::Relay => {
+                self.kind.to_string()
+            }
             _ => format!("{} {}", self.kind, self.version),
         }
     }

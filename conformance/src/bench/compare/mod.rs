@@ -7,6 +7,7 @@ mod disk;
 mod machine;
 mod ratio;
 mod table;
+mod tenant;
 mod tls;
 
 use std::ffi::{OsStr, OsString};
@@ -53,6 +54,9 @@ pub struct Args {
     /// Instead of the peers, run three KeelMQ nodes, with publishers on one and subscribers on another
     #[arg(long, requires = "keelmq", conflicts_with_all = ["flashmq", "mosquitto"])]
     cluster: bool,
+    /// Also run KeelMQ with all clients in one tenant, as a stored user with a role
+    #[arg(long, requires = "keelmq", conflicts_with = "cluster")]
+    tenant: bool,
     /// Also run a relay that only copies bytes between the same sockets
     #[arg(long, conflicts_with_all = ["cluster", "subscriptions", "every"])]
     floor: bool,
@@ -181,6 +185,9 @@ async fn brokers(args: &Args, notes: &mut Vec<String>) -> Result<Vec<Broker>, Er
     if brokers.is_empty() {
         return Err(Error::setup("name a broker: --keelmq, --flashmq or --mosquitto"));
     }
+    if let Some(program) = args.keelmq.as_deref().filter(|_| args.tenant) {
+        brokers.push(Broker::inspect(Kind::Tenant, program).await?);
+    }
     if args.floor {
         brokers.push(Broker::relay()?);
         notes.push("The relay only copies bytes between the same sockets.".to_owned());
@@ -235,6 +242,13 @@ impl Bench {
                 vec![broker.start_relay(self, scenario, settings).await?]
             }
             Some(replicas) => cluster::start(broker, replicas, self, config).await?,
+            None if broker.kind == Kind::Tenant => {
+                let of_stream = if has_stream { tenant::OF_STREAM } else { "" };
+                let config = [tenant::USERS, config, of_stream].concat();
+                let mut node = broker.start(self, &config).await?;
+                tenant::enrol(broker, &mut node).await?;
+                vec![node]
+            }
             None => vec![broker.start(self, config).await?],
         };
         let subject = Subject {

@@ -46,10 +46,14 @@ impl Ratio {
             add(both[0], "time ÷ a plain filter's", wildcard, plain);
             let [wildcard, plain] = both.map(|scenario| turn_us(runs, scenario, broker));
             add(both[0], "time to the UNSUBACK ÷ a plain filter's", wildcard, plain);
-            if broker.replicas().is_some() {
+            if broker.replicas().is_some() || broker == Kind::Tenant {
+                let of = match broker {
+                    Kind::Tenant => "CPU per delivery ÷ that outside a tenant",
+                    _ => "CPU per delivery ÷ a lone node's",
+                };
                 for &scenario in scenarios {
                     let lone = cpu(scenario, Kind::KeelMQ);
-                    add(scenario, "CPU per delivery ÷ a lone node's", cpu(scenario, broker), lone);
+                    add(scenario, of, cpu(scenario, broker), lone);
                 }
             }
         }
