@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use keelmq_storage::directory;
 use keelmq_storage::disk::Durability;
 use keelmq_storage::ids::ShardId;
 use keelmq_storage::journal::Record;
-use keelmq_storage::repair::repair;
+use keelmq_storage::repair::repair_recovered;
 use keelmq_storage::replica::{Replica, TransferError, wipe};
 use keelmq_storage::store::Storage;
 use keelmq_storage::{CLUSTER_KEY, StoreError, covered_key};
@@ -92,7 +93,7 @@ impl Recovery {
             }
         }
         // A shard that has gone back in time must not reuse numbers that the others remember.
-        repair(storage, shards)?;
+        repair_recovered(storage, shards, !self.shards[directory::SHARD.index()].is_whole)?;
 
         let delete = |key: &[u8]| Record::Value(key.into(), None);
         let groups = ShardId::all(shards).chain([METADATA_GROUP]);

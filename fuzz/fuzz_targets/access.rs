@@ -39,9 +39,9 @@ use std::sync::LazyLock;
 use acl::Acl;
 use decoy::Decoys;
 use hash::Hash;
-use keelmq_protocol::{matches, validate_topic};
+use keelmq_protocol::{TENANT_PREFIX, matches, validate_topic};
 use passwords::Passwords;
-use rule::Names;
+use rule::{Names, Permission};
 use scram::Challenge;
 use scram_credential::ScramCredential;
 
@@ -54,14 +54,15 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     check_scram(first, second);
 });
 
-/// A rule covers exactly the topics that its filter matches.
+/// A rule covers exactly the topics that its filter matches, apart from a denial within a tenant.
 fn check_acl(file: &[u8], topic: &str) {
     let Ok(acl) = Acl::parse(file) else { return };
     let names = Names { client_id: "c", user: Some("u") };
     for rule in acl.block(None).iter().chain(&**acl.block(names.user)).chain(&*acl.patterns) {
         let filter = rule.filter(names).expect("there is a user");
         for topic in [topic, &filter.replace(['+', '#'], "a")] {
-            if validate_topic(topic).is_ok() {
+            let is_wider = rule.permission == Permission::Deny && topic.starts_with(TENANT_PREFIX);
+            if validate_topic(topic).is_ok() && !is_wider {
                 assert_eq!(rule.covers(topic, names), matches(&filter, topic), "{filter} {topic}");
             }
         }

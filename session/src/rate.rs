@@ -67,7 +67,7 @@ impl SharedBucket {
         until
     }
 
-    pub(crate) fn empty(&self) {
+    pub(crate) fn reset(&self) {
         self.0.store(0, Ordering::Relaxed);
     }
 }

@@ -33,6 +33,17 @@ impl Identity {
     pub fn is_unclaimed(&self) -> bool {
         self.scope.as_deref() == Some(&Scope::Unclaimed)
     }
+
+    /// Whether both are the same user with the same rights, whenever each has logged in.
+    pub fn is_like(&self, other: &Self) -> bool {
+        self.user == other.user
+            && match (self.scope.as_deref(), other.scope.as_deref()) {
+                (Some(Scope::Roles { roles: a, .. }), Some(Scope::Roles { roles: b, .. })) => {
+                    a == b
+                }
+                (a, b) => a == b,
+            }
+    }
 }
 
 impl Scope {

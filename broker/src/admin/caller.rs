@@ -41,10 +41,12 @@ impl Caller {
             let name = percent_encoding::percent_decode(it.as_bytes()).decode_utf8_lossy();
             name.chars().filter(|it| !it.is_control()).take(MAX_ACTOR_CHARS).collect()
         });
-        let tenant =
-            if let Bearer::Tenant(it, _) = &bearer { Some(it.tenant().into()) } else { None };
+        let (tenant, token) = match &bearer {
+            Bearer::Tenant(namespace, digest) => (Some(namespace.tenant().into()), Some(*digest)),
+            Bearer::Operator | Bearer::ReadOnly => (None, None),
+        };
         let address = Some(peer.ip().to_canonical().to_string());
-        Self { bearer, actor: Actor { tenant, name, address, node: node.into() } }
+        Self { bearer, actor: Actor { tenant, token, name, address, node: node.into() } }
     }
 
     /// The tenant that it is confined to.

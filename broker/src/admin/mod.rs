@@ -43,6 +43,7 @@ mod stats;
 mod status;
 mod streams;
 mod tail;
+mod tenant_body;
 mod tenant_data;
 mod token;
 mod uploads;

@@ -6,7 +6,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -16,8 +16,13 @@ use tokio::time::{Instant, sleep_until};
 /// Further connections with a token wait as guests.
 const SEATS: usize = 64;
 
-/// With fewer free seats, a connection ends with its response, so that idle ones hold none of them.
-const SPARE_SEATS: usize = 16;
+/// How many of those all tenants may have, and each one.
+const SEATS_OF_TENANTS: usize = 32;
+const SEATS_OF_TENANT: usize = 8;
+
+/// With less than a quarter of its seats free, a connection ends with its response, so that idle ones
+/// hold none of them.
+const SPARE_DIVISOR: usize = 4;
 
 /// Each guest gets at least this long to send its request, however fast others connect.
 const MIN_STAY: Duration = Duration::from_millis(25);
@@ -25,6 +30,8 @@ const MIN_STAY: Duration = Duration::from_millis(25);
 pub struct Seats {
     max_guests: usize,
     free: Arc<Semaphore>,
+    free_for_tenants: Arc<Semaphore>,
+    free_by_tenant: Mutex<HashMap<Box<str>, Weak<Semaphore>>>,
     /// By their numbers, so the oldest is first.
     guests: Mutex<BTreeMap<u64, Guest>>,
 }
@@ -39,12 +46,19 @@ struct Guest {
 pub struct Visitor {
     seats: Arc<Seats>,
     number: u64,
-    seat: OnceCell<Option<OwnedSemaphorePermit>>,
+    /// One from each share that it counts in, with the size of that share.
+    seat: OnceCell<Vec<(OwnedSemaphorePermit, usize)>>,
 }
 
 impl Seats {
     pub fn new(max_guests: usize) -> Arc<Self> {
-        Arc::new(Self { max_guests, free: Semaphore::new(SEATS).into(), guests: Mutex::default() })
+        Arc::new(Self {
+            max_guests,
+            free: Semaphore::new(SEATS).into(),
+            free_for_tenants: Semaphore::new(SEATS_OF_TENANTS).into(),
+            free_by_tenant: Mutex::default(),
+            guests: Mutex::default(),
+        })
     }
 
     /// `number` counts the connections. The receiver gets a value when this one has to close.
@@ -78,6 +92,18 @@ impl Seats {
         Some((*number, guest.since + MIN_STAY))
     }
 
+    /// The shares that a connection counts in, the smallest first.
+    fn shares(&self, tenant: Option<&str>) -> Vec<(Arc<Semaphore>, usize)> {
+        let all = (self.free.clone(), SEATS);
+        let Some(tenant) = tenant else { return vec![all] };
+        let mut by_tenant = self.free_by_tenant.lock().unwrap_or_else(PoisonError::into_inner);
+        by_tenant.retain(|_, share| share.strong_count() > 0);
+        let own = by_tenant.get(tenant).and_then(Weak::upgrade);
+        let own = own.unwrap_or_else(|| Semaphore::new(SEATS_OF_TENANT).into());
+        by_tenant.insert(tenant.into(), Arc::downgrade(&own));
+        vec![(own, SEATS_OF_TENANT), (self.free_for_tenants.clone(), SEATS_OF_TENANTS), all]
+    }
+
     fn guests(&self) -> MutexGuard<'_, BTreeMap<u64, Guest>> {
         self.guests.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -85,14 +111,24 @@ impl Seats {
 
 impl Visitor {
     /// Waits for a seat, unless it has one.
-    pub async fn sit(&self) {
-        self.seat.get_or_init(async || self.seats.free.clone().acquire_owned().await.ok()).await;
+    pub async fn sit(&self, tenant: Option<&str>) {
+        let take = async || {
+            let mut seat = Vec::new();
+            for (share, size) in self.seats.shares(tenant) {
+                seat.extend(share.acquire_owned().await.map(|permit| (permit, size)));
+            }
+            seat
+        };
+        self.seat.get_or_init(take).await;
         self.seats.guests().remove(&self.number);
     }
 
     /// Whether it may send another request. A guest may not, so it holds at most one response.
     pub fn may_stay(&self) -> bool {
-        self.seat.initialized() && self.seats.free.available_permits() >= SPARE_SEATS
+        let has_spare = |(permit, size): &(OwnedSemaphorePermit, usize)| {
+            permit.semaphore().available_permits() >= size / SPARE_DIVISOR
+        };
+        self.seat.get().is_some_and(|seat| seat.iter().all(has_spare))
     }
 }
 

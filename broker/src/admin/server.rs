@@ -17,6 +17,7 @@ use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+use super::caller::Bearer;
 use super::seats::{Seats, Visitor};
 use super::state::AdminState;
 use super::token::{Gate, Tokens};
@@ -115,9 +116,14 @@ impl Connection {
     }
 
     async fn respond(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
-        let has_token = self.gate.bearer(request.headers()).is_some();
-        if has_token && !health::is_check(request.uri().path()) {
-            self.visitor.sit().await;
+        match self
+            .gate
+            .bearer(request.headers())
+            .filter(|_| !health::is_check(request.uri().path()))
+        {
+            Some(Bearer::Tenant(namespace, _)) => self.visitor.sit(Some(namespace.tenant())).await,
+            Some(Bearer::Operator | Bearer::ReadOnly) => self.visitor.sit(None).await,
+            None => {}
         }
         request.extensions_mut().insert(self.peer);
         // Hyper drops this future when the peer hangs up.

@@ -19,6 +19,7 @@ use tokio::sync::watch;
 
 use super::caller::{Bearer, Caller};
 use super::error::ApiError;
+use super::tenant_body;
 use crate::config::{Config, read_secret};
 use crate::error::Error;
 use crate::node::Node;
@@ -57,6 +58,9 @@ pub async fn authorize(
         return ApiError::unavailable("this node is not in touch with its cluster").into_response();
     }
     let caller = Caller::new(bearer, request.headers(), peer, &gate.node.name);
+    if caller.tenant().is_some() {
+        request = request.map(|body| tenant_body::guard(body, caller.clone(), gate.node.clone()));
+    }
     request.extensions_mut().insert(caller.clone());
     if request.method().is_safe() {
         return next.run(request).await;

@@ -22,6 +22,7 @@ const LAST_EXPIRY_SECS: f64 = 1e11;
 
 pub struct Tokens {
     settings: Jwt,
+    tenant_claim: Option<String>,
     keys: Vec<Key>,
 }
 
@@ -36,7 +37,10 @@ pub struct Token {
 }
 
 impl Tokens {
-    pub fn load(settings: &Jwt) -> Result<Self, Error> {
+    pub fn load(settings: &Jwt, has_stored_users: bool) -> Result<Self, Error> {
+        // Many issuers have a claim of this name for a purpose of their own.
+        let default = Some("tenant").filter(|_| has_stored_users);
+        let tenant_claim = settings.tenant_claim.as_deref().or(default).filter(|it| !it.is_empty());
         // An embedding program may have turned on a second provider, and then none is the default.
         if CryptoProvider::try_get_default().is_none() {
             _ = rust_crypto::DEFAULT_PROVIDER.install_default();
@@ -53,13 +57,13 @@ impl Tokens {
             keys.extend(read(path).map_err(|cause| Error::file(setting, path, cause))?);
         }
         // A token was accepted under these too, so its client must not outlast a change to them.
-        let [audience, issuer] =
-            [&settings.audience, &settings.issuer].map(|it| it.as_deref().unwrap_or_default());
+        let [audience, issuer, claim] =
+            [settings.audience.as_deref(), settings.issuer.as_deref(), tenant_claim]
+                .map(|it| it.unwrap_or_default().as_bytes());
         for key in &mut keys {
-            key.fingerprint =
-                fingerprint(&[&*key.fingerprint, audience.as_bytes(), issuer.as_bytes()]).into();
+            key.fingerprint = fingerprint(&[&*key.fingerprint, audience, issuer, claim]).into();
         }
-        Ok(Self { settings: settings.clone(), keys })
+        Ok(Self { settings: settings.clone(), tenant_claim: tenant_claim.map(String::from), keys })
     }
 
     /// `None` if `password` is not a token at all.
@@ -112,8 +116,7 @@ impl Tokens {
     }
 
     fn read_claims(&self, claims: &Map<String, Value>, key: &Key) -> Result<Token, Violation> {
-        let Jwt { user_claim, publish_claim, subscribe_claim, tenant_claim, leeway, .. } =
-            &self.settings;
+        let Jwt { user_claim, publish_claim, subscribe_claim, leeway, .. } = &self.settings;
         let user = claims.get(user_claim).and_then(Value::as_str).filter(|user| !user.is_empty());
         let user = user.ok_or(refusal("the token names no user (auth.jwt.user_claim)"))?;
         let scope = match (claims.get(publish_claim), claims.get(subscribe_claim)) {
@@ -130,7 +133,7 @@ impl Tokens {
         }
         let identity = Identity { user: Some(user.into()), scope: scope.map(Arc::new) };
         let tenant =
-            claims.get(tenant_claim).filter(|it| !it.is_null() && !tenant_claim.is_empty());
+            self.tenant_claim.as_ref().and_then(|it| claims.get(it)).filter(|it| !it.is_null());
         let tenant =
             tenant.map(|name| Namespace::new(name.as_str().unwrap_or_default())).transpose();
         let tenant = tenant

@@ -33,7 +33,6 @@ mod verifier;
 use keelmq_session::access::rule;
 
 pub use self::checks::logins_waiting;
-pub use self::hash::Hash;
 pub use self::hashers::HASHERS;
 pub use self::lines::content as line_content;
 pub use self::password_file::{PasswordFile, PasswordScheme};

@@ -64,13 +64,15 @@ impl Passwords {
         Ok(Self { accounts, samples, version: fingerprint(&[bytes]) })
     }
 
-    /// For one login of a stored user. Unless `exists`, the account is only a sample. `version`
-    /// differs whenever its hashes do.
-    pub fn of_one(account: Arc<Account>, exists: bool, version: &str) -> Self {
+    /// For one login of a stored user: its `own` account, or else the `samples`. `version` differs
+    /// whenever their hashes do.
+    pub fn of_one(own: Option<Arc<Account>>, samples: Vec<Hash>, version: Fingerprint) -> Self {
+        let samples =
+            samples.into_iter().map(|hash| Account::new("", hash, None)).chain(own.clone());
         Self {
-            accounts: exists.then(|| (account.user.clone(), account.clone())).into_iter().collect(),
-            samples: [(account.hash.style(), account)].into_iter().collect(),
-            version: fingerprint(&[b"stored", version.as_bytes()]),
+            samples: samples.map(|account| (account.hash.style(), account)).collect(),
+            accounts: own.into_iter().map(|account| (account.user.clone(), account)).collect(),
+            version,
         }
     }
 

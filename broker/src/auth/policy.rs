@@ -68,7 +68,8 @@ impl AuthPolicy {
             password_files,
             decoys: previous.map(|old| old.decoys.clone()).unwrap_or_default(),
             verifiers: verifiers.into(),
-            tokens: auth.jwt.as_ref().map(Tokens::load).transpose()?,
+            tokens: (auth.jwt.as_ref().map(|jwt| Tokens::load(jwt, config.has_stored_users())))
+                .transpose()?,
             login_service: auth.http.as_ref().map(LoginService::load).transpose()?.map(Arc::new),
             acl: auth.acl_file.as_ref().map(load_acl).transpose()?,
             listener_acls: listener_acls.collect::<Result<_, Error>>()?,

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use keelmq_protocol::{Access, intersection, matches};
+use keelmq_protocol::{Access, TENANT_PREFIX, intersection, matches};
 use keelmq_session::access::TopicRules;
 use keelmq_storage::identity::{Principal, Scope};
 
-use super::rule::{Names, Permission, Rule, allow_some_of};
+use super::rule::{Names, Permission, Rule, first_to_allow};
 
 /// The rights of a connection whose token, or the login service, lists its topics.
 pub struct ClaimedTopics(pub Arc<Scope>);
@@ -70,13 +70,19 @@ impl Rules<'_> {
 
     fn allow_some_of(&self, pattern: &str) -> bool {
         let patterns = if self.names.fit_patterns() { self.patterns } else { &[] };
-        allow_some_of(self.own.iter().chain(patterns), self.names, pattern)
+        first_to_allow(self.own.iter().chain(patterns), self.names, pattern).is_some()
     }
 }
 
 pub fn claims_allow(scope: &Scope, access: Access, topic: &str) -> bool {
     let covers = |pattern: &String| matches(pattern, topic);
-    claimed(scope, access).iter().any(covers) && !denied(scope).iter().any(covers)
+    // As in a [`Rule`], a denial that names a tenant covers its `$` topics too.
+    let denies = |pattern: &String| match [pattern, topic].map(|it| it.strip_prefix(TENANT_PREFIX))
+    {
+        [Some(pattern), Some(topic)] => matches(pattern, topic),
+        _ => covers(pattern),
+    };
+    claimed(scope, access).iter().any(covers) && !denied(scope).iter().any(denies)
 }
 
 /// Whether it lists topics itself, so that no ACL file applies.

@@ -7,6 +7,7 @@ use keelmq_storage::directory::{Lookup, PasswordId};
 
 use super::decoy::Decoys;
 use super::failures::Source;
+use super::fingerprint::fingerprint;
 use super::hash::Hash;
 use super::passwords::{Account, Passwords};
 use super::refusal::WRONG_PASSWORD;
@@ -14,25 +15,23 @@ use super::refusal::WRONG_PASSWORD;
 /// What the directory has said of the name that a client gave.
 pub struct StoredUser {
     pub exists: bool,
-    /// Its password, and during an overlap the one before. For a user who does not exist, that of
-    /// another, so that the refusal takes as long.
+    /// Its password, and during an overlap the one before. For a name that has none, made-up ones,
+    /// so that the refusal takes as long.
     passwords: Passwords,
     ids: [Option<PasswordId>; 2],
 }
 
 impl StoredUser {
-    pub fn new(name: &str, Lookup { user, sample, .. }: &Lookup) -> Self {
+    pub fn new(name: &str, Lookup { user, samples, .. }: &Lookup) -> Self {
         let own = user.as_ref().map(|it| it.passwords()).unwrap_or_default();
         let parse = |text: Option<&str>| Hash::parse(text?).ok();
         let [current, previous] = own.map(parse);
-        let version = [own[0], own[1], sample.as_deref()].map(Option::unwrap_or_default).concat();
-        let passwords = match current {
-            Some(hash) => Passwords::of_one(Account::new(name, hash, previous), true, &version),
-            None => match parse(sample.as_deref()) {
-                Some(hash) => Passwords::of_one(Account::new("", hash, None), false, &version),
-                None => Passwords::default(),
-            },
-        };
+        let hashes =
+            own.map(Option::unwrap_or_default).into_iter().chain(samples.iter().map(|it| &**it));
+        let version = fingerprint(&Vec::from_iter(hashes.map(str::as_bytes)));
+        let samples = samples.iter().filter_map(|it| parse(Some(it))).collect();
+        let account = current.map(|hash| Account::new(name, hash, previous));
+        let passwords = Passwords::of_one(account, samples, version);
         Self { exists: user.is_some(), passwords, ids: own.map(|hash| hash.map(PasswordId::of)) }
     }
 
@@ -46,7 +45,7 @@ impl StoredUser {
     ) -> &'a Passwords {
         let both = [("stored", &self.passwords)].into_iter().chain(file.map(|it| ("file", it)));
         let decoy = decoys.choose(name, both.filter(|(_, it)| !it.is_empty()));
-        decoy.filter(|_| !self.exists).unwrap_or(&self.passwords)
+        decoy.filter(|_| self.ids[0].is_none()).unwrap_or(&self.passwords)
     }
 
     /// Returns which of the user's passwords it is.

@@ -104,8 +104,9 @@ pub struct Jwt {
     pub publish_claim: String,
     /// The claim that lists the filters that the client may read.
     pub subscribe_claim: String,
-    /// The claim that names the client's tenant. An empty name turns that off.
-    pub tenant_claim: String,
+    /// The claim that names the client's tenant. An empty name turns that off. Default: `tenant` if a
+    /// listener takes stored users, and else none.
+    pub tenant_claim: Option<String>,
     /// How far the issuer's clock may differ from the broker's.
     #[serde(with = "Period::<0, HOUR>")]
     pub leeway: Duration,
@@ -191,7 +192,7 @@ impl Default for Jwt {
             user_claim: "sub".into(),
             publish_claim: "publish".into(),
             subscribe_claim: "subscribe".into(),
-            tenant_claim: "tenant".into(),
+            tenant_claim: None,
             leeway: Duration::from_secs(5),
         }
     }

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use keelmq_conformance::wire::{Connect, Publish};
+use keelmq_conformance::wire::{Connect, Publish, Will};
 use serde_json::json;
 
 use crate::harness::{Broker, Stop, eventually};
@@ -93,6 +93,24 @@ async fn a_tenant_that_has_stored_its_quota_is_refused_and_loses_nothing() {
     .await;
     put(&broker, "tenants/acme", json!({})).await;
     away.publish(message("kept3").retain()).await.unwrap();
+}
+
+#[tokio::test]
+async fn wills_take_a_tenant_only_so_far_beyond_its_quota() {
+    let broker = Broker::start(USERS).await;
+    put(&broker, "tenants/acme", json!({"max_stored_bytes": 10_000})).await;
+    let acme = add_member(&broker, "a", Some("acme")).await;
+    let mut count = 0;
+    eventually("a refusal", async || {
+        count += 1;
+        let will = Will::new(format!("will/{count}"), vec![0; 60_000]).retain();
+        let connect = Connect { will: Some(will), ..acme.login(&count.to_string()) };
+        let reason = knock(&broker.target(), connect).await.connack.reason;
+        if reason == QUOTA_EXCEEDED { Ok(()) } else { Err(reason) }
+    })
+    .await;
+    assert!(count > 17, "{count}");
+    assert_eq!(code(&broker, acme.login("without")).await, 0);
 }
 
 /// The rate is only a bound from above, which no busy machine can break.

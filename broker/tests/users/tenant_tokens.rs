@@ -1,7 +1,8 @@
 //! What a tenant's admin token sees and changes, and what is left of a tenant that is deleted.
 
 use std::collections::BTreeSet;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpStream;
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
@@ -401,6 +402,34 @@ async fn a_token_publishes_and_tails_in_its_tenant_until_it_is_replaced() {
             [json!({"type": "end", "reason": "the token has been revoked"})]
         );
     }
+}
+
+#[tokio::test]
+async fn requests_that_withhold_their_bodies_outlast_no_token_and_keep_nobody_out() {
+    let broker = Broker::start(USERS).await;
+    let (acme, zeta) = (Admin::of(&broker, "acme").await, Admin::of(&broker, "zeta").await);
+    let body = r#"{"topic": "t", "payload": "x", "retain": true}"#;
+    let head = format!(
+        "POST /api/v1/publish HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {}\r\n\
+         Content-Type: application/json\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n",
+        acme.token,
+        body.len()
+    );
+    let begin = || {
+        let mut stream = TcpStream::connect(broker.setup.admin_address()).unwrap();
+        stream.write_all(head.as_bytes()).unwrap();
+        stream
+    };
+    let mut first = begin();
+    let mut lines = BufReader::new(first.try_clone().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "HTTP/1.1 100 Continue");
+    let _others = Vec::from_iter((0..70).map(|_| begin()));
+
+    zeta.call("GET", "users").await;
+    make_token(&broker, "acme").await;
+    first.write_all(body.as_bytes()).unwrap();
+    assert!(lines.nth(1).unwrap().starts_with("HTTP/1.1 4"));
+    assert_eq!(broker.call("GET", "tenants/acme").await["usage"]["stored_bytes"], 0);
 }
 
 #[tokio::test]

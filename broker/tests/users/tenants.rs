@@ -156,6 +156,27 @@ async fn an_explicit_rule_reaches_into_a_tenant() {
 }
 
 #[tokio::test]
+async fn a_denial_that_names_a_tenant_covers_its_dollar_topics_too() {
+    let broker = Broker::start(USERS).await;
+    let rules = json!({"publish": ["$tenant/+/$private/#"], "deny": ["$tenant/acme/#"]});
+    put(&broker, "roles/backend", rules).await;
+    let backend = add_user(&broker, "backend", json!({"roles": ["backend"]})).await;
+    let mut backend = broker.connect(backend.login("b")).await;
+    publish(&mut backend, &["$tenant/zeta/$private/1"]).await;
+    let refusal = backend.try_publish(Publish::new("$tenant/acme/$private/1", "").qos(1)).await;
+    assert_eq!(refusal.unwrap(), NOT_AUTHORIZED);
+}
+
+#[tokio::test]
+async fn without_stored_users_a_tokens_tenant_counts_only_if_the_config_says_so() {
+    for (toml, id) in [("", "pump"), ("auth.jwt.tenant_claim = 'tenant'\n", "$tenant/acme/pump")] {
+        let broker = with_tokens(toml).start().await;
+        let _client = broker.connect(token("pump", json!({"sub": "eve", "tenant": "acme"}))).await;
+        assert_eq!(broker.call("GET", "connections").await["connections"][0]["client_id"], id);
+    }
+}
+
+#[tokio::test]
 async fn a_tenant_follows_from_a_token_and_must_agree_with_the_listener() {
     let setup = with_tokens(&format!("{USERS}auth.acl_file = 'acl'\n{LISTENERS}"));
     setup.write("acl", "pattern data/%c");

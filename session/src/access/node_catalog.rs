@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::{Arc, PoisonError};
 
 use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use keelmq_protocol::Access;
 use keelmq_storage::directory::{Catalog, CatalogChange, CatalogUpdate, Name, UserChange};
 
@@ -29,7 +29,8 @@ pub(crate) struct Review {
     pub(crate) users: Vec<(Name, UserChange)>,
     /// Those whose quotas may have changed.
     pub(crate) tenants: Vec<Name>,
-    /// A role has changed or a ban has begun, which may concern any client.
+    pub(crate) roles: HashSet<Name>,
+    /// A ban has begun or the whole catalog is new, which may concern any client.
     pub(crate) is_general: bool,
     /// The node has missed changes to users that the catalog has forgotten.
     pub(crate) has_gap: bool,
@@ -82,8 +83,9 @@ impl CatalogView {
     /// Judges a stored session by the roles that its user has had at the version `as_of`, and by what
     /// has become of the user since.
     ///
-    /// If that is unknown, the session's queue takes the message. None is lost that way, and none
-    /// leaks: the session's connection has the user's present roles, and judges it again.
+    /// If that is unknown, the session's queue takes what the user may have got a right to. Nothing is
+    /// lost that way, and nothing leaks: the session's connection has the user's present roles, and
+    /// judges each message again.
     #[inline]
     pub(super) fn allows(
         &self,
@@ -91,9 +93,17 @@ impl CatalogView {
         (as_of, roles): (u64, &[Name]),
         (access, topic): (Access, &str),
     ) -> bool {
+        let names = Names { client_id, user: Some(user) };
         let is_unknown = as_of > self.version() || !self.remembers_rights_since(as_of);
         let roles = match self.change_since(user, as_of).map(|change| &change.standing) {
-            None if is_unknown && access == Access::Read => return true,
+            None if is_unknown && access == Access::Read => {
+                let Some(possible) = self.possible_roles((tenant, user), as_of) else {
+                    return true;
+                };
+                let mut each = [roles].into_iter().chain(possible.chunks(1));
+                return each
+                    .any(|it| roles::allow(self.rules_of(it, tenant), names, (access, topic)));
+            }
             None => roles,
             Some(None) => return false,
             // The queue of a user who is disabled goes on filling.
@@ -103,7 +113,6 @@ impl CatalogView {
             }
             Some(Some(it)) => &it.roles,
         };
-        let names = Names { client_id, user: Some(user) };
         roles::allow(self.rules_of(roles, tenant), names, (access, topic))
     }
 
@@ -113,7 +122,7 @@ impl CatalogView {
                 let rules = role.clone().map(|role| Arc::new(RoleRules::new(name.clone(), role)));
                 self.rules.remove(name);
                 self.rules.extend(rules.map(|rules| (name.clone(), rules)));
-                review.is_general = true;
+                review.roles.insert(name.clone());
             }
             CatalogChange::Tenant(name, _) => review.tenants.push(name.clone()),
             CatalogChange::Ban(.., ban) => review.is_general |= ban.is_some(),
@@ -128,6 +137,7 @@ impl CatalogView {
         Review {
             users: users.map(|(name, change)| (name.clone(), change.clone())).collect(),
             tenants: self.tenants().keys().chain(old.tenants().keys()).cloned().collect(),
+            roles: HashSet::default(),
             is_general: true,
             has_gap: !self.remembers_since(old.version()),
         }

@@ -7,7 +7,7 @@ use keelmq_storage::directory::{Name, Role};
 use smallvec::SmallVec;
 
 use super::TopicRules;
-use super::rule::{Names, Permission, Rule, allow_some_of};
+use super::rule::{Names, Permission, Rule, first_to_allow};
 
 /// A role, ready to judge topics.
 pub struct RoleRules {
@@ -82,6 +82,6 @@ impl TopicRules for UserRules {
 
     fn allow_some_of(&self, pattern: &str) -> bool {
         let rules = in_order(self.roles.iter(), self.names()).map(|(_, rule)| rule);
-        allow_some_of(rules, self.names(), pattern)
+        first_to_allow(rules, self.names(), pattern).is_some()
     }
 }

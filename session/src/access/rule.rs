@@ -51,8 +51,10 @@ impl Rule {
         let varies = |c| matches!(c, '+' | '#') || (c == '%' && has_placeholder);
         let end =
             filter.find(varies).map_or(filter.len(), |at| filter[..at].rfind('/').unwrap_or(0));
-        // Whether a wildcard stands for a `$` level depends on all the levels above it.
-        let (head, tail) = filter.split_at(if filter.starts_with(TENANT_PREFIX) { 0 } else { end });
+        // Whether a wildcard stands for a tenant's `$` level depends on all the levels above it. In
+        // a denial it does, so that one which names a tenant leaves none of its topics out.
+        let is_whole = filter.starts_with(TENANT_PREFIX) && permission != Permission::Deny;
+        let (head, tail) = filter.split_at(if is_whole { 0 } else { end });
         Ok(Self {
             permission,
             head: head.into(),
@@ -135,25 +137,31 @@ impl fmt::Display for Rule {
     }
 }
 
-/// Whether a subscription to `pattern` could receive anything, if the first of `rules` that covers a
-/// topic decides.
-pub fn allow_some_of<'a>(
+/// The place of the first of `rules` that lets a subscription to `pattern` receive anything, if the
+/// first that covers a topic decides.
+pub fn first_to_allow<'a>(
     rules: impl Iterator<Item = &'a Rule>,
     names: Names<'_>,
     pattern: &str,
-) -> bool {
+) -> Option<usize> {
+    // Each grant is compared with each of these. Beyond them, only the messages are judged.
+    const MAX_DENIALS: usize = 64;
     let mut denied: Vec<String> = Vec::new();
-    for rule in rules.filter(|rule| rule.concerns(Access::Read)) {
+    for (place, rule) in rules.enumerate().filter(|(_, rule)| rule.concerns(Access::Read)) {
         let Some(part) = rule.filter(names).and_then(|it| intersection(&it, pattern)) else {
             continue;
         };
-        if rule.permission == Permission::Deny {
+        if rule.permission != Permission::Deny {
+            if !denied.iter().any(|it| intersection(it, &part).as_ref() == Some(&part)) {
+                return Some(place);
+            }
+        } else if part == pattern {
+            return None;
+        } else if denied.len() < MAX_DENIALS {
             denied.push(part);
-        } else if !denied.iter().any(|it| intersection(it, &part).as_ref() == Some(&part)) {
-            return true;
         }
     }
-    false
+    None
 }
 
 impl Names<'_> {

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use keelmq_protocol::{Connect, Packet, Reason, Version, Violation, frame_len};
 use keelmq_storage::admin::Finding;
-use keelmq_storage::directory::{Answer, Lookup, Question};
+use keelmq_storage::directory::{Answer, Lookup, Name, Question};
 
 use super::admission::{self, check_not_reserved};
 use super::connect::{self, ConnectRequest};
@@ -58,7 +58,8 @@ pub(super) struct PendingConnect {
     client_id: Option<Arc<str>>,
     /// `None` in `AwaitConnect`.
     request: Option<ConnectRequest>,
-    /// What the directory has said of its user name, if it has been asked.
+    /// The user that the directory has been asked for, and what it has said.
+    user: Option<Name>,
     lookup: Option<Lookup>,
     state: State,
 }
@@ -70,6 +71,8 @@ enum Check {
     Password,
     /// With the client's first message.
     Scram(Box<[u8]>),
+    /// It has done so, but very many users have changed meanwhile, and its own may be among them.
+    Passed,
 }
 
 enum State {
@@ -107,6 +110,7 @@ impl PendingConnect {
             peer,
             client_id: None,
             request: None,
+            user: None,
             lookup: None,
             state,
         }
@@ -132,7 +136,10 @@ impl PendingConnect {
                             .unwrap_or(NO_DIRECTORY)
                             .into()));
                     };
-                    self.verifier.set_lookup(self.lookup.insert(lookup));
+                    let lookup = self.lookup.insert(lookup);
+                    if !matches!(check, Check::Passed) {
+                        self.verifier.set_lookup(lookup);
+                    }
                     let (check, wait) = (std::mem::replace(check, Check::Password), *wait);
                     self.begin(check, wait, worker)?
                 }
@@ -143,6 +150,10 @@ impl PendingConnect {
                     };
                     verdict?;
                     State::Authenticated
+                }
+                State::Authenticated if self.is_lookup_outdated(worker) => {
+                    let wait = PasswordWait::new(&worker.settings, worker.now.uptime);
+                    self.look_up(Check::Passed, wait, worker)?
                 }
                 State::Authenticated => {
                     let deadline = worker.now.uptime + worker.settings.connect_timeout;
@@ -326,16 +337,30 @@ impl PendingConnect {
             }
         };
         let wait = PasswordWait::new(settings, worker.now.uptime);
-        let Some(user) = self.verifier.user_to_look_up(connect) else {
-            return self.begin(check, wait, worker);
-        };
-        let question = Question::User(user.into());
+        self.user = self.verifier.user_to_look_up(connect).map(Name::from);
+        self.look_up(check, wait, worker)
+    }
+
+    fn is_lookup_outdated(&self, worker: &Worker) -> bool {
+        self.lookup
+            .as_ref()
+            .is_some_and(|it| !worker.shared.catalog.read().remembers_since(it.as_of))
+    }
+
+    fn look_up(
+        &mut self,
+        check: Check,
+        wait: PasswordWait,
+        worker: &mut Worker,
+    ) -> Result<State, End> {
+        let Some(user) = self.user.clone() else { return self.begin(check, wait, worker) };
+        let question = Question::User(user);
         Ok(State::AwaitUser(wait, worker.requests.ask(|reply| question.into_request(reply)), check))
     }
 
     fn begin(&mut self, check: Check, wait: PasswordWait, worker: &Worker) -> Result<State, End> {
         Ok(match check {
-            Check::Certificate => State::Authenticated,
+            Check::Certificate | Check::Passed => State::Authenticated,
             Check::Password => State::AwaitPasswordCheck(wait),
             Check::Scram(message) => {
                 let data = self.verifier.challenge(&message)?;

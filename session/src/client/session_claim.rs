@@ -151,6 +151,13 @@ impl SessionClaim {
 
     fn poll(&mut self, worker: &mut Worker, cx: &mut Context) -> Poll<Result<(), End>> {
         loop {
+            // One that has been revoked while it waited must not take or wipe the session.
+            let client = worker.clients.own(self.session.id);
+            if let Some(why) = client.close_reason.filter(|_| client.outbound.is_revoked())
+                && self.pool() == Pool::Logins
+            {
+                return Poll::Ready(Err(why.into()));
+            }
             self.state = match &mut self.state {
                 State::AwaitTenant(entry) => {
                     ready!(entry.poll(&mut self.session, worker, cx))?;
@@ -228,6 +235,7 @@ impl SessionClaim {
 
     fn look_up_will_topic(&mut self, worker: &mut Worker) -> Result<State, End> {
         let will = self.request.will.as_ref().map(|will| &will.message);
+        will.iter().try_for_each(|will| worker.check_room_for_will(will))?;
         match will.filter(|will| !worker.has_room_to_retain(&will.parts())) {
             Some(will) => Ok(State::AwaitWillTopic(TopicLookup::begin(worker, will.topic()))),
             None => self.look_up_session(worker),

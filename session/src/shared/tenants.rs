@@ -67,7 +67,7 @@ impl Tenants {
             Namespace::new(tenant).ok().filter(|_| is_needed).map(|it| self.get(it))
             && tenant.max_message_rate.swap(max, Relaxed) != max
         {
-            tenant.bucket.empty();
+            tenant.bucket.reset();
         }
     }
 

@@ -1,7 +1,9 @@
 //! Brings a worker's open connections into line with a new config, or a change to the directory.
 
+use foldhash::HashSet;
 use keelmq_protocol::{Reason, Violation};
-use keelmq_storage::directory::UserChange;
+use keelmq_storage::directory::{Name, UserChange};
+use keelmq_storage::identity::Scope;
 
 use super::{Client, Kind, Worker};
 use crate::access::standing::{self, Dismissal, OUTDATED};
@@ -35,6 +37,18 @@ impl Worker {
         }
         if review.is_general {
             self.review_all(review.has_gap);
+        } else if !review.roles.is_empty() {
+            self.review_holders(&review.roles);
+        }
+    }
+
+    fn review_holders(&mut self, changed: &HashSet<Name>) {
+        for client in self.clients.iter_mut() {
+            if let Some(Scope::Roles { roles, .. }) = client.principal.identity.scope.as_deref()
+                && roles.iter().any(|role| changed.contains(role))
+            {
+                client.outbound.rights = Rights::of(&client.principal, &*self.access);
+            }
         }
     }
 

@@ -6,9 +6,10 @@
 use std::collections::BTreeMap;
 
 use foldhash::HashMap;
-use keelmq_protocol::{Reason, Violation, split_tenant};
+use keelmq_protocol::{QoS, Reason, Violation, split_tenant};
 use keelmq_storage::directory::{Catalog, Name, Quotas};
 use keelmq_storage::ids::ShardId;
+use keelmq_storage::message::{Message, Parts};
 use keelmq_storage::notice::TenantTallies;
 use keelmq_storage::tally::TenantTally;
 
@@ -79,6 +80,24 @@ impl Worker {
 
     pub(crate) fn tenant_quotas(&self, tenant: &str) -> Quotas {
         self.shared.catalog.read().tenants().get(tenant).map(|it| it.quotas).unwrap_or_default()
+    }
+
+    /// A will is stored when it is too late to refuse it. So a full tenant still lets in the clients
+    /// that could empty it, but not if wills have taken it far beyond its quota.
+    pub(crate) fn check_room_for_will(&self, will: &Message) -> Result<(), Violation> {
+        const GRACE_BYTES: u64 = 1 << 20;
+        let Parts { retain, qos, .. } = will.parts();
+        let is_stored = retain || qos > QoS::AtMostOnce;
+        let Some(tenant) = split_tenant(will.topic()).0.filter(|_| is_stored) else {
+            return Ok(());
+        };
+        let bound = |max: u64| max.saturating_mul(2).saturating_add(GRACE_BYTES);
+        let fits = |max| self.tenant_caps.tally(tenant).stored_bytes < bound(max);
+        self.tenant_quotas(tenant)
+            .max_stored_bytes
+            .is_none_or(fits)
+            .then_some(())
+            .ok_or(TOO_MANY_BYTES)
     }
 
     /// Whether the tenant of `client_id`, if it has one, may store another session.

@@ -10,6 +10,9 @@ use crate::time::Timestamp;
 pub struct Actor {
     /// The tenant whose token it has, and to which it is confined. `None` for the operator.
     pub tenant: Option<Name>,
+    /// The SHA-256 of that token, if the order counts only while the tenant still has it. The audit
+    /// trail does not keep it.
+    pub token: Option<[u8; 32]>,
     /// What the caller says that its name is.
     pub name: Option<String>,
     /// `None` if no request has asked for it, as for a reload on a signal.

@@ -12,10 +12,12 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::forgotten::{Class, Forgotten, class_of};
 use super::{Ban, BanKind, Name, Role, Standing, Tenant};
 
-/// The latest change is kept for this many users.
+/// The latest change is kept for this many users, as long as their names take no more than this.
 const CHANGED_USERS: usize = 32 << 10;
+const CHANGED_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
@@ -29,6 +31,8 @@ pub struct Catalog {
     changed_users: BTreeMap<Name, UserChange>,
     /// The same users, by the version of their change.
     changed_at: BTreeMap<u64, Name>,
+    changed_bytes: usize,
+    pub(crate) forgotten: BTreeMap<Class, Forgotten>,
 }
 
 /// Versions of the catalog.
@@ -39,6 +43,8 @@ pub(crate) struct Marks {
     /// The last change to a user that is no longer kept, and the last such change of rights.
     forgotten: u64,
     rights_forgotten: u64,
+    /// Before this, any user may have got any role.
+    repaired: u64,
 }
 
 /// The latest change to a user. Making a new one is no change, since it concerns no login.
@@ -117,18 +123,45 @@ impl Catalog {
         self.marks.rights_forgotten <= as_of
     }
 
-    /// Returns the user whose change has been forgotten to make room.
-    pub fn apply(&mut self, change: CatalogChange) -> Option<Name> {
+    /// The roles that `user` may have got after `as_of`, by a change that has been forgotten. `None` if
+    /// it may have got any. `tenant` is that of its session.
+    pub fn possible_roles(
+        &self,
+        (tenant, user): (Option<&str>, &str),
+        as_of: u64,
+    ) -> Option<Vec<Name>> {
+        let mut roles = Vec::new();
+        for tenant in [None].into_iter().chain(tenant.map(|it| Some(it.into()))) {
+            if let Some(class) = self.forgotten.get(&class_of(tenant, user)) {
+                roles.extend(class.roles_since(as_of)?.cloned());
+            }
+        }
+        (self.marks.repaired..=self.version()).contains(&as_of).then_some(roles)
+    }
+
+    /// Returns the users whose changes have been forgotten to make room, each with the class that
+    /// has changed by that.
+    pub fn apply(&mut self, change: CatalogChange) -> Vec<(Name, Option<Class>)> {
         self.marks.version += 1;
         self.insert(change);
-        if self.changed_users.len() <= CHANGED_USERS {
+        std::iter::from_fn(|| self.make_room()).collect()
+    }
+
+    fn make_room(&mut self) -> Option<(Name, Option<Class>)> {
+        if self.changed_users.len() <= CHANGED_USERS && self.changed_bytes <= CHANGED_BYTES {
             return None;
         }
         let (version, user) = self.changed_at.pop_first()?;
-        let rights_version = self.changed_users.remove(&user)?.rights_version;
-        self.marks.forgotten = version;
-        self.marks.rights_forgotten = self.marks.rights_forgotten.max(rights_version);
-        Some(user)
+        let change = self.changed_users.remove(&user)?;
+        self.changed_bytes -= change.bytes(&user);
+        self.marks.forgotten = self.marks.forgotten.max(version);
+        let class = change.standing.filter(|_| change.rights_version > 0).map(|standing| {
+            let class = class_of(standing.tenant.clone(), &user);
+            self.forgotten.entry(class.clone()).or_default().add(&standing, change.rights_version);
+            self.marks.rights_forgotten = self.marks.rights_forgotten.max(change.rights_version);
+            class
+        });
+        Some((user, class))
     }
 
     /// Takes a stored record back in, without making a version.
@@ -146,7 +179,9 @@ impl Catalog {
             }
             CatalogChange::User(name, change) => {
                 self.changed_at.insert(change.version, name.clone());
-                if let Some(earlier) = self.changed_users.insert(name, change) {
+                self.changed_bytes += change.bytes(&name);
+                if let Some(earlier) = self.changed_users.insert(name.clone(), change) {
+                    self.changed_bytes -= earlier.bytes(&name);
                     self.changed_at.remove(&earlier.version);
                 }
             }
@@ -158,8 +193,9 @@ impl Catalog {
         (self.roles.len() + self.tenants.len() + self.ban_count()) as u64
     }
 
+    /// How many records it has of changes to users.
     pub(crate) fn changed_users(&self) -> u64 {
-        self.changed_users.len() as u64
+        (self.changed_users.len() + self.forgotten.len()) as u64
     }
 
     pub fn ban_count(&self) -> usize {
@@ -171,7 +207,15 @@ impl Catalog {
     pub(crate) fn forget_all(&mut self) {
         const LEAP: u64 = 1 << 40;
         let version = self.marks.version + LEAP;
-        self.marks = Marks { version, forgotten: version, rights_forgotten: version };
+        self.marks =
+            Marks { version, forgotten: version, rights_forgotten: version, repaired: version };
+    }
+}
+
+impl UserChange {
+    fn bytes(&self, user: &str) -> usize {
+        let names = self.standing.iter().flat_map(|it| it.roles.iter().chain(&it.client_id));
+        user.len() + names.map(|name| name.len() + 2 * size_of::<Name>()).sum::<usize>()
     }
 }
 

@@ -8,6 +8,7 @@
 
 mod audit;
 mod catalog;
+mod forgotten;
 mod order;
 mod question;
 mod records;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 pub use self::audit::{Actor, AuditEntry};
 pub(crate) use self::catalog::Marks;
 pub use self::catalog::{Catalog, CatalogChange, CatalogUpdate, UserChange};
+pub(crate) use self::forgotten::{Class, Forgotten};
 pub use self::order::{
     Change, Effect, Expect, ImportId, ImportStep, NewPassword, Order, OrderId, Outcome, Refusal,
     RefusalKind, Row, UserEdit,

@@ -82,7 +82,7 @@ pub struct NewPassword {
 }
 
 /// An import stages its rows where nothing sees them. A step that is refused aborts it, and so does
-/// a minute without a step.
+/// a minute without a step, or another change to one of its users or roles.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum ImportStep {
     /// Unless it `replaces`, a row is refused if its user or its role exists. A row without a
@@ -140,14 +140,11 @@ impl Change {
     /// Roughly the memory that it takes.
     pub(crate) fn weight(&self) -> usize {
         const RECORD_BYTES: usize = 256;
-        let of_role = |Role { publish, subscribe, deny, .. }: &Role| -> usize {
-            publish.iter().chain(subscribe).chain(deny).map(String::len).sum()
-        };
         let of_row = |(_, row): &(u64, Row)| {
-            RECORD_BYTES + if let Row::Role(_, role) = row { of_role(role) } else { 0 }
+            RECORD_BYTES + if let Row::Role(_, role) = row { role.weight() } else { 0 }
         };
         match self {
-            Self::PutRole(_, role) => RECORD_BYTES + of_role(role),
+            Self::PutRole(_, role) => RECORD_BYTES + role.weight(),
             Self::Import(_, ImportStep::Stage(rows)) => rows.iter().map(of_row).sum(),
             _ => RECORD_BYTES,
         }

@@ -40,9 +40,9 @@ pub struct Lookup {
     pub user: Option<User>,
     /// The version of the catalog at which that was so.
     pub as_of: u64,
-    /// If there is no such user, the hash of one with a similar name. A login takes as long over
-    /// that as it would over the real one.
-    pub sample: Option<Box<str>>,
+    /// If there is no such user or it has no password, a made-up hash in each style that users have.
+    /// A login takes as long over one of these as it would over a real one.
+    pub samples: Vec<Box<str>>,
 }
 
 /// Finds users in the order of their names.

@@ -126,6 +126,13 @@ impl PasswordId {
 }
 
 impl Role {
+    /// Roughly the memory that a node needs for its rules.
+    pub(crate) fn weight(&self) -> usize {
+        const RULE_BYTES: usize = 128;
+        let rules = self.publish.iter().chain(&self.subscribe).chain(&self.deny);
+        rules.map(|filter| RULE_BYTES + filter.len()).sum()
+    }
+
     /// Whether it counts for a user in `tenant`.
     pub fn suits(&self, tenant: Option<&str>) -> bool {
         self.tenant.is_none() || self.tenant.as_deref() == tenant

@@ -5,14 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use keelmq_protocol::split_tenant;
 
 use super::draft::{CheckpointDraft, decoded};
-use crate::directory::{AuditEntry, Ban, CatalogChange, Row, SHARD, User};
+use crate::directory::{AuditEntry, Ban, CatalogChange, Class, Forgotten, Row, SHARD, User};
 use crate::disk::Family;
 use crate::error::StoreError;
 use crate::format::encode;
 use crate::message::Message;
 use crate::route::Delay;
 use crate::shard::directory_keys::{self as keys, Counted, Ending, HEAD_LEN};
-use crate::shard::{DirectoryHeader, Tables};
+use crate::shard::{DirectoryHeader, Styles, Tables};
 use crate::time::Timestamp;
 
 /// What follows from the usable records.
@@ -24,6 +24,7 @@ struct Census {
     unusable: u64,
     last_version: u64,
     last_audit: u64,
+    styles: Styles,
     counts: BTreeMap<Vec<u8>, u64>,
     timers: BTreeSet<(Timestamp, Vec<u8>)>,
 }
@@ -42,6 +43,8 @@ pub(super) fn repair_directory(
             Some(keys::HEADER) => Some(()),
             Some(keys::USER) => census.add_user(rest, value),
             Some(keys::CATALOG) => census.add_entry(key, value),
+            Some(keys::FORGOTTEN) => (decoded::<Class>(rest).and(decoded::<Forgotten>(value)))
+                .map(|_| census.changed_users += 1),
             Some(keys::AUDIT) => decoded::<AuditEntry>(value)
                 .map(|entry| census.last_audit = census.last_audit.max(entry.number)),
             Some(keys::STAGED) => decoded::<Row>(value).map(drop),
@@ -80,6 +83,9 @@ fn repair_header(
     (header.users, header.others) = (census.users, census.others);
     // This correction may be all that shows a lost change, and so puts the catalog in doubt.
     header.changed_users = census.changed_users;
+    if header.styles.is_empty() {
+        header.styles = census.styles.clone();
+    }
     header.last_audit = header.last_audit.max(census.last_audit);
     header.marks.version = header.marks.version.max(census.last_version);
     let first = census.timers.first().map(|(at, _)| *at);
@@ -99,6 +105,7 @@ impl Census {
         if let Some((_, until)) = user.previous_password {
             self.timers.insert((until, keys::timer(until, &Ending::Overlap(name.into()))));
         }
+        user.password.iter().for_each(|hash| self.styles.count(hash, 1));
         self.users += 1;
         Some(())
     }

@@ -26,6 +26,16 @@ use crate::time::ClockReading;
 /// Repairs the store in one atomic write, or writes nothing if it is consistent. No lane may be using
 /// `storage`.
 pub fn repair(storage: &Storage, shards: u8) -> Result<RepairReport, StoreError> {
+    repair_recovered(storage, shards, false)
+}
+
+/// The same for a store whose shards come from several replicas. That of the directory may be
+/// consistent, and yet lack the latest changes.
+pub fn repair_recovered(
+    storage: &Storage,
+    shards: u8,
+    is_directory_behind: bool,
+) -> Result<RepairReport, StoreError> {
     let shards = ShardId::all(shards).map(|id| RepairedShard::load(id, storage));
     let mut shards: Vec<RepairedShard> = shards.collect::<Result<_, _>>()?;
     RepairedShard::reconcile(&mut shards);
@@ -39,15 +49,16 @@ pub fn repair(storage: &Storage, shards: u8) -> Result<RepairReport, StoreError>
         storage.journal.flush()?;
         report.records_corrected += 1;
     }
-    for shard in shards {
-        report.add(shard.finish(&mut batch)?);
-    }
     match storage.check_journal_age() {
         Err(error) if error.damage().is_some() => {
             batch.push(Write::Delete { family: Family::Meta, key: SYNC_POINT_KEY.into() });
             report.journal_has_lost_writes = true;
         }
         checked => checked?,
+    }
+    let may_lack_changes = is_directory_behind || report.journal_has_lost_writes;
+    for shard in shards {
+        report.add(shard.finish(may_lack_changes, &mut batch)?);
     }
     if !batch.is_empty() {
         storage.disk.write(&batch, Durability::Fsync)?;

@@ -66,14 +66,22 @@ impl RepairedShard {
     }
 
     /// Adds a checkpoint to `batch` if anything was wrong.
-    pub(crate) fn finish(mut self, batch: &mut Vec<Write>) -> Result<RepairReport, StoreError> {
+    pub(crate) fn finish(
+        mut self,
+        may_lack_changes: bool,
+        batch: &mut Vec<Write>,
+    ) -> Result<RepairReport, StoreError> {
         if !self.report.is_clean() {
             forget_received(&mut self.shard);
+        }
+        if may_lack_changes || !self.report.is_clean() {
             let Shard { directory, context, .. } = &mut self.shard;
             self.report.is_directory_in_doubt = directory.doubt_changes(&mut context.tables);
         }
         if self.must_rejoin {
             rejoin_backlogs(&mut self.shard)?;
+        }
+        if self.must_rejoin || self.report.is_directory_in_doubt {
             self.shard.checkpoint(batch);
         }
         Ok(self.report)

@@ -42,7 +42,7 @@ pub(crate) use self::apply::{
 };
 pub(crate) use self::backlog::Part;
 pub(crate) use self::delayed::split_delayed_key;
-pub(crate) use self::directory::{DirectoryHeader, keys as directory_keys};
+pub(crate) use self::directory::{DirectoryHeader, Styles, keys as directory_keys};
 pub(crate) use self::effects::{Effects, NoEffects};
 pub(crate) use self::inspect::{
     bytes_to_cap, full_queues, inspect, largest_queues, queue_name, queue_sources, report_session,

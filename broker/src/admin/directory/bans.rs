@@ -21,6 +21,7 @@ use crate::admin::params::Page;
 use crate::api::{Ban, BanPage, BanSettings, Deleted};
 use crate::node::Node;
 
+const MAX_VALUE_BYTES: usize = 1024;
 const MAX_REASON_BYTES: usize = 1024;
 
 /// An IPv6 address that stands for an IPv4 one has this many bits before that.
@@ -132,7 +133,10 @@ fn parse(kind: &str, value: &str) -> Result<(BanKind, Name), ApiError> {
         BanKind::Certificate => {
             (fingerprint(value), "a SHA-256 fingerprint, of 64 hexadecimal digits")
         }
-        _ => (Some(value.to_owned()).filter(|it| !it.contains('\0')), "text without a NUL"),
+        _ => {
+            let is_valid = !value.contains('\0') && value.len() <= MAX_VALUE_BYTES;
+            (is_valid.then(|| value.to_owned()), "text of at most 1,024 bytes, without a NUL")
+        }
     };
     let stored =
         stored.ok_or_else(|| ApiError::invalid(format!("{value:.200?} is not {expected}")))?;

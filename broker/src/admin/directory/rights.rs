@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::{Query, State};
 use keelmq_protocol::{Access, Filter, Namespace, TENANT_PREFIX, intersection, validate_topic};
-use keelmq_session::access::rule::{Names, Permission, Rule, allow_some_of};
+use keelmq_session::access::rule::{Names, Permission, Rule, first_to_allow};
 use keelmq_session::access::{is_reserved, roles, standing};
 use keelmq_storage::directory::{Name, User};
 use keelmq_storage::identity::{Identity, Principal};
@@ -174,16 +174,11 @@ fn obstacle(
 fn decide(rules: &[Sourced], names: Names<'_>, (access, topic): (Access, &str)) -> Decision {
     let is_filter = topic.contains(['+', '#']);
     let part = |rule: &Rule| rule.filter(names).and_then(|filter| intersection(&filter, topic));
-    let lets_some_through =
-        |at: &usize| allow_some_of(rules[..=*at].iter().map(|it| &it.1), names, topic);
     let covers =
         |rule: &Rule| if is_filter { part(rule).is_some() } else { rule.covers(topic, names) };
-    let mut concerned =
-        (0..rules.len()).filter(|at| rules[*at].1.concerns(access) && covers(&rules[*at].1));
-    let first = concerned.clone().next();
-    let Some((role, rule)) =
-        concerned.find(|at| is_filter && lets_some_through(at)).or(first).map(|at| &rules[at])
-    else {
+    let through = is_filter.then(|| first_to_allow(rules.iter().map(|it| &it.1), names, topic));
+    let first = || rules.iter().position(|(_, rule)| rule.concerns(access) && covers(rule));
+    let Some((role, rule)) = through.flatten().or_else(first).map(|at| &rules[at]) else {
         let reason = format!("no rule grants it to the client id {:?}", names.client_id);
         return Decision { allowed: false, reason, role: None, rule: None };
     };

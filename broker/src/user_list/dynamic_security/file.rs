@@ -10,7 +10,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::MAX_NAME_BYTES;
-use crate::auth::Hash;
+use crate::auth::secrets::check_hash;
 
 /// Mosquitto 2.1 caps priorities at this, in both directions.
 const MAX_PRIORITY: i32 = 100_000;
@@ -181,7 +181,7 @@ impl Client {
             (Some(_), ..) => return Err("its encoded_password is not a known hash".into()),
             _ => return Err("its password must be a hash, with a salt and iterations".into()),
         };
-        Hash::parse(&hash)?;
+        check_hash(&hash)?;
         Ok(Some(hash.into()))
     }
 

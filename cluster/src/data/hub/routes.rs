@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use keelmq_storage::cluster::{Demand, NodeHost, Route, RouteUpdate};
-use keelmq_storage::directory::CatalogUpdate;
+use keelmq_storage::directory::{CatalogChange, CatalogUpdate};
 use keelmq_storage::ids::Incarnation;
 
 use super::peers::PeerChannels;
@@ -31,6 +31,8 @@ pub(super) struct RouteTable {
     own: RouteSet,
     /// The routes to forgotten nodes that the host still has.
     forgotten: BTreeMap<Incarnation, Vec<Route>>,
+    /// The changes that led to the catalog's version.
+    recent_catalog: VecDeque<CatalogChange>,
 }
 
 #[derive(Default)]
@@ -92,10 +94,8 @@ impl RouteTable {
             }
             RouteMessage::Digest(digest) => self.on_digest(from, &digest),
             RouteMessage::Pull(RouteSource::Catalog, after) => {
-                let version = self.version(RouteSource::Catalog);
-                if version > after {
-                    let whole = CatalogUpdate::Whole(Box::new(host.catalog()));
-                    channels.send(from, PeerMessage::Routes(RouteMessage::Catalog(version, whole)));
+                if self.version(RouteSource::Catalog) > after {
+                    channels.send(from, PeerMessage::Routes(self.catalog_since(after, host)));
                 }
             }
             RouteMessage::Pull(source, after) => {
@@ -156,7 +156,23 @@ impl RouteTable {
         };
         if reached > set.version {
             (set.version, set.asked) = (reached, None);
+            match &update {
+                CatalogUpdate::Changes(new) => self.recent_catalog.extend(new.iter().cloned()),
+                CatalogUpdate::Whole(_) => self.recent_catalog.clear(),
+            }
+            self.recent_catalog.drain(..self.recent_catalog.len().saturating_sub(RECENT_CHANGES));
             host.update_catalog(update);
+        }
+    }
+
+    fn catalog_since(&self, after: u64, host: &dyn NodeHost) -> RouteMessage {
+        let version = self.version(RouteSource::Catalog);
+        match (self.recent_catalog.len() as u64).checked_sub(version - after) {
+            Some(known) => {
+                let changes = self.recent_catalog.range(known as usize..).cloned();
+                RouteMessage::Catalog(after, CatalogUpdate::Changes(changes.collect()))
+            }
+            None => RouteMessage::Catalog(version, CatalogUpdate::Whole(Box::new(host.catalog()))),
         }
     }
 

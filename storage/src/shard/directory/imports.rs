@@ -15,7 +15,7 @@ use super::trail::Deed;
 use super::{DirectoryContext, keys, rules};
 use crate::directory::RefusalKind::{Conflict, Invalid};
 use crate::directory::{
-    Actor, CatalogChange, Change, Effect, ImportId, ImportStep, Name, Refusal, Row, User,
+    Actor, CatalogChange, Change, Effect, ImportId, ImportStep, Name, Row, User,
 };
 use crate::disk::{Family, Scan, key_after};
 use crate::error::StoreError;
@@ -33,6 +33,15 @@ const ROWS_PER_TICK: usize = 256;
 /// attempt beside one that is waiting to be discarded.
 const IMPORTS_PER_ACTOR: usize = 4;
 
+const GIVEN_UP: &str = "the import has been given up, since one of its users or roles has been \
+                        changed meanwhile, or no rows have come for a minute";
+
+/// What an order or a row changes.
+pub(super) enum Subject {
+    User(Name),
+    Role(Name),
+}
+
 #[derive(Default)]
 pub(super) struct Imports(pub(super) BTreeMap<ImportId, Import>);
 
@@ -45,6 +54,8 @@ pub(crate) struct Import {
     /// The rows that are staged.
     users: Staged,
     roles: Staged,
+    /// By how much those roles weigh more than the ones that they replace.
+    role_bytes: u64,
     phase: Phase,
 }
 
@@ -80,7 +91,7 @@ impl Imports {
         id: ImportId,
         step: ImportStep,
         actor: &Actor,
-        records: &Records,
+        records: &mut Records,
         cx: &mut DirectoryContext<'_>,
     ) -> Result<Option<Deed>, Halt> {
         let (phase, first_key) =
@@ -90,31 +101,36 @@ impl Imports {
             rules::check_room(running, IMPORTS_PER_ACTOR, "imports at once")?;
             let (tenant, users, roles) =
                 (actor.tenant.clone(), Staged::default(), Staged::default());
-            self.0.insert(id, Import { tenant, replaces: *replaces, users, roles, phase });
+            self.0.insert(
+                id,
+                Import { tenant, replaces: *replaces, users, roles, role_bytes: 0, phase },
+            );
             return Ok(None);
         }
         let is_open =
-            |it: &&mut Import| matches!(it.phase, Phase::Staging(_)) && it.tenant == actor.tenant;
-        let gone = || Conflict.because("the import has been given up, after a minute without rows");
-        let unmerged = self.unmerged_users(actor);
-        let import = self.0.get_mut(&id).filter(is_open).ok_or_else(gone)?;
-        import.phase = Phase::Discarding(first_key.clone());
-        match step {
-            ImportStep::Begin { .. } | ImportStep::Abort => Ok(None),
+            |it: &Import| matches!(it.phase, Phase::Staging(_)) && it.tenant == actor.tenant;
+        let (unmerged, found) = (self.unmerged_users(actor), self.0.get(&id).cloned());
+        let mut import = found.filter(is_open).ok_or_else(|| Conflict.because(GIVEN_UP))?;
+        // Unless the step succeeds.
+        self.0.insert(id, Import { phase: Phase::Discarding(first_key.clone()), ..import.clone() });
+        let deed = match step {
+            ImportStep::Begin { .. } | ImportStep::Abort => return Ok(None),
             ImportStep::Stage(rows) => {
                 for (number, row) in rows {
-                    import.stage(id, row, actor, records, cx.tables).map_err(
-                        |halt| match halt {
-                            Halt::Refused(it) => Refusal { row: Some(number), ..it }.into(),
-                            failed => failed,
-                        },
-                    )?;
+                    let subject = Subject::of_row(&row);
+                    self.merge_ahead(&subject, records, cx)?;
+                    import
+                        .stage(id, row, actor, records, cx.tables)
+                        .map_err(|it| it.in_row(number))?;
+                    self.abort_holders(&subject, cx.tables)?;
                 }
                 import.phase = phase;
-                Ok(None)
+                None
             }
             ImportStep::Commit(rows) if rows != import.users.all + import.roles.all => {
-                Err(Conflict.because("some rows of the import have not been stored").into())
+                return Err(Conflict
+                    .because("some rows of the import have not been stored")
+                    .into());
             }
             ImportStep::Commit(_) => {
                 // Other users may have been added since these were staged.
@@ -122,9 +138,11 @@ impl Imports {
                     rules::check_user_quota(records, actor, unmerged + before_last)?;
                 }
                 import.phase = Phase::Merging(first_key);
-                Ok(Some(import.deed()))
+                Some(import.deed())
             }
-        }
+        };
+        self.0.insert(id, import);
+        Ok(deed)
     }
 
     /// No fewer than the new users that the committed imports of `actor` have yet to add.
@@ -147,10 +165,10 @@ impl Imports {
         }
         let next = self.0.iter_mut().find_map(|(id, import)| match &mut import.phase {
             Phase::Staging(_) => None,
-            Phase::Merging(from) => Some((*id, from, true, import.tenant.clone())),
-            Phase::Discarding(from) => Some((*id, from, false, None)),
+            Phase::Merging(from) => Some((*id, from, true)),
+            Phase::Discarding(from) => Some((*id, from, false)),
         });
-        let Some((id, from, is_merging, tenant)) = next else { return Ok(()) };
+        let Some((id, from, is_merging)) = next else { return Ok(()) };
         let mut rows = Vec::new();
         cx.tables.scan(Family::Directory, from, &keys::staged_range(id).1, |key, value| {
             rows.push((key.to_vec(), decode::<Row>(Family::Directory, value)?));
@@ -163,7 +181,7 @@ impl Imports {
         for (key, row) in rows {
             cx.tables.delete(Family::Directory, key);
             if is_merging {
-                merge(row, tenant.as_ref(), records, cx)?;
+                merge(row, records, cx)?;
             }
         }
         Ok(())
@@ -173,24 +191,59 @@ impl Imports {
     /// first. Otherwise a user that has been deleted could come back.
     pub(super) fn merge_ahead(
         &self,
-        change: &Change,
+        subject: &Subject,
         records: &mut Records,
         cx: &mut DirectoryContext<'_>,
     ) -> Result<(), StoreError> {
-        for (id, import) in self.0.iter().filter(|(_, it)| matches!(it.phase, Phase::Merging(_))) {
-            let key = match change {
-                Change::PutUser(name, ..) | Change::DeleteUser(name) => {
-                    keys::staged_user(*id, name)
-                }
-                Change::PutRole(name, _) | Change::DeleteRole(name) => keys::staged_role(*id, name),
-                _ => continue,
-            };
+        for (id, _) in self.0.iter().filter(|(_, it)| matches!(it.phase, Phase::Merging(_))) {
+            let key = subject.key(*id);
             if let Some(row) = cx.tables.load(Family::Directory, &key)? {
                 cx.tables.delete(Family::Directory, key);
-                merge(row, import.tenant.as_ref(), records, cx)?;
+                merge(row, records, cx)?;
             }
         }
         Ok(())
+    }
+
+    /// A staged row has been checked against what has now changed. Merging it could undo a
+    /// revocation, or take a user from another tenant.
+    pub(super) fn abort_holders(
+        &mut self,
+        subject: &Subject,
+        tables: &Tables,
+    ) -> Result<(), StoreError> {
+        for (id, import) in
+            self.0.iter_mut().filter(|(_, it)| matches!(it.phase, Phase::Staging(_)))
+        {
+            if tables.get(Family::Directory, &subject.key(*id))?.is_some() {
+                import.phase = Phase::Discarding(keys::staged_range(*id).0);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Subject {
+    pub(super) fn of(change: &Change) -> Option<Self> {
+        match change {
+            Change::PutUser(name, ..) | Change::DeleteUser(name) => Some(Self::User(name.clone())),
+            Change::PutRole(name, _) | Change::DeleteRole(name) => Some(Self::Role(name.clone())),
+            _ => None,
+        }
+    }
+
+    fn of_row(row: &Row) -> Self {
+        match row {
+            Row::User(name, _) => Self::User(name.clone()),
+            Row::Role(name, _) => Self::Role(name.clone()),
+        }
+    }
+
+    fn key(&self, import: ImportId) -> Vec<u8> {
+        match self {
+            Self::User(name) => keys::staged_user(import, name),
+            Self::Role(name) => keys::staged_role(import, name),
+        }
     }
 }
 
@@ -203,11 +256,14 @@ impl Import {
         records: &Records,
         tables: &mut Tables,
     ) -> Result<(), Halt> {
-        let key = keys::staged_row(id, &row);
+        let key = Subject::of_row(&row).key(id);
         let (what, name, exists, staged) = match &mut row {
             Row::Role(name, role) => {
-                rules::check_role(records, actor, (name, role), self.roles.new as usize)?;
-                ("role", &*name, records.catalog.roles().contains_key(name), &mut self.roles)
+                let pending = (self.roles.new as usize, self.role_bytes as usize);
+                rules::check_role(records, actor, (name, role), pending)?;
+                let old = records.catalog.roles().get(name).map(|it| it.weight());
+                self.role_bytes += role.weight().saturating_sub(old.unwrap_or(0)) as u64;
+                ("role", &*name, old.is_some(), &mut self.roles)
             }
             Row::User(name, user) => {
                 let exists = self.check_user(id, (name, user), actor, records, tables)?;
@@ -268,26 +324,13 @@ impl Import {
     }
 }
 
-/// `tenant` is that of the importing token. Its row is dropped if the operator has taken the record
-/// out of the tenant since the row was staged.
-fn merge(
-    row: Row,
-    tenant: Option<&Name>,
-    records: &mut Records,
-    cx: &mut DirectoryContext<'_>,
-) -> Result<(), StoreError> {
-    let is_foreign = |owner: &Option<Name>| tenant.is_some() && tenant != owner.as_ref();
+fn merge(row: Row, records: &mut Records, cx: &mut DirectoryContext<'_>) -> Result<(), StoreError> {
     match row {
-        Row::Role(name, _)
-            if records.catalog.roles().get(&name).is_some_and(|it| is_foreign(&it.tenant)) => {}
         Row::Role(name, role) => {
             records.change(CatalogChange::Role(name, Some(Arc::new(role))), cx)
         }
         Row::User(name, mut user) => {
             let old = Records::user(&name, cx.tables)?;
-            if old.as_ref().is_some_and(|it| is_foreign(&it.tenant)) {
-                return Ok(());
-            }
             let is_kept = |old: &&User| user.password.is_none() || user.password == old.password;
             if let Some(old) = old.as_ref().filter(is_kept) {
                 user.password.clone_from(&old.password);

@@ -5,6 +5,7 @@
 //! | `h` | | the directory's header |
 //! | `u` | name | a user |
 //! | `c` | a role, a tenant, a ban or a changed user | its entry in the catalog |
+//! | `f` | a class of users | the roles of its changes that the catalog has forgotten |
 //! | `n` | what is counted | the count |
 //! | `t` | time, what ends then | |
 //! | `i` | import, `r` or `u`, name | a role or a user that is staged |
@@ -14,7 +15,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::directory::{BanKind, CatalogChange, ImportId, Name, Row, SHARD};
+use crate::directory::{BanKind, CatalogChange, Class, ImportId, Name, SHARD};
 use crate::format::encode;
 use crate::ids::ShardId;
 use crate::time::Timestamp;
@@ -22,6 +23,7 @@ use crate::time::Timestamp;
 pub(crate) const HEADER: u8 = b'h';
 pub(crate) const USER: u8 = b'u';
 pub(crate) const CATALOG: u8 = b'c';
+pub(crate) const FORGOTTEN: u8 = b'f';
 pub(crate) const COUNT: u8 = b'n';
 pub(crate) const TIMER: u8 = b't';
 pub(crate) const STAGED: u8 = b'i';
@@ -76,6 +78,10 @@ pub(super) fn changed_user(name: &str) -> Vec<u8> {
     key(CATALOG, &[b"u", name.as_bytes()])
 }
 
+pub(super) fn forgotten(class: &Class) -> Vec<u8> {
+    key(FORGOTTEN, &[&encode(class)])
+}
+
 pub(crate) fn count(counted: &Counted) -> Vec<u8> {
     key(COUNT, &[&encode(counted)])
 }
@@ -90,13 +96,6 @@ pub(super) fn staged_range(import: ImportId) -> (Vec<u8>, Vec<u8>) {
 }
 
 /// Roles sort before users, so they are merged first.
-pub(super) fn staged_row(import: ImportId, row: &Row) -> Vec<u8> {
-    match row {
-        Row::Role(name, _) => staged_role(import, name),
-        Row::User(name, _) => staged_user(import, name),
-    }
-}
-
 pub(super) fn staged_role(import: ImportId, name: &str) -> Vec<u8> {
     staged(import, b'r', name)
 }

@@ -9,6 +9,7 @@ mod orders;
 mod questions;
 mod records;
 mod rules;
+mod styles;
 mod trail;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::imports::Imports;
 use self::records::Records;
+pub(crate) use self::styles::Styles;
 use self::trail::Trail;
 use super::context::ShardContext;
 use super::effects::Effects;
@@ -51,6 +53,7 @@ pub(crate) struct DirectoryHeader {
     /// A lower bound on the first timer.
     pub(crate) first_timer: Option<Timestamp>,
     pub(crate) last_audit: u64,
+    pub(crate) styles: Styles,
     pub(crate) imports: BTreeMap<ImportId, imports::Import>,
 }
 
@@ -155,6 +158,7 @@ impl Directory {
             changed_users: self.catalog().changed_users(),
             first_timer: self.records.first_timer,
             last_audit: self.trail.last,
+            styles: self.records.styles.clone(),
             imports: self.imports.0.clone(),
         };
         tables.put(Family::Directory, keys::header(), encode(&header));

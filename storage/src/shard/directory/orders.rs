@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::imports::Subject;
 use super::records::Records;
 use super::rules::{self, MAX_BANS, MAX_TENANTS};
 use super::trail::{Deed, describe_quotas, describe_role, describe_user};
@@ -27,7 +28,11 @@ pub(super) fn carry_out(
     cx: &mut DirectoryContext<'_>,
 ) -> Result<Outcome, StoreError> {
     let Directory { records, imports, trail, .. } = directory;
-    imports.merge_ahead(&change, records, cx)?;
+    if let Err(refusal) = rules::check_token(records, &actor) {
+        return Ok(Err(refusal));
+    }
+    let subject = Subject::of(&change);
+    subject.iter().try_for_each(|it| imports.merge_ahead(it, records, cx))?;
     let done = match change {
         Change::PutUser(name, expect, edit) => put_user(records, &actor, name, expect, edit, cx),
         Change::DeleteUser(name) => delete_user(records, &actor, name, cx),
@@ -55,6 +60,9 @@ pub(super) fn carry_out(
             Ok(Deed { effect: Effect::Updated, tenant, action, target, detail })
         }
     };
+    if let (Ok(_), Some(subject)) = (&done, &subject) {
+        imports.abort_holders(subject, cx.tables)?;
+    }
     match done {
         Ok(deed) => trail.record(actor, date, deed, cx.tables).map(Ok),
         Err(Halt::Refused(refusal)) => Ok(Err(refusal)),
@@ -130,7 +138,7 @@ fn put_role(
     mut role: Role,
     cx: &mut DirectoryContext<'_>,
 ) -> Result<Deed, Halt> {
-    rules::check_role(records, actor, (&name, &mut role), 0)?;
+    rules::check_role(records, actor, (&name, &mut role), (0, 0))?;
     let effect = written(records.catalog.roles().contains_key(&name));
     let deed = Deed::of("role", effect, &name, role.tenant.clone(), describe_role(&role));
     records.change(CatalogChange::Role(name, Some(Arc::new(role))), cx);
@@ -236,6 +244,15 @@ fn written(existed: bool) -> Effect {
 
 fn missing(what: &str, name: &str) -> Halt {
     NotFound.because(format!("there is no {what} {name:?}")).into()
+}
+
+impl Halt {
+    pub(super) fn in_row(self, number: u64) -> Self {
+        match self {
+            Self::Refused(refusal) => Refusal { row: Some(number), ..refusal }.into(),
+            failed => failed,
+        }
+    }
 }
 
 impl From<Refusal> for Halt {

@@ -19,8 +19,9 @@ impl Directory {
         Ok(match question {
             Question::User(name) => {
                 let user = Records::user(&name, tables)?;
-                let sample = if user.is_none() { sample(&name, tables)? } else { None };
-                Answer::User(Lookup { user, as_of: self.catalog().version(), sample })
+                let has_password = user.as_ref().is_some_and(|it| it.password.is_some());
+                let samples = if has_password { Vec::new() } else { self.records.styles.samples() };
+                Answer::User(Lookup { user, as_of: self.catalog().version(), samples })
             }
             Question::Users(query) => Answer::Users(find_users(&query, tables)?),
             Question::Counts => Answer::Counts(self.records.counts.clone()),
@@ -34,21 +35,6 @@ impl Directory {
             Question::IsImporting(id) => Answer::IsImporting(self.imports.0.contains_key(&id)),
         })
     }
-}
-
-/// The hash of the user after `name`, or else of the first.
-fn sample(name: &str, tables: &Tables) -> Result<Option<Box<str>>, StoreError> {
-    let ((first, until), mut found) = (keys::range(SHARD, keys::USER), None::<User>);
-    for from in [keys::user(name), first] {
-        tables.scan(Family::Directory, &from, &until, |_, value| {
-            found = Some(decode(Family::Directory, value)?);
-            Ok(Scan::Stop)
-        })?;
-        if found.is_some() {
-            break;
-        }
-    }
-    Ok(found.and_then(|user| user.password))
 }
 
 fn find_users(query: &UserQuery, tables: &Tables) -> Result<UserPage, StoreError> {

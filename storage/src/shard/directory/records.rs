@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::keys::{self, Counted, Ending, HEAD_LEN};
-use super::{DirectoryContext, DirectoryHeader};
+use super::{DirectoryContext, DirectoryHeader, Styles};
 use crate::directory::{
     Ban, BanKind, Catalog, CatalogChange, Counts, Name, SHARD, Standing, User, UserChange,
 };
@@ -20,6 +20,9 @@ const TIMERS_PER_TICK: usize = 256;
 pub(super) struct Records {
     pub(super) catalog: Catalog,
     pub(super) counts: Counts,
+    pub(super) styles: Styles,
+    /// The weight of all roles.
+    pub(super) role_bytes: usize,
     /// A lower bound.
     pub(super) first_timer: Option<Timestamp>,
 }
@@ -40,7 +43,17 @@ impl Records {
             }
             Ok(())
         })?;
-        Ok(Self { catalog, counts, first_timer: header.first_timer })
+        stored.scan_range(
+            Family::Directory,
+            keys::range(SHARD, keys::FORGOTTEN),
+            |key, value| {
+                let class = decode(Family::Directory, &key[HEAD_LEN..])?;
+                decode(Family::Directory, value).map(|it| _ = catalog.forgotten.insert(class, it))
+            },
+        )?;
+        let role_bytes = catalog.roles().values().map(|role| role.weight()).sum();
+        let (styles, first_timer) = (header.styles.clone(), header.first_timer);
+        Ok(Self { catalog, counts, styles, role_bytes, first_timer })
     }
 
     pub(super) fn user(name: &str, tables: &Tables) -> Result<Option<User>, StoreError> {
@@ -82,6 +95,14 @@ impl Records {
     /// Makes the catalog's next version, here and on all nodes.
     pub(super) fn change(&mut self, change: CatalogChange, cx: &mut DirectoryContext<'_>) {
         use CatalogChange::{Ban, Role, Tenant};
+        if let Role(name, new) = &change {
+            let old = self.catalog.roles().get(name);
+            if old == new.as_ref() {
+                return;
+            }
+            self.role_bytes += new.as_ref().map_or(0, |role| role.weight());
+            self.role_bytes -= old.map_or(0, |role| role.weight());
+        }
         match &change {
             Role(_, None) | Tenant(_, None) | Ban(.., None) => {
                 cx.tables.delete(Family::Directory, keys::catalog(&change))
@@ -89,8 +110,13 @@ impl Records {
             _ => cx.tables.put(Family::Directory, keys::catalog(&change), encode(&change)),
         }
         cx.effects.catalog(&change);
-        if let Some(forgotten) = self.catalog.apply(change) {
-            cx.tables.delete(Family::Directory, keys::changed_user(&forgotten));
+        for (user, class) in self.catalog.apply(change) {
+            cx.tables.delete(Family::Directory, keys::changed_user(&user));
+            if let Some((class, it)) =
+                class.and_then(|it| self.catalog.forgotten.get_key_value(&it))
+            {
+                cx.tables.put(Family::Directory, keys::forgotten(class), encode(it));
+            }
         }
     }
 
@@ -154,6 +180,7 @@ impl Records {
                 }
             }
         };
+        user.password.iter().for_each(|hash| self.styles.count(hash, sign));
         let Counts { users, by_tenant, by_role } = &mut self.counts;
         *users = users.saturating_add_signed(sign);
         user.tenant.iter().for_each(|tenant| add(by_tenant, tenant, Counted::UsersOfTenant));

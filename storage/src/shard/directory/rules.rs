@@ -11,11 +11,20 @@ use crate::directory::{Actor, Name, Refusal, Role, User};
 
 /// Every node keeps all roles, tenants and bans in memory.
 pub(super) const MAX_ROLES: usize = 100_000;
+const MAX_ROLE_BYTES: usize = 64 << 20;
 pub(super) const MAX_TENANTS: usize = 100_000;
 pub(super) const MAX_BANS: usize = 100_000;
 
-/// How many roles a tenant's own token may make.
+/// What a tenant's own token may make. A client's subscription is compared with all of its rules.
 const MAX_TENANT_ROLES: usize = 100;
+const MAX_TENANT_ROLE_BYTES: usize = 256 << 10;
+
+/// A request may have been on its way for long.
+pub(super) fn check_token(records: &Records, actor: &Actor) -> Result<(), Refusal> {
+    let known = || records.catalog.tenants().get(actor.tenant.as_ref()?)?.token;
+    let holds = actor.token.is_none() || actor.token == known();
+    holds.then_some(()).ok_or_else(|| Forbidden.because("the token has been revoked"))
+}
 
 /// Whether `actor` may know of a user or a role that is in `tenant`.
 pub(super) fn sees(actor: &Actor, tenant: Option<&Name>) -> bool {
@@ -55,26 +64,33 @@ pub(super) fn confine(actor: &Actor, tenant: &mut Option<Name>) -> Result<(), Re
     (tenant.get_or_insert_with(|| own.clone()) == own).then_some(()).ok_or_else(refusal)
 }
 
-/// Checks a role that is about to be written. `pending` more will be added before it.
+/// Checks a role that is about to be written. `pending` more will be added before it, and
+/// `pending_bytes` of rules.
 pub(super) fn check_role(
     records: &Records,
     actor: &Actor,
     (name, role): (&str, &mut Role),
-    pending: usize,
+    (pending, pending_bytes): (usize, usize),
 ) -> Result<(), Refusal> {
     let roles = records.catalog.roles();
     let old = roles.get(name);
     check_name(actor, name, old.map(|it| it.tenant.as_ref()))?;
     role.tenant = role.tenant.take().or_else(|| old?.tenant.clone());
     confine(actor, &mut role.tenant)?;
-    if old.is_some() {
-        return Ok(());
-    }
+    let growth = role.weight().saturating_sub(old.map_or(0, |it| it.weight()));
+    let check = |(count, bytes): (usize, usize), (max, max_bytes): (usize, usize), what: &str| {
+        if growth > 0 && bytes + pending_bytes + growth > max_bytes {
+            let kib = max_bytes >> 10;
+            return Err(Conflict.because(format!("the rules of all {what} would exceed {kib} KiB")));
+        }
+        if old.is_some() { Ok(()) } else { check_room(count + pending, max, what) }
+    };
     if actor.tenant.is_some() {
-        let own = roles.values().filter(|it| it.tenant == actor.tenant).count();
-        check_room(own + pending, MAX_TENANT_ROLES, "roles in a tenant")?;
+        let own = roles.values().filter(|it| it.tenant == actor.tenant);
+        let own = own.fold((0, 0), |(count, bytes), it| (count + 1, bytes + it.weight()));
+        check(own, (MAX_TENANT_ROLES, MAX_TENANT_ROLE_BYTES), "roles in a tenant")?;
     }
-    check_room(roles.len() + pending, MAX_ROLES, "roles")
+    check((roles.len(), records.role_bytes), (MAX_ROLES, MAX_ROLE_BYTES), "roles")
 }
 
 /// Checks that a tenant's token may add a user, after `pending` others.

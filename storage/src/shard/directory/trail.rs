@@ -54,6 +54,7 @@ impl Trail {
         tables.put(Family::Directory, place, encode(&number));
 
         let [target, detail] = [target, detail].map(shortened);
+        let actor = Actor { token: None, ..actor };
         let entry = AuditEntry { number, date, actor, tenant, action, target, detail };
         tables.put(Family::Directory, keys::audit(number), encode(&entry));
         Ok(effect)
@@ -102,7 +103,7 @@ pub(super) fn describe_user(old: Option<&User>, new: &User, now: Timestamp) -> S
             None => "the overlap has ended".into(),
         });
     }
-    if parts.is_empty() { "nothing else is set".into() } else { parts.join("; ") }
+    parts.join("; ")
 }
 
 pub(super) fn describe_role(Role { publish, subscribe, deny, .. }: &Role) -> String {

@@ -124,31 +124,38 @@ fn a_tenant_cannot_go_on_with_the_import_of_another() {
 }
 
 #[test]
-fn an_import_of_a_tenant_leaves_alone_what_has_left_the_tenant_since_it_was_staged() {
-    let mut node = node();
+fn a_change_to_a_staged_user_or_role_gives_the_import_up() {
     let role_of = |tenant: &str| Role { tenant: Some(tenant.into()), ..Role::default() };
-    node.arrange([
-        put_user("moved", in_tenant("acme")),
-        Change::PutRole("moved".into(), role_of("acme")),
-    ]);
-    let stage = vec![
-        (1, Row::Role("moved".into(), Role::default())),
-        (2, row("moved")),
-        (3, row("u@acme")),
+    let rival = |step| Change::Import(ImportId(IMPORT.0 + 1), step);
+    let changes = [
+        vec![put_user("moved", in_tenant("other"))],
+        vec![Change::DeleteUser("moved".into())],
+        vec![Change::PutRole("moved".into(), role_of("other"))],
+        [ImportStep::Begin { replaces: true }, ImportStep::Stage(vec![(1, row("moved"))])]
+            .map(rival)
+            .into(),
     ];
-    for it in [ImportStep::Begin { replaces: true }, ImportStep::Stage(stage)] {
-        node.administer(ACME, step(it)).unwrap();
-    }
-    node.arrange([
-        put_user("moved", in_tenant("other")),
-        Change::PutRole("moved".into(), role_of("other")),
-    ]);
+    for changes in changes {
+        let mut node = node();
+        node.arrange([
+            put_user("moved", in_tenant("acme")),
+            Change::PutRole("moved".into(), role_of("acme")),
+        ]);
+        let rows = [Row::Role("moved".into(), Role::default()), row("moved"), row("u@acme")];
+        for it in
+            [ImportStep::Begin { replaces: true }, ImportStep::Stage((1..).zip(rows).collect())]
+        {
+            node.administer(ACME, step(it)).unwrap();
+        }
+        node.arrange(changes);
+        let before = (node.user("moved"), node.routes.catalog());
 
-    node.administer(ACME, step(ImportStep::Commit(3))).unwrap();
-    node.pass(A_WHILE);
-    assert_eq!(node.user("moved").unwrap().tenant.as_deref(), Some("other"));
-    assert_eq!(*node.routes.catalog().roles()["moved"], role_of("other"));
-    assert!(node.user("u@acme").is_some());
+        let refusal = node.administer(ACME, step(ImportStep::Commit(3))).unwrap_err();
+        assert!(refusal.cause.contains("changed meanwhile"), "{refusal:?}");
+        node.pass(A_WHILE);
+        assert_eq!((node.user("moved"), node.routes.catalog()), before);
+        assert_eq!(node.user("u@acme"), None);
+    }
 }
 
 #[test]

@@ -1,7 +1,10 @@
 //! What ends by itself, and what a tenant's token may do.
 
+use std::sync::Arc;
+
 use keelmq_storage::directory::RefusalKind::{Conflict, Forbidden, Invalid, NotFound};
 use keelmq_storage::directory::{BanKind, ImportId, ImportStep, Quotas, Row};
+use keelmq_storage::request::Request;
 
 use super::*;
 use crate::script::A_WHILE;
@@ -152,6 +155,85 @@ fn a_restart_finds_the_catalog_that_the_changes_have_made() {
         assert_eq!((node.routes.catalog(), node.counts()), before);
         assert!(before.0.bans_address([10, 1, 2, 3].into()) && before.1.by_role["kept"] == 1);
     }
+}
+
+#[test]
+fn a_forgotten_change_casts_doubt_on_few_sessions_and_only_for_its_roles() {
+    let mut node = node();
+    let long = Vec::from_iter((0..64).map(|it| Arc::from(format!("{it:0>4096}"))));
+    node.arrange(long.iter().map(|name: &Arc<str>| put_role(name)).chain([put_role("new")]));
+    node.arrange([put_user("pump", UserEdit::default())]);
+    let as_of = node.routes.catalog().version();
+    node.arrange([put_user("pump", with_role("new"))]);
+    for name in (0..70).map(|it| it.to_string()) {
+        let heavy = UserEdit { roles: Some(long.clone()), ..in_tenant("noisy") };
+        node.arrange([put_user(&name, in_tenant("noisy")), put_user(&name, heavy)]);
+    }
+    node.pass(2 * A_WHILE);
+    node.lose_power();
+
+    let catalog = node.routes.catalog();
+    assert!(catalog.change_since("pump", 0).is_none() && !catalog.remembers_rights_since(as_of));
+    for tenant in [None, Some("acme")] {
+        assert_eq!(catalog.possible_roles((tenant, "pump"), as_of).unwrap(), [Arc::from("new")]);
+        assert_eq!(catalog.possible_roles((tenant, "pump"), as_of + 1).unwrap(), []);
+        assert_eq!(catalog.possible_roles((tenant, "0"), as_of).unwrap(), []);
+    }
+    assert_eq!(catalog.possible_roles((Some("noisy"), "0"), as_of), None);
+}
+
+#[test]
+fn a_name_without_a_password_gets_a_blank_hash_in_each_style() {
+    let mut node = node();
+    let hashes = [
+        "$7$101$c2FsdHNhbHQx$a2V5a2V5a2V5MQ==",
+        "$7$101$c2FsdHNhbHQy$a2V5a2V5a2V5Mg==",
+        "SCRAM-SHA-256$4096:c2FsdHNhbHQz$a2V5a2V5a2V5:a2V5a2V5a2V6",
+        "$6$c2FsdHNhbHQ0$a2V5a2V5a2V5",
+    ];
+    node.arrange(hashes.map(|hash| put_user(hash, with_password(hash, 0))));
+    node.arrange([0, 3].map(|at| Change::DeleteUser(hashes[at].into())));
+    node.arrange([put_user("certified", UserEdit::default())]);
+    node.pass(2 * A_WHILE);
+    node.lose_power();
+    for name in ["", "certified", "zzz"] {
+        let Answer::User(lookup) = node.consult(Question::User(name.into())) else {
+            unreachable!()
+        };
+        let blanks = [
+            "$7$101$AAAAAAAAAAAA$AAAAAAAAAAAAAA==",
+            "SCRAM-SHA-256$4096:AAAAAAAAAAAA$AAAAAAAAAAAA:AAAAAAAAAAAA",
+        ];
+        assert_eq!(lookup.samples, blanks.map(Box::from));
+    }
+}
+
+#[test]
+fn the_rules_of_a_tenants_roles_are_bounded_together() {
+    let mut node = node();
+    let role = |name: &str, rules| {
+        Change::PutRole(name.into(), Role { deny: vec!["t".into(); rules], ..Role::default() })
+    };
+    for name in ["a@acme", "b@acme", "b@acme"] {
+        node.administer(ACME, role(name, 1000)).unwrap();
+    }
+    let refusal = node.administer(ACME, role("c@acme", 100)).unwrap_err();
+    assert_eq!(refusal.cause, "the rules of all roles in a tenant would exceed 256 KiB");
+    node.administer(ACME, role("a@acme", 900)).unwrap();
+    node.administer(ACME, role("c@acme", 100)).unwrap();
+}
+
+#[test]
+fn an_order_counts_only_while_its_token_does() {
+    let mut node = node();
+    node.arrange([Change::SetTenantToken("acme".into(), Some([2; 32]))]);
+    for (name, token) in [("old@acme", [1; 32]), ("new@acme", [2; 32])] {
+        let mut order = order(ACME, put_user(name, UserEdit::default()));
+        order.actor.token = Some(token);
+        node.call(|reply| Request::Administer(Box::new(order), reply));
+    }
+    assert!(node.user("old@acme").is_none() && node.user("new@acme").is_some());
+    assert_eq!(node.trail(OPERATOR)[0].actor.token, None);
 }
 
 pub(super) fn ban(user: &str, secs: Option<u64>) -> Change {

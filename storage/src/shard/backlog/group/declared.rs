@@ -43,7 +43,7 @@ impl Declared {
 
     /// Whether a client with this login has done a job. That proves that it may read the queue.
     pub(super) fn has_worked(&self, identity: &Identity) -> bool {
-        self.known.iter().any(|it| it.has_worked && it.client.identity == *identity)
+        self.known.iter().any(|it| it.has_worked && it.client.identity.is_like(identity))
     }
 
     /// A member at QoS 0 has not asked that anything be kept.
@@ -57,7 +57,10 @@ impl Declared {
         if !self.remembers {
             return;
         }
-        let earlier = self.known.extract_if(.., |it| it.client == client).next();
+        let is_same = |it: &mut Known| {
+            it.client.client_id == client.client_id && it.client.identity.is_like(&client.identity)
+        };
+        let earlier = self.known.extract_if(.., is_same).next();
         let has_worked = has_worked || earlier.is_some_and(|it| it.has_worked);
         self.known.push(Known { client, has_worked });
         if self.known.len() > MAX_KNOWN {
