@@ -84,6 +84,7 @@ impl Tenants {
         let changed = std::mem::take(&mut *lock(&self.changed));
         let take = |name: Name| {
             let tenant = by_name.get(&name)?;
+            // Before the load is read, so that a change in between marks it again.
             tenant.is_changed.store(false, SeqCst);
             Some((name, tenant.load()))
         };
