@@ -18,6 +18,8 @@ use super::refusal::WRONG_PASSWORD;
 /// One turn in this many goes to the attempt that has waited longest, so none is locked out.
 const OLDEST_EVERY: u64 = 8;
 
+type Listener<T> = (Source, oneshot::Sender<Outcome<T>>);
+
 /// `W` is what a check needs, and `T` what it finds if it passes. All that the line holds for an
 /// attempt goes when its client goes.
 pub struct Line<W, T> {
@@ -26,7 +28,7 @@ pub struct Line<W, T> {
     waiting: BTreeMap<Ticket, (Rank, Check<W>)>,
     by_rank: BTreeSet<(Rank, Reverse<Ticket>)>,
     /// Every attempt that awaits an answer, by its credentials.
-    listeners: BTreeMap<(Fingerprint, Ticket), (Source, oneshot::Sender<Outcome<T>>)>,
+    listeners: BTreeMap<(Fingerprint, Ticket), Listener<T>>,
     /// The credentials that are being checked.
     running: HashSet<Fingerprint>,
     tickets: u64,

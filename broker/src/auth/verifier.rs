@@ -253,7 +253,7 @@ impl ScramServer for ActiveLogin {
         // A stored user proves the same password again. The connection ends when that stops counting.
         let challenge = match &self.login.proof {
             Proof::Scram(account) if self.login.stored.is_some() => Challenge::begin(
-                &Passwords::of_one(account.clone(), true, ""),
+                &Passwords::of_one(Some(account.clone()), Vec::new(), Default::default()),
                 policy.decoys(),
                 message,
             )?,

@@ -69,6 +69,16 @@ async fn the_password_file_goes_first_and_its_acl_gives_stored_users_nothing() {
     let decision = broker.call("GET", "rights?user=ann&action=publish&topic=t").await;
     assert_eq!((&decision["allowed"], &decision["rule"]), (&json!(true), &json!("#")));
     assert!(decision["reason"].as_str().unwrap().contains("password file"));
+
+    for (method, body, outcome) in [
+        ("PATCH", Some(json!({"generate_password": true})), "nothing has changed"),
+        ("PATCH", Some(json!({"disabled": true})), "is disabled"),
+        ("DELETE", None, "is deleted"),
+    ] {
+        let (status, refusal) = broker.request(method, "users/ann", body.as_ref()).await;
+        assert!(status == 409 && refusal.to_string().contains(outcome), "{refusal}");
+    }
+    assert_eq!(broker.request("GET", "users/ann", None).await.0, 404);
 }
 
 #[tokio::test]

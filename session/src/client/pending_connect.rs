@@ -151,7 +151,9 @@ impl PendingConnect {
                     verdict?;
                     State::Authenticated
                 }
-                State::Authenticated if self.is_lookup_outdated(worker) => {
+                State::Authenticated
+                    if self.lookup.as_ref().is_some_and(|it| is_outdated(it, worker)) =>
+                {
                     let wait = PasswordWait::new(&worker.settings, worker.now.uptime);
                     self.look_up(Check::Passed, wait, worker)?
                 }
@@ -341,12 +343,6 @@ impl PendingConnect {
         self.look_up(check, wait, worker)
     }
 
-    fn is_lookup_outdated(&self, worker: &Worker) -> bool {
-        self.lookup
-            .as_ref()
-            .is_some_and(|it| !worker.shared.catalog.read().remembers_since(it.as_of))
-    }
-
     fn look_up(
         &mut self,
         check: Check,
@@ -386,6 +382,10 @@ impl PendingConnect {
         self.request.as_mut().ok_or(NOT_CONNECT)?.final_auth_data = Some(signature);
         Ok(Some(State::Authenticated))
     }
+}
+
+fn is_outdated(lookup: &Lookup, worker: &Worker) -> bool {
+    !worker.shared.catalog.read().remembers_since(lookup.as_of)
 }
 
 fn check_service(worker: &Worker) -> Result<(), Violation> {

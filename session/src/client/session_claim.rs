@@ -154,7 +154,7 @@ impl SessionClaim {
             // One that has been revoked while it waited must not take or wipe the session.
             let client = worker.clients.own(self.session.id);
             if let Some(why) = client.close_reason.filter(|_| client.outbound.is_revoked())
-                && self.pool() == Pool::Logins
+                && matches!(self.pool(), Pool::Logins)
             {
                 return Poll::Ready(Err(why.into()));
             }

@@ -14,7 +14,7 @@ use super::{Name, Standing};
 const ROLES_PER_CLASS: usize = 16;
 
 /// The tenant of its users, and a hash of their names. So no tenant casts doubt on another.
-pub type Class = (Option<Name>, u8);
+pub(crate) type Class = (Option<Name>, u8);
 
 /// The order of its fields is part of the stored format.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

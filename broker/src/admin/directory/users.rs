@@ -6,6 +6,7 @@ use std::time::Duration;
 use axum::Json;
 use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
+use axum::http::StatusCode;
 use keelmq_storage::directory::{
     self, Answer, Change, Expect, Name, NewPassword, Question, UserEdit, UserQuery,
 };
@@ -156,7 +157,22 @@ async fn delete_user(
     caller: Caller,
     Path(name): Path<String>,
 ) -> Result<Json<Deleted>, ApiError> {
-    change(&node, &caller, Change::DeleteUser(name.into())).await.map(|_| Json(Deleted {}))
+    change(&node, &caller, Change::DeleteUser(name.as_str().into())).await?;
+    check_not_in_file(&node, &name, "the stored user is deleted").await.map(|()| Json(Deleted {}))
+}
+
+/// The password file goes first, so a name that it has must not pass for revoked.
+async fn check_not_in_file(node: &Node, name: &str, outcome: &str) -> Result<(), ApiError> {
+    let policy = node.workers[0].spawn(async |worker| worker.auth.get()).await;
+    let policy = policy.map_err(ApiError::unavailable)?;
+    let mut listeners = policy.config.listeners.iter();
+    if !listeners.any(|it| policy.config.takes_stored_users(it) && policy.has_in_file(it, name)) {
+        return Ok(());
+    }
+    let cause = format!(
+        "{name:?} logs in by the password file, so take it out of that file, or ban it; {outcome}"
+    );
+    Err(ApiError::new(StatusCode::CONFLICT, cause))
 }
 
 /// `None` for one that the caller may not know of, too.
@@ -207,7 +223,16 @@ async fn write(
         (None, hash) => (None, hash),
     };
     edit.password = hash.map(|hash| NewPassword { hash: hash.into(), overlap });
+    if expect == Expect::Existing
+        && edit.password.is_some()
+        && find(node, caller, &name).await?.is_some()
+    {
+        check_not_in_file(node, &name, "nothing has changed").await?;
+    }
     change(node, caller, Change::PutUser(name.clone(), expect, edit)).await?;
+    if settings.disabled == Some(true) {
+        check_not_in_file(node, &name, "the stored user is disabled").await?;
+    }
     let user = find(node, caller, &name).await?.ok_or_else(|| no_user(&name))?;
     Ok(User { generated_password, ..describe(&name, &user, node.store.clock().now()) })
 }
