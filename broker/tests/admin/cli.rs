@@ -69,8 +69,9 @@ async fn retained_messages_are_listed_shown_and_cleared() {
 
 #[tokio::test]
 async fn bash_completes_a_command() {
-    let script = Setup::new("").keelmq(&["completions", "bash"]).await.stdout;
+    let setup = Setup::new("");
+    let script = setup.keelmq(&["completions", "bash"]).await.stdout;
     let ask = "COMP_WORDS=(keelmq sessions pu); COMP_CWORD=2; _keelmq keelmq pu sessions; echo $COMPREPLY";
-    let script = format!("{}\n{ask}", String::from_utf8(script).unwrap());
-    assert_eq!(command("bash").args(["-c", &script]).output().unwrap().stdout, b"purge\n");
+    setup.write("script", format!("{}\n{ask}", String::from_utf8(script).unwrap()));
+    assert_eq!(command("bash").arg(setup.path("script")).output().unwrap().stdout, b"purge\n");
 }
