@@ -35,6 +35,15 @@ pub struct Caller {
     pub actor: Actor,
 }
 
+impl Bearer {
+    /// Whether it is a tenant whose token has been revoked or replaced since the request came.
+    pub fn is_revoked(&self, node: &Node) -> bool {
+        let Self::Tenant(namespace, digest) = self else { return false };
+        let catalog = node.shared.catalog.read();
+        catalog.tenants().get(namespace.tenant()).and_then(|it| it.token) != Some(*digest)
+    }
+}
+
 impl Caller {
     pub fn new(bearer: Bearer, headers: &HeaderMap, peer: SocketAddr, node: &str) -> Self {
         let name = headers.get(ACTOR_HEADER).map(|it| {
@@ -59,13 +68,6 @@ impl Caller {
             Bearer::Tenant(namespace, _) => Scope::of(namespace.clone()),
             Bearer::Operator | Bearer::ReadOnly => Scope::ALL,
         }
-    }
-
-    /// Whether it is a tenant whose token has been revoked or replaced since the request came.
-    pub fn is_revoked(&self, node: &Node) -> bool {
-        let Bearer::Tenant(namespace, digest) = &self.bearer else { return false };
-        let catalog = node.shared.catalog.read();
-        catalog.tenants().get(namespace.tenant()).and_then(|it| it.token) != Some(*digest)
     }
 
     /// Whether it may know of something that is in `tenant`, or in none.

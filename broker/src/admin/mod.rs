@@ -45,6 +45,7 @@ mod streams;
 mod tail;
 mod tenant_body;
 mod tenant_data;
+mod tenant_shares;
 mod token;
 mod uploads;
 

@@ -31,7 +31,7 @@ pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(publish))
         .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
-        .layer(middleware::from_fn_with_state(Budget::default(), uploads::admit))
+        .layer(middleware::from_fn_with_state(Budget::new(), uploads::admit))
 }
 
 /// Publish a message

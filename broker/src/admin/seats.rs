@@ -6,12 +6,14 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use foldhash::HashMap;
 use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{Instant, sleep_until};
+
+use super::tenant_shares::TenantShares;
 
 /// Further connections with a token wait as guests.
 const SEATS: usize = 64;
@@ -31,7 +33,7 @@ pub struct Seats {
     max_guests: usize,
     free: Arc<Semaphore>,
     free_for_tenants: Arc<Semaphore>,
-    free_by_tenant: Mutex<HashMap<Box<str>, Weak<Semaphore>>>,
+    free_by_tenant: TenantShares<SEATS_OF_TENANT>,
     /// By their numbers, so the oldest is first.
     guests: Mutex<BTreeMap<u64, Guest>>,
 }
@@ -56,7 +58,7 @@ impl Seats {
             max_guests,
             free: Semaphore::new(SEATS).into(),
             free_for_tenants: Semaphore::new(SEATS_OF_TENANTS).into(),
-            free_by_tenant: Mutex::default(),
+            free_by_tenant: TenantShares::default(),
             guests: Mutex::default(),
         })
     }
@@ -96,11 +98,7 @@ impl Seats {
     fn shares(&self, tenant: Option<&str>) -> Vec<(Arc<Semaphore>, usize)> {
         let all = (self.free.clone(), SEATS);
         let Some(tenant) = tenant else { return vec![all] };
-        let mut by_tenant = self.free_by_tenant.lock().unwrap_or_else(PoisonError::into_inner);
-        by_tenant.retain(|_, share| share.strong_count() > 0);
-        let own = by_tenant.get(tenant).and_then(Weak::upgrade);
-        let own = own.unwrap_or_else(|| Semaphore::new(SEATS_OF_TENANT).into());
-        by_tenant.insert(tenant.into(), Arc::downgrade(&own));
+        let own = self.free_by_tenant.of(tenant);
         vec![(own, SEATS_OF_TENANT), (self.free_for_tenants.clone(), SEATS_OF_TENANTS), all]
     }
 

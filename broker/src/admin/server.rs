@@ -79,7 +79,8 @@ pub async fn serve(mut socket: TcpListener, state: AdminState, Access { tokens, 
         let (visitor, closed) = seats.admit(number, peer.ip()).await;
         let (router, gate, tls) = (router.clone(), gate.clone(), tls.clone());
         tokio::spawn(async move {
-            let connection = Connection { peer, visitor, router, gate };
+            let connection =
+                Connection { peer, visitor, router, gate, bearer: watch::Sender::new(None) };
             tokio::select! {
                 // A request that has arrived is answered first.
                 biased;
@@ -87,6 +88,7 @@ pub async fn serve(mut socket: TcpListener, state: AdminState, Access { tokens, 
                     tracing::debug!(%peer, %error, "an admin connection has failed");
                 },
                 Ok(()) = closed => tracing::debug!(%peer, "closed an admin connection to make room"),
+                () = connection.outlast_token() => {}
             }
         });
         // The new connection reads, and one that has to close does so, before the next is accepted.
@@ -99,9 +101,26 @@ struct Connection {
     visitor: Visitor,
     router: Router,
     gate: Gate,
+    /// That of its latest request.
+    bearer: watch::Sender<Option<Bearer>>,
 }
 
 impl Connection {
+    /// Returns a while after its token has been revoked. A peer that does not read its response
+    /// would otherwise keep the tenant's seat, and its tail.
+    async fn outlast_token(&self) {
+        const GRACE: Duration = Duration::from_secs(10);
+        let is_revoked =
+            || self.bearer.borrow().as_ref().is_some_and(|it| it.is_revoked(&self.gate.node));
+        loop {
+            let was_revoked = is_revoked();
+            tokio::time::sleep(GRACE).await;
+            if was_revoked && is_revoked() {
+                return;
+            }
+        }
+    }
+
     async fn serve(&self, tcp: TcpStream, tls: Option<Arc<TlsServer>>) -> std::io::Result<()> {
         tcp.set_nodelay(true)?;
         let stream: Stream = match tls {
@@ -116,11 +135,9 @@ impl Connection {
     }
 
     async fn respond(&self, mut request: Request<Incoming>) -> Result<Response, Infallible> {
-        match self
-            .gate
-            .bearer(request.headers())
-            .filter(|_| !health::is_check(request.uri().path()))
-        {
+        let bearer = self.gate.bearer(request.headers());
+        self.bearer.send_replace(bearer.clone());
+        match bearer.filter(|_| !health::is_check(request.uri().path())) {
             Some(Bearer::Tenant(namespace, _)) => self.visitor.sit(Some(namespace.tenant())).await,
             Some(Bearer::Operator | Bearer::ReadOnly) => self.visitor.sit(None).await,
             None => {}

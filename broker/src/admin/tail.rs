@@ -123,7 +123,7 @@ async fn next_batch(
 ) -> Option<Batch> {
     loop {
         match timeout(TOKEN_INTERVAL, batches.recv()).await {
-            _ if caller.is_revoked(node) => return Some(Err(REVOKED)),
+            _ if caller.bearer.is_revoked(node) => return Some(Err(REVOKED)),
             Ok(next) => return next,
             Err(_) => {}
         }

@@ -39,7 +39,7 @@ impl HttpBody for TenantBody {
             ready!(self.idle.as_mut().poll(cx));
             return fail(ErrorKind::TimedOut, "none of it has arrived for two minutes");
         };
-        if self.caller.is_revoked(&self.node) {
+        if self.caller.bearer.is_revoked(&self.node) {
             return fail(ErrorKind::PermissionDenied, "the token has been revoked");
         }
         self.idle.as_mut().reset(Instant::now() + IDLE_TIMEOUT);

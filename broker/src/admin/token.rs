@@ -49,7 +49,10 @@ pub async fn authorize(
     next: Next,
 ) -> Response {
     let Some(bearer) = gate.bearer(request.headers()) else {
-        let cause = "this needs `Authorization: Bearer TOKEN`, with a token of this node";
+        let cause = match request.headers().contains_key(header::AUTHORIZATION) {
+            true => "the bearer token is not one of this node's, or has been revoked",
+            false => "this needs `Authorization: Bearer TOKEN`, with a token of this node",
+        };
         let refusal = ApiError::new(StatusCode::UNAUTHORIZED, cause);
         return ([(header::WWW_AUTHENTICATE, "Bearer")], refusal).into_response();
     };

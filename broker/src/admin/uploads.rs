@@ -10,7 +10,9 @@ use axum::response::{IntoResponse, Response};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::caller::Caller;
 use super::error::ApiError;
+use super::tenant_shares::TenantShares;
 
 /// Enough for the largest packet that the default config allows, encoded in base64.
 pub const MAX_BODY_BYTES: usize = 32 << 20;
@@ -22,22 +24,36 @@ const BUDGET_BYTES: usize = 2 * MAX_BODY_BYTES;
 /// Without it, an upload that has stalled would keep its part of the budget for ever.
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-#[derive(Clone)]
-pub struct Budget(Arc<Semaphore>);
+/// The tenants have a budget of their own, in which each has one large body at a time.
+pub struct Budget {
+    of_operator: Semaphore,
+    of_tenants: Semaphore,
+    turns: TenantShares<1>,
+}
 
-impl Default for Budget {
-    fn default() -> Self {
-        Self(Semaphore::new(BUDGET_BYTES).into())
+impl Budget {
+    pub fn new() -> Arc<Self> {
+        let [of_operator, of_tenants] = [BUDGET_BYTES; 2].map(Semaphore::new);
+        Arc::new(Self { of_operator, of_tenants, turns: TenantShares::default() })
     }
 }
 
-pub async fn admit(State(budget): State<Budget>, request: Request, next: Next) -> Response {
+pub async fn admit(
+    State(budget): State<Arc<Budget>>,
+    caller: Caller,
+    request: Request,
+    next: Next,
+) -> Response {
     let declared = request.body().size_hint().upper().unwrap_or(u64::MAX);
     let bytes = declared.min(MAX_BODY_BYTES as u64) as u32;
     let respond = async {
-        let _part = match bytes as usize > SMALL_BODY_BYTES {
-            true => budget.0.acquire_many(bytes).await.ok(),
-            false => None,
+        let (_turn, _part) = match caller.tenant() {
+            _ if bytes as usize <= SMALL_BODY_BYTES => (None, None),
+            None => (None, budget.of_operator.acquire_many(bytes).await.ok()),
+            Some(tenant) => (
+                budget.turns.of(tenant).acquire_owned().await.ok(),
+                budget.of_tenants.acquire_many(bytes).await.ok(),
+            ),
         };
         next.run(request).await
     };

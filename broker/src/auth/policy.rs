@@ -112,6 +112,12 @@ impl AuthPolicy {
         files.into_iter().flatten().any(|file| file.get(user).is_some())
     }
 
+    /// Whether a password file goes before the stored user of this name on any listener.
+    pub fn hides_stored_user(&self, user: &str) -> bool {
+        let mut listeners = self.config.listeners.iter();
+        listeners.any(|it| self.has_in_file(it, user) && self.config.takes_stored_users(it))
+    }
+
     /// Whether a client can get in there with a name that no file and no directory has.
     pub fn takes_other_names(&self, listener: &Listener) -> bool {
         [Method::Jwt, Method::Http].into_iter().any(|method| self.config.offers(listener, method))

@@ -41,15 +41,26 @@ pub fn check_hash(text: &str) -> Result<(), &'static str> {
     if text.len() > MAX_HASH_BYTES {
         return Err("the hash is longer than 512 bytes");
     }
-    let is_bearable = match Hash::parse(text)? {
-        Hash::Sha512 { .. } => true,
-        Hash::Pbkdf2 { iterations, .. } => iterations.get() <= MAX_ITERATIONS,
-        Hash::Scram(credential) => credential.iterations.get() <= MAX_ITERATIONS,
-        Hash::Argon2id { params, .. } => {
-            u64::from(params.m_cost()) * u64::from(params.t_cost()) <= MAX_ARGON2_KIB_PASSES
-        }
-    };
+    let is_bearable = fits(&Hash::parse(text)?, 1);
     is_bearable.then_some(()).ok_or("the hash would take too long to check")
+}
+
+/// Whether anyone may have the broker check a hash like this, by giving a name that does not exist.
+pub(super) fn suits_decoy(hash: &Hash) -> bool {
+    fits(hash, 8)
+}
+
+/// Whether it can be checked so many `times` within the limits.
+fn fits(hash: &Hash, times: u32) -> bool {
+    match hash {
+        Hash::Sha512 { .. } => true,
+        Hash::Pbkdf2 { iterations, .. } => iterations.get() <= MAX_ITERATIONS / times,
+        Hash::Scram(credential) => credential.iterations.get() <= MAX_ITERATIONS / times,
+        Hash::Argon2id { params, .. } => {
+            u64::from(params.m_cost()) * u64::from(params.t_cost())
+                <= MAX_ARGON2_KIB_PASSES / u64::from(times)
+        }
+    }
 }
 
 /// Slow on purpose.

@@ -11,6 +11,7 @@ use super::fingerprint::fingerprint;
 use super::hash::Hash;
 use super::passwords::{Account, Passwords};
 use super::refusal::WRONG_PASSWORD;
+use super::secrets::suits_decoy;
 
 /// What the directory has said of the name that a client gave.
 pub struct StoredUser {
@@ -29,7 +30,7 @@ impl StoredUser {
         let hashes =
             own.map(Option::unwrap_or_default).into_iter().chain(samples.iter().map(|it| &**it));
         let version = fingerprint(&Vec::from_iter(hashes.map(str::as_bytes)));
-        let samples = samples.iter().filter_map(|it| parse(Some(it))).collect();
+        let samples = samples.iter().filter_map(|it| parse(Some(it))).filter(suits_decoy).collect();
         let account = current.map(|hash| Account::new(name, hash, previous));
         let passwords = Passwords::of_one(account, samples, version);
         Self { exists: user.is_some(), passwords, ids: own.map(|hash| hash.map(PasswordId::of)) }

@@ -75,7 +75,12 @@ impl Row<'_> {
                 .text(Column::ClientId)
                 .map(|it| client_id(it).transpose())
                 .transpose()?,
-            is_disabled: self.text(Column::Disabled).map(is_true).transpose()?,
+            // An empty cell enables nobody.
+            is_disabled: self
+                .text(Column::Disabled)
+                .filter(|it| !it.is_empty())
+                .map(is_true)
+                .transpose()?,
         };
         Ok((name, user))
     }
@@ -137,7 +142,7 @@ impl Row<'_> {
 fn is_true(cell: &str) -> Result<bool, String> {
     match &*cell.to_ascii_lowercase() {
         "true" | "t" | "yes" | "y" | "1" => Ok(true),
-        "false" | "f" | "no" | "n" | "0" | "" => Ok(false),
+        "false" | "f" | "no" | "n" | "0" => Ok(false),
         _ => Err("the cell under `disabled` must be true, false or empty".into()),
     }
 }

@@ -65,6 +65,7 @@ struct Roles<'a> {
     known: HashMap<&'a str, KnownRole>,
     /// The roles to store for each order of the file's roles, and for whether `%u` can match.
     assigned: HashMap<(Vec<&'a str>, bool), Arc<[Name]>>,
+    missing: HashSet<&'a str>,
     names: HashSet<Name>,
     rows: Vec<Row>,
     notes: Vec<String>,
@@ -86,6 +87,7 @@ impl<'a> Roles<'a> {
             defaults: dialect.defaults(&file.default_access),
             known: HashMap::new(),
             assigned: HashMap::new(),
+            missing: HashSet::new(),
             names: HashSet::new(),
             rows: Vec::new(),
             notes: Vec::new(),
@@ -109,7 +111,7 @@ impl<'a> Roles<'a> {
         client: &Client,
         lists: impl Iterator<Item = &'a [RoleLink]>,
     ) -> Result<User, String> {
-        let (name, order) = (&client.username, self.in_order(lists));
+        let (name, order) = (&client.username, self.in_order(lists)?);
         let uses = |text| order.iter().any(|role| self.known[role].acls.mentions(text));
         // The plugin matches `%u` against one level, and a role would let it fill several.
         let drops_user = name.contains('/') && uses("%u");
@@ -135,21 +137,26 @@ impl<'a> Roles<'a> {
     }
 
     /// As the plugin consults them. Like the plugin, it skips those that do not exist.
-    fn in_order(&mut self, lists: impl Iterator<Item = &'a [RoleLink]>) -> Vec<&'a str> {
+    fn in_order(
+        &mut self,
+        lists: impl Iterator<Item = &'a [RoleLink]>,
+    ) -> Result<Vec<&'a str>, String> {
         let (mut order, mut seen) = (Vec::new(), HashSet::new());
         for list in lists {
+            self.effort.spend(list.len())?;
             let mut listed = HashSet::new();
             let mut links = Vec::from_iter(list.iter().filter(|it| listed.insert(&it.rolename)));
             links.sort_by_key(|link| (self.file.rank(link.priority), &link.rolename));
             for RoleLink { rolename, .. } in links {
                 if !self.known.contains_key(&**rolename) {
-                    self.notes.push(format!("role {rolename:?}: it is used, but does not exist"));
+                    let note = || format!("role {rolename:?}: it is used, but does not exist");
+                    self.notes.extend(self.missing.insert(rolename).then(note));
                 } else if seen.insert(rolename) {
                     order.push(&**rolename);
                 }
             }
         }
-        order
+        Ok(order)
     }
 
     fn assign(&mut self, order: &[&str], drops_user: bool) -> Result<Arc<[Name]>, String> {

@@ -39,7 +39,7 @@ fn each_column_fills_its_field() {
         tenant: None,
         roles: Some([].into()),
         client_id: Some(None),
-        is_disabled: Some(false),
+        is_disabled: None,
     };
     let expected = vec![(2, "zoë".into(), full), (3, "007".into(), empty)];
     assert_eq!(users(Format::Csv, CLEAN.as_bytes()), Ok(expected));

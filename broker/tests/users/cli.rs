@@ -101,7 +101,11 @@ async fn an_added_user_logs_in_with_the_printed_password_and_has_its_role() {
     assert_eq!(code(&broker, pump.login("p2")).await, NOT_AUTHORIZED);
     let mut client = broker.connect(pump.login("p1")).await;
     for (topic, reason, verdict) in [
-        ("data/p1/level", None, "allowed: the role \"device\" grants \"data/%c/#\"\n"),
+        (
+            "data/p1/level",
+            None,
+            "allowed: the role \"device\" grants \"data/%c/#\", where %c is \"p1\"\n",
+        ),
         ("data/p1/config", Some(NOT_AUTHORIZED), "denied: the role \"device\" denies"),
         ("data/p2/level", Some(NOT_AUTHORIZED), "denied: no rule grants it"),
     ] {

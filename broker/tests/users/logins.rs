@@ -70,6 +70,14 @@ async fn the_password_file_goes_first_and_its_acl_gives_stored_users_nothing() {
     assert_eq!((&decision["allowed"], &decision["rule"]), (&json!(true), &json!("#")));
     assert!(decision["reason"].as_str().unwrap().contains("password file"));
 
+    broker.setup.write("users.csv", "name,disabled\nann,\nbob,\n");
+    send(&broker, "PATCH", "users/bob", json!({"disabled": true})).await;
+    let file = broker.setup.path("users.csv");
+    let said = broker.setup.keelmq(&["users", "import", file.to_str().unwrap(), "--replace"]).await;
+    let said = String::from_utf8([said.stdout, said.stderr].concat()).unwrap();
+    assert!(said.contains("take them out of it: 1."), "{said}");
+    assert_eq!(broker.call("GET", "users/bob").await["disabled"], true);
+
     for (method, body, outcome) in [
         ("PATCH", Some(json!({"generate_password": true})), "nothing has changed"),
         ("PATCH", Some(json!({"disabled": true})), "is disabled"),

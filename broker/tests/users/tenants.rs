@@ -172,7 +172,7 @@ async fn without_stored_users_a_tokens_tenant_counts_only_if_the_config_says_so(
     for (toml, id) in [("", "pump"), ("auth.jwt.tenant_claim = 'tenant'\n", "$tenant/acme/pump")] {
         let broker = with_tokens(toml).start().await;
         let _client = broker.connect(token("pump", json!({"sub": "eve", "tenant": "acme"}))).await;
-        assert_eq!(broker.call("GET", "connections").await["connections"][0]["client_id"], id);
+        assert_eq!(broker.call("GET", "sessions").await["sessions"][0]["client_id"], id);
     }
 }
 

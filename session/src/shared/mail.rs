@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 
-use crate::access::Review;
 use keelmq_protocol::Grant;
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::ids::ConnectionId;
@@ -12,6 +11,7 @@ use keelmq_storage::message::Message;
 use keelmq_storage::request::Reply;
 use keelmq_storage::store::ProposerMail;
 
+use crate::access::Review;
 /// A publisher that takes a mailbox past this weight waits until its worker has caught up.
 const CONGESTED_BYTES: usize = 4 << 20;
 

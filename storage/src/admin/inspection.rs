@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::directory::{Answer, Name, Question};
-use crate::tally::TenantTally;
 use keelmq_protocol::Terms;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +11,9 @@ use super::browse::{Branches, Browse};
 use super::listing::{Listing, ListingSlice};
 use super::queues::{DelayedReport, Peek, Queued};
 use super::sessions::StoredSession;
+use crate::directory::{Answer, Name, Question};
 use crate::ids::DelayedId;
+use crate::tally::TenantTally;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Inspection {

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 use super::Name;
 use crate::time::Timestamp;
 
+/// The action after which a tenant of the same name is another.
+pub const TENANT_DELETION: &str = "tenant.delete";
+
 /// Who asks for a change.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Actor {

@@ -12,12 +12,9 @@ use std::sync::Arc;
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use super::changed_users::{ChangedUsers, UserChange};
 use super::forgotten::{Class, Forgotten, class_of};
-use super::{Ban, BanKind, Name, Role, Standing, Tenant};
-
-/// The latest change is kept for this many users, as long as their names take no more than this.
-const CHANGED_USERS: usize = 32 << 10;
-const CHANGED_BYTES: usize = 16 << 20;
+use super::{Ban, BanKind, Name, Role, Tenant};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Catalog {
@@ -28,10 +25,7 @@ pub struct Catalog {
     bans: [BTreeMap<Name, Ban>; BanKind::ALL.len()],
     /// The values of the bans of addresses, after the length of their prefix.
     ranges: BTreeSet<(u8, IpAddr)>,
-    changed_users: BTreeMap<Name, UserChange>,
-    /// The same users, by the version of their change.
-    changed_at: BTreeMap<u64, Name>,
-    changed_bytes: usize,
+    changed_users: ChangedUsers,
     pub(crate) forgotten: BTreeMap<Class, Forgotten>,
 }
 
@@ -45,16 +39,6 @@ pub(crate) struct Marks {
     rights_forgotten: u64,
     /// Before this, any user may have got any role.
     repaired: u64,
-}
-
-/// The latest change to a user. Making a new one is no change, since it concerns no login.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UserChange {
-    pub version: u64,
-    /// The version at which its roles or its tenant last changed, or 0.
-    pub(crate) rights_version: u64,
-    /// `None` if it is deleted.
-    pub standing: Option<Standing>,
 }
 
 /// Each makes the next version. `None` removes.
@@ -103,14 +87,12 @@ impl Catalog {
 
     /// The latest change to `user`, if it has come after the version `as_of`.
     pub fn change_since(&self, user: &str, as_of: u64) -> Option<&UserChange> {
-        self.changed_users.get(user).filter(|change| change.version > as_of)
+        self.changed_users.by_name().get(user).filter(|change| change.version > as_of)
     }
 
-    /// The same for all users, in the order of the changes.
+    /// The same for all users.
     pub fn changes_since(&self, as_of: u64) -> impl Iterator<Item = (&Name, &UserChange)> {
-        self.changed_at
-            .range(as_of + 1..)
-            .filter_map(|(_, it)| self.changed_users.get_key_value(it))
+        self.changed_users.by_name().iter().filter(move |(_, change)| change.version > as_of)
     }
 
     /// Whether [`Self::change_since`] knows of every change after `as_of`.
@@ -148,13 +130,8 @@ impl Catalog {
     }
 
     fn make_room(&mut self) -> Option<(Name, Option<Class>)> {
-        if self.changed_users.len() <= CHANGED_USERS && self.changed_bytes <= CHANGED_BYTES {
-            return None;
-        }
-        let (version, user) = self.changed_at.pop_first()?;
-        let change = self.changed_users.remove(&user)?;
-        self.changed_bytes -= change.bytes(&user);
-        self.marks.forgotten = self.marks.forgotten.max(version);
+        let (user, change) = self.changed_users.make_room()?;
+        self.marks.forgotten = self.marks.forgotten.max(change.version);
         let class = change.standing.filter(|_| change.rights_version > 0).map(|standing| {
             let class = class_of(standing.tenant.clone(), &user);
             self.forgotten.entry(class.clone()).or_default().add(&standing, change.rights_version);
@@ -177,14 +154,7 @@ impl Catalog {
                 }
                 set(&mut self.bans[kind as usize], value, ban);
             }
-            CatalogChange::User(name, change) => {
-                self.changed_at.insert(change.version, name.clone());
-                self.changed_bytes += change.bytes(&name);
-                if let Some(earlier) = self.changed_users.insert(name.clone(), change) {
-                    self.changed_bytes -= earlier.bytes(&name);
-                    self.changed_at.remove(&earlier.version);
-                }
-            }
+            CatalogChange::User(name, change) => self.changed_users.insert(name, change),
         }
     }
 
@@ -195,7 +165,7 @@ impl Catalog {
 
     /// How many records it has of changes to users.
     pub(crate) fn changed_users(&self) -> u64 {
-        (self.changed_users.len() + self.forgotten.len()) as u64
+        (self.changed_users.by_name().len() + self.forgotten.len()) as u64
     }
 
     pub fn ban_count(&self) -> usize {
@@ -209,13 +179,6 @@ impl Catalog {
         let version = self.marks.version + LEAP;
         self.marks =
             Marks { version, forgotten: version, rights_forgotten: version, repaired: version };
-    }
-}
-
-impl UserChange {
-    fn bytes(&self, user: &str) -> usize {
-        let names = self.standing.iter().flat_map(|it| it.roles.iter().chain(&it.client_id));
-        user.len() + names.map(|name| name.len() + 2 * size_of::<Name>()).sum::<usize>()
     }
 }
 

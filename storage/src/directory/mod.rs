@@ -8,6 +8,7 @@
 
 mod audit;
 mod catalog;
+mod changed_users;
 mod forgotten;
 mod order;
 mod question;
@@ -15,9 +16,10 @@ mod records;
 
 use std::sync::Arc;
 
-pub use self::audit::{Actor, AuditEntry};
+pub use self::audit::{Actor, AuditEntry, TENANT_DELETION};
 pub(crate) use self::catalog::Marks;
-pub use self::catalog::{Catalog, CatalogChange, CatalogUpdate, UserChange};
+pub use self::catalog::{Catalog, CatalogChange, CatalogUpdate};
+pub use self::changed_users::UserChange;
 pub(crate) use self::forgotten::{Class, Forgotten};
 pub use self::order::{
     Change, Effect, Expect, ImportId, ImportStep, NewPassword, Order, OrderId, Outcome, Refusal,

@@ -17,6 +17,8 @@ pub enum Question {
         tenant: Option<Name>,
         limit: usize,
     },
+    /// The number of the audit entry of a tenant's last deletion, even if that entry is gone.
+    LastDeletion(Name),
     Outcome(OrderId),
     /// Whether it is still being staged, merged or discarded.
     IsImporting(ImportId),
@@ -30,6 +32,7 @@ pub enum Answer {
     Counts(Counts),
     /// With the number before which the search goes on. There may be one even for an empty page.
     Audit(Vec<AuditEntry>, Option<u64>),
+    LastDeletion(Option<u64>),
     /// `None` if it is too long ago.
     Outcome(Option<Outcome>),
     IsImporting(bool),
@@ -42,7 +45,7 @@ pub struct Lookup {
     pub as_of: u64,
     /// If there is no such user or it has no password, a made-up hash in each style that users have.
     /// A login takes as long over one of these as it would over a real one.
-    pub samples: Vec<Box<str>>,
+    pub samples: Box<[Box<str>]>,
 }
 
 /// Finds users in the order of their names.

@@ -37,7 +37,7 @@ pub(super) fn repair_directory(
     let (mut census, mut derived, mut has_keys) = (Census::default(), BTreeSet::new(), false);
     stored.scan_all(Family::Directory, |key, value| {
         let (letter, rest) = (key.get(1).copied(), key.get(HEAD_LEN..).unwrap_or_default());
-        let is_trail = || matches!(decoded(rest), Some(Counted::Trail(_)));
+        let is_trail = || matches!(decoded(rest), Some(Counted::Trail(_) | Counted::Deletion(_)));
         has_keys |= letter != Some(keys::TENANT_BYTES) && stored.shard == SHARD;
         let usable = match letter {
             Some(keys::HEADER) => Some(()),

@@ -2,10 +2,10 @@
 
 use std::cmp::Ordering;
 
-use super::context::ShardContext;
-use super::tables::Tables;
 use keelmq_protocol::TENANT_PREFIX;
 
+use super::context::ShardContext;
+use super::tables::Tables;
 use crate::disk::{Family, Scan};
 use crate::error::StoreError;
 use crate::format;

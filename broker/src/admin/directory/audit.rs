@@ -13,7 +13,6 @@ use serde::Deserialize;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::tenants::DELETION;
 use super::{ask, mismatch};
 use crate::admin::caller::Caller;
 use crate::admin::error::ApiError;
@@ -24,9 +23,6 @@ use crate::node::Node;
 
 /// How long the answer to a change waits for its entry.
 const RECORD_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// How many entries are read at a time on the way to a cursor.
-const SKIP_STEP: usize = 1000;
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -50,26 +46,28 @@ async fn list_entries(
 ) -> Result<Json<AuditPage>, ApiError> {
     let tenant = caller.tenant().cloned().or(tenant.map(Name::from));
     let (cursor, limit) = (page.cursor()?.unwrap_or(u64::MAX), page.limit()?);
-    // What precedes a deletion belongs to an earlier tenant of this name. A tenant's search starts at
-    // the newest entry, so that no cursor gets it past one.
-    let is_tenant = caller.tenant().is_some();
-    let (mut next, mut entries) = (Some(if is_tenant { u64::MAX } else { cursor }), Vec::new());
+    let deletion = last_deletion(&node, &caller).await?;
+    let (mut next, mut entries) = (Some(cursor), Vec::new());
     while let Some(before) = next.filter(|_| entries.len() < limit) {
-        let wanted = if before > cursor { SKIP_STEP } else { limit - entries.len() };
-        let question = Question::Audit { before, tenant: tenant.clone(), limit: wanted };
+        let question =
+            Question::Audit { before, tenant: tenant.clone(), limit: limit - entries.len() };
         let Answer::Audit(found, rest) = ask(&node, question).await? else {
             return Err(mismatch());
         };
-        let own = found.iter().take_while(|it| !is_tenant || it.action != DELETION).count();
-        next = rest.filter(|_| own == found.len());
-        let listed = found.into_iter().take(own).filter(|it| it.number < cursor);
-        entries.extend(listed.map(|entry| describe(entry, &caller)));
-    }
-    if entries.len() > limit {
-        entries.truncate(limit);
-        next = entries.last().map(|it| it.number);
+        next = rest.filter(|number| *number > deletion);
+        let own = found.into_iter().filter(|entry| entry.number > deletion);
+        entries.extend(own.map(|entry| describe(entry, &caller)));
     }
     Ok(Json(AuditPage { entries, next: next.as_ref().map(Page::next) }))
+}
+
+/// The entries up to this number are hidden from the caller, as those of an earlier tenant.
+async fn last_deletion(node: &Node, caller: &Caller) -> Result<u64, ApiError> {
+    let Some(tenant) = caller.tenant() else { return Ok(0) };
+    match ask(node, Question::LastDeletion(tenant.clone())).await? {
+        Answer::LastDeletion(number) => Ok(number.unwrap_or(0)),
+        _ => Err(mismatch()),
+    }
 }
 
 /// Records the changes of the routes behind it. Those of the directory record themselves.

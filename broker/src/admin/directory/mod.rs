@@ -9,6 +9,8 @@ mod roles;
 mod tenants;
 mod users;
 
+use std::sync::Arc;
+
 use axum::body::Bytes;
 use axum::http::StatusCode;
 use keelmq_session::access::CatalogView;
@@ -22,6 +24,7 @@ pub use self::tenants::{ReadTenantLoads, metrics};
 use super::caller::Caller;
 use super::error::{ApiError, await_store};
 use super::openapi::Routes;
+use crate::auth::AuthPolicy;
 use crate::node::Node;
 
 /// Nothing ends later than this, so that no sum of times overflows.
@@ -84,4 +87,8 @@ impl From<Refusal> for ApiError {
         };
         Self::new(status, cause)
     }
+}
+
+async fn read_policy(node: &Node) -> Result<Arc<AuthPolicy>, ApiError> {
+    node.workers[0].spawn(async |worker| worker.auth.get()).await.map_err(ApiError::unavailable)
 }

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use utoipa::{IntoParams, ToSchema};
 use utoipa_axum::routes;
 
-use super::{read_catalog, users};
+use super::{read_catalog, read_policy, users};
 use crate::admin::caller::Caller;
 use crate::admin::error::ApiError;
 use crate::admin::openapi::Routes;
@@ -63,8 +63,7 @@ async fn get_decision(
 ) -> Result<Json<Decision>, ApiError> {
     let (access, topic) = case.request().map_err(|why| ApiError::invalid(why.detail))?;
     let stored = users::find(&node, &caller, &case.user).await?;
-    let policy = node.workers[0].spawn(async |worker| worker.auth.get()).await;
-    let policy = policy.map_err(ApiError::unavailable)?;
+    let policy = read_policy(&node).await?;
     let listener = case.listener(&policy, stored.is_some())?;
     let is_in_file = policy.has_in_file(listener, &case.user);
     let is_stored = stored.is_some() && (!is_in_file || caller.tenant().is_some());
@@ -186,6 +185,9 @@ fn decide(rules: &[Sourced], names: Names<'_>, (access, topic): (Access, &str)) 
     let owner = role.as_ref().map_or("the ACL file".into(), |role| format!("the role {role:?}"));
     let mut reason =
         format!("{owner} {} {:?}", if allowed { "grants" } else { "denies" }, rule.to_string());
+    if rule.to_string().contains("%c") {
+        reason += &format!(", where %c is {:?}", names.client_id);
+    }
     if is_filter && allowed {
         reason += "; each message is judged by its own topic, so others that match may be left out";
     }

@@ -8,7 +8,7 @@ use axum::body::Bytes;
 use axum::extract::{Path, Query, State};
 use keelmq_protocol::Namespace;
 use keelmq_storage::cluster::TenantLoad;
-use keelmq_storage::directory::{self, Change, Name};
+use keelmq_storage::directory::{self, Change, Name, TENANT_DELETION};
 use keelmq_storage::ids::ShardId;
 use serde::{Deserialize, Serialize};
 use utoipa_axum::routes;
@@ -24,9 +24,6 @@ use crate::api::{Deleted, Quotas, Tenant, TenantPage, TenantToken, TenantUsage};
 use crate::directory_limits as limits;
 use crate::node::Node;
 use crate::rpc::{self, Rpc};
-
-/// The action of the audit entry that ends a tenant.
-pub(super) const DELETION: &str = "tenant.delete";
 
 /// Finds what each tenant's clients do on a node.
 #[derive(Serialize, Deserialize)]
@@ -116,7 +113,8 @@ async fn delete_tenant(
     match change(&node, &caller, Change::DeleteTenant(name.clone())).await {
         Ok(_) => {}
         Err(error) if error.is_not_found() && tenant_data::exists(&node, &tenant).await? => {
-            let [action, target, detail] = [DELETION, &name, "it had no record"].map(String::from);
+            let [action, target, detail] =
+                [TENANT_DELETION, &name, "it had no record"].map(String::from);
             change(&node, &caller, Change::Record { tenant: Some(name), action, target, detail })
                 .await?;
         }

@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use utoipa::IntoParams;
 use utoipa_axum::routes;
 
-use super::{MAX_SECONDS, ask, change, counts, mismatch};
+use super::{MAX_SECONDS, ask, change, counts, mismatch, read_policy};
 use crate::admin::caller::Caller;
 use crate::admin::error::ApiError;
 use crate::admin::openapi::Routes;
@@ -163,10 +163,7 @@ async fn delete_user(
 
 /// The password file goes first, so a name that it has must not pass for revoked.
 async fn check_not_in_file(node: &Node, name: &str, outcome: &str) -> Result<(), ApiError> {
-    let policy = node.workers[0].spawn(async |worker| worker.auth.get()).await;
-    let policy = policy.map_err(ApiError::unavailable)?;
-    let mut listeners = policy.config.listeners.iter();
-    if !listeners.any(|it| policy.config.takes_stored_users(it) && policy.has_in_file(it, name)) {
+    if !read_policy(node).await?.hides_stored_user(name) {
         return Ok(());
     }
     let cause = format!(
@@ -223,14 +220,14 @@ async fn write(
         (None, hash) => (None, hash),
     };
     edit.password = hash.map(|hash| NewPassword { hash: hash.into(), overlap });
-    if expect == Expect::Existing
+    if expect != Expect::Nothing
         && edit.password.is_some()
         && find(node, caller, &name).await?.is_some()
     {
         check_not_in_file(node, &name, "nothing has changed").await?;
     }
     change(node, caller, Change::PutUser(name.clone(), expect, edit)).await?;
-    if settings.disabled == Some(true) {
+    if settings.disabled == Some(true) && generated_password.is_none() {
         check_not_in_file(node, &name, "the stored user is disabled").await?;
     }
     let user = find(node, caller, &name).await?.ok_or_else(|| no_user(&name))?;

@@ -68,7 +68,7 @@ impl Effort {
         Self(bytes.saturating_mul(20).saturating_add(50_000_000))
     }
 
-    fn spend(&mut self, comparisons: usize) -> Result<(), String> {
+    pub fn spend(&mut self, comparisons: usize) -> Result<(), String> {
         let cause = "too many ACLs must be compared with each other; import the file in parts";
         self.0 = self.0.checked_sub(comparisons).ok_or(cause)?;
         Ok(())

@@ -51,6 +51,8 @@ pub(crate) struct Import {
     /// That of the token which has begun it.
     tenant: Option<Name>,
     replaces: bool,
+    /// The version of the catalog at which it has begun.
+    as_of: u64,
     /// The rows that are staged.
     users: Staged,
     roles: Staged,
@@ -103,7 +105,15 @@ impl Imports {
                 (actor.tenant.clone(), Staged::default(), Staged::default());
             self.0.insert(
                 id,
-                Import { tenant, replaces: *replaces, users, roles, role_bytes: 0, phase },
+                Import {
+                    tenant,
+                    replaces: *replaces,
+                    as_of: records.catalog.version(),
+                    users,
+                    roles,
+                    role_bytes: 0,
+                    phase,
+                },
             );
             return Ok(None);
         }
@@ -143,6 +153,12 @@ impl Imports {
         };
         self.0.insert(id, import);
         Ok(deed)
+    }
+
+    /// Whether a committed import may still add to `tenant`.
+    pub(super) fn may_add_to(&self, tenant: &Name) -> bool {
+        let mut merging = self.0.values().filter(|it| matches!(it.phase, Phase::Merging(_)));
+        merging.any(|import| import.tenant.as_ref().is_none_or(|own| own == tenant))
     }
 
     /// No fewer than the new users that the committed imports of `actor` have yet to add.
@@ -274,7 +290,8 @@ impl Import {
             return Err(Invalid.because(format!("the {what} {name:?} is there twice")).into());
         }
         if exists && !self.replaces {
-            return Err(Conflict.because(format!("the {what} {name:?} exists already")).into());
+            let cause = format!("the {what} {name:?} exists already, and `replace` is not set");
+            return Err(Conflict.because(cause).into());
         }
         *staged = Staged { all: staged.all + 1, new: staged.new + u64::from(!exists) };
         tables.put(Family::Directory, key, encode(&row));
@@ -292,6 +309,12 @@ impl Import {
     ) -> Result<bool, Halt> {
         let old = Records::user(name, tables)?;
         rules::check_name(actor, name, old.as_ref().map(|it| it.tenant.as_ref()))?;
+        // The row may hold what the caller has read of the user before that change.
+        if self.replaces && records.catalog.change_since(name, self.as_of).is_some() {
+            return Err(Conflict
+                .because(format!("the user {name:?} has been changed meanwhile"))
+                .into());
+        }
         user.tenant = user.tenant.take().or_else(|| old.as_ref()?.tenant.clone());
         (user.roles, user.previous_password) = (rules::distinct(&user.roles), None);
         rules::confine(actor, &mut user.tenant)?;

@@ -41,6 +41,8 @@ pub(crate) enum Counted {
     UsersWithRole(Name),
     /// All the audit entries that a tenant's token, or the operator, has ever made.
     Trail(Option<Name>),
+    /// All audit entries up to the last deletion of a tenant.
+    Deletion(Name),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -46,6 +46,9 @@ pub(super) fn carry_out(
             let detail = if token.is_some() { "a new token" } else { "no token" }.into();
             edit_tenant(records, &actor, name, detail, |it| it.token = token, cx)
         }
+        Change::DeleteTenant(name) if imports.may_add_to(&name) => Err(Conflict
+            .because("an import is still adding users; try again when it has ended")
+            .into()),
         Change::DeleteTenant(name) => delete_tenant(records, &actor, name, cx),
         Change::PutBan(kind, value, time, reason) => {
             put_ban(records, &actor, (kind, value), (time, reason), cx)

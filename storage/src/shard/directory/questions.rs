@@ -1,7 +1,7 @@
 //! Answers questions about the directory.
 
 use super::Directory;
-use super::keys::{self, HEAD_LEN};
+use super::keys::{self, Counted, HEAD_LEN};
 use super::records::Records;
 use crate::directory::{
     Answer, AuditEntry, Lookup, Name, Question, SHARD, User, UserPage, UserQuery,
@@ -20,13 +20,18 @@ impl Directory {
             Question::User(name) => {
                 let user = Records::user(&name, tables)?;
                 let has_password = user.as_ref().is_some_and(|it| it.password.is_some());
-                let samples = if has_password { Vec::new() } else { self.records.styles.samples() };
+                let samples =
+                    if has_password { Box::default() } else { self.records.styles.samples() };
                 Answer::User(Lookup { user, as_of: self.catalog().version(), samples })
             }
             Question::Users(query) => Answer::Users(find_users(&query, tables)?),
             Question::Counts => Answer::Counts(self.records.counts.clone()),
             Question::Audit { before, tenant, limit } => {
                 find_entries(before, tenant, limit, tables)?
+            }
+            Question::LastDeletion(tenant) => {
+                let key = keys::count(&Counted::Deletion(tenant));
+                Answer::LastDeletion(tables.load(Family::Directory, &key)?)
             }
             Question::Outcome(id) => {
                 let found = self.outcomes.iter().rfind(|(known, _)| *known == id);

@@ -39,7 +39,7 @@ impl Records {
             match decode(Family::Directory, &key[HEAD_LEN..])? {
                 Counted::UsersOfTenant(name) => _ = counts.by_tenant.insert(name, count),
                 Counted::UsersWithRole(name) => _ = counts.by_role.insert(name, count),
-                Counted::Trail(_) => {}
+                Counted::Trail(_) | Counted::Deletion(_) => {}
             }
             Ok(())
         })?;
@@ -165,7 +165,8 @@ impl Records {
         let [was, is] = [&old, &new].map(|it| it.as_ref().map(|it| (&it.tenant, &it.roles)));
         let version = self.catalog.version() + 1;
         let rights_version = if was == is { earlier.unwrap_or(0) } else { version };
-        let change = UserChange { version, rights_version, standing: new };
+        let tenant = is.or(was).and_then(|(tenant, _)| tenant.clone());
+        let change = UserChange { version, rights_version, standing: new, tenant };
         self.change(CatalogChange::User(name.clone(), change), cx);
     }
 

@@ -21,7 +21,7 @@ impl Styles {
         }
     }
 
-    pub(crate) fn samples(&self) -> Vec<Box<str>> {
+    pub(crate) fn samples(&self) -> Box<[Box<str>]> {
         self.0.keys().cloned().collect()
     }
 

@@ -4,7 +4,7 @@
 //! out any but its own.
 
 use super::keys::{self, Counted};
-use crate::directory::{Actor, AuditEntry, Effect, Name, Quotas, Role, User};
+use crate::directory::{Actor, AuditEntry, Effect, Name, Quotas, Role, TENANT_DELETION, User};
 use crate::disk::Family;
 use crate::error::StoreError;
 use crate::format::encode;
@@ -53,6 +53,13 @@ impl Trail {
         }
         tables.put(Family::Directory, place, encode(&number));
 
+        if let Some(deleted) = tenant.clone().filter(|_| action == TENANT_DELETION) {
+            tables.put(
+                Family::Directory,
+                keys::count(&Counted::Deletion(deleted)),
+                encode(&number),
+            );
+        }
         let [target, detail] = [target, detail].map(shortened);
         let actor = Actor { token: None, ..actor };
         let entry = AuditEntry { number, date, actor, tenant, action, target, detail };

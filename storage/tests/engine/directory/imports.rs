@@ -182,6 +182,23 @@ fn imports_that_each_fit_into_max_users_do_not_exceed_it_together() {
     assert_eq!(node.counts().users, 2);
 }
 
+#[test]
+fn a_row_does_not_undo_a_change_that_has_come_since_its_import_began() {
+    let mut node = node();
+    node.arrange([put_user("0", UserEdit::default()), step(ImportStep::Begin { replaces: true })]);
+    node.arrange([put_user("0", UserEdit { is_disabled: Some(true), ..UserEdit::default() })]);
+    let refusal = node.administer(OPERATOR, step(rows(0..1))).unwrap_err();
+    assert_eq!(refusal.cause, "the user \"0\" has been changed meanwhile");
+}
+
+#[test]
+fn a_tenant_is_not_deleted_while_an_import_may_add_to_it() {
+    let mut node = staged(0..10_000);
+    node.arrange([Change::SetTenantToken("acme".into(), None), step(ImportStep::Commit(10_000))]);
+    let refusal = node.administer(OPERATOR, Change::DeleteTenant("acme".into())).unwrap_err();
+    assert!(refusal.cause.contains("an import"), "{refusal:?}");
+}
+
 fn staged(numbers: Range<u64>) -> Node {
     let mut node = node();
     node.arrange([ImportStep::Begin { replaces: false }, rows(numbers)].map(step));

@@ -162,24 +162,25 @@ fn a_forgotten_change_casts_doubt_on_few_sessions_and_only_for_its_roles() {
     let mut node = node();
     let long = Vec::from_iter((0..64).map(|it| Arc::from(format!("{it:0>4096}"))));
     node.arrange(long.iter().map(|name: &Arc<str>| put_role(name)).chain([put_role("new")]));
-    node.arrange([put_user("pump", UserEdit::default())]);
+    node.arrange([put_user("pump", UserEdit::default()), put_user("quiet", in_tenant("acme"))]);
     let as_of = node.routes.catalog().version();
-    node.arrange([put_user("pump", with_role("new"))]);
-    for name in (0..70).map(|it| it.to_string()) {
-        let heavy = UserEdit { roles: Some(long.clone()), ..in_tenant("noisy") };
-        node.arrange([put_user(&name, in_tenant("noisy")), put_user(&name, heavy)]);
+    node.arrange([Change::DeleteUser("quiet".into()), put_user("pump", with_role("new"))]);
+    for name in (0..70).map(|it| format!("heavy-{it}")) {
+        let heavy = UserEdit { roles: Some(long.clone()), ..UserEdit::default() };
+        node.arrange([put_user(&name, UserEdit::default()), put_user(&name, heavy)]);
     }
     node.pass(2 * A_WHILE);
     node.lose_power();
 
     let catalog = node.routes.catalog();
     assert!(catalog.change_since("pump", 0).is_none() && !catalog.remembers_rights_since(as_of));
+    assert_eq!(catalog.change_since("quiet", 0).unwrap().standing, None);
     for tenant in [None, Some("acme")] {
         assert_eq!(catalog.possible_roles((tenant, "pump"), as_of).unwrap(), [Arc::from("new")]);
-        assert_eq!(catalog.possible_roles((tenant, "pump"), as_of + 1).unwrap(), []);
-        assert_eq!(catalog.possible_roles((tenant, "0"), as_of).unwrap(), []);
+        assert_eq!(catalog.possible_roles((tenant, "pump"), as_of + 2).unwrap(), []);
+        assert_eq!(catalog.possible_roles((tenant, "valve"), as_of).unwrap(), []);
+        assert_eq!(catalog.possible_roles((tenant, "heavy-0"), as_of), None);
     }
-    assert_eq!(catalog.possible_roles((Some("noisy"), "0"), as_of), None);
 }
 
 #[test]
@@ -204,7 +205,7 @@ fn a_name_without_a_password_gets_a_blank_hash_in_each_style() {
             "$7$101$AAAAAAAAAAAA$AAAAAAAAAAAAAA==",
             "SCRAM-SHA-256$4096:AAAAAAAAAAAA$AAAAAAAAAAAA:AAAAAAAAAAAA",
         ];
-        assert_eq!(lookup.samples, blanks.map(Box::from));
+        assert_eq!(*lookup.samples, blanks.map(Box::from));
     }
 }
 

@@ -68,7 +68,7 @@ async fn import_users(
     body: Body,
 ) -> Result<Json<Imported>, ApiError> {
     let upload = Upload::receive(body, settings.format, &caller)?;
-    let mut rows = Rows::new(&node, &caller, &settings)?;
+    let mut rows = Rows::new(&node, &caller, &settings).await?;
     let mut staging = Staging::begin(&node, &caller, requester, settings.replace).await?;
     let staged = stage(upload, &mut rows, &mut staging).await;
     if staged.is_ok() && !settings.dry_run {

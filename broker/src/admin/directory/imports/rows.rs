@@ -9,10 +9,10 @@ use keelmq_storage::directory::{Name, Role, Row, User};
 
 use super::{Settings, blame};
 use crate::admin::caller::Caller;
-use crate::admin::directory::users;
+use crate::admin::directory::{read_policy, users};
 use crate::admin::error::ApiError;
 use crate::api::{GeneratedPassword, Imported};
-use crate::auth::{logins_waiting, secrets};
+use crate::auth::{AuthPolicy, logins_waiting, secrets};
 use crate::directory_limits as limits;
 use crate::node::Node;
 use crate::user_list::{Entry, ListedUser, Password, Record, slow_hash_note};
@@ -33,6 +33,8 @@ pub struct Rows<'a> {
     generated: u64,
     plain_passwords: u64,
     without_role: u64,
+    policy: Arc<AuthPolicy>,
+    in_password_file: u64,
     /// The first that the file names. A tenant needs no record, so a misspelt one is no error.
     tenants: BTreeSet<Name>,
 }
@@ -44,7 +46,7 @@ enum Fault {
 }
 
 impl<'a> Rows<'a> {
-    pub fn new(
+    pub async fn new(
         node: &'a Node,
         caller: &'a Caller,
         settings: &'a Settings,
@@ -62,6 +64,8 @@ impl<'a> Rows<'a> {
             generated: 0,
             plain_passwords: 0,
             without_role: 0,
+            policy: read_policy(node).await?,
+            in_password_file: 0,
             tenants: BTreeSet::new(),
         })
     }
@@ -105,6 +109,12 @@ impl<'a> Rows<'a> {
         if self.without_role > 0 {
             notes.push(format!("Users without a role, who may do nothing: {}.", self.without_role));
         }
+        if self.in_password_file > 0 {
+            notes.push(format!(
+                "Users that log in by the password file until you take them out of it: {}.",
+                self.in_password_file
+            ));
+        }
         notes.extend(slow_hash_note(self.plain_passwords));
         if self.settings.dry_run && self.generated > 0 {
             notes.push(format!("Passwords that would be generated: {}.", self.generated));
@@ -127,6 +137,7 @@ impl<'a> Rows<'a> {
         self.answer.users += 1;
         self.tenants
             .extend(listed.tenant.clone().filter(|_| self.tenants.len() < MAX_NAMED_TENANTS));
+        self.in_password_file += u64::from(self.policy.hides_stored_user(name));
         self.without_role += u64::from(roles.is_empty());
         Ok(User {
             tenant: listed.tenant.or(self.tenant.clone()),
@@ -156,8 +167,8 @@ impl<'a> Rows<'a> {
                 self.generate(name)
             }
             Password::Missing if stored.is_none() => Err(Fault::Entry(
-                "the row has no password. Give one, have passwords generated, or write `none` under \
-                 `password_hash` for a user that logs in with a certificate",
+                "the row has no password. Give one, generate it (--generate-passwords), or write \
+                 `none` under `password_hash` for a user that logs in with a certificate",
             )),
             Password::Missing | Password::Unwanted => Ok(None),
         }
