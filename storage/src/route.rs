@@ -147,6 +147,16 @@ pub struct ShardPublish {
     pub(crate) delay: Option<Box<Delay>>,
 }
 
+impl ShardPublish {
+    /// Whether both have the same topic and go to the same queues, if nothing changes between them.
+    pub(crate) fn has_recipients_of(&self, other: &Self) -> bool {
+        let (a, b) = (self.message.parts(), other.message.parts());
+        (a.qos, a.retain, self.to_subscribers) == (b.qos, b.retain, other.to_subscribers)
+            && (a.topic, &self.backlogs) == (b.topic, &other.backlogs)
+            && a.publisher == b.publisher
+    }
+}
+
 /// A change in where stored messages have to go.
 #[derive(Debug)]
 pub enum RouteChange<'a> {

@@ -17,7 +17,7 @@ pub(crate) use self::node_catalog::Review;
 pub use self::node_catalog::{CatalogView, NodeCatalog};
 
 /// A longer topic is not remembered, which bounds what a connection holds.
-const MAX_REMEMBERED_BYTES: usize = 256;
+pub(crate) const MAX_REMEMBERED_BYTES: usize = 256;
 
 /// The access rules of one config. A reload replaces them whole.
 pub trait AccessControl: Send + Sync {
@@ -65,7 +65,7 @@ impl Rights {
     /// `topic` is valid, and so is not empty.
     #[inline]
     pub(crate) fn allow(&mut self, access: Access, topic: &[u8]) -> bool {
-        self.last[access as usize] == topic || self.judge(access, topic)
+        is_same_topic(&self.last[access as usize], topic) || self.judge(access, topic)
     }
 
     pub(crate) fn allow_some_of(&self, pattern: &str) -> bool {
@@ -94,6 +94,16 @@ impl TopicRules for Everything {
     }
 }
 
+/// For a few words, this takes half as long as the call that `==` makes.
+#[inline]
+pub(crate) fn is_same_topic(a: &[u8], b: &[u8]) -> bool {
+    let (Some(a_end), Some(b_end)) = (a.last_chunk::<8>(), b.last_chunk::<8>()) else {
+        return a == b;
+    };
+    let mut words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0);
+    a.len() == b.len() && a_end == b_end && words.all(|(a, b)| a == b)
+}
+
 /// Whether a client without rules may use `topic`. Only a rule can grant those of a tenant.
 #[inline]
 pub(crate) fn needs_no_rule(access: Access, topic: &[u8]) -> bool {
@@ -113,4 +123,22 @@ pub fn is_reserved(topic: &str) -> bool {
         || (local.starts_with("$SYS")
             && matches("$SYS/#", local)
             && !matches("$SYS/broker/connection/+/state", local))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_same_topic;
+
+    #[test]
+    fn topics_differ_by_any_byte_and_by_their_lengths() {
+        for len in 0..40 {
+            let topic = vec![b'a'; len];
+            assert!(is_same_topic(&topic, &topic) && !is_same_topic(&topic, &vec![b'a'; len + 1]));
+            for at in 0..len {
+                let mut other = topic.clone();
+                other[at] = b'b';
+                assert!(!is_same_topic(&topic, &other), "{at} of {len}");
+            }
+        }
+    }
 }

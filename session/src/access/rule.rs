@@ -89,7 +89,9 @@ impl Rule {
 
     #[inline]
     pub fn covers(&self, topic: &str, names: Names<'_>) -> bool {
-        let Some(rest) = topic.strip_prefix(&*self.head) else { return false };
+        // An empty text has no memory, and comparing with that costs some processors 100 ns.
+        let rest = if self.head.is_empty() { Some(topic) } else { topic.strip_prefix(&*self.head) };
+        let Some(rest) = rest else { return false };
         match &*self.tail {
             "" => rest.is_empty(),
             "/#" => rest.is_empty() || rest.starts_with('/'),

@@ -1,7 +1,8 @@
 //! Checks a PUBLISH from the peer, and hands it to the worker.
 
 use keelmq_protocol::{
-    Answer, DELAY_PREFIX, Publish, QoS, Reason, Version, Violation, check_topic_text, depth,
+    Answer, DELAY_PREFIX, Namespace, Publish, QoS, Reason, Version, Violation, check_topic_text,
+    depth,
 };
 use keelmq_storage::drops::DropCause;
 use keelmq_storage::message::Parts;
@@ -10,6 +11,7 @@ use keelmq_storage::route::Delay;
 use super::aliases::Aliases;
 use super::session::Session;
 use super::waiting_publish::{self, WaitingPublish};
+use crate::access::{MAX_REMEMBERED_BYTES, is_same_topic};
 use crate::end::End;
 use crate::publication::Publication;
 use crate::statistics::Counter;
@@ -89,15 +91,14 @@ impl Publisher {
                 return refuse(worker, why);
             }
         };
-        let mut qualified = None;
+        let mut last_topic;
         let topic = match &session.tenant {
             None => local,
-            Some(seat) => {
-                let buffer = qualified.insert(std::mem::take(&mut worker.topic_buffer));
-                buffer.clear();
-                buffer.extend([seat.namespace().prefix(), local]);
-                buffer
+            Some(seat) if local.len() <= MAX_REMEMBERED_BYTES => {
+                last_topic = seat.last_topic.borrow_mut();
+                qualify(&mut last_topic, seat.namespace(), local)
             }
+            Some(seat) => &seat.namespace().qualify(local),
         };
         if !worker.clients.own(from).may_publish(topic) {
             deny(session, worker, topic, answer, &mut self.has_warned_unauthorized);
@@ -127,11 +128,19 @@ impl Publisher {
                 waiting_publish::begin(worker, &incoming, delay)
             })
             .map(|gate| gate.map(|gate| WaitingPublish::new(gate, &incoming, survives)));
-        if let Some(buffer) = qualified {
-            worker.topic_buffer = buffer;
-        }
         outcome.or_else(|why| refuse(worker, why))
     }
+}
+
+/// `last` is empty, or a qualified topic of this namespace. A device mostly keeps to one.
+#[inline]
+fn qualify<'a>(last: &'a mut String, namespace: &Namespace, local: &str) -> &'a str {
+    let prefix = namespace.prefix();
+    if !last.as_bytes().get(prefix.len()..).is_some_and(|it| is_same_topic(it, local.as_bytes())) {
+        last.clear();
+        last.extend([prefix, local]);
+    }
+    last
 }
 
 /// A refusal that no acknowledgement can carry ends the connection.

@@ -4,6 +4,7 @@
 //! Each node has a bucket for a tenant's `max_message_rate`. It charges that with its own clients'
 //! publishes as they come, and with those on other nodes when it hears of them.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -44,6 +45,8 @@ pub(crate) struct Seat {
     tenant: Arc<Tenant>,
     worker: u8,
     is_taken: bool,
+    /// The qualified topic that its connection has last published to.
+    pub(crate) last_topic: RefCell<String>,
 }
 
 impl Tenants {
@@ -57,7 +60,12 @@ impl Tenants {
     }
 
     pub(crate) fn seat(&self, namespace: Namespace, worker: usize) -> Seat {
-        Seat { tenant: self.get(namespace), worker: worker as u8, is_taken: false }
+        Seat {
+            tenant: self.get(namespace),
+            worker: worker as u8,
+            is_taken: false,
+            last_topic: RefCell::default(),
+        }
     }
 
     pub(crate) fn set_max_message_rate(&self, tenant: &str, max: Option<u64>) {

@@ -77,8 +77,6 @@ pub struct Worker {
     tallies: Tallies,
     tenant_caps: TenantCaps,
     pub(crate) index: usize,
-    /// Holds the qualified topic of a tenant's publish.
-    pub(crate) topic_buffer: String,
     /// Kept only for their capacity.
     mails: Vec<Mail>,
     events: Events,
@@ -108,7 +106,6 @@ impl Worker {
             large_queues: LargeQueues::default(),
             tallies: Tallies::default(),
             tenant_caps: TenantCaps::default(),
-            topic_buffer: String::new(),
             store,
             events: Events::default(),
             index,

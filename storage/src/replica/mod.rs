@@ -33,7 +33,7 @@ use crate::log::{Batch, Command, LogEntry};
 use crate::notice::{ConnectAnswer, DeliveryCursor, Notice, NoticeSink};
 use crate::proposer::{LeaderTask, Proposer};
 use crate::query::{Answer, Query, RetainedMatches};
-use crate::route::RouteChange;
+use crate::route::{RouteChange, ShardPublish};
 use crate::session::Connected;
 use crate::shard::{
     Effects, Layers, NoEffects, Shard, apply_command, begin_entry, check_read_access, end_entry,
@@ -244,8 +244,13 @@ impl Replica {
 
     /// Records in a batch which sessions may not read its messages, before it enters the log.
     pub fn check_read_access(&mut self, batch: &mut Batch, access: &dyn ReadAccess) {
+        let mut previous: Option<&ShardPublish> = None;
         for publish in batch.commands.iter_mut().filter_map(|command| command.publish_mut()) {
-            check_read_access(&mut self.shard, publish, access);
+            match previous.filter(|previous| previous.has_recipients_of(publish)) {
+                Some(previous) => publish.denied.clone_from(&previous.denied),
+                None => check_read_access(&mut self.shard, publish, access),
+            }
+            previous = Some(publish);
         }
     }
 
