@@ -89,7 +89,7 @@ impl Rule {
 
     #[inline]
     pub fn covers(&self, topic: &str, names: Names<'_>) -> bool {
-        // An empty text has no memory, and comparing with that costs some processors 100 ns.
+        // An empty box points to no memory, and `memcmp` is very slow on such a pointer.
         let rest = if self.head.is_empty() { Some(topic) } else { topic.strip_prefix(&*self.head) };
         let Some(rest) = rest else { return false };
         match &*self.tail {
