@@ -40,6 +40,8 @@ fn resources(admin: &AdminState) -> Routes {
         .route_layer(from_fn_with_state(admin.clone(), directory::record_change))
         .merge(directory::routes())
         .merge(publish::routes())
+        // A scrub changes nothing, and must not write to a disk that it may find damaged.
+        .merge(scrub::routes().route_layer(from_fn(caller::refuse_tenants)))
 }
 
 /// Each of these handlers confines a tenant's token itself, by its [`Scope`](super::scope::Scope).
@@ -63,7 +65,6 @@ fn for_operator() -> Routes {
         .merge(bridges::routes())
         .merge(cluster::routes())
         .merge(reload::routes())
-        .merge(scrub::routes())
         .merge(stats::routes())
         .merge(status::routes())
         .merge(streams::routes())

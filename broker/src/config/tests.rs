@@ -45,7 +45,11 @@ fn each_commented_setting_in_the_example_works() {
     assert!(!settings.is_empty());
     for setting in settings {
         // A listener behind a proxy has to say who may connect, and only WebSocket has origins.
-        let login = if setting.starts_with("proxies") { "auth.allow_anonymous = true" } else { "" };
+        let login = match setting {
+            _ if setting.starts_with("proxies") => "auth.allow_anonymous = true",
+            _ if setting.contains("stored_users") => "auth.users = true",
+            _ => "",
+        };
         let with = |line| {
             over_websocket(&EXAMPLE.replace(&format!("#{setting}"), &format!("{line}\n{login}")))
         };
